@@ -1,0 +1,26 @@
+"""Watch a risk model's calibration, alert when it drifts, and recalibrate it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from prefect_calibration.config import Monitor
+    from prefect_calibration.recalibration.map import Recalibration
+    from prefect_calibration.stats.measure import measure
+    from prefect_calibration.storage.store import Store
+
+__all__ = ["Monitor", "Recalibration", "Store", "measure"]
+
+# Loaded on first use, so that `measure` does not pay for Prefect or SQLAlchemy.
+_HOMES = {
+    "Monitor": "config",
+    "Recalibration": "recalibration.map",
+    "Store": "storage.store",
+    "measure": "stats.measure",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

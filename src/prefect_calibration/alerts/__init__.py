@@ -1,0 +1,1 @@
+"""The wording of messages, and the destinations they go to."""

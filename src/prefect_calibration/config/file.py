@@ -1,0 +1,117 @@
+"""Reading a monitor file, and saying what is wrong with it without quoting a secret."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from prefect_calibration.config.values import substitute
+from prefect_calibration.errors import InputError
+
+MAX_BYTES = 100_000
+MAX_DEPTH = 10
+MAX_VALUES = 10_000
+
+# Filled in when used, so that `status` and `report` work without the source's password.
+_SECRET_KEYS = {"source", "store", "url", "webhook"}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The file's settings, with environment variables filled in."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"a monitor file may hold at most {MAX_BYTES:,} bytes.")
+        _refuse_deep_nesting(content)
+        root = yaml.compose(content, yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError("expected settings such as `name: ...`. `init` writes a starter.")
+        _check_keys(root)
+        settings: dict[str, Any] = _filled(yaml.safe_load(content), "")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise InputError(
+            f"{path}: {line}not valid YAML: {error.problem}. "
+            "Inside { } or [ ], put quotes around a value with ${...}, a comma or a colon."
+        ) from None
+    except yaml.YAMLError:
+        raise InputError(f"{path}: not readable as text. Save it as UTF-8.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: a date or number does not exist: {error}.") from None
+    return settings
+
+
+def _refuse_deep_nesting(content: bytes) -> None:
+    depth = 0
+    for event in yaml.parse(content, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise InputError(f"settings may nest at most {MAX_DEPTH} levels deep.")
+
+
+def _check_keys(root: yaml.Node) -> None:
+    """Refuse repeated keys, and aliases that unfold into too many values."""
+    nodes = [root]
+    for node in nodes:
+        if len(nodes) > MAX_VALUES:
+            raise InputError(f"a monitor file may hold at most {MAX_VALUES:,} values.")
+        if isinstance(node, yaml.SequenceNode):
+            nodes.extend(node.value)
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                line = key.start_mark.line + 1
+                if not isinstance(key, yaml.ScalarNode):
+                    raise InputError(f"line {line}: a key must be a plain name.")
+                if key.value in seen:
+                    raise InputError(f"line {line}: {key.value!r} is given twice. Keep one.")
+                seen.add(key.value)
+                nodes.append(value)
+
+
+def _filled(value: Any, key: str) -> Any:
+    if isinstance(value, dict):
+        return {
+            name: item if name in _SECRET_KEYS else _filled(item, f"{key}.{name}".lstrip("."))
+            for name, item in value.items()
+            if item is not None
+        }
+    if isinstance(value, list):
+        return [_filled(item, key) for item in value]
+    return substitute(value, key) if isinstance(value, str) else value
+
+
+_HINTS = {
+    "outcomes.delay": " Say how long outcomes take to be complete, such as `delay: 30 days`.",
+}
+
+
+def explain(error: ValidationError) -> str:
+    """One line for each key that is wrong."""
+    lines: dict[str, str] = {}
+    for problem in error.errors(include_url=False):
+        path = [str(part) for part in problem["loc"]]
+        secret = next((i for i, part in enumerate(path) if part in _SECRET_KEYS), None)
+        key = ".".join(path if secret is None else path[: secret + 1])
+        if problem["type"] == "missing" and secret in (None, len(path) - 1):
+            text = f"this key is required.{_HINTS.get(key, '')}"
+        elif secret is not None:
+            text = "give a URL, or a block such as {block: secret/warehouse}."
+        elif problem["type"] == "value_error":
+            text = problem["msg"].removeprefix("Value error, ")
+        elif problem["type"] == "model_type":
+            text = "expected keys and values, as in {key: value}."
+        elif problem["type"] == "literal_error":
+            text = f"{problem['msg']}, not {problem['input']!r}"
+        else:
+            text = problem["msg"]
+        text = text if text.endswith((".", "?")) else f"{text}."
+        lines.setdefault(key, f"{key}: {text}" if key else text)
+    return "\n".join(lines.values())

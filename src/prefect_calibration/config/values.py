@@ -1,0 +1,89 @@
+"""The kinds of value a monitor file holds: durations, shares, lists and secrets."""
+
+import os
+import re
+from datetime import timedelta
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+
+from prefect_calibration.errors import InputError, suggest
+
+
+class Settings(BaseModel):
+    """A section of the monitor file. Unknown keys are refused, with the nearest valid one."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        populate_by_name=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        hide_input_in_errors=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        keys = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given:
+            if key not in keys and key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggest(str(key), keys)}")
+        return given
+
+
+class BlockName(Settings):
+    """A Prefect block, as `type-slug/name`."""
+
+    block: str = Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")
+
+
+def _duration(given: Any) -> timedelta:
+    if isinstance(given, timedelta):
+        return given
+    if str(given) == "0":
+        return timedelta()
+    match = re.fullmatch(r"(\d{1,5}) *(second|minute|hour|day|week)s?", str(given).strip().lower())
+    if not match:
+        raise ValueError(f"give a number and a unit, such as '30 days' or '6 hours', not {given!r}")
+    return timedelta(**{f"{match[2]}s": int(match[1])})
+
+
+def _share(given: Any) -> float:
+    text = str(given).strip()
+    try:
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        share = -1
+    if not 0 <= share <= 1:
+        raise ValueError(f"give a share from 0 to 1, or from 0% to 100%, not {given!r}")
+    return share
+
+
+def _listed(given: Any) -> Any:
+    return given if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+Duration = Annotated[timedelta, BeforeValidator(_duration), Field(le=timedelta(days=36_500))]
+Share = Annotated[float, BeforeValidator(_share)]
+OneOrMore = BeforeValidator(_listed)
+Names = Annotated[tuple[str, ...], OneOrMore]
+Secret = SecretStr | BlockName
+"""A URL that may hold a password. Its variables are filled in only when it is used."""
+
+
+def substitute(text: str, key: str) -> str:
+    """Replace each `${NAME}` with that environment variable. `$${` stands for a plain `${`."""
+
+    def value(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return "${"
+        if not os.environ.get(match[1]):
+            raise InputError(
+                f"{key}: the environment variable {match[1]} is not set. Export it and try again."
+            )
+        return os.environ[match[1]]
+
+    return re.sub(r"\$\$\{|\$\{(\w+)\}", value, text)

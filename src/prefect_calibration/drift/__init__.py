@@ -1,0 +1,1 @@
+"""The alarm rule: a pure function from tallies to verdicts and incidents."""

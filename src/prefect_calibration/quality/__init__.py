@@ -1,0 +1,1 @@
+"""The quality gate, and the only importer of Great Expectations."""

@@ -1,0 +1,1 @@
+"""Maps from a model's predictions to corrected ones: fit, prove, apply, export."""

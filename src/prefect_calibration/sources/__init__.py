@@ -1,0 +1,1 @@
+"""SQL and files to tallies. Nothing here writes."""

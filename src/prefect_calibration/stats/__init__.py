@@ -1,0 +1,1 @@
+"""Statistics on weighted tallies, in NumPy and SciPy alone."""

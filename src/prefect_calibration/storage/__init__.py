@@ -1,0 +1,1 @@
+"""The store: tables, migrations, and what reads and writes them."""

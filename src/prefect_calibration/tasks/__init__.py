@@ -1,0 +1,1 @@
+"""Prefect tasks: one for each retry policy, transaction or artifact."""
