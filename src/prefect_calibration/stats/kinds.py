@@ -21,6 +21,8 @@ LOGIT_CLIP = 1e-12
 THRESHOLD_SLACK = 1e-12
 """A prediction this near to a decision threshold is on it: 12.3 / 100 is not exactly 0.123."""
 
+DEFAULT_THRESHOLDS = (0.05, 0.1, 0.2, 0.3)
+
 
 def logit(probability: Floats) -> Floats:
     clipped = np.clip(probability, LOGIT_CLIP, 1 - LOGIT_CLIP)
@@ -89,15 +91,21 @@ class Binary(Kind):
     moments = 0
     stored_cells = (256,)
     metrics = (
+        "mean_prediction",
+        "mean_outcome",
         "oe_ratio",
         "citl",
         "slope",
         "joint_intercept",
+        "lrt_2df_statistic",
+        "lrt_2df_p",
         "hl_statistic",
         "hl_p",
         "hl_large_sample_p",
         "hl_equal_events_statistic",
+        "hl_equal_events_p",
         "hl_adjusted_statistic",
+        "hl_adjusted_p",
         "ici",
         "e50",
         "e90",
@@ -105,6 +113,7 @@ class Binary(Kind):
         "brier",
         "log_loss",
         "spiegelhalter_z",
+        "spiegelhalter_p",
         "auc",
         "average_precision",
     )
@@ -127,7 +136,16 @@ class Regression(Kind):
     name = "regression"
     moments = 3
     stored_cells = (32, 16)
-    metrics = ("r2", "rmse", "mae", "bias", "slope", "joint_intercept")
+    metrics = (
+        "mean_prediction",
+        "mean_outcome",
+        "r2",
+        "rmse",
+        "mae",
+        "bias",
+        "slope",
+        "joint_intercept",
+    )
 
     def grids(self, rows: float, mean: float, sd: float) -> tuple[Grid, ...]:
         centre, spread = _steady(mean, sd if sd > 1e-9 * abs(mean) else abs(mean) or 1.0)

@@ -1,0 +1,121 @@
+"""Turns the columns that a user passes into numbers, or says what is wrong with them."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefect_calibration.errors import InputError
+from prefect_calibration.stats.logistic import expit
+from prefect_calibration.stats.tally import Floats
+
+Scale = Literal["probability", "percent", "logit"]
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "."})
+"""How a missing value is written, in lower case."""
+
+LABELS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
+
+
+def as_column(given: Any, name: str) -> NDArray[Any]:
+    """A list, an array, or a pandas or Polars column, as an array of one dimension."""
+    if np.ma.isMaskedArray(given):
+        given = np.where(np.ma.getmaskarray(given), None, given.data)
+    try:
+        column = np.asarray(given)
+    except ValueError:
+        raise InputError(f"{name}: expected one value per row, but got nested lists.") from None
+    if column.ndim == 2 and column.shape[1] == 1:
+        column = column[:, 0]
+    if column.ndim != 1:
+        cure = " From predict_proba, pass [:, 1]." if column.shape[1:] == (2,) else ""
+        raise InputError(f"{name}: expected one value per row, but got shape {column.shape}.{cure}")
+    if column.dtype.kind not in "biufOUT":
+        raise InputError(f"{name}: expected numbers or labels, but got {column.dtype} values.")
+    return column
+
+
+def as_numbers(column: NDArray[Any], name: str) -> Floats:
+    """Floats, with NaN for what is missing."""
+    if column.dtype.kind in "biuf":
+        return column.astype(np.float64, copy=False)
+
+    def number(value: Any) -> float:
+        try:
+            return np.nan if _label(value) is None else float(value)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{name}: {str(value)[:40]!r} is not a number. Correct it or leave it empty."
+            ) from None
+
+    return _translated(column, number)
+
+
+def as_events(column: NDArray[Any], event: object, name: str) -> Floats:
+    """1 for an event, 0 for none, and NaN for a missing outcome."""
+    if column.dtype.kind in "biuf" and event is None:
+        values = column.astype(np.float64, copy=False)
+        if ((values == 0) | (values == 1) | np.isnan(values)).all():
+            return values
+    labels = sorted({_label(value) for value in set(column.tolist())} - {None}, key=str)
+    found = ", ".join(repr(str(label)[:40]) for label in labels[:6]) + ", ..." * (len(labels) > 6)
+    meanings: dict[str | None, float] = {None: np.nan}
+    if all(label in LABELS for label in labels) and _label(event) in (None, *LABELS):
+        wanted = LABELS[_label(event) or "1"]
+        meanings |= {label: float(meaning == wanted) for label, meaning in LABELS.items()}
+    elif len(labels) > 2:
+        raise InputError(
+            f"{name}: a binary outcome has two values, but there are {len(labels):,}: {found}. "
+            "Leave unknown outcomes empty. If the outcome is a quantity, set kind to regression. "
+            "If these are the predictions, swap the two."
+        )
+    elif event is None:
+        raise InputError(
+            f"{name}: the outcomes are {found}, not 0/1, true/false or yes/no. "
+            "Set event to the one that is the event."
+        )
+    elif _label(event) not in labels and len(labels) == 2:
+        raise InputError(f"event: {event!r} is not among the outcomes, which are {found}.")
+    else:
+        meanings |= {label: float(label == _label(event)) for label in labels}
+    return _translated(column, lambda value: meanings[_label(value)])
+
+
+def as_risks(scores: Floats, scale: Scale, name: str) -> Floats:
+    """Finite scores as probabilities. The scale is never guessed."""
+    if scale == "logit":
+        return expit(scores)
+    top = 100 if scale == "percent" else 1
+    low, high = scores.min(), scores.max()
+    if low >= 0 and high <= top:
+        return scores / 100 if scale == "percent" else scores
+    outside = np.count_nonzero((scores < 0) | (scores > top))
+    if scale == "probability" and low >= 0 and high <= 100:
+        cure = "If they are percentages, set scale to percent."
+    else:
+        cure = (
+            "If they are log-odds, set scale to logit; if they are quantities, set kind to "
+            "regression; if they are codes for a missing score, remove those rows."
+        )
+    raise InputError(
+        f"{name}: risks lie between 0 and {top}, but {outside:,} of {len(scores):,} do not; they "
+        f"run from {low:.10g} to {high:.10g}. {cure}"
+    )
+
+
+def _label(value: Any) -> str | None:
+    """One spelling for `Yes` and `yes `, and for 1, 1.0 and `1`. None where it is missing."""
+    text = str(value).strip().lower()
+    if value is None or text in MISSING:
+        return None
+    try:
+        return f"{float(text) + 0.0:.15g}"
+    except ValueError:
+        return text
+
+
+def _translated(column: NDArray[Any], meaning: Callable[[Any], float]) -> Floats:
+    values = column.tolist()
+    meanings = {value: meaning(value) for value in dict.fromkeys(values)}
+    return np.fromiter(map(meanings.__getitem__, values), np.float64, len(values))

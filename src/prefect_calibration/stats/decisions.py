@@ -1,0 +1,70 @@
+"""What follows from treating everyone whose risk is at or above a threshold."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from prefect_calibration.stats.findings import DRAWN, Findings
+from prefect_calibration.stats.kinds import THRESHOLD_SLACK
+from prefect_calibration.stats.tally import Floats, Tally
+from prefect_calibration.stats.weighted import quantiles
+
+POINTS = 40
+STEPS = np.outer(10.0 ** np.arange(-6, -1), [1, 2, 2.5, 5]).ravel()[:-1]
+"""Round distances between the curve's thresholds, up to the one that reaches a risk of 1."""
+
+
+def add_thresholds(found: Findings, cells: Tally, thresholds: Sequence[float]) -> None:
+    """The counts and rates at the user's own thresholds."""
+    if not len(thresholds):
+        return
+    at = np.unique(thresholds)
+    rows, events = cells.rows.sum(), cells.total.sum()
+    flagged, caught = _flagged(cells, at)
+    found.table(
+        "thresholds",
+        threshold=at,
+        flagged=flagged,
+        true_positives=caught,
+        share_flagged=flagged / rows,
+        sensitivity=caught / events,
+        specificity=1 - (flagged - caught) / (rows - events),
+        ppv=caught / flagged,
+        net_benefit=_net_benefit(flagged, caught, at) / rows,
+        treat_all=_net_benefit(rows, events, at) / rows,
+    )
+
+
+def add_decision_curve(found: Findings, cells: Tally, thresholds: Sequence[float]) -> None:
+    """Net benefit over the risks that occur, and the spans where a blanket policy beats it."""
+    rows, events = cells.rows.sum(), cells.total.sum()
+    reach = max(*quantiles(cells.prediction, cells.rows, [0.99]), events / rows, *thresholds)
+    step = STEPS[np.searchsorted(STEPS[:-1], reach / POINTS * (1 - 1e-9))]
+    at = np.round(np.arange(1, POINTS + 1) * step, 9)
+    at = at[at < 1]
+    flagged, caught = _flagged(cells, at)
+    model = _net_benefit(flagged, caught, at) / rows
+    treat_all = _net_benefit(rows, events, at) / rows
+    found.table(
+        "decision_curve",
+        DRAWN,
+        threshold=at,
+        flagged=flagged,
+        net_benefit=model,
+        treat_all=treat_all,
+    )
+    for name, rival in (("worse_than_all", treat_all), ("worse_than_none", 0.0)):
+        turns = np.flatnonzero(np.diff(np.concatenate([[0], model < rival - 1e-12, [0]])))
+        if len(turns):
+            found.table(name, lowest=at[turns[::2]], highest=at[turns[1::2] - 1])
+
+
+def _flagged(cells: Tally, thresholds: Floats) -> tuple[Floats, Floats]:
+    """The rows, and the events, at or above each threshold."""
+    first = np.searchsorted(cells.prediction, thresholds - THRESHOLD_SLACK)
+    rows, events = np.append(0, np.cumsum(cells.rows)), np.append(0, np.cumsum(cells.total))
+    return rows[-1] - rows[first], events[-1] - events[first]
+
+
+def _net_benefit(flagged: Floats, caught: Floats, thresholds: Floats) -> Floats:
+    return caught - (flagged - caught) * thresholds / (1 - thresholds)

@@ -1,0 +1,67 @@
+"""A panel in the making, to which each family of statistics adds its part."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import isfinite, log10
+from typing import Any
+
+from numpy.typing import NDArray
+
+from prefect_calibration.stats.estimate import Estimate
+from prefect_calibration.stats.panel import Table
+
+DRAWN = 5
+"""Significant digits of a table that is only drawn."""
+
+
+@dataclass
+class Findings:
+    """Keeps NaN and infinity out, and tables small."""
+
+    metrics: dict[str, Estimate] = field(default_factory=dict)
+    tables: dict[str, Table] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    events: int | None = None
+    auc_band: str | None = None
+    clipped: int = 0
+    unfitted: str | None = None
+    """The reason for every metric that was never added."""
+
+    def metric(self, name: str, estimate: Estimate | float) -> None:
+        if not isinstance(estimate, Estimate):
+            estimate = Estimate(estimate)
+        value, *uncertainty = (
+            float(part) if part is not None and isfinite(part) else None
+            for part in (estimate.value, estimate.se, estimate.lower, estimate.upper)
+        )
+        se, lower, upper = uncertainty
+        if value is None:
+            self.undefined([name], estimate.reason or "the values are too extreme to compute it")
+        elif se == 0 or lower is None or upper is None:
+            # A sample without variation does not show that the estimate is certain.
+            self.metrics[name] = Estimate(value)
+        else:
+            self.metrics[name] = Estimate(value, se, lower, upper)
+
+    def undefined(self, names: Iterable[str], reason: str) -> None:
+        self.metrics.update(dict.fromkeys(names, Estimate(reason=reason)))
+
+    def table(self, name: str, digits: int = 8, /, **columns: NDArray[Any]) -> None:
+        self.tables[name] = {key: rounded(column, digits) for key, column in columns.items()}
+
+
+def rounded(column: NDArray[Any], digits: int) -> list[float | None]:
+    """Whole numbers as they are; others with enough digits to tell near values apart.
+
+    >>> import numpy as np
+    >>> rounded(np.array([0.123456, 0.5, np.nan]), 3), rounded(np.array([0.100012, 0.100034]), 3)
+    ([0.123, 0.5, None], [0.100012, 0.100034])
+    """
+    values = column.tolist()
+    if all(value % 1 == 0 and abs(value) < 2**53 for value in values):
+        return [int(value) for value in values]
+    size, span = max(map(abs, values)), max(values) - min(values)
+    if 0 < span < size:
+        digits = min(digits + int(log10(size / span)), 15)
+    pattern = f"%.{digits}g"
+    return [float(pattern % value) if isfinite(value) else None for value in values]

@@ -1,0 +1,145 @@
+"""Logistic regression on cells of rows, by Newton's method."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from prefect_calibration.stats.tally import Floats
+
+NO_ROWS = "there are no rows with an outcome"
+NO_EVENTS = "there are no events"
+ONLY_EVENTS = "every row is an event"
+SEPARATED = "the predictions separate events from non-events, so the fit has no finite solution"
+TOO_FEW_VALUES = "the predictions take too few distinct values"
+
+
+class FitError(ArithmeticError):
+    """The fit has no finite, unique solution. The text is the reason, fit to show to a user."""
+
+
+@dataclass(frozen=True, eq=False)
+class LogisticFit:
+    """A maximum of the likelihood.
+
+    Attributes:
+        covariance: the inverse of the information, ridge included.
+        log_likelihood: of the single rows, so grouping does not change it; without the ridge.
+        linear: each cell's fitted logit, offset included.
+    """
+
+    coefficients: Floats
+    covariance: Floats
+    log_likelihood: float
+    linear: Floats
+
+    @property
+    def se(self) -> Floats:
+        return np.sqrt(np.diag(self.covariance))
+
+
+def expit(linear: Floats) -> Floats:
+    return 1 / (1 + np.exp(-np.maximum(linear, -700.0)))
+
+
+def log_likelihood(linear: Floats, rows: Floats, events: Floats) -> float:
+    """The log-likelihood of cells whose logits are `linear`."""
+    return _evaluate(linear, rows, events)[0]
+
+
+def one_class(rows: Floats, events: Floats) -> str | None:
+    """What is lacking, unless there are both events and non-events."""
+    if not rows.any():
+        return NO_ROWS
+    if not events.any():
+        return NO_EVENTS
+    return None if (events < rows).any() else ONLY_EVENTS
+
+
+def fit_logistic(
+    design: Floats,
+    rows: Floats,
+    events: Floats,
+    *,
+    offset: ArrayLike = 0.0,
+    ridge: ArrayLike = 0.0,
+) -> LogisticFit:
+    """Fit logit P(event) = offset + design @ coefficients.
+
+    Args:
+        design: shape (cells, terms). Include a column of ones for an intercept.
+        rows: how many rows each cell stands for.
+        events: how many of them are events.
+        offset: a known part of each cell's logit. The search starts there.
+        ridge: one number, or one per term. The penalty is sum(ridge * coefficients²) / 2.
+
+    Raises:
+        FitError: for one class, separation or collinear terms, unless the ridge cures it.
+
+    >>> fit = fit_logistic(np.ones((1, 1)), np.array([100.0]), np.array([20.0]))
+    >>> round(float(expit(fit.coefficients)[0]), 9), round(float(fit.se[0]), 9)
+    (0.2, 0.25)
+    """
+    terms = np.ascontiguousarray(design.T)
+    penalty = np.zeros(len(terms)) + np.asarray(ridge, dtype=np.float64)
+    if not rows.any():
+        raise FitError(NO_ROWS)
+    coefficients = np.zeros(len(terms))
+    linear = np.zeros(len(rows)) + np.asarray(offset, dtype=np.float64)
+    share = rows / rows.sum()
+    likelihood, residual, weight = _evaluate(linear, rows, events)
+    for _ in range(200):
+        covariance = _inverse((terms * weight) @ terms.T + np.diag(penalty))
+        if covariance is None:
+            break
+        gradient = terms @ residual - penalty * coefficients
+        step = covariance @ gradient
+        change = step @ terms
+        gain = gradient @ step
+        # Under separation the likelihood levels off while the logits keep running away.
+        if gain < 1e-9 and np.abs(change).max() > 0.5:
+            break
+        if gain < 1e-15:
+            return LogisticFit(coefficients + step, covariance, likelihood, linear + change)
+        # Far from the solution a full step can be astronomic, so logits may at most double.
+        length = min(1.0, (5 + share @ np.abs(linear)) / (share @ np.abs(change) + 1e-300))
+        floor = likelihood - penalty @ coefficients**2 / 2 - 1e-9 * (1 + abs(likelihood))
+        for _ in range(60):
+            trial, trial_linear = coefficients + length * step, linear + length * change
+            likelihood, residual, weight = _evaluate(trial_linear, rows, events)
+            if likelihood - penalty @ trial**2 / 2 >= floor:
+                break
+            length /= 2
+        coefficients, linear = trial, trial_linear
+    if _inverse((terms * rows) @ terms.T + np.diag(penalty)) is None:
+        raise FitError(TOO_FEW_VALUES)
+    raise FitError(one_class(rows, events) or SEPARATED)
+
+
+def _evaluate(linear: Floats, rows: Floats, events: Floats) -> tuple[float, Floats, Floats]:
+    """The log-likelihood, and each cell's residual and variance.
+
+    All are reckoned from the less likely outcome, so that none cancels near a risk of 1.
+    """
+    distance = np.abs(linear)
+    odds = np.exp(-np.minimum(distance, 700.0))
+    chance = odds / (1 + odds)
+    event_likely = linear > 0
+    surprises = np.where(event_likely, rows - events, events)
+    expected = rows * chance
+    likelihood = -float(surprises @ distance + rows @ np.log1p(odds))
+    excess = surprises - expected
+    return likelihood, np.where(event_likely, -excess, excess), expected * (1 - chance)
+
+
+def _inverse(information: Floats) -> Floats | None:
+    """None where the matrix is singular, whatever the units of its terms."""
+    diagonal = information.diagonal()
+    if not (np.isfinite(information).all() and diagonal.min() > 1e-150):
+        return None
+    scale = np.sqrt(np.outer(diagonal, diagonal))
+    values, vectors = np.linalg.eigh(information / scale)
+    if values[0] < 1e-13:
+        return None
+    inverse: Floats = (vectors / values) @ vectors.T / scale
+    return inverse

@@ -1,0 +1,133 @@
+"""The panel of a regression model."""
+
+import numpy as np
+from scipy.special import stdtrit
+
+from prefect_calibration.stats.calibration import CONSTANT
+from prefect_calibration.stats.estimate import Z_95, Estimate
+from prefect_calibration.stats.findings import Findings
+from prefect_calibration.stats.tally import Floats, Tally
+from prefect_calibration.stats.weighted import (
+    decile_starts,
+    group_ranges,
+    mean_estimate,
+    on_log_scale,
+    quantiles,
+)
+
+BINS = 22
+
+
+def add_regression(found: Findings, tally: Tally) -> None:
+    cells = tally.without_days().merged(tally.prediction, tally.outcome)
+    _add_errors(found, cells)
+    _add_r2(found, cells)
+    _add_line(found, cells)
+    _add_deciles(found, cells)
+    _add_density(found, cells)
+
+
+def _within(cells: Tally, x: Floats | float, y: Floats | float) -> Floats:
+    """Each cell's sum of squares of x * prediction + y * outcome about its own mean."""
+    xx, xy, yy = cells.scatter
+    squares: Floats = np.maximum(x * x * xx + 2 * x * y * xy + y * y * yy, 0)
+    return squares
+
+
+def _varies(values: Floats, rows: Floats, within: Floats) -> bool:
+    """Whether the spread is more than the rounding of a constant's sums."""
+    squares = rows @ (values - rows @ values / rows.sum()) ** 2 + within.sum()
+    return bool(np.sqrt(squares / rows.sum()) > 1e-11 * np.abs(values).max())
+
+
+def _add_errors(found: Findings, cells: Tally) -> None:
+    rows, error, within = cells.rows, cells.prediction - cells.outcome, _within(cells, 1, -1)
+    found.metric("mean_prediction", rows @ cells.prediction / rows.sum())
+    found.metric("mean_outcome", mean_estimate(cells.outcome, rows, cells.scatter[2].sum()))
+    found.metric("bias", mean_estimate(error, rows, within.sum()))
+    mae = mean_estimate(np.abs(error), rows, within.sum())
+    found.metric("mae", on_log_scale(mae.value or 0.0, mae.se or 0.0))
+    # Cells keep no fourth moments, so the spread of squares within one is taken to first order.
+    mse = mean_estimate(error**2 + within / rows, rows, 4 * error**2 @ within)
+    rmse = np.sqrt(mse.value or 0.0)
+    found.metric("rmse", on_log_scale(rmse, (mse.se or 0.0) / (2 * rmse)))
+
+
+def _add_r2(found: Findings, cells: Tally) -> None:
+    rows, outcome = cells.rows, cells.outcome
+    if not _varies(outcome, rows, cells.scatter[2]):
+        found.undefined(["r2"], "the outcome is constant")
+        return
+    error, deviation = cells.prediction - outcome, outcome - cells.total.sum() / rows.sum()
+    unexplained = error**2 + _within(cells, 1, -1) / rows
+    total = deviation**2 + cells.scatter[2] / rows
+    ratio = rows @ unexplained / (rows @ total)
+    within = _within(cells, 2 * error, -2 * error - 2 * ratio * deviation).sum()
+    influence = mean_estimate(unexplained - ratio * total, rows, within)
+    se = (influence.se or 0.0) * rows.sum() / (rows @ total)
+    factor = np.exp(Z_95 * se / ratio)
+    found.metric("r2", Estimate(1 - ratio, se, 1 - ratio * factor, 1 - ratio / factor))
+
+
+def _add_line(found: Findings, cells: Tally) -> None:
+    """Least squares of outcome on prediction, with HC3 standard errors."""
+    rows, count = cells.rows, cells.rows.sum()
+    xx, xy, _ = cells.scatter
+    if not _varies(cells.prediction, rows, xx):
+        found.undefined(["slope", "joint_intercept"], CONSTANT)
+        return
+    mean_x, mean_y = rows @ cells.prediction / count, cells.total.sum() / count
+    dx, dy = cells.prediction - mean_x, cells.outcome - mean_y
+    sxx = rows @ dx**2 + xx.sum()
+    slope = (rows @ (dx * dy) + xy.sum()) / sxx
+    dx_squared = dx**2 + xx / rows
+    freedom = 1 - 1 / count - dx_squared / sxx
+    residuals = rows * (dy - slope * dx) ** 2 + _within(cells, -slope, 1)
+    # A row that alone decides the line leaves no residual to judge its error by.
+    inflated = residuals / np.where(freedom > 1e-10, freedom, np.nan) ** 2
+    slope_variance = inflated @ dx_squared / sxx**2
+    intercept_variance = inflated @ (
+        (1 / count - mean_x * dx / sxx) ** 2 + (mean_x / sxx) ** 2 * xx / rows
+    )
+    found.metric("slope", Estimate.wald(slope, np.sqrt(slope_variance)))
+    found.metric(
+        "joint_intercept", Estimate.wald(mean_y - slope * mean_x, np.sqrt(intercept_variance))
+    )
+
+
+def _add_deciles(found: Findings, cells: Tally) -> None:
+    starts = decile_starts(cells.prediction, cells.rows)
+    rows = np.add.reduceat(cells.rows, starts)
+    observed = np.add.reduceat(cells.total, starts) / rows
+    deviation = cells.outcome - np.repeat(observed, np.diff(starts, append=len(cells)))
+    squares = np.add.reduceat(cells.rows * deviation**2 + cells.scatter[2], starts)
+    half = stdtrit(rows - 1, 0.975) * np.sqrt(squares / (rows - 1) / rows)
+    found.table(
+        "deciles",
+        **group_ranges(cells.prediction, starts),
+        rows=rows,
+        predicted=np.add.reduceat(cells.rows * cells.prediction, starts) / rows,
+        observed=observed,
+        lower=observed - half,
+        upper=observed + half,
+    )
+
+
+def _add_density(found: Findings, cells: Tally) -> None:
+    """Rows in the squares of one grid for both axes. The outer squares take what lies beyond."""
+    order = np.argsort(cells.outcome)
+    ends = np.append(
+        quantiles(cells.prediction, cells.rows, [0.005, 0.995]),
+        quantiles(cells.outcome[order], cells.rows[order], [0.005, 0.995]),
+    )
+    margin = 0.0 if ends.max() > ends.min() else abs(ends[0]) / 2 or 0.5
+    edges = np.linspace(ends.min() - margin, ends.max() + margin, BINS + 1)
+    # Whole-number outcomes can lie exactly on an edge; the shift keeps rounding from deciding.
+    cuts = edges[1:-1] - 1e-9 * (edges[1] - edges[0])
+    across, up = np.searchsorted(cuts, [cells.prediction, cells.outcome], "right")
+    rows = np.bincount(across * BINS + up, cells.rows)
+    filled = np.flatnonzero(rows)
+    found.table("density_edges", edge=edges)
+    found.table(
+        "density", predicted_bin=filled // BINS, observed_bin=filled % BINS, rows=rows[filled]
+    )
