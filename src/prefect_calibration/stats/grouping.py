@@ -1,6 +1,7 @@
-"""Groups rows held in memory on the grids that the database uses for large windows."""
+"""Groups rows held in memory on a grid, as the database does for a large window."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,11 +12,22 @@ CHUNK = 32_768
 """Rows handled at a time, so that the intermediate arrays stay in the processor's cache."""
 
 
-def on_grid(
-    prediction: Floats, outcome: Floats, kind: Kind, thresholds: Sequence[float] = ()
-) -> Tally:
-    """The rows' tally on the kind's grids, without sorting. No cell straddles a threshold."""
+def memory_grids(prediction: Floats, kind: Kind) -> list[Grid]:
     grids = kind.grids(len(prediction), float(prediction.mean()), float(prediction.std()))
+    return [
+        replace(grid, cells=max(grid.cells, fewest))
+        for grid, fewest in zip(grids, kind.memory_cells, strict=True)
+    ]
+
+
+def on_grid(
+    prediction: Floats,
+    outcome: Floats,
+    kind: Kind,
+    grids: Sequence[Grid],
+    thresholds: Sequence[float] = (),
+) -> Tally:
+    """The rows' tally, without sorting them. No cell straddles a threshold."""
     cell = np.empty(len(prediction), dtype=np.int64)
     for start in range(0, len(cell), CHUNK):
         part = slice(start, start + CHUNK)

@@ -55,6 +55,8 @@ class Kind(ABC):
     metrics: tuple[str, ...]
     stored_cells: tuple[int, ...]
     """The most cells on each axis of a stored day."""
+    memory_cells: tuple[int, ...]
+    """The fewest cells on each axis for rows held in memory, where cells cost next to nothing."""
 
     @abstractmethod
     def grids(self, rows: float, mean: float, sd: float) -> tuple[Grid, ...]:
@@ -90,6 +92,7 @@ class Binary(Kind):
     name = "binary"
     moments = 0
     stored_cells = (256,)
+    memory_cells = (8192,)
     metrics = (
         "mean_prediction",
         "mean_outcome",
@@ -125,7 +128,10 @@ class Binary(Kind):
         # Grouping moves the slope by a fixed share of its standard error, so an uncertain
         # slope needs a finer grid to stay within 1e-3 of its exact value.
         slope_se = 1 / (spread * sqrt(rows * variance))
-        cells = 2 ** round(log2(min(max(40_000 * slope_se, 512), 32_768)))
+        # Rows in one cell tie. Where most crowd into a few cells that moves the AUC, and the
+        # more so the fewer the rows and the events.
+        for_ties = min(max(1e8 / rows, 4e6 / (rows * variance)), 16_384)
+        cells = 2 ** round(log2(min(max(30_000 * slope_se, for_ties, 512), 131_072)))
         return (Grid(centre, 4 * spread, cells),)
 
     def axes(self, prediction: Any, outcome: Any, logit: Any = logit) -> tuple[Any, ...]:
@@ -136,6 +142,7 @@ class Regression(Kind):
     name = "regression"
     moments = 3
     stored_cells = (32, 16)
+    memory_cells = (256, 32)
     metrics = (
         "mean_prediction",
         "mean_outcome",

@@ -10,7 +10,7 @@ from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.stats.columns import Scale, as_column, as_events, as_numbers, as_risks
 from prefect_calibration.stats.compute import compute_panel
 from prefect_calibration.stats.findings import DRAWN, rounded
-from prefect_calibration.stats.grouping import on_grid
+from prefect_calibration.stats.grouping import memory_grids, on_grid
 from prefect_calibration.stats.kinds import DEFAULT_THRESHOLDS, EXACT_LIMIT, KINDS, KindName
 from prefect_calibration.stats.panel import Panel
 from prefect_calibration.stats.tally import Floats, Tally
@@ -78,7 +78,8 @@ def measure(
     if exact or len(outcome) <= EXACT_LIMIT:
         tally = Tally.of(prediction, outcome, moments=KINDS[kind].moments)
     else:
-        tally = on_grid(prediction, outcome, KINDS[kind], thresholds)
+        grids = memory_grids(prediction, KINDS[kind])
+        tally = on_grid(prediction, outcome, KINDS[kind], grids, thresholds)
     panel = compute_panel(tally, KINDS[kind], thresholds=thresholds, fitted=fitted)
     if not is_binary and len(outcome) <= MAX_POINTS:
         order = np.lexsort((outcome, prediction))
@@ -86,7 +87,12 @@ def measure(
             "predicted": rounded(prediction[order], DRAWN),
             "observed": rounded(outcome[order], DRAWN),
         }
-    return replace(panel, missing_outcomes=missing)
+    notes = list(panel.notes)
+    if missing and panel.events == panel.rows:
+        notes.append("Every known outcome is an event. If empty means no event, fill in 0 there.")
+    if scale == "percent" and prediction.max() <= 0.01:
+        notes.append("No risk is above 1%. If the scores are probabilities, do not set scale.")
+    return replace(panel, missing_outcomes=missing, notes=tuple(notes))
 
 
 def _check_options(kind: str, scale: str, event: object) -> None:

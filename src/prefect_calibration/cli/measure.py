@@ -1,0 +1,93 @@
+"""The `measure` command."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+import click
+
+
+@click.command("measure")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option(
+    "--prediction",
+    default="prediction",
+    show_default=True,
+    metavar="COL",
+    help="The column of predictions.",
+)
+@click.option(
+    "--outcome", default="outcome", show_default=True, metavar="COL", help="The column of outcomes."
+)
+@click.option(
+    "--kind",
+    type=click.Choice(["binary", "regression"]),
+    default="binary",
+    show_default=True,
+    help="Risks of an event, or quantities.",
+)
+@click.option("--event", metavar="LABEL", help="The outcome that is the event, such as died.")
+@click.option(
+    "--scale",
+    type=click.Choice(["probability", "percent", "logit"]),
+    default="probability",
+    show_default=True,
+    help="How the risks are written.",
+)
+@click.option(
+    "--threshold",
+    "thresholds",
+    type=float,
+    multiple=True,
+    metavar="RISK",
+    help="A decision threshold; repeat for more.  [default: 0.05, 0.1, 0.2, 0.3]",
+)
+@click.option("--fitted", is_flag=True, help="The model was fitted on these rows.")
+@click.option("--exact", is_flag=True, help="Do not group a large sample on a fine grid.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if ambiguous.")
+@click.option("--sheet", metavar="NAME", help="The workbook's sheet, if several have the columns.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every table.")
+def measure(
+    file: Path,
+    prediction: str,
+    outcome: str,
+    kind: Literal["binary", "regression"],
+    event: str | None,
+    scale: Literal["probability", "percent", "logit"],
+    thresholds: tuple[float, ...],
+    fitted: bool,
+    exact: bool,
+    decimal: str | None,
+    sheet: str | None,
+    as_json: bool,
+) -> None:
+    """Judge the predictions in one file, with no set-up.
+
+    FILE is CSV, TSV, either of them gzipped, Parquet or xlsx, with one row per prediction.
+    """
+    from prefect_calibration.sources.files import read_sample
+    from prefect_calibration.stats.kinds import DEFAULT_THRESHOLDS
+    from prefect_calibration.stats.measure import measure as measure_sample
+
+    sample = read_sample(file, prediction, outcome, kind=kind, decimal=decimal, sheet=sheet)
+    panel = measure_sample(
+        sample.outcomes,
+        sample.predictions,
+        kind=kind,
+        thresholds=thresholds or DEFAULT_THRESHOLDS,
+        event=event,
+        # Percent signs have been applied already.
+        scale="probability" if sample.had_percent_signs else scale,
+        fitted=fitted,
+        exact=exact,
+        names=(outcome, prediction),
+    )
+    if as_json:
+        click.echo(json.dumps(panel.to_dict(), allow_nan=False))
+        return
+
+    from rich.console import Console
+
+    from prefect_calibration.cli.panel import render_panel
+
+    Console().print(render_panel(panel))
