@@ -25,12 +25,19 @@ class Period:
     Attributes:
         tally: daily cells, through the recalibration that was live. Empty when there are none.
         problems: why the window failed the quality gate; empty when it passed.
+        others_have_rows: whether the segment `all` has rows in this window. Only then is an empty
+            segment's silence its own.
     """
 
     window: Window
     tally: Tally
     problems: Sequence[str] = ()
     metrics: Mapping[str, Estimate] = field(default_factory=dict)
+    others_have_rows: bool = False
+
+    @property
+    def is_usable(self) -> bool:
+        return len(self.tally) > 0 and not self.problems
 
 
 @dataclass(frozen=True)

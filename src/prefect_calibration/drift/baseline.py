@@ -1,0 +1,131 @@
+"""What the reference teaches: its calibration curve, and how much chance moves that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import sqrt
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtri
+
+from prefect_calibration.drift.curve import INDICATORS, TERMS, Curve, Days, ratio, sum_days
+from prefect_calibration.drift.families import FAMILIES
+from prefect_calibration.drift.records import Period
+from prefect_calibration.drift.rule import Rule
+from prefect_calibration.stats.tally import Floats, Ints, Tally
+
+CALM_DAYS = 10
+"""The extra degrees of freedom of a reference whose days vary no more than their rows explain.
+
+That part of the variance is known. Without this, a model that scores once a month would have
+three degrees of freedom and see nothing.
+"""
+
+
+class Shocks(NamedTuple):
+    """How whole days stray from the curve together, for each term.
+
+    Attributes:
+        variance: of a day's own coefficient.
+        persistence: by how much the likeness of neighbouring days multiplies every variance.
+        freedom: the degrees of freedom with which all this is known.
+    """
+
+    variance: Floats
+    persistence: Floats
+    freedom: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """A fitted reference. Arrays have one value for each term of the curve.
+
+    Attributes:
+        periods: the usable windows of the reference.
+        dispersion: the variance of a row, for each unit of information.
+        skew: of the excess, which matters where events are few.
+        error: a square root of the covariance of the curve's coefficients, before persistence.
+        unit: turns a coefficient into level, slope or root mean square. Zero for a term that the
+            reference has too few distinct scores to measure.
+    """
+
+    periods: Sequence[Period]
+    curve: Curve
+    dispersion: Floats
+    skew: Floats
+    shocks: Shocks
+    error: Floats
+    unit: Floats
+    tolerance: Floats
+
+
+def fit_baseline(rule: Rule, periods: Sequence[Period], shocks: Shocks | None = None) -> Baseline:
+    """Fit usable `periods` that suffice. `shocks` are estimated unless they are carried over."""
+    family = FAMILIES[rule.kind]
+    tally = Tally.sum(period.tally for period in periods)
+    curve = Curve.fit(family, tally)
+    (days,) = sum_days([curve], [tally])
+    mixing, information = days.mixing[..., 0], days.information.sum(axis=1)
+
+    score = family.score(tally.prediction)
+    terms = curve.terms(score)
+    expected = family.mean(curve.corrected(score, terms))
+    orthogonal = mixing @ terms
+    third = (orthogonal * orthogonal * orthogonal) @ (tally.rows * family.third_moment(expected))
+    dispersion = family.dispersion(ratio(days.scatter.sum(axis=1), information), curve.spread)
+    if shocks is None:
+        starts = [period.window.start.toordinal() for period in periods]
+        runs = (
+            days.day // 7 if rule.cadence == "day" else np.searchsorted(starts, days.day, "right")
+        )
+        shocks = _estimate_shocks(days, runs - runs[0], dispersion)
+
+    variance = dispersion * information + shocks.variance * (days.information**2).sum(axis=1)
+    unit = np.sqrt(information / information[0])
+    unit[1] = 1 / curve.spread if information[1] else 0
+    tolerances = rule.tolerances(error_sd=sqrt(dispersion[0]), prediction_sd=curve.spread)
+    return Baseline(
+        periods,
+        curve,
+        dispersion,
+        ratio(third, information),
+        shocks,
+        mixing * ratio(np.sqrt(variance), information)[:, None],
+        unit,
+        np.array([tolerances[name] for name in INDICATORS]),
+    )
+
+
+def _estimate_shocks(days: Days, runs: Ints, dispersion: Floats) -> Shocks:
+    """`runs` numbers the week or longer window of each day."""
+    terms = [
+        _term_shocks(days.excess[term], days.information[term], runs, dispersion[term])
+        for term in range(TERMS)
+    ]
+    return Shocks(*np.array(terms).T)
+
+
+def _term_shocks(
+    excess: Floats, information: Floats, runs: Ints, dispersion: float
+) -> tuple[float, float, float]:
+    seen = information > 0
+    excess, information, runs = excess[seen], information[seen], runs[seen]
+    days, total = len(excess), information.sum()
+    if days < 2:
+        return 0.0, 1.0, CALM_DAYS
+    # The moment estimator of a random-effects meta-analysis, with days for studies.
+    heterogeneity = (excess**2 / information).sum() / dispersion
+    weight = max(total - information @ information / total, 1e-9 * total)
+    variance = max(0.0, dispersion * (heterogeneity - days + 1) / weight)
+    daily = dispersion * information + variance * information**2
+
+    standard = excess / np.sqrt(daily)
+    likeness = min(max(standard[1:] @ standard[:-1] / (standard @ standard or 1), 0.0), 0.8)
+    persistence = 1.0
+    if heterogeneity > chdtri(days - 1, 0.05) or likeness > 2.5 / sqrt(days):
+        by_run = np.bincount(runs, daily)
+        between = ratio(np.bincount(runs, excess) ** 2, by_run).sum()
+        between /= max(np.count_nonzero(by_run) - 1, 1)
+        persistence = max((1 + likeness) / (1 - likeness), between)
+    calm_share = dispersion * total / daily.sum()
+    return variance, persistence, days - 1 + CALM_DAYS * calm_share

@@ -1,0 +1,168 @@
+"""How far calibration has moved over each look-back, and whether chance explains it."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from prefect_calibration.drift.baseline import Baseline
+from prefect_calibration.drift.curve import TERMS, Days, ratio, sum_days
+from prefect_calibration.drift.records import Period
+from prefect_calibration.stats.tally import Floats, Tally
+
+Flags = NDArray[np.bool_]
+
+LOOK_BACKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+"""In windows. The step between neighbours is itself a look-back, which `_pool` relies on."""
+
+TERM_SHARES = np.array([0.45, 0.35, 0.1, 0.1])
+"""Of the false-alarm budget: level and slope are what usually moves."""
+
+OVERLAP = 6.0
+"""A year holds about OVERLAP x checks / L independent chances for a look-back of L windows to
+raise a false alarm, counted over all look-backs. Set by simulation."""
+
+REFERENCE_SHARE = 0.15
+"""Of the budget, for the one test of the reference against perfect calibration."""
+
+SUGGESTIVE = 0.8
+"""The part of the critical value at which evidence is worth watching."""
+
+_SUMS = 7 + TERMS
+
+
+class Departure(NamedTuple):
+    """How far outcomes lie from a curve, in each term's unit. The last axis is the term.
+
+    Attributes:
+        se: as if the curve were known exactly. Infinite where nothing can be measured.
+        loadings: how the estimate moves with independent errors of the reference (first axis).
+        slack: what a large change of level can add to the other terms.
+    """
+
+    value: Floats
+    se: Floats
+    loadings: Floats
+    slack: Floats
+
+    @property
+    def full_se(self) -> Floats:
+        """With the reference's own error."""
+        return np.sqrt(self.se**2 + (self.loadings**2).sum(axis=0))
+
+
+def window_sums(baseline: Baseline, tallies: Sequence[Tally]) -> Floats:
+    """Sums that add up over windows. The axes are sum, curve (fitted, perfect), window, term."""
+    sums = np.zeros((_SUMS, 2, len(tallies), TERMS))
+    if any(len(tally) for tally in tallies):
+        for curve, days in enumerate(sum_days([baseline.curve, baseline.curve.perfect], tallies)):
+            blocks, firsts = np.unique(days.block, return_index=True)
+            by_window = np.add.reduceat(_daily_sums(baseline, days), firsts, axis=-1)
+            sums[:, curve, blocks] = by_window.transpose(0, 2, 1)
+    return sums
+
+
+def _daily_sums(baseline: Baseline, days: Days) -> Floats:
+    u, i = days.excess, days.information
+    loadings = (baseline.error[:, None, :, None] * days.overlap).sum(axis=2)
+    return np.array([u, i, days.scatter, u * u, u * i, i * i, i > 0, *loadings])
+
+
+def departure(baseline: Baseline, sums: Floats) -> Departure:
+    """Estimate from one curve's sums, added over any windows."""
+    excess, information, scatter, uu, ui, ii, days = sums[:7]
+    per_information = ratio(np.float64(1), information)
+    step = excess * per_information
+    # One scoring step, bent by the skew so that it is near normal even with a handful of events.
+    skew = np.where(np.abs(baseline.skew) < 1e-6, 1e-6, baseline.skew)
+    growth = np.where(baseline.skew == 0, 1.0, np.maximum(1 + skew * step, 0.05))
+    value = np.where(baseline.skew == 0, step, np.log(growth) / skew)
+
+    # The variance is what the reference predicts or what these days show, whichever is more.
+    rows = np.maximum(baseline.dispersion * information, scatter) / np.cbrt(growth * growth)
+    predicted = rows + baseline.shocks.variance * ii
+    shown = (uu - 2 * step * ui + step * step * ii) * ratio(days, days - 1) / (growth * growth)
+    scale = np.sqrt(baseline.shocks.persistence) * baseline.unit * per_information
+    se = np.where(scale > 0, np.sqrt(np.maximum(predicted, shown)) * scale, np.inf)
+
+    level = np.maximum(np.abs(step[..., :1]), np.abs(value[..., :1]))
+    slack = baseline.curve.family.curvature * level * level * (np.arange(TERMS) > 0)
+    return Departure(value * baseline.unit, se, sums[7:] * scale, slack)
+
+
+def critical_values(baseline: Baseline, chance: Floats | float) -> Floats:
+    """How many standard errors each term must reach for `chance` to be spent over them all."""
+    quantile: Floats = stdtrit(baseline.shocks.freedom, np.minimum(chance * TERM_SHARES / 2, 0.02))
+    return -quantile
+
+
+def usable_tally(period: Period) -> Tally:
+    return period.tally[:0] if period.problems else period.tally
+
+
+class Evidence:
+    """Every check of some consecutive windows. The axes are window, look-back and term.
+
+    Attributes:
+        change: from the reference.
+        gap: from perfect calibration.
+        strength: the evidence of a change, in standard errors.
+        drift: a change that matters, that chance does not explain, and that is for the worse.
+        watch: suggestive of that.
+        wrong: surely beyond the tolerance of perfect calibration, though nothing has changed.
+    """
+
+    def __init__(self, baseline: Baseline, sums: Floats, budget: float, checks_a_year: int) -> None:
+        pooled = _pool(sums)
+        self.change = change = departure(baseline, pooled[:, 0])
+        self.gap = gap = departure(baseline, pooled[:, 1])
+        earlier = departure(baseline, pooled[:, 0, :, -1:] - pooled[:, 0])
+        # Long look-backs overlap more from check to check, so each check may spend more.
+        lengths = np.minimum(LOOK_BACKS, checks_a_year)[:, None]
+        self.critical = critical_values(baseline, budget * lengths / (OVERLAP * checks_a_year))
+        # A look-back that reaches no further data than a shorter one is not another check.
+        days = pooled[6, 0, ..., :1]
+        self.is_new = np.diff(days, axis=1, prepend=0) > 0
+
+        sign, size, tolerance = np.sign(change.value), np.abs(change.value), baseline.tolerance
+        contrast, contrast_se = _against_all_before(change, earlier)
+        self.strength = np.where(self.is_new, sign * contrast / contrast_se, 0)
+        self.change_se = full_se = change.full_se
+        reach = np.where(self.is_new, np.maximum(self.critical * contrast_se, 2 * full_se), np.inf)
+        self.detectable = np.maximum(reach.min(axis=1), tolerance)
+        self.information = pooled[1, 0, :, -1, 0]
+        worse = sign * gap.value
+        evidence = np.minimum(self.strength, worse / gap.se) / self.critical
+        amount = np.minimum(size - change.slack, worse - gap.slack) / tolerance
+        self.drift = (evidence > 1) & (amount > 1) & (size > 2 * full_se)
+        self.watch = (evidence > SUGGESTIVE) & (amount > 0.5) & (size > 2 * full_se)
+        self.may_drift = self.watch & (amount > 1)
+        self.improved = (self.strength > self.critical) & (size - change.slack > tolerance)
+        self.improved &= worse - gap.slack <= tolerance
+
+        beyond = np.where(self.is_new, np.abs(gap.value) - gap.slack - tolerance, -np.inf)
+        unchanged = np.sign(gap.value) * change.value < tolerance / 2
+        self.wrong = (beyond > self.critical * gap.se) & unchanged
+        self.may_be_wrong = (beyond > 0) & (np.abs(gap.value) > SUGGESTIVE * self.critical * gap.se)
+
+
+def _pool(sums: Floats) -> Floats:
+    """Add each window's sums over each look-back, as a new axis after the window's."""
+    pooled = {1: sums}
+    for shorter, length in pairwise(LOOK_BACKS):
+        pooled[length] = pooled[shorter].copy()
+        pooled[length][:, :, shorter:] += pooled[length - shorter][:, :, :-shorter]
+    return np.stack(list(pooled.values()), axis=3)
+
+
+def _against_all_before(recent: Departure, earlier: Departure) -> tuple[Floats, Floats]:
+    """Contrast a look-back with the reference and the windows between the two, weighted by
+    their precision. With few rows the reference's own error is what hides a change, and the
+    quiet windows since then shrink it."""
+    shared = (recent.loadings * earlier.loadings).sum(axis=0)
+    weight = shared / earlier.full_se**2
+    variance = np.maximum(recent.full_se**2 - weight * shared, recent.se**2)
+    return recent.value - weight * earlier.value, np.sqrt(variance)

@@ -1,0 +1,69 @@
+"""Plain limits on a window's metrics, for teams whose policy prescribes them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from prefect_calibration.config.models import Limit
+from prefect_calibration.drift.ledger import Ledger
+from prefect_calibration.drift.records import Incident, Period
+from prefect_calibration.drift.rule import Rule
+from prefect_calibration.stats.estimate import Estimate
+from prefect_calibration.windows import window_name
+
+
+def check_limits(
+    rule: Rule, period: Period, reference: Mapping[str, Estimate], ledger: Ledger
+) -> tuple[list[str], list[str], list[dict[str, Any]]]:
+    """Open and close the limits' incidents.
+
+    Returns:
+        A sentence for each limit whose incident is open; one for each that could not be
+        checked; and the figures of those that this window crosses.
+    """
+    findings, unchecked, crossed = [], [], []
+    day = period.window.start
+    for metric, limit in sorted(rule.limits.items()):
+        key, when = f"limit:{metric}", window_name(day, rule.cadence)
+        now, before = (
+            metrics.get(metric, Estimate(reason="it was not measured"))
+            for metrics in (period.metrics, reference)
+        )
+        change = now.change_from(before)
+        is_checked = now.value is not None
+        if not is_checked or (change.value is None and (limit.max_drop or limit.max_rise)):
+            unchecked.append(f"The limit on {metric} could not be checked: {change.reason}.")
+            is_checked = False
+        if now.value is not None and (breach := _breach(limit, now.value, before.value)):
+            sentence = f"For {when}, {metric} is {now.value:.4g}, {breach}."
+            figures = {"indicator": key, "value": now.value, "reference": before.value}
+            figures |= {"change": change.value, "lower": change.lower, "upper": change.upper}
+            figures |= {
+                "since": (ledger.open[key].since if key in ledger.open else day).isoformat()
+            }
+            incident = Incident("drift", ledger.segment, key, day, day, sentence, details=figures)
+            ledger.open.setdefault(key, incident)
+            findings.append(sentence)
+            crossed.append(figures)
+        elif is_checked:
+            ledger.close(
+                key, day, f"For {when}, {metric} is {now.value:.4g}, within its limit again."
+            )
+        elif key in ledger.open:
+            findings.append(f"When it was last checked, {metric} was beyond its limit.")
+    return findings, unchecked, crossed
+
+
+def _breach(limit: Limit, value: float, reference: float | None) -> str | None:
+    if limit.min is not None and value < limit.min:
+        return f"below its limit of {limit.min:g}"
+    if limit.max is not None and value > limit.max:
+        return f"above its limit of {limit.max:g}"
+    if reference is None:
+        return None
+    for moved, most, side in (
+        (reference - value, limit.max_drop, "below"),
+        (value - reference, limit.max_rise, "above"),
+    ):
+        if most is not None and moved > most * (1 + 1e-12):
+            return f"more than the limit of {most:g} {side} the reference's {reference:.4g}"
+    return None

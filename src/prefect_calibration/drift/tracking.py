@@ -1,0 +1,158 @@
+"""Opening and closing the incidents about calibration: `drift` and `miscalibrated`."""
+
+from bisect import bisect_right
+from datetime import date, timedelta
+from math import copysign
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from prefect_calibration.drift.evidence import LOOK_BACKS, Flags
+from prefect_calibration.drift.ledger import Ledger
+from prefect_calibration.drift.records import Incident
+from prefect_calibration.drift.spans import Spans
+from prefect_calibration.drift.wording import Wording
+from prefect_calibration.stats.tally import Floats
+
+Kind = Literal["drift", "miscalibrated"]
+
+FALL = 3.5
+"""Standard errors by which a fault must fall from its peak to count as gone."""
+
+INSIDE = 2.5
+"""Or by which it must lie inside the tolerance, over at least four windows."""
+
+
+class Fault(NamedTuple):
+    """What an open incident follows. Plain JSON values, as it is kept between runs.
+
+    Attributes:
+        sign: the direction in which the term is wrong.
+        peak: the size of the fault where the evidence was strongest, up to the window `peak_at`.
+        with_reference: the reference itself showed it.
+    """
+
+    term: int
+    sign: float
+    since: str
+    peak: float
+    peak_se: float
+    peak_at: str
+    with_reference: bool = False
+
+
+class Tracker:
+    """Follows one kind of incident through one window."""
+
+    def __init__(self, kind: Kind, spans: Spans, now: int, ledger: Ledger, say: Wording) -> None:
+        self.kind, self.spans, self.now, self.ledger, self.say = kind, spans, now, ledger, say
+        self.day = spans.starts[now]
+        evidence = spans.evidence
+        self.is_drift = kind == "drift"
+        self.sure: Flags = (evidence.drift if self.is_drift else evidence.wrong)[now]
+        self.likely: Flags = (evidence.may_drift if self.is_drift else evidence.may_be_wrong)[now]
+
+    def open_for_reference(self) -> None:
+        if found := self.spans.reference_fault():
+            term, gap, se = found
+            since = self.spans.baseline.periods[0].window.start.isoformat()
+            before = (self.day - timedelta(days=1)).isoformat()
+            self._open(Fault(term, copysign(1, gap), since, abs(gap), se, before, True))
+
+    def open_if_sure(self) -> None:
+        if self.kind not in self.ledger.open and self.sure.any():
+            self._open(self._strongest(self.sure))
+
+    def follow(self) -> date | None:
+        """Close the open incident if its fault is gone, and say since when it has been gone."""
+        fault = Fault(*self.ledger.notes[self.kind])
+        size, se = self._size(fault)
+        look_back = self._gone(fault, size, se)
+        if look_back is None:
+            since = self.spans.windows_from(date.fromisoformat(fault.since), self.now)
+            best = int((size / se)[: bisect_right(LOOK_BACKS, since)].argmax())
+            if size[best] / se[best] > fault.peak / fault.peak_se:
+                peak, peak_se, today = float(size[best]), float(se[best]), self.day.isoformat()
+                self._keep(fault._replace(peak=peak, peak_se=peak_se, peak_at=today))
+            return None
+        recent = np.arange(len(LOOK_BACKS))[:, None] <= look_back
+        if (self.sure & recent).any():
+            # One fault has given way to another: the incident goes on.
+            self._keep(self._strongest(self.sure & recent))
+        if (self.likely & recent).any():
+            return None
+        means = self.spans.means(self.now, LOOK_BACKS[look_back])
+        self.ledger.close(self.kind, self.day, self.say.recovered(means))
+        return date.fromisoformat(means["since"])
+
+    def explain(self) -> tuple[list[str], dict[str, Any]]:
+        """The open incident as it stands now."""
+        fault = Fault(*self.ledger.notes[self.kind])
+        found = self.spans.finding(
+            self.now,
+            date.fromisoformat(fault.since),
+            fault.term,
+            is_change=self.is_drift,
+            with_reference=fault.with_reference,
+        )
+        if self.is_drift:
+            return self.say.drift(found), found
+        return self.say.miscalibrated(found, from_start=fault.with_reference), found
+
+    def _open(self, fault: Fault) -> None:
+        self._keep(fault)
+        reasons, found = self.explain()
+        self.ledger.open[self.kind] = Incident(
+            self.kind,
+            self.ledger.segment,
+            found["indicator"],
+            self.day,
+            date.fromisoformat(fault.since),
+            " ".join(reasons),
+            details=found,
+        )
+
+    def _keep(self, fault: Fault) -> None:
+        self.ledger.notes[self.kind] = list(fault)
+
+    def _strongest(self, among: Flags) -> Fault:
+        evidence, now = self.spans.evidence, self.now
+        gap = evidence.gap.value[now]
+        strength = evidence.strength[now] if self.is_drift else np.abs(gap) / evidence.gap.se[now]
+        look_back, term = strongest(strength, among)
+        since = self.spans.means(now, LOOK_BACKS[look_back])["since"]
+        fault = Fault(term, copysign(1, gap[look_back, term]), since, 0, 0, self.day.isoformat())
+        size, se = self._size(fault)
+        return fault._replace(peak=float(size[look_back]), peak_se=float(se[look_back]))
+
+    def _size(self, fault: Fault) -> tuple[Floats, Floats]:
+        """Over each look-back. Drift is gone at the reference, and at perfect calibration."""
+        evidence, place = self.spans.evidence, np.s_[self.now, :, fault.term]
+        gap = fault.sign * evidence.gap.value[place]
+        if not self.is_drift:
+            return gap, evidence.gap.se[place]
+        return np.minimum(gap, fault.sign * evidence.change.value[place]), evidence.change.se[place]
+
+    def _gone(self, fault: Fault, size: Floats, se: Floats) -> int | None:
+        """The shortest look-back after the peak in which the fault is absent."""
+        after_peak = date.fromisoformat(fault.peak_at) + timedelta(days=1)
+        reach = bisect_right(LOOK_BACKS, self.spans.windows_from(after_peak, self.now))
+        tolerance = self.spans.baseline.tolerance[fault.term]
+        fell = size < np.minimum(
+            min(tolerance, fault.peak / 2), fault.peak - FALL * np.hypot(se, fault.peak_se)
+        )
+        inside = size + INSIDE * se < tolerance
+        if (size < 2 * se).all():
+            # With few rows neither test can ever pass, so evidence that has faded counts too.
+            inside |= (size < tolerance / 2) & (se <= fault.peak_se)
+        for look_back in np.flatnonzero((fell | inside)[:reach]).tolist():
+            windows = self.spans.filled(self.now, LOOK_BACKS[look_back])
+            lasted = self.day - self.spans.starts[windows[0]]
+            if len(windows) >= (2 if fell[look_back] else 4) and lasted >= timedelta(days=7):
+                return int(look_back)
+        return None
+
+
+def strongest(strength: Floats, among: Flags) -> tuple[int, int]:
+    """The look-back and the term with the most evidence."""
+    return divmod(int(np.where(among, strength, -np.inf).argmax()), among.shape[1])
