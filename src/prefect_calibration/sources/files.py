@@ -24,6 +24,7 @@ from prefect_calibration.sources.file_columns import (
     take_columns,
 )
 from prefect_calibration.sources.file_numbers import read_numbers
+from prefect_calibration.stats.columns import as_column
 from prefect_calibration.stats.kinds import KindName
 
 DELIMITERS = ",;\t|"
@@ -189,6 +190,8 @@ def _read_parquet(path: Path, names: Sequence[str]) -> Sample:
                 raise no_header([stored], names)
             chosen = [stored[position] for position in header.positions]
             table = file.read(chosen)
-            return Sample(table[chosen[0]].to_numpy(), table[chosen[1]].to_numpy())
+            return Sample(
+                as_column(table[chosen[0]], names[0]), as_column(table[chosen[1]], names[1])
+            )
     except ArrowException as error:
         raise InputError(f"is not a readable Parquet file: {error}") from None

@@ -19,15 +19,13 @@ def add_mean_calibration(found: Findings, cells: Tally, logits: Floats) -> None:
     lower, upper = wilson(events, rows)
     rate_se = np.sqrt(events * (rows - events) / rows) / rows
     found.metric("mean_prediction", expected / rows)
-    found.metric(
-        "mean_outcome", Estimate(events / rows, rate_se or None, float(lower), float(upper))
-    )
+    found.metric("mean_outcome", Estimate(events / rows, rate_se, float(lower), float(upper)))
     try:
         fit = fit_logistic(np.ones((len(cells), 1)), cells.rows, cells.total, offset=logits)
     except FitError as error:
         found.undefined(["citl"], str(error))
         # With no event to estimate a variance from, the limit is Poisson's.
-        limit = None if events else -log(0.025) / expected
+        limit = None if events else float(-log(0.025) / expected)
         found.metric("oe_ratio", Estimate(events / expected, None, 0.0, limit))
     else:
         found.metric("citl", Estimate.wald(fit.coefficients[0], fit.se[0]))
@@ -70,7 +68,7 @@ def add_scores(found: Findings, cells: Tally, logits: Floats) -> None:
     found.metric("log_loss", _mean_loss(losses, by_outcome))
     variance = cells.rows @ ((1 - 2 * risk) ** 2 * risk * (1 - risk))
     if variance > 0:
-        z = (cells.total - cells.rows * risk) @ (1 - 2 * risk) / sqrt(variance)
+        z = float((cells.total - cells.rows * risk) @ (1 - 2 * risk)) / sqrt(variance)
         found.metric("spiegelhalter_z", z)
         found.metric("spiegelhalter_p", erfc(abs(z) / sqrt(2)))
     else:

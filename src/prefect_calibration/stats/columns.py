@@ -21,7 +21,9 @@ LABELS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
 def as_column(given: Any, name: str) -> NDArray[Any]:
     """A list, an array, or a pandas or Polars column, as an array of one dimension."""
     if np.ma.isMaskedArray(given):
-        given = np.where(np.ma.getmaskarray(given), None, given.data)
+        given = given.tolist()
+    elif hasattr(given, "to_pylist") and getattr(given, "null_count", None):
+        given = given.to_pylist()  # Converted directly, an Arrow category's nulls become labels.
     try:
         column = np.asarray(given)
     except ValueError:
@@ -33,6 +35,8 @@ def as_column(given: Any, name: str) -> NDArray[Any]:
         raise InputError(f"{name}: expected one value per row, but got shape {column.shape}.{cure}")
     if column.dtype.kind not in "biufOUT":
         raise InputError(f"{name}: expected numbers or labels, but got {column.dtype} values.")
+    if len(column) and np.ndim(column[0]):
+        raise InputError(f"{name}: expected one value per row, but got nested lists.")
     return column
 
 

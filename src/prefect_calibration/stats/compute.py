@@ -66,7 +66,7 @@ def _add_binary(found: Findings, tally: Tally, thresholds: Sequence[float], fitt
     cells = tally.without_days().merged(tally.prediction)
     logits = logit(cells.prediction)
     extreme = np.minimum(cells.prediction, 1 - cells.prediction) < LOGIT_CLIP
-    found.clipped = round(cells.rows @ extreme)
+    found.clipped = round(cells.rows[extreme].sum())
     if found.clipped:
         found.notes.append(
             f"Predictions of 0 or 1 ({found.clipped:,}) were moved inwards by {LOGIT_CLIP:g} for "

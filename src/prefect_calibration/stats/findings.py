@@ -37,11 +37,11 @@ class Findings:
         se, lower, upper = uncertainty
         if value is None:
             self.undefined([name], estimate.reason or "the values are too extreme to compute it")
-        elif se == 0 or lower is None or upper is None:
+        elif lower is None or upper is None or lower == upper:
             # A sample without variation does not show that the estimate is certain.
             self.metrics[name] = Estimate(value)
         else:
-            self.metrics[name] = Estimate(value, se, lower, upper)
+            self.metrics[name] = Estimate(value, se or None, lower, upper)
 
     def undefined(self, names: Iterable[str], reason: str) -> None:
         self.metrics.update(dict.fromkeys(names, Estimate(reason=reason)))

@@ -39,7 +39,8 @@ class LogisticFit:
 
 
 def expit(linear: Floats) -> Floats:
-    return 1 / (1 + np.exp(-np.maximum(linear, -700.0)))
+    risk: Floats = 1 / (1 + np.exp(-np.maximum(linear, -700.0)))
+    return risk
 
 
 def log_likelihood(linear: Floats, rows: Floats, events: Floats) -> float:

@@ -71,9 +71,9 @@ def measure(
     _check_finite(outcome, names[0])
     _check_finite(prediction, names[1])
     if is_binary:
-        if scores.dtype == np.float32:
-            prediction = _onto_thresholds(prediction, thresholds)
         prediction = as_risks(prediction, scale, names[1])
+        if scores.dtype == np.float32:
+            _move_onto(thresholds, prediction, 100 if scale == "percent" else 1)
 
     if exact or len(outcome) <= EXACT_LIMIT:
         tally = Tally.of(prediction, outcome, moments=KINDS[kind].moments)
@@ -118,7 +118,7 @@ def _checked_thresholds(given: Sequence[float]) -> list[float]:
 def _check_pairing(y_true: Any, y_pred: Any, outcomes: int, predictions: int) -> None:
     if outcomes != predictions:
         raise InputError(
-            f"y_true has {outcomes:,} values and y_pred has {predictions:,}. Give one of each per row."
+            f"y_true has {outcomes:,} values and y_pred has {predictions:,}. They must pair up."
         )
     left, right = getattr(y_true, "index", None), getattr(y_pred, "index", None)
     if left is None or right is None or not (hasattr(left, "isin") and hasattr(right, "isin")):
@@ -132,7 +132,7 @@ def _check_pairing(y_true: Any, y_pred: Any, outcomes: int, predictions: int) ->
 
 def _check_finite(values: Floats, name: str) -> None:
     # Squares of larger values, and their squares, would overflow.
-    if -1e70 < values.min() and values.max() < 1e70:
+    if values.min() > -1e70 and values.max() < 1e70:
         return
     unusable = np.count_nonzero(~(np.abs(values) < 1e70))
     raise InputError(
@@ -141,8 +141,7 @@ def _check_finite(values: Floats, name: str) -> None:
     )
 
 
-def _onto_thresholds(widened: Floats, thresholds: Sequence[float]) -> Floats:
+def _move_onto(thresholds: Sequence[float], widened: Floats, unit: int) -> None:
     """In single precision 0.7 is 0.69999999, which would fall short of a threshold of 0.7."""
     for threshold in thresholds:
-        widened[widened == float(np.float32(threshold))] = threshold
-    return widened
+        widened[widened == float(np.float32(threshold * unit)) / unit] = threshold

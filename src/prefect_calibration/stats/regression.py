@@ -16,6 +16,8 @@ from prefect_calibration.stats.weighted import (
 )
 
 BINS = 22
+LATTICE = np.arange(-6, 7) / np.sqrt(14)
+"""Thirteen even steps with a mean of 0 and a variance of 1."""
 
 
 def add_regression(found: Findings, tally: Tally) -> None:
@@ -48,7 +50,7 @@ def _add_errors(found: Findings, cells: Tally) -> None:
     mae = mean_estimate(np.abs(error), rows, within.sum())
     found.metric("mae", on_log_scale(mae.value or 0.0, mae.se or 0.0))
     # Cells keep no fourth moments, so the spread of squares within one is taken to first order.
-    mse = mean_estimate(error**2 + within / rows, rows, 4 * error**2 @ within)
+    mse = mean_estimate(error**2 + within / rows, rows, float(4 * error**2 @ within))
     rmse = np.sqrt(mse.value or 0.0)
     found.metric("rmse", on_log_scale(rmse, (mse.se or 0.0) / (2 * rmse)))
 
@@ -124,10 +126,25 @@ def _add_density(found: Findings, cells: Tally) -> None:
     edges = np.linspace(ends.min() - margin, ends.max() + margin, BINS + 1)
     # Whole-number outcomes can lie exactly on an edge; the shift keeps rounding from deciding.
     cuts = edges[1:-1] - 1e-9 * (edges[1] - edges[0])
-    across, up = np.searchsorted(cuts, [cells.prediction, cells.outcome], "right")
-    rows = np.bincount(across * BINS + up, cells.rows)
+    predicted, observed, weights = _spread_out(cells)
+    across, up = np.searchsorted(cuts, [predicted, observed], "right")
+    # Rounding the running sum gives whole rows and loses none.
+    rows = np.diff(np.cumsum(np.bincount(across * BINS + up, weights)).round(), prepend=0)
     filled = np.flatnonzero(rows)
     found.table("density_edges", edge=edges)
     found.table(
         "density", predicted_bin=filled // BINS, observed_bin=filled % BINS, rows=rows[filled]
+    )
+
+
+def _spread_out(cells: Tally) -> tuple[Floats, Floats, Floats]:
+    """Weighted points as widely spread as each cell's rows. Its mean alone would draw stripes."""
+    is_spread = np.abs(cells.scatter).sum(axis=0) > 0
+    single, wide = cells[~is_spread], cells[is_spread]
+    along = np.outer(LATTICE, np.sqrt(wide.scatter[0] / wide.rows))
+    error = np.outer(LATTICE[np.arange(13) * 5 % 13], np.sqrt(_within(wide, 1, -1) / wide.rows))
+    return (
+        np.append(single.prediction, wide.prediction + along),
+        np.append(single.outcome, wide.outcome + along + error),
+        np.append(single.rows, np.tile(wide.rows / 13, 13)),
     )

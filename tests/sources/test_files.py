@@ -1,0 +1,155 @@
+"""Files as people and spreadsheets save them: the same values, or the cause named."""
+
+import gzip
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from openpyxl import Workbook
+from pyarrow.parquet import write_table
+
+from prefect_calibration import measure
+from prefect_calibration.errors import InputError
+from prefect_calibration.sources import file_columns
+from prefect_calibration.sources.files import read_sample
+
+CLEAN = "prediction,outcome\n0.123,1\n0.5,0\n0.07,\n"
+EXPECTED = measure([1, 0, None], [0.123, 0.5, 0.07])
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="scores.csv", **options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_sample(tmp_path / name, **options)
+
+    return read
+
+
+def panel(sample):
+    return measure(sample.outcomes, sample.predictions)
+
+
+def workbook(path, **sheets):
+    book = Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\n\n,\n  \n"),
+        CLEAN.replace("0.07,", "0.07"),
+        CLEAN.replace("0.07,", "0.07,NULL"),
+        CLEAN.replace("0.5", "\ufeffprediction,outcome\n0.5"),
+        "\ufeff" + CLEAN,
+        'Audit; of "prediction, and outcome\n\n' + CLEAN,
+        "sep=;\n Prediction ;OUT COME\n12,3 %;1,0\n50%;0,0\n7%;\n",
+        'outcome, prediction\nYes, "0,123"\nno , "0,5"\n, "7,0E-2"\n',
+        'note,prediction,outcome\n"a,\nb",0.123,TRUE,\nc,.5,FALSE,\nd,7e-2,,\n',
+        "name,prediction,outcome\nZoë,0.123,1\nRené,0.5,0\nÅsa,0.07,\n".encode("cp1252"),
+    ],
+)
+def test_text_gives_the_clean_result(read, content):
+    assert panel(read(content)) == EXPECTED
+
+
+def test_gzip(read):
+    packed = gzip.compress(CLEAN.encode())
+    assert panel(read(packed, "scores.csv.GZ")) == EXPECTED
+    with pytest.raises(InputError, match="cannot be read"):
+        read(packed[:-12], "scores.csv.gz")
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        pa.array([1, 0, None]),
+        pa.array([True, False, None]),
+        pa.array(["yes", "no", None]).dictionary_encode(),
+    ],
+)
+def test_parquet(tmp_path, outcome):
+    write_table(
+        pa.table({"Prediction": [0.123, 0.5, 0.07], "outcome": outcome}), tmp_path / "a.parquet"
+    )
+    assert panel(read_sample(tmp_path / "a.parquet")) == EXPECTED
+    with pytest.raises(InputError, match="no column 'risk'"):
+        read_sample(tmp_path / "a.parquet", "risk")
+
+
+def test_workbook(tmp_path):
+    rows = [["Audit"], [], ["Prediction", "Outcome"], [0.123, True, "note"], [], ["0.5", 0], [0.07]]
+    assert panel(read_sample(workbook(tmp_path / "a.xlsx", cover=[["Hi"]], data=rows))) == EXPECTED
+    two = workbook(tmp_path / "b.xlsx", old=rows[:4], new=rows)
+    with pytest.raises(InputError, match="--sheet"):
+        read_sample(two)
+    assert panel(read_sample(two, sheet="new")) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("cells", "decimal", "expected"),
+    [
+        (["1.250,5", "-3"], None, [1250.5, -3]),
+        (["$1,250.50", "\u22123"], None, [1250.5, -3]),
+        (["1\u202f250,5 €", "1'000"], None, [1250.5, 1000]),
+        (["1.250", "2.5"], None, [1.25, 2.5]),
+        (["1.250", "1.000.000"], None, [1250, 1e6]),
+        (["1.250", "980"], ",", [1250, 980]),
+        (["1,250", "980"], ",", [1.25, 980]),
+        (["1,250", "980"], ".", [1250, 980]),
+    ],
+)
+def test_quantities(read, cells, decimal, expected):
+    content = "prediction;outcome\n" + "".join(f"{cell};{cell}\n" for cell in cells)
+    sample = read(content, kind="regression", decimal=decimal)
+    assert np.array_equal([sample.predictions, sample.outcomes], [expected, expected])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header"),
+        ("0.1,1\n0.2,0\n", "no header"),
+        ("prediction,outcome\n", "no rows"),
+        ("id;predicton;outcome\n1;0,1;1\n", "Did you mean 'predicton'"),
+        ("prediction,outcome,outcome\n0.1,1,0\n", "2 columns are named"),
+        ("prediction,outcome\n0,1,1\n", "line 2 has 3 fields"),
+        ("prediction,outcome\n0.1,1\n,0\n", "line 3: prediction is missing"),
+        ("prediction,outcome\n0.1,1\n\n#DIV/0!,0\n", "line 4: prediction is '#DIV/0!'"),
+        ("prediction;outcome\n0,1;1\n0.2;0\n", "line 3"),
+        ("prediction;outcome\n12%;1\n0,2;0\n", "line 3.*percent sign"),
+        ("prediction;outcome\n1.250;1\n", "1.25 or 1250.*--decimal"),
+        ('prediction,outcome\n"1,250",1\n', "1250 or 1.25.*--decimal"),
+        ('prediction,outcome,note\n0.1,1,"open\n0.2,0,b\n', "line 2.*quotation"),
+        ("id,prediction,outcome\n1,0.1,1\n2,0.2,0\nTotal,0.3,1\n", "line 4 is a summary"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        pytest.param("x" * 2_000_000, "a line has", id="endless line"),
+    ],
+)
+def test_refusals_name_the_file_and_the_cause(read, content, message):
+    with pytest.raises(InputError, match=rf"scores\.csv: .*{message}"):
+        read(content)
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.parquet", "a.gz"])
+def test_a_file_that_is_not_what_its_name_says(read, name):
+    with pytest.raises(InputError, match="read"):
+        read(CLEAN, name)
+
+
+def test_too_many_rows(read, monkeypatch):
+    monkeypatch.setattr(file_columns, "MAX_ROWS", 2)
+    with pytest.raises(InputError, match="over 2 rows"):
+        read(CLEAN)
