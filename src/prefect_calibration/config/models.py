@@ -137,7 +137,7 @@ class Limit(Settings):
 class Drift(Settings):
     tolerance: Tolerance = Tolerance()
     false_alarms_per_year: Annotated[Share, Field(gt=0, lt=1)] = 0.05
-    limits: dict[str, Limit] = {}
+    limits: dict[str, Limit] = Field(default_factory=dict)
 
 
 class Destination(Settings):
@@ -175,7 +175,7 @@ class Reads(Settings):
     """How hard a run may lean on the source."""
 
     concurrency: int = Field(2, ge=1, le=64)
-    timeout: Duration = Field("30 minutes", validate_default=True)  # type: ignore[assignment]
+    timeout: Duration = Field("30 minutes", validate_default=True)
 
 
 class Monitor(Settings):
@@ -303,7 +303,7 @@ class Monitor(Settings):
         for name in self.drift.limits:
             if name not in metrics:
                 raise ValueError(f"drift.limits: unknown metric {name!r}. {suggest(name, metrics)}")
-        unsuited = {
+        unsuited: dict[str, dict[str, object]] = {
             "binary": {"drift.tolerance.bias": self.drift.tolerance.bias},
             "regression": {
                 "drift.tolerance.citl": self.drift.tolerance.citl,

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+.PHONY: demo test test-slow lint
+
+demo: .venv/installed
+	$(BIN)/prefect-calibration demo
+
+test: .venv/installed-dev
+	$(PYTEST) -m "not slow"
+
+# Starts Prefect servers, workers and a browser, and kills processes.
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+# Compiled bytecode halves the time that Prefect's temporary server needs to start.
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable
+
+.venv/installed: pyproject.toml | $(BIN)/uv
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/uv
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/installed

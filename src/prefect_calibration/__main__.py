@@ -1,0 +1,6 @@
+"""`python -m prefect_calibration`."""
+
+from prefect_calibration.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="prefect-calibration")

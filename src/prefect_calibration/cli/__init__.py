@@ -1,0 +1,51 @@
+"""The command `prefect-calibration`."""
+
+import os
+import sys
+
+import click
+
+from prefect_calibration.cli import demo, measure, results, run, start
+from prefect_calibration.cli.terminal import complain
+from prefect_calibration.errors import CalibrationError
+
+# Each gives way to the user's own setting.
+_ENVIRONMENT = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
+}
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except CalibrationError as error:
+            sys.exit(complain(error))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="prefect-calibration")
+def main() -> None:
+    """Watch a risk model's calibration, alert when it drifts, and recalibrate it.
+
+    Exit codes: 0 done, 1 failed, 2 bad settings or input, 3 drift with --fail-on-drift.
+    """
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+for command in (
+    demo.demo,
+    start.init,
+    start.validate,
+    run.run,
+    results.status,
+    results.history,
+    results.incidents,
+    measure.measure,
+):
+    main.add_command(command)

@@ -1,0 +1,59 @@
+"""What the commands share: their monitor argument, and how they print."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from prefect_calibration.errors import CalibrationError, InputError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+config_argument = click.argument("config", type=click.Path(path_type=Path))
+configs_argument = click.argument(
+    "configs", nargs=-1, required=True, metavar="CONFIG...", type=click.Path(path_type=Path)
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+DATE = click.DateTime(["%Y-%m-%d"])
+
+_STYLES = {"ok": "green", "watch": "yellow", "drift": "bold red", "miscalibrated": "bold red"}
+_STYLES |= dict.fromkeys(("no_data", "bad_data"), "magenta")
+
+
+def complain(error: CalibrationError, about: str = "") -> int:
+    """Print the error, and return the exit code that it calls for."""
+    click.echo(f"Error: {about}{error}", err=True)
+    return 2 if isinstance(error, InputError) else 1
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def console() -> "Console":
+    """Prints users' text as it is, and does not cut lines that go to a file or a pipe."""
+    from rich.console import Console
+
+    plain = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not plain.is_terminal:
+        plain.width = 200
+    return plain
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A heading that starts with `>` is set to the right."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for heading in headings:
+        justify: Any = "right" if heading.startswith(">") else "left"
+        table.add_column(heading.removeprefix(">"), justify=justify, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
+    console().print(table, soft_wrap=False)

@@ -1,0 +1,1 @@
+"""The demo's real data and its monitors."""

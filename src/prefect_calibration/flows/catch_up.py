@@ -1,0 +1,59 @@
+"""The heart of a monitoring run: plan, read, check, judge."""
+
+from collections import deque
+from collections.abc import Iterator
+from datetime import date, datetime
+
+from prefect.futures import PrefectFuture
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.tasks.check import check_quality
+from prefect_calibration.tasks.common import logger
+from prefect_calibration.tasks.judge import judge_windows
+from prefect_calibration.tasks.plan import Plan, plan_reads
+from prefect_calibration.tasks.read import Outcome, read_windows
+
+
+def catch_up(monitor: Monitor, as_of: datetime, since: date | None, *, muted: bool) -> list[str]:
+    """Bring the store up to `as_of`. Returns what the user should know about the source."""
+    plan = plan_reads(monitor, as_of, since)
+    outcomes = list(_read(monitor, plan, since))
+    notes = list(plan.extent.notes())
+    if purged := sorted(start for each in outcomes for start in each.purged):
+        notes.append(
+            f"The source has lost rows of {len(purged)} windows from {purged[0]} on, so their "
+            f"stored results are kept. If that was a correction, run with --since {purged[0]}."
+        )
+    for note in notes:
+        logger().warning(note)
+    logger().info(f"New or changed windows: {sum(len(each.saved) for each in outcomes)}.")
+    # Once is enough, unless another run changes a window between the check and the verdict.
+    while plan.start and (checks := check_quality(monitor, plan.start, plan.extent.last_event)):
+        findings = judge_windows(monitor, checks, muted)
+        for finding in findings or ():
+            details = finding.details
+            logger().warning(f"Incident {finding.event} ({details['segment']}): {details['text']}")
+        if findings is not None:
+            break
+    return notes
+
+
+def _read(monitor: Monitor, plan: Plan, since: date | None) -> Iterator[Outcome]:
+    """Read the batches on the flow's task runner, at most `reads.concurrency` at a time."""
+    total, started = sum(map(len, plan.batches)), 0
+    running: deque[PrefectFuture[Outcome]] = deque()
+    try:
+        for batch in plan.batches:
+            if len(running) == monitor.reads.concurrency:
+                yield running.popleft().result()
+            started += len(batch)
+            span = f"{batch[0].window.start} to {batch[-1].window.end}"
+            logger().info(f"Reading {span} ({started} of {total} windows).")
+            running.append(
+                read_windows.submit(monitor, plan.layout, batch, plan.extent.first_day, since)
+            )
+        while running:
+            yield running.popleft().result()
+    finally:
+        for future in running:
+            future.wait()

@@ -1,0 +1,80 @@
+"""Noticing that a table of events has stopped being filled.
+
+Where a missing row means "no event", a stalled feed looks like a model that overstates risk.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, timedelta
+from math import sqrt
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.readings import Profile
+from prefect_calibration.windows import Window
+
+# Events that were due in a silence. Chance gives none of 9 once in 8,000 times. A silence that
+# has ended needs more, since every day might have begun one.
+_DUE_IN_OPEN_SILENCE = 9
+_DUE_IN_PAST_SILENCE = 20
+_LONG_WEEKEND = timedelta(days=4)
+_RECENT_DAYS = 90
+
+Days = Sequence[Sequence[float]]
+
+
+def stalled_windows(
+    monitor: Monitor, profiles: Mapping[Window, Profile], last_event: date | None
+) -> Iterator[tuple[Window, str]]:
+    """Windows that lack events, and whose events would have been recorded during a silence."""
+    delay = timedelta(days=monitor.outcomes.delay.days)
+    days = [day for profile in profiles.values() for day in profile.days]
+    silences = [*_silences(days), *_quiet_table(days, last_event, profiles, delay)]
+    for window, profile in profiles.items():
+        for silence, ratio in silences:
+            due = ratio * sum(expected for _, _, expected in profile.days)
+            is_inside = silence.start <= window.start and window.end <= silence.end
+            is_near = window.start < silence.end and silence.start < window.end + delay
+            if is_inside or (is_near and profile.events < due - 2 * sqrt(due)):
+                yield (
+                    window,
+                    f"outcomes.missing: {profile.events:,.0f} events where about {due:,.0f} were "
+                    f"due, and a silence in the events from {silence.start}. The feed seems to "
+                    "have stalled, so a missing row cannot be taken for no event. Restore it.",
+                )
+                break
+
+
+def _silences(days: Days) -> Iterator[tuple[Window, float]]:
+    """Stretches of predictions without any event, and observed/expected before each."""
+    first, expected_since = 0, 0.0
+    for i, (_, events, expected) in enumerate([*days, (0, 1, 0)]):
+        if not events:
+            expected_since += expected
+            continue
+        if expected_since:
+            ratio, is_open = _ratio(days[max(first - _RECENT_DAYS, 0) : first]), i == len(days)
+            if ratio * expected_since >= (
+                _DUE_IN_OPEN_SILENCE if is_open else _DUE_IN_PAST_SILENCE
+            ):
+                end = date.max if is_open else date.fromordinal(int(days[i][0]))
+                yield Window(date.fromordinal(int(days[first][0])), end), ratio
+        first, expected_since = i + 1, 0.0
+
+
+def _quiet_table(
+    days: Days, last_event: date | None, profiles: Mapping[Window, Profile], delay: timedelta
+) -> Iterator[tuple[Window, float]]:
+    """The time since the newest event. It shows a stall `delay` sooner than predictions do."""
+    if last_event is None or not days:
+        return
+    complete = [day for day in days if day[0] <= (last_event - delay).toordinal()][-_RECENT_DAYS:]
+    if not complete:
+        return
+    per_day = sum(events for _, events, _ in complete) / (complete[-1][0] - complete[0][0] + 1)
+    quiet = max(profiles).end + delay - last_event - _LONG_WEEKEND
+    if per_day * quiet.days >= _DUE_IN_OPEN_SILENCE:
+        yield Window(last_event + timedelta(days=1), date.max), _ratio(complete)
+
+
+def _ratio(days: Days) -> float:
+    expected = sum(expected for _, _, expected in days)
+    return sum(events for _, events, _ in days) / expected if expected else 0.0

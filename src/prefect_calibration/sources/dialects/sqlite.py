@@ -1,0 +1,118 @@
+"""SQLite, where any column can hold any type and times are text."""
+
+import math
+import sqlite3
+import time
+from collections.abc import Sequence
+from datetime import date, datetime, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from prefect_calibration.sources.dialects.standard import (
+    Dialect,
+    Expression,
+    Holds,
+    Typed,
+    as_double,
+)
+
+_JULIAN_DAY_OF_ORDINAL_0 = 1721424.5
+_SAMPLE_ROWS = 1000
+_CELL_OFFSET = 2**20
+# SQLite would take 30 February for 1 March.
+_DOUBTFUL_DAYS = ("02-29", "02-30", "02-31", "04-31", "06-31", "09-31", "11-31")
+
+
+class SQLite(Dialect):
+    def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
+        connection.exec_driver_sql("PRAGMA query_only = ON")
+        database = connection.connection.driver_connection
+        assert isinstance(database, sqlite3.Connection)
+        deadline = time.monotonic() + timeout.total_seconds()
+        database.set_progress_handler(lambda: time.monotonic() > deadline, 1_000_000)
+        database.create_function("wall_clock", 1, self._wall_clock, deterministic=True)
+        if not connection.scalar(sa.func.sqlite_compileoption_used("ENABLE_MATH_FUNCTIONS")):
+            database.create_function("ln", 1, lambda x: x if x is None else math.log(x))
+            database.create_function("exp", 1, lambda x: x if x is None else math.exp(x))
+
+    def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        sample = sa.select(sa.func.typeof(column)).where(column.is_not(None)).limit(_SAMPLE_ROWS)
+        types = set(connection.scalars(sample))
+        if types and types <= {"integer", "real"}:
+            return "float8" if "real" in types else "integer"
+        return "text"
+
+    id_holds = holds
+
+    def text(self, column: Typed) -> Expression:
+        return sa.cast(column.sql, sa.Text).collate("BINARY")
+
+    def number(self, column: Typed) -> Expression:
+        # The comparison turns well-formed text into a number, and leaves other text unequal.
+        is_number = sa.cast(column.sql, sa.REAL) == column.sql
+        return as_double(sa.case((is_number, sa.cast(column.sql, sa.REAL))))
+
+    def whole_number(self, column: Typed) -> Expression:
+        number = sa.cast(column.sql, sa.Numeric)
+        return sa.case((number == column.sql, number), else_=column.sql)
+
+    def floor(self, value: Expression) -> Expression:
+        return sa.cast(value + _CELL_OFFSET, sa.Integer)
+
+    def once(self, rows: sa.Select[Any]) -> sa.Subquery:
+        # An offset stops SQLite from copying the subquery's expressions into each use.
+        return rows.offset(0).subquery()
+
+    def clock(self, column: Typed) -> Expression:
+        # By the date alone: julianday() would round 23:59:59.9999 into the next day.
+        day = sa.func.julianday(sa.func.substr(self._local_text(column), 1, 10), type_=sa.Double)
+        return sa.cast(day - _JULIAN_DAY_OF_ORDINAL_0, sa.Integer)
+
+    def edge(self, day: date, holds: Holds) -> Any:
+        return day.toordinal()
+
+    def day_of(self, clock: Any, holds: Holds) -> date:
+        return date.fromordinal(clock)
+
+    def milliseconds(self, column: Typed) -> Expression:
+        day = sa.func.julianday(self._local_text(column), type_=sa.Double)
+        return sa.func.round(day * 86_400_000)
+
+    def during(self, column: Typed, start: date, end: date) -> Expression:
+        # The bounds on the text let an index help. They leave room for any offset.
+        room = timedelta(days=2)
+        is_near = column.sql.between(str(start - room), str(end + room))
+        is_padded = column.sql.between(" ", "!")
+        is_inside = self.clock(column).between(start.toordinal(), end.toordinal() - 1)
+        return sa.and_(is_near | is_padded, is_inside)
+
+    def day(self, column: Typed, edges: Sequence[date]) -> Expression:
+        return self.clock(column)
+
+    def _local_text(self, column: Typed) -> Expression:
+        """ISO text as clocks show it in the monitor's zone. Common forms stay out of Python."""
+        value = column.sql
+        ending = sa.func.substr(value, 17)
+        needs_no_shift: Expression = ~ending.bool_op("GLOB")("*[^0-9:.]*")
+        if self.is_utc:
+            needs_no_shift |= ending.bool_op("GLOB")("*Z") | ending.bool_op("GLOB")("*+00:00")
+        is_plain = sa.and_(
+            sa.func.substr(value, 5, 1) == "-",
+            sa.func.substr(value, 6, 5).not_in(_DOUBTFUL_DAYS),
+            needs_no_shift,
+            sa.func.julianday(value).is_not(None),
+        )
+        return sa.case((is_plain, value), else_=sa.func.wall_clock(value))
+
+    def _wall_clock(self, text: Any) -> str | None:
+        if not isinstance(text, str):
+            return None
+        try:
+            moment = datetime.fromisoformat(text.strip().replace(" UTC", "Z"))
+            if moment.tzinfo:
+                moment = moment.astimezone(self.zone).replace(tzinfo=None)
+        except (ValueError, OverflowError):
+            return None
+        # Other ISO forms, such as 20200504, do not sort among the bounds of a window.
+        return moment.isoformat() if text.strip()[4:8:3] == "--" else None

@@ -1,0 +1,162 @@
+"""Standard SQL, from which each database's own class departs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any, Literal
+from zoneinfo import ZoneInfo
+
+import sqlalchemy as sa
+
+from prefect_calibration.windows import midnight
+
+Expression = sa.ColumnElement[Any]
+Holds = Literal[
+    "integer", "decimal", "float4", "float8", "boolean", "text", "date", "naive", "aware", "other"
+]
+"""What a column holds. `naive` and `aware` are timestamps without and with a zone."""
+
+NUMBERS: frozenset[Holds] = frozenset({"integer", "decimal", "float4", "float8"})
+TIMES: frozenset[Holds] = frozenset({"date", "naive", "aware"})
+
+NUMBER_PATTERN = r"^\s*[-+]?([0-9]{1,40}\.?[0-9]*|\.[0-9]+)([eE][-+]?[012]?[0-9]{1,2})?\s*$"
+WHOLE_NUMBER_PATTERN = r"^\s*[-+]?[0-9]{1,60}(\.0*)?\s*$"
+TIME_PATTERN = (
+    r"^\s*[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+    r"([T ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
+)
+"""An ISO 8601 time up to its zone. The dialect adds the zones it can read, then `)?`."""
+
+_HOLDS_BY_TYPE: dict[type, Holds] = {
+    bool: "boolean",
+    int: "integer",
+    float: "float8",
+    Decimal: "decimal",
+    str: "text",
+    date: "date",
+}
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A column in a query, with what it holds."""
+
+    sql: Expression
+    holds: Holds
+
+
+def as_double(expression: Any) -> Expression:
+    """Mark an expression as a double, so that SQLAlchemy adds no cast to its divisions."""
+    return sa.type_coerce(expression, sa.Double)
+
+
+class Dialect:
+    """Each method that converts gives NULL for a value that it cannot read."""
+
+    def __init__(self, zone: ZoneInfo) -> None:
+        self.zone = zone
+
+    @property
+    def is_utc(self) -> bool:
+        return self.zone.utcoffset(None) == timedelta(0)
+
+    def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
+        """Make the connection read-only, and limit how long a query may run."""
+
+    def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        """What a column holds, given its entry in the cursor's description."""
+        value = connection.scalar(sa.select(column).where(column.is_not(None)).limit(1))
+        if isinstance(value, datetime):
+            return "aware" if value.tzinfo else "naive"
+        return _HOLDS_BY_TYPE.get(type(value), "other")
+
+    def id_holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        """The same for an id, of which no value may be fetched."""
+        return _HOLDS_BY_TYPE.get(type_code, "other")
+
+    def text(self, column: Typed) -> Expression:
+        return sa.cast(column.sql, sa.String(400))
+
+    def number(self, column: Typed) -> Expression:
+        return sa.cast(column.sql, sa.Double)
+
+    def whole_number(self, column: Typed) -> Expression:
+        """Text as an exact integer, however large."""
+        return sa.cast(column.sql, sa.Numeric(38, 0))
+
+    def ln(self, value: Expression) -> Expression:
+        return sa.func.ln(value, type_=sa.Double)
+
+    def floor(self, value: Expression) -> Expression:
+        return sa.func.floor(value)
+
+    def once(self, rows: sa.Select[Any]) -> sa.Subquery:
+        """A subquery whose columns are used several times, and should be computed once."""
+        return rows.subquery()
+
+    def clock(self, column: Typed) -> Expression:
+        """A time, in a form that can be compared with `edge`."""
+        return sa.cast(column.sql, sa.DateTime) if column.holds == "text" else column.sql
+
+    def edge(self, day: date, holds: Holds) -> Any:
+        """The start of `day` on that clock."""
+        if holds == "aware":
+            return midnight(day, self.zone)
+        return day if holds == "date" else datetime.combine(day, time())
+
+    def day_of(self, clock: Any, holds: Holds) -> date:
+        """The day on which a value of that clock falls."""
+        if isinstance(clock, datetime):
+            return (clock.astimezone(self.zone) if clock.tzinfo else clock).date()
+        assert isinstance(clock, date)
+        return clock
+
+    def on_wall(self, column: Typed) -> Typed:
+        """A timestamp with a zone, as clocks show it in the monitor's zone."""
+        local = column.sql.op("AT TIME ZONE")(self.zone.key)
+        return Typed(sa.cast(local, sa.DateTime), "naive")
+
+    def milliseconds(self, column: Typed) -> Expression:
+        """A time as a number, from any fixed start."""
+        return sa.func.round(sa.extract("epoch", self.clock(column)) * 1000)
+
+    def during(self, column: Typed, start: date, end: date) -> Expression:
+        clock = self.clock(column)
+        return sa.and_(
+            clock >= self.edge(start, column.holds), clock < self.edge(end, column.holds)
+        )
+
+    def by_day(self, column: Typed, choices: Sequence[tuple[date, Any]]) -> Any:
+        """The last choice whose day the time has reached, found by halving."""
+        if len(choices) == 1:
+            return choices[0][1]
+        half = len(choices) // 2
+        is_earlier = self.clock(column) < self.edge(choices[half][0], column.holds)
+        return sa.case(
+            (is_earlier, self.by_day(column, choices[:half])),
+            else_=self.by_day(column, choices[half:]),
+        )
+
+    def day(self, column: Typed, edges: Sequence[date]) -> Expression:
+        """The ordinal of a day that lies between the same two `edges` as the time."""
+        choices = [(day, sa.literal_column(str(day.toordinal()), sa.Integer)) for day in edges]
+        chosen: Expression = self.by_day(column, choices)
+        return chosen
+
+
+class SQLServer(Dialect):
+    def number(self, column: Typed) -> Expression:
+        return sa.try_cast(column.sql, sa.Double)
+
+    def ln(self, value: Expression) -> Expression:
+        return sa.func.log(value, type_=sa.Double)
+
+    def milliseconds(self, column: Typed) -> Expression:
+        return sa.func.datediff_big(sa.literal_column("ms"), "1970-01-01", self.clock(column))
+
+
+class Oracle(Dialect):
+    def milliseconds(self, column: Typed) -> Expression:
+        days = sa.cast(self.clock(column), sa.Date).op("-", return_type=sa.Double)(date(1970, 1, 1))
+        return sa.func.round(days * 86_400_000)

@@ -1,0 +1,170 @@
+"""Finding the monitor's tables and columns in the source, and what the columns hold."""
+
+import csv
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.config.models import Relation
+from prefect_calibration.connections import database_errors
+from prefect_calibration.errors import InputError, suggest
+from prefect_calibration.sources.dialects.standard import TIMES, Dialect, Holds, Typed
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table or query as the database has it.
+
+    Attributes:
+        columns: for each column that the monitor names, its exact name and what it holds.
+        ids_are_unique: a key or an index guarantees it, so repeats need not be looked for.
+        indexed: the first column of each index; None where that cannot be known.
+    """
+
+    columns: Mapping[str, tuple[str, Holds]]
+    name: str | None = None
+    schema: str | None = None
+    query: str | None = None
+    ids_are_unique: bool = False
+    indexed: frozenset[str] | None = None
+
+    def open(self, names: Sequence[str] = ()) -> sa.FromClause:
+        """A fresh alias to select from, with `names` or else the monitor's columns."""
+        exact = dict.fromkeys(names or [name for name, _ in self.columns.values()])
+        columns: list[sa.ColumnClause[Any]] = [sa.column(sa.quoted_name(n, True)) for n in exact]
+        if self.name:
+            return sa.table(self.name, *columns, schema=self.schema).alias()
+        body = re.sub(r";[\s;]*(--[^\n]*\s*)*$", "", str(self.query))
+        # The line end keeps a closing comment from swallowing the bracket after it.
+        return sa.text(body.replace(":", r"\:") + "\n").columns(*columns).subquery()
+
+    def column(self, alias: sa.FromClause, name: str) -> Typed:
+        exact, holds = self.columns[name]
+        return Typed(alias.c[exact], holds)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`outcomes` is None where the outcome is a column beside the prediction."""
+
+    predictions: Table
+    outcomes: Table | None
+
+
+def outcome_ids(monitor: Monitor) -> tuple[str, ...]:
+    return monitor.outcomes.id or monitor.predictions.id
+
+
+def find_layout(connection: sa.Connection, dialect: Dialect, monitor: Monitor) -> Layout:
+    """Raise an `InputError` for a table or column that is not there or cannot serve."""
+    predictions, outcomes = monitor.predictions, monitor.outcomes
+    scored = [
+        *(("predictions.id", name) for name in predictions.id),
+        ("predictions.time", predictions.time),
+        ("predictions.value", predictions.value),
+        *(("segments", name) for name in monitor.segments),
+        *(("features", name) for name in monitor.features),
+    ]
+    observed = [
+        (key, name)
+        for key, name in (("outcomes.value", outcomes.value), ("outcomes.time", outcomes.time))
+        if name
+    ]
+    if not outcomes.is_set:
+        table = _find(connection, dialect, "predictions", predictions, scored + observed)
+        return Layout(table, None)
+    observed += [("outcomes.id", name) for name in outcome_ids(monitor)]
+    return Layout(
+        _find(connection, dialect, "predictions", predictions, scored),
+        _find(connection, dialect, "outcomes", outcomes, observed),
+    )
+
+
+def _find(
+    connection: sa.Connection,
+    dialect: Dialect,
+    section: str,
+    relation: Relation,
+    wanted: Sequence[tuple[str, str]],
+) -> Table:
+    where = f"{section}.{'table' if relation.table else 'query'}"
+    with database_errors(where, connection.engine.url):
+        inspector = sa.inspect(connection)
+        schema, name = _locate(inspector, where, relation.table) if relation.table else (None, None)
+        bare = Table({}, name, schema, relation.query)
+        nothing = sa.select(sa.text("*")).select_from(bare.open()).where(sa.false())
+        with connection.execute(nothing) as result:
+            type_codes = {entry[0]: entry[1] for entry in result.cursor.description}
+        columns = {}
+        for key, given in wanted:
+            exact = _match(given, list(type_codes))
+            if exact is None:
+                raise InputError(
+                    f"{key}: {relation.table or 'the query'} has no column {given!r}. "
+                    f"{suggest(given, type_codes)}"
+                )
+            find_holds = dialect.id_holds if key.endswith(".id") else dialect.holds
+            holds = find_holds(connection, bare.open([exact]).c[exact], type_codes[exact])
+            if key.endswith(".time") and holds not in {*TIMES, "text"}:
+                raise InputError(
+                    f"{key}: {given!r} holds no dates or timestamps. If it counts seconds or "
+                    f"days, convert it in {section}.query."
+                )
+            columns[given] = exact, holds
+        if name is None:
+            return Table(columns, query=relation.query)
+        ids = {columns[given][0] for key, given in wanted if key.endswith(".id")}
+        keys = _keys(inspector, name, schema)
+        return Table(
+            columns,
+            name,
+            schema,
+            ids_are_unique=any(is_unique and set(key) <= ids for key, is_unique in keys or ()),
+            indexed=None if keys is None else frozenset(key[0] for key, _ in keys),
+        )
+
+
+def _match(given: str, names: Sequence[str]) -> str | None:
+    """The name itself, or the only one that differs from it in letter case alone."""
+    alike = [name for name in names if name.lower() == given.lower()]
+    return given if given in names else alike[0] if len(alike) == 1 else None
+
+
+def _locate(inspector: sa.Inspector, key: str, given: str) -> tuple[str | None, str]:
+    *prefix, name = next(csv.reader([given], delimiter="."))
+    schema = ".".join(prefix) or None
+    if schema:
+        schemas = inspector.get_schema_names()
+        if inspector.has_table(given):
+            return None, given
+        if len(prefix) == 1 and not (schema := _match(schema, schemas)):
+            raise InputError(f"{key}: there is no schema {prefix[0]!r}. {suggest(given, schemas)}")
+    if not inspector.has_table(name, schema):
+        names = inspector.get_table_names(schema) + inspector.get_view_names(schema)
+        if (exact := _match(name, names)) is None:
+            raise InputError(f"{key}: there is no table {given!r}. {suggest(name, names)}")
+        name = exact
+    if inspector.dialect.requires_name_normalize:
+        return schema, name
+    return schema and sa.quoted_name(schema, True), sa.quoted_name(name, True)
+
+
+def _keys(
+    inspector: sa.Inspector, name: str, schema: str | None
+) -> list[tuple[list[str], bool]] | None:
+    """Each index's columns, and whether it makes them unique in the whole table."""
+    # Some warehouses accept keys without enforcing them.
+    if inspector.dialect.name not in ("sqlite", "postgresql", "mysql", "mariadb"):
+        return None
+    if _match(name, inspector.get_view_names(schema)):
+        return None
+    keys = [(inspector.get_pk_constraint(name, schema)["constrained_columns"], True)]
+    keys += [(c["column_names"], True) for c in inspector.get_unique_constraints(name, schema)]
+    for index in inspector.get_indexes(name, schema):
+        is_partial = any(option.endswith("_where") for option in index.get("dialect_options", {}))
+        keys.append(([str(c) for c in index["column_names"]], index["unique"] and not is_partial))
+    return [(columns, is_unique) for columns, is_unique in keys if columns]

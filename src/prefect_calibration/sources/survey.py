@@ -1,0 +1,206 @@
+"""Quick looks at the source that decide how it is read: its extent, and each window's size."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from itertools import islice
+from math import prod, sqrt
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from prefect_calibration.errors import InputError
+from prefect_calibration.sources import values
+from prefect_calibration.sources.dialects.standard import Expression, Typed
+from prefect_calibration.sources.layout import outcome_ids
+from prefect_calibration.sources.rows import Rows
+from prefect_calibration.stats.kinds import EXACT_LIMIT, KINDS, Grid
+from prefect_calibration.windows import Window, window_of
+
+MAX_SEGMENT_VALUES = 200
+BATCH_CELLS = 150_000
+"""About the most cells that one query returns, unless a single window has more."""
+BATCH_DAYS = 371
+
+_SURVEY_WINDOWS = 400
+_EXACT_BITS = {"float4": 24, "float8": 53}
+# Earlier times are placeholders, such as the zero of the Unix clock.
+_EARLIEST = date(1970, 1, 3)
+_LATEST = date(2200, 1, 1)
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What holds for the source as a whole.
+
+    Attributes:
+        first_day: the day of the earliest prediction, if there is one.
+        undated: predictions whose time is missing or unreadable, and so in no window.
+        last_event: with `missing: no_event` and `outcomes.time`, the day of the newest row.
+    """
+
+    first_day: date | None
+    undated: int
+    last_event: date | None = None
+
+    def notes(self) -> Iterator[str]:
+        if self.first_day is None:
+            yield "The source holds no predictions."
+        if self.undated:
+            yield (
+                f"predictions.time: {self.undated:,} predictions have a missing or unreadable "
+                "time, and are in no window."
+            )
+
+
+@dataclass(frozen=True)
+class Size:
+    """A window before it is read. Without `grids` it is grouped by exact values."""
+
+    window: Window
+    rows: int = 0
+    no_id: int = 0
+    mean: float = 0.0
+    grids: tuple[Grid, ...] = ()
+    cells: int = 0
+
+
+def find_extent(connection: sa.Connection, rows: Rows) -> Extent:
+    monitor, dialect, layout = rows.monitor, rows.dialect, rows.layout
+
+    def extreme_day(extreme: Any, time: Typed) -> date | None:
+        is_real = dialect.during(time, _EARLIEST, _LATEST)
+        clock = connection.scalar(sa.select(extreme(dialect.clock(time))).where(is_real))
+        return None if clock is None else dialect.day_of(clock, time.holds)
+
+    alias = layout.predictions.open()
+    time = layout.predictions.column(alias, monitor.predictions.time)
+    clock = dialect.clock(time)
+    is_undated = clock.is_(None) | (clock < dialect.edge(_EARLIEST, time.holds))
+    undated = connection.scalar(sa.select(sa.func.count()).select_from(alias).where(is_undated))
+    first_day = extreme_day(sa.func.min, time)
+    if undated and first_day is None:
+        raise InputError(
+            f"predictions.time: none of the {undated:,} values of {monitor.predictions.time!r} "
+            "is a time such as 2025-03-31 or 2025-03-31 14:05:00. Convert it in predictions.query."
+        )
+    last_event = None
+    if monitor.outcomes.time and monitor.outcomes.missing == "no_event":
+        table = layout.outcomes or layout.predictions
+        last_event = extreme_day(sa.func.max, table.column(table.open(), monitor.outcomes.time))
+    return Extent(first_day, undated or 0, last_event)
+
+
+def refuse_rounded_ids(connection: sa.Connection, rows: Rows) -> None:
+    """Large ids kept as floating-point numbers have lost digits, and would join wrongly."""
+    sides = [
+        ("predictions", rows.layout.predictions, rows.monitor.predictions.id),
+        ("outcomes", rows.layout.outcomes, outcome_ids(rows.monitor)),
+    ]
+    for section, table, names in sides:
+        for name in names:
+            if table is None or (bits := _EXACT_BITS.get(table.columns[name][1])) is None:
+                continue
+            is_rounded = sa.func.abs(table.column(table.open(), name).sql) >= 2.0**bits
+            if connection.scalar(sa.select(sa.literal(1)).where(is_rounded).limit(1)):
+                raise InputError(
+                    f"{section}.id: {name!r} is a floating-point column with ids above 2^{bits}, "
+                    "whose last digits are lost. Load it again as integers or text."
+                )
+
+
+def find_sizes(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> list[Size]:
+    """One query for each segment column and stretch of consecutive windows."""
+    sizes = []
+    for stretch in _stretches(windows):
+        remaining = iter(stretch)
+        while part := list(islice(remaining, _SURVEY_WINDOWS)):
+            sizes += _sizes(connection, rows, part)
+    return sizes
+
+
+def batches(sizes: Sequence[Size]) -> list[list[Size]]:
+    """Consecutive windows that one query reads together, so that it scans the table once."""
+    found: list[list[Size]] = []
+    cells = 0
+    for size in sizes:
+        cells += size.cells
+        is_next = bool(found) and found[-1][-1].window.end == size.window.start
+        fits = is_next and (size.window.end - found[-1][0].window.start).days <= BATCH_DAYS
+        if not (fits and cells <= BATCH_CELLS):
+            found.append([])
+            cells = size.cells
+        found[-1].append(size)
+    return found
+
+
+def _stretches(windows: Sequence[Window]) -> Iterator[Sequence[Window]]:
+    first = 0
+    for i, window in enumerate(windows, 1):
+        if i == len(windows) or windows[i].start != window.end:
+            yield windows[first:i]
+            first = i
+
+
+def _sizes(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> list[Size]:
+    monitor = rows.monitor
+    sums: dict[Window, Any] = defaultdict(lambda: np.zeros(5))
+    segments = 0
+    for i, name in enumerate(monitor.segments or [None]):
+        groups = _groups(connection, rows, windows, name)
+        segments += len({group[1] for group in groups})
+        for day, _, *numbers in groups if i == 0 else ():
+            sums[window_of(date.fromordinal(day), monitor.window)] += [
+                float(number or 0) for number in numbers
+            ]
+    sizes = []
+    for window in windows:
+        count, no_id, scored, total, squares = sums[window]
+        mean = total / max(scored, 1)
+        cells = count * max(len(monitor.segments), 1)
+        grids: tuple[Grid, ...] = ()
+        if scored > EXACT_LIMIT:
+            sd = sqrt(max(squares / scored - mean**2, 0))
+            grids = KINDS[monitor.kind].grids(scored, mean, sd)
+            days = (window.end - window.start).days
+            cells = min(cells, days * segments * prod(grid.cells for grid in grids))
+        sizes.append(Size(window, int(count), int(no_id), float(mean), grids, int(cells)))
+    return sizes
+
+
+def _groups(
+    connection: sa.Connection, rows: Rows, windows: Sequence[Window], segment: str | None
+) -> Sequence[Sequence[Any]]:
+    """Day, segment value, then the count of rows, missing ids and scores, and the scores' sums."""
+    monitor, dialect, table = rows.monitor, rows.dialect, rows.layout.predictions
+    alias = table.open()
+    time = table.column(alias, monitor.predictions.time)
+    ids = [table.column(alias, name).sql for name in monitor.predictions.id if rows.needs_ids]
+    lacks_id = sa.or_(sa.false(), *(column.is_(None) for column in ids))
+    value: Expression = dialect.text(table.column(alias, segment)) if segment else sa.literal("")
+    score = values.score(dialect, monitor, table.column(alias, monitor.predictions.value))
+    start, end = windows[0].start, windows[-1].end
+    each = dialect.once(
+        sa.select(
+            dialect.day(time, [window.start for window in windows]).label("day"),
+            value.label("segment"),
+            sa.case((lacks_id, 1), else_=0).label("no_id"),
+            score.label("score"),
+        ).where(dialect.during(time, start, end))
+    )
+    # A score of 1e-200 would underflow when squared.
+    square = sa.case((sa.func.abs(each.c.score) > 1e-100, each.c.score * each.c.score))
+    groups = connection.execute(
+        sa.select(each.c.day, each.c.segment, sa.func.count(), sa.func.sum(each.c.no_id))
+        .add_columns(sa.func.count(each.c.score), sa.func.sum(each.c.score), sa.func.sum(square))
+        .group_by(each.c.day, each.c.segment)
+        .limit((end - start).days * MAX_SEGMENT_VALUES + 1)
+    ).all()
+    if len({group[1] for group in groups}) > MAX_SEGMENT_VALUES:
+        raise InputError(
+            f"segments: {segment!r} has more than {MAX_SEGMENT_VALUES} values, which is the "
+            "limit. Group them into bands in predictions.query, or leave the column out."
+        )
+    return groups

@@ -1,0 +1,98 @@
+"""Scores and outcomes as numbers, however the table writes them."""
+
+from contextlib import suppress
+
+import sqlalchemy as sa
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.sources.dialects.standard import (
+    NUMBERS,
+    Dialect,
+    Expression,
+    Typed,
+    as_double,
+)
+
+LARGEST = 1e100
+INVALID = 1e101
+"""Stands for an outcome that is present and cannot be read."""
+
+_YES = ("1", "1.0", "true", "t", "yes", "y")
+_NO = ("0", "0.0", "false", "f", "no", "n")
+
+
+def finite(number: Expression) -> Expression:
+    return as_double(sa.case((number.between(-LARGEST, LARGEST), number)))
+
+
+def score(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
+    """The prediction, as a probability for a binary model. NULL if it is not a valid one."""
+    number = dialect.number(column)
+    if monitor.kind == "regression":
+        return finite(number)
+    scaled = {
+        "probability": (number.between(0.0, 1.0), number),
+        "percent": (number.between(0.0, 100.0), number / 100.0),
+        "logit": (
+            number.between(-300.0, 300.0),
+            1.0 / (1.0 + sa.func.exp(-number, type_=sa.Double)),
+        ),
+    }
+    return as_double(sa.case(scaled[monitor.predictions.scale]))
+
+
+def label(dialect: Dialect, column: Typed) -> Expression:
+    """The value as lower-case text without padding. NULL if nothing is left."""
+    text: Expression = dialect.text(column)
+    for blank in "\t\r\n\N{NO-BREAK SPACE}" if column.holds == "text" else "":
+        text = sa.func.replace(text, blank, " ")
+    return sa.func.nullif(sa.func.lower(sa.func.trim(text)), "", type_=sa.String)
+
+
+def plain_label(text: str) -> str:
+    """One spelling for labels that mean the same.
+
+    >>> [plain_label(text) for text in ("2.0", "no", "alive")]
+    ['2', '0', 'alive']
+    """
+    with suppress(ValueError):
+        return f"{float(text):.15g}"
+    return "1" if text in _YES else "0" if text in _NO else text
+
+
+def outcome(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
+    """The outcome as a number: NULL where it is missing, `INVALID` where it cannot be read."""
+    number = dialect.number(column)
+    cases: list[tuple[Expression, Expression]]
+    if monitor.kind == "regression":
+        cases = [(number.between(-LARGEST, LARGEST), number)]
+    elif monitor.outcomes.event is None:
+        cases = [(is_it, sa.literal(value)) for value, is_it in _yes_or_no(dialect, column)]
+    else:
+        is_event = _is_label(dialect, column, monitor.outcomes.event)
+        cases = [(is_event, sa.literal(1.0)), (_is_present(dialect, column), sa.literal(0.0))]
+    return as_double(sa.case(*cases, (_is_present(dialect, column), INVALID)))
+
+
+def _is_present(dialect: Dialect, column: Typed) -> Expression:
+    # Data frames write a missing number as NaN.
+    return label(dialect, column) != "nan"
+
+
+def _yes_or_no(dialect: Dialect, column: Typed) -> list[tuple[float, Expression]]:
+    number, text = dialect.number(column), label(dialect, column)
+    by_number = [(0.0, number == 0.0), (1.0, number == 1.0)]
+    by_text: list[tuple[float, Expression]] = [(0.0, text.in_(_NO)), (1.0, text.in_(_YES))]
+    # The likelier test goes first. Both are made, since SQLite mixes types in one column.
+    is_numeric = column.holds in NUMBERS or column.holds == "boolean"
+    return [*by_number, *by_text] if is_numeric else [*by_text, *by_number]
+
+
+def _is_label(dialect: Dialect, column: Typed, event: str) -> Expression:
+    plain = plain_label(event.strip().lower())
+    spellings = {"1": _YES, "0": _NO}.get(plain, ())
+    # Lower-cased by the database on both sides, since SQLite folds ASCII letters only.
+    is_event: Expression = label(dialect, column).in_([sa.func.lower(event.strip()), *spellings])
+    with suppress(ValueError):
+        is_event |= dialect.number(column) == float(plain)
+    return is_event

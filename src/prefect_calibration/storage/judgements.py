@@ -1,0 +1,110 @@
+"""Stored judgements: the gate's checks, the reference, verdicts and incidents."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from datetime import date
+
+import sqlalchemy as sa
+
+from prefect_calibration.drift.records import Incident, Verdict
+from prefect_calibration.readings import Check
+from prefect_calibration.stats.panel import Panel
+from prefect_calibration.storage import packing
+from prefect_calibration.storage.scope import Condition, Scope
+from prefect_calibration.storage.tables import (
+    checks,
+    incidents,
+    reference_metrics,
+    reference_panels,
+    settings,
+    verdicts,
+)
+from prefect_calibration.windows import Window
+
+
+class Judgements(Scope):
+    def checks(self) -> dict[date, Check]:
+        """The revisions that the stored verdicts rest on, by window start."""
+        query = self._select(checks).order_by(checks.c.window_start)
+        return {
+            row.window_start: Check(row.revision, row.problems, row.suite)
+            for row in self.connection.execute(query)
+        }
+
+    def save_checks(self, changed: Mapping[date, Check]) -> None:
+        self._delete(checks, checks.c.window_start.in_(list(changed)))
+        self._insert(checks, ({"window_start": k, **vars(check)} for k, check in changed.items()))
+
+    def reference(self) -> Window | None:
+        """The reference, once it is complete and usable. From then on it is pinned."""
+        span = self._select(settings, settings.c.reference_start, settings.c.reference_end)
+        row = self.connection.execute(span).first()
+        return Window(*row) if row and row[0] else None
+
+    def reference_panels(self) -> dict[str, Panel]:
+        rows = self.connection.execute(self._select(reference_panels))
+        return {row.segment: packing.unpack_panel(row.panel) for row in rows}
+
+    def save_reference(self, span: Window, panels: Mapping[str, Panel]) -> None:
+        self._update(settings, reference_start=span.start, reference_end=span.end)
+        self._delete(reference_panels)
+        self._delete(reference_metrics)
+        for segment, panel in panels.items():
+            counts = {"segment": segment, "row_count": panel.rows, "events": panel.events}
+            self._insert(reference_panels, [{**counts, "panel": packing.pack_panel(panel)}])
+            rows = packing.metric_rows(panel.metrics)
+            self._insert(reference_metrics, ({"segment": segment, **row} for row in rows))
+
+    def verdicts(self, start: date | None = None) -> dict[str, list[Verdict]]:
+        """Each segment's verdicts in order: all of them, or those of one window."""
+        query = self._select(verdicts).order_by(verdicts.c.window_start)
+        if start is not None:
+            query = query.where(verdicts.c.window_start == start)
+        found: dict[str, list[Verdict]] = {}
+        for row in self.connection.execute(query):
+            window = Window(row.window_start, row.window_end)
+            verdict = Verdict(window, row.status, row.reasons, row.details, row.memory)
+            found.setdefault(row.segment, []).append(verdict)
+        return found
+
+    def latest_start(self) -> date | None:
+        """The start of the latest window with a verdict."""
+        latest = self._select(verdicts, sa.func.max(verdicts.c.window_start))
+        start: date | None = self.connection.scalar(latest)
+        return start
+
+    def incidents(self) -> list[Incident]:
+        columns = [incidents.c[field.name] for field in fields(Incident)]
+        found = [
+            Incident(*row) for row in self.connection.execute(self._select(incidents, *columns))
+        ]
+        return sorted(found, key=lambda incident: (incident.opened, incident.topic))
+
+    def replace(
+        self, segment: str, after: date, judged: Sequence[Verdict], found: Sequence[Incident]
+    ) -> None:
+        """Replace a segment's verdicts after a window start, and the incidents not over by then."""
+        self._delete(verdicts, verdicts.c.segment == segment, verdicts.c.window_start > after)
+        is_not_over: Condition = incidents.c.closed.is_(None) | (incidents.c.closed > after)
+        self._delete(incidents, incidents.c.segment == segment, is_not_over)
+        self._insert(
+            verdicts,
+            (
+                {
+                    "segment": segment,
+                    "window_start": verdict.window.start,
+                    "window_end": verdict.window.end,
+                    "status": verdict.status,
+                    "reasons": list(verdict.reasons),
+                    "details": dict(verdict.details),
+                    "memory": dict(verdict.memory),
+                }
+                for verdict in judged
+            ),
+        )
+        self._insert(incidents, (vars(incident) for incident in found))
+
+    def drop_other_segments(self, segments: Sequence[str]) -> None:
+        """Forget verdicts on segments that corrected data no longer have."""
+        for table in (verdicts, incidents):
+            self._delete(table, table.c.segment.not_in(segments))

@@ -1,0 +1,169 @@
+"""Reading a monitor's results."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import date, datetime
+from pathlib import Path
+from typing import Any
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.drift.findings import incident_as_json
+from prefect_calibration.drift.records import ALL, Incident, Verdict
+from prefect_calibration.errors import InputError, suggest
+from prefect_calibration.stats.estimate import Estimate
+from prefect_calibration.stats.features import Contrast, contrasts
+from prefect_calibration.stats.kinds import KINDS
+from prefect_calibration.stats.panel import Panel
+from prefect_calibration.storage.database import Database
+from prefect_calibration.storage.judgements import Judgements
+from prefect_calibration.storage.readings import EVERY_DAY, Readings
+from prefect_calibration.storage.runs import Run, Runs
+from prefect_calibration.storage.tables import FORMAT
+from prefect_calibration.windows import Window, window_of
+
+_HEADLINE = ("status", "reasons", "window_start", "window_end")
+
+
+@dataclass(frozen=True)
+class Result:
+    """One segment in one window. `change` is each metric minus its value in the reference."""
+
+    segment: str
+    verdict: Verdict
+    panel: Panel
+    change: dict[str, Estimate]
+    revision: int
+
+    def to_dict(self, *, tables: bool = False) -> dict[str, Any]:
+        panel = self.panel.to_dict()
+        scored = self.panel.rows + self.panel.missing_outcomes
+        return {
+            "window_start": self.verdict.window.start.isoformat(),
+            "window_end": self.verdict.window.end.isoformat(),
+            "segment": self.segment,
+            "status": self.verdict.status,
+            "reasons": list(self.verdict.reasons),
+            **{key: value for key, value in panel.items() if tables or key != "tables"},
+            "missing_share": self.panel.missing_outcomes / scored if scored else None,
+            "change": {name: vars(estimate) for name, estimate in self.change.items()},
+            "details": dict(self.verdict.details),
+            "revision": self.revision,
+        }
+
+
+@dataclass(frozen=True)
+class Status:
+    """Where a monitor stands. `latest` has each segment's result in the latest window."""
+
+    latest: list[Result]
+    open_incidents: list[Incident]
+    reference: Window | None
+    last_run: Run | None
+
+    @property
+    def has_drift(self) -> bool:
+        """Whether a `drift` or `miscalibrated` incident is open in any segment."""
+        return any(incident.kind in ("drift", "miscalibrated") for incident in self.open_incidents)
+
+    def to_dict(self) -> dict[str, Any]:
+        latest = [result.to_dict() for result in self.latest]
+        span, run = self.reference, self.last_run
+        return {
+            **{key: latest[0][key] if latest else None for key in _HEADLINE},
+            "segments": latest,
+            "open_incidents": [incident_as_json(incident) for incident in self.open_incidents],
+            "reference": span and {"from": str(span.start), "before": str(span.end)},
+            "last_run": run
+            and {
+                key: value.isoformat() + "Z" if isinstance(value, datetime) else value
+                for key, value in vars(run).items()
+            },
+        }
+
+
+class Store:
+    """The stored results of one monitor, under its present settings. Needs no source."""
+
+    def __init__(self, monitor: Monitor | str | Path) -> None:
+        self.monitor = monitor if isinstance(monitor, Monitor) else Monitor.from_file(monitor)
+        self.database = Database(self.monitor)
+        found = self.database.format()
+        if found not in (None, FORMAT):
+            self.database.bring_up_to_date()
+        self.exists = found is not None
+
+    def status(self) -> Status:
+        if not self.exists:
+            return Status([], [], None, None)
+        with self._open() as (readings, judgements):
+            start = judgements.latest_start()
+            return Status(
+                latest=self._results(readings, judgements, start) if start else [],
+                open_incidents=[i for i in judgements.incidents() if i.closed is None],
+                reference=judgements.reference(),
+                last_run=Runs(readings.connection, self.monitor).latest(),
+            )
+
+    def history(self, segment: str | None = None) -> list[Result]:
+        """The current revision of every window, oldest first."""
+        if not self.exists:
+            return []
+        with self._open() as (readings, judgements):
+            return self._results(readings, judgements, segment=segment)
+
+    def incidents(self) -> list[Incident]:
+        if not self.exists:
+            return []
+        with self._open() as (_, judgements):
+            return judgements.incidents()
+
+    def reference(self) -> dict[str, Panel]:
+        """Each segment's panel over the whole reference."""
+        if not self.exists:
+            return {}
+        with self._open() as (_, judgements):
+            return judgements.reference_panels()
+
+    def features(self, span: Window) -> list[Contrast]:
+        """What sets the highest-risk tenth apart, over the windows of `span` that are sound."""
+        if not self.exists:
+            return []
+        with self._open() as (readings, judgements):
+            passed = {k for k, check in judgements.checks().items() if ALL not in check.problems}
+            return contrasts(sums for k, sums in readings.features(span).items() if k in passed)
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[Readings, Judgements]]:
+        with self.database.reading() as connection:
+            yield Readings(connection, self.monitor), Judgements(connection, self.monitor)
+
+    def _results(
+        self,
+        readings: Readings,
+        judgements: Judgements,
+        start: date | None = None,
+        segment: str | None = None,
+    ) -> list[Result]:
+        verdicts = judgements.verdicts(start)
+        if verdicts and segment is not None and segment not in verdicts:
+            raise InputError(f"There is no segment {segment!r}. {suggest(segment, verdicts)}")
+        span = window_of(start, self.monitor.window) if start else EVERY_DAY
+        windows, panels = readings.windows(span), readings.panels(span, segment)
+        references = judgements.reference_panels()
+        kind = KINDS[self.monitor.kind]
+        undefined = dict.fromkeys(kind.metrics, Estimate(reason="no rows"))
+        empty = Panel(kind.name, 0, 0 if kind.name == "binary" else None, undefined)
+        results = []
+        for name in verdicts if segment is None else verdicts.keys() & {segment}:
+            reference = references.get(name, empty).metrics
+            for verdict in verdicts[name]:
+                panel = panels[name].get(verdict.window.start, empty)
+                change = {
+                    metric: estimate.change_from(reference[metric])
+                    for metric, estimate in panel.metrics.items()
+                    if metric in reference and verdict.status != "reference"
+                }
+                revision = windows[verdict.window.start].revision
+                results.append(Result(name, verdict, panel, change, revision))
+        return sorted(results, key=lambda r: (r.verdict.window, r.segment != ALL, r.segment))

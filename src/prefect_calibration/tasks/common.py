@@ -1,0 +1,43 @@
+"""What the tasks share: when they are tried again, and where they log."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task, get_run_logger
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
+from prefect.exceptions import MissingContextError
+
+from prefect_calibration.errors import TransientError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+LOGGERS = ("prefect.flow_runs.calibration", "prefect.task_runs.calibration")
+RETRY_SECONDS = [1.0, 3.0, 9.0]
+
+
+def database_task(function: Callable[P, R]) -> Task[P, R]:
+    """A task that is never cached, and is tried again only after a passing database fault."""
+    return Task(
+        function,
+        name=function.__name__.replace("_", "-"),
+        retries=len(RETRY_SECONDS),
+        retry_delay_seconds=RETRY_SECONDS,
+        retry_condition_fn=_is_transient,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
+
+
+def _is_transient(task: Any, task_run: Any, state: State[Any]) -> bool:
+    return isinstance(state.data, TransientError)
+
+
+def logger() -> "logging.Logger | logging.LoggerAdapter[logging.Logger]":
+    """A child of Prefect's run logger, so that the command can show these lines alone."""
+    try:
+        return get_run_logger().getChild("calibration")  # type: ignore[union-attr]
+    except MissingContextError:
+        return logging.getLogger("prefect_calibration")

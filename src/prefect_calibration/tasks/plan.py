@@ -1,0 +1,82 @@
+"""Choosing the windows that a run reads: those the store lacks, and those that may have changed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date, datetime
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.sources.layout import Layout
+from prefect_calibration.sources.source import Source
+from prefect_calibration.sources.survey import Extent, Size
+from prefect_calibration.storage.database import Database
+from prefect_calibration.storage.judgements import Judgements
+from prefect_calibration.storage.readings import Readings, StoredWindow
+from prefect_calibration.tasks.common import database_task
+from prefect_calibration.tasks.maturity import mature_windows
+from prefect_calibration.windows import Window, window_of
+
+ALWAYS_READ_AGAIN = {"day": 14, "week": 4, "month": 3, "quarter": 2}
+READ_AGAIN_IN_TURN = 52
+# Rows that a run spends on older windows, longest unread first.
+ROWS_FOR_INCOMPLETE = 500_000
+ROWS_FOR_COMPLETE = 50_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`start` is the first window that the monitor judges; None while the source is empty."""
+
+    layout: Layout
+    extent: Extent
+    start: date | None
+    batches: list[list[Size]]
+
+
+@database_task
+def plan_reads(monitor: Monitor, as_of: datetime, since: date | None) -> Plan:
+    source = Source(monitor)
+    extent = source.extent()
+    with Database(monitor).reading() as connection:
+        stored = Readings(connection, monitor).windows()
+        judgements = Judgements(connection, monitor)
+        checks, is_pinned = judgements.checks(), judgements.reference() is not None
+    if monitor.reference:
+        start: date | None = monitor.reference.start
+    elif is_pinned:
+        start = min(checks)
+    else:
+        first = [window_of(extent.first_day, monitor.window).start] if extent.first_day else []
+        start = min([*stored, *first], default=None)
+    mature = mature_windows(monitor, start, as_of) if start else []
+    known = [
+        stored[window.start]
+        for window in mature
+        # A window older than the source's first row was purged: there is nothing to read.
+        if window.start in stored and extent.first_day and extent.first_day < window.end
+    ]
+    failed = {start for start, check in checks.items() if check.problems}
+    wanted = {
+        *(window for window in mature if window.start not in stored),
+        *(item.window for item in known if since and since < item.window.end),
+        *_read_again(monitor, known, failed),
+    }
+    return Plan(source.rows.layout, extent, start, source.batches(sorted(wanted)))
+
+
+def _read_again(
+    monitor: Monitor, known: Sequence[StoredWindow], failed: set[date]
+) -> Iterator[Window]:
+    always = ALWAYS_READ_AGAIN[monitor.window]
+    yield from (item.window for item in known[-always:])
+    incomplete, complete = [], []
+    for age, item in enumerate(reversed(known[:-always]), always):
+        is_near = age < READ_AGAIN_IN_TURN
+        if item.window.start in failed or (is_near and item.profile.no_outcome):
+            incomplete.append(item)
+        elif is_near:
+            complete.append(item)
+    for items, rows_left in ((incomplete, ROWS_FOR_INCOMPLETE), (complete, ROWS_FOR_COMPLETE)):
+        for item in sorted(items, key=lambda item: item.last_read_at):
+            if rows_left > 0:
+                yield item.window
+            rows_left -= item.profile.predictions

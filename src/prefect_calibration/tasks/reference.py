@@ -1,0 +1,82 @@
+"""Settling a monitor's reference, and what windows are called until it is settled."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.drift.records import ALL, Period, Status, Verdict
+from prefect_calibration.drift.reference import choose_reference, reference_problem
+from prefect_calibration.drift.rule import Rule
+from prefect_calibration.errors import InputError
+from prefect_calibration.stats.compute import compute_panel
+from prefect_calibration.stats.kinds import KINDS
+from prefect_calibration.stats.panel import Panel
+from prefect_calibration.stats.tally import Tally
+from prefect_calibration.tasks.history import History
+from prefect_calibration.windows import Window
+
+
+def settle_reference(monitor: Monitor, history: History, pinned: Window | None) -> Window | None:
+    """The reference, or None while it is still filling. Raises if it cannot be used."""
+    rule = Rule.for_monitor(monitor, segments=1)
+    span = (
+        Window(monitor.reference.start, monitor.reference.before) if monitor.reference else pinned
+    )
+    if span is None:
+        periods = history.periods(ALL, history.span)
+        chosen = choose_reference(rule, periods)
+        if chosen is None and (reason := why_most_failed(periods)):
+            raise InputError(reason)
+        return chosen
+    if history.span.end < span.end:
+        return None
+    periods = history.periods(ALL, span)
+    if problem := reference_problem(rule, periods):
+        raise InputError(why_most_failed(periods) or problem)
+    return span
+
+
+def why_most_failed(periods: Sequence[Period]) -> str | None:
+    """The gate's commonest reason, where it stopped most windows: that is what needs curing."""
+    filled = [period for period in periods if len(period.tally) or period.problems]
+    failed = {period.window.start: period.problems for period in filled if period.problems}
+    if 2 * len(failed) <= len(filled):
+        return None
+    keys = Counter(reasons[0].partition(":")[0] for reasons in failed.values())
+    commonest = keys.most_common(1)[0][0]
+    start = next(start for start, reasons in failed.items() if reasons[0].startswith(commonest))
+    return (
+        f"There is no usable reference: {len(failed)} of {len(filled)} windows failed the "
+        f"quality gate. In the one from {start}: {' '.join(failed[start])}"
+    )
+
+
+def reference_panels(monitor: Monitor, history: History, span: Window) -> dict[str, Panel]:
+    """The panel of each segment that has rows in the reference."""
+    panels = {}
+    for segment in history.first_seen:
+        tally = Tally.sum(p.tally for p in history.periods(segment, span) if not p.problems)
+        if len(tally):
+            panels[segment] = compute_panel(
+                tally, KINDS[monitor.kind], thresholds=monitor.thresholds
+            )
+    return panels
+
+
+def unjudged(monitor: Monitor, history: History, segment: str, span: Window) -> list[Verdict]:
+    """Verdicts for windows that have no reference to be compared with."""
+    verdicts = []
+    for item in history.stored:
+        window, profile = item.window, item.profile
+        if not span.start <= window.start < span.end:
+            continue
+        status: Status = "too_few_events"
+        reasons = ["There is no usable reference to compare this window with."]
+        if problems := history.problems(window.start, segment):
+            status, reasons = "bad_data", problems
+        elif not (profile.predictions if segment == ALL else segment in profile.segments):
+            status, reasons = "no_data", ["There are no predictions in this window."]
+        elif monitor.reference and window.end <= monitor.reference.before:
+            status, reasons = "reference", ["This window is part of the reference."]
+        verdicts.append(Verdict(window, status, reasons))
+    return verdicts
