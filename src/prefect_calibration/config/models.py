@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +13,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 
 from prefect_calibration.config.file import explain, read_settings
 from prefect_calibration.config.values import (
+    BLOCK_NAME,
     Duration,
     Names,
     OneOrMore,
@@ -153,6 +155,10 @@ class Destination(Settings):
     def _one_address(self) -> Self:
         if len(self.model_dump(exclude_none=True, exclude={"when"})) != 1:
             raise ValueError("give exactly one of url, webhook, block and deployment")
+        if self.block is not None and not re.fullmatch(BLOCK_NAME, self.block):
+            raise ValueError("name the block by its type and name, as in slack-webhook/on-call")
+        if self.deployment is not None and not re.fullmatch(r"[^/]+/[^/]+", self.deployment):
+            raise ValueError("name the deployment by its flow and name, as in retrain/prod")
         return self
 
 

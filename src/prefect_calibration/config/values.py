@@ -9,6 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, m
 
 from prefect_calibration.errors import InputError, suggest
 
+BLOCK_NAME = r"^[a-z0-9-]+/[a-z0-9-]+$"
+
 
 class Settings(BaseModel):
     """A section of the monitor file. Unknown keys are refused, with the nearest valid one."""
@@ -37,7 +39,7 @@ class Settings(BaseModel):
 class BlockName(Settings):
     """A Prefect block, as `type-slug/name`."""
 
-    block: str = Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")
+    block: str = Field(pattern=BLOCK_NAME)
 
 
 def _duration(given: Any) -> timedelta:

@@ -1,0 +1,207 @@
+"""Time and memory, beside the script that a user would write instead.
+
+    python benchmarks/speed.py --postgres postgresql+psycopg://user@host/postgres [CASE...]
+
+It makes and drops databases of its own on that server, and starts a Prefect server on loopback.
+The sides of a comparison run in turn. Times are medians of wall-clock seconds, and memory is the
+peak resident size of the process, without the servers.
+"""
+
+import argparse
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from uuid import uuid4
+
+import httpx
+import sqlalchemy as sa
+from speed_baseline import panel
+from speed_data import execute, fill, sample, week, write_monitor
+
+from prefect_calibration import measure
+
+COMMAND = Path(sys.executable).with_name("prefect-calibration")
+BASELINE = Path(__file__).with_name("speed_baseline.py")
+BARE_JOIN = (
+    "SELECT date_trunc('week', scored_at), site, count(*), sum(risk), sum(outcome)"
+    " FROM predictions LEFT JOIN outcomes USING (id) GROUP BY 1, 2"
+)
+# A child's peak memory counts its parent's, so a small process stands between.
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
+
+
+def process(*words):
+    """Seconds and megabytes of a command."""
+    launch = [sys.executable, "-c", LAUNCHER, *map(str, words)]
+    done = subprocess.run(launch, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return tuple(map(float, done.stdout.split()))
+
+
+def call(function, *arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start, None
+
+
+class Bench:
+    def __init__(self, options, folder):
+        self.options, self.folder = options, folder
+
+    def compare(self, title, sides, repeats=None):
+        """Print each side's figures, and its time as a multiple of the first side's."""
+        rounds = [
+            [side() for side in sides.values()] for _ in range(repeats or self.options.repeats)
+        ]
+        print(f"\n{title}")
+        first = median(row[0][0] for row in rounds)
+        for name, runs in zip(sides, zip(*rounds, strict=True), strict=True):
+            seconds = median(run[0] for run in runs)
+            memory = f"{max(run[1] for run in runs):7,.0f} MB" if runs[0][1] else ""
+            print(f"  {name:36} {seconds:8.3f} s {seconds / first:7.2f} x {memory}", flush=True)
+
+    @contextmanager
+    def postgres(self, rows, weeks):
+        name, server = f"speed_{uuid4().hex}", self.options.postgres
+        execute(server, f"CREATE DATABASE {name}")
+        try:
+            url = sa.make_url(server).set(database=name).render_as_string(hide_password=False)
+            fill(url, rows, weeks)
+            yield url
+        finally:
+            execute(server, f"DROP DATABASE {name} WITH (FORCE)")
+
+    def monitor(self, url):
+        return write_monitor(self.folder / f"m{uuid4().hex[:8]}.yml", url)
+
+    def first_run(self, url, weeks=52):
+        self.latest = self.monitor(url)
+        return process(COMMAND, "run", self.latest, "--as-of", week(weeks))
+
+    def against_baseline(self, title, url, **others):
+        sides = {
+            "run": lambda: self.first_run(url),
+            "baseline": lambda: process(sys.executable, BASELINE, url),
+        }
+        self.compare(title, sides | others)
+        size = self.latest.with_suffix(".store").stat().st_size
+        print(f"  store: {size / 1e6:.1f} MB, {size / 1e3 / (364 * 4):.1f} kB a day and segment")
+
+    def case_measure(self):
+        outcome, risk = sample(1_000_000)
+        sides = {
+            "measure": lambda: call(measure, outcome, risk),
+            "baseline": lambda: call(panel, outcome, risk),
+        }
+        self.compare("1 million rows in memory", sides, repeats=5)
+
+    def case_large(self):
+        rows = self.options.rows
+        with self.postgres(rows, 52) as url:
+            bare = {"bare join and weekly sums": lambda: call(execute, url, BARE_JOIN)}
+            self.against_baseline(f"PostgreSQL, {rows:,} rows, 52 weeks, 3 sites", url, **bare)
+            run = {"run": lambda: self.first_run(url)}
+            execute(url, "DROP INDEX predictions_time")
+            self.compare("The same with no index on time", run | bare)
+            keys = [
+                f"ALTER TABLE {t} DROP CONSTRAINT {t}_pkey" for t in ("predictions", "outcomes")
+            ]
+            execute(url, *keys)
+            self.compare("The same with no index or key at all", run | bare, repeats=1)
+
+    def case_million(self):
+        with self.postgres(1_000_000, 52) as url:
+            self.against_baseline("PostgreSQL, 1,000,000 rows", url)
+
+    def case_sqlite(self):
+        url = f"sqlite:///{self.folder}/source.db"
+        fill(url, 1_000_000, 52)
+        self.against_baseline("SQLite, 1,000,000 rows", url)
+
+    def case_everyday(self):
+        with self.postgres(2000 * 52, 52) as url:
+            self.against_baseline("PostgreSQL, 2,000 rows a week", url)
+            config = self.latest
+            sides = {
+                "--help": lambda: process(COMMAND, "--help"),
+                "status": lambda: process(COMMAND, "status", config),
+                "run with nothing new": lambda: process(
+                    COMMAND, "run", config, "--as-of", week(52)
+                ),
+            }
+            self.compare("Start-up", sides, repeats=5)
+            configs = [self.monitor(url) for _ in range(50)]
+            fifty = {
+                name: lambda weeks=weeks: process(COMMAND, "run", *configs, "--as-of", week(weeks))
+                for name, weeks in (("first run, 51 weeks", 51), ("the next week", 52))
+            }
+            self.compare("50 such monitors in one command", fifty, repeats=1)
+
+    def case_history(self):
+        with self.postgres(2000 * 521, 521) as url:
+            sides = {f"{n} stored windows": self.next_run(url, n) for n in (52, 520)}
+            self.compare("The next week's run, 2,000 rows a week", sides, repeats=5)
+
+    def next_run(self, url, weeks):
+        """Stores `weeks` windows. Returns a side that runs one more on a copy of them."""
+        self.first_run(url, weeks)
+        config, store = self.latest, self.latest.with_suffix(".store")
+        saved = shutil.copy(store, store.with_suffix(".saved"))
+
+        def side():
+            shutil.copy(saved, store)
+            return process(COMMAND, "run", config, "--as-of", week(weeks + 1))
+
+        return side
+
+
+@contextmanager
+def prefect_server(folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    api = f"http://127.0.0.1:{port}/api"
+    os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
+    os.environ.update(PREFECT_HOME=str(folder / "prefect"), PREFECT_API_URL=api)
+    start = [COMMAND.with_name("prefect"), "server", "start", "--host", "127.0.0.1", "--no-ui"]
+    server = subprocess.Popen([*start, "--port", str(port)], stdout=subprocess.DEVNULL)
+    try:
+        while server.poll() is None:
+            with suppress(httpx.TransportError):
+                httpx.get(f"{api}/health").raise_for_status()
+                break
+            time.sleep(0.5)
+        yield
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def main():
+    cases = [name.removeprefix("case_") for name in vars(Bench) if name.startswith("case_")]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of: {', '.join(cases)}")
+    parser.add_argument("--postgres", required=True, metavar="URL")
+    parser.add_argument("--rows", type=int, default=10_000_000, help="of the case `large`")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    with TemporaryDirectory() as folder, prefect_server(Path(folder)):
+        bench = Bench(options, Path(folder))
+        for case in options.cases or cases:
+            getattr(bench, f"case_{case}")()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""What a competent user would write instead: pandas, then statsmodels and scikit-learn.
+
+python benchmarks/speed_baseline.py URL
+"""
+
+import sys
+
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+from patsy import dmatrix
+from scipy.special import logit
+from scipy.stats import chi2
+from sklearn.metrics import brier_score_loss, roc_auc_score
+
+
+def panel(outcome, risk):
+    """Intercept, slope, Hosmer-Lemeshow, smooth curve, AUC and Brier."""
+    x, binomial = logit(risk), sm.families.Binomial()
+    intercept = sm.GLM(outcome, np.ones(len(x)), binomial, offset=x).fit().params[0]
+    slope = sm.GLM(outcome, sm.add_constant(x), binomial).fit().params[1]
+    smooth = sm.GLM(outcome, dmatrix("cr(x, df=5) - 1", {"x": x}), binomial).fit().fittedvalues
+    deciles = pd.DataFrame({"observed": outcome, "expected": risk, "rows": 1})
+    deciles = deciles.groupby(pd.qcut(risk, 10, labels=False, duplicates="drop")).sum()
+    variance = deciles.expected * (1 - deciles.expected / deciles.rows)
+    statistic = ((deciles.observed - deciles.expected) ** 2 / variance).sum()
+    return {
+        "citl": intercept,
+        "slope": slope,
+        "hl_p": chi2.sf(statistic, len(deciles)),
+        "ici": np.abs(smooth - risk).mean(),
+        "auc": roc_auc_score(outcome, risk),
+        "brier": brier_score_loss(outcome, risk),
+    }
+
+
+def main(url):
+    rows = pd.read_sql(
+        "SELECT p.scored_at, p.site, p.risk, o.outcome"
+        " FROM predictions p JOIN outcomes o ON o.id = p.id",
+        url,
+        parse_dates=["scored_at"],
+    )
+    rows["week"] = rows.scored_at.dt.to_period("W")
+    results = [
+        {"group": key, **panel(group.outcome.to_numpy(), group.risk.to_numpy())}
+        for keys in ("week", ["week", "site"])
+        for key, group in rows.groupby(keys)
+    ]
+    print(pd.DataFrame(results).to_csv(index=False))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

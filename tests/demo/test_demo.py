@@ -1,0 +1,68 @@
+from datetime import date, timedelta
+
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+from prefect_calibration import Monitor, Store
+from prefect_calibration.cli import main
+from tests.real_data import real_data
+from tests.site import below_prefect
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a demo")
+    with below_prefect():
+        result = CliRunner().invoke(main, ["demo", str(folder)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return folder, result.stdout
+
+
+def test_covid_weeks_equal_r(demo):
+    expected = pd.read_csv(real_data("covid_stream_weekly.csv"))
+    results = Store(demo[0] / "covid-test.yml").history()
+    assert [str(result.verdict.window.start) for result in results] == list(expected.week)
+    for result, week in zip(results, expected.itertuples(), strict=True):
+        citl, slope = result.panel.metrics["citl"], result.panel.metrics["slope"]
+        assert (result.panel.rows, result.panel.events) == (week.n, week.events)
+        assert [citl.value, citl.se, slope.value, slope.se] == pytest.approx(
+            [week.citl, week.citl_se, week.slope, week.slope_se], abs=1e-6
+        )
+
+
+def test_covid_opens_one_incident_by_june(demo):
+    (incident,) = Store(demo[0] / "covid-test.yml").incidents()
+    assert (incident.kind, incident.closed) == ("drift", None)
+    assert incident.opened <= date(2020, 6, 1)
+    assert "overstates risk" in incident.summary
+
+
+def test_covid_week_by_week_ends_in_the_same_verdicts(demo):
+    from prefect_calibration.flows import monitor_calibration
+
+    at_once = Monitor.from_file(demo[0] / "covid-test.yml")
+    weekly = at_once.model_copy(update={"name": "weekly", "report": None})
+    with below_prefect():
+        for weeks in range(14):
+            monitor_calibration(weekly, as_of=date(2020, 3, 16) + timedelta(weeks=weeks))
+    verdicts = [[result.verdict for result in Store(m).history()] for m in (weekly, at_once)]
+    assert verdicts[0] == verdicts[1]
+    assert Store(weekly).incidents() == Store(at_once).incidents()
+
+
+def test_noisy_flights_open_no_incident(demo):
+    store = Store(demo[0] / "flight-late.yml")
+    assert len(store.history("all")) == 51
+    assert store.reference()["all"].metrics["auc"].value == pytest.approx(0.9, abs=0.02)
+    assert [incident for incident in store.incidents() if incident.segment == "all"] == []
+
+
+def test_the_regression_is_judged(demo):
+    latest = Store(demo[0] / "flight-minutes.yml").status().latest[0]
+    assert latest.verdict.status in ("ok", "watch", "drift")
+    assert latest.panel.metrics["r2"].value > 0.7
+
+
+def test_it_ends_with_the_way_to_ones_own_data(demo):
+    assert demo[1].splitlines()[-1].strip() == "prefect-calibration run monitor.yml"
