@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from prefect_calibration.drift.baseline import Baseline, fit_baseline
 from prefect_calibration.drift.evidence import LOOK_BACKS
-from prefect_calibration.drift.ledger import Ledger
-from prefect_calibration.drift.records import Period, Rebase, Status
+from prefect_calibration.drift.ledger import Judgement, Ledger
+from prefect_calibration.drift.records import Period, Rebase
 from prefect_calibration.drift.reference import shortfall
 from prefect_calibration.drift.rule import Rule
 from prefect_calibration.drift.spans import HISTORY, Spans
@@ -22,12 +22,6 @@ LEAST_INFORMATION = 8.0
 """About this many expected events, or rows of a regression, are needed to say `ok`."""
 
 FIRST = Rebase(date.min, ())
-
-
-class Judgement(NamedTuple):
-    status: Status
-    reasons: list[str]
-    details: dict[str, Any]
 
 
 class CalibrationCheck:
@@ -53,7 +47,8 @@ class CalibrationCheck:
         """Whether the window last judged had a reference to be judged against."""
         return self._baseline is not None
 
-    def judge(self, now: int) -> Judgement:
+    def advance(self, now: int) -> None:
+        """Open and close incidents at the usable window `now`."""
         day, ledger = self.periods[now].window.start, self.ledger
         rebase = next(rebase for rebase in reversed(self.rebases) if rebase.live_from <= day)
         if rebase is not self._rebase:
@@ -62,7 +57,7 @@ class CalibrationCheck:
         if is_first:
             self._begin(rebase, day)
         if self._baseline is None:
-            return Judgement("too_few_events", [self._too_small(rebase)], {})
+            return
 
         spans = self._spans_now(self._baseline)
         if is_first and not rebase.periods:
@@ -73,12 +68,19 @@ class CalibrationCheck:
                 spans = self._spans_now(self._baseline)
         # Wrong risks are one finding, so `miscalibrated` opens only where `drift` is not open.
         for kind in KINDS:
-            tracker = self._tracker(kind, spans, now)
-            tracker.open_if_sure()
+            self._tracker(kind, spans, now).open_if_sure()
             if kind in ledger.open:
-                reasons, found = tracker.explain()
-                return Judgement(kind, reasons, found | self._reach(spans, now))
-        return self._without_incident(spans, now)
+                break
+
+    def describe(self, now: int) -> Judgement:
+        """The status of the window just advanced to, and the reasons for it."""
+        if self._spans is None:
+            return Judgement("too_few_events", [self._too_small(self._rebase or FIRST)], {})
+        for kind in KINDS:
+            if kind in self.ledger.open:
+                reasons, found = self._tracker(kind, self._spans, now).explain()
+                return Judgement(kind, reasons, found | self._reach(self._spans, now))
+        return self._without_incident(self._spans, now)
 
     def _without_incident(self, spans: Spans, now: int) -> Judgement:
         evidence, describer = spans.evidence, spans.describer

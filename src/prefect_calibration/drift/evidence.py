@@ -18,12 +18,12 @@ Flags = NDArray[np.bool_]
 LOOK_BACKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 """In windows. The step between neighbours is itself a look-back, which `_pool` relies on."""
 
-TERM_SHARES = np.array([0.45, 0.35, 0.1, 0.1])
+TERM_SHARES = np.array([0.4, 0.3, 0.22, 0.08])
 """Of the false-alarm budget: level and slope are what usually moves."""
 
-OVERLAP = 6.0
-"""A year holds about OVERLAP x checks / L independent chances for a look-back of L windows to
-raise a false alarm, counted over all look-backs. Set by simulation."""
+OVERLAP = 7.0
+"""Each check of a look-back of L windows may spend (L + 2) / (OVERLAP x checks a year) of the
+budget: the longer the look-back, the more its checks overlap. Set by simulation."""
 
 REFERENCE_SHARE = 0.15
 """Of the budget, for the one test of the reference against perfect calibration."""
@@ -112,7 +112,11 @@ class Evidence:
         strength: the evidence of a change, in standard errors.
         drift: a change that matters, that chance does not explain, and that is for the worse.
         watch: suggestive of that.
-        wrong: surely beyond the tolerance of perfect calibration, though nothing has changed.
+        may_drift: the same, and beyond the tolerance.
+        improved: a clear change that is not for the worse.
+        wrong: surely beyond the tolerance of perfect calibration, though that is no change.
+        may_be_wrong: suggestive of that, changed or not.
+        detectable: the least change that any look-back would flag, by window and term.
     """
 
     def __init__(self, baseline: Baseline, sums: Floats, budget: float, checks_a_year: int) -> None:
@@ -120,18 +124,19 @@ class Evidence:
         self.change = change = departure(baseline, pooled[:, 0])
         self.gap = gap = departure(baseline, pooled[:, 1])
         earlier = departure(baseline, pooled[:, 0, :, -1:] - pooled[:, 0])
-        # Long look-backs overlap more from check to check, so each check may spend more.
-        lengths = np.minimum(LOOK_BACKS, checks_a_year)[:, None]
+        # The longest look-backs also overlap each other, so their part stops growing.
+        lengths = np.minimum(np.add(LOOK_BACKS, 2), min(24, checks_a_year / 2))[:, None]
         self.critical = critical_values(baseline, budget * lengths / (OVERLAP * checks_a_year))
         # A look-back that reaches no further data than a shorter one is not another check.
         days = pooled[6, 0, ..., :1]
-        self.is_new = np.diff(days, axis=1, prepend=0) > 0
+        is_longest = days == days[:, -1:]
+        is_new = np.diff(days, axis=1, prepend=0) > 0
 
         sign, size, tolerance = np.sign(change.value), np.abs(change.value), baseline.tolerance
         contrast, contrast_se = _against_all_before(change, earlier)
-        self.strength = np.where(self.is_new, sign * contrast / contrast_se, 0)
+        self.strength = np.where(is_new, sign * contrast / contrast_se, 0)
         self.change_se = full_se = change.full_se
-        reach = np.where(self.is_new, np.maximum(self.critical * contrast_se, 2 * full_se), np.inf)
+        reach = np.where(is_new, np.maximum(self.critical * contrast_se, 2 * full_se), np.inf)
         self.detectable = np.maximum(reach.min(axis=1), tolerance)
         self.information = pooled[1, 0, :, -1, 0]
         worse = sign * gap.value
@@ -143,10 +148,13 @@ class Evidence:
         self.improved = (self.strength > self.critical) & (size - change.slack > tolerance)
         self.improved &= worse - gap.slack <= tolerance
 
-        beyond = np.where(self.is_new, np.abs(gap.value) - gap.slack - tolerance, -np.inf)
-        unchanged = np.sign(gap.value) * change.value < tolerance / 2
-        self.wrong = (beyond > self.critical * gap.se) & unchanged
-        self.may_be_wrong = (beyond > 0) & (np.abs(gap.value) > SUGGESTIVE * self.critical * gap.se)
+        beyond = np.where(is_new, np.abs(gap.value) - gap.slack - tolerance, -np.inf)
+        evidence = np.abs(gap.value) / gap.se / self.critical
+        self.may_be_wrong = (beyond > 0) & (evidence > SUGGESTIVE)
+        self.wrong = (beyond > np.where(is_longest, 2, self.critical) * gap.se) & (evidence > 1)
+        # What may be drift in the making is left to that test, so that it is reported once.
+        worsening = np.sign(gap.value) * change.value
+        self.wrong &= (worsening < tolerance / 2) | (np.abs(gap.value) - worsening > tolerance)
 
 
 def _pool(sums: Floats) -> Floats:

@@ -1,11 +1,11 @@
 """Verdicts and incidents, as a pure function of a segment's stored tallies."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from prefect_calibration.drift.calibration import CalibrationCheck
-from prefect_calibration.drift.ledger import Ledger
-from prefect_calibration.drift.limits import check_limits
-from prefect_calibration.drift.records import ALL, Incident, Period, Rebase, Status, Verdict
+from prefect_calibration.drift.ledger import Judgement, Ledger
+from prefect_calibration.drift.limits import apply_limits
+from prefect_calibration.drift.records import ALL, Incident, Period, Rebase, Verdict
 from prefect_calibration.drift.reference import shortfall
 from prefect_calibration.drift.rule import Rule
 from prefect_calibration.drift.silence import Silence
@@ -13,7 +13,7 @@ from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.windows import window_name
 
-__all__ = ["HISTORY", "judge_segment", "replay"]
+__all__ = ["HISTORY", "judge_segment"]
 
 
 def judge_segment(
@@ -43,43 +43,21 @@ def judge_segment(
     ledger = Ledger.recall(segment, resume.memory if resume else {})
     first = sum(period.window <= resume.window for period in periods) if resume else 0
     verdicts = [] if resume else [_reference_verdict(period) for period in reference]
-    verdicts += replay(rule, reference, periods, ledger, reference_metrics, rebases, first)
-    return verdicts, ledger.incidents
-
-
-def replay(
-    rule: Rule,
-    reference: Sequence[Period],
-    periods: Sequence[Period],
-    ledger: Ledger,
-    reference_metrics: Mapping[str, Estimate],
-    rebases: Sequence[Rebase] = (),
-    first: int = 0,
-) -> Iterator[Verdict]:
-    """Judge `periods[first:]` one at a time, keeping `ledger` up to date."""
     silence = Silence(rule, reference, ledger)
     calibration = CalibrationCheck(rule, reference, periods, rebases, ledger)
-    status: Status
     for now, period in enumerate(periods[first:], first):
-        reasons = silence.check(period)
-        if not period.is_usable:
-            status = "bad_data" if period.problems else "no_data"
-            reasons += _still_open(rule, ledger)
-            yield Verdict(period.window, status, reasons, {}, ledger.memory())
-            continue
-        status, reasons, details = calibration.judge(now)
-        # The metrics of a tiny segment would cross any limit every other window.
-        if ledger.segment == ALL or calibration.has_baseline or not shortfall(rule, [period]):
-            findings, unchecked, crossed = check_limits(rule, period, reference_metrics, ledger)
-            if findings and status != "drift":
-                kept = reasons if status != "ok" else ["The alarm rule itself sees no drift."]
-                status, reasons = "drift", findings + kept
-                details = {"tolerance": details.get("tolerance"), **(crossed[0] if crossed else {})}
-            else:
-                reasons += findings
-            reasons += unchecked
-            details |= {"limits": crossed} if crossed else {}
-        yield Verdict(period.window, status, reasons, details, ledger.memory())
+        unjudged = silence.check(period)
+        if period.is_usable:
+            calibration.advance(now)
+            judgement = calibration.describe(now)
+            # The metrics of a tiny segment would cross any limit every other window.
+            if segment == ALL or calibration.has_baseline or not shortfall(rule, [period]):
+                judgement = apply_limits(rule, period, reference_metrics, ledger, judgement)
+        else:
+            reasons = unjudged + _still_open(rule, ledger)
+            judgement = Judgement("bad_data" if period.problems else "no_data", reasons, {})
+        verdicts.append(Verdict(period.window, *judgement, ledger.memory()))
+    return verdicts, ledger.incidents
 
 
 def _reference_verdict(period: Period) -> Verdict:

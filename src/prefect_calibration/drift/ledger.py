@@ -3,16 +3,26 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import date
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from prefect_calibration.drift.records import Incident
+from prefect_calibration.drift.records import Incident, Status
+
+
+class Judgement(NamedTuple):
+    """A verdict in the making."""
+
+    status: Status
+    reasons: list[str]
+    details: dict[str, Any]
 
 
 @dataclass
 class Ledger:
-    """Attributes:
-    open: by kind, or by `limit:METRIC`.
-    notes: JSON that each check keeps between windows. Values are replaced, never changed.
+    """What one segment has on record.
+
+    Attributes:
+        open: by kind, or by `limit:METRIC`.
+        notes: JSON that each check keeps between windows. Values are replaced, never changed.
     """
 
     segment: str

@@ -4,14 +4,36 @@ from collections.abc import Mapping
 from typing import Any
 
 from prefect_calibration.config.models import Limit
-from prefect_calibration.drift.ledger import Ledger
+from prefect_calibration.drift.ledger import Judgement, Ledger
 from prefect_calibration.drift.records import Incident, Period
 from prefect_calibration.drift.rule import Rule
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.windows import window_name
 
 
-def check_limits(
+def apply_limits(
+    rule: Rule,
+    period: Period,
+    reference: Mapping[str, Estimate],
+    ledger: Ledger,
+    judgement: Judgement,
+) -> Judgement:
+    """Add the limits to the alarm rule's judgement. One that is crossed makes it `drift`."""
+    status, reasons, details = judgement
+    findings, unchecked, crossed = _check(rule, period, reference, ledger)
+    if not findings or status == "drift":
+        reasons = reasons + findings
+    else:
+        reasons = findings + (reasons if status != "ok" else ["Nothing else suggests drift."])
+        status = "drift"
+        details = {key: details[key] for key in ("tolerance", "detectable") if key in details}
+        details |= crossed[0] if crossed else {}
+    return Judgement(
+        status, reasons + unchecked, details | ({"limits": crossed} if crossed else {})
+    )
+
+
+def _check(
     rule: Rule, period: Period, reference: Mapping[str, Estimate], ledger: Ledger
 ) -> tuple[list[str], list[str], list[dict[str, Any]]]:
     """Open and close the limits' incidents.

@@ -80,11 +80,13 @@ class Spans:
         tallies = [self._pooled[index] for index in windows]
         curve = 0 if is_change else 1
         sums = np.sum([self.sums[:, curve, index] for index in windows], axis=0)
+        first = self.starts[windows[0]]
         if with_reference and length <= HISTORY:
+            first = since
             tallies, sums = [self.describer.reference, *tallies], sums + self._reference_sums
         rough = departure(self.baseline, sums)
         found = self.describer.finding(tallies, since, term, rough, is_change=is_change)
-        return found | {"tolerance": self.describer.tolerance}
+        return found | {"measured_from": first.isoformat(), "tolerance": self.describer.tolerance}
 
     @cached_property
     def _reference_sums(self) -> Floats:

@@ -17,9 +17,9 @@ from prefect_calibration.stats.tally import Floats
 Kind = Literal["drift", "miscalibrated"]
 
 FALL = 3.5
-"""Standard errors by which a fault must fall from its peak to count as gone."""
+"""Standard errors by which a fault must fall from its peak, to half the tolerance, to be gone."""
 
-INSIDE = 2.5
+INSIDE = 3.0
 """Or by which it must lie inside the tolerance, over at least four windows."""
 
 
@@ -138,9 +138,7 @@ class Tracker:
         after_peak = date.fromisoformat(fault.peak_at) + timedelta(days=1)
         reach = bisect_right(LOOK_BACKS, self.spans.windows_from(after_peak, self.now))
         tolerance = self.spans.baseline.tolerance[fault.term]
-        fell = size < np.minimum(
-            min(tolerance, fault.peak / 2), fault.peak - FALL * np.hypot(se, fault.peak_se)
-        )
+        fell = size < np.minimum(tolerance / 2, fault.peak - FALL * np.hypot(se, fault.peak_se))
         inside = size + INSIDE * se < tolerance
         if (size < 2 * se).all():
             # With few rows neither test can ever pass, so evidence that has faded counts too.

@@ -34,7 +34,7 @@ class Wording:
             f"{opening}, {self._claim(found)}.",
             *self._groups(found),
             self._movement(found),
-            "This is not drift: it is no worse than in the reference.",
+            "This is not drift: it is not clearly worse than in the reference.",
         ]
 
     def watch(self, found: Figures) -> list[str]:
@@ -98,8 +98,11 @@ class Wording:
         change = _number(found["change"], signed=indicator != "shape")
         if found["lower"] is not None:
             change += f" (95% interval {_number(found['lower'])} to {_number(found['upper'])})"
+        rows = f"{found['rows']:,} rows"
+        if found["measured_from"] != found["since"]:
+            rows = f"the latest {rows}"
         return (
-            f"{name} differs from {against} by {change} over {found['rows']:,} rows; "
+            f"{name} differs from {against} by {change} over {rows}; "
             f"the tolerance is {_number(found['tolerance'][indicator])}."
         )
 

@@ -1,0 +1,168 @@
+"""The study of the alarm rule: false alarms and delays, as Markdown tables.
+
+python -m benchmarks.alarms [--runs 1000] [--drift-runs 300] [--seed 2026]
+"""
+
+import argparse
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from zlib import crc32
+
+import numpy as np
+
+from benchmarks import scenarios
+from benchmarks.plain_rules import PLAIN_RULES, cusum
+from benchmarks.scenarios import Scenario, as_periods, calendar, draw
+from prefect_calibration.drift.calibration import CalibrationCheck
+from prefect_calibration.drift.ledger import Ledger
+from prefect_calibration.drift.records import ALL, Incident
+from prefect_calibration.drift.rule import Rule
+from prefect_calibration.stats.tally import Floats
+
+SIZES = (200, 2_000, 100_000)
+Stream = dict[str, Floats]
+
+
+def streams(scenario: Scenario, rows: int, runs: int, seed: int) -> Iterator[Stream]:
+    rng = np.random.default_rng([seed, rows, crc32(scenario.name.encode())])
+    return (draw(scenario, rows, rng) for _ in range(runs))
+
+
+def incidents(scenario: Scenario, stream: Stream) -> list[Incident]:
+    """What the product's rule, with its defaults, finds about calibration in every segment.
+
+    This is `judge_segment` without the sentences of each verdict, which take most of its time.
+    """
+    rule, found = Rule(scenario.kind, scenario.cadence, segments=len(stream)), []
+    for segment, cells in stream.items():
+        periods, ledger = as_periods(scenario, cells), Ledger(segment)
+        reference, later = periods[: scenario.reference], periods[scenario.reference :]
+        check = CalibrationCheck(rule, reference, later, (), ledger)
+        for now, period in enumerate(later):
+            if period.is_usable:
+                check.advance(now)
+        found += ledger.incidents
+    return found
+
+
+def by_window(scenario: Scenario, stream: Stream) -> Floats:
+    return np.add.reduceat(stream[ALL], calendar(scenario).firsts, axis=1)
+
+
+def false_alarms(
+    scenario: Scenario, rows: int, runs: int, seed: int, *, plain: bool = False, kind: str = ""
+) -> Floats:
+    """The share of runs with an incident (of `kind`, if given); then the plain rules' shares."""
+    alarms = []
+    for stream in streams(scenario, rows, runs, seed):
+        alarm = [any(kind in ("", found.kind) for found in incidents(scenario, stream))]
+        if plain:
+            counts = by_window(scenario, stream)
+            alarm += [rule(*counts, scenario.reference).any() for rule in PLAIN_RULES.values()]
+        alarms.append(alarm)
+    return np.mean(alarms, axis=0)
+
+
+def delays(scenario: Scenario, rows: int, runs: int, seed: int) -> tuple[float, float]:
+    """The median windows from the change to its `drift` incident, where 1 is the first window
+    affected; and the share of those incidents that close though the drift goes on.
+
+    Runs with an incident before the change are left out.
+    """
+    starts = [window.start for window in calendar(scenario).windows]
+    starts = starts[scenario.reference + scenario.quiet :]
+    segment = "site=0" if scenario.segments else ALL
+    waits, closed = [], []
+    for stream in streams(scenario, rows, runs, seed):
+        found = [
+            i for i in incidents(scenario, stream) if (i.kind, i.segment) == ("drift", segment)
+        ]
+        if not found:
+            waits.append(np.inf)
+        elif found[0].opened >= starts[0]:
+            waits.append(starts.index(found[0].opened) + 1)
+            closed.append(found[0].closed is not None)
+    return _median(waits), float(np.mean(closed or [0]))
+
+
+def limit(scenario: Scenario, rows: int, runs: int, seed: int) -> float:
+    """The median delay of a CUSUM that knows both curves, at 5% false alarms a year."""
+    calm = Scenario(f"Calm beside {scenario.name}", batch=True)
+    peaks = [cusum(scenario, *by_window(calm, s)).max() for s in streams(calm, rows, 1000, seed)]
+    threshold, waits = max(np.quantile(peaks, 0.95), 0), []
+    for stream in streams(scenario, rows, runs, seed):
+        flags = cusum(scenario, *by_window(scenario, stream)) > threshold
+        if not flags[: scenario.quiet].any():
+            waits.append(flags.argmax() + 1 - scenario.quiet if flags.any() else np.inf)
+    return _median(waits)
+
+
+def _median(waits: Sequence[float]) -> float:
+    return float(np.quantile(waits, 0.5, method="higher"))
+
+
+def _percent(shares: Iterable[float], digits: int = 1) -> str:
+    return " / ".join(f"{100 * share:.{digits}f}" for share in shares)
+
+
+def _delay(scenario: Scenario, wait: float) -> str:
+    return f"{wait:.0f}" if wait < np.inf else f"over {scenario.checks - scenario.quiet}"
+
+
+def _table(title: str, *header: str) -> None:
+    print(f"\n## {title}\n")
+    _row(*header)
+    print("|---" * len(header) + "|")
+
+
+def _row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def study_false_alarms(runs: int, seed: int) -> None:
+    title = "False alarms in a year, in percent, at 200 / 2,000 / 100,000 rows a window"
+    _table(title, "Truth", "This rule", *PLAIN_RULES)
+    for scenario in scenarios.DRIFT_FREE:
+        shares = np.array([false_alarms(scenario, n, runs, seed, plain=True) for n in SIZES]).T
+        _row(scenario.name, _percent(shares[0]), *(_percent(plain, 0) for plain in shares[1:]))
+    for title, cases, kind in (
+        ("Other drift-free cases", scenarios.DRIFT_FREE_CASES, ""),
+        ("Wrong from the start: `drift` incidents only", scenarios.WRONG_FROM_THE_START, "drift"),
+        ("Where the rule fails", scenarios.HARD_CASES, ""),
+    ):
+        _table(title, "Truth", "This rule")
+        for scenario in cases:
+            shares = [false_alarms(scenario, n, runs, seed, kind=kind)[0] for n in SIZES]
+            _row(scenario.name, _percent(shares))
+    _table("Other cadences", "Truth", "Rows a window", "This rule")
+    for scenario, rows in scenarios.CADENCES:
+        _row(scenario.name, f"{rows:,}", _percent(false_alarms(scenario, rows, runs, seed)))
+
+
+def study_delays(runs: int, seed: int) -> None:
+    sizes = [f"{rows:,} rows" for rows in SIZES]
+    _table("Median delay in windows (and the limit)", "Drift", *sizes, "Closed too early, %")
+    for scenario in scenarios.DRIFTS + scenarios.DRIFT_CASES:
+        waits, closed = zip(*(delays(scenario, rows, runs, seed) for rows in SIZES), strict=True)
+        cells = [_delay(scenario, wait) for wait in waits]
+        if scenario in scenarios.DRIFTS:
+            limits = (_delay(scenario, limit(scenario, rows, runs, seed)) for rows in SIZES)
+            cells = [f"{cell} ({best})" for cell, best in zip(cells, limits, strict=True)]
+        _row(scenario.name, *cells, _percent(closed))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=1000, help="for each drift-free cell")
+    parser.add_argument("--drift-runs", type=int, default=300, help="for each cell with drift")
+    parser.add_argument("--seed", type=int, default=2026)
+    options = parser.parse_args()
+    if options.drift_runs:
+        study_delays(options.drift_runs, options.seed)
+    if options.runs:
+        study_false_alarms(options.runs, options.seed)
+    print(f"\n{time.process_time() / 60:.1f} CPU-minutes")
+
+
+if __name__ == "__main__":
+    main()
