@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_serializer, field_validator, model_validator
 
 from prefect_calibration.config.file import explain, read_settings
 from prefect_calibration.config.values import (
@@ -39,6 +39,11 @@ class Relation(Settings):
     @property
     def is_set(self) -> bool:
         return bool(self.table or self.query)
+
+    @field_serializer("query", when_used="json-unless-none")
+    def _digest(self, query: str) -> str:
+        # Prefect stores a flow's parameters in clear, and a query may hold a password.
+        return "sha256:" + hashlib.sha256(" ".join(query.split()).encode()).hexdigest()
 
     @model_validator(mode="after")
     def _table_or_query(self) -> Self:
