@@ -1,5 +1,6 @@
 """Stored judgements: the gate's checks, the reference, verdicts and incidents."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from datetime import date
@@ -13,6 +14,8 @@ from prefect_calibration.storage import packing
 from prefect_calibration.storage.scope import Condition, Scope
 from prefect_calibration.storage.tables import (
     checks,
+    corrected_metrics,
+    corrected_panels,
     incidents,
     reference_metrics,
     reference_panels,
@@ -67,6 +70,28 @@ class Judgements(Scope):
             found.setdefault(row.segment, []).append(verdict)
         return found
 
+    def corrected(self, start: date | None = None) -> dict[str, dict[date, Panel]]:
+        """The panels that were judged in place of the raw ones, by segment and window start.
+
+        Only windows in which a map was live with `logged: raw` have one.
+        """
+        query = self._select(corrected_panels)
+        if start is not None:
+            query = query.where(corrected_panels.c.window_start == start)
+        found: dict[str, dict[date, Panel]] = defaultdict(dict)
+        for row in self.connection.execute(query):
+            found[row.segment][row.window_start] = packing.unpack_panel(row.panel)
+        return found
+
+    def replace_corrected(self, segment: str, after: date, panels: Mapping[date, Panel]) -> None:
+        """Replace a segment's corrected panels after a window start."""
+        for table in (corrected_panels, corrected_metrics):
+            self._delete(table, table.c.segment == segment, table.c.window_start > after)
+        for start, panel in panels.items():
+            key = {"segment": segment, "window_start": start}
+            self._insert(corrected_panels, [{**key, "panel": packing.pack_panel(panel)}])
+            self._insert(corrected_metrics, (key | r for r in packing.metric_rows(panel.metrics)))
+
     def latest_start(self) -> date | None:
         """The start of the latest window with a verdict."""
         latest = self._select(verdicts, sa.func.max(verdicts.c.window_start))
@@ -106,5 +131,5 @@ class Judgements(Scope):
 
     def drop_other_segments(self, segments: Sequence[str]) -> None:
         """Forget verdicts on segments that corrected data no longer have."""
-        for table in (verdicts, incidents):
+        for table in (verdicts, incidents, corrected_panels, corrected_metrics):
             self._delete(table, table.c.segment.not_in(segments))

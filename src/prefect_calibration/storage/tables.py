@@ -146,6 +146,21 @@ verdicts = _table(
     _required("memory", sa.JSON),
 )
 
+corrected_panels = _table(
+    "corrected_panels",
+    _key("fingerprint", sa.String(16)),
+    _key("window_start", sa.Date),
+    _key("segment", sa.String(200)),
+    _required("panel", Bytes),
+)
+
+corrected_metrics = _table(
+    "corrected_metrics",
+    _key("fingerprint", sa.String(16)),
+    _key("window_start", sa.Date),
+    *_estimate(),
+)
+
 incidents = _table(
     "incidents",
     _key("fingerprint", sa.String(16)),
@@ -158,6 +173,39 @@ incidents = _table(
     _required("summary", Prose),
     sa.Column("ending", Prose),
     _required("details", sa.JSON),
+)
+
+recalibrations = _table(
+    "recalibrations",
+    _key("version", sa.Integer),
+    _required("method", sa.String(30)),
+    _required("steps", sa.JSON),
+    _required("fitted_step", sa.JSON),
+    sa.Column("parent", sa.Integer),
+    _required("fit_start", sa.Date),
+    _required("fit_end", sa.Date),
+    _required("row_count", sa.BigInteger),
+    sa.Column("events", sa.BigInteger),
+    _required("subject", Prose),
+    sa.Column("incident", sa.Date),
+    _required("is_forced", sa.Boolean),
+)
+
+recalibration_changes = _table(
+    "recalibration_changes",
+    _key("sequence", sa.Integer),
+    _required("version", sa.Integer),
+    _required("state", sa.String(20)),
+    _required("day", sa.Date),
+    _required("reason", Prose),
+    sa.Column("actor", Prose),
+    sa.Column("logged", sa.String(20)),
+    sa.Column("evidence", sa.JSON(none_as_null=True)),
+    _required("recorded_at", Moment),
+)
+
+recalibration_progress = _table(
+    "recalibration_progress", sa.Column("examined", sa.Date), sa.Column("note", Prose)
 )
 
 findings = _table(

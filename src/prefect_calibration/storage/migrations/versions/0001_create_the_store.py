@@ -160,6 +160,35 @@ def upgrade() -> None:
         optional={},
     )
     create(
+        "calibration_corrected_panels",
+        keys={
+            "monitor": sa.String(100),
+            "fingerprint": sa.String(16),
+            "window_start": sa.Date,
+            "segment": sa.String(200),
+        },
+        required={"panel": BYTES},
+        optional={},
+    )
+    create(
+        "calibration_corrected_metrics",
+        keys={
+            "monitor": sa.String(100),
+            "fingerprint": sa.String(16),
+            "window_start": sa.Date,
+            "segment": sa.String(200),
+            "metric": sa.String(50),
+        },
+        required={},
+        optional={
+            "value": sa.Double,
+            "se": sa.Double,
+            "ci_lower": sa.Double,
+            "ci_upper": sa.Double,
+            "reason": PROSE,
+        },
+    )
+    create(
         "calibration_incidents",
         keys={
             "monitor": sa.String(100),
@@ -171,6 +200,39 @@ def upgrade() -> None:
         },
         required={"since": sa.Date, "summary": PROSE, "details": sa.JSON},
         optional={"closed": sa.Date, "ending": PROSE},
+    )
+    create(
+        "calibration_recalibrations",
+        keys={"monitor": sa.String(100), "version": sa.Integer},
+        required={
+            "method": sa.String(30),
+            "steps": sa.JSON,
+            "fitted_step": sa.JSON,
+            "fit_start": sa.Date,
+            "fit_end": sa.Date,
+            "row_count": sa.BigInteger,
+            "subject": PROSE,
+            "is_forced": sa.Boolean,
+        },
+        optional={"parent": sa.Integer, "events": sa.BigInteger, "incident": sa.Date},
+    )
+    create(
+        "calibration_recalibration_changes",
+        keys={"monitor": sa.String(100), "sequence": sa.Integer},
+        required={
+            "version": sa.Integer,
+            "state": sa.String(20),
+            "day": sa.Date,
+            "reason": PROSE,
+            "recorded_at": MOMENT,
+        },
+        optional={"actor": PROSE, "logged": sa.String(20), "evidence": sa.JSON},
+    )
+    create(
+        "calibration_recalibration_progress",
+        keys={"monitor": sa.String(100)},
+        required={},
+        optional={"examined": sa.Date, "note": PROSE},
     )
     create(
         "calibration_findings",
