@@ -47,6 +47,12 @@ import click
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if ambiguous.")
 @click.option("--sheet", metavar="NAME", help="The workbook's sheet, if several have the columns.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every table.")
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Also write an HTML report.",
+)
 def measure(
     file: Path,
     prediction: str,
@@ -60,6 +66,7 @@ def measure(
     decimal: str | None,
     sheet: str | None,
     as_json: bool,
+    report: Path | None,
 ) -> None:
     """Judge the predictions in one file, with no set-up.
 
@@ -82,6 +89,12 @@ def measure(
         exact=exact,
         names=(outcome, prediction),
     )
+    if report:
+        from prefect_calibration.report.file import save
+        from prefect_calibration.report.one_sample import sample_page
+
+        save(sample_page(panel, file.name).html(), report)
+        click.echo(f"Wrote {report}", err=True)
     if as_json:
         click.echo(json.dumps(panel.to_dict(), allow_nan=False))
         return

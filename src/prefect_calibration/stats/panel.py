@@ -47,6 +47,12 @@ class Panel:
             "notes": list(self.notes),
         }
 
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        from prefect_calibration.report.notebook import notebook_html
+
+        return notebook_html(self)
+
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Panel":
         """The inverse of `to_dict`. Other keys are ignored."""

@@ -9,47 +9,26 @@ from typing import Any
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.drift.findings import incident_as_json
-from prefect_calibration.drift.records import ALL, Incident, Verdict
+from prefect_calibration.drift.records import ALL, Incident
 from prefect_calibration.errors import InputError, suggest
+from prefect_calibration.readings import Profile
+from prefect_calibration.results import Result, Standing
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.stats.features import Contrast, contrasts
 from prefect_calibration.stats.kinds import KINDS
 from prefect_calibration.stats.panel import Panel
+from prefect_calibration.stats.tally import Tally
 from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.judgements import Judgements
+from prefect_calibration.storage.overview import Overview
 from prefect_calibration.storage.readings import EVERY_DAY, Readings
 from prefect_calibration.storage.runs import Run, Runs
 from prefect_calibration.storage.tables import FORMAT
 from prefect_calibration.windows import Window, window_of
 
+__all__ = ["Result", "Status", "Store"]
+
 _HEADLINE = ("status", "reasons", "window_start", "window_end")
-
-
-@dataclass(frozen=True)
-class Result:
-    """One segment in one window. `change` is each metric minus its value in the reference."""
-
-    segment: str
-    verdict: Verdict
-    panel: Panel
-    change: dict[str, Estimate]
-    revision: int
-
-    def to_dict(self, *, tables: bool = False) -> dict[str, Any]:
-        panel = self.panel.to_dict()
-        scored = self.panel.rows + self.panel.missing_outcomes
-        return {
-            "window_start": self.verdict.window.start.isoformat(),
-            "window_end": self.verdict.window.end.isoformat(),
-            "segment": self.segment,
-            "status": self.verdict.status,
-            "reasons": list(self.verdict.reasons),
-            **{key: value for key, value in panel.items() if tables or key != "tables"},
-            "missing_share": self.panel.missing_outcomes / scored if scored else None,
-            "change": {name: vars(estimate) for name, estimate in self.change.items()},
-            "details": dict(self.verdict.details),
-            "revision": self.revision,
-        }
 
 
 @dataclass(frozen=True)
@@ -130,8 +109,41 @@ class Store:
         if not self.exists:
             return []
         with self._open() as (readings, judgements):
-            passed = {k for k, check in judgements.checks().items() if ALL not in check.problems}
-            return contrasts(sums for k, sums in readings.features(span).items() if k in passed)
+            sound = _sound(judgements)
+            return contrasts(sums for k, sums in readings.features(span).items() if k in sound)
+
+    def pooled(self, span: Window) -> Panel:
+        """One panel of all the rows in the windows of `span` that are sound."""
+        from prefect_calibration.stats.compute import compute_panel
+
+        tallies = []
+        if self.exists:
+            with self._open() as (readings, judgements):
+                sound = _sound(judgements)
+                tallies = [each for k, each in readings.tallies(span, ALL).items() if k in sound]
+        kind = KINDS[self.monitor.kind]
+        return compute_panel(Tally.sum(tallies), kind, thresholds=self.monitor.thresholds)
+
+    def standings(self) -> dict[str, list[Standing]]:
+        """Each segment's statuses and counts, oldest first. Much quicker than `history`."""
+        if not self.exists:
+            return {}
+        with self.database.reading() as connection:
+            return Overview(connection, self.monitor).standings()
+
+    def profiles(self) -> dict[date, Profile]:
+        """The counts that the quality gate saw, by the window's start."""
+        if not self.exists:
+            return {}
+        with self._open() as (readings, _):
+            return {start: stored.profile for start, stored in readings.windows().items()}
+
+    def revisions(self) -> dict[date, int]:
+        """The revision that each window's verdicts rest on. It rises when the data change."""
+        if not self.exists:
+            return {}
+        with self._open() as (_, judgements):
+            return {start: check.revision for start, check in judgements.checks().items()}
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Readings, Judgements]]:
@@ -167,3 +179,8 @@ class Store:
                 revision = windows[verdict.window.start].revision
                 results.append(Result(name, verdict, panel, change, revision))
         return sorted(results, key=lambda r: (r.verdict.window, r.segment != ALL, r.segment))
+
+
+def _sound(judgements: Judgements) -> set[date]:
+    """The starts of the windows that passed the quality gate."""
+    return {start for start, check in judgements.checks().items() if ALL not in check.problems}

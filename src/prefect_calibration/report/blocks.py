@@ -1,0 +1,132 @@
+"""What a page is made of. All text here is plain: the templates escape it."""
+
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from io import StringIO
+from threading import Lock
+
+import matplotlib
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+_WIDTH = 4.6
+_SETTINGS = {
+    # The browser sets the text, so it has every script that the reader's fonts have.
+    "svg.fonttype": "none",
+    "font.size": 8.5,
+}
+# Matplotlib's settings are global, and flows run in threads.
+_ONE_CHART = Lock()
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`caption` says how to read it; `alternative` says what it shows to one who cannot see it."""
+
+    title: str
+    caption: str
+    alternative: str
+    draw: Callable[..., object]
+    """Takes the keyword `ax`."""
+    height: float = 3.3
+    left: float = 0.62
+
+    def svg(self) -> Markup:
+        with _ONE_CHART, matplotlib.rc_context(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            matplotlib.rcdefaults()
+            matplotlib.rcParams.update({**_SETTINGS, "svg.hashsalt": self.title + self.alternative})
+            figure = Figure((_WIDTH, self.height))
+            box = (self.left / _WIDTH, 0.45 / self.height)
+            ax = figure.add_axes((*box, 0.955 - box[0], 1 - 0.7 / self.height))
+            self.draw(ax=ax)
+            file = StringIO()
+            figure.savefig(file, format="svg", transparent=True)
+        drawing = file.getvalue().partition("</style>")[2]
+        # Names that every chart has would clash in one page.
+        drawing = re.sub(r'<g id="[^"]*"', "<g", drawing)
+        drawing = re.sub(r"font-family: [^;\"]*;? ?(?=[^<>]*>)", "", drawing)
+        opening = Markup(
+            '<svg viewBox="0 0 {:g} {:g}" role="img" aria-label="{}" stroke-linejoin="round"><defs>'
+        ).format(_WIDTH * 72, self.height * 72, f"{self.title}. {self.alternative}")
+        return opening + Markup(re.sub(r"\s+", " ", drawing))
+
+
+@dataclass(frozen=True)
+class Table:
+    """A heading that starts with `>` is set to the right. A wide table takes the whole row."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
+    is_wide: bool = False
+
+    @property
+    def is_prose(self) -> bool:
+        """Whether it ends in sentences, which a phone sets below the other cells."""
+        return self.is_wide and not self.headings[-1].startswith(">")
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Key:
+    """What the marks of the next blocks mean, by their class in the style sheet."""
+
+    marks: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A segment's statuses as runs of (status, windows, description)."""
+
+    segment: str
+    status: str
+    summary: str
+    runs: Sequence[tuple[str, int, str]]
+
+
+@dataclass(frozen=True)
+class Grid:
+    strips: Sequence[Strip]
+    windows: int
+    first: str
+    last: str
+
+
+Block = Chart | Table | Note | Key | Grid
+
+
+@dataclass(frozen=True)
+class Section:
+    anchor: str
+    title: str
+    lead: str
+    blocks: Sequence[Block] = ()
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    value: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The top of the page. `status` picks the colour, and `label` says the same in words."""
+
+    status: str
+    label: str
+    headline: str
+    reasons: Sequence[str]
+    advice: Sequence[str]
+    facts: Sequence[Fact] = ()
+    warnings: Sequence[str] = ()
+    footnote: str = ""

@@ -1,0 +1,219 @@
+"""Charts of one sample. Each draws on `ax`, or on new axes, and returns the axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
+
+from prefect_calibration.report import privacy
+from prefect_calibration.report.privacy import Columns
+from prefect_calibration.report.style import (
+    AMBER,
+    BLUE,
+    GREY,
+    IDEAL,
+    INK,
+    MUTED,
+    NOW,
+    REFERENCE,
+    as_amount,
+    as_percent,
+    axes,
+    legend,
+    nothing,
+)
+from prefect_calibration.stats.features import Contrast
+from prefect_calibration.stats.panel import Panel
+
+_SHADES = LinearSegmentedColormap.from_list("density", ["#dbe7f3", BLUE])
+
+
+def plot_calibration(
+    panel: Panel, reference: Panel | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """Observed against predicted by decile; for risks, with the smooth curve and its band."""
+    names, scale = {
+        "binary": (("Predicted risk", "Observed rate"), as_percent),
+        "regression": (("Mean prediction", "Mean outcome"), as_amount),
+    }[panel.kind]
+    ax = axes(ax, *names)
+    if not (deciles := privacy.table(panel, "deciles")):
+        return nothing(ax)
+    x, y = deciles["predicted"], deciles["observed"]
+    ax.vlines(x, deciles["lower"], deciles["upper"], color=BLUE, linewidth=0.8)
+    ax.plot(x, y, "o", color=BLUE, markersize=4, mec="white", mew=0.5, label="Deciles", zorder=4)
+    if curve := privacy.table(panel, "curve"):
+        at = curve["predicted"]
+        ax.fill_between(at, curve["lower"], curve["upper"], color=BLUE, alpha=0.13, linewidth=0)
+        ax.plot(at, curve["observed"], label="Smooth curve", **NOW)
+    shown = [x, y, deciles["upper"]]
+    if reference and (before := privacy.table(reference, "deciles")):
+        line = privacy.table(reference, "curve") or before
+        ax.plot(line["predicted"], line["observed"], label="Reference", **REFERENCE)
+        shown += [before["predicted"], before["observed"]]
+    low, high = np.nanmin(np.concatenate(shown)), np.nanmax(np.concatenate(shown))
+    margin = (high - low) / 8 or abs(high) / 2 or 0.05
+    low, high = low - margin, high + margin
+    _square(ax, *((max(low, 0), min(high, 1)) if panel.kind == "binary" else (low, high)))
+    scale(ax.xaxis, ax.yaxis)
+    legend(ax)
+    return ax
+
+
+def plot_distribution(panel: Panel, *, ax: Axes | None = None) -> Axes:
+    """The scores of those who had the event above the axis, and of the others below it."""
+    ax = axes(ax, "Predicted risk", "Share of each group")
+    bins = privacy.table(panel, "distribution")
+    sides = (("events", 1, BLUE, "Had the event (above)"), ("non_events", -1, GREY, "Did not"))
+    for outcome, sign, colour, label in sides:
+        if (found := privacy.scores(panel, outcome)) and len(bins["lowest"]) > 1:
+            edges, counts = found
+            widths = np.diff(edges) / (bins["highest"][0] - bins["lowest"][0])
+            heights = sign * counts / counts.sum() / widths
+            ax.stairs(heights, edges, fill=True, color=colour, alpha=0.8, label=label)
+    if not ax.has_data():
+        return nothing(ax)
+    ax.axhline(0, color="white", linewidth=1)
+    ax.use_sticky_edges = False
+    as_percent(ax.xaxis, ax.yaxis)
+    ax.yaxis.set_major_formatter(lambda value, _: f"{abs(round(value * 100, 6)):g}%")
+    legend(ax)
+    return ax
+
+
+def plot_adjustment(panel: Panel, *, ax: Axes | None = None) -> Axes:
+    """Predicted over observed events in groups of equal expected events, and after the cubic."""
+    ax = axes(ax, "Group, from the lowest risk to the highest", "Predicted / observed")
+    groups = privacy.table(panel, "equal_events")
+    if not groups or not groups["events"].any():
+        return nothing(ax)
+    events = np.where(groups["events"] > 0, groups["events"], np.nan)
+    x = np.arange(len(events)) + 1
+    ax.plot(x, groups["expected"] / events, "o-", markersize=4, label="As predicted", **NOW)
+    if "adjusted" in groups:
+        after = groups["adjusted"] / events
+        ax.plot(x, after, "s--", color=AMBER, ms=4, mfc="white", lw=1, label="After the cubic")
+    ax.axhline(1, label="Ideal", **IDEAL)
+    ax.set(xticks=x, xlim=(0.5, len(x) + 0.5), ylim=(0, None))
+    as_amount(ax.yaxis)
+    legend(ax)
+    return ax
+
+
+def plot_roc(panel: Panel, reference: Panel | None = None, *, ax: Axes | None = None) -> Axes:
+    """The share of events flagged against the share of non-events flagged."""
+    ax = axes(ax, "Non-events flagged (1 - specificity)", "Events flagged (sensitivity)")
+    if not (curves := _curves(panel, reference, "ranking")):
+        return nothing(ax)
+    for points, look in curves:
+        ax.plot([0, *(1 - points["specificity"])], [0, *points["sensitivity"]], **look)
+    _square(ax, 0, 1.01, "Chance")
+    as_percent(ax.xaxis, ax.yaxis)
+    legend(ax)
+    return ax
+
+
+def plot_precision_recall(
+    panel: Panel, reference: Panel | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """The share of those flagged who have the event, against the share of events flagged."""
+    ax = axes(ax, "Events flagged (recall)", "Flagged who had the event (precision)")
+    if not (curves := _curves(panel, reference, "ranking")):
+        return nothing(ax)
+    for points, look in curves:
+        ax.plot(points["sensitivity"], points["ppv"], **look)
+    ax.axhline((panel.events or 0) / panel.rows, label="Chance", **IDEAL)
+    ax.set(xlim=(0, 1.01), ylim=(0, None))
+    as_percent(ax.xaxis, ax.yaxis)
+    legend(ax)
+    return ax
+
+
+def plot_decision_curve(panel: Panel, *, ax: Axes | None = None) -> Axes:
+    """Net benefit by threshold, beside treating everyone and treating nobody."""
+    ax = axes(ax, "Threshold at which you would act", "Net benefit per 1,000")
+    if not (points := privacy.table(panel, "decision_curve")):
+        return nothing(ax)
+    at, model, everyone = points["threshold"], points["net_benefit"] * 1000, points["treat_all"]
+    ax.plot(at, model, label="Model", **NOW)
+    ax.plot(at, everyone * 1000, color=AMBER, lw=1.1, linestyle="-.", label="Treat everyone")
+    ax.axhline(0, label="Treat nobody", **IDEAL)
+    top = max(model.max(), everyone.max() * 1000, 1000 / panel.rows)
+    ax.set(xlim=(0, at[-1]), ylim=(min(max(model.min() * 1.1, -top), -top / 6), top * 1.1))
+    as_percent(ax.xaxis)
+    as_amount(ax.yaxis)
+    legend(ax)
+    return ax
+
+
+def plot_predicted_actual(panel: Panel, *, ax: Axes | None = None) -> Axes:
+    """A regression's rows, as points or as a density, with the diagonal and the fitted line."""
+    ax = axes(ax, "Predicted", "Actual")
+    if not (edges := privacy.table(panel, "density_edges")):
+        return nothing(ax)
+    edge = edges["edge"]
+    ends = edge[[0, -1]]
+    if points := privacy.table(panel, "points"):
+        ax.plot(points["predicted"], points["observed"], "o", color=BLUE, ms=3, alpha=0.45, mew=0)
+        values = np.concatenate([ends, *points.values()])
+        ends = np.array([values.min(), values.max()]) + np.ptp(values) * np.array([-0.03, 0.03])
+    elif squares := privacy.table(panel, "density"):
+        rows = np.ma.masked_all((len(edge) - 1,) * 2)
+        up, across = (squares[key].astype(int) for key in ("observed_bin", "predicted_bin"))
+        rows[up, across] = squares["rows"]
+        ax.pcolor(edge, edge, rows, cmap=_SHADES, norm=LogNorm(9, max(rows.max(), 20)))
+    intercept, slope = (panel.metrics[name].value for name in ("joint_intercept", "slope"))
+    if intercept is not None and slope is not None:
+        ax.plot(ends, intercept + slope * ends, color=AMBER, linewidth=1.4, label="Fitted line")
+    _square(ax, *ends)
+    ax.set_aspect("equal")
+    as_amount(ax.xaxis, ax.yaxis)
+    legend(ax)
+    return ax
+
+
+def plot_features(contrasts: Sequence[Contrast], *, ax: Axes | None = None) -> Axes:
+    """Standardised differences between the highest-risk tenth and the rest."""
+    ax = axes(ax, "Standardised difference, highest tenth minus the rest")
+    shown = [each for each in privacy.contrasts(contrasts) if each.difference is not None]
+    if not shown:
+        return nothing(ax)
+    sizes = [each.difference or 0.0 for each in shown]
+    ax.barh(range(len(shown)), sizes, height=0.3, color=BLUE)
+    for row, each in enumerate(shown):
+        # Dollar signs in a user's text are not mathematics.
+        place = ax.get_yaxis_transform()
+        name = _cut(feature_name(each))
+        ax.text(0, row - 0.24, name, transform=place, color=INK, parse_math=False, usetex=False)
+    ax.plot([0] * len(shown), range(len(shown)), "|", color=MUTED, markersize=10, mew=0.7)
+    ax.use_sticky_edges = False
+    ax.set(yticks=[], ylim=(len(shown) - 0.5, -0.8))
+    as_amount(ax.xaxis)
+    return ax
+
+
+def feature_name(contrast: Contrast) -> str:
+    return contrast.feature if contrast.level is None else f"{contrast.feature} = {contrast.level}"
+
+
+def _cut(name: str) -> str:
+    name = "".join(letter if letter.isprintable() else " " for letter in name)
+    return name if len(name) <= 40 else f"{name[:39]}…"
+
+
+def _square(ax: Axes, low: float, high: float, diagonal: str = "Ideal") -> None:
+    ax.plot([low, high], [low, high], label=diagonal, **IDEAL)
+    ax.set(xlim=(low, high), ylim=(low, high))
+
+
+def _curves(
+    panel: Panel, reference: Panel | None, name: str
+) -> list[tuple[Columns, dict[str, Any]]]:
+    """The sample's table with its look, then the reference's; nothing without the first."""
+    now, before = privacy.table(panel, name), reference and privacy.table(reference, name)
+    curves = [(now, {**NOW, "label": "Now" if before else "Model"})]
+    if before:
+        curves.append((before, {**REFERENCE, "label": "Reference"}))
+    return curves if now else []

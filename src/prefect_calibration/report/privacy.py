@@ -1,0 +1,127 @@
+"""Keeping groups of fewer than ten people out of tables and charts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.drift.wording import LEAST_GROUP
+from prefect_calibration.stats.estimate import Estimate
+from prefect_calibration.stats.features import Contrast
+from prefect_calibration.stats.panel import Panel
+from prefect_calibration.stats.tally import Floats, Ints
+from prefect_calibration.stats.weighted import wilson
+
+TOO_FEW = "fewer than ten people"
+WITHHELD = f"The figures are withheld, because they describe {TOO_FEW}."
+
+Columns = dict[str, Floats]
+
+
+def is_small(people: float) -> bool:
+    return 0 < people < LEAST_GROUP
+
+
+def count(people: int) -> str:
+    return f"<{LEAST_GROUP}" if is_small(people) else f"{people:,}"
+
+
+def metrics(panel: Panel) -> dict[str, Estimate]:
+    if is_small(panel.rows):
+        return dict.fromkeys(panel.metrics, Estimate(reason=f"there are {TOO_FEW}"))
+    return panel.metrics
+
+
+def table(panel: Panel, name: str) -> Columns:
+    """One of a panel's tables, fit to be shown; empty if nothing of it is. Undefined is NaN."""
+    if panel.rows < LEAST_GROUP or name not in panel.tables:
+        return {}
+    columns = {key: np.array(column, dtype=float) for key, column in panel.tables[name].items()}
+    return _GUARDS[name](columns, panel.rows) if name in _GUARDS else columns
+
+
+def scores(panel: Panel, outcome: str) -> tuple[Floats, Floats] | None:
+    """Edges and counts of the scores of `events` or `non_events`, with small bins joined."""
+    bins = table(panel, "distribution")
+    if not bins or bins[outcome].sum() < LEAST_GROUP:
+        return None
+    starts = _starts(bins[outcome])
+    edges = np.append(bins["lowest"][starts], bins["highest"][-1])
+    return edges, np.add.reduceat(bins[outcome], starts)
+
+
+def contrasts(found: Sequence[Contrast]) -> list[Contrast]:
+    return [each for each in found if not _singles_out(each)]
+
+
+def sentences(said: Sequence[str], details: Mapping[str, Any], people: int) -> list[str]:
+    """A finding's sentences. It rests on `details["rows"]`, or else on one window's `people`."""
+    return [WITHHELD] if is_small(details.get("rows") or people) else list(said)
+
+
+def _starts(people: Floats) -> Ints:
+    """Where groups begin once each small one has joined a neighbour. Empty ones may stand."""
+    starts, held = [], 0.0
+    for index, size in enumerate(people):
+        if not is_small(held):
+            starts.append(index)
+            held = 0.0
+        held += size
+    while len(starts) > 1 and is_small(people[starts[-1] :].sum()):
+        starts.pop()
+    return np.array(starts)
+
+
+def _joined(groups: Columns, _: int) -> Columns:
+    """Joining, unlike blanking, leaves nothing to recover by subtraction from the total."""
+    starts = _starts(groups["rows"])
+    sizes = np.diff(starts, append=len(groups["rows"]))
+    joined = {key: np.add.reduceat(column, starts) for key, column in groups.items()}
+    joined["lowest"] = groups["lowest"][starts]
+    joined["highest"] = groups["highest"][starts + sizes - 1]
+    if "observed" in groups:
+        for key in ("predicted", "observed"):
+            joined[key] = np.add.reduceat(groups[key] * groups["rows"], starts) / joined["rows"]
+        bounds = wilson(joined["events"], joined["rows"]) if "events" in groups else (np.nan,) * 2
+        for key, bound in zip(("lower", "upper"), bounds, strict=True):
+            joined[key] = np.where(sizes > 1, bound, joined[key])
+    return joined
+
+
+def _safe_cuts(flagged: Floats, rows: int) -> list[int]:
+    """The thresholds that leave no small group above, below or between them."""
+    kept, last = [], 0.0
+    for index in np.argsort(flagged, kind="stable"):
+        if not is_small(flagged[index] - last) and not is_small(rows - flagged[index]):
+            kept.append(int(index))
+            last = flagged[index]
+    return sorted(kept)
+
+
+def _thinned(points: Columns, rows: int) -> Columns:
+    kept = _safe_cuts(points["flagged"], rows)
+    return {key: column[kept] for key, column in points.items()} if kept else {}
+
+
+def _dense(squares: Columns, _: int) -> Columns:
+    kept = squares["rows"] >= LEAST_GROUP
+    return {key: column[kept] for key, column in squares.items()} if kept.any() else {}
+
+
+def _singles_out(contrast: Contrast) -> bool:
+    for mean, rows in ((contrast.top, contrast.top_rows), (contrast.rest, contrast.rest_rows)):
+        if mean is None:
+            continue
+        # A numeric feature that is 0 or 1 is a share as well.
+        holders = round(mean * rows)
+        is_share = 0 <= mean <= 1 and abs(mean * rows - holders) < 1e-6
+        if is_small(rows) or (is_share and (is_small(holders) or is_small(rows - holders))):
+            return True
+    return False
+
+
+_GUARDS: dict[str, Callable[[Columns, int], Columns]] = {
+    **dict.fromkeys(("deciles", "equal_events", "adjusted"), _joined),
+    **dict.fromkeys(("ranking", "thresholds", "decision_curve"), _thinned),
+    "density": _dense,
+}

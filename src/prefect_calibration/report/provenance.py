@@ -1,0 +1,126 @@
+"""The section on the data's quality, and on what produced the report."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from importlib.metadata import version
+from itertools import groupby
+
+from prefect_calibration.config.models import Monitor, Relation
+from prefect_calibration.report import privacy
+from prefect_calibration.report.blocks import Block, Section, Table
+from prefect_calibration.report.labels import STATUSES, counted, days, number, percent
+from prefect_calibration.report.record import Record
+from prefect_calibration.windows import Window
+
+MOST_FAULTS = 12
+_CHECKS = {
+    "no_outcome": "No outcome",
+    "no_score": "No score",
+    "bad_score": "An impossible score",
+    "bad_outcome": "An unreadable outcome",
+    "conflicting": "Outcomes that disagree",
+    "untimed": "An event without a time",
+    "repeated": "A repeated id",
+    "no_id": "No id",
+}
+
+
+def provenance(record: Record) -> Section:
+    settings = Table("Settings", ["Setting", "Value"], list(_settings(record)))
+    if not record.history:
+        return Section(
+            "quality", "Data quality and provenance", "No data were read yet.", [settings]
+        )
+    statuses = [result.verdict.status for result in record.history]
+    failed, empty = statuses.count("bad_data"), statuses.count("no_data")
+    lead = (
+        f"Of {counted(len(statuses), record.monitor.window)}, {len(statuses) - failed - empty:,} "
+        f"passed the quality checks, {failed or 'none'} failed and {empty or 'none'} had no data."
+    )
+    blocks: list[Block] = [_checks(record), settings, *_faults(record)]
+    return Section("quality", "Data quality and provenance", lead, blocks)
+
+
+def _checks(record: Record) -> Table:
+    starts = [result.verdict.window.start for result in record.history]
+    profiles = [record.profiles[start] for start in starts]
+    rows = []
+    for name, label in {"predictions": "Read", "usable": "Usable", **_CHECKS}.items():
+        counts = [getattr(profile, name) for profile in profiles]
+        share = sum(counts) / max(sum(profile.predictions for profile in profiles), 1)
+        shown = percent(share) if sum(counts) and not privacy.is_small(sum(counts)) else ""
+        rows.append([label, privacy.count(counts[-1]), privacy.count(sum(counts)), shown])
+    return Table(
+        "Predictions, and what the checks found",
+        ["Predictions", f">Latest {record.monitor.window}", ">In all", ">Share"],
+        rows,
+        "Cases without an outcome are left out. If they differ from the others, the results are "
+        "biased.",
+    )
+
+
+def _faults(record: Record) -> list[Table]:
+    rows = []
+    for status, group in groupby(record.history, lambda result: result.verdict.status):
+        if status in ("bad_data", "no_data"):
+            run = list(group)
+            span = Window(run[0].verdict.window.start, run[-1].verdict.window.end)
+            cases = record.profiles[span.start].predictions
+            reasons = privacy.sentences(run[0].verdict.reasons, {}, cases)
+            rows.append([days(span), STATUSES[status], " ".join(reasons)])
+    caption = f"The latest {MOST_FAULTS} of {len(rows):,}." if len(rows) > MOST_FAULTS else ""
+    headings = ["When", "Status", "Why, in the first window"]
+    latest = rows[::-1][:MOST_FAULTS]
+    return (
+        [Table("Windows that could not be judged", headings, latest, caption, True)] if rows else []
+    )
+
+
+def _settings(record: Record) -> Iterator[tuple[str, str]]:
+    """Never an address or the text of a query, which may hold a password."""
+    monitor, outcomes = record.monitor, record.monitor.outcomes
+    yield "Predictions", _source(monitor.predictions, monitor.predictions.value)
+    yield "Outcomes", _source(outcomes if outcomes.is_set else monitor.predictions, outcomes.value)
+    if outcomes.event:
+        yield (
+            "Event",
+            outcomes.event + (f", within {_long(outcomes.within)}" if outcomes.within else ""),
+        )
+    elif outcomes.within:
+        yield "Event", f"Within {_long(outcomes.within)}"
+    allowed = f"Left out, up to {monitor.quality.max_missing_outcomes * 100:g}% of a window"
+    yield "Missing outcomes", allowed if outcomes.missing == "unknown" else "Counted as no event"
+    yield (
+        "Window",
+        f"A {monitor.window} ({monitor.timezone}), judged {_long(outcomes.delay)} after it ends",
+    )
+    if reference := record.reference:
+        yield "Reference", f"{days(reference.span)}, {counted(reference.panel.rows, 'case')}"
+    tolerances = (result.verdict.details.get("tolerance") for result in reversed(record.history))
+    if tolerance := next(filter(None, tolerances), None):
+        listed = (f"{name} {number(size)}" for name, size in tolerance.items() if size)
+        yield "Tolerance", ", ".join(listed).capitalize()
+    yield "False alarms", f"Aimed at a {monitor.drift.false_alarms_per_year * 100:g}% chance a year"
+    yield from _options(monitor)
+    yield "Fingerprint", monitor.fingerprint
+    yield "Software", f"prefect-calibration {version('prefect-calibration')}"
+
+
+def _options(monitor: Monitor) -> Iterator[tuple[str, str]]:
+    for metric, limit in monitor.drift.limits.items():
+        bounds = limit.model_dump(exclude_none=True).items()
+        yield f"Limit on {metric}", ", ".join(f"{name} {bound:g}" for name, bound in bounds)
+    if monitor.predictions.repeats:
+        yield "Repeated scores", monitor.predictions.repeats.capitalize()
+    if monitor.segments:
+        yield "Segments", ", ".join(monitor.segments)
+    if monitor.quality.suite:
+        yield "Own checks", monitor.quality.suite.name
+
+
+def _source(relation: Relation, column: str | None) -> str:
+    return f"{column or 'Events'} in {relation.table or 'a query'}"
+
+
+def _long(span: timedelta) -> str:
+    return f"{span / timedelta(hours=1):g} h" if span.seconds else counted(span.days, "day")

@@ -1,0 +1,51 @@
+"""Everything that a monitor's report shows. It is plain data, gathered from the store."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.drift.records import Incident
+from prefect_calibration.readings import Profile
+from prefect_calibration.results import Result, Standing
+from prefect_calibration.stats.features import Contrast
+from prefect_calibration.stats.panel import Panel
+from prefect_calibration.windows import Window
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The sound windows of a span, taken together."""
+
+    span: Window
+    panel: Panel
+
+
+@dataclass(frozen=True)
+class Record:
+    """
+    Attributes:
+        history: the segment `all`, oldest first.
+        latest: each segment's result in the latest window.
+        now: the latest windows, pooled until they hold enough to draw.
+        due: the day on which the next window can be judged; None if there is no next one.
+        is_overdue: a scheduled run should have judged that window by now.
+        warnings: sentences on the running of the monitor itself.
+    """
+
+    monitor: Monitor
+    history: Sequence[Result]
+    latest: Sequence[Result]
+    standings: Mapping[str, Sequence[Standing]]
+    incidents: Sequence[Incident]
+    profiles: Mapping[date, Profile]
+    reference: Sample | None
+    now: Sample | None
+    features: Sequence[Contrast]
+    due: date | None
+    is_overdue: bool
+    warnings: Sequence[str]
+
+    @property
+    def open_incidents(self) -> list[Incident]:
+        return [incident for incident in self.incidents if incident.closed is None]

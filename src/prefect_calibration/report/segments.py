@@ -1,0 +1,151 @@
+"""The section on segments, and on who is in the highest-risk group."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+
+from prefect_calibration.drift.records import ALL
+from prefect_calibration.report import privacy
+from prefect_calibration.report.blocks import Block, Chart, Grid, Key, Note, Section, Strip, Table
+from prefect_calibration.report.charts import feature_name, plot_features
+from prefect_calibration.report.kinds import VIEWS
+from prefect_calibration.report.labels import (
+    ALARMS,
+    METRICS,
+    STATUSES,
+    counted,
+    day,
+    days,
+    number,
+    percent,
+    ratio,
+)
+from prefect_calibration.report.record import Record
+from prefect_calibration.report.sample import value
+from prefect_calibration.results import Standing
+from prefect_calibration.windows import Window
+
+MOST_SEGMENTS = 60
+MOST_FEATURES = 8
+
+
+def segments(record: Record) -> Section:
+    others = {name: standings for name, standings in record.standings.items() if name != ALL}
+    ranked = sorted(
+        (name for name in others if not privacy.is_small(sum(s.cases for s in others[name]))),
+        key=lambda name: (*_badness(others[name]), name),
+    )
+    shown = ranked[:MOST_SEGMENTS]
+    windows = [standing.window for standing in record.standings[ALL]]
+    strips = [_strip(name, record.standings[name], windows) for name in (ALL, *shown)]
+    used = {status for strip in strips for status, _, _ in strip.runs}
+    blocks: list[Block] = [
+        Key({f"cell {status}": label for status, label in STATUSES.items() if status in used}),
+        Grid(strips, len(windows), day(windows[0].start), day(windows[-1].start)),
+    ]
+    if hidden := len(others) - len(ranked):
+        blocks.append(Note(f"Not shown: {counted(hidden, 'segment')} of {privacy.TOO_FEW}."))
+    if len(ranked) > len(shown):
+        blocks.append(Note(f"These are the worst {len(shown)} of {len(ranked):,} segments."))
+    lead = "This monitor has no segments, so a fault in one group could be hidden by the others."
+    if others:
+        alarmed = sum(standings[-1].status in ALARMS for standings in others.values())
+        lead = (
+            f"Each segment is judged on its own, {record.monitor.window} by "
+            f"{record.monitor.window}; the worst come first. Drift or miscalibration is open in "
+            f"{alarmed or 'none'} of {len(others):,}."
+        )
+        blocks.append(_latest(record, shown))
+    return Section("segments", "Segments", lead, [*blocks, *_features(record)])
+
+
+def _badness(standings: Sequence[Standing]) -> tuple[int, ...]:
+    """The latest status first, then how often it was bad before. Lower is worse."""
+    counts = Counter(standing.status for standing in standings)
+    alarms = counts["drift"] + counts["miscalibrated"]
+    return list(STATUSES).index(standings[-1].status), -alarms, -counts["watch"]
+
+
+def _strip(name: str, standings: Sequence[Standing], windows: Sequence[Window]) -> Strip:
+    statuses: dict[Window, str] = {standing.window: standing.status for standing in standings}
+    runs = []
+    for status, group in groupby(windows, lambda window: statuses.get(window, "absent")):
+        run = list(group)
+        label = STATUSES.get(status, "Not seen yet")
+        runs.append((status, len(run), f"{label}: {days(Window(run[0].start, run[-1].end))}"))
+    counts = Counter(statuses.values())
+    summary = "; ".join(f"{STATUSES[s]} in {counted(n, 'window')}" for s, n in counts.items())
+    return Strip("All cases" if name == ALL else name, standings[-1].status, summary, runs)
+
+
+def _latest(record: Record, names: Sequence[str]) -> Table:
+    view = VIEWS[record.monitor.kind]
+    results = {result.segment: result for result in record.latest}
+    shown = {
+        "mean_prediction": ("Predicted", view.show),
+        "mean_outcome": ("Observed", view.show),
+        "slope": ("Slope", ratio),
+        view.ranking: (METRICS[view.ranking], ratio),
+    }
+    rows = [
+        [
+            name,
+            privacy.count(results[name].panel.rows),
+            *(
+                "-"
+                if results[name].verdict.status == "bad_data"
+                else value(results[name].judged, metric, show)
+                for metric, (_, show) in shown.items()
+            ),
+        ]
+        for name in names
+        if name in results
+    ]
+    return Table(
+        f"In the latest {record.monitor.window}",
+        ["Segment", ">Cases", *(f">{heading}" for heading, _ in shown.values())],
+        rows,
+        f"One {record.monitor.window} of a segment is noisy; its status rests on more. Figures "
+        f"are withheld for bad data, and for {privacy.TOO_FEW}.",
+        is_wide=True,
+    )
+
+
+def _features(record: Record) -> list[Block]:
+    if not record.features or not record.now:
+        return []
+    safe = privacy.contrasts(record.features)
+    shown = [each for each in safe if each.top is not None][:MOST_FEATURES]
+    notes = [
+        f"{feature_name(c)} is not described: {c.reason}."
+        for c in safe
+        if c.level is None and c.top is None
+    ]
+    if hidden := len(record.features) - len(safe):
+        notes.append(f"Withheld: {counted(hidden, 'value')} held by {privacy.TOO_FEW} in a group.")
+    if not shown:
+        return [Note(" ".join(notes))]
+    rows = [
+        [
+            feature_name(each),
+            *map(number if each.level is None else percent, (each.top, each.rest)),
+            ratio(each.difference),
+        ]
+        for each in shown
+    ]
+    chart = Chart(
+        f"What sets {VIEWS[record.monitor.kind].top_tenth} apart",
+        "A longer bar is a larger difference. It describes the group; it does not show a cause.",
+        f"The largest difference is in {rows[0][0]}: {rows[0][1]} against {rows[0][2]}.",
+        partial(plot_features, shown),
+        height=0.95 + 0.32 * len(shown),
+        left=0.2,
+    )
+    table = Table(
+        "The same in figures",
+        ["Feature", ">Highest tenth", ">The rest", ">Difference"],
+        rows,
+        " ".join([f"Means and shares, {days(record.now.span)}.", *notes]),
+    )
+    return [chart, table]

@@ -1,0 +1,82 @@
+"""The look that all charts share."""
+
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+INK = "#1c2733"
+MUTED = "#5b6773"
+GREY = "#8894a0"
+RULE = "#e6e9ed"
+BLUE = "#1f5f9e"
+RED = "#b3261e"
+AMBER = "#b86e00"
+GREEN = "#2b7a5b"
+PURPLE = "#6a4c9c"
+
+IDEAL: dict[str, Any] = {"color": INK, "linewidth": 0.7, "linestyle": ":"}
+REFERENCE: dict[str, Any] = {"color": GREY, "linewidth": 1.3, "linestyle": "--"}
+NOW: dict[str, Any] = {"color": BLUE, "linewidth": 1.6}
+
+
+def axes(ax: Axes | None, x: str = "", y: str = "") -> Axes:
+    """`ax`, or new axes, with quiet lines and these labels."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(layout="constrained")[1]
+    ax.spines[["top", "right", "left"]].set_visible(False)
+    ax.spines["bottom"].set_color(GREY)
+    ax.tick_params(color=GREY, labelcolor=MUTED, length=3, left=False)
+    ax.grid(axis="y", color=RULE, linewidth=0.7)
+    ax.set_axisbelow(True)
+    ax.set_xlabel(x, color=MUTED)
+    ax.set_ylabel(y, color=MUTED)
+    return ax
+
+
+def as_percent(*these: Axis) -> None:
+    for axis in these:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value * 100, 8):zg}%"))
+
+
+def as_amount(*these: Axis) -> None:
+    for axis in these:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
+
+
+def short(value: float) -> str:
+    """
+    >>> [short(value) for value in (0.30000000000000004, -1500, 250_000, 3e9)]
+    ['0.3', '-1,500', '250k', '3bn']
+    """
+    for least, unit, suffix in ((1e9, 1e9, "bn"), (1e6, 1e6, "M"), (1e4, 1e3, "k")):
+        if abs(value) >= least:
+            return f"{value / unit:,g}{suffix}"
+    return f"{round(value, 12):z,g}"
+
+
+def legend(ax: Axes) -> None:
+    """Above the plot, where it hides nothing."""
+    ax.legend(
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        ncols=4,
+        frameon=False,
+        borderaxespad=0.3,
+        borderpad=0,
+        columnspacing=1.1,
+        handlelength=1.6,
+        handletextpad=0.5,
+        labelcolor=MUTED,
+    )
+
+
+def nothing(ax: Axes, why: str = "Too little data to draw") -> Axes:
+    ax.set(xticks=[], yticks=[], xlabel="", ylabel="")
+    ax.text(0.5, 0.5, why, transform=ax.transAxes, ha="center", color=MUTED)
+    return ax

@@ -1,0 +1,240 @@
+"""Charts over time. Each takes one segment's `Store.history`, draws on `ax` and returns it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
+
+from prefect_calibration.drift.records import Incident
+from prefect_calibration.report import privacy
+from prefect_calibration.report.labels import ALARMS, IDEALS, METRICS, UNJUDGED
+from prefect_calibration.report.style import (
+    AMBER,
+    BLUE,
+    GREEN,
+    GREY,
+    IDEAL,
+    PURPLE,
+    RED,
+    REFERENCE,
+    as_amount,
+    as_percent,
+    axes,
+    legend,
+    nothing,
+)
+from prefect_calibration.results import Result
+from prefect_calibration.stats.panel import Panel
+from prefect_calibration.stats.tally import Floats
+
+_TOLERATED = {"citl": "level", "bias": "level", "slope": "slope"}
+_MARKERS = (
+    (("reference", "too_few_events"), "o", GREY, "white", "Reference, or too little data"),
+    (("ok",), "o", BLUE, BLUE, "No drift"),
+    (("watch",), "^", AMBER, AMBER, "Watch"),
+    (ALARMS, "D", RED, RED, "Incident open"),
+)
+_LEAST_P = 1e-6
+_CROWDED = 80
+"""With more windows than this, intervals are a band and markers are small."""
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What a chart marks beside its values. `changes` names the days on which a map changed."""
+
+    incidents: Sequence[Incident] = ()
+    changes: Sequence[tuple[date, str]] = ()
+
+
+def plot_metric(
+    results: Sequence[Result],
+    metric: str,
+    reference: Panel | None = None,
+    marks: Marks | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """A metric by window with its 95% interval, the reference's value and the tolerance."""
+    is_p = metric.endswith("_p")
+    ax = axes(ax, y="p-value" if is_p else METRICS.get(metric, metric))
+    value, lower, upper = _series(results, metric)
+    if np.isnan(value).all():
+        return nothing(ax)
+    _frame(ax, results, marks)
+    if is_p:
+        _points(ax, results, np.log10(np.maximum(value, _LEAST_P)))
+        ax.axhline(np.log10(0.05), label="0.05", **IDEAL)
+        ax.set_yticks([0, np.log10(0.05), -3, -6], ["1", "0.05", "0.001", "≤1e-6"])
+        ax.set_ylim(-6.4, 0.4)
+        return ax
+    _intervals(ax, results, lower, upper)
+    _points(ax, results, value)
+    # One tiny window's interval must not flatten all the others.
+    reach = np.median(np.nan_to_num((upper - lower)[~np.isnan(value)])) / 2
+    shown = [np.nanmin(value) - reach, np.nanmax(value) + reach]
+    if metric in IDEALS:
+        ax.axhline(IDEALS[metric], label="Ideal", **IDEAL)
+        shown.append(IDEALS[metric])
+    if reference and (level := privacy.metrics(reference)[metric].value) is not None:
+        shown += _reference(ax, results, metric, level)
+    margin = np.ptp(shown) / 12 or abs(shown[0]) / 10 or 1
+    ax.set_ylim(min(shown) - margin, max(shown) + margin)
+    as_amount(ax.yaxis)
+    return ax
+
+
+def plot_means(
+    results: Sequence[Result], marks: Marks | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """The mean outcome by window, which for risks is the event rate, and the mean prediction."""
+    observed, lower, upper = _series(results, "mean_outcome")
+    if np.isnan(observed).all():
+        return nothing(axes(ax))
+    is_rate = results[0].panel.events is not None
+    ax = axes(ax, y="Event rate" if is_rate else "Mean")
+    predicted = _series(results, "mean_prediction")[0]
+    _intervals(ax, results, lower, upper)
+    x, size = _middles(results), _marker_size(results)
+    ax.plot(x, observed, "o-", color=BLUE, linewidth=0.8, ms=size, mew=0, label="Observed")
+    ax.plot(x, predicted, "x--", color=AMBER, linewidth=1, ms=size * 0.8, label="Predicted")
+    legend(ax)
+    _frame(ax, results, marks)
+    if is_rate:
+        ax.set_ylim(0, min(np.nanmax([observed, predicted]) * 1.35, 1.02) or 1)
+    (as_percent if is_rate else as_amount)(ax.yaxis)
+    return ax
+
+
+def plot_volume(
+    results: Sequence[Result], marks: Marks | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """The cases in each window, with and without an outcome."""
+    ax = axes(ax, y="Cases")
+    counts = np.array([(r.panel.rows, r.panel.missing_outcomes) for r in results]).reshape(-1, 2)
+    known, missing = np.where(counts < privacy.LEAST_GROUP, 0, counts).T
+    if not (known + missing).any():
+        return nothing(ax)
+    edges = _edges(results)
+    ax.stairs(known, edges, fill=True, color=BLUE, alpha=0.55, label="Outcome known")
+    if missing.any():
+        ax.stairs(
+            known + missing, edges, baseline=known, fill=True, color=AMBER, label="Missing (on top)"
+        )
+    legend(ax)
+    _frame(ax, results, marks)
+    ax.set_ylim(0, (known + missing).max() * 1.12)
+    as_amount(ax.yaxis)
+    return ax
+
+
+def _series(results: Sequence[Result], metric: str) -> Floats:
+    """Values and bounds. Those of bad data are left out: they describe the fault."""
+    figures = np.full((3, len(results)), np.nan)
+    for index, result in enumerate(results):
+        if result.verdict.status != "bad_data":
+            estimate = privacy.metrics(result.judged)[metric]
+            figures[:, index] = estimate.value, estimate.lower, estimate.upper
+    return figures
+
+
+def _numbers(days: Iterable[date]) -> Floats:
+    return np.asarray(date2num(list(days)), dtype=float)  # type: ignore[no-untyped-call]
+
+
+def _edges(results: Sequence[Result]) -> Floats:
+    return _numbers([*(r.verdict.window.start for r in results), results[-1].verdict.window.end])
+
+
+def _middles(results: Sequence[Result]) -> Floats:
+    edges = _edges(results)
+    return (edges[:-1] + edges[1:]) / 2
+
+
+def _marker_size(results: Sequence[Result]) -> float:
+    return float(np.clip(22 / len(results) ** 0.5, 1.1, 4.2))
+
+
+def _intervals(ax: Axes, results: Sequence[Result], lower: Floats, upper: Floats) -> None:
+    if len(results) > _CROWDED:
+        ax.fill_between(_middles(results), lower, upper, step="mid", color=BLUE, alpha=0.16, lw=0)
+    else:
+        ax.vlines(_middles(results), lower, upper, color=BLUE, alpha=0.45, linewidth=0.9)
+
+
+def _points(ax: Axes, results: Sequence[Result], values: Floats) -> None:
+    x, size = _middles(results), _marker_size(results)
+    for statuses, marker, edge, face, label in _MARKERS:
+        if (chosen := np.isin([r.verdict.status for r in results], statuses)).any():
+            ax.plot(
+                x[chosen],
+                values[chosen],
+                marker,
+                ms=size,
+                mec=edge,
+                mfc=face,
+                mew=size / 5,
+                label=label,
+            )
+
+
+def _reference(ax: Axes, results: Sequence[Result], metric: str, level: float) -> list[float]:
+    """Draw the reference's level and the tolerance about it. Returns their extent."""
+    edges = _edges(results)
+    levels = np.array(
+        [level if r.corrected is None else IDEALS.get(metric, level) for r in results]
+    )
+    ax.stairs(levels, edges, baseline=None, label="Reference", **REFERENCE)
+    key = _TOLERATED.get(metric)
+    given = [(r.verdict.details.get("tolerance") or {}).get(key) for r in results]
+    if not (known := [each for each in given if each]):
+        return [*levels]
+    room = np.array([each or known[0] for each in given])
+    low, high = levels - room, levels + room
+    ax.stairs(
+        high, edges, baseline=low, fill=True, color=GREEN, alpha=0.14, lw=0, label="Tolerance"
+    )
+    return [low.min(), high.max()]
+
+
+def _frame(ax: Axes, results: Sequence[Result], marks: Marks | None) -> None:
+    """The time axis, unjudged windows, incidents and recalibrations."""
+    edges, marks = _edges(results), marks or Marks()
+    unjudged = []
+    for is_unjudged, run in groupby(results, lambda result: result.verdict.status in UNJUDGED):
+        windows = [result.verdict.window for result in run]
+        if is_unjudged:
+            unjudged.append((windows[0].start, windows[-1].end))
+    _spans(ax, unjudged, 0, facecolor="none", edgecolor="#c9cfd6", hatch="////", label="Not judged")
+    end = results[-1].verdict.window.end
+    incidents = [(i.opened, i.closed or end) for i in marks.incidents if i.kind in ALARMS]
+    _spans(ax, incidents, 0, facecolor=RED, alpha=0.06)
+    _spans(ax, incidents, 0.98, facecolor=RED, label="Incident")
+    for when, name in marks.changes:
+        (x,) = _numbers([when])
+        if edges[0] <= x <= edges[-1]:
+            ax.axvline(x, color=PURPLE, linewidth=1, linestyle="-.")
+            ax.text(x, 0.02, f" {name}", color=PURPLE, transform=ax.get_xaxis_transform())
+    ax.set_xlim(edges[0], max(edges[-1], edges[0] + 4))
+    locator = AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
+    formats = ["%Y", "%b", "%d %b", "", "", ""]
+    zeros = ["", "%Y", "%d %b", "%d %b", "", ""]
+    ax.xaxis.set_major_locator(locator)
+    ax.xaxis.set_major_formatter(
+        ConciseDateFormatter(locator, formats=formats, zero_formats=zeros, show_offset=False)  # type: ignore[no-untyped-call]
+    )
+
+
+def _spans(ax: Axes, spans: Sequence[tuple[date, date]], bottom: float, **look: Any) -> None:
+    boxes = [[(a, bottom), (a, 1), (b, 1), (b, bottom)] for a, b in map(_numbers, spans)]
+    if boxes:
+        place = ax.get_xaxis_transform()
+        ax.add_collection(
+            PolyCollection(boxes, transform=place, linewidth=0, zorder=0.4, **look), autolim=False
+        )

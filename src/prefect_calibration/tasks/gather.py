@@ -1,0 +1,109 @@
+"""From the store to a report's file. Needs no Prefect, so that the command starts quickly."""
+
+import hashlib
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta
+from importlib.metadata import version
+from pathlib import Path
+
+from cronsim import CronSim
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.drift.records import ALL
+from prefect_calibration.report.file import has_stamp, save
+from prefect_calibration.report.record import Record, Sample
+from prefect_calibration.results import Result
+from prefect_calibration.storage.store import Status, Store
+from prefect_calibration.windows import Window, midnight, window_of
+
+ENOUGH_EVENTS = 200
+ENOUGH_ROWS = 5000
+"""For a regression. With fewer, much of its density is in squares too small to be shown."""
+
+
+def save_report(store: Store, path: Path, *, unless_current: bool = False) -> bool:
+    """Write the monitor's report. Returns whether it was written."""
+    # Taken first: if a run changes the store meanwhile, the stamp is old and the next one redraws.
+    stamp = _stamp(store)
+    if unless_current and has_stamp(path, stamp):
+        return False
+    from prefect_calibration.report.monitor import monitor_page
+
+    save(monitor_page(gather(store), stamp).html(), path)
+    return True
+
+
+def gather(store: Store) -> Record:
+    status, history = store.status(), store.history(ALL)
+    reference = store.reference().get(ALL)
+    now = _now(store, history, status)
+    due, is_overdue = _due(store.monitor, status)
+    return Record(
+        monitor=store.monitor,
+        history=history,
+        latest=status.latest,
+        standings=store.standings(),
+        incidents=store.incidents(),
+        profiles=store.profiles(),
+        reference=Sample(status.reference, reference) if status.reference and reference else None,
+        now=now,
+        features=store.features(now.span) if now else [],
+        due=due,
+        is_overdue=is_overdue,
+        warnings=_warnings(status),
+    )
+
+
+def _stamp(store: Store) -> str:
+    status = store.status()
+    shown = (
+        version("prefect-calibration"),
+        store.monitor.model_dump_json(exclude={"source", "store", "alerts", "folder"}),
+        store.revisions(),
+        [result.verdict for result in status.latest],
+        store.incidents(),
+        _due(store.monitor, status),
+        _warnings(status),
+    )
+    return hashlib.sha256(repr(shown).encode()).hexdigest()[:32]
+
+
+def _now(store: Store, history: Sequence[Result], status: Status) -> Sample | None:
+    """The latest sound windows, back to where they suffice or the model was in another state."""
+    sound = [r for r in history if r.panel.rows and r.verdict.status != "bad_data"]
+    if not sound:
+        return None
+    last = sound[-1].verdict.window
+    began = [incident.since for incident in status.open_incidents if incident.segment == ALL]
+    limits = [*began, *([status.reference.end] if status.reference else [])]
+    earliest = max((day for day in limits if day <= last.start), default=date.min)
+    rows = events = 0
+    for result in reversed([each for each in sound if each.verdict.window.start >= earliest]):
+        rows, events = rows + result.panel.rows, events + (result.panel.events or 0)
+        is_rate = result.panel.events is not None
+        if min(events, rows - events) >= ENOUGH_EVENTS if is_rate else rows >= ENOUGH_ROWS:
+            break
+    span = Window(result.verdict.window.start, last.end)
+    return Sample(span, result.judged if span == last else store.pooled(span))
+
+
+def _due(monitor: Monitor, status: Status) -> tuple[date | None, bool]:
+    """When the schedule will judge the next window, and whether that was over a day ago."""
+    if not status.latest:
+        return None, False
+    end = window_of(status.latest[0].verdict.window.end, monitor.window).end
+    if monitor.until and end > monitor.until:
+        return None, False
+    ripe = (midnight(end, monitor.zone) + monitor.outcomes.delay).astimezone(monitor.zone)
+    due = next(CronSim(monitor.schedule, ripe - timedelta(seconds=1)), ripe)
+    return due.date(), datetime.now(UTC) > due + timedelta(days=1)
+
+
+def _warnings(status: Status) -> list[str]:
+    run = status.last_run
+    if run is None or run.state != "failed":
+        return []
+    # The message can name hosts and quote values, so it stays out of a file that is passed on.
+    return [
+        "The monitor's last run failed, so newer data may be missing. `status` gives the cause."
+    ]
