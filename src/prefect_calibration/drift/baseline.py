@@ -83,7 +83,10 @@ def fit_baseline(rule: Rule, periods: Sequence[Period], shocks: Shocks | None = 
     variance = dispersion * information + shocks.variance * (days.information**2).sum(axis=1)
     unit = np.sqrt(information / information[0])
     unit[1] = 1 / curve.spread if information[1] else 0
-    tolerances = rule.tolerances(error_sd=sqrt(dispersion[0]), prediction_sd=curve.spread)
+    scale = curve.centre if score.min() >= 0 and curve.centre > 0 else np.inf
+    tolerances = rule.tolerances(
+        error_sd=sqrt(dispersion[0]), prediction_sd=curve.spread, scale=scale
+    )
     return Baseline(
         periods,
         curve,
@@ -102,7 +105,14 @@ def _estimate_shocks(days: Days, runs: Ints, dispersion: Floats) -> Shocks:
         _term_shocks(days.excess[term], days.information[term], runs, dispersion[term])
         for term in range(TERMS)
     ]
-    return Shocks(*np.array(terms).T)
+    variance, persistence, freedom = np.array(terms).T
+    # Where a few huge errors make up the dispersion, it is known no better than from those few.
+    shares = ratio(days.scatter, days.scatter.sum(axis=1, keepdims=True))
+    usual = ratio(days.information, days.information.sum(axis=1, keepdims=True))
+    doubt = ((shares - usual) ** 2).sum(axis=1) * shares.any(axis=1)
+    return Shocks(
+        variance, persistence, np.maximum(1 / (1 / freedom + 2 * doubt), np.minimum(freedom, 4))
+    )
 
 
 def _term_shocks(
@@ -121,11 +131,18 @@ def _term_shocks(
 
     standard = excess / np.sqrt(daily)
     likeness = min(max(standard[1:] @ standard[:-1] / (standard @ standard or 1), 0.0), 0.8)
-    persistence = 1.0
-    if heterogeneity > chdtri(days - 1, 0.05) or likeness > 2.5 / sqrt(days):
-        by_run = np.bincount(runs, daily)
-        between = ratio(np.bincount(runs, excess) ** 2, by_run).sum()
-        between /= max(np.count_nonzero(by_run) - 1, 1)
-        persistence = max((1 + likeness) / (1 - likeness), between)
     calm_share = dispersion * total / daily.sum()
-    return variance, persistence, days - 1 + CALM_DAYS * calm_share
+    by_run = np.bincount(runs, daily)
+    others = max(np.count_nonzero(by_run) - 1, 1)
+    between = ratio(np.bincount(runs, excess) ** 2, by_run).sum() / others
+    persistence = 1.0
+    if (
+        heterogeneity > chdtri(days - 1, 0.05)
+        or between > chdtri(others, 0.05) / others
+        or likeness > 2.5 / sqrt(days)
+    ):
+        # Only the shocks persist, and the rows' own noise hides how slowly they fade.
+        fading = min(likeness / (max(1 - calm_share, 1e-9) if variance else 1), 0.8)
+        persistence = max(1 + 2 * likeness / (1 - fading), between)
+    freedom = max((days - 1) / persistence, min(days - 1, 5)) + CALM_DAYS * calm_share
+    return variance, persistence, freedom

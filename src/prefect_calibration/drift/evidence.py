@@ -84,7 +84,11 @@ def departure(baseline: Baseline, sums: Floats) -> Departure:
     # The variance is what the reference predicts or what these days show, whichever is more.
     rows = np.maximum(baseline.dispersion * information, scatter) / np.cbrt(growth * growth)
     predicted = rows + baseline.shocks.variance * ii
-    shown = (uu - 2 * step * ui + step * step * ii) * ratio(days, days - 1) / (growth * growth)
+    shown = (uu - 2 * step * ui + step * step * ii) * ratio(days, days - 1)
+    shown /= np.maximum(growth, 0.5) ** 2
+    # Shocks that the reference lacked are known only from these few days, so they count extra.
+    few = ratio(np.float64(1), days - 1)
+    shown += 16 * few * np.maximum(shown - predicted * (1 + 2.5 * np.sqrt(2 * few)), 0)
     scale = np.sqrt(baseline.shocks.persistence) * baseline.unit * per_information
     se = np.where(scale > 0, np.sqrt(np.maximum(predicted, shown)) * scale, np.inf)
 

@@ -1,7 +1,6 @@
 """The figures behind a finding: an exact fit to the windows that it is about."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from math import sqrt
@@ -60,11 +59,14 @@ class Describer:
         tally = Tally.sum(tallies)
         curve = self.baseline.curve if is_change else self.baseline.curve.perfect
         se = rough.full_se if is_change else rough.se
-        change = float(rough.value[term])
-        with suppress(FitError):
-            change = change if term > 1 else _exact_change(curve, tally, term)
+        try:
+            change = float(rough.value[term]) if term > 1 else _exact_change(curve, tally, term)
+            interval = self.interval(term, change, float(se[term]))
+        except FitError as error:
+            interval = dict.fromkeys(("change", "lower", "upper"))
+            interval |= {"indicator": INDICATORS[term], "reason": str(error)}
         rows = tally.rows.sum()
-        return self.interval(term, change, float(se[term])) | {
+        return interval | {
             "against": "reference" if is_change else "perfect",
             "since": since.isoformat(),
             "rows": round(rows),

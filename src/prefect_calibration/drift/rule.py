@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import Self
 
 from prefect_calibration.config.models import Limit, Monitor, Tolerance
@@ -39,20 +40,28 @@ class Rule:
             max(segments, 1),
         )
 
-    def tolerances(self, *, error_sd: float = 1.0, prediction_sd: float = 1.0) -> dict[str, float]:
+    def tolerances(
+        self, *, error_sd: float = 1.0, prediction_sd: float = 1.0, scale: float = inf
+    ) -> dict[str, float]:
         """The smallest changes of level, slope and shape that matter.
 
-        A regression's defaults depend on the spread of its errors and predictions in the
-        reference, so verdicts carry the values in force as `details["tolerance"]`.
+        A regression's defaults depend on its reference, so verdicts carry the values in force as
+        `details["tolerance"]`. They are a tenth of the errors' SD, but no laxer than a binary
+        model's: the errors of insurance claims are so large that a tenth can be half the mean.
+
+        Args:
+            scale: the mean prediction, if all are positive.
 
         >>> Rule().tolerances()
         {'level': 0.2, 'slope': 0.15, 'shape': 0.15}
+        >>> Rule("regression").tolerances(error_sd=1400, prediction_sd=190, scale=200)
+        {'level': 40.0, 'slope': 0.15, 'shape': 30.0}
         """
         given, tenth = self.tolerance, error_sd / 10
-        level, slope, shape = {
-            "binary": (0.2, 0.15, 0.15),
-            "regression": (tenth, tenth / prediction_sd, tenth),
-        }[self.kind]
+        level, slope, shape = 0.2, 0.15, 0.15
+        if self.kind == "regression":
+            level, shape = min(tenth, level * scale), min(tenth, shape * scale)
+            slope = min(tenth / prediction_sd, slope)
         return {
             "level": given.citl or given.bias or level,
             "slope": given.slope or slope,

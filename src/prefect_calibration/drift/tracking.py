@@ -16,7 +16,7 @@ from prefect_calibration.stats.tally import Floats
 
 Kind = Literal["drift", "miscalibrated"]
 
-FALL = 3.5
+FALL = 4.0
 """Standard errors by which a fault must fall from its peak, to half the tolerance, to be gone."""
 
 INSIDE = 3.0

@@ -69,7 +69,9 @@ class Wording:
             verb = "overstates" if found["predicted"] > found["observed"] else "understates"
             return f"the model {verb} {subject}: it {self._versus(found)}"
         if found["indicator"] == "slope":
-            fault = "too extreme" if found["change"] < 0 else "not extreme enough"
+            low, high = found["groups"][0], found["groups"][-1]
+            change = found["change"] or (high["observed"] - low["observed"])
+            fault = "too extreme" if change <= 0 else "not extreme enough"
             return f"the model's high and low predictions are {fault}"
         return f"the model overstates {subject} at some scores and understates it at others"
 
@@ -95,6 +97,8 @@ class Wording:
             "shape": "The shape of the calibration curve",
         }[indicator]
         against = "the reference" if found["against"] == "reference" else "perfect calibration"
+        if found["change"] is None:
+            return f"{name} differs from {against} by too much to estimate: {found['reason']}."
         change = _number(found["change"], signed=indicator != "shape")
         if found["lower"] is not None:
             change += f" (95% interval {_number(found['lower'])} to {_number(found['upper'])})"
