@@ -7,12 +7,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from prefect_calibration.cli.results import print_status
 from prefect_calibration.cli.terminal import DATE, complain, configs_argument
 from prefect_calibration.errors import CalibrationError
+
+if TYPE_CHECKING:
+    from prefect_calibration.config import Monitor
+    from prefect_calibration.storage.store import Status
 
 DRIFT = 3
 
@@ -21,7 +26,7 @@ DRIFT = 3
 @configs_argument
 @click.option("--as-of", type=DATE, metavar="DATE", help="Run as if it were the start of this day.")
 @click.option("--since", type=DATE, metavar="DATE", help="Read again the windows from this day on.")
-@click.option("--no-alerts", is_flag=True, help="Never send what this run finds.")
+@click.option("--no-alerts", is_flag=True, help="Send nothing of what this run finds, ever.")
 @click.option("--fail-on-drift", is_flag=True, help="Exit with 3 while calibration is off.")
 def run(
     configs: Sequence[Path],
@@ -50,9 +55,7 @@ def run_monitors(
             monitor = Monitor.from_file(config)
             about = f"{monitor.name}: "
             with progress(about):
-                from prefect_calibration.flows import monitor_calibration
-
-                status = monitor_calibration(monitor, as_of, since, alerts)
+                status = _run_monitor(monitor, as_of, since, alerts)
         except CalibrationError as error:
             codes.add(complain(error, about))
         except Exception:
@@ -63,6 +66,26 @@ def run_monitors(
             click.echo()
             codes.add(DRIFT if status.has_drift else 0)
     return codes
+
+
+def _run_monitor(
+    monitor: "Monitor", as_of: date | None, since: date | None, alerts: bool
+) -> "Status":
+    from prefect_calibration.flows import monitor_calibration
+    from prefect_calibration.flows.announce import UnfinishedError, announce_without_prefect
+    from prefect_calibration.server import ServerError, connected
+    from prefect_calibration.storage.store import Store
+
+    try:
+        with connected():
+            return monitor_calibration(monitor, as_of, since, alerts)
+    except UnfinishedError:
+        print_status(monitor, Store(monitor).status())
+        raise
+    except ServerError as error:
+        if alerts and monitor.alerts:
+            announce_without_prefect(monitor, str(error))
+        raise
 
 
 @contextmanager

@@ -1,11 +1,63 @@
 """Turning a secret setting into its URL, at the moment it is used."""
 
+from typing import Any
+
 from prefect_calibration.config.values import BlockName, Secret, substitute
 from prefect_calibration.errors import InputError
+from prefect_calibration.server import api
+
+_CONNECTOR = "sqlalchemy-connector"
 
 
 def reveal(secret: Secret, key: str) -> str:
     """The URL behind the setting `key`. Never log it."""
-    if isinstance(secret, BlockName):
-        raise InputError(f"{key}: give a URL.")
-    return substitute(secret.get_secret_value(), key)
+    if not isinstance(secret, BlockName):
+        return substitute(secret.get_secret_value(), key)
+    kind = secret.block.partition("/")[0]
+    if kind == _CONNECTOR and key in ("source", "store"):
+        return _connector_url(_block_fields(secret.block, key), key)
+    if kind != "secret":
+        other = f" or {_CONNECTOR}/NAME" if key in ("source", "store") else ""
+        raise InputError(f"{key}: a {kind} block holds no such URL. Name secret/NAME{other}.")
+    value = _block_fields(secret.block, key).get("value")
+    if not isinstance(value, str):
+        raise InputError(f"{key}: the block {secret.block} must hold a URL, as one string.")
+    # A value typed as JSON in Prefect's UI keeps its quotes.
+    return value.strip().strip('"')
+
+
+def _block_fields(block: str, key: str) -> dict[str, Any]:
+    """Read as plain data, so that the block's own package need not be installed."""
+    kind, _, name = block.partition("/")
+    with api() as client:
+        from prefect.exceptions import ObjectNotFound
+
+        try:
+            return client.read_block_document_by_name(name, kind, include_secrets=True).data
+        except ObjectNotFound:
+            raise InputError(
+                f"{key}: the Prefect server has no block {block}. "
+                "`prefect block ls` lists those that it has."
+            ) from None
+
+
+def _connector_url(fields: dict[str, Any], key: str) -> str:
+    import sqlalchemy as sa
+
+    info = fields["connection_info"]
+    if isinstance(info, str):
+        url = sa.make_url(info)
+    else:
+        parts = {name: info.get(name) for name in ("username", "password", "host", "database")}
+        port = int(info["port"]) if info.get("port") else None
+        url = sa.URL.create(info["driver"], port=port, query=info.get("query") or {}, **parts)
+    options = fields.get("connect_args") or {}
+    for name, value in options.items():
+        # Dropping an option could drop the connection's encryption.
+        if type(value) not in (str, int, float):
+            raise InputError(
+                f"{key}: the block's connect_args.{name} is neither text nor a number, so it "
+                "cannot be passed on. Give it as an option of the block's URL."
+            )
+    url = url.update_query_dict({name: str(value) for name, value in options.items()})
+    return url.render_as_string(hide_password=False)

@@ -10,6 +10,9 @@ from prefect_calibration.drift.records import Incident
 
 Event = Literal["opened", "closed", "ready", "failed", "recovered"]
 
+MONITOR = "monitor"
+"""The topic of the monitor's own failures."""
+
 _WITHDRAWN = "With the data or settings as they are now, this finding no longer holds."
 
 
@@ -27,6 +30,29 @@ class Finding:
     event: Event
     details: Mapping[str, Any]
     is_correction: bool = False
+
+    @property
+    def subject(self) -> str:
+        """The word for it in a destination's `when`: an incident's kind, `ready` or `failed`."""
+        return "failed" if self.topic == MONITOR else str(self.details.get("kind", "ready"))
+
+    @property
+    def is_ending(self) -> bool:
+        return self.event in ("closed", "recovered")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.details, "topic": self.topic, "event": self.event}
+
+
+def health_news(failure: str | None, told: Mapping[str, Finding]) -> list[Finding]:
+    """That the monitor cannot run, or that it runs again: each is said once."""
+    was_failing = MONITOR in told and told[MONITOR].event == "failed"
+    if failure and not was_failing:
+        return [Finding(MONITOR, "failed", {"text": failure})]
+    if was_failing and not failure:
+        text = "The cause is gone, and the windows that were due have been judged."
+        return [Finding(MONITOR, "recovered", {"text": text})]
+    return []
 
 
 def incident_as_json(incident: Incident) -> dict[str, Any]:

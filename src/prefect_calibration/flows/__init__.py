@@ -1,5 +1,11 @@
 """The Prefect flows."""
 
-from prefect_calibration.flows.monitor import monitor_calibration
+from prefect_calibration.server import stop_usage_reports
 
-__all__ = ["monitor_calibration"]
+# Prefect begins to report as it is imported.
+stop_usage_reports()
+
+from prefect_calibration.flows.monitor import monitor_calibration  # noqa: E402
+from prefect_calibration.flows.recalibrate import recalibrate_model  # noqa: E402
+
+__all__ = ["monitor_calibration", "recalibrate_model"]

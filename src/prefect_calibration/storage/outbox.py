@@ -1,12 +1,17 @@
 """Findings, kept from the transaction that makes them until everyone has been told."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from uuid import uuid4
 
 import sqlalchemy as sa
 
 from prefect_calibration.drift.findings import Finding
+from prefect_calibration.routes import Alert, Route, Waiting, routes
 from prefect_calibration.storage.scope import Scope
-from prefect_calibration.storage.tables import findings, now
+from prefect_calibration.storage.tables import deliveries, findings, now, outbox
+
+_UNSEALED = findings.c.alert_id.is_(None) & ~findings.c.is_muted
 
 
 class Outbox(Scope):
@@ -23,16 +28,94 @@ class Outbox(Scope):
         for finding in news:
             if finding.is_correction and self._take_back(finding.topic):
                 continue
-            last = self.connection.scalar(self._select(findings, sa.func.max(findings.c.sequence)))
-            row = {
-                "sequence": (last or 0) + 1,
-                "topic": finding.topic,
-                "event": finding.event,
-                "details": dict(finding.details),
-                "found_at": now(),
-                "is_muted": muted,
-            }
-            self._insert(findings, [row])
+            self._append(finding, now(), is_muted=muted)
+
+    def seal(self) -> Alert | None:
+        """Make one alert of the findings that are in none yet."""
+        if not (found := self._unsealed()):
+            return None
+        alert = Alert(str(uuid4()), now(), found.findings)
+        self._update(findings, _UNSEALED, alert_id=alert.id)
+        self._insert(outbox, [{"alert_id": alert.id, "created_at": alert.created_at}])
+        return alert
+
+    def adopt(self, alert: Alert, errors: Mapping[str, str | None]) -> None:
+        """Enter an alert made while the store was out of reach, and how each send of it ended."""
+        if self.connection.scalar(self._select(outbox).where(outbox.c.alert_id == alert.id)):
+            return
+        for finding in alert.findings:
+            self._append(finding, alert.created_at, is_muted=False, alert_id=alert.id)
+        self._insert(outbox, [{"alert_id": alert.id, "created_at": alert.created_at}])
+        for key, error in errors.items():
+            self.record(alert.id, key, error)
+
+    def owed(self, route: Route) -> list[tuple[Alert, Waiting]]:
+        """What a destination has yet to get, oldest first."""
+        undone = self._select(outbox, outbox.c.alert_id).where(outbox.c.done_at.is_(None))
+        query = self._select(deliveries).where(
+            deliveries.c.destination == route.key, deliveries.c.alert_id.in_(undone)
+        )
+        tried = {row.alert_id: row for row in self.connection.execute(query)}
+        found = []
+        for alert in self._undone():
+            row, share = tried.get(alert.id), route.share_of(alert)
+            if share and not (row and row.sent_at):
+                so_far = (row.attempts, row.last_error) if row else (0, None)
+                found.append((share, Waiting(alert.id, alert.created_at, route.setting, *so_far)))
+        return found
+
+    def record(self, alert_id: str, key: str, error: str | None) -> None:
+        """Count an attempt to send to the destination `key`. Without an error, it arrived."""
+        this = (deliveries.c.alert_id == alert_id, deliveries.c.destination == key)
+        before = self.connection.scalar(
+            self._select(deliveries, deliveries.c.attempts).where(*this)
+        )
+        self._delete(deliveries, *this)
+        row = {"alert_id": alert_id, "destination": key, "attempts": (before or 0) + 1}
+        self._insert(deliveries, [row | {"last_error": error, "sent_at": None if error else now()}])
+
+    def waiting(self) -> list[Waiting]:
+        """Each alert that a destination of the monitor has yet to get."""
+        unsealed, found = self._unsealed(), []
+        for route in routes(self.monitor) if unsealed or self._undone() else ():
+            found += [waiting for _, waiting in self.owed(route)]
+            if unsealed and route.share_of(unsealed):
+                found.append(Waiting(None, unsealed.created_at, route.setting))
+        return found
+
+    def settle(self) -> list[Waiting]:
+        """Mark as done the alerts that nobody waits for. Returns what still waits."""
+        waiting = [each for each in self.waiting() if each.alert_id]
+        is_done = outbox.c.alert_id.not_in({each.alert_id for each in waiting})
+        self._update(outbox, outbox.c.done_at.is_(None), is_done, done_at=now())
+        return waiting
+
+    def _undone(self) -> list[Alert]:
+        query = self._select(findings, findings, outbox.c.created_at).where(
+            *self._own(outbox), outbox.c.alert_id == findings.c.alert_id, outbox.c.done_at.is_(None)
+        )
+        found: dict[tuple[str, datetime], list[Finding]] = {}
+        for row in self.connection.execute(query.order_by(findings.c.sequence)):
+            finding = Finding(row.topic, row.event, row.details)
+            found.setdefault((row.alert_id, row.created_at), []).append(finding)
+        return [Alert(*key, news) for key, news in found.items()]
+
+    def _unsealed(self) -> Alert | None:
+        query = self._select(findings).where(_UNSEALED).order_by(findings.c.sequence)
+        rows = self.connection.execute(query).all()
+        news = [Finding(row.topic, row.event, row.details) for row in rows]
+        return Alert("", rows[0].found_at, news) if rows else None
+
+    def _append(self, finding: Finding, found_at: datetime, **state: object) -> None:
+        last = self.connection.scalar(self._select(findings, sa.func.max(findings.c.sequence)))
+        row = {
+            "sequence": (last or 0) + 1,
+            "topic": finding.topic,
+            "event": finding.event,
+            "details": dict(finding.details),
+            "found_at": found_at,
+        }
+        self._insert(findings, [row | state])
 
     def _take_back(self, topic: str) -> bool:
         """Remove the topic's latest finding, if it is in no alert yet."""

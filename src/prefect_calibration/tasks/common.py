@@ -1,6 +1,8 @@
-"""What the tasks share: when they are tried again, and where they log."""
+"""What the tasks share: when they are tried again, where they log, and names in Prefect."""
 
+import hashlib
 import logging
+import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -41,3 +43,15 @@ def logger() -> "logging.Logger | logging.LoggerAdapter[logging.Logger]":
         return get_run_logger().getChild("calibration")  # type: ignore[union-attr]
     except MissingContextError:
         return logging.getLogger("prefect_calibration")
+
+
+def slug(name: str) -> str:
+    """A monitor's name as Prefect takes it for a key. Different names stay different.
+
+    >>> slug("covid-test"), slug("Sepsis / ICU")
+    ('covid-test', 'sepsis-icu-ccc98bd8')
+    """
+    plain = "-".join(re.findall(r"[a-z0-9]+", name.lower()))
+    if plain == name:
+        return name
+    return f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip("-")

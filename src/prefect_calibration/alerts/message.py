@@ -1,0 +1,152 @@
+"""An alert as people read it, and as the JSON that programs get."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any, Literal
+
+from prefect_calibration.alerts.text import inert
+from prefect_calibration.config import Monitor
+from prefect_calibration.drift.findings import Finding
+from prefect_calibration.drift.records import ALL
+from prefect_calibration.routes import Alert
+from prefect_calibration.windows import window_name
+
+PAYLOAD_VERSION = 1
+MOST_IN_FULL = 3
+MOST_LISTED = 15
+LONGEST_FINDING = 1_000
+
+Severity = Literal["failure", "warning", "info", "success"]
+
+# Most urgent first.
+_HEADINGS = {
+    "failed": "The monitor cannot run",
+    "drift": "Calibration drift",
+    "miscalibrated": "Miscalibration",
+    "bad_data": "Bad data",
+    "no_data": "No data",
+    "ready": "A recalibration is ready",
+}
+_ADVICE = {
+    "failed": "Nothing is being watched until this is put right. You will hear once more, when "
+    "the monitor runs again; it then catches up by itself.",
+    "drift": "Tell those who act on the predictions. Check whether the inputs, the population or "
+    "the recording of outcomes changed at that time; if the change is real, recalibrate or "
+    "retrain. 'prefect-calibration report' draws it.",
+    "miscalibrated": "Tell those who act on the predictions, and recalibrate or retrain. "
+    "'prefect-calibration report' shows where they are off.",
+    "bad_data": "Put the rows right at their source. The windows are left out of verdicts until "
+    "then, and are read again by later runs.",
+    "no_data": "Check that the model is still scoring, and that its table is still being loaded.",
+    "ready": "Review it with 'prefect-calibration recalibration list', and put it to use with "
+    "'prefect-calibration recalibration approve'.",
+}
+_LIVE_ADVICE = (
+    "Serve the new map: 'prefect-calibration recalibration export' prints it, and "
+    "'prefect-calibration recalibration rollback' withdraws it."
+)
+
+
+@dataclass(frozen=True)
+class Message:
+    """`title` and `body` are plain text. `payload` is documented in docs/alerts.md."""
+
+    id: str
+    title: str
+    body: str
+    severity: Severity
+    payload: dict[str, Any]
+
+
+def compose(monitor: Monitor, alert: Alert) -> Message:
+    # Where a topic both opened and ended, its latest finding is how things stand.
+    standing = sorted({each.topic: each for each in alert.findings}.values(), key=_urgency)
+    place = {finding.topic: number for number, finding in enumerate(standing)}
+    findings = sorted(alert.findings, key=lambda finding: place[finding.topic])
+    lead = standing[0]
+    more = f" (and {len(standing) - 1} more)" if len(standing) > 1 else ""
+    title = f"{monitor.name}: {_heading(lead)}{more}"
+    advice = dict.fromkeys(_advice(finding) for finding in standing if not finding.is_ending)
+    paragraphs = [
+        *_paragraphs(monitor, findings),
+        *(f"What to do: {text}" for text in advice or ["Nothing."]),
+    ]
+    return _message(monitor, alert, title, paragraphs, _severity(lead))
+
+
+def trial_message(monitor: Monitor, alert: Alert) -> Message:
+    text = "This is a test. Alerts about this model will arrive here. There is nothing to do."
+    return _message(monitor, alert, f"{monitor.name}: Test message", [text], "info")
+
+
+def _message(
+    monitor: Monitor, alert: Alert, title: str, paragraphs: Sequence[str], severity: Severity
+) -> Message:
+    footer = f"Monitor {monitor.name}, {alert.created_at:%Y-%m-%d %H:%M} UTC, alert {alert.id}"
+    title, body = inert(title), "\n\n".join(map(inert, [*paragraphs, footer]))
+    payload = {
+        "version": PAYLOAD_VERSION,
+        "id": alert.id,
+        "monitor": monitor.name,
+        "created_at": alert.created_at.isoformat() + "Z",
+        "test": not alert.findings,
+        "severity": severity,
+        "title": title,
+        "text": body,
+        "findings": [finding.to_dict() for finding in alert.findings],
+    }
+    return Message(alert.id, title, body, severity, payload)
+
+
+def _paragraphs(monitor: Monitor, findings: Sequence[Finding]) -> Iterator[str]:
+    for number, finding in enumerate(findings[:MOST_LISTED]):
+        text = str(finding.details["text"])
+        if number >= MOST_IN_FULL and finding.event == "opened":
+            text = text.partition(". ")[0].removesuffix(".") + "."
+        if len(text) > LONGEST_FINDING:
+            text = f"{text[:LONGEST_FINDING]}..."
+        yield f"{_heading(finding)}{_circumstances(monitor, finding)}. {text}"
+    if (left := len(findings) - MOST_LISTED) > 0:
+        yield f"And {left:,} more. 'prefect-calibration incidents' lists them all."
+
+
+def _heading(finding: Finding) -> str:
+    if finding.event == "recovered":
+        return "The monitor runs again"
+    if finding.subject == "ready" and finding.is_ending:
+        return "A recalibration is withdrawn"
+    if _is_live(finding):
+        return "A recalibration is live"
+    segment = finding.details.get("segment", ALL)
+    where = "" if segment == ALL else f" in {segment}"
+    return f"{_HEADINGS[finding.subject]}{where}{' has ended' if finding.is_ending else ''}"
+
+
+def _circumstances(monitor: Monitor, finding: Finding) -> str:
+    if "opened" not in finding.details:
+        return ""
+    opened = window_name(date.fromisoformat(finding.details["opened"]), monitor.window)
+    rows = None if finding.is_ending else finding.details["details"].get("rows")
+    preposition = "on" if monitor.window == "day" else "in"
+    return f" (found {preposition} {opened}{f', on {rows:,} rows' if rows else ''})"
+
+
+def _is_live(finding: Finding) -> bool:
+    return finding.event == "ready" and finding.details.get("state") == "active"
+
+
+def _advice(finding: Finding) -> str:
+    return _LIVE_ADVICE if _is_live(finding) else _ADVICE[finding.subject]
+
+
+def _urgency(finding: Finding) -> tuple[bool, int, bool]:
+    is_part = finding.details.get("segment", ALL) != ALL
+    return finding.is_ending, list(_HEADINGS).index(finding.subject), is_part
+
+
+def _severity(lead: Finding) -> Severity:
+    if lead.is_ending:
+        return "success"
+    others: dict[str, Severity] = {"failed": "failure", "ready": "info"}
+    return others.get(lead.subject, "warning")

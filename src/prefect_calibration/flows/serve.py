@@ -1,0 +1,79 @@
+"""Running monitors on their schedules from one long-lived process."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import cast
+
+from prefect import serve
+from prefect.deployments.runner import RunnerDeployment
+from prefect.schedules import Cron
+from prefect.types.entrypoint import EntrypointType
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.config.secrets import reveal
+from prefect_calibration.errors import InputError
+from prefect_calibration.flows.monitor import monitor_calibration
+from prefect_calibration.flows.recalibrate import recalibrate_model
+from prefect_calibration.routes import routes
+from prefect_calibration.server import configured_url, connected
+from prefect_calibration.tasks.common import slug
+
+_NO_SERVER = """\
+Schedules need a running Prefect server, and none is configured. Start one, and point at it:
+  PREFECT_SERVER_ANALYTICS_ENABLED=false prefect server start
+  export PREFECT_API_URL=http://127.0.0.1:4200/api
+Or have cron call `prefect-calibration run`, which needs no server."""
+
+
+def monitor_deployments(configs: Iterable[str | Path]) -> list[RunnerDeployment]:
+    """For each monitor file, a deployment on its schedule and one that recalibrates on demand."""
+    deployments = []
+    for path, monitor in _monitors(configs).items():
+        schedule = Cron(monitor.schedule, timezone=monitor.timezone)
+        for flow, schedules in ((monitor_calibration, [schedule]), (recalibrate_model, [])):
+            deployment = flow.to_deployment(
+                slug(monitor.name),
+                schedules=schedules,
+                parameters={"monitor": str(path)},
+                # After downtime, every missed run starts at once.
+                concurrency_limit=1,
+                tags=["calibration"],
+                entrypoint_type=EntrypointType.MODULE_PATH,
+            )
+            deployments.append(cast(RunnerDeployment, deployment))
+    return deployments
+
+
+def serve_monitors(configs: Iterable[str | Path]) -> None:
+    """Serve until stopped. Each run reads its monitor's file afresh."""
+    configs = list(configs)
+    monitors = _monitors(configs).values()
+    if not configured_url():
+        raise InputError(_NO_SERVER)
+    with connected():
+        for monitor in monitors:
+            _check_secrets(monitor)
+        # A paused schedule would hide that nothing is serving it; this way its runs show as late.
+        serve(*monitor_deployments(configs), pause_on_shutdown=False)
+
+
+def _monitors(configs: Iterable[str | Path]) -> dict[Path, Monitor]:
+    # Links are not followed, so that one can be pointed at a new release of the file.
+    monitors = {Path(config).absolute(): Monitor.from_file(config) for config in configs}
+    paths: dict[str, Path] = {}
+    for path, monitor in monitors.items():
+        if (first := paths.setdefault(monitor.name, path)) != path:
+            raise InputError(f"name: {first} and {path} are both {monitor.name!r}. Rename one.")
+    return monitors
+
+
+def _check_secrets(monitor: Monitor) -> None:
+    """Find a missing variable or block now, not at six tomorrow morning."""
+    settings = {"source": monitor.source, "store": monitor.store}
+    addresses = {route.setting: route.address for route in routes(monitor)}
+    for key, secret in (settings | addresses).items():
+        if secret is not None and not isinstance(secret, str):
+            try:
+                reveal(secret, key)
+            except InputError as error:
+                raise InputError(f"{monitor.name}: {error}") from None
