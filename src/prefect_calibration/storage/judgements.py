@@ -38,6 +38,15 @@ class Judgements(Scope):
         self._delete(checks, checks.c.window_start.in_(list(changed)))
         self._insert(checks, ({"window_start": k, **vars(check)} for k, check in changed.items()))
 
+    def outdate_other_settings(self, start: date) -> None:
+        """Have the windows from `start` judged again, should earlier settings come back."""
+        elsewhere = checks.update().where(
+            checks.c.monitor == self.monitor.name,
+            checks.c.fingerprint != self.monitor.fingerprint,
+            checks.c.window_start >= start,
+        )
+        self.connection.execute(elsewhere.values(revision=0))
+
     def reference(self) -> Window | None:
         """The reference, once it is complete and usable. From then on it is pinned."""
         span = self._select(settings, settings.c.reference_start, settings.c.reference_end)

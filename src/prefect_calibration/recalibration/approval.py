@@ -1,0 +1,145 @@
+"""Putting a map live and taking it back, and refusing what makes no sense."""
+
+from datetime import date
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.errors import InputError
+from prefect_calibration.recalibration.served import own_span
+from prefect_calibration.recalibration.versions import Change, Register, Version
+
+
+def subject_of(monitor: Monitor) -> str:
+    """What a map corrects. Other settings can change and leave it valid."""
+    return f"the {monitor.kind} scores in {monitor.predictions.value.lower()!r}"
+
+
+def check_settings(register: Register, monitor: Monitor) -> None:
+    """Refuse settings under which a map would be applied twice, never, or to other scores."""
+    for switch in register.switches:
+        if switch.version:
+            _check_subject(switch.version, monitor)
+    active, logged = register.active, monitor.recalibration.logged
+    if active and (stated := active.changes[-1].logged) != logged:
+        raise InputError(
+            f"recalibration.logged: version {active.number} went live with {stated}, and it is "
+            f"now {logged or 'unset'}. Set it to {stated} again. To change it, roll back until "
+            "no map is live, change it, and approve again with --version."
+        )
+
+
+def approve(
+    register: Register, monitor: Monitor, number: int | None, day: date, actor: str
+) -> Version:
+    """Make a ready version live from `day`, or a retired one again. By default the candidate."""
+    check_settings(register, monitor)
+    version = _find(register, number) if number is not None else register.candidate
+    if version is None:
+        raise InputError(f"No version is ready. {register.note or _where_to_look(register)}")
+    if version.state not in ("ready", "retired"):
+        raise InputError(_not_ready(register, version))
+    _check_usable(version, monitor)
+    live = register.active.number if register.active else None
+    if version.parent != live:
+        raise InputError(
+            f"--version: version {version.number} was fitted and proven with "
+            f"{_named(version.parent)} live, and now {_named(live)} is. "
+            "Roll back or approve until that holds again."
+        )
+    if day < (end := own_span(version).end):
+        raise InputError(
+            f"--from: version {version.number} rests on data from before {end}, so it cannot "
+            f"have been live on {day}. Give {end} or later."
+        )
+    _switch(register, monitor, version, day, actor, f"Approved by {actor}")
+    return register[version.number]
+
+
+def roll_back(register: Register, monitor: Monitor, day: date, actor: str) -> Version:
+    """Retire the active version from `day`, and restore the one before it, if any."""
+    check_settings(register, monitor)
+    active = register.active
+    if active is None:
+        raise InputError("No map is live, so there is nothing to roll back.")
+    parent = register[active.parent] if active.parent else None
+    _switch(register, monitor, parent, day, actor, f"Rolled back by {actor}")
+    return register[active.number]
+
+
+def exportable(register: Register, monitor: Monitor, number: int | None) -> Version:
+    """The active version, or another that has been proven."""
+    check_settings(register, monitor)
+    version = _find(register, number) if number is not None else register.active
+    if version is None:
+        ready = register.candidate
+        if ready and ready.state == "ready":
+            cure = f"Approve version {ready.number}, or export it with --version {ready.number}."
+            raise InputError(f"No map is live. {cure}")
+        raise InputError(f"No map is live. {_where_to_look(register)}")
+    if version.state in ("shadow", "rejected"):
+        raise InputError(_not_ready(register, version))
+    _check_usable(version, monitor)
+    return version
+
+
+def _switch(
+    register: Register, monitor: Monitor, to: Version | None, day: date, actor: str, cause: str
+) -> None:
+    last = max((c.day for c in register.changes if c.state in ("active", "retired")), default=day)
+    if day < last:
+        raise InputError(
+            f"--from: the live map last changed on {last}, and what was live before then is "
+            f"never rewritten. Give {last} or later."
+        )
+    number = to.number if to else None
+    if (candidate := register.candidate) and candidate.number != number:
+        reason = "Withdrawn: it was fitted on scores that are no longer the ones served."
+        register.record(Change(candidate.number, "rejected", day, reason, actor))
+    reason = f"{cause}: {_named(number)} is live from {day}."
+    if active := register.active:
+        register.record(Change(active.number, "retired", day, reason, actor))
+    if to:
+        register.record(
+            Change(to.number, "active", day, reason, actor, monitor.recalibration.logged)
+        )
+    register.note = None
+
+
+def _check_usable(version: Version, monitor: Monitor) -> None:
+    _check_subject(version, monitor)
+    if monitor.recalibration.logged is None:
+        raise InputError(
+            "recalibration.logged: state it before a map goes live. Set it to raw if the table "
+            "will go on holding the model's own scores, or to corrected if it will hold what "
+            "was served."
+        )
+
+
+def _check_subject(version: Version, monitor: Monitor) -> None:
+    if version.subject != subject_of(monitor):
+        raise InputError(
+            f"predictions.value: version {version.number} corrects {version.subject}, and the "
+            f"monitor now reads {subject_of(monitor)}. Change that back, or give the monitor of "
+            "another model another name."
+        )
+
+
+def _find(register: Register, number: int) -> Version:
+    if not 1 <= number <= len(register.versions):
+        raise InputError(f"--version: there is no version {number}. {_where_to_look(register)}")
+    return register[number]
+
+
+def _not_ready(register: Register, version: Version) -> str:
+    if version.state == "shadow":
+        return f"Version {version.number} is not proven yet. {register.note or version.reason}"
+    return f"Version {version.number} is {version.state}. {version.reason}"
+
+
+def _where_to_look(register: Register) -> str:
+    if register.versions:
+        return f"The latest version is {len(register.versions)}; see `recalibration list`."
+    return "None has been proposed."
+
+
+def _named(number: int | None) -> str:
+    return f"version {number}" if number else "no map"

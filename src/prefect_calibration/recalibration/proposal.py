@@ -1,0 +1,94 @@
+"""Fitting a candidate on the data since a change began."""
+
+from dataclasses import replace
+from datetime import date
+
+import numpy as np
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.recalibration.approval import subject_of
+from prefect_calibration.recalibration.doubts import harmed_group, wrongly_logged
+from prefect_calibration.recalibration.fit import choose_update
+from prefect_calibration.recalibration.losses import LEAST_SLOPE, LOSSES, Loss
+from prefect_calibration.recalibration.past import Alarm, Amount, Past, Samples, latest, span_of
+from prefect_calibration.recalibration.served import own_span
+from prefect_calibration.recalibration.versions import Change, Register, Version
+from prefect_calibration.stats.tally import Tally
+from prefect_calibration.windows import Window
+
+TO_FIT = Amount(200, 2, 14)
+PLENTY = Amount(2000, 4, 84)
+"""Older data than these add little precision, and may be out of date."""
+
+
+def propose(
+    register: Register,
+    monitor: Monitor,
+    past: Past,
+    span: Window,
+    alarm: Alarm | None,
+    *,
+    force: bool = False,
+) -> str | None:
+    """Add a version in the shadow, fitted within `span`. Otherwise say why not."""
+    loss, switches = LOSSES[monitor.kind], register.switches
+    # Only windows wholly under the map that is live now show what is wrong with it.
+    start = max(span.start, switches[-1].day if switches else date.min)
+    samples = latest(loss, past.samples(Window(start, span.end)), PLENTY)
+    if Amount.of(loss, samples).reaches(TO_FIT):
+        samples = _since_the_change(loss, samples)
+    start = min(samples).start if samples else start
+    if lacking := Amount.of(loss, samples).lacks(TO_FIT, loss):
+        return f"Waiting for enough data to fit a map: there are {lacking} since {start}."
+    tally, fitted_on = Tally.sum(samples.values()), span_of(samples)
+    update = choose_update(loss, tally)
+    if update is None:
+        return f"No update is needed: none fits the data since {start} clearly better."
+    active = register.active
+    doubt = None
+    if active and not force:
+        then = Tally.sum(past.samples(own_span(active)).values())
+        doubt = wrongly_logged(loss, active, active.changes[-1].logged, then, tally, update.step)
+    if not (doubt or force):
+        doubt = harmed_group(loss, past.segments(fitted_on), update.step)
+    if doubt:
+        return f"Declined. {doubt}"
+
+    number = len(register.versions) + 1
+    version = Version(
+        number=number,
+        method=update.method,
+        map=replace(register.active_map().then(update.step), version=number),
+        update=update.step,
+        parent=active.number if active else None,
+        fitted_on=fitted_on,
+        rows=round(tally.rows.sum()),
+        events=round(tally.total.sum()) if loss.unit == "events" else None,
+        subject=subject_of(monitor),
+        incident=alarm.opened if alarm else None,
+        is_forced=force,
+    )
+    register.versions.append(version)
+    reason = f"Fitted on {version.rows:,} rows from {start} and before {fitted_on.end}."
+    register.record(Change(number, "shadow", span.end, reason + caution(version)))
+    return None
+
+
+def caution(version: Version) -> str:
+    """A sentence to append, where the fit wanted a flatter line than keeps the ranking."""
+    if version.update.is_line and version.update.slope < 1.01 * LEAST_SLOPE:
+        return " The scores hardly rank the outcomes any more, which only retraining can mend."
+    return ""
+
+
+def _since_the_change(loss: Loss, samples: Samples) -> Samples:
+    """Drop the first windows if they are better off as they are. They would dilute the map."""
+    update = choose_update(loss, Tally.sum(samples.values()))
+    if update is None:
+        return samples
+    gains = [
+        (loss.cells(tally) - loss.cells(loss.mapped(tally, update.step))).sum()
+        for tally in samples.values()
+    ]
+    first = int(np.cumsum([0, *gains[:-1]]).argmin())
+    return dict(list(samples.items())[first:])

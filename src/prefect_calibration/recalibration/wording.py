@@ -1,0 +1,45 @@
+"""A version in sentences."""
+
+from prefect_calibration.recalibration.versions import Evidence, Method, Version
+from prefect_calibration.stats.kinds import KindName
+
+METHODS: dict[Method, str] = {
+    "intercept": "a new intercept",
+    "intercept_and_slope": "a new intercept and slope",
+    "cubic": "an increasing cubic",
+}
+
+
+def announcement(version: Version, kind: KindName) -> str:
+    """What people are told when a version becomes ready, goes live by itself, or is withdrawn."""
+    name = f"Recalibration {version.number} ({METHODS[version.method]})"
+    evidence, last = version.evidence, version.changes[-1]
+    if version.state not in ("ready", "active") or evidence is None:
+        return f"{name} is {version.state}. {version.reason}"
+    proof = next(change.reason for change in version.changes if change.evidence)
+    news = "is ready for approval" if version.state == "ready" else f"is live from {last.day}"
+    sentences = [f"{name} {news}.", proof, _means(evidence, kind), *_crossings(evidence)]
+    if last.logged:
+        sentences.append("Serve it: the monitor now judges the model as corrected by it.")
+    return " ".join(sentences)
+
+
+def _means(evidence: Evidence, kind: KindName) -> str:
+    before, after = evidence.before.metrics, evidence.after.metrics
+    values = (before["mean_prediction"], after["mean_prediction"], after["mean_outcome"])
+    was, now, observed = (
+        f"{(each.value or 0) * 100:.3g}%" if kind == "binary" else f"{each.value:,.5g}"
+        for each in values
+    )
+    return f"The mean prediction goes from {was} to {now}, and {observed} was observed."
+
+
+def _crossings(evidence: Evidence) -> list[str]:
+    moved = [
+        f"{row['up'] + row['down']:.1%} at {row['threshold'] * 100:g}%"
+        for row in evidence.thresholds
+        if row["up"] or row["down"]
+    ]
+    return (
+        [f"The share who would cross a decision threshold is {', '.join(moved)}."] if moved else []
+    )
