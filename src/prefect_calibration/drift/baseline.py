@@ -130,7 +130,7 @@ def _term_shocks(
     daily = dispersion * information + variance * information**2
 
     standard = excess / np.sqrt(daily)
-    likeness = min(max(standard[1:] @ standard[:-1] / (standard @ standard or 1), 0.0), 0.8)
+    likeness = float(np.clip(standard[1:] @ standard[:-1] / (standard @ standard or 1), 0, 0.8))
     calm_share = dispersion * total / daily.sum()
     by_run = np.bincount(runs, daily)
     others = max(np.count_nonzero(by_run) - 1, 1)

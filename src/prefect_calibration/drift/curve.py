@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement
 from math import sqrt
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prefect_calibration.drift.families import Family
 from prefect_calibration.stats.tally import Floats, Ints, Tally
@@ -143,9 +144,10 @@ def orthogonalise(products: Floats) -> tuple[Floats, Floats]:
     return mixing, norms
 
 
-def ratio(above: Floats, below: Floats) -> Floats:
+def ratio(above: NDArray[Any] | float, below: NDArray[Any]) -> Floats:
     """A quotient that is zero where there is nothing to divide by."""
-    return above / np.where(below > 0, below, np.inf)
+    quotient: Floats = above / np.where(below > 0, below, np.inf)
+    return quotient
 
 
 def _products(terms: Floats, weights: Floats, firsts: Ints) -> Floats:

@@ -51,7 +51,8 @@ class Departure(NamedTuple):
     @property
     def full_se(self) -> Floats:
         """With the reference's own error."""
-        return np.sqrt(self.se**2 + (self.loadings**2).sum(axis=0))
+        variance: Floats = self.se**2 + (self.loadings**2).sum(axis=0)
+        return np.sqrt(variance)
 
 
 def window_sums(baseline: Baseline, tallies: Sequence[Tally]) -> Floats:
@@ -74,7 +75,7 @@ def _daily_sums(baseline: Baseline, days: Days) -> Floats:
 def departure(baseline: Baseline, sums: Floats) -> Departure:
     """Estimate from one curve's sums, added over any windows."""
     excess, information, scatter, uu, ui, ii, days = sums[:7]
-    per_information = ratio(np.float64(1), information)
+    per_information = ratio(1.0, information)
     step = excess * per_information
     # One scoring step, bent by the skew so that it is near normal even with a handful of events.
     skew = np.where(np.abs(baseline.skew) < 1e-6, 1e-6, baseline.skew)
@@ -87,7 +88,7 @@ def departure(baseline: Baseline, sums: Floats) -> Departure:
     shown = (uu - 2 * step * ui + step * step * ii) * ratio(days, days - 1)
     shown /= np.maximum(growth, 0.5) ** 2
     # Shocks that the reference lacked are known only from these few days, so they count extra.
-    few = ratio(np.float64(1), days - 1)
+    few = ratio(1.0, days - 1)
     shown += 16 * few * np.maximum(shown - predicted * (1 + 2.5 * np.sqrt(2 * few)), 0)
     scale = np.sqrt(baseline.shocks.persistence) * baseline.unit * per_information
     se = np.where(scale > 0, np.sqrt(np.maximum(predicted, shown)) * scale, np.inf)

@@ -98,7 +98,8 @@ class Risks(Family):
 
     def count(self, tally: Tally) -> tuple[float, str]:
         events = float(tally.total.sum())
-        return min((events, "events"), (float(tally.rows.sum()) - events, "non-events"), key=_first)
+        others = float(tally.rows.sum()) - events
+        return (events, "events") if events <= others else (others, "non-events")
 
     def ranking(self, tally: Tally) -> Estimate:
         found = Findings()
@@ -148,7 +149,8 @@ class Amounts(Family):
 
     def fit(self, design: Floats, tally: Tally, offset: Floats, ridge: float = 0.0) -> Floats:
         root = np.sqrt(tally.rows)
-        return np.linalg.lstsq(design * root[:, None], (tally.outcome - offset) * root)[0]
+        fit = np.linalg.lstsq(design * root[:, None], (tally.outcome - offset) * root)
+        return fit[0].astype(np.float64)
 
     def count(self, tally: Tally) -> tuple[float, str]:
         return float(tally.rows.sum()), "rows"
@@ -170,10 +172,6 @@ class Amounts(Family):
         detail = (max(values) - min(values)) or max(map(abs, values)) / 10 or 1
         digits = min(max(1 - floor(log10(detail)), 0), 12)
         return [f"{value:,.{digits}f}" for value in values]
-
-
-def _first(pair: tuple[float, str]) -> float:
-    return pair[0]
 
 
 FAMILIES: dict[KindName, Family] = {"binary": Risks(), "regression": Amounts()}

@@ -153,4 +153,4 @@ class Tracker:
 
 def strongest(strength: Floats, among: Flags) -> tuple[int, int]:
     """The look-back and the term with the most evidence."""
-    return divmod(int(np.where(among, strength, -np.inf).argmax()), among.shape[1])
+    return divmod(int(np.where(among, strength, -np.inf).argmax()), int(among.shape[1]))
