@@ -25,7 +25,15 @@ class Standing:
 
 @dataclass(frozen=True)
 class Result:
-    """One segment in one window. `change` is each metric minus its value in the reference."""
+    """One segment in one window.
+
+    Attributes:
+        panel: of the scores as the table holds them.
+        change: each of its metrics minus the value in the reference.
+        corrected: of the scores after the live map, where the table holds raw ones. The verdict
+            is then about these.
+        recalibration: the version that was live on the window's last day.
+    """
 
     segment: str
     verdict: Verdict
@@ -33,6 +41,7 @@ class Result:
     change: dict[str, Estimate]
     revision: int
     corrected: Panel | None = None
+    recalibration: int | None = None
 
     @property
     def cases(self) -> int:
@@ -44,14 +53,18 @@ class Result:
         return self.corrected or self.panel
 
     def to_dict(self, *, tables: bool = False) -> dict[str, Any]:
-        panel = self.panel.to_dict()
+        def shown(panel: Panel) -> dict[str, Any]:
+            return {key: part for key, part in panel.to_dict().items() if tables or key != "tables"}
+
         return {
             "window_start": self.verdict.window.start.isoformat(),
             "window_end": self.verdict.window.end.isoformat(),
             "segment": self.segment,
             "status": self.verdict.status,
             "reasons": list(self.verdict.reasons),
-            **{key: value for key, value in panel.items() if tables or key != "tables"},
+            **shown(self.panel),
+            "corrected": self.corrected and shown(self.corrected),
+            "recalibration": self.recalibration,
             "missing_share": self.panel.missing_outcomes / self.cases if self.cases else None,
             "change": {name: vars(estimate) for name, estimate in self.change.items()},
             "details": dict(self.verdict.details),

@@ -12,11 +12,6 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 _WIDTH = 4.6
-_SETTINGS = {
-    # The browser sets the text, so it has every script that the reader's fonts have.
-    "svg.fonttype": "none",
-    "font.size": 8.5,
-}
 # Matplotlib's settings are global, and flows run in threads.
 _ONE_CHART = Lock()
 
@@ -31,17 +26,23 @@ class Chart:
     draw: Callable[..., object]
     """Takes the keyword `ax`."""
     height: float = 3.3
-    left: float = 0.62
+    left: float = 0.66
 
     def svg(self) -> Markup:
         with _ONE_CHART, matplotlib.rc_context(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from")
             matplotlib.rcdefaults()
-            matplotlib.rcParams.update({**_SETTINGS, "svg.hashsalt": self.title + self.alternative})
+            # The browser sets the text, so it has every script that the reader's fonts have.
+            matplotlib.rc("svg", fonttype="none", hashsalt=self.title + self.alternative)
+            matplotlib.rc("font", size=9)
             figure = Figure((_WIDTH, self.height))
-            box = (self.left / _WIDTH, 0.45 / self.height)
-            ax = figure.add_axes((*box, 0.955 - box[0], 1 - 0.7 / self.height))
+            ax = figure.add_subplot()
             self.draw(ax=ax)
+            # Fixed margins line the charts up, and spare a layout pass for each.
+            below, above = 0.45 if ax.get_xlabel() else 0.26, 0.27 if ax.get_legend() else 0.1
+            figure.subplots_adjust(
+                self.left / _WIDTH, below / self.height, 0.955, 1 - above / self.height
+            )
             file = StringIO()
             figure.savefig(file, format="svg", transparent=True)
         drawing = file.getvalue().partition("</style>")[2]
@@ -76,6 +77,14 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Topic:
+    """A heading within a section, and its paragraph."""
+
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Key:
     """What the marks of the next blocks mean, by their class in the style sheet."""
 
@@ -100,7 +109,7 @@ class Grid:
     last: str
 
 
-Block = Chart | Table | Note | Key | Grid
+Block = Chart | Table | Note | Topic | Key | Grid
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def plot_calibration(
         return nothing(ax)
     x, y = deciles["predicted"], deciles["observed"]
     ax.vlines(x, deciles["lower"], deciles["upper"], color=BLUE, linewidth=0.8)
-    ax.plot(x, y, "o", color=BLUE, markersize=4, mec="white", mew=0.5, label="Deciles", zorder=4)
+    ax.plot(x, y, "o", color=BLUE, markersize=5, mec="white", mew=0.5, label="Deciles", zorder=4)
     if curve := privacy.table(panel, "curve"):
         at = curve["predicted"]
         ax.fill_between(at, curve["lower"], curve["upper"], color=BLUE, alpha=0.13, linewidth=0)
@@ -59,6 +59,17 @@ def plot_calibration(
     _square(ax, *((max(low, 0), min(high, 1)) if panel.kind == "binary" else (low, high)))
     scale(ax.xaxis, ax.yaxis)
     legend(ax)
+    return ax
+
+
+def plot_correction(before: Panel, after: Panel, *, ax: Axes | None = None) -> Axes:
+    """The calibration of the same cases before a recalibration and after it."""
+    ax = plot_calibration(after, before, ax=ax)
+    names = {"Deciles": "After", "Smooth curve": "Its smooth curve", "Reference": "Before"}
+    for line in ax.lines:
+        line.set_label(names.get(str(line.get_label()), line.get_label()))
+    if ax.lines:
+        legend(ax)
     return ax
 
 
@@ -96,7 +107,7 @@ def plot_adjustment(panel: Panel, *, ax: Axes | None = None) -> Axes:
         after = groups["adjusted"] / events
         ax.plot(x, after, "s--", color=AMBER, ms=4, mfc="white", lw=1, label="After the cubic")
     ax.axhline(1, label="Ideal", **IDEAL)
-    ax.set(xticks=x, xlim=(0.5, len(x) + 0.5), ylim=(0, None))
+    ax.set(xticks=x, xlim=(0.5, len(x) + 0.5), ylim=(0, ax.get_ylim()[1] * 1.08))
     as_amount(ax.yaxis)
     legend(ax)
     return ax
@@ -125,7 +136,7 @@ def plot_precision_recall(
     for points, look in curves:
         ax.plot(points["sensitivity"], points["ppv"], **look)
     ax.axhline((panel.events or 0) / panel.rows, label="Chance", **IDEAL)
-    ax.set(xlim=(0, 1.01), ylim=(0, None))
+    ax.set(xlim=(0, 1.01), ylim=(0, min(ax.get_ylim()[1] * 1.05, 1.03)))
     as_percent(ax.xaxis, ax.yaxis)
     legend(ax)
     return ax
@@ -160,10 +171,10 @@ def plot_predicted_actual(panel: Panel, *, ax: Axes | None = None) -> Axes:
         values = np.concatenate([ends, *points.values()])
         ends = np.array([values.min(), values.max()]) + np.ptp(values) * np.array([-0.03, 0.03])
     elif squares := privacy.table(panel, "density"):
-        rows = np.ma.masked_all((len(edge) - 1,) * 2)
+        rows = np.full((len(edge) - 1,) * 2, np.nan)
         up, across = (squares[key].astype(int) for key in ("observed_bin", "predicted_bin"))
         rows[up, across] = squares["rows"]
-        ax.pcolor(edge, edge, rows, cmap=_SHADES, norm=LogNorm(9, max(rows.max(), 20)))
+        ax.pcolor(edge, edge, rows, cmap=_SHADES, norm=LogNorm(9, max(squares["rows"].max(), 20)))
     intercept, slope = (panel.metrics[name].value for name in ("joint_intercept", "slope"))
     if intercept is not None and slope is not None:
         ax.plot(ends, intercept + slope * ends, color=AMBER, linewidth=1.4, label="Fitted line")

@@ -24,13 +24,19 @@ from prefect_calibration.results import Result
 from prefect_calibration.windows import Window
 
 MOST_INCIDENTS = 20
-_HEIGHT = 2.5
+_HEIGHT = 2.2
 
 
 def over_time(record: Record) -> Section:
     history, view, unit = record.history, VIEWS[record.monitor.kind], record.monitor.window
-    reference = record.reference and record.reference.panel
-    marks = timeline.Marks([each for each in record.incidents if each.segment == ALL])
+    reference = record.reference_panel
+    marks = timeline.Marks(
+        [each for each in record.incidents if each.segment == ALL],
+        [
+            (s.day, f"v{s.version.number}" if s.version else "off")
+            for s in record.recalibrations.switches
+        ],
+    )
     charts = [
         Chart(
             title,
@@ -66,7 +72,7 @@ def over_time(record: Record) -> Section:
     if record.reference:
         lead += (
             f"They are compared with the reference, {days(record.reference.span)}. One {unit} "
-            "outside the tolerance can be chance; an incident needs more evidence than that."
+            "outside the tolerance can be chance or a passing swing; an incident needs more."
         )
     else:
         lead += "The reference is not complete yet, so there is nothing to compare them with."
@@ -76,6 +82,7 @@ def over_time(record: Record) -> Section:
 
 def _key(record: Record, marks: timeline.Marks) -> Key:
     statuses = {result.verdict.status for result in record.history}
+    end = record.history[-1].verdict.window.end
     entries = (
         ("hollow", "Not compared", statuses & {"reference", "too_few_events"}),
         ("dot", "No drift", "ok" in statuses),
@@ -85,7 +92,8 @@ def _key(record: Record, marks: timeline.Marks) -> Key:
         ("band", "Tolerance", statuses & {"ok", "watch", *ALARMS}),
         ("dotted", "Ideal", True),
         ("hatch", "Could not be judged", statuses & set(UNJUDGED)),
-        ("change", "Recalibration", marks.changes),
+        ("cross", "Before correction", any(result.corrected for result in record.history)),
+        ("change", "Recalibration", any(when <= end for when, _ in marks.changes)),
     )
     return Key({mark: meaning for mark, meaning, is_used in entries if is_used})
 
@@ -106,9 +114,10 @@ def _incidents(record: Record) -> list[Table]:
         ending = f" {incident.ending}" if incident.ending and finding != privacy.WITHHELD else ""
         state = f"Closed {day(incident.closed)}" if incident.closed else "Still open"
         kind = STATUSES[incident.kind]
-        rows.append([day(incident.opened), state, kind, incident.segment, finding + ending])
+        where = "all cases" if incident.segment == ALL else incident.segment
+        rows.append([day(incident.opened), state, f"{kind} in {where}", finding + ending])
     caption = ""
     if len(ordered) > len(rows):
-        caption = f"{len(rows)} of {len(ordered):,}. The command `incidents` lists them all."
-    headings = ["Opened", "State", "Kind", "Segment", "What was found at the time"]
+        caption = f"{len(rows)} of {len(ordered):,}. The command “incidents” lists them all."
+    headings = ["Opened", "State", "Incident", "What was found at the time"]
     return [Table("Incidents", headings, rows, caption, is_wide=True)] if rows else []

@@ -82,7 +82,8 @@ def _joined(groups: Columns, _: int) -> Columns:
     if "observed" in groups:
         for key in ("predicted", "observed"):
             joined[key] = np.add.reduceat(groups[key] * groups["rows"], starts) / joined["rows"]
-        bounds = wilson(joined["events"], joined["rows"]) if "events" in groups else (np.nan,) * 2
+        unknown = np.full((2, len(starts)), np.nan)
+        bounds = wilson(joined["events"], joined["rows"]) if "events" in groups else tuple(unknown)
         for key, bound in zip(("lower", "upper"), bounds, strict=True):
             joined[key] = np.where(sizes > 1, bound, joined[key])
     return joined

@@ -8,7 +8,7 @@ from itertools import groupby
 from prefect_calibration.config.models import Monitor, Relation
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Block, Section, Table
-from prefect_calibration.report.labels import STATUSES, counted, days, number, percent
+from prefect_calibration.report.labels import STATUSES, counted, days, percent
 from prefect_calibration.report.record import Record
 from prefect_calibration.windows import Window
 
@@ -45,7 +45,7 @@ def _checks(record: Record) -> Table:
     starts = [result.verdict.window.start for result in record.history]
     profiles = [record.profiles[start] for start in starts]
     rows = []
-    for name, label in {"predictions": "Read", "usable": "Usable", **_CHECKS}.items():
+    for name, label in {"usable": "Usable", **_CHECKS}.items():
         counts = [getattr(profile, name) for profile in profiles]
         share = sum(counts) / max(sum(profile.predictions for profile in profiles), 1)
         shown = percent(share) if sum(counts) and not privacy.is_small(sum(counts)) else ""
@@ -98,7 +98,7 @@ def _settings(record: Record) -> Iterator[tuple[str, str]]:
         yield "Reference", f"{days(reference.span)}, {counted(reference.panel.rows, 'case')}"
     tolerances = (result.verdict.details.get("tolerance") for result in reversed(record.history))
     if tolerance := next(filter(None, tolerances), None):
-        listed = (f"{name} {number(size)}" for name, size in tolerance.items() if size)
+        listed = (f"{name} {float(f'{size:.3g}'):,g}" for name, size in tolerance.items() if size)
         yield "Tolerance", ", ".join(listed).capitalize()
     yield "False alarms", f"Aimed at a {monitor.drift.false_alarms_per_year * 100:g}% chance a year"
     yield from _options(monitor)

@@ -7,6 +7,7 @@ from datetime import date
 from prefect_calibration.config import Monitor
 from prefect_calibration.drift.records import Incident
 from prefect_calibration.readings import Profile
+from prefect_calibration.recalibration.versions import Register
 from prefect_calibration.results import Result, Standing
 from prefect_calibration.stats.features import Contrast
 from prefect_calibration.stats.panel import Panel
@@ -42,9 +43,14 @@ class Record:
     reference: Sample | None
     now: Sample | None
     features: Sequence[Contrast]
+    recalibrations: Register
     due: date | None
     is_overdue: bool
     warnings: Sequence[str]
+
+    @property
+    def reference_panel(self) -> Panel | None:
+        return self.reference.panel if self.reference else None
 
     @property
     def open_incidents(self) -> list[Incident]:

@@ -45,12 +45,14 @@ def risk_sections(panel: Panel, reference: Panel | None, title: str, lead: str) 
         f"{value(panel, 'mean_outcome', percent)} of cases had the event.",
         partial(charts.plot_distribution, panel),
     )
+    tests, *groups = _hosmer_lemeshow(panel)
     blocks: list[Block] = [
         _calibration(panel, reference, percent),
         scores,
         metrics_table(panel, reference),
-        *_hosmer_lemeshow(panel),
-        *map(Note, [*_notes(panel), *undefined(panel)]),
+        tests,
+        *_notes(panel),
+        *groups,
     ]
     return [Section("calibration", title, lead, blocks), _usefulness(panel, reference)]
 
@@ -62,7 +64,8 @@ def amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str
         hidden = 1 - (shown["rows"].sum() / panel.rows if shown else 0)
         caption = (
             "Darker squares hold more cases; a fitted line along the diagonal is ideal. "
-            f"Squares of {privacy.TOO_FEW} ({hidden:.0%} of cases) are blank."
+            f"Squares of {privacy.TOO_FEW} ({hidden:.0%} of cases) are blank, and those at the "
+            "edges take what lies beyond."
         )
     scatter = Chart(
         "Predicted against actual",
@@ -87,7 +90,7 @@ def amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str
         _calibration(panel, reference, number, height=4.0),
         metrics_table(panel, reference),
         *deciles,
-        *map(Note, [*_notes(panel), *undefined(panel)]),
+        *_notes(panel),
     ]
     return [Section("calibration", title, lead, blocks)]
 
@@ -109,8 +112,10 @@ def metrics_table(panel: Panel, reference: Panel | None = None) -> Table:
     return Table("Measures", ["Measure", *values, ">Ideal"], rows)
 
 
-def _notes(panel: Panel) -> list[str]:
-    return [] if privacy.is_small(panel.rows) else list(panel.notes)
+def _notes(panel: Panel) -> list[Note]:
+    if privacy.is_small(panel.rows):
+        return [Note(privacy.WITHHELD)]
+    return [Note(text) for text in (*panel.notes, *undefined(panel))]
 
 
 def _calibration(panel: Panel, reference: Panel | None, show: Show, height: float = 3.3) -> Chart:
@@ -122,9 +127,9 @@ def _calibration(panel: Panel, reference: Panel | None, show: Show, height: floa
             f"the highest is predicted {high[0]} and has {high[1]}."
         )
     return Chart(
-        "Observed against predicted",
+        "Observed against predicted, by decile",
         "Below the dotted diagonal the model predicts too much; above it, too little. "
-        "Bars and bands are 95% intervals.",
+        "Intervals are 95%.",
         seen,
         partial(charts.plot_calibration, panel, reference),
         height,
@@ -136,7 +141,14 @@ def _hosmer_lemeshow(panel: Panel) -> list[Block]:
     tests = Table(
         "Tests of calibration",
         ["Test", ">Statistic", ">p"],
-        [[name, number(found[s].value), chance(found[p].value)] for name, s, p in TESTS],
+        [
+            [
+                name.replace("  ", "Hosmer-Lemeshow, "),
+                number(found[s].value),
+                chance(found[p].value),
+            ]
+            for name, s, p in TESTS
+        ],
         "A small p says that chance does not explain the misfit, not that the misfit matters. "
         "With many cases, trivial ones are significant too.",
     )
@@ -235,6 +247,9 @@ def _table(
         for key, (heading, show) in shown.items()
         if key in columns
     }
+    if "highest" in shown and cells:
+        # The top group's bound would be one person's score.
+        cells[f">{shown['highest'][0]}"][-1] = "the top"
     rows = list(zip(*cells.values(), strict=True))
     return [Table(title, list(cells), rows, caption)] if rows else []
 

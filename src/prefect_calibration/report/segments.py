@@ -54,7 +54,7 @@ def segments(record: Record) -> Section:
         lead = (
             f"Each segment is judged on its own, {record.monitor.window} by "
             f"{record.monitor.window}; the worst come first. Drift or miscalibration is open in "
-            f"{alarmed or 'none'} of {len(others):,}."
+            f"{alarmed or 'none'} of the {len(others):,}."
         )
         blocks.append(_latest(record, shown))
     return Section("segments", "Segments", lead, [*blocks, *_features(record)])
@@ -139,7 +139,7 @@ def _features(record: Record) -> list[Block]:
         "A longer bar is a larger difference. It describes the group; it does not show a cause.",
         f"The largest difference is in {rows[0][0]}: {rows[0][1]} against {rows[0][2]}.",
         partial(plot_features, shown),
-        height=0.95 + 0.32 * len(shown),
+        height=0.7 + 0.34 * len(shown),
         left=0.2,
     )
     table = Table(

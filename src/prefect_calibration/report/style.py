@@ -16,7 +16,7 @@ AMBER = "#b86e00"
 GREEN = "#2b7a5b"
 PURPLE = "#6a4c9c"
 
-IDEAL: dict[str, Any] = {"color": INK, "linewidth": 0.7, "linestyle": ":"}
+IDEAL: dict[str, Any] = {"color": INK, "linewidth": 0.9, "linestyle": (0, (1, 2.5))}
 REFERENCE: dict[str, Any] = {"color": GREY, "linewidth": 1.3, "linestyle": "--"}
 NOW: dict[str, Any] = {"color": BLUE, "linewidth": 1.6}
 
@@ -39,7 +39,7 @@ def axes(ax: Axes | None, x: str = "", y: str = "") -> Axes:
 
 def as_percent(*these: Axis) -> None:
     for axis in these:
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value * 100, 8):zg}%"))
 
 

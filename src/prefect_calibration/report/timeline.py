@@ -1,7 +1,7 @@
 """Charts over time. Each takes one segment's `Store.history`, draws on `ax` and returns it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from itertools import groupby
 from typing import Any
@@ -12,6 +12,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
 from prefect_calibration.drift.records import Incident
+from prefect_calibration.drift.wording import LEAST_GROUP
 from prefect_calibration.report import privacy
 from prefect_calibration.report.labels import ALARMS, IDEALS, METRICS, UNJUDGED
 from prefect_calibration.report.style import (
@@ -80,6 +81,12 @@ def plot_metric(
     reach = np.median(np.nan_to_num((upper - lower)[~np.isnan(value)])) / 2
     shown = [np.nanmin(value) - reach, np.nanmax(value) + reach]
     if metric in IDEALS:
+        if any(result.corrected for result in results):
+            raw = _series([replace(result, corrected=None) for result in results], metric)[0]
+            raw[[result.corrected is None for result in results]] = np.nan
+            size = _marker_size(results)
+            ax.plot(_middles(results), raw, "x", color=GREY, ms=size, label="Before correction")
+            shown += raw[~np.isnan(raw)].tolist()
         ax.axhline(IDEALS[metric], label="Ideal", **IDEAL)
         shown.append(IDEALS[metric])
     if reference and (level := privacy.metrics(reference)[metric].value) is not None:
@@ -118,7 +125,7 @@ def plot_volume(
     """The cases in each window, with and without an outcome."""
     ax = axes(ax, y="Cases")
     counts = np.array([(r.panel.rows, r.panel.missing_outcomes) for r in results]).reshape(-1, 2)
-    known, missing = np.where(counts < privacy.LEAST_GROUP, 0, counts).T
+    known, missing = np.where(counts < LEAST_GROUP, 0, counts).T
     if not (known + missing).any():
         return nothing(ax)
     edges = _edges(results)
@@ -145,7 +152,7 @@ def _series(results: Sequence[Result], metric: str) -> Floats:
 
 
 def _numbers(days: Iterable[date]) -> Floats:
-    return np.asarray(date2num(list(days)), dtype=float)  # type: ignore[no-untyped-call]
+    return np.asarray(date2num(list(days)), dtype=np.float64)  # type: ignore[no-untyped-call]
 
 
 def _edges(results: Sequence[Result]) -> Floats:
@@ -187,8 +194,9 @@ def _points(ax: Axes, results: Sequence[Result], values: Floats) -> None:
 def _reference(ax: Axes, results: Sequence[Result], metric: str, level: float) -> list[float]:
     """Draw the reference's level and the tolerance about it. Returns their extent."""
     edges = _edges(results)
+    # A live map brings a reference of its own, on which it is calibrated.
     levels = np.array(
-        [level if r.corrected is None else IDEALS.get(metric, level) for r in results]
+        [level if r.recalibration is None else IDEALS.get(metric, level) for r in results]
     )
     ax.stairs(levels, edges, baseline=None, label="Reference", **REFERENCE)
     key = _TOLERATED.get(metric)

@@ -1,5 +1,6 @@
 """The top of a monitor's report: where things stand, and what to do."""
 
+from prefect_calibration.drift.families import FAMILIES
 from prefect_calibration.drift.records import ALL, Incident
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Fact, Summary
@@ -28,6 +29,7 @@ _HEADLINES = {
     "reference": "Nothing has been judged yet",
 }
 _WARN = "Tell those who act on the predictions, and review any threshold that rests on them."
+_RECALIBRATE = "If the cause is here to stay, recalibrate the model."
 _ADVICE = {
     "drift": [
         _WARN,
@@ -46,7 +48,7 @@ _ADVICE = {
     "too_few_events": [
         "Wait for more outcomes. This is not an all-clear: the model has not been checked."
     ],
-    "ok": ["Nothing. Keep using the model as it is."],
+    "ok": ["Nothing. The next window will be checked in the same way."],
     "reference": [
         "Wait for the first window after the reference. This is not an all-clear: the model has "
         "not been checked for drift."
@@ -74,6 +76,10 @@ def summarise(record: Record) -> Summary:
     status: str = latest.verdict.status
     headline, advice = _HEADLINES[status], list(_ADVICE[status])
     reasons = privacy.sentences(latest.verdict.reasons, latest.verdict.details, latest.cases)
+    if status == "ok":
+        # The headline has said so.
+        first_reason = reasons[0].removeprefix("No evidence of drift: ")
+        reasons[0] = first_reason[0].upper() + first_reason[1:]
     alarms = [incident for incident in record.open_incidents if incident.kind in ALARMS]
     elsewhere = sorted({incident.segment for incident in alarms} - {ALL})
     if status in ALARMS and all(
@@ -91,7 +97,7 @@ def summarise(record: Record) -> Summary:
             finding = told(record, first).partition(". ")[0].rstrip(".")
             reasons = [
                 f"{where} In {first.segment}: {finding}.",
-                f"For all cases together: {reasons[0]}",
+                f"All cases together: {STATUSES[latest.verdict.status].lower()}. {reasons[0]}",
             ]
             advice = _ADVICE[status][:]
         else:
@@ -100,10 +106,16 @@ def summarise(record: Record) -> Summary:
     if silent:
         reasons.append(f"Data are missing or faulty in {_listed(silent)}, which cannot be judged.")
         advice = [*(advice if status != "ok" else ()), "Have the data of those segments checked."]
+    if (candidate := record.recalibrations.candidate) and candidate.state == "ready":
+        ready = f"Decide on recalibration {candidate.number}: it has passed its trial, shown below."
+        advice = [*(step for step in advice if step not in (_RECALIBRATE, *_ADVICE["ok"])), ready]
+    if _cannot_rank(record):
+        doubt = "Ask whether the model is still of use: it now ranks cases no better than chance."
+        advice = [*(step for step in advice if step not in _ADVICE["ok"]), doubt]
     label = "Not judged" if status == "reference" else STATUSES[status]
     footnote = ""
     if record.now and record.now.span != latest.verdict.window:
-        footnote = f"These figures are for {days(record.now.span)}."
+        footnote = f"Predicted, observed, slope and ranking are for {days(record.now.span)}."
     return Summary(status, label, headline, reasons, advice, _facts(record), warnings, footnote)
 
 
@@ -131,15 +143,23 @@ def headline_figures(panel: Panel, reference: Panel | None = None) -> list[Fact]
 def _remedy(record: Record) -> str:
     if record.history[-1].verdict.details.get("ranking_fell"):
         return "Plan to retrain the model: its ranking has fallen, which recalibration cannot mend."
-    return "If the cause is here to stay, recalibrate the model."
+    return _RECALIBRATE
+
+
+def _cannot_rank(record: Record) -> bool:
+    """With few events, no ranking can be told from chance."""
+    panel = record.now.panel if record.now else None
+    if panel is None or (panel.events or 0) < FAMILIES["binary"].least:
+        return False
+    return panel.auc_band in ("no better than chance", "worse than chance")
 
 
 def _facts(record: Record) -> list[Fact]:
-    latest, reference = record.history[-1], record.reference
+    latest = record.history[-1]
     due = f"Next due {day(record.due)}" if record.due else "Monitoring ends here"
     facts = [Fact(f"Latest {record.monitor.window}", days(latest.verdict.window), due)]
     if record.now:
-        facts += headline_figures(record.now.panel, reference and reference.panel)
+        facts += headline_figures(record.now.panel, record.reference_panel)
     return facts
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,11 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.drift.findings import incident_as_json
 from prefect_calibration.drift.records import ALL, Incident
 from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.readings import Profile
+from prefect_calibration.readings import Check, Profile
+from prefect_calibration.recalibration.map import Recalibration
+from prefect_calibration.recalibration.versions import Register
 from prefect_calibration.results import Result, Standing
+from prefect_calibration.routes import Waiting
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.stats.features import Contrast, contrasts
 from prefect_calibration.stats.kinds import KINDS
@@ -20,8 +23,10 @@ from prefect_calibration.stats.panel import Panel
 from prefect_calibration.stats.tally import Tally
 from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.judgements import Judgements
+from prefect_calibration.storage.outbox import Outbox
 from prefect_calibration.storage.overview import Overview
 from prefect_calibration.storage.readings import EVERY_DAY, Readings
+from prefect_calibration.storage.recalibrations import Recalibrations, empty_register
 from prefect_calibration.storage.runs import Run, Runs
 from prefect_calibration.storage.tables import FORMAT
 from prefect_calibration.windows import Window, window_of
@@ -39,6 +44,8 @@ class Status:
     open_incidents: list[Incident]
     reference: Window | None
     last_run: Run | None
+    recalibrations: Register
+    waiting: list[Waiting]
 
     @property
     def has_drift(self) -> bool:
@@ -47,12 +54,18 @@ class Status:
 
     def to_dict(self) -> dict[str, Any]:
         latest = [result.to_dict() for result in self.latest]
-        span, run = self.reference, self.last_run
+        span, run, maps = self.reference, self.last_run, self.recalibrations
         return {
             **{key: latest[0][key] if latest else None for key in _HEADLINE},
             "segments": latest,
             "open_incidents": [incident_as_json(incident) for incident in self.open_incidents],
             "reference": span and {"from": str(span.start), "before": str(span.end)},
+            "recalibration": {
+                "active": maps.active and maps.active.to_dict(),
+                "candidate": maps.candidate and maps.candidate.to_dict(),
+                "note": maps.note,
+            },
+            "waiting_alerts": [each.to_dict() for each in self.waiting],
             "last_run": run
             and {
                 key: value.isoformat() + "Z" if isinstance(value, datetime) else value
@@ -74,7 +87,7 @@ class Store:
 
     def status(self) -> Status:
         if not self.exists:
-            return Status([], [], None, None)
+            return Status([], [], None, None, empty_register(self.monitor), [])
         with self._open() as (readings, judgements):
             start = judgements.latest_start()
             return Status(
@@ -82,6 +95,8 @@ class Store:
                 open_incidents=[i for i in judgements.incidents() if i.closed is None],
                 reference=judgements.reference(),
                 last_run=Runs(readings.connection, self.monitor).latest(),
+                recalibrations=Recalibrations(readings.connection, self.monitor).register(),
+                waiting=Outbox(readings.connection, self.monitor).waiting(),
             )
 
     def history(self, segment: str | None = None) -> list[Result]:
@@ -104,6 +119,17 @@ class Store:
         with self._open() as (_, judgements):
             return judgements.reference_panels()
 
+    def recalibrations(self) -> Register:
+        """Every version of the map, with its state and evidence."""
+        if not self.exists:
+            return empty_register(self.monitor)
+        with self.database.reading() as connection:
+            return Recalibrations(connection, self.monitor).register()
+
+    def active_map(self, on: date | None = None) -> Recalibration:
+        """The map that is live now, or was on a day. With none, one that changes nothing."""
+        return self.recalibrations().active_map(on)
+
     def features(self, span: Window) -> list[Contrast]:
         """What sets the highest-risk tenth apart, over the windows of `span` that are sound."""
         if not self.exists:
@@ -113,7 +139,9 @@ class Store:
             return contrasts(sums for k, sums in readings.features(span).items() if k in sound)
 
     def pooled(self, span: Window) -> Panel:
-        """One panel of all the rows in the windows of `span` that are sound."""
+        """One panel of all the rows in the windows of `span` that are sound, as served."""
+        from prefect_calibration.recalibration.losses import LOSSES
+        from prefect_calibration.recalibration.served import as_served
         from prefect_calibration.stats.compute import compute_panel
 
         tallies = []
@@ -122,7 +150,8 @@ class Store:
                 sound = _sound(judgements)
                 tallies = [each for k, each in readings.tallies(span, ALL).items() if k in sound]
         kind = KINDS[self.monitor.kind]
-        return compute_panel(Tally.sum(tallies), kind, thresholds=self.monitor.thresholds)
+        served = as_served(LOSSES[kind.name], self.recalibrations().switches, Tally.sum(tallies))
+        return compute_panel(served, kind, thresholds=self.monitor.thresholds)
 
     def standings(self) -> dict[str, list[Standing]]:
         """Each segment's statuses and counts, oldest first. Much quicker than `history`."""
@@ -138,12 +167,12 @@ class Store:
         with self._open() as (readings, _):
             return {start: stored.profile for start, stored in readings.windows().items()}
 
-    def revisions(self) -> dict[date, int]:
-        """The revision that each window's verdicts rest on. It rises when the data change."""
+    def checks(self) -> dict[date, Check]:
+        """The gate's result on the revision that each window's verdicts rest on."""
         if not self.exists:
             return {}
         with self._open() as (_, judgements):
-            return {start: check.revision for start, check in judgements.checks().items()}
+            return judgements.checks()
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Readings, Judgements]]:
@@ -162,7 +191,8 @@ class Store:
             raise InputError(f"There is no segment {segment!r}. {suggest(segment, verdicts)}")
         span = window_of(start, self.monitor.window) if start else EVERY_DAY
         windows, panels = readings.windows(span), readings.panels(span, segment)
-        references = judgements.reference_panels()
+        references, corrected = judgements.reference_panels(), judgements.corrected(start)
+        register = Recalibrations(readings.connection, self.monitor).register()
         kind = KINDS[self.monitor.kind]
         undefined = dict.fromkeys(kind.metrics, Estimate(reason="no rows"))
         empty = Panel(kind.name, 0, 0 if kind.name == "binary" else None, undefined)
@@ -171,13 +201,16 @@ class Store:
             reference = references.get(name, empty).metrics
             for verdict in verdicts[name]:
                 panel = panels[name].get(verdict.window.start, empty)
+                served = corrected.get(name, {}).get(verdict.window.start)
                 change = {
                     metric: estimate.change_from(reference[metric])
                     for metric, estimate in panel.metrics.items()
                     if metric in reference and verdict.status != "reference"
                 }
                 revision = windows[verdict.window.start].revision
-                results.append(Result(name, verdict, panel, change, revision))
+                live = register.live_on(verdict.window.end - timedelta(days=1))
+                number = live.number if live else None
+                results.append(Result(name, verdict, panel, change, revision, served, number))
         return sorted(results, key=lambda r: (r.verdict.window, r.segment != ALL, r.segment))
 
 

@@ -48,6 +48,7 @@ def gather(store: Store) -> Record:
         reference=Sample(status.reference, reference) if status.reference and reference else None,
         now=now,
         features=store.features(now.span) if now else [],
+        recalibrations=status.recalibrations,
         due=due,
         is_overdue=is_overdue,
         warnings=_warnings(status),
@@ -59,9 +60,10 @@ def _stamp(store: Store) -> str:
     shown = (
         version("prefect-calibration"),
         store.monitor.model_dump_json(exclude={"source", "store", "alerts", "folder"}),
-        store.revisions(),
+        store.checks(),
         [result.verdict for result in status.latest],
         store.incidents(),
+        (status.recalibrations.changes, status.recalibrations.note),
         _due(store.monitor, status),
         _warnings(status),
     )
@@ -75,6 +77,7 @@ def _now(store: Store, history: Sequence[Result], status: Status) -> Sample | No
         return None
     last = sound[-1].verdict.window
     began = [incident.since for incident in status.open_incidents if incident.segment == ALL]
+    began += [switch.day for switch in status.recalibrations.switches]
     limits = [*began, *([status.reference.end] if status.reference else [])]
     earliest = max((day for day in limits if day <= last.start), default=date.min)
     rows = events = 0
@@ -100,10 +103,10 @@ def _due(monitor: Monitor, status: Status) -> tuple[date | None, bool]:
 
 
 def _warnings(status: Status) -> list[str]:
-    run = status.last_run
-    if run is None or run.state != "failed":
-        return []
-    # The message can name hosts and quote values, so it stays out of a file that is passed on.
-    return [
-        "The monitor's last run failed, so newer data may be missing. `status` gives the cause."
-    ]
+    """Causes can name hosts and quote values, so they stay out of a file that is passed on."""
+    warnings = []
+    if status.last_run and status.last_run.state == "failed":
+        warnings.append("The monitor's last run failed, so these results may be incomplete.")
+    if any(alert.attempts for alert in status.waiting):
+        warnings.append("An alert could not be delivered, so some people have not been told.")
+    return [f"{' '.join(warnings)} The command “status” gives the cause."] if warnings else []

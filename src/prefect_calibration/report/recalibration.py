@@ -1,0 +1,101 @@
+"""The section on recalibration: each version, and its evidence before and after."""
+
+from functools import partial
+
+from prefect_calibration.recalibration.versions import Evidence, State, Version
+from prefect_calibration.recalibration.wording import METHODS
+from prefect_calibration.report import privacy
+from prefect_calibration.report.blocks import Block, Chart, Section, Table, Topic
+from prefect_calibration.report.charts import plot_correction
+from prefect_calibration.report.labels import METRICS, days, interval, number, percent
+from prefect_calibration.report.record import Record
+from prefect_calibration.report.sample import cases, value
+
+MOST_CHARTS = 6
+"""Older versions keep their figures, and go without a chart."""
+
+_STATES: dict[State, str] = {
+    "shadow": "on trial",
+    "ready": "ready for approval",
+    "rejected": "rejected",
+    "active": "live",
+    "retired": "retired",
+}
+_COMPARED = ("mean_prediction", "mean_outcome", "citl", "bias", "slope", "ici", "brier", "mae")
+
+
+def recalibration(record: Record) -> Section:
+    register = record.recalibrations
+    state = "None has been proposed."
+    if register.versions:
+        state = f"Version {register.active.number} is live." if register.active else "None is live."
+    lead = (
+        "A recalibration corrects the predictions without changing their order. It is fitted on "
+        f"one span and must prove itself on a later one. {state} {register.note or ''}"
+    )
+    blocks: list[Block] = []
+    for age, version in enumerate(reversed(register.versions)):
+        title = f"Version {version.number}, {METHODS[version.method]}: {_STATES[version.state]}"
+        blocks.append(Topic(title, _story(version)))
+        if evidence := version.evidence:
+            blocks += [_chart(version, evidence)] if age < MOST_CHARTS else []
+            blocks += [_measures(evidence), *_crossings(evidence)]
+    return Section("recalibration", "Recalibration", lead, blocks)
+
+
+def _story(version: Version) -> str:
+    said = [f"Fitted on {privacy.count(version.rows)} cases, {days(version.fitted_on)}."]
+    if version.parent:
+        said.append(f"It builds on version {version.parent}.")
+    # The reason for being on trial is of no interest once the trial is over.
+    return " ".join([*said, *(c.reason for c in version.changes[1:] or version.changes)])
+
+
+def _chart(version: Version, evidence: Evidence) -> Chart:
+    before, after = evidence.before, evidence.after
+    return Chart(
+        f"Version {version.number} on cases it had not seen",
+        "It has helped if the points lie nearer to the dotted diagonal than the dashed line does.",
+        f"The {METRICS[evidence.loss]} is {value(before, evidence.loss, number)} before and "
+        f"{value(after, evidence.loss, number)} after.",
+        partial(plot_correction, before, after),
+    )
+
+
+def _measures(evidence: Evidence) -> Table:
+    rows = [
+        [METRICS[name], *(value(each, name, number) for each in (evidence.before, evidence.after))]
+        for name in (*_COMPARED, evidence.loss)
+        if name in evidence.after.metrics
+    ]
+    caption = f"From {cases(evidence.after)}, {days(evidence.span)}."
+    if evidence.gain.lower is not None and not privacy.is_small(evidence.after.rows):
+        loss = {"log_loss": "log loss", "rmse": "mean squared error"}[evidence.loss]
+        caption += (
+            f" The fall in the {loss} is {number(evidence.gain.value)} "
+            f"(95% interval {interval(evidence.gain)})."
+        )
+    return Table("Before and after", ["Measure", ">Before", ">After"], rows, caption)
+
+
+def _crossings(evidence: Evidence) -> list[Table]:
+    rows = []
+    for row in evidence.thresholds:
+        shares = [row[key] for key in ("flagged_before", "flagged_after", "up", "down")]
+        figures = [*map(percent, shares), *(_benefit(row, when) for when in ("before", "after"))]
+        # Any one of these figures would give a small group away, by subtraction from the others.
+        sizes = [round(part * evidence.after.rows) for part in shares]
+        if any(privacy.is_small(min(size, evidence.after.rows - size)) for size in sizes):
+            figures = ["-"] * len(figures)
+        rows.append([percent(row["threshold"]), *figures])
+    headings = [">Threshold", ">Flagged before", ">After", ">Cross up", ">Cross down"]
+    caption = (
+        "Those who cross a threshold would be treated differently. Benefit is net, per 1,000 "
+        f"cases. A row that sets apart {privacy.TOO_FEW} is withheld."
+    )
+    table = Table("Who is affected", [*headings, ">Benefit before", ">After"], rows, caption, True)
+    return [table] if rows else []
+
+
+def _benefit(row: dict[str, float], when: str) -> str:
+    return f"{row[f'net_benefit_{when}'] * 1000:z,.1f}"
