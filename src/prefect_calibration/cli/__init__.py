@@ -5,15 +5,23 @@ import sys
 
 import click
 
-from prefect_calibration.cli import demo, measure, results, run, start
+from prefect_calibration.cli import (
+    alerts,
+    demo,
+    measure,
+    recalibration,
+    report,
+    results,
+    run,
+    serve,
+    start,
+)
 from prefect_calibration.cli.terminal import complain
 from prefect_calibration.errors import CalibrationError
+from prefect_calibration.server import stop_usage_reports
 
 # Each gives way to the user's own setting.
 _ENVIRONMENT = {
-    "DO_NOT_TRACK": "1",
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
 }
@@ -34,6 +42,7 @@ def main() -> None:
 
     Exit codes: 0 done, 1 failed, 2 bad settings or input, 3 drift with --fail-on-drift.
     """
+    stop_usage_reports()
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
 
@@ -43,9 +52,13 @@ for command in (
     start.init,
     start.validate,
     run.run,
+    serve.serve,
     results.status,
     results.history,
     results.incidents,
+    report.report,
     measure.measure,
+    recalibration.recalibration,
+    alerts.alerts,
 ):
     main.add_command(command)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from prefect_calibration.cli.recalibration import print_recalibration
 from prefect_calibration.cli.run import DRIFT, run_monitors
 
 
@@ -14,12 +15,18 @@ from prefect_calibration.cli.run import DRIFT, run_monitors
 def demo(folder: Path) -> None:
     """Build three monitors on real data in DIR, and run them."""
     from prefect_calibration.demo.build import build_demo
+    from prefect_calibration.storage.store import Store
 
     configs = build_demo(folder)
     if failures := run_monitors(configs, None, None, alerts=True) - {0, DRIFT}:
         sys.exit(min(failures))
+    print_recalibration(configs[0], Store(configs[0]).recalibrations())
     covid = shlex.quote(str(configs[0]))
-    click.echo(f"""\
+    reports = "\n  ".join(str(config.with_suffix(".html")) for config in configs)
+    click.echo(f"""
+Open the reports:
+  {reports}
+
 Look closer:
   prefect-calibration history {covid}
   prefect-calibration incidents {covid}
