@@ -1,6 +1,6 @@
 """The study of the alarm rule: false alarms and delays, as Markdown tables.
 
-python -m benchmarks.alarms [--runs 1000] [--drift-runs 300] [--seed 2026]
+python -m benchmarks.alarms [--runs 1000] [--drift-runs 300] [--seed 2027]
 """
 
 import argparse
@@ -125,14 +125,14 @@ def study_false_alarms(runs: int, seed: int) -> None:
     for scenario in scenarios.DRIFT_FREE:
         shares = np.array([false_alarms(scenario, n, runs, seed, plain=True) for n in SIZES]).T
         _row(scenario.name, _percent(shares[0]), *(_percent(plain, 0) for plain in shares[1:]))
-    for title, cases, kind in (
-        ("Other drift-free cases", scenarios.DRIFT_FREE_CASES, ""),
-        ("Wrong from the start: `drift` incidents only", scenarios.WRONG_FROM_THE_START, "drift"),
-        ("Where the rule fails", scenarios.HARD_CASES, ""),
+    for title, cases, kind, count in (
+        ("Other drift-free cases", scenarios.DRIFT_FREE_CASES, "", runs),
+        ("Wrong from the start: `drift` only", scenarios.WRONG_FROM_THE_START, "drift", runs // 2),
+        ("Where the rule fails", scenarios.HARD_CASES, "", runs // 2),
     ):
-        _table(title, "Truth", "This rule")
+        _table(f"{title} ({count:,} runs)", "Truth", "This rule")
         for scenario in cases:
-            shares = [false_alarms(scenario, n, runs, seed, kind=kind)[0] for n in SIZES]
+            shares = [false_alarms(scenario, n, count, seed, kind=kind)[0] for n in SIZES]
             _row(scenario.name, _percent(shares))
     _table("Other cadences", "Truth", "Rows a window", "This rule")
     for scenario, rows in scenarios.CADENCES:
@@ -155,7 +155,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000, help="for each drift-free cell")
     parser.add_argument("--drift-runs", type=int, default=300, help="for each cell with drift")
-    parser.add_argument("--seed", type=int, default=2026)
+    parser.add_argument("--seed", type=int, default=2027)
     options = parser.parse_args()
     if options.drift_runs:
         study_delays(options.drift_runs, options.seed)

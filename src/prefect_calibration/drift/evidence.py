@@ -21,7 +21,7 @@ LOOK_BACKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 TERM_SHARES = np.array([0.4, 0.3, 0.22, 0.08])
 """Of the false-alarm budget: level and slope are what usually moves."""
 
-OVERLAP = 7.0
+OVERLAP = 6.0
 """Each check of a look-back of L windows may spend (L + 2) / (OVERLAP x checks a year) of the
 budget: the longer the look-back, the more its checks overlap. Set by simulation."""
 
@@ -30,6 +30,11 @@ REFERENCE_SHARE = 0.15
 
 SUGGESTIVE = 0.8
 """The part of the critical value at which evidence is worth watching."""
+
+CALM_WINDOWS = 12
+"""The reference's word on how much windows vary weighs as much as this many later windows."""
+
+MOST_UNREST = 3.0
 
 _SUMS = 7 + TERMS
 
@@ -131,7 +136,8 @@ class Evidence:
         earlier = departure(baseline, pooled[:, 0, :, -1:] - pooled[:, 0])
         # The longest look-backs also overlap each other, so their part stops growing.
         lengths = np.minimum(np.add(LOOK_BACKS, 2), min(24, checks_a_year / 2))[:, None]
-        self.critical = critical_values(baseline, budget * lengths / (OVERLAP * checks_a_year))
+        critical = critical_values(baseline, budget * lengths / (OVERLAP * checks_a_year))
+        self.critical = critical * np.sqrt(_unrest(baseline, sums[:, :1]))
         # A look-back that reaches no further data than a shorter one is not another check.
         days = pooled[6, 0, ..., :1]
         is_longest = days == days[:, -1:]
@@ -169,6 +175,25 @@ def _pool(sums: Floats) -> Floats:
         pooled[length] = pooled[shorter].copy()
         pooled[length][:, :, shorter:] += pooled[length - shorter][:, :, :-shorter]
     return np.stack(list(pooled.values()), axis=3)
+
+
+def _unrest(baseline: Baseline, sums: Floats) -> Floats:
+    """How many times more the windows vary than the reference led us to expect.
+
+    A short reference can miss slow swings. They show later, between the windows of a look-back
+    and between those before it. Drift in progress shows there too, hence the cap.
+    """
+    excess, information, scatter, _, _, ii = sums[:6]
+    expected = np.maximum(baseline.dispersion * information, scatter)
+    expected = (expected + baseline.shocks.variance * ii) * baseline.shocks.persistence
+    parts = np.array([excess * excess, excess * information, information * information])
+    recent = _pool(np.concatenate([ratio(parts, expected), [information > 0]]))[:, 0]
+    squares = freedom = np.zeros_like(recent[0])
+    for uu, ui, ii, windows in (recent, recent[:, :, -1:] - recent):
+        squares = squares + np.where(windows > 1, uu - ratio(ui * ui, ii), 0)
+        freedom = freedom + np.maximum(windows - 1, 0)
+    unrest: Floats = (CALM_WINDOWS + squares) / (CALM_WINDOWS + freedom)
+    return unrest.clip(1, MOST_UNREST)
 
 
 def _against_all_before(recent: Departure, earlier: Departure) -> tuple[Floats, Floats]:
