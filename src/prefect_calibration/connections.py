@@ -33,7 +33,15 @@ _PASSING = re.compile(
     r"|starting up|recovery|resolve host|timeout expired",
     re.I,
 )
-_BROKEN = re.compile(r"is full|no space left|disk i/o|malformed|could not extend|memory", re.I)
+# In any other message, what is quoted may be a row's value.
+_QUOTES_NAMES = re.compile(
+    r"does(n't| not) exist|^unknown (column|table|database)|^syntax error|^near |SQL syntax"
+    r"|ambiguous|^duplicate column|denied|^connection|^can't connect|resolve host|^could not (extend|write)",
+    re.I,
+)
+_BROKEN = re.compile(
+    r"is full|no space left|disk i/o|malformed|could not extend|out of memory", re.I
+)
 
 
 def database_url(text: str, key: str, folder: Path) -> sa.URL:
@@ -97,8 +105,8 @@ def database_errors(key: str, url: sa.URL) -> Iterator[None]:
 def _translated(error: exc.DBAPIError, key: str, url: sa.URL) -> CalibrationError:
     arguments = [str(argument) for argument in getattr(error.orig, "args", ())]
     cause = ((arguments or [""])[-1].strip() or type(error.orig).__name__).splitlines()[0]
-    if isinstance(error, exc.DataError | exc.IntegrityError):
-        cause = re.sub(r"[\"'].*[\"']", "(value hidden)", cause)
+    if isinstance(error, exc.DataError | exc.IntegrityError) or not _QUOTES_NAMES.search(cause):
+        cause = re.sub(r"(?<!\w)[\"'].*", "(value hidden)", cause)
     if url.password:
         cause = re.sub(rf"(?<!\w){re.escape(url.password)}(?!\w)", "***", cause)
     cause = cause.rstrip(".")

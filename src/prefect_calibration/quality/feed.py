@@ -5,7 +5,8 @@ Where a missing row means "no event", a stalled feed looks like a model that ove
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, timedelta
-from math import sqrt
+from itertools import takewhile
+from math import log1p, sqrt
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.readings import Profile
@@ -15,6 +16,8 @@ from prefect_calibration.windows import Window
 # has ended needs more, since every day might have begun one.
 _DUE_IN_OPEN_SILENCE = 9
 _DUE_IN_PAST_SILENCE = 20
+# Before any event, only the model says how many were due, and it may overstate risk.
+_DUE_BEFORE_THE_FIRST = 50
 _LONG_WEEKEND = timedelta(days=4)
 _RECENT_DAYS = 90
 
@@ -43,6 +46,18 @@ def stalled_windows(
                 break
 
 
+def unmatched_windows(profiles: Mapping[Window, Profile]) -> Iterator[tuple[Window, str]]:
+    """The windows before the first event, where so many were due that none can have joined."""
+    silent = list(takewhile(lambda window: not profiles[window].events, profiles))
+    due = sum(expected for window in silent for _, _, expected in profiles[window].days)
+    for window in silent if due >= _DUE_BEFORE_THE_FIRST else ():
+        yield (
+            window,
+            "outcomes.missing: no prediction up to this window has an event. Check that the ids "
+            "of both tables match, and that the events go back as far as the predictions.",
+        )
+
+
 def _silences(days: Days) -> Iterator[tuple[Window, float]]:
     """Stretches of predictions without any event, and observed/expected before each."""
     first, expected_since = 0, 0.0
@@ -51,12 +66,11 @@ def _silences(days: Days) -> Iterator[tuple[Window, float]]:
             expected_since += expected
             continue
         if expected_since:
-            ratio, is_open = _ratio(days[max(first - _RECENT_DAYS, 0) : first]), i == len(days)
-            if ratio * expected_since >= (
-                _DUE_IN_OPEN_SILENCE if is_open else _DUE_IN_PAST_SILENCE
-            ):
+            before, is_open = days[max(first - _RECENT_DAYS, 0) : first], i == len(days)
+            limit = _DUE_IN_OPEN_SILENCE if is_open else _DUE_IN_PAST_SILENCE
+            if _due(_events(before), _expected(before), expected_since) >= limit:
                 end = date.max if is_open else date.fromordinal(int(days[i][0]))
-                yield Window(date.fromordinal(int(days[first][0])), end), ratio
+                yield Window(date.fromordinal(int(days[first][0])), end), _ratio(before)
         first, expected_since = i + 1, 0.0
 
 
@@ -69,12 +83,27 @@ def _quiet_table(
     complete = [day for day in days if day[0] <= (last_event - delay).toordinal()][-_RECENT_DAYS:]
     if not complete:
         return
-    per_day = sum(events for _, events, _ in complete) / (complete[-1][0] - complete[0][0] + 1)
+    busy_days = complete[-1][0] - complete[0][0] + 1
     quiet = max(profiles).end + delay - last_event - _LONG_WEEKEND
-    if per_day * quiet.days >= _DUE_IN_OPEN_SILENCE:
+    if _due(_events(complete), busy_days, max(quiet.days, 0)) >= _DUE_IN_OPEN_SILENCE:
         yield Window(last_event + timedelta(days=1), date.max), _ratio(complete)
 
 
+def _due(events: float, exposure: float, silent_exposure: float) -> float:
+    """Minus the log of the chance that a steady feed has all its events before the silence.
+
+    After many events this is the number that were due. After few, it allows for their luck.
+    """
+    return events * log1p(silent_exposure / exposure) if exposure else 0.0
+
+
+def _events(days: Days) -> float:
+    return sum(events for _, events, _ in days)
+
+
+def _expected(days: Days) -> float:
+    return sum(expected for _, _, expected in days)
+
+
 def _ratio(days: Days) -> float:
-    expected = sum(expected for _, _, expected in days)
-    return sum(events for _, events, _ in days) / expected if expected else 0.0
+    return _events(days) / _expected(days) if _expected(days) else 0.0

@@ -9,7 +9,7 @@ from statistics import median
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.drift.records import ALL
-from prefect_calibration.quality.feed import stalled_windows
+from prefect_calibration.quality.feed import stalled_windows, unmatched_windows
 from prefect_calibration.readings import Profile
 from prefect_calibration.windows import Window
 
@@ -52,7 +52,10 @@ def limits(
         )
     yield from _volumes(monitor, filled)
     if monitor.outcomes.missing == "no_event":
-        for window, reason in stalled_windows(monitor, filled, last_event):
+        for window, reason in [
+            *unmatched_windows(filled),
+            *stalled_windows(monitor, filled, last_event),
+        ]:
             yield Limit(window.start, ALL, 1, 0, reason)
 
 

@@ -14,6 +14,8 @@ from prefect_calibration.connections import database_errors
 from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.sources.dialects.standard import TIMES, Dialect, Holds, Typed
 
+_CLOSING_SEMICOLON = re.compile(r";(?>[\s;]|--[^\n']*|/\*.*?\*/)*$", re.S)
+
 
 @dataclass(frozen=True)
 class Table:
@@ -38,13 +40,16 @@ class Table:
         columns: list[sa.ColumnClause[Any]] = [sa.column(sa.quoted_name(n, True)) for n in exact]
         if self.name:
             return sa.table(self.name, *columns, schema=self.schema).alias()
-        body = re.sub(r";[\s;]*(--[^\n]*\s*)*$", "", str(self.query))
+        body = re.sub(_CLOSING_SEMICOLON, "", str(self.query))
         # The line end keeps a closing comment from swallowing the bracket after it.
         return sa.text(body.replace(":", r"\:") + "\n").columns(*columns).subquery()
 
     def column(self, alias: sa.FromClause, name: str) -> Typed:
         exact, holds = self.columns[name]
         return Typed(alias.c[exact], holds)
+
+    def holds(self, names: Sequence[str]) -> list[Holds]:
+        return [self.columns[name][1] for name in names]
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ def find_layout(connection: sa.Connection, dialect: Dialect, monitor: Monitor) -
     if not outcomes.is_set:
         table = _find(connection, dialect, "predictions", predictions, scored + observed)
         return Layout(table, None)
-    observed += [("outcomes.id", name) for name in outcome_ids(monitor)]
+    observed = [("outcomes.id", name) for name in outcome_ids(monitor)] + observed
     return Layout(
         _find(connection, dialect, "predictions", predictions, scored),
         _find(connection, dialect, "outcomes", outcomes, observed),
@@ -114,7 +119,9 @@ def _find(
                     f"{key}: {given!r} holds no dates or timestamps. If it counts seconds or "
                     f"days, convert it in {section}.query."
                 )
-            columns[given] = exact, holds
+            # An id may be the time too, as in a key of patient and day. The time comes later.
+            if given not in columns or key.endswith(".time"):
+                columns[given] = exact, holds
         if name is None:
             return Table(columns, query=relation.query)
         ids = {columns[given][0] for key, given in wanted if key.endswith(".id")}
@@ -142,8 +149,11 @@ def _locate(inspector: sa.Inspector, key: str, given: str) -> tuple[str | None, 
         if inspector.has_table(given):
             return None, given
         if len(prefix) == 1 and not (schema := _match(schema, schemas)):
-            raise InputError(f"{key}: there is no schema {prefix[0]!r}. {suggest(given, schemas)}")
-    if not inspector.has_table(name, schema):
+            raise InputError(
+                f"{key}: there is no schema {prefix[0]!r}. {suggest(prefix[0], schemas)}"
+            )
+    # SQLite finds a table in any letter case, but its keys only under the exact name.
+    if inspector.dialect.name == "sqlite" or not inspector.has_table(name, schema):
         names = inspector.get_table_names(schema) + inspector.get_view_names(schema)
         if (exact := _match(name, names)) is None:
             raise InputError(f"{key}: there is no table {given!r}. {suggest(name, names)}")

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.errors import InputError
 from prefect_calibration.sources import values
-from prefect_calibration.sources.dialects.standard import Expression, Typed
+from prefect_calibration.sources.dialects.standard import EARLIEST, LATEST, Expression, Typed
 from prefect_calibration.sources.layout import outcome_ids
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.kinds import EXACT_LIMIT, KINDS, Grid
@@ -26,9 +26,6 @@ BATCH_DAYS = 371
 
 _SURVEY_WINDOWS = 400
 _EXACT_BITS = {"float4": 24, "float8": 53}
-# Earlier times are placeholders, such as the zero of the Unix clock.
-_EARLIEST = date(1970, 1, 3)
-_LATEST = date(2200, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -71,14 +68,15 @@ def find_extent(connection: sa.Connection, rows: Rows) -> Extent:
     monitor, dialect, layout = rows.monitor, rows.dialect, rows.layout
 
     def extreme_day(extreme: Any, time: Typed) -> date | None:
-        is_real = dialect.during(time, _EARLIEST, _LATEST)
+        is_real = dialect.during(time, EARLIEST, LATEST)
         clock = connection.scalar(sa.select(extreme(dialect.clock(time))).where(is_real))
         return None if clock is None else dialect.day_of(clock, time.holds)
 
     alias = layout.predictions.open()
     time = layout.predictions.column(alias, monitor.predictions.time)
     clock = dialect.clock(time)
-    is_undated = clock.is_(None) | (clock < dialect.edge(_EARLIEST, time.holds))
+    is_dated = clock.between(*(dialect.edge(day, time.holds) for day in (EARLIEST, LATEST)))
+    is_undated = sa.case((is_dated, 0), else_=1) == 1
     undated = connection.scalar(sa.select(sa.func.count()).select_from(alias).where(is_undated))
     first_day = extreme_day(sa.func.min, time)
     if undated and first_day is None:
@@ -191,7 +189,7 @@ def _groups(
         ).where(dialect.during(time, start, end))
     )
     # A score of 1e-200 would underflow when squared.
-    square = sa.case((sa.func.abs(each.c.score) > 1e-100, each.c.score * each.c.score))
+    square = sa.case((sa.func.abs(each.c.score) > values.SMALLEST, each.c.score * each.c.score))
     groups = connection.execute(
         sa.select(each.c.day, each.c.segment, sa.func.count(), sa.func.sum(each.c.no_id))
         .add_columns(sa.func.count(each.c.score), sa.func.sum(each.c.score), sa.func.sum(square))

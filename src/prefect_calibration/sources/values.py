@@ -14,6 +14,7 @@ from prefect_calibration.sources.dialects.standard import (
 )
 
 LARGEST = 1e100
+SMALLEST = 1e-100
 INVALID = 1e101
 """Stands for an outcome that is present and cannot be read."""
 
@@ -22,7 +23,13 @@ _NO = ("0", "0.0", "false", "f", "no", "n")
 
 
 def finite(number: Expression) -> Expression:
-    return as_double(sa.case((number.between(-LARGEST, LARGEST), number)))
+    """A number that can be squared: PostgreSQL raises an error on underflow and overflow."""
+    return as_double(sa.case(*_finite_cases(number)))
+
+
+def _finite_cases(number: Expression) -> list[tuple[Expression, Expression]]:
+    size = sa.func.abs(number)
+    return [(size.between(SMALLEST, LARGEST), number), (size < SMALLEST, sa.literal(0.0))]
 
 
 def score(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
@@ -65,7 +72,7 @@ def outcome(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
     number = dialect.number(column)
     cases: list[tuple[Expression, Expression]]
     if monitor.kind == "regression":
-        cases = [(number.between(-LARGEST, LARGEST), number)]
+        cases = _finite_cases(number)
     elif monitor.outcomes.event is None:
         cases = [(is_it, sa.literal(value)) for value, is_it in _yes_or_no(dialect, column)]
     else:

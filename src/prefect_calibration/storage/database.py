@@ -40,14 +40,14 @@ class Database:
     def format(self) -> str | None:
         """The store's format; None if it has not been created. Refuses one that is too new."""
         if self._is_sqlite and not Path(str(self.url.database)).exists():
+            if not (folder := Path(str(self.url.database)).parent).is_dir():
+                raise InputError(f"store: there is no folder {folder}. Create it first.")
             return None
         with self.reading() as connection:
             return self._format(connection)
 
     def bring_up_to_date(self) -> None:
         """Create or migrate the tables, and enter the monitor."""
-        if self._is_sqlite and not (folder := Path(str(self.url.database)).parent).is_dir():
-            raise InputError(f"store: there is no folder {folder}. Create it first.")
         if self.format() != tables.FORMAT:
             self._migrate()
         with self._transaction() as connection, suppress(IntegrityError):

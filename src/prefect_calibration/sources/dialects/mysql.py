@@ -1,7 +1,11 @@
 """MySQL and MariaDB."""
 
-from datetime import UTC, date, timedelta
+from bisect import bisect_left
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta
+from functools import cache
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
@@ -11,6 +15,7 @@ from prefect_calibration.sources.dialects.standard import (
     NUMBERS,
     TIME_PATTERN,
     WHOLE_NUMBER_PATTERN,
+    ZONED_TIME_PATTERN,
     Dialect,
     Expression,
     Holds,
@@ -31,6 +36,8 @@ _HOLDS_BY_FIELD_TYPE: dict[int, Holds] = {
     246: "decimal",
 }
 _ZERO = sa.literal_column("0e0", sa.Double)
+_SECOND: Expression = sa.literal_column("SECOND")
+_DAY_NUMBER_OF_ORDINAL_0 = 365
 
 
 class MySQL(Dialect):
@@ -42,7 +49,8 @@ class MySQL(Dialect):
         )
         # Named zones need tables that few servers load, so TIMESTAMP columns are read in UTC.
         connection.exec_driver_sql(f"SET time_zone='+00:00', {limit}")
-        connection.exec_driver_sql("START TRANSACTION READ ONLY")
+        # For the session: a statement such as DROP would end a single read-only transaction.
+        connection.exec_driver_sql("SET SESSION TRANSACTION READ ONLY")
 
     def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
         return _HOLDS_BY_FIELD_TYPE.get(type_code, "other")
@@ -57,9 +65,14 @@ class MySQL(Dialect):
     def number(self, column: Typed) -> Expression:
         if column.holds in NUMBERS - {"float4"} or column.holds == "boolean":
             return as_double(column.sql) + _ZERO
-        # Through text, a FLOAT of 0.1 stays 0.1 and does not widen to 0.10000000149.
         text = self.text(column)
-        return sa.case((text.regexp_match(NUMBER_PATTERN), as_double(text) + _ZERO))
+        written = as_double(text) + _ZERO
+        if column.holds == "float4":
+            # Through text, 0.1 stays 0.1 and does not widen to 0.10000000149. But the text has
+            # only six digits, which are not always enough.
+            is_same = sa.cast(text, mysql.FLOAT()) == column.sql
+            return sa.case((is_same, written), else_=as_double(column.sql) + _ZERO)
+        return sa.case((text.regexp_match(NUMBER_PATTERN), written))
 
     def whole_number(self, column: Typed) -> Expression:
         is_whole = column.sql.regexp_match(WHOLE_NUMBER_PATTERN)
@@ -68,10 +81,24 @@ class MySQL(Dialect):
     def clock(self, column: Typed) -> Expression:
         if column.holds != "text":
             return column.sql
-        # A cast drops an offset without applying it, so only a zone that changes nothing is read.
-        zone = r"(Z|\+00(:?00)?)?" if self.is_utc else ""
-        is_time = column.sql.regexp_match(TIME_PATTERN + zone + r")?\s*$")
-        return sa.case((is_time, sa.cast(column.sql, mysql.DATETIME(fsp=6))))
+        # A cast would drop an offset without applying it.
+        text, unzoned = sa.func.trim(column.sql), TIME_PATTERN + ")?"
+        written = sa.cast(sa.func.regexp_substr(text, unzoned), mysql.DATETIME(fsp=6))
+        zone = sa.func.replace(sa.func.regexp_replace(text, unzoned + r"\s*", ""), ":", "")
+        as_time = sa.func.concat(sa.func.rpad(zone, 5, "0"), "00")
+        offset = sa.case((zone.in_(("Z", "UTC")), 0), else_=sa.func.time_to_sec(as_time + _ZERO))
+        shifted = self._from_utc(sa.func.timestampadd(_SECOND, -offset, written))
+        return sa.case(
+            (~text.regexp_match(ZONED_TIME_PATTERN), sa.null()),
+            # Only arithmetic turns a day such as 30 February into NULL.
+            (zone == "", sa.func.timestampadd(_SECOND, 0, written)),
+            else_=shifted,
+        )
+
+    def day(self, column: Typed, edges: Sequence[date]) -> Expression:
+        if column.holds != "text":
+            return super().day(column, edges)
+        return sa.func.to_days(self.clock(column)) - _DAY_NUMBER_OF_ORDINAL_0
 
     def edge(self, day: date, holds: Holds) -> Any:
         edge = super().edge(day, holds)
@@ -81,10 +108,38 @@ class MySQL(Dialect):
         return super().day_of(clock.replace(tzinfo=UTC) if holds == "aware" else clock, holds)
 
     def on_wall(self, column: Typed) -> Typed:
-        if self.is_utc:
-            return Typed(column.sql, "naive")
-        return Typed(sa.func.convert_tz(column.sql, "+00:00", self.zone.key), "naive")
+        return Typed(self._from_utc(column.sql), "naive")
 
     def milliseconds(self, column: Typed) -> Expression:
         unit: Expression = sa.literal_column("MICROSECOND")
         return sa.func.timestampdiff(unit, "1970-01-01", self.clock(column)).op("DIV")(1000)
+
+    def _from_utc(self, moment: Expression) -> Expression:
+        """CONVERT_TZ without the server's time zone tables."""
+        if self.is_utc:
+            return moment
+        starts, offsets = _offsets(self.zone, date.today().year + 2)
+        seconds = sa.func.timestampdiff(_SECOND, "1970-01-01", moment)
+        place = sa.func.interval(seconds, _listed(starts))
+        return sa.func.timestampadd(_SECOND, sa.func.elt(place, _listed(offsets)), moment)
+
+
+def _listed(numbers: Sequence[int]) -> Expression:
+    return sa.literal_column(", ".join(map(str, numbers)))
+
+
+@cache
+def _offsets(zone: ZoneInfo, last_year: int) -> tuple[list[int], list[int]]:
+    """Each Unix time from which the zone's clocks show a new offset, and that offset in seconds."""
+
+    def offset(second: int) -> int:
+        return int(
+            (datetime.fromtimestamp(second, zone).utcoffset() or timedelta()).total_seconds()
+        )
+
+    starts, week = [0], 7 * 86_400
+    for start in range(0, (last_year - 1969) * 366 * 86_400, week):
+        if (old := offset(start)) != offset(start + week):
+            seconds = range(start, start + week + 1)
+            starts.append(start + bisect_left(seconds, True, key=lambda s: offset(s) != old))
+    return starts, [offset(start) for start in starts]

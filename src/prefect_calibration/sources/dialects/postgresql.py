@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from prefect_calibration.sources.dialects.standard import (
     NUMBER_PATTERN,
     NUMBERS,
-    TIME_PATTERN,
     WHOLE_NUMBER_PATTERN,
+    ZONED_TIME_PATTERN,
     Dialect,
     Expression,
     Holds,
@@ -31,7 +31,6 @@ _HOLDS_BY_OID: dict[int, Holds] = {
     1184: "aware",
     1700: "decimal",
 }
-_ISO_TIME = TIME_PATTERN + r"\s*(Z|UTC|[-+](0[0-9]|1[0-5])(:?[0-5][0-9])?)?)?\s*$"
 
 
 class PostgreSQL(Dialect):
@@ -41,6 +40,8 @@ class PostgreSQL(Dialect):
             "statement_timeout": f"{timeout.total_seconds():.0f}s",
             "timezone": self.zone.key,
             "extra_float_digits": "1",
+            # Compiling the many day edges to machine code takes longer than it saves.
+            "jit": "off",
         }
         # Set for this transaction only, as a connection pooler requires.
         connection.execute(sa.select(*(sa.func.set_config(*s, True) for s in settings.items())))
@@ -74,7 +75,7 @@ class PostgreSQL(Dialect):
         day = first_of_month + (sa.cast(sa.func.substr(text, 9, 2), sa.Integer) - 1)
         # A cast fails on a day such as 30 February, which the pattern lets through.
         return sa.case(
-            (~column.sql.regexp_match(_ISO_TIME) | text.startswith("0000"), sa.null()),
+            (~column.sql.regexp_match(ZONED_TIME_PATTERN) | text.startswith("0000"), sa.null()),
             (
                 sa.extract("month", day) == sa.extract("month", first_of_month),
                 sa.cast(sa.cast(column.sql, sa.DateTime(timezone=True)), sa.DateTime),

@@ -3,6 +3,7 @@
 import math
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 from typing import Any
@@ -18,6 +19,7 @@ from prefect_calibration.sources.dialects.standard import (
 )
 
 _JULIAN_DAY_OF_ORDINAL_0 = 1721424.5
+_JULIAN_DAY_OF_1970 = 2440587.5
 _SAMPLE_ROWS = 1000
 _CELL_OFFSET = 2**20
 # SQLite would take 30 February for 1 March.
@@ -38,15 +40,27 @@ class SQLite(Dialect):
 
     def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
         sample = sa.select(sa.func.typeof(column)).where(column.is_not(None)).limit(_SAMPLE_ROWS)
-        types = set(connection.scalars(sample))
-        if types and types <= {"integer", "real"}:
-            return "float8" if "real" in types else "integer"
+        types = Counter(connection.scalars(sample))
+        # A column of numbers loaded from a file has text such as '' or 'NA' in its gaps.
+        if types["integer"] + types["real"] > types.total() / 20:
+            return "float8" if types["real"] else "integer"
         return "text"
 
-    id_holds = holds
+    def id_holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        # Numbers sort before text, so the two ends tell whether the column has both.
+        lowest, highest = (
+            connection.scalar(sa.select(sa.func.typeof(end(column)))) in ("integer", "real")
+            for end in (sa.func.min, sa.func.max)
+        )
+        return "mixed" if lowest != highest else self.holds(connection, column, type_code)
 
     def text(self, column: Typed) -> Expression:
-        return sa.cast(column.sql, sa.Text).collate("BINARY")
+        value = column.sql
+        if column.holds == "float8":
+            # Whole numbers become floats in a data frame with gaps, and stay the same labels.
+            whole = sa.cast(value, sa.Integer)
+            value = sa.case((whole == value, whole), else_=value)
+        return sa.cast(value, sa.Text).collate("BINARY")
 
     def number(self, column: Typed) -> Expression:
         # The comparison turns well-formed text into a number, and leaves other text unequal.
@@ -77,7 +91,7 @@ class SQLite(Dialect):
 
     def milliseconds(self, column: Typed) -> Expression:
         day = sa.func.julianday(self._local_text(column), type_=sa.Double)
-        return sa.func.round(day * 86_400_000)
+        return sa.func.round((day - _JULIAN_DAY_OF_1970) * 86_400_000)
 
     def during(self, column: Typed, start: date, end: date) -> Expression:
         # The bounds on the text let an index help. They leave room for any offset.

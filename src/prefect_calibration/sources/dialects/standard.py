@@ -12,10 +12,14 @@ import sqlalchemy as sa
 from prefect_calibration.windows import midnight
 
 Expression = sa.ColumnElement[Any]
-Holds = Literal[
-    "integer", "decimal", "float4", "float8", "boolean", "text", "date", "naive", "aware", "other"
-]
-"""What a column holds. `naive` and `aware` are timestamps without and with a zone."""
+Number = Literal["integer", "decimal", "float4", "float8"]
+Holds = Literal[Number, "boolean", "text", "mixed", "date", "naive", "aware", "other"]
+"""What a column holds. `naive` and `aware` are timestamps without and with a zone, and `mixed`
+is an SQLite id with both numbers and text."""
+
+EARLIEST, LATEST = date(1970, 1, 3), date(2200, 1, 1)
+"""Times outside these are placeholders, such as the zero of the Unix clock or 9999-12-31."""
+EARLIEST_MILLISECOND = 2 * 86_400_000
 
 NUMBERS: frozenset[Holds] = frozenset({"integer", "decimal", "float4", "float8"})
 TIMES: frozenset[Holds] = frozenset({"date", "naive", "aware"})
@@ -26,7 +30,8 @@ TIME_PATTERN = (
     r"^\s*[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
     r"([T ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
 )
-"""An ISO 8601 time up to its zone. The dialect adds the zones it can read, then `)?`."""
+"""An ISO 8601 time up to its zone, with the bracket around the time of day still open."""
+ZONED_TIME_PATTERN = TIME_PATTERN + r"\s*(Z|UTC|[-+](0[0-9]|1[0-5])(:?[0-5][0-9])?)?)?\s*$"
 
 _HOLDS_BY_TYPE: dict[type, Holds] = {
     bool: "boolean",
@@ -118,7 +123,7 @@ class Dialect:
         return Typed(sa.cast(local, sa.DateTime), "naive")
 
     def milliseconds(self, column: Typed) -> Expression:
-        """A time as a number, from any fixed start."""
+        """A time as a number, counted from the start of 1970."""
         return sa.func.round(sa.extract("epoch", self.clock(column)) * 1000)
 
     def during(self, column: Typed, start: date, end: date) -> Expression:

@@ -1,0 +1,129 @@
+"""The outcome of each id, from however many rows the source has for it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.sources import values
+from prefect_calibration.sources.dialects.standard import (
+    EARLIEST_MILLISECOND,
+    Dialect,
+    Expression,
+    Typed,
+    as_double,
+)
+from prefect_calibration.sources.ids import all_equal, join_keys, numbered, scored_ids
+from prefect_calibration.sources.layout import Layout, Table, outcome_ids
+from prefect_calibration.windows import Window
+
+Columns = dict[str, Expression]
+
+_DAY = 86_400_000
+_EVENT_TIMES = ("event_time", "event_end")
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Builds these columns, the last four only where the settings call for them.
+
+    outcome: a number, NULL or `values.INVALID`.
+    other_outcome: differs from it where an id's rows disagree.
+    label: the label of a non-event.
+    event_time, event_end: the first and last millisecond at which the event may have happened.
+    """
+
+    monitor: Monitor
+    dialect: Dialect
+    layout: Layout
+
+    def joined(
+        self, scores: sa.FromClause, alias: sa.FromClause, span: Window
+    ) -> tuple[sa.FromClause, Columns]:
+        """`scores`, which selects from `alias` of the predictions, with their outcomes."""
+        predictions, table = self.layout.predictions, self.layout.outcomes
+        if table is None:
+            return scores, self._of_each_row(predictions, alias)
+        ids = [predictions.column(alias, name) for name in self.monitor.predictions.id]
+        own_keys = join_keys(self.dialect, ids, table.holds(outcome_ids(self.monitor)))
+        outcomes, keys, columns = self._of_each_id(table, span)
+        return scores.outerjoin(outcomes, all_equal(own_keys, keys)), columns
+
+    def milliseconds(self, time: Typed) -> Expression:
+        """The time of a score or of an event, on a clock that they share."""
+        outcomes = self.layout.outcomes or self.layout.predictions
+        both = {
+            *self.layout.predictions.holds([self.monitor.predictions.time]),
+            *outcomes.holds([str(self.monitor.outcomes.time)]),
+        }
+        is_mixed = time.holds == "aware" and len(both) > 1
+        return as_double(
+            self.dialect.milliseconds(self.dialect.on_wall(time) if is_mixed else time)
+        )
+
+    def _of_each_id(
+        self, table: Table, span: Window
+    ) -> tuple[sa.FromClause, list[Expression], Columns]:
+        """At most one row for each id: what to join, its keys, and its columns."""
+        monitor, dialect, predictions = self.monitor, self.dialect, self.layout.predictions
+        alias, names = table.open(), outcome_ids(monitor)
+        ids = [table.column(alias, name) for name in names]
+        keys = join_keys(dialect, ids, predictions.holds(monitor.predictions.id))
+        observed = self._of_each_row(table, alias)
+        if table.ids_are_unique and all(k is c.sql for k, c in zip(keys, ids, strict=True)):
+            if not monitor.outcomes.value:
+                observed["outcome"] = sa.case((keys[0].is_not(None), observed["outcome"]))
+            return alias, keys, observed
+        if monitor.outcomes.time and monitor.outcomes.value:
+            moment = dialect.milliseconds(table.column(alias, monitor.outcomes.time))
+            newest_first = sa.func.coalesce(moment, 0).desc()
+            observed["age"] = sa.func.rank().over(partition_by=keys, order_by=newest_first)
+        scored = scored_ids(monitor, dialect, predictions, span, table.holds(names))
+        rows = (
+            sa.select(*numbered(keys), *(column.label(name) for name, column in observed.items()))
+            .select_from(alias.join(scored, all_equal(keys, list(scored.c))))
+            .where(observed["outcome"].is_not(None))
+            .subquery()
+        )
+        merged, grouped = _merged(rows), list(rows.c)[: len(keys)]
+        named = (column.label(name) for name, column in merged.items())
+        single = sa.select(*grouped, *named).group_by(*grouped).subquery()
+        return single, [*single.c[: len(keys)]], {name: single.c[name] for name in merged}
+
+    def _of_each_row(self, table: Table, alias: sa.FromClause) -> Columns:
+        settings = self.monitor.outcomes
+        observed: Columns = {"outcome": sa.literal(1.0)}
+        if settings.value:
+            value = table.column(alias, settings.value)
+            observed["outcome"] = values.outcome(self.dialect, self.monitor, value)
+            if settings.event is not None:
+                label = values.label(self.dialect, value)
+                observed["label"] = sa.case((observed["outcome"] == 0.0, label))
+        if settings.time and settings.within is not None:
+            time = table.column(alias, settings.time)
+            moment = self.milliseconds(time)
+            is_timed_event = (observed["outcome"] == 1.0) & (moment >= EARLIEST_MILLISECOND)
+            observed["event_time"] = sa.case((is_timed_event, moment))
+            # An event known only by its date may have happened at any time of that day.
+            lasts: Any = _DAY - 1 if time.holds == "date" else 0
+            if time.holds == "text":
+                lasts = sa.case((sa.func.trim(time.sql).like("____-__-__"), _DAY - 1), else_=0)
+            observed["event_end"] = observed["event_time"] + lasts
+        return observed
+
+
+def _merged(rows: sa.Subquery) -> Columns:
+    """An id's rows as one: its newest outcome, and the time of its first event."""
+
+    def newest(column: Expression) -> Expression:
+        return sa.case((rows.c.age == 1, column)) if "age" in rows.c else column
+
+    merged: Columns = {
+        "outcome": sa.func.max(newest(rows.c.outcome)),
+        "other_outcome": sa.func.min(newest(rows.c.outcome)),
+        **{name: sa.func.min(rows.c[name]) for name in _EVENT_TIMES if name in rows.c},
+    }
+    if "label" in rows.c:
+        merged["label"] = sa.func.max(newest(rows.c.label))
+    return merged

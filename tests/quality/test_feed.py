@@ -1,0 +1,82 @@
+"""A table of events that stops being filled is bad data, not drift."""
+
+from datetime import timedelta
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from prefect_calibration.quality.feed import stalled_windows, unmatched_windows
+from prefect_calibration.readings import Profile
+from prefect_calibration.windows import windows_between
+from tests.site import START, shift, stream, week
+
+
+def load(site, frame, *, delay, stall=None, time=None):
+    """Events are recorded up to `delay` days after their score, and not from `stall` on."""
+    site.load(frame)
+    lag = np.random.default_rng(0).uniform(0, delay, len(frame))
+    events = frame.assign(noted=frame["at"] + pd.to_timedelta(lag, unit="D")).query("died == 1")
+    if stall:
+        events = events[events.noted < str(stall)]
+    site.write("results", events[["id", "noted"]])
+    site.set(outcomes={"value": None, "missing": "no_event", "time": time})
+    site.set(outcomes={"delay": f"{delay} days"})
+
+
+def kinds(site):
+    return {incident.kind for incident in site.store.incidents()}
+
+
+@pytest.mark.parametrize(("delay", "time"), [(0, None), (0, "noted"), (21, None), (21, "noted")])
+def test_a_stalled_feed_and_its_repair(site, delay, time):
+    frame = stream(12, 1000)
+    load(site, frame, delay=delay, stall=week(9) + timedelta(days=3), time=time)
+    site.run()
+    statuses = site.statuses()
+    assert statuses[4:6] + statuses[9:] == ["ok"] * 2 + ["bad_data"] * 3
+    assert kinds(site) == {"bad_data"}
+    assert "The feed seems to have stalled" in " ".join(site.store.history()[-1].verdict.reasons)
+    load(site, frame, delay=delay, time=time)
+    site.run()
+    assert site.statuses()[4:] == ["ok"] * 8
+
+
+@pytest.mark.parametrize(("delay", "time"), [(0, None), (21, "noted")])
+def test_week_by_week_no_run_calls_it_drift(site, delay, time):
+    frame, stall = stream(12, 1000), week(8) + timedelta(days=3)
+    for number in range(8, 13):
+        load(site, frame, delay=delay, stall=min(stall, week(number)), time=time)
+        assert not site.run(as_of=week(number)).has_drift
+    assert site.statuses()[-1] == "bad_data"
+    assert not any(topic.startswith("drift") for topic in site.stored("findings").topic)
+
+
+@pytest.mark.parametrize("time", [None, "noted"])
+def test_a_real_fall_in_events_is_drift(site, time):
+    load(site, stream(9, 1000, truth=shift(-1.5, 6)), delay=14, time=time)
+    site.set(recalibration={"propose": "manual"})
+    site.run()
+    assert site.statuses()[6:] == ["drift"] * 3
+
+
+def profiles(events, expected):
+    days = [(START.toordinal() + i, count, expected) for i, count in enumerate(events)]
+    windows = windows_between(START, START + timedelta(days=len(days)), "week")
+    return {w: Profile(usable=100, days=days[7 * i : 7 * i + 7]) for i, w in enumerate(windows)}
+
+
+@pytest.mark.parametrize("per_day", [0.1, 1, 30])
+def test_chance_seldom_looks_like_a_stall(site, per_day):
+    random, monitor = np.random.default_rng(0), site.monitor
+    alarms = 0
+    for _ in range(100):
+        year = profiles(random.poisson(per_day, 364), per_day)
+        alarms += bool([*stalled_windows(monitor, year, None), *unmatched_windows(year)])
+    assert alarms <= 2
+
+
+def test_a_gap_that_was_never_filled_stays_bad(site):
+    events = [10] * 38 + [0] * 14 + [10] * 25
+    found = stalled_windows(site.monitor, profiles(events, 10), None)
+    assert [window.start for window, _ in found] == [week(5), week(6), week(7)]

@@ -1,0 +1,70 @@
+"""Reading a site's tables without running its monitor."""
+
+from datetime import date
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from prefect_calibration.quality.limits import limits
+from prefect_calibration.sources.source import Source
+from prefect_calibration.windows import windows_between
+from tests.site import START, week
+
+
+def read(site, weeks=2, start=START, before=None):
+    source = Source(site.monitor)
+    source.extent()
+    windows = list(windows_between(start, before or week(weeks), source.monitor.window))
+    return [reading for batch in source.batches(windows) for reading in source.read(batch)]
+
+
+def cells(readings, segment="all"):
+    """(day, prediction, outcome) of every usable row, sorted."""
+    return sorted(
+        (date.fromordinal(day), prediction, total / rows)
+        for reading in readings
+        if segment in reading.tallies
+        for tally in [reading.tallies[segment]]
+        for day, prediction, rows, total in _rows_of(tally, is_binary=not len(tally.scatter))
+    )
+
+
+def _rows_of(tally, is_binary):
+    for day, prediction, rows, total in zip(
+        tally.day, tally.prediction, tally.rows, tally.total, strict=True
+    ):
+        for i in range(int(rows)):
+            yield (day, prediction, 1, i < total) if is_binary else (day, prediction, rows, total)
+
+
+def pairs(readings):
+    return sorted((prediction, outcome) for _, prediction, outcome in cells(readings))
+
+
+def assert_reads_as(site, frame, **options):
+    """The site's usable rows are exactly those of a clean `stream`."""
+    readings = read(site, **options)
+    assert_holds(readings, frame)
+    assert sum(reading.profile.predictions for reading in readings) == len(frame)
+
+
+def assert_holds(readings, frame, segment="all"):
+    found = cells(readings, segment)
+    days = pd.to_datetime(frame["at"]).dt.date
+    expected = sorted(zip(days, frame.risk, frame.died, strict=True))
+    assert [row[0] for row in found] == [row[0] for row in expected]
+    numbers = np.array([row[1:] for row in found], dtype=float)
+    assert numbers == pytest.approx(np.array([row[1:] for row in expected], float), rel=1e-12)
+
+
+def reasons(site, **options):
+    """What the gate has against the windows, as one text."""
+    profiles = {reading.window: reading.profile for reading in read(site, **options)}
+    found = limits(site.monitor, profiles, None)
+    return " ".join(limit.reason for limit in found if limit.found > limit.allowed)
+
+
+def only_on(site, *names):
+    """Whether the site's source is one of these databases."""
+    return site.engine.name in names

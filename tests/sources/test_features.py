@@ -1,0 +1,69 @@
+"""What sets the top tenth apart, against pandas."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from prefect_calibration.stats.features import contrasts
+from prefect_calibration.windows import Window
+from tests.site import stream, week
+from tests.sources.reading import read
+
+
+def patients(weeks):
+    frame, random = stream(weeks, 300), np.random.default_rng(1)
+    frame["risk"] = frame.risk.round(2)
+    frame["age"] = (50 + 60 * frame.risk + random.normal(0, 9, len(frame))).where(frame.id % 9 > 0)
+    is_intensive = random.random(len(frame)) < frame.risk
+    frame["ward"] = pd.Series(np.where(is_intensive, "ICU", "general")).where(frame.id % 7 > 0)
+    frame.loc[frame.id % 20 == 0, "died"] = None
+    frame.loc[:30, "ward"] = "closed"
+    return frame
+
+
+def assert_equal_pandas(found, frame):
+    frame = frame.dropna(subset="died")
+    cut = frame.groupby((frame.id - 1) // 300).risk.transform(
+        lambda risk: risk.nlargest(-(-len(risk) // 10)).min()
+    )
+    is_top, ward = frame.risk >= cut, frame.ward.fillna("(missing)")
+    columns = {("ward", level): (ward == level, 0) for level in set(ward)}
+    expected = {}
+    for key, (column, ddof) in {("age", None): (frame.age, 1), **columns}.items():
+        top, rest = column[is_top], column[~is_top]
+        spread = np.sqrt((top.var(ddof=ddof) + rest.var(ddof=ddof)) / 2)
+        expected[key] = [top.mean(), rest.mean(), top.count(), (top.mean() - rest.mean()) / spread]
+    ranked = sorted(expected, key=lambda key: -abs(expected[key][-1]))
+    assert [(c.feature, c.level) for c in found] == ranked
+    for c in found:
+        assert [c.top, c.rest, c.top_rows, c.difference] == pytest.approx(
+            expected[c.feature, c.level]
+        )
+
+
+def test_each_window_and_both_together(db):
+    frame = patients(2)
+    db.load(frame)
+    db.set(features=["age", "ward"])
+    sums = [reading.features for reading in read(db)]
+    assert_equal_pandas(contrasts(sums[1:]), frame[300:])
+    assert_equal_pandas(contrasts(sums), frame)
+
+
+def test_pooled_over_the_stored_reference(site):
+    frame = patients(5)
+    site.load(frame)
+    site.set(features=["age", "ward"])
+    site.run()
+    assert_equal_pandas(site.store.features(Window(week(0), week(4))), frame[:1200])
+
+
+def test_features_that_cannot_be_compared_say_why(db):
+    frame = stream(1, 300)
+    db.load(frame.assign(name=frame.id.map("patient {}".format), dose=2.5, blank=np.nan))
+    db.set(features=["name", "dose", "blank"])
+    sums = read(db, weeks=1)[0].features
+    assert "patient" not in str(sums)
+    why = {c.feature: c.reason for c in contrasts([sums]) if c.difference is None}
+    assert (why["name"], why["dose"]) == ("more than 50 values", "constant within each group")
+    assert why["blank"]

@@ -1,0 +1,130 @@
+"""Stored history outlives the source's rows, and still takes real corrections."""
+
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from prefect_calibration.storage.database import Database
+from prefect_calibration.storage.readings import Readings
+from prefect_calibration.tasks.plan import plan_reads
+from prefect_calibration.tasks.read import read_windows
+from tests.site import START, stream, week
+
+WEEKS, ROWS = 5, 210
+
+
+def patients():
+    """Deaths are noted within days, and survivals after a week."""
+    frame = stream(WEEKS, ROWS)
+    wait = np.where(frame.died, frame.id % 3, 7)
+    return frame.assign(noted=frame["at"] + pd.to_timedelta(wait, unit="D"))
+
+
+def catch_up(site, since=None, *, apart=False):
+    """Read every window. Returns the weeks that got a new revision, and those that were kept."""
+    monitor = site.monitor
+    Database(monitor).bring_up_to_date()
+    plan = plan_reads.fn(monitor, datetime.now(UTC), since)
+    # Read apart, a window's neighbours are not at hand.
+    batches = [[size] for batch in plan.batches for size in batch] if apart else plan.batches
+    first_day = plan.extent.first_day
+    outcomes = [read_windows.fn(monitor, plan.layout, batch, first_day, since) for batch in batches]
+    return [
+        [(start - START).days // 7 for outcome in outcomes for start in getattr(outcome, name)]
+        for name in ("saved", "purged")
+    ]
+
+
+def usable(site):
+    with Database(site.monitor).reading() as connection:
+        return [w.profile.usable for w in Readings(connection, site.monitor).windows().values()]
+
+
+def load(site, frame, missing="unknown"):
+    site.load(frame)
+    listed = frame if missing == "unknown" else frame.query("died == 1")
+    site.write("results", listed[["id", "died", "noted"]])
+    site.set(outcomes={"missing": missing, "delay": "7 days"})
+
+
+PURGES = {
+    "scores": ["DELETE FROM scores WHERE at < '{}'"],
+    "most scores": ["DELETE FROM scores WHERE at < '{}' AND id % 50 > 0"],
+    "outcomes by their time": ["DELETE FROM results WHERE noted < '{}'"],
+    "both": [
+        "DELETE FROM results WHERE id IN (SELECT id FROM scores WHERE at < '{}')",
+        "DELETE FROM scores WHERE at < '{}'",
+    ],
+}
+
+
+@pytest.mark.parametrize("missing", ["unknown", "no_event"])
+@pytest.mark.parametrize("purge", PURGES)
+def test_a_rolling_purge_changes_no_stored_window(site, purge, missing):
+    load(site, patients(), missing)
+    catch_up(site)
+    for days in (0.4, 2, 7.3, 15, 21.4, 60):
+        for statement in PURGES[purge]:
+            site.sql(statement.format(datetime(2024, 1, 1) + timedelta(days=days)))
+        assert catch_up(site)[0] == [], days
+
+
+def test_a_later_score_does_not_replace_a_purged_first_one(site):
+    frame = patients()
+    again = frame[:ROWS].assign(at=frame["at"] + pd.Timedelta(weeks=1))
+    load(site, pd.concat([frame, again]))
+    site.set(predictions={"repeats": "first"})
+    catch_up(site)
+    site.sql(f"DELETE FROM scores WHERE at < '{week(1)}'")
+    assert catch_up(site, apart=True) == [[], [1]]
+
+
+@pytest.mark.parametrize(
+    ("missing", "statement"),
+    [
+        ("unknown", "UPDATE results SET died = 0 WHERE id {}"),
+        ("unknown", "UPDATE scores SET risk = 999 WHERE id {}"),
+        ("unknown", "UPDATE results SET died = NULL WHERE id {} AND id % 20 = 0"),
+        ("unknown", "DELETE FROM scores WHERE id {} AND id % 20 = 0"),
+        ("no_event", "UPDATE results SET died = 7 WHERE id {}"),
+        ("no_event", "DELETE FROM results WHERE id = (SELECT min(id) FROM results WHERE id {})"),
+    ],
+)
+def test_corrections_are_taken_while_old_rows_are_purged(site, missing, statement):
+    load(site, patients(), missing)
+    catch_up(site)
+    site.sql(f"DELETE FROM scores WHERE at < '{week(1) + timedelta(days=2)}'")
+    site.sql(statement.format(f"BETWEEN {4 * ROWS + 1} AND {5 * ROWS}"))
+    assert catch_up(site, apart="DELETE" in statement) == [[4], [1]]
+
+
+def test_deleting_bad_rows_cures_even_the_oldest_window(site):
+    frame = patients()
+    load(site, pd.concat([frame, frame[:80].assign(id=-frame.id, risk=999), frame[:80]]))
+    catch_up(site)
+    load(site, frame)
+    assert catch_up(site) == [[0], []]
+
+
+def test_a_large_deletion_is_taken_only_on_request(site):
+    load(site, patients())
+    catch_up(site)
+    site.sql(f"DELETE FROM scores WHERE id BETWEEN {3 * ROWS + 1} AND {3 * ROWS + 100}")
+    site.sql(f"DELETE FROM results WHERE id <= {ROWS}")
+    assert catch_up(site) == [[], [0, 3]]
+    assert catch_up(site, since=START) == [[3], [0]]
+    assert usable(site) == [ROWS, ROWS, ROWS, ROWS - 100, ROWS]
+
+
+def test_the_reference_and_the_verdicts_survive(site):
+    frame = stream(9)
+    site.load(frame[: 8 * 400])
+    site.run()
+    before = site.store.history(), site.store.reference()
+    site.load(frame[frame["at"] >= str(week(5) + timedelta(days=3))])
+    status = site.run()
+    assert (site.store.history()[:8], site.store.reference()) == before
+    assert site.statuses()[8:] == ["ok"]
+    assert "stored results are kept" in status.last_run.notes[0]

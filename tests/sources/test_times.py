@@ -1,0 +1,142 @@
+"""Each row falls on its own day, however its time is written."""
+
+from datetime import date
+
+import pandas as pd
+import pytest
+import sqlalchemy as sa
+
+from prefect_calibration.errors import InputError
+from prefect_calibration.sources.source import Source
+from tests.sources.reading import assert_reads_as, cells, only_on, pairs, read
+
+SPRING = {"start": date(2024, 3, 4), "before": date(2024, 4, 8)}
+
+
+def around_midnights(zone):
+    """Rows on and beside each midnight, over weeks in which clocks change."""
+    days = pd.date_range("2024-03-05", "2024-04-07", tz=zone)
+    steps = [pd.Timedelta(step) for step in ("-1h", "-1us", "0s", "1s", "90min")]
+    at = pd.Series([day + step for day in days for step in steps])
+    return pd.DataFrame({"id": at.index, "at": at, "risk": at.index / 1000, "died": at.index % 2})
+
+
+def zoned_type(site):
+    from sqlalchemy.dialects import mysql
+
+    return mysql.TIMESTAMP(fsp=6) if only_on(site, "mariadb") else sa.DateTime(timezone=True)
+
+
+def write_zoned(site, name, frame, column):
+    """Write `column` as the database's own timestamp with a zone, or else as text."""
+    utc = frame[column].dt.tz_convert("UTC")
+    if only_on(site, "sqlite"):
+        site.write(name, frame.assign(**{column: utc.astype(str)}))
+        return
+    if only_on(site, "mariadb"):
+        site.engine = sa.create_engine(
+            site.engine.url,
+            poolclass=sa.NullPool,
+            connect_args={"init_command": "SET time_zone='+00:00'"},
+        )
+    site.write(name, frame.assign(**{column: utc}), **{column: zoned_type(site)})
+
+
+FORMS = {
+    "space": lambda at: f"{at:%Y-%m-%d %H:%M:%S.%f}",
+    "T": lambda at: f"{at:%Y-%m-%dT%H:%M:%S}",
+    "minutes": lambda at: f" {at:%Y-%m-%d %H:%M} ",
+    "date": lambda at: f"{at:%Y-%m-%d}",
+    "Z": lambda at: f"{at.tz_convert('UTC'):%Y-%m-%dT%H:%M:%S.%f}Z",
+    "UTC": lambda at: f"{at.tz_convert('UTC'):%Y-%m-%d %H:%M:%S} UTC",
+    "own offset": lambda at: at.isoformat(),
+    "east": lambda at: at.tz_convert("Asia/Kathmandu").isoformat(),
+    "west": lambda at: f"{at.tz_convert('America/St_Johns'):%Y-%m-%d %H:%M:%S%z}",
+    "hours": lambda at: f"{at.tz_convert('Etc/GMT+11'):%Y-%m-%d %H:%M:%S}-11",
+    "spaced": lambda at: f"{at.tz_convert('Asia/Tokyo'):%Y-%m-%d %H:%M:%S %z}",
+}
+
+
+@pytest.mark.parametrize("zone", ["UTC", "America/New_York", "Australia/Lord_Howe"])
+def test_text_in_many_forms(db, zone):
+    frame, forms = around_midnights(zone), list(FORMS.values())
+    db.write("scores", frame.assign(at=[forms[i % 11](at) for i, at in enumerate(frame["at"])]))
+    db.set(timezone=zone, outcomes={"table": None})
+    assert_reads_as(db, frame, **SPRING)
+    assert Source(db.monitor).extent().first_day == date(2024, 3, 4)
+
+
+@pytest.mark.parametrize("holds", ["date", "naive", "aware"])
+@pytest.mark.parametrize("zone", ["UTC", "Europe/Berlin"])
+def test_the_databases_own_types(db, holds, zone):
+    frame = around_midnights(zone)
+    if holds == "aware":
+        write_zoned(db, "scores", frame, "at")
+    elif holds == "date":
+        db.write("scores", frame.assign(at=frame["at"].dt.date), at=sa.Date)
+    else:
+        db.write("scores", frame.assign(at=frame["at"].dt.tz_localize(None)))
+    db.set(timezone=zone, outcomes={"table": None})
+    assert_reads_as(db, frame, **SPRING)
+    assert Source(db.monitor).extent().first_day == date(2024, 3, 4)
+    weeks = frame["at"].dt.isocalendar().week.value_counts().sort_index()
+    assert [reading.profile.usable for reading in read(db, **SPRING)] == list(weeks)
+
+
+@pytest.mark.parametrize("zoned", ["scores", "results"])
+def test_within_where_only_one_table_has_a_zone(db, zoned):
+    at = pd.Series(pd.to_datetime(["2024-03-05 09:00", "2024-04-02 09:00"]).repeat(3))
+    noted = at + pd.to_timedelta([-10, 50, 70] * 2, unit="min")
+    tables = {
+        "scores": pd.DataFrame({"id": range(6), "at": at, "risk": [0.1, 0.2, 0.3] * 2}),
+        "results": pd.DataFrame({"id": range(6), "at": noted, "died": 1}),
+    }
+    for name, frame in tables.items():
+        if name == zoned:
+            frame["at"] = frame["at"].dt.tz_localize("America/New_York")
+            write_zoned(db, name, frame, "at")
+        else:
+            db.write(name, frame)
+    db.set(timezone="America/New_York")
+    db.set(outcomes={"time": "at", "within": "1 hour", "delay": "1 day"})
+    assert pairs(read(db, **SPRING)) == [(0.2, 1), (0.2, 1), (0.3, 0), (0.3, 0)]
+
+
+def load_times(site, times, **types):
+    site.write("scores", pd.DataFrame({"at": times, "risk": 0.5, "died": 1}), **types)
+    site.set(predictions={"id": None}, outcomes={"table": None})
+
+
+def test_unreadable_times_are_counted(db):
+    bad = [None, "", "soon", "03/05/2024", "2024-02-30", "2024-03-05 25:00", "0000-00-00"]
+    bad += ["1970-01-01 00:00:00", "9999-12-31", "2024-03-05 10:00 CET", "20240305"]
+    load_times(db, ["2024-02-29 10:00", *bad])
+    extent = Source(db.monitor).extent()
+    assert (extent.first_day, extent.undated) == (date(2024, 2, 29), len(bad))
+    assert f"{len(bad)} predictions have a missing or unreadable time" in next(extent.notes())
+    assert cells(read(db, weeks=12)) == [(date(2024, 2, 29), 0.5, 1)]
+
+
+def test_placeholders_in_a_timestamp_column(db):
+    load_times(db, pd.to_datetime(["2024-01-02", None, "1900-01-01", "2000-01-01"]))
+    special = {"postgresql": "infinity", "mariadb": "0000-00-00", "sqlite": "9999-12-31"}
+    db.sql(
+        f"UPDATE scores SET at = '{special[db.engine.name]}' WHERE at BETWEEN '1999-01-01' AND '2001-01-01'"
+    )
+    extent = Source(db.monitor).extent()
+    assert (extent.first_day, extent.undated) == (date(2024, 1, 2), 3)
+    assert len(cells(read(db))) == 1
+
+
+@pytest.mark.parametrize("times", [[1_709_600_000], ["05.03.2024"]])
+def test_a_column_without_readable_times_is_refused(db, times):
+    load_times(db, times)
+    with pytest.raises(InputError, match=r"predictions.time.*onvert it in predictions.query"):
+        read(db)
+
+
+def test_empty_tables(db):
+    db.write("scores", around_midnights(None)[:0])
+    db.write("results", around_midnights(None)[:0])
+    assert list(Source(db.monitor).extent().notes()) == ["The source holds no predictions."]
+    assert [reading.profile.predictions for reading in read(db)] == [0, 0]
