@@ -36,7 +36,8 @@ _PASSING = re.compile(
 # In any other message, what is quoted may be a row's value.
 _QUOTES_NAMES = re.compile(
     r"does(n't| not) exist|^unknown (column|table|database)|^syntax error|^near |SQL syntax"
-    r"|ambiguous|^duplicate column|denied|^connection|^can't connect|resolve host|^could not (extend|write)",
+    r"|ambiguous|^duplicate column|denied|^connection|^can't connect|resolve host"
+    r"|^could not (extend|write)",
     re.I,
 )
 _BROKEN = re.compile(

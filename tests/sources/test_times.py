@@ -120,9 +120,8 @@ def test_unreadable_times_are_counted(db):
 def test_placeholders_in_a_timestamp_column(db):
     load_times(db, pd.to_datetime(["2024-01-02", None, "1900-01-01", "2000-01-01"]))
     special = {"postgresql": "infinity", "mariadb": "0000-00-00", "sqlite": "9999-12-31"}
-    db.sql(
-        f"UPDATE scores SET at = '{special[db.engine.name]}' WHERE at BETWEEN '1999-01-01' AND '2001-01-01'"
-    )
+    is_last = "at BETWEEN '1999-01-01' AND '2001-01-01'"
+    db.sql(f"UPDATE scores SET at = '{special[db.engine.name]}' WHERE {is_last}")
     extent = Source(db.monitor).extent()
     assert (extent.first_day, extent.undated) == (date(2024, 1, 2), 3)
     assert len(cells(read(db))) == 1
