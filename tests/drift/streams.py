@@ -1,4 +1,8 @@
-"""Real streams as the store would hold them."""
+"""Real and simulated streams, as the store would hold them."""
+
+from dataclasses import replace
+from datetime import date
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -6,24 +10,32 @@ import pandas as pd
 from prefect_calibration.drift.judge import judge_segment
 from prefect_calibration.drift.records import Period
 from prefect_calibration.drift.reference import choose_reference
-from prefect_calibration.stats.kinds import KINDS
+from prefect_calibration.drift.rule import Rule
+from prefect_calibration.stats.kinds import DEFAULT_THRESHOLDS, KINDS
+from prefect_calibration.stats.logistic import expit
 from prefect_calibration.stats.tally import Tally
 from prefect_calibration.windows import Window, window_of, windows_between
+
+RULE = Rule()
+
+
+def stored(prediction, outcome, day, kind="binary"):
+    rows = Tally.of(prediction, outcome, day=day, moments=KINDS[kind].moments)
+    return KINDS[kind].coarsened(rows, DEFAULT_THRESHOLDS if kind == "binary" else ())
 
 
 def read_periods(path, rule):
     frame = pd.read_csv(path, usecols=["predicted_at", "prediction", "outcome"]).dropna()
-    epoch = pd.Timestamp(0).toordinal()
-    days = frame["predicted_at"].str[:10].to_numpy("datetime64[D]").astype(np.int64) + epoch
+    days = frame["predicted_at"].str[:10].to_numpy("datetime64[D]").astype(np.int64)
+    days += date(1970, 1, 1).toordinal()
     outcome = frame["outcome"]
     outcome = outcome if pd.api.types.is_numeric_dtype(outcome) else outcome == "yes"
-    kind = KINDS[rule.kind]
-    rows = Tally.of(frame["prediction"], outcome, day=days, moments=kind.moments)
-    first, last = (pd.Timestamp.fromordinal(day).date() for day in (days.min(), days.max()))
+    columns = frame["prediction"].to_numpy(), outcome.to_numpy(), days
+    first, last = date.fromordinal(days.min()), date.fromordinal(days.max())
     periods = []
     for window in windows_between(first, window_of(last, rule.cadence).end, rule.cadence):
-        tally = rows[(days >= window.start.toordinal()) & (days < window.end.toordinal())]
-        periods.append(Period(window, kind.coarsened(tally, (0.05, 0.1, 0.2, 0.3))))
+        inside = (days >= window.start.toordinal()) & (days < window.end.toordinal())
+        periods.append(Period(window, stored(*(column[inside] for column in columns), rule.kind)))
     return periods
 
 
@@ -32,3 +44,52 @@ def judge_stream(rule, periods, start=None, before=None):
     reference = [period for period in periods if span.start <= period.window.start < span.end]
     later = [period for period in periods if period.window.start >= span.end]
     return judge_segment(rule, "all", reference, later, reference_metrics={})
+
+
+def simulate(truths, rows=3000, *, cadence="week", seed=0, draw=None, kind="binary"):
+    """A window for each truth: a shift of the logit, a function of it, or None for no rows.
+
+    `draw(rng, rows, truth)` gives predictions and outcomes instead.
+    """
+    rng = np.random.default_rng(seed)
+    windows = islice(windows_between(date(2024, 1, 1), date(2200, 1, 1), cadence), len(truths))
+    periods = []
+    for window, truth in zip(windows, truths, strict=True):
+        size = 0 if truth is None else rows
+        day = rng.integers(window.start.toordinal(), window.end.toordinal(), size)
+        periods.append(Period(window, stored(*(draw or _risks)(rng, size, truth or 0), day, kind)))
+    return periods
+
+
+def _risks(rng, rows, truth):
+    score = rng.normal(-2.682, 1.166, rows)
+    return expit(score), rng.random(rows) < expit(
+        truth(score) if callable(truth) else score + truth
+    )
+
+
+def amounts(rng, rows, truth):
+    """Skewed errors that grow with the prediction; `truth` is a relative change."""
+    prediction = rng.lognormal(4.6, 0.4, rows)
+    return prediction, (1 + truth) * prediction * rng.gamma(4, 1 / 4, rows)
+
+
+def judge(periods, reference=8, *, rule=RULE, segment="all", metrics=None, **options):
+    """The verdicts after the reference, and the incidents."""
+    verdicts, incidents = judge_segment(
+        rule,
+        segment,
+        periods[:reference],
+        periods[reference:],
+        reference_metrics=metrics or {},
+        **options,
+    )
+    return verdicts[reference:], incidents
+
+
+def statuses(verdicts):
+    return [verdict.status for verdict in verdicts]
+
+
+def spoiled(period):
+    return replace(period, problems=["31% of predictions have no outcome."])

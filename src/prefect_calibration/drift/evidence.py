@@ -36,7 +36,11 @@ CALM_WINDOWS = 12
 
 MOST_UNREST = 3.0
 
-_SUMS = 7 + TERMS
+FITTED, PERFECT = 0, 1
+"""The curves that outcomes are compared with."""
+
+INFORMATION, DAYS, _SUMS = 1, 6, 7 + TERMS
+"""Two places in what `_daily_sums` stacks, and how many there are."""
 
 
 class Departure(NamedTuple):
@@ -61,7 +65,7 @@ class Departure(NamedTuple):
 
 
 def window_sums(baseline: Baseline, tallies: Sequence[Tally]) -> Floats:
-    """Sums that add up over windows. The axes are sum, curve (fitted, perfect), window, term."""
+    """Sums that add up over windows. The axes are sum, curve, window, term."""
     sums = np.zeros((_SUMS, 2, len(tallies), TERMS))
     if any(len(tally) for tally in tallies):
         for curve, days in enumerate(sum_days([baseline.curve, baseline.curve.perfect], tallies)):
@@ -88,7 +92,9 @@ def departure(baseline: Baseline, sums: Floats) -> Departure:
     value = np.where(baseline.skew == 0, step, np.log(growth) / skew)
 
     # The variance is what the reference predicts or what these days show, whichever is more.
-    rows = np.maximum(baseline.dispersion * information, scatter) / np.cbrt(growth * growth)
+    # The second divisor takes over where events come a thousand times as often as expected.
+    rows = np.maximum(baseline.dispersion * information, scatter)
+    rows /= np.maximum(np.cbrt(growth * growth), growth / 10)
     predicted = rows + baseline.shocks.variance * ii
     shown = (uu - 2 * step * ui + step * step * ii) * ratio(days, days - 1)
     shown /= np.maximum(growth, 0.5) ** 2
@@ -131,15 +137,15 @@ class Evidence:
 
     def __init__(self, baseline: Baseline, sums: Floats, budget: float, checks_a_year: int) -> None:
         pooled = _pool(sums)
-        self.change = change = departure(baseline, pooled[:, 0])
-        self.gap = gap = departure(baseline, pooled[:, 1])
-        earlier = departure(baseline, pooled[:, 0, :, -1:] - pooled[:, 0])
+        self.change = change = departure(baseline, pooled[:, FITTED])
+        self.gap = gap = departure(baseline, pooled[:, PERFECT])
+        earlier = departure(baseline, pooled[:, FITTED, :, -1:] - pooled[:, FITTED])
         # The longest look-backs also overlap each other, so their part stops growing.
         lengths = np.minimum(np.add(LOOK_BACKS, 2), min(24, checks_a_year / 2))[:, None]
         critical = critical_values(baseline, budget * lengths / (OVERLAP * checks_a_year))
-        self.critical = critical * np.sqrt(_unrest(baseline, sums[:, :1]))
+        self.critical = critical * np.sqrt(_unrest(baseline, sums[:, [FITTED]]))
         # A look-back that reaches no further data than a shorter one is not another check.
-        days = pooled[6, 0, ..., :1]
+        days = pooled[DAYS, FITTED, ..., :1]
         is_longest = days == days[:, -1:]
         is_new = np.diff(days, axis=1, prepend=0) > 0
 
@@ -149,7 +155,7 @@ class Evidence:
         self.change_se = full_se = change.full_se
         reach = np.where(is_new, np.maximum(self.critical * contrast_se, 2 * full_se), np.inf)
         self.detectable = np.maximum(reach.min(axis=1), tolerance)
-        self.information = pooled[1, 0, :, -1, 0]
+        self.information = pooled[INFORMATION, FITTED, :, -1, 0]
         worse = sign * gap.value
         evidence = np.minimum(self.strength, worse / gap.se) / self.critical
         amount = np.minimum(size - change.slack, worse - gap.slack) / tolerance

@@ -19,8 +19,11 @@ from prefect_calibration.stats.tally import Floats, Tally
 RANKING_DROP = 0.02
 """A smaller fall in the AUC, or in a regression's correlation, is not worth a warning."""
 
+LEAST_GROUP = 10
+"""Groups of fewer people are not described."""
+
 POOLING_CELLS = 128
-"""For each standard deviation of the score. Pooling moves the fits by less than 1e-4."""
+"""For each standard deviation of the score."""
 
 
 class Describer:
@@ -115,6 +118,8 @@ def _groups(tally: Tally) -> list[dict[str, float]]:
     group = np.searchsorted([0.2, 0.8], rank)
     group[-1], group[0] = 2, 0
     groups = cells.merged(group)
+    if groups.rows.min() < LEAST_GROUP:
+        return []
     return [
         {"rows": round(rows), "predicted": float(predicted), "observed": float(observed)}
         for rows, predicted, observed in zip(

@@ -10,7 +10,10 @@ import numpy as np
 
 from prefect_calibration.drift.baseline import Baseline
 from prefect_calibration.drift.evidence import (
+    FITTED,
+    INFORMATION,
     LOOK_BACKS,
+    PERFECT,
     REFERENCE_SHARE,
     Evidence,
     critical_values,
@@ -78,7 +81,7 @@ class Spans:
             if index not in self._pooled:
                 self._pooled[index] = self.describer.pooled(self.tallies[index])
         tallies = [self._pooled[index] for index in windows]
-        curve = 0 if is_change else 1
+        curve = FITTED if is_change else PERFECT
         sums = np.sum([self.sums[:, curve, index] for index in windows], axis=0)
         first = self.starts[windows[0]]
         if with_reference and length <= HISTORY:
@@ -91,11 +94,15 @@ class Spans:
     @cached_property
     def _reference_sums(self) -> Floats:
         tallies = [period.tally for period in self.baseline.periods]
-        sums: Floats = window_sums(self.baseline, tallies)[:, 1].sum(axis=1)
+        sums: Floats = window_sums(self.baseline, tallies)[:, PERFECT].sum(axis=1)
         return sums
 
     def reference_fault(self) -> tuple[int, float, float] | None:
         """The term in which the reference is clearly miscalibrated, its size and its error."""
+        if self._reference_sums[INFORMATION, 0] < 1e-3:
+            # Risks of only 0 and 1, such as logged labels, leave the test nothing to weigh.
+            ranking = self.baseline.curve.family.ranking(self.describer.reference)
+            return None if ranking.value == 1 else (1, -1.0, 0.01)
         gap = departure(self.baseline, self._reference_sums)
         size = np.abs(gap.value)
         evidence = size / gap.se / critical_values(self.baseline, self.budget * REFERENCE_SHARE)

@@ -12,9 +12,6 @@ from prefect_calibration.windows import window_name
 
 Figures = Mapping[str, Any]
 
-LEAST_GROUP = 10
-"""A group of fewer people is not described."""
-
 
 class Wording:
     def __init__(self, rule: Rule) -> None:
@@ -69,9 +66,9 @@ class Wording:
             verb = "overstates" if found["predicted"] > found["observed"] else "understates"
             return f"the model {verb} {subject}: it {self._versus(found)}"
         if found["indicator"] == "slope":
-            low, high = found["groups"][0], found["groups"][-1]
-            change = found["change"] or (high["observed"] - low["observed"])
-            fault = "too extreme" if change <= 0 else "not extreme enough"
+            # A slope without a finite estimate is steep if the ranking is perfect.
+            is_steep = found["change"] > 0 if found["change"] else found["ranking"] == 1
+            fault = "not extreme enough" if is_steep else "too extreme"
             return f"the model's high and low predictions are {fault}"
         return f"the model overstates {subject} at some scores and understates it at others"
 
@@ -82,12 +79,7 @@ class Wording:
         named = [("at the low end", groups[0]), ("at the high end", groups[-1])]
         if found["indicator"] == "shape" and len(groups) == 3:
             named.insert(1, ("in the middle", groups[1]))
-        parts = [
-            f"{name} it {self._versus(group)}"
-            for name, group in named
-            if group["rows"] >= LEAST_GROUP
-        ]
-        return [_sentence("; ".join(parts))] if parts else []
+        return [_sentence("; ".join(f"{name} it {self._versus(group)}" for name, group in named))]
 
     def _movement(self, found: Figures) -> str:
         indicator = found["indicator"]
