@@ -26,7 +26,7 @@ class Chart:
     draw: Callable[..., object]
     """Takes the keyword `ax`."""
     height: float = 3.3
-    left: float = 0.66
+    left: float = 0.72
 
     def svg(self) -> Markup:
         with _ONE_CHART, matplotlib.rc_context(), warnings.catch_warnings():

@@ -130,7 +130,7 @@ def plot_precision_recall(
     panel: Panel, reference: Panel | None = None, *, ax: Axes | None = None
 ) -> Axes:
     """The share of those flagged who have the event, against the share of events flagged."""
-    ax = axes(ax, "Events flagged (recall)", "Flagged who had the event (precision)")
+    ax = axes(ax, "Events flagged (recall)", "Flags that were right (precision)")
     if not (curves := _curves(panel, reference, "ranking")):
         return nothing(ax)
     for points, look in curves:
@@ -147,11 +147,14 @@ def plot_decision_curve(panel: Panel, *, ax: Axes | None = None) -> Axes:
     ax = axes(ax, "Threshold at which you would act", "Net benefit per 1,000")
     if not (points := privacy.table(panel, "decision_curve")):
         return nothing(ax)
-    at, model, everyone = points["threshold"], points["net_benefit"] * 1000, points["treat_all"]
+    # At a threshold of 0 everyone is treated, and the benefit is the event rate.
+    rate = (panel.events or 0) / panel.rows
+    at = np.append(0, points["threshold"])
+    model, everyone = (np.append(rate, points[key]) * 1000 for key in ("net_benefit", "treat_all"))
     ax.plot(at, model, label="Model", **NOW)
-    ax.plot(at, everyone * 1000, color=AMBER, lw=1.1, linestyle="-.", label="Treat everyone")
+    ax.plot(at, everyone, color=AMBER, lw=1.1, linestyle="-.", label="Treat everyone")
     ax.axhline(0, label="Treat nobody", **IDEAL)
-    top = max(model.max(), everyone.max() * 1000, 1000 / panel.rows)
+    top = max(rate, 1 / panel.rows) * 1000
     ax.set(xlim=(0, at[-1]), ylim=(min(max(model.min() * 1.1, -top), -top / 6), top * 1.1))
     as_percent(ax.xaxis)
     as_amount(ax.yaxis)
@@ -164,17 +167,16 @@ def plot_predicted_actual(panel: Panel, *, ax: Axes | None = None) -> Axes:
     ax = axes(ax, "Predicted", "Actual")
     if not (edges := privacy.table(panel, "density_edges")):
         return nothing(ax)
-    edge = edges["edge"]
-    ends = edge[[0, -1]]
+    ends = edges["edge"][[0, -1]]
     if points := privacy.table(panel, "points"):
         ax.plot(points["predicted"], points["observed"], "o", color=BLUE, ms=3, alpha=0.45, mew=0)
         values = np.concatenate([ends, *points.values()])
         ends = np.array([values.min(), values.max()]) + np.ptp(values) * np.array([-0.03, 0.03])
-    elif squares := privacy.table(panel, "density"):
-        rows = np.full((len(edge) - 1,) * 2, np.nan)
-        up, across = (squares[key].astype(int) for key in ("observed_bin", "predicted_bin"))
-        rows[up, across] = squares["rows"]
-        ax.pcolor(edge, edge, rows, cmap=_SHADES, norm=LogNorm(9, max(squares["rows"].max(), 20)))
+    else:
+        edge, rows = privacy.density(panel)
+        if rows.any():
+            shades = LogNorm(9, max(rows.max(), 20))
+            ax.pcolor(edge, edge, np.where(rows, rows, np.nan), cmap=_SHADES, norm=shades)
     intercept, slope = (panel.metrics[name].value for name in ("joint_intercept", "slope"))
     if intercept is not None and slope is not None:
         ax.plot(ends, intercept + slope * ends, color=AMBER, linewidth=1.4, label="Fitted line")

@@ -50,7 +50,7 @@ VIEWS: dict[KindName, View] = {
             "hl_p": (
                 "Fit: the Hosmer-Lemeshow test",
                 "Below the dotted line the misfit is more than chance. Even a perfect model "
-                "dips there one time in twenty.",
+                "dips there one time in twenty. The lowest row is 1e-6 or less.",
             ),
             "auc": (
                 "Ranking: the AUC",

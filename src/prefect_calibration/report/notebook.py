@@ -1,6 +1,7 @@
 """A panel as a notebook shows it: the verdict, the measures and the two main charts."""
 
-from prefect_calibration.report.blocks import Chart, Note
+from prefect_calibration.report.blocks import Chart
+from prefect_calibration.report.labels import undefined
 from prefect_calibration.report.one_sample import sections, summarise
 from prefect_calibration.report.page import TEMPLATES
 from prefect_calibration.report.sample import metrics_table
@@ -14,5 +15,5 @@ def notebook_html(panel: Panel) -> str:
         lead=first.lead,
         charts=[block for block in first.blocks if isinstance(block, Chart)][:2],
         measures=metrics_table(panel),
-        notes=[block.text for block in first.blocks if isinstance(block, Note)],
+        notes=undefined(panel),
     )

@@ -1,5 +1,7 @@
 """The report on one sample, which has no reference and no history."""
 
+from math import erfc, sqrt
+
 import numpy as np
 
 from prefect_calibration.drift.families import FAMILIES
@@ -12,6 +14,9 @@ from prefect_calibration.report.sample import cases, value
 from prefect_calibration.report.verdict import headline_figures
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.stats.panel import Panel
+
+_CHANCE = 0.05 / 3
+"""Level, slope and fit share a 5% chance of faulting a calibrated model."""
 
 _VERDICTS = {
     "miscalibrated": (
@@ -50,6 +55,7 @@ def sections(panel: Panel) -> list[Section]:
 
 def summarise(panel: Panel) -> Summary:
     status, reasons = _judge(panel)
+    reasons += panel.notes if not privacy.is_small(panel.rows) else []
     label, headline, advice = _VERDICTS[status]
     facts = [Fact("Cases", privacy.count(panel.rows)), *headline_figures(panel)]
     return Summary(status, label, headline, reasons, [advice], facts)
@@ -73,7 +79,7 @@ def _judge(panel: Panel) -> tuple[str, list[str]]:
         reasons.append(f"Its high and low predictions are {fault}: the slope is {slope.value:.2f}.")
         sizes.append(abs(slope.value - 1) / tolerance["slope"])
     fit = found.get("hl_large_sample_p", Estimate()).value
-    if not sizes and fit is not None and fit < 0.05:
+    if not sizes and fit is not None and fit < _CHANCE:
         reasons.append("At some risks it is further off than chance explains (Hosmer-Lemeshow).")
         sizes.append(0)
     if sizes:
@@ -85,8 +91,9 @@ def _judge(panel: Panel) -> tuple[str, list[str]]:
 
 
 def _excludes(estimate: Estimate, ideal: float) -> bool:
-    lower, upper = estimate.lower, estimate.upper
-    return lower is not None and upper is not None and not lower <= ideal <= upper
+    if estimate.value is None or estimate.se is None:
+        return False
+    return erfc(abs(estimate.value - ideal) / estimate.se / sqrt(2)) < _CHANCE
 
 
 def _tolerances(panel: Panel) -> dict[str, float]:

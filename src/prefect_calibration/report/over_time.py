@@ -76,6 +76,8 @@ def over_time(record: Record) -> Section:
         )
     else:
         lead += "The reference is not complete yet, so there is nothing to compare them with."
+    if small := sum(map(privacy.is_small, sizes)):
+        lead += f" Not drawn: {counted(small, unit)} of {privacy.TOO_FEW}."
     blocks: list[Block] = [_key(record, marks), *charts, *_incidents(record)]
     return Section("time", "Over time", lead, blocks)
 
@@ -107,17 +109,22 @@ def _course(history: Sequence[Result], metric: str, show: Show) -> str:
 
 
 def _incidents(record: Record) -> list[Table]:
-    ordered = sorted(record.incidents, key=lambda i: (i.closed is None, i.opened), reverse=True)
+    ordered = sorted(
+        record.incidents, key=lambda i: (i.closed is None, i.segment == ALL, i.opened), reverse=True
+    )
     rows = []
     for incident in ordered[:MOST_INCIDENTS]:
         finding = told(record, incident)
-        ending = f" {incident.ending}" if incident.ending and finding != privacy.WITHHELD else ""
-        state = f"Closed {day(incident.closed)}" if incident.closed else "Still open"
+        if incident.segment != ALL:
+            finding = finding.partition(". ")[0].rstrip(".") + "."
+        elif incident.ending and finding != privacy.WITHHELD:
+            finding += f" {incident.ending}"
+        state = day(incident.closed) if incident.closed else "Still open"
         kind = STATUSES[incident.kind]
         where = "all cases" if incident.segment == ALL else incident.segment
-        rows.append([day(incident.opened), state, f"{kind} in {where}", finding + ending])
+        rows.append([day(incident.opened), state, f"{kind}: {where}", finding])
     caption = ""
     if len(ordered) > len(rows):
         caption = f"{len(rows)} of {len(ordered):,}. The command “incidents” lists them all."
-    headings = ["Opened", "State", "Incident", "What was found at the time"]
+    headings = ["Opened", "Closed", "Incident", "What was found at the time"]
     return [Table("Incidents", headings, rows, caption, is_wide=True)] if rows else []

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from prefect_calibration.drift.wording import LEAST_GROUP
+from prefect_calibration.drift.figures import LEAST_GROUP
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.stats.features import Contrast
 from prefect_calibration.stats.panel import Panel
@@ -48,6 +48,22 @@ def scores(panel: Panel, outcome: str) -> tuple[Floats, Floats] | None:
     starts = _starts(bins[outcome])
     edges = np.append(bins["lowest"][starts], bins["highest"][-1])
     return edges, np.add.reduceat(bins[outcome], starts)
+
+
+def density(panel: Panel) -> tuple[Floats, Floats]:
+    """Edges, and rows by actual and predicted. Squares grow until few rows are in small ones."""
+    squares = table(panel, "density")
+    if not squares:
+        return np.zeros(1), np.zeros((0, 0))
+    edges = table(panel, "density_edges")["edge"]
+    for side in (1, 2, 3):
+        cuts = np.append(np.arange(0, len(edges) - 1, side), len(edges) - 1)
+        up, across = squares["observed_bin"], squares["predicted_bin"]
+        rows = np.histogram2d(up, across, [cuts, cuts], weights=squares["rows"])[0]
+        rows[rows < LEAST_GROUP] = 0
+        if rows.sum() >= 0.8 * panel.rows:
+            break
+    return edges[cuts], rows
 
 
 def contrasts(found: Sequence[Contrast]) -> list[Contrast]:
@@ -104,11 +120,6 @@ def _thinned(points: Columns, rows: int) -> Columns:
     return {key: column[kept] for key, column in points.items()} if kept else {}
 
 
-def _dense(squares: Columns, _: int) -> Columns:
-    kept = squares["rows"] >= LEAST_GROUP
-    return {key: column[kept] for key, column in squares.items()} if kept.any() else {}
-
-
 def _singles_out(contrast: Contrast) -> bool:
     for mean, rows in ((contrast.top, contrast.top_rows), (contrast.rest, contrast.rest_rows)):
         if mean is None:
@@ -124,5 +135,4 @@ def _singles_out(contrast: Contrast) -> bool:
 _GUARDS: dict[str, Callable[[Columns, int], Columns]] = {
     **dict.fromkeys(("deciles", "equal_events", "adjusted"), _joined),
     **dict.fromkeys(("ranking", "thresholds", "decision_curve"), _thinned),
-    "density": _dense,
 }

@@ -58,10 +58,12 @@ def risk_sections(panel: Panel, reference: Panel | None, title: str, lead: str) 
 
 
 def amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
-    caption = "Each point is one case. A fitted line along the dotted diagonal is ideal."
+    caption = (
+        "A fitted line along the dotted diagonal is ideal. Each point is one case, so share this "
+        "chart as you would the data."
+    )
     if "points" not in panel.tables:
-        shown = privacy.table(panel, "density")
-        hidden = 1 - (shown["rows"].sum() / panel.rows if shown else 0)
+        hidden = 1 - privacy.density(panel)[1].sum() / max(panel.rows, 1)
         caption = (
             "Darker squares hold more cases; a fitted line along the diagonal is ideal. "
             f"Squares of {privacy.TOO_FEW} ({hidden:.0%} of cases) are blank, and those at the "

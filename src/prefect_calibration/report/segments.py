@@ -50,7 +50,7 @@ def segments(record: Record) -> Section:
         blocks.append(Note(f"These are the worst {len(shown)} of {len(ranked):,} segments."))
     lead = "This monitor has no segments, so a fault in one group could be hidden by the others."
     if others:
-        alarmed = sum(standings[-1].status in ALARMS for standings in others.values())
+        alarmed = len({i.segment for i in record.open_incidents if i.kind in ALARMS} - {ALL})
         lead = (
             f"Each segment is judged on its own, {record.monitor.window} by "
             f"{record.monitor.window}; the worst come first. Drift or miscalibration is open in "

@@ -11,8 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
+from prefect_calibration.drift.figures import LEAST_GROUP
 from prefect_calibration.drift.records import Incident
-from prefect_calibration.drift.wording import LEAST_GROUP
 from prefect_calibration.report import privacy
 from prefect_calibration.report.labels import ALARMS, IDEALS, METRICS, UNJUDGED
 from prefect_calibration.report.style import (
@@ -72,7 +72,7 @@ def plot_metric(
     if is_p:
         _points(ax, results, np.log10(np.maximum(value, _LEAST_P)))
         ax.axhline(np.log10(0.05), label="0.05", **IDEAL)
-        ax.set_yticks([0, np.log10(0.05), -3, -6], ["1", "0.05", "0.001", "≤1e-6"])
+        ax.set_yticks([0, np.log10(0.05), -3, -6], ["1", "0.05", "0.001", "1e-6"])
         ax.set_ylim(-6.4, 0.4)
         return ax
     _intervals(ax, results, lower, upper)
@@ -83,7 +83,7 @@ def plot_metric(
     if metric in IDEALS:
         if any(result.corrected for result in results):
             raw = _series([replace(result, corrected=None) for result in results], metric)[0]
-            raw[[result.corrected is None for result in results]] = np.nan
+            raw[np.isclose(raw, value, rtol=1e-3)] = np.nan
             size = _marker_size(results)
             ax.plot(_middles(results), raw, "x", color=GREY, ms=size, label="Before correction")
             shown += raw[~np.isnan(raw)].tolist()
@@ -228,7 +228,8 @@ def _frame(ax: Axes, results: Sequence[Result], marks: Marks | None) -> None:
         (x,) = _numbers([when])
         if edges[0] <= x <= edges[-1]:
             ax.axvline(x, color=PURPLE, linewidth=1, linestyle="-.")
-            ax.text(x, 0.02, f" {name}", color=PURPLE, transform=ax.get_xaxis_transform())
+            place = ax.get_xaxis_transform()
+            ax.annotate(name, (x, 0), (3, 3), place, "offset points", color=PURPLE)
     ax.set_xlim(edges[0], max(edges[-1], edges[0] + 4))
     locator = AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
     formats = ["%Y", "%b", "%d %b", "", "", ""]

@@ -1,5 +1,7 @@
 """The top of a monitor's report: where things stand, and what to do."""
 
+from dataclasses import replace
+
 from prefect_calibration.drift.families import FAMILIES
 from prefect_calibration.drift.records import ALL, Incident
 from prefect_calibration.report import privacy
@@ -30,7 +32,8 @@ _HEADLINES = {
 }
 _WARN = "Tell those who act on the predictions, and review any threshold that rests on them."
 _RECALIBRATE = "If the cause is here to stay, recalibrate the model."
-_ADVICE = {
+_RETRAIN = "Plan to retrain the model: its ranking has fallen, which recalibration cannot mend."
+_ADVICE: dict[str, list[str]] = {
     "drift": [
         _WARN,
         "Ask what changed at that time: the population, the inputs, practice, or how outcomes "
@@ -48,75 +51,97 @@ _ADVICE = {
     "too_few_events": [
         "Wait for more outcomes. This is not an all-clear: the model has not been checked."
     ],
-    "ok": ["Nothing. The next window will be checked in the same way."],
+    "ok": [],
     "reference": [
         "Wait for the first window after the reference. This is not an all-clear: the model has "
         "not been checked for drift."
     ],
 }
+_NOTHING_STORED = Summary(
+    "reference",
+    "Not judged",
+    _HEADLINES["reference"],
+    ["A window is judged once it has ended and its outcomes have had time to arrive."],
+    ["Run the monitor, or wait for its next run. This is not an all-clear."],
+)
 
 
 def summarise(record: Record) -> Summary:
+    summary = _of_all_cases(record) if record.history else _NOTHING_STORED
+    summary = _with_model(record, _with_segments(record, summary))
     warnings = list(record.warnings)
     if record.due and record.is_overdue:
         warnings.append(
-            f"These results are out of date: the next window could have been judged on "
-            f"{day(record.due)}. Check that the monitor is running."
+            f"These results are out of date: the next {record.monitor.window} could have been "
+            f"judged on {day(record.due)}. Check that the monitor is running."
         )
-    if not record.history:
-        return Summary(
-            "reference",
-            "Not judged",
-            _HEADLINES["reference"],
-            ["A window is judged once it has ended and its outcomes have had time to arrive."],
-            ["Run the monitor, or wait for its next run. This is not an all-clear."],
-            warnings=warnings,
-        )
+    advice = summary.advice or [f"Nothing. The next {record.monitor.window} is checked as usual."]
+    return replace(summary, advice=advice, warnings=warnings)
+
+
+def _of_all_cases(record: Record) -> Summary:
     latest = record.history[-1]
-    status: str = latest.verdict.status
-    headline, advice = _HEADLINES[status], list(_ADVICE[status])
-    reasons = privacy.sentences(latest.verdict.reasons, latest.verdict.details, latest.cases)
-    if status == "ok":
-        # The headline has said so.
-        first_reason = reasons[0].removeprefix("No evidence of drift: ")
-        reasons[0] = first_reason[0].upper() + first_reason[1:]
-    alarms = [incident for incident in record.open_incidents if incident.kind in ALARMS]
-    elsewhere = sorted({incident.segment for incident in alarms} - {ALL})
-    if status in ALARMS and all(
-        i.indicator.startswith("limit:") for i in alarms if i.segment == ALL
-    ):
-        headline, advice = "The model has crossed a limit that was set for it", _ADVICE["drift"][:]
+    status = latest.verdict.status
+    label, headline, advice = STATUSES[status], _HEADLINES[status], _ADVICE[status]
+    first, *rest = privacy.sentences(latest.verdict.reasons, latest.verdict.details, latest.cases)
+    # The headline has said so.
+    first = first.removeprefix("No evidence of drift: ")
+    reasons = [first[0].upper() + first[1:], *rest]
+    own = [i for i in record.open_incidents if i.kind in ALARMS and i.segment == ALL]
+    if status == "reference":
+        label = _NOTHING_STORED.label
+        reasons = ["All data so far belong to the reference, with which later data are compared."]
+    elif status in ALARMS and own and all(i.indicator.startswith("limit:") for i in own):
+        headline = "The model has crossed a limit that was set for it"
     elif status in ALARMS:
-        advice.append(_remedy(record))
-    if elsewhere:
-        where = f"An incident is open in {_listed(elsewhere)}."
-        if status in ("ok", "watch", "too_few_events"):
-            status = "drift" if any(i.kind == "drift" for i in alarms) else "miscalibrated"
-            headline = f"{_HEADLINES[status]} in {counted(len(elsewhere), 'segment')}"
-            first = next(incident for incident in alarms if incident.segment != ALL)
-            finding = told(record, first).partition(". ")[0].rstrip(".")
-            reasons = [
-                f"{where} In {first.segment}: {finding}.",
-                f"All cases together: {STATUSES[latest.verdict.status].lower()}. {reasons[0]}",
-            ]
-            advice = _ADVICE[status][:]
-        else:
-            reasons.append(where)
-    silent = sorted({i.segment for i in record.open_incidents if i.kind not in ALARMS} - {ALL})
-    if silent:
-        reasons.append(f"Data are missing or faulty in {_listed(silent)}, which cannot be judged.")
-        advice = [*(advice if status != "ok" else ()), "Have the data of those segments checked."]
-    if (candidate := record.recalibrations.candidate) and candidate.state == "ready":
-        ready = f"Decide on recalibration {candidate.number}: it has passed its trial, shown below."
-        advice = [*(step for step in advice if step not in (_RECALIBRATE, *_ADVICE["ok"])), ready]
-    if _cannot_rank(record):
-        doubt = "Ask whether the model is still of use: it now ranks cases no better than chance."
-        advice = [*(step for step in advice if step not in _ADVICE["ok"]), doubt]
-    label = "Not judged" if status == "reference" else STATUSES[status]
+        advice = [*advice, _RETRAIN if latest.verdict.details.get("ranking_fell") else _RECALIBRATE]
+    elif own:
+        advice = [*advice, f"An earlier incident is still open. {_WARN}"]
     footnote = ""
     if record.now and record.now.span != latest.verdict.window:
         footnote = f"Predicted, observed, slope and ranking are for {days(record.now.span)}."
-    return Summary(status, label, headline, reasons, advice, _facts(record), warnings, footnote)
+    return Summary(status, label, headline, reasons, advice, _facts(record), footnote=footnote)
+
+
+def _with_segments(record: Record, summary: Summary) -> Summary:
+    """A calm verdict on all cases together must not hide a segment in trouble."""
+    found = [incident for incident in record.open_incidents if incident.segment != ALL]
+    alarms = [incident for incident in found if incident.kind in ALARMS]
+    reasons, advice = list(summary.reasons), list(summary.advice)
+    if alarms and summary.status in ("ok", "watch", "too_few_events"):
+        first = min(alarms, key=lambda incident: ALARMS.index(incident.kind))
+        finding = told(record, first).partition(". ")[0].rstrip(".")
+        reasons = [
+            f"In {first.segment}: {finding[0].lower()}{finding[1:]}.",
+            f"All cases together: {summary.label.lower()}.",
+            reasons[0],
+        ]
+        advice = _ADVICE[first.kind]
+        where = counted(len({i.segment for i in alarms if i.kind == first.kind}), "segment")
+        headline = f"{_HEADLINES[first.kind]} in {where}"
+        summary = replace(summary, status=first.kind, label=STATUSES[first.kind], headline=headline)
+    if alarms:
+        reasons.append(f"An incident is open in {_listed(alarms)}.")
+    if silent := [incident for incident in found if incident.kind not in ALARMS]:
+        reasons.append(f"Data are missing or faulty in {_listed(silent)}.")
+        advice = [*advice, "Have the data checked where they are missing or faulty."]
+    sparse = sum(result.verdict.status == "too_few_events" for result in record.latest[1:])
+    if sparse and summary.status != "too_few_events":
+        reasons.append(f"There is too little data to judge {counted(sparse, 'segment')}.")
+    return replace(summary, reasons=reasons, advice=advice)
+
+
+def _with_model(record: Record, summary: Summary) -> Summary:
+    """What its recalibrations and its ranking add."""
+    reasons, advice = list(summary.reasons), list(summary.advice)
+    if record.history and (number := record.history[-1].recalibration):
+        reasons.insert(1, f"This is the model as corrected by recalibration {number}.")
+    if (candidate := record.recalibrations.candidate) and candidate.state == "ready":
+        advice = [step for step in advice if step != _RECALIBRATE]
+        advice.append(f"Decide on recalibration {candidate.number}, which has passed its trial.")
+    if record.now and _cannot_rank(record.now.panel):
+        advice.append("Ask whether the model is of use: it now ranks no better than chance.")
+    return replace(summary, reasons=reasons, advice=advice)
 
 
 def told(record: Record, incident: Incident) -> str:
@@ -140,18 +165,10 @@ def headline_figures(panel: Panel, reference: Panel | None = None) -> list[Fact]
     return facts
 
 
-def _remedy(record: Record) -> str:
-    if record.history[-1].verdict.details.get("ranking_fell"):
-        return "Plan to retrain the model: its ranking has fallen, which recalibration cannot mend."
-    return _RECALIBRATE
-
-
-def _cannot_rank(record: Record) -> bool:
+def _cannot_rank(panel: Panel) -> bool:
     """With few events, no ranking can be told from chance."""
-    panel = record.now.panel if record.now else None
-    if panel is None or (panel.events or 0) < FAMILIES["binary"].least:
-        return False
-    return panel.auc_band in ("no better than chance", "worse than chance")
+    is_poor = panel.auc_band in ("no better than chance", "worse than chance")
+    return is_poor and (panel.events or 0) >= FAMILIES["binary"].least
 
 
 def _facts(record: Record) -> list[Fact]:
@@ -163,6 +180,7 @@ def _facts(record: Record) -> list[Fact]:
     return facts
 
 
-def _listed(segments: list[str]) -> str:
+def _listed(incidents: list[Incident]) -> str:
+    segments = sorted({incident.segment for incident in incidents})
     more = f" and {len(segments) - 3} more" if len(segments) > 3 else ""
     return ", ".join(segments[:3]) + more
