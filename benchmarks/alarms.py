@@ -125,18 +125,20 @@ def study_false_alarms(runs: int, seed: int) -> None:
     for scenario in scenarios.DRIFT_FREE:
         shares = np.array([false_alarms(scenario, n, runs, seed, plain=True) for n in SIZES]).T
         _row(scenario.name, _percent(shares[0]), *(_percent(plain, 0) for plain in shares[1:]))
-    for title, cases, kind, count in (
-        ("Other drift-free cases", scenarios.DRIFT_FREE_CASES, "", runs),
-        ("Wrong from the start: `drift` only", scenarios.WRONG_FROM_THE_START, "drift", runs // 2),
-        ("Where the rule fails", scenarios.HARD_CASES, "", runs // 2),
-    ):
-        _table(f"{title} ({count:,} runs)", "Truth", "This rule")
-        for scenario in cases:
-            shares = [false_alarms(scenario, n, count, seed, kind=kind)[0] for n in SIZES]
-            _row(scenario.name, _percent(shares))
+    _table("Other drift-free cases", "Truth", "This rule")
+    for scenario in scenarios.DRIFT_FREE_CASES:
+        _row(scenario.name, _percent(false_alarms(scenario, n, runs, seed)[0] for n in SIZES))
     _table("Other cadences", "Truth", "Rows a window", "This rule")
     for scenario, rows in scenarios.CADENCES:
         _row(scenario.name, f"{rows:,}", _percent(false_alarms(scenario, rows, runs, seed)))
+    for title, cases, kind in (
+        ("Wrong from the start: `drift` only", scenarios.WRONG_FROM_THE_START, "drift"),
+        ("Where the rule fails", scenarios.HARD_CASES, ""),
+    ):
+        _table(f"{title} ({runs // 2:,} runs)", "Truth", "This rule")
+        for scenario in cases:
+            shares = [false_alarms(scenario, n, runs // 2, seed, kind=kind)[0] for n in SIZES]
+            _row(scenario.name, _percent(shares))
 
 
 def study_delays(runs: int, seed: int) -> None:

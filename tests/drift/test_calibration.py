@@ -235,3 +235,11 @@ def test_a_segment_too_small_for_the_recalibration_says_so():
     assert incident.closed == live
     assert verdicts[-1].status == "too_few_events"
     assert "the recalibration's reference has" in verdicts[-1].reasons[0]
+
+
+@pytest.mark.parametrize("level", [-1.05, 1.5])
+def test_a_wrong_level_does_not_hide_a_change_of_slope(level):
+    later = [lambda score: 0.72 * (score + 1.8) - 1.8 + level] * 3
+    verdicts, incidents = judge(simulate([level] * 10 + later, 30_000))
+    assert statuses(verdicts)[1:] == ["miscalibrated", *["drift"] * 3]
+    assert [found.indicator for found in incidents] == ["level", "slope"]

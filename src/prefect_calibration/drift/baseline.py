@@ -47,6 +47,7 @@ class Baseline:
         error: a square root of the covariance of the curve's coefficients, before persistence.
         unit: turns a coefficient into level, slope or root mean square. Zero for a term that the
             reference has too few distinct scores to measure.
+        gap: how far the curve is from perfect calibration, in those units.
     """
 
     periods: Sequence[Period]
@@ -57,6 +58,7 @@ class Baseline:
     error: Floats
     unit: Floats
     tolerance: Floats
+    gap: Floats
 
 
 def fit_baseline(rule: Rule, periods: Sequence[Period], shocks: Shocks | None = None) -> Baseline:
@@ -96,6 +98,7 @@ def fit_baseline(rule: Rule, periods: Sequence[Period], shocks: Shocks | None = 
         mixing * ratio(np.sqrt(variance), information)[:, None],
         unit,
         np.array([tolerances[name] for name in INDICATORS]),
+        unit * ratio(days.overlap.sum(axis=2) @ curve.coefficients, information),
     )
 
 

@@ -35,6 +35,7 @@ CALM_WINDOWS = 12
 """The reference's word on how much windows vary weighs as much as this many later windows."""
 
 MOST_UNREST = 3.0
+"""The most that later windows may multiply a variance by."""
 
 FITTED, PERFECT = 0, 1
 """The curves that outcomes are compared with."""
@@ -92,8 +93,8 @@ def departure(baseline: Baseline, sums: Floats) -> Departure:
     value = np.where(baseline.skew == 0, step, np.log(growth) / skew)
 
     # The variance is what the reference predicts or what these days show, whichever is more.
-    # The second divisor takes over where events come a thousand times as often as expected.
     rows = np.maximum(baseline.dispersion * information, scatter)
+    # The second divisor takes over where events come a thousand times as often as expected.
     rows /= np.maximum(np.cbrt(growth * growth), growth / 10)
     predicted = rows + baseline.shocks.variance * ii
     shown = (uu - 2 * step * ui + step * step * ii) * ratio(days, days - 1)
@@ -138,7 +139,7 @@ class Evidence:
     def __init__(self, baseline: Baseline, sums: Floats, budget: float, checks_a_year: int) -> None:
         pooled = _pool(sums)
         self.change = change = departure(baseline, pooled[:, FITTED])
-        self.gap = gap = departure(baseline, pooled[:, PERFECT])
+        self.gap = gap = _gap(baseline, departure(baseline, pooled[:, PERFECT]), change)
         earlier = departure(baseline, pooled[:, FITTED, :, -1:] - pooled[:, FITTED])
         # The longest look-backs also overlap each other, so their part stops growing.
         lengths = np.minimum(np.add(LOOK_BACKS, 2), min(24, checks_a_year / 2))[:, None]
@@ -172,6 +173,15 @@ class Evidence:
         # What may be drift in the making is left to that test, so that it is reported once.
         worsening = np.sign(gap.value) * change.value
         self.wrong &= (worsening < tolerance / 2) | (np.abs(gap.value) - worsening > tolerance)
+
+
+def _gap(baseline: Baseline, direct: Departure, change: Departure) -> Departure:
+    """The distance from perfect calibration. A level that is far off blurs the direct measure of
+    slope and shape, which are then better known as the reference's plus the change."""
+    blur = baseline.curve.family.curvature * baseline.gap[0] ** 2
+    is_blurred = (blur > baseline.tolerance / 3) & (change.slack < direct.slack)
+    indirect = change._replace(value=baseline.gap + change.value, se=change.full_se)
+    return Departure(*(np.where(is_blurred, *pair) for pair in zip(indirect, direct, strict=True)))
 
 
 def _pool(sums: Floats) -> Floats:
