@@ -1,0 +1,54 @@
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from prefect_calibration.demo.build import MONITORS, build_demo
+from tests.report.pages import report_of
+from tests.site import below_prefect, needs
+
+pytestmark = pytest.mark.slow
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-component-update", "--disable-sync"]
+CUT_OFF = """() => [...document.querySelectorAll('svg text')].filter(text => {
+    const [inner, outer] = [text, text.ownerSVGElement].map(each => each.getBoundingClientRect());
+    return inner.left < outer.left - 1 || inner.right > outer.right + 1
+        || inner.top < outer.top - 1 || inner.bottom > outer.bottom + 1;
+}).map(text => text.textContent)"""
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory, eventful_site):
+    from prefect_calibration.flows import monitor_calibration
+
+    configs = build_demo(tmp_path_factory.mktemp("demo"))
+    with below_prefect():
+        for config in configs:
+            monitor_calibration(config)
+    report_of(eventful_site)
+    demo = {config.stem: config.with_suffix(".html") for config in configs}
+    return {**demo, "eventful": eventful_site.folder / "out.html"}
+
+
+@pytest.fixture(scope="module")
+def browser(reports):
+    needs(shutil.which("chromium"), "chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+
+
+@pytest.mark.parametrize("name", [*MONITORS, "eventful"])
+def test_a_report_opens_offline_fits_the_screen_and_prints(browser, reports, name):
+    page = browser.new_page(offline=True)
+    complaints, requests = [], []
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda complaint: complaints.append(complaint))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(reports[name].as_uri())
+    for width in (1200, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(CUT_OFF) == []
+    assert page.locator("svg").count() >= 8
+    assert 3 <= page.pdf(format="A4").count(b"/Type /Page\n") <= 8
+    assert (complaints, requests) == ([], [reports[name].as_uri()])

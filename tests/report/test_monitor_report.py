@@ -1,0 +1,145 @@
+import subprocess
+import sys
+from dataclasses import replace
+from unittest.mock import patch
+
+import pandas as pd
+import pytest
+
+from prefect_calibration.drift.records import Incident
+from prefect_calibration.report.file import save
+from prefect_calibration.report.verdict import summarise
+from prefect_calibration.tasks.gather import gather
+from tests.report.pages import NAMES, Report, report_of
+from tests.site import shift, stream, week
+
+
+@pytest.fixture(scope="module")
+def report(eventful_site):
+    return report_of(eventful_site)
+
+
+def test_sections_come_in_order(report):
+    assert [section["id"] for section in report.all("section")] == [
+        *("verdict", "time", "calibration", "ranking", "segments", "recalibration", "quality")
+    ]
+
+
+def test_every_chart_has_a_caption_and_a_text_alternative(report):
+    assert len(report.all("svg")) == len(report.all("figcaption")) == 14
+    assert all(len(chart["aria-label"]) > 30 for chart in report.all("svg"))
+
+
+def test_nothing_points_outside_the_file(report):
+    attributes = [pair for _, given in report.elements for pair in given.items()]
+    targets = {value for name, value in attributes if name.endswith(("href", "src"))}
+    ids = [value for name, value in attributes if name == "id"]
+    assert len(ids) == len(set(ids))
+    assert targets - {f"#{name}" for name in ids} == {"data:,"}
+    assert "sqlite:" not in report.html
+
+
+def test_users_text_stays_text(report):
+    assert not report.all("script")
+    assert {f"site={name}" for name in NAMES} < set(report.table("In the latest week").Segment)
+    assert ">ward = $x$ 集中 &lt;b&gt;</text>" in report.html
+
+
+def test_small_groups_are_withheld(report):
+    latest = report.table("In the latest week").set_index("Segment")
+    assert list(latest.loc["site=tiny"]) == ["<10", "-", "-", "-", "-"]
+    assert "rare disease" not in report.html
+    assert "Not shown: 1 segment of fewer than ten people" in report.text
+
+
+def test_windows_that_could_not_be_judged_say_why(report):
+    faults = report.table("Windows that could not be judged")
+    assert list(faults.When) == ["25 Mar to 31 Mar 2024", "29 Jan to 4 Feb 2024"]
+    assert "750 of 1,500 predictions (50%) have no outcome" in faults.iloc[0, 2]
+
+
+def test_a_live_map_is_named_and_its_evidence_shown(report, eventful_site):
+    assert "This is the model as corrected by recalibration 1." in report.text
+    evidence = eventful_site.store.recalibrations()[1].evidence
+    shown = report.table("Before and after").set_index("Measure").loc["Calibration-in-the-large"]
+    stored = [panel.metrics["citl"].value for panel in (evidence.before, evidence.after)]
+    assert list(map(float, shown)) == pytest.approx(stored, rel=0.01)
+    now = report.table("Measures").set_index("Measure").Now
+    assert abs(float(now["Calibration-in-the-large"])) < 0.2 < -stored[0]
+
+
+def test_an_incident_about_few_people_is_withheld(eventful_site):
+    incident = Incident("drift", "site=tiny", "limit:auc", week(13), week(13), "2 of 3 died.")
+    summary = summarise(replace(gather(eventful_site.store), incidents=[incident]))
+    assert "fewer than ten people" in summary.reasons[0]
+    assert "died" not in str(summary)
+
+
+def test_drift_in_one_segment_leads_and_comes_first_in_the_grid(site):
+    large, small = stream(5, 6000), stream(5, 400, truth=shift(1.3, 4), seed=1)
+    site.load(pd.concat([large.assign(site="a"), small.assign(site="z", id=-small.id)]))
+    site.set(segments=["site"])
+    site.run()
+    report = report_of(site)
+    assert site.statuses()[-1] != "drift"
+    assert "The model has drifted in 1 segment In site=z: since" in report.text
+    assert list(report.table("In the latest week").Segment) == ["site=z", "site=a"]
+
+
+def test_before_anything_is_judged_there_is_no_all_clear(site):
+    assert "Nothing has been judged yet" in report_of(site).text
+    assert not (site.folder / "store.db").exists()
+    site.load(stream(2, 6))
+    site.set(until=None)
+    site.run(as_of=week(2))
+    text = report_of(site).text
+    assert "This is not an all-clear" in text
+    assert "Not drawn: 2 weeks of fewer than ten people" in text
+    assert "out of date: the next week could have been judged on 22 Jan 2024" in text
+
+
+def test_a_run_redraws_only_what_is_out_of_date(site):
+    site.load(stream(7, 600, truth=shift(-1.5, 5)))
+    site.set(report="pages/report.html")
+    path = site.folder / "pages/report.html"
+    site.run(as_of=week(6))
+    first = path.stat().st_ino, path.read_bytes()
+    site.run(as_of=week(6))
+    assert (path.stat().st_ino, path.read_bytes()) == first
+    site.run()
+    text = Report(path.read_text(encoding="utf-8")).text
+    assert "The model has drifted" in text
+    assert "Latest week 12 Feb to 18 Feb 2024" in text
+    code = f"""
+import sys, pathlib
+from prefect_calibration import Store
+from prefect_calibration.tasks.gather import save_report
+store = Store({str(site.config)!r})
+assert not save_report(store, pathlib.Path({str(path)!r}), unless_current=True)
+assert not {{"matplotlib", "prefect"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    site.sql("DROP TABLE results")
+    assert site.command("report", "CONFIG").stdout == f"{path}\n"
+    with pytest.raises(ValueError, match="results"):
+        site.run()
+    assert "last run failed" in path.read_text(encoding="utf-8")
+
+
+def test_a_failed_write_leaves_the_old_report(tmp_path):
+    path = tmp_path / "report.html"
+    save("old", path)
+    path.chmod(0o600)
+    full = OSError(28, "No space left on device")
+    with patch("os.fsync", side_effect=full), pytest.raises(ValueError, match="No space left"):
+        save("new", path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+    save("new", path)
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", 0o600)
+
+
+def test_another_kind_of_file_is_never_overwritten(site):
+    result = site.command("report", "CONFIG", "-o", "CONFIG")
+    assert result.exit_code == 2
+    assert "does not end in .html" in result.stderr
+    assert (site.folder / "mortality.yml").read_text().startswith("name:")

@@ -1,0 +1,105 @@
+"""`Store`, and the commands that print from it."""
+
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from prefect_calibration import measure
+from prefect_calibration.windows import Window
+from tests.site import stream, week
+
+
+def test_history_has_raw_and_corrected_side_by_side(eventful_site):
+    rows = json.loads(
+        eventful_site.command("history", "CONFIG", "--segment", "all", "--json").stdout
+    )
+    assert (rows[0]["recalibration"], rows[0]["corrected"]) == (None, None)
+    raw, corrected = (
+        each["metrics"]["citl"]["value"] for each in (rows[-1], rows[-1]["corrected"])
+    )
+    assert rows[-1]["recalibration"] == 1
+    assert raw < -0.5 < corrected
+    assert f"{corrected:.2f} ({raw:.2f})" in eventful_site.command("history", "CONFIG").stdout
+
+
+def test_csv_holds_what_json_does(eventful_site):
+    rows = json.loads(eventful_site.command("history", "CONFIG", "--json").stdout)
+    table = csv.DictReader(io.StringIO(eventful_site.command("history", "CONFIG", "--csv").stdout))
+    for line, row in zip(table, rows, strict=True):
+        assert (line["segment"], line["status"]) == (row["segment"], row["status"])
+        corrected = row["corrected"] and row["corrected"]["metrics"]["citl"]["value"]
+        figures = {"citl_lower": row["metrics"]["citl"]["lower"], "corrected_citl": corrected}
+        assert {key: float(line[key]) if line[key] else None for key in figures} == figures
+
+
+def test_no_csv_cell_is_a_formula_however_a_spreadsheet_splits_it(site):
+    data = stream(1, 60).rename(columns={"site": "=site"})
+    data["=site"] = ["a;=1+1", 'b;"@x', "c\t+1", "d\n-2+3"] * 15
+    site.load(data)
+    site.set(segments=["=site"])
+    site.run()
+    text = site.command("history", "CONFIG", "--csv").stdout
+    segments = [row["segment"] for row in csv.DictReader(io.StringIO(text))]
+    assert len(segments) == 5
+    for segment in segments:
+        cells = segment.replace("\t", ";").replace("\n", ";").split(";")
+        assert not any(cell.lstrip('" ').startswith(tuple("=+-@")) for cell in cells)
+
+
+def test_status_and_incidents(eventful_site):
+    status = json.loads(eventful_site.command("status", "CONFIG", "--json").stdout)
+    assert status["window_start"] == str(week(13))
+    assert (status["recalibration"]["active"]["version"], status["waiting_alerts"]) == (1, [])
+    assert "Recalibration 1 (a new intercept" in eventful_site.command("status", "CONFIG").stdout
+    found = json.loads(eventful_site.command("incidents", "CONFIG", "--json").stdout)
+    kinds = [each["kind"] for each in found if each["segment"] == "all"]
+    assert kinds == ["no_data", "drift"]
+
+
+def test_status_loads_nothing_slow(eventful_site):
+    code = f"""
+import sys
+from prefect_calibration.cli import main
+main(["status", {str(eventful_site.config)!r}], standalone_mode=False)
+assert not {{"prefect", "matplotlib", "pandas", "alembic", "scipy.stats"}} & set(sys.modules)
+"""
+    assert b"mortality: " in subprocess.check_output([sys.executable, "-c", code])
+
+
+def test_the_active_map_on_a_day(eventful_site):
+    store = eventful_site.store
+    assert store.active_map(on=week(5)).apply(0.2) == 0.2
+    assert store.active_map().apply(0.2) == pytest.approx(0.1, abs=0.025)
+
+
+def test_an_empty_store_answers_everything(site):
+    assert json.loads(site.command("status", "CONFIG", "--json").stdout)["status"] is None
+    assert site.command("history", "CONFIG", "--csv").stdout.count("\n") == 1
+    store = site.store
+    assert store.active_map().apply(0.2) == 0.2
+    assert store.pooled(Window(week(0), week(1))).rows == 0
+
+
+def test_pooling_and_standings_agree_with_the_rows_after_a_correction(any_site):
+    data = stream(5, 300)
+    any_site.load(data[:-5])
+    any_site.set(segments=["site"])
+    any_site.run()
+    any_site.load(data)
+    any_site.run()
+    store = any_site.store
+    assert {
+        (segment, each.window, each.status, each.rows)
+        for segment, standings in store.standings().items()
+        for each in standings
+    } == {(r.segment, r.verdict.window, r.verdict.status, r.panel.rows) for r in store.history()}
+    pooled, exact = (
+        store.pooled(Window(week(3), week(5))),
+        measure(data.died[900:], data.risk[900:]),
+    )
+    assert (pooled.rows, pooled.events) == (600, exact.events)
+    assert pooled.metrics["slope"].value == pytest.approx(exact.metrics["slope"].value, abs=0.005)
