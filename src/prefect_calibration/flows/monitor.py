@@ -87,7 +87,8 @@ def _report(monitor: Monitor) -> list[str]:
         if monitor.report:
             write_report(monitor)
     except Exception as error:
-        return [reason(error)]
+        # Prefect has logged the task's failure.
+        return [f"The report was not written. {reason(error)}"]
     return []
 
 

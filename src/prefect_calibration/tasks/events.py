@@ -24,7 +24,9 @@ def emit_findings(monitor: Monitor, alert: Alert) -> None:
         labels = {
             key: finding.details[key] for key in ("kind", "segment") if key in finding.details
         }
-        _emit(monitor, _NAMES[finding.event], {**finding.to_dict(), "alert_id": alert.id}, labels)
+        is_withdrawal = finding.subject == "ready" and finding.is_ending
+        name = "recalibration.withdrawn" if is_withdrawal else _NAMES[finding.event]
+        _emit(monitor, name, {**finding.to_dict(), "alert_id": alert.id}, labels)
 
 
 def emit_undelivered(monitor: Monitor, waiting: Sequence[Waiting]) -> None:

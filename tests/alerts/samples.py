@@ -1,0 +1,23 @@
+"""Findings to send, without the run that would make them."""
+
+from datetime import date, datetime
+
+from prefect_calibration.drift.findings import Finding, incident_as_json
+from prefect_calibration.drift.records import Incident
+from prefect_calibration.routes import Alert
+
+SUMMARY = (
+    "Since the week of 4 May 2020 the model overstates risk: it predicts 8.0% where 5.4% is "
+    "observed. Ranking has not clearly fallen."
+)
+
+
+def finding(event="opened", kind="drift", segment="all", text=SUMMARY):
+    closed = date(2020, 7, 6) if event == "closed" else None
+    opened, since = date(2020, 5, 25), date(2020, 5, 4)
+    incident = Incident(kind, segment, "level", opened, since, text, closed, None, {"rows": 4321})
+    return Finding(incident.topic, event, {**incident_as_json(incident), "text": text})
+
+
+def alert(*findings):
+    return Alert("an-id", datetime(2020, 6, 1, 6), findings)

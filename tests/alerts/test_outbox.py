@@ -1,0 +1,181 @@
+"""Delivery from the outbox, to real receivers."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from prefect_calibration.drift.findings import MONITOR, Finding
+from prefect_calibration.storage.database import Database
+from prefect_calibration.storage.outbox import Outbox
+from prefect_calibration.tasks.deliver import deliver_alerts
+from tests.alerts.samples import alert, finding
+
+
+def queue(site, *findings, muted=False):
+    database = Database(site.monitor)
+    database.bring_up_to_date()
+    with database.writing() as connection:
+        Outbox(connection, site.monitor).add(findings, muted=muted)
+
+
+def deliver(site):
+    return deliver_alerts.fn(site.monitor)
+
+
+def waiting(site):
+    with Database(site.monitor).reading() as connection:
+        return Outbox(connection, site.monitor).waiting()
+
+
+def events(bodies):
+    return [[each["event"] for each in body["findings"]] for body in bodies]
+
+
+def test_a_failed_destination_is_retried_and_the_other_is_left_alone(any_site, receiver):
+    any_site.set(alerts=[{"webhook": receiver.url("/bad")}, {"webhook": receiver.url("/good")}])
+    receiver.script["/bad"] = [500]
+    queue(any_site, finding(), finding(segment="site=north"))
+    (left,) = deliver(any_site)
+    assert (left.destination, left.attempts) == ("alerts.0.webhook", 3)
+    assert left.last_error == "it answered with status 500."
+    assert waiting(any_site) == [left]
+
+    receiver.script["/bad"] = [200]
+    assert deliver(any_site) == deliver(any_site) == []
+    assert len(receiver.tries("/good")) == 1
+    assert receiver.got("/bad") == receiver.got("/good")
+    assert {r["headers"]["Idempotency-Key"] for r in receiver.requests} == {left.alert_id}
+    assert any_site.stored("outbox")["done_at"].notna().all()
+
+
+def test_a_passing_fault_is_overcome_within_the_run(site, receiver):
+    site.set(alerts=[{"webhook": receiver.url()}])
+    receiver.script["/hook"] = [503, 429, 200]
+    queue(site, finding())
+    assert deliver(site) == []
+    assert len(receiver.got()) == 1
+
+
+@pytest.mark.parametrize("answer", ["hang", "drip"])
+@pytest.mark.parametrize(("key", "scheme"), [("webhook", "http"), ("url", "json")])
+def test_a_receiver_that_never_finishes_is_cut_off(
+    site, receiver, monkeypatch, answer, key, scheme
+):
+    site.set(alerts=[{key: receiver.url(scheme=scheme)}])
+    receiver.script["/hook"] = [answer]
+    queue(site, finding())
+    with monkeypatch.context() as patch:
+        patch.setattr("prefect_calibration.alerts.sending.SEND_SECONDS", 0.3)
+        (left,) = deliver(site)
+    assert left.last_error == "it did not answer in time."
+    while len(receiver.tries()) < 3:
+        time.sleep(0.05)
+    receiver.script["/hook"] = [200]
+    assert deliver(site) == []
+    assert len(receiver.got()) == 1
+
+
+def test_a_redirect_is_not_a_delivery(site, receiver):
+    site.set(alerts=[{"webhook": receiver.url()}])
+    receiver.script["/hook"] = [302]
+    queue(site, finding())
+    assert "302" in deliver(site)[0].last_error
+    assert not receiver.tries("/elsewhere")
+
+
+def test_overlapping_runs_send_once(any_site, receiver):
+    any_site.set(alerts=[{"webhook": receiver.url()}])
+    queue(any_site, finding())
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(deliver_alerts.fn, [any_site.monitor] * 6)) == [[]] * 6
+    assert len(receiver.tries()) == len(any_site.stored("outbox")) == 1
+
+
+def test_whatever_fails_each_destination_gets_every_alert_once_and_in_order(site, receiver):
+    paths, chance = ["/a", "/b", "/c"], random.Random(1)
+    site.set(alerts=[{"webhook": receiver.url(path)} for path in paths])
+    for path in paths:
+        receiver.script[path] = [*chance.choices([200, 500], [1, 3], k=30), 200]
+    for number in range(8):
+        queue(site, finding(text=str(number)))
+        deliver(site)
+    assert waiting(site)
+    while deliver(site):
+        pass
+    for path in paths:
+        assert [body["findings"][0]["text"] for body in receiver.got(path)] == list("01234567")
+
+
+def test_findings_of_a_killed_run_show_as_waiting_and_go_out_with_the_next(site, receiver):
+    site.set(alerts=[{"webhook": receiver.url()}])
+    queue(site, finding())
+    assert [(each.alert_id, each.attempts) for each in waiting(site)] == [(None, 0)]
+    queue(site, finding("closed"))
+    deliver(site)
+    assert events(receiver.got()) == [["opened", "closed"]]
+
+
+def test_a_repaired_address_gets_what_waits_and_reordering_repeats_nothing(site, receiver):
+    good = {"webhook": receiver.url("/good")}
+    site.set(alerts=[good, {"webhook": "htp://typo"}])
+    queue(site, finding())
+    assert "https://" in deliver(site)[0].last_error
+    site.set(alerts=[{"webhook": receiver.url("/mended")}, good])
+    assert deliver(site) == []
+    assert len(receiver.got("/good")) == len(receiver.got("/mended")) == 1
+
+
+def test_a_new_destination_gets_no_old_alert(site, receiver):
+    queue(site, finding())
+    deliver(site)
+    site.set(alerts=[{"webhook": receiver.url()}])
+    assert deliver(site) == receiver.requests == []
+
+
+def test_what_waits_can_be_listed_without_the_secret(site, receiver, monkeypatch):
+    site.set(alerts=[{"webhook": "${HOOK}"}])
+    queue(site, finding())
+    assert "HOOK is not set" in deliver(site)[0].last_error
+    monkeypatch.setenv("HOOK", receiver.url())
+    assert deliver(site) == []
+    assert len(receiver.got()) == 1
+
+
+@pytest.mark.parametrize(
+    ("whens", "expected"),
+    [
+        ([[]], ["opened drift", "opened no_data", "closed drift", "closed bad_data", "failed"]),
+        ([["drift"]], ["opened drift"]),
+        ([["drift", "closed"]], ["opened drift", "closed drift"]),
+        ([["closed"]], ["closed drift", "closed bad_data"]),
+        ([["drift"], ["failed"]], ["opened drift", "failed"]),
+        ([["ready"]], None),
+    ],
+)
+def test_when_chooses_the_findings(site, receiver, whens, expected):
+    site.set(alerts=[{"webhook": receiver.url(), "when": when} for when in whens])
+    queue(site, finding(), finding(kind="no_data"), finding("closed", segment="site=north"))
+    queue(site, finding("closed", "bad_data"), Finding(MONITOR, "failed", {"text": "Down."}))
+    assert deliver(site) == []
+    got = [
+        [f"{each['event']} {each.get('kind', '')}".strip() for each in body["findings"]]
+        for body in receiver.got()
+    ]
+    assert got == ([expected] if expected else [])
+
+
+def test_an_alert_made_during_an_outage_goes_only_to_those_who_missed_it(any_site, receiver):
+    from prefect_calibration.routes import routes
+
+    any_site.set(alerts=[{"webhook": receiver.url("/told")}, {"webhook": receiver.url("/missed")}])
+    queue(any_site)
+    told, missed = routes(any_site.monitor)
+    outage = alert(Finding(MONITOR, "failed", {"text": "Down."}))
+    for _ in range(2):
+        with Database(any_site.monitor).writing() as connection:
+            Outbox(connection, any_site.monitor).adopt(outage, {told.key: None, missed.key: "No."})
+    deliver(any_site)
+    assert not receiver.tries("/told")
+    assert [body["id"] for body in receiver.got("/missed")] == [outage.id]

@@ -1,0 +1,56 @@
+"""The page that each run leaves in Prefect's UI."""
+
+import base64
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from markdown_it import MarkdownIt
+
+from prefect_calibration import measure
+from prefect_calibration.alerts.sketch import curve_image
+from prefect_calibration.alerts.summary import summary_page
+from prefect_calibration.drift.records import Verdict
+from prefect_calibration.windows import Window
+from tests.alerts.test_message import HOSTILE
+from tests.site import shift, stream, week
+
+
+def panel(rows, size=0):
+    frame = stream(1, rows, truth=shift(size, 0))
+    return measure(frame["died"], frame["risk"])
+
+
+def lines(image):
+    """The diagonal, the reference and the window, as arrays of x and y."""
+    root = ElementTree.fromstring(base64.b64decode(image.partition(",")[2]))
+    return [
+        np.array([point.split(",") for point in line.get("points").split()], float)
+        for line in root.iter("{http://www.w3.org/2000/svg}polyline")
+    ]
+
+
+def test_a_model_that_overstates_is_drawn_below_the_diagonal():
+    diagonal, reference, window = lines(curve_image(panel(20_000, -1), panel(20_000)))
+    # Along the diagonal x + y is constant, and y grows downwards.
+    assert (window.sum(axis=1) >= diagonal[0].sum()).all()
+    assert np.median(window.sum(axis=1) - diagonal[0].sum()) > 20
+    assert np.median(abs(reference.sum(axis=1) - diagonal[0].sum())) < 5
+
+
+def test_a_regression_is_drawn_and_a_handful_of_people_is_not():
+    price = np.random.default_rng(0).normal(300_000, 50_000, (2, 500))
+    assert len(lines(curve_image(measure(price.mean(0), price[0], kind="regression"), None))[2]) > 5
+    assert curve_image(panel(60), None) is None
+
+
+@pytest.mark.parametrize("value", [*HOSTILE, "a | b"])
+def test_users_text_stays_text(site, value):
+    verdict, sample = Verdict(Window(week(0), week(1)), "ok", [f"In {value}."]), panel(5)
+    latest = [("all", verdict, sample), (f"ward= {value}", verdict, sample)]
+    page = summary_page(site.monitor, latest, None, [], None)
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(page)
+    parts = [part for token in tokens for part in token.children or ()]
+    assert {part.type for part in parts} == {"text"}
+    shown = [part.content.replace("\u2060", "") for part in parts]
+    assert " ".join(f"ward= {value}".split()) in shown
