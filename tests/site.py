@@ -72,6 +72,7 @@ def below_prefect():
     for kind in (Flow, Task):
         stack.enter_context(patch.object(kind, "__call__", lambda self, *a, **k: self.fn(*a, **k)))
     stack.enter_context(patch.object(Task, "submit", _at_once))
+    stack.enter_context(patch("prefect_calibration.server.connect"))
     return stack
 
 
