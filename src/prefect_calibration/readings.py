@@ -78,3 +78,7 @@ class Check:
     revision: int
     problems: Mapping[str, Sequence[str]] = field(default_factory=dict)
     suite: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def suite_failures(self) -> list[str]:
+        return [failure for failures in self.suite.values() for failure in failures]

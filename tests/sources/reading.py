@@ -11,6 +11,14 @@ from prefect_calibration.sources.source import Source
 from prefect_calibration.windows import windows_between
 from tests.site import START, week
 
+HANGS = "SELECT max(a.id + b.id + c.id + d.id + e.id + f.id) FROM " + ", ".join(
+    f"scores {name}" for name in "abcdef"
+)
+
+
+def query(site, text):
+    site.set(predictions={"table": None, "query": text})
+
 
 def read(site, weeks=2, start=START, before=None):
     source = Source(site.monitor)

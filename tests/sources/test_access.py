@@ -11,13 +11,9 @@ from prefect_calibration.errors import CalibrationError, InputError, TransientEr
 from prefect_calibration.sources.advice import missing_indexes
 from prefect_calibration.sources.source import Source
 from tests.site import stream
-from tests.sources.reading import assert_holds, assert_reads_as, only_on, read
+from tests.sources.reading import assert_holds, assert_reads_as, only_on, query, read
 
 CLEAN = stream(2, 50)
-
-
-def query(site, text):
-    site.set(predictions={"table": None, "query": text})
 
 
 def test_awkward_names_are_quoted(db):

@@ -1,5 +1,7 @@
 """Running Great Expectations quietly, one validation at a time."""
 
+import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Lock
@@ -18,11 +20,19 @@ _ONE_AT_A_TIME = Lock()
 
 @contextmanager
 def quiet_context() -> Iterator[EphemeralDataContext]:
-    """A context in memory that shows no progress bar and reports no usage."""
+    """A context in memory that shows no progress bar, logs nothing and reports no usage."""
     config = DataContextConfig(
         store_backend_defaults=InMemoryStoreBackendDefaults(init_temp_docs_sites=False),
         progress_bars=ProgressBarsConfig(globally=False),
         analytics_enabled=False,
     )
-    with _ONE_AT_A_TIME:
-        yield gx.get_context(project_config=config, mode="ephemeral")
+    # Its log repeats the database's errors, which may show a row's value.
+    log = logging.getLogger("great_expectations")
+    with _ONE_AT_A_TIME, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You are using a generic SQLDatasource")
+        level = log.level
+        log.setLevel(logging.CRITICAL + 1)
+        try:
+            yield gx.get_context(project_config=config, mode="ephemeral")
+        finally:
+            log.setLevel(level)

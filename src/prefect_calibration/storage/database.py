@@ -21,6 +21,8 @@ from prefect_calibration.errors import InputError, TransientError
 from prefect_calibration.storage import tables
 
 DEFAULT_STORE = "sqlite:///calibration.db"
+ABANDONED_SECONDS = 600
+"""A server ends a transaction that is silent for this long, as when its machine has died."""
 
 _MIGRATION_LOCK = 0x63616C69
 # Alembic keeps the running migration in a module-level variable.
@@ -88,6 +90,11 @@ class Database:
         with database_errors("store", self.url), self.engine.begin() as connection:
             if self._is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            elif self.engine.name == "postgresql":
+                limit = f"idle_in_transaction_session_timeout = '{ABANDONED_SECONDS}s'"
+                connection.exec_driver_sql(f"SET LOCAL {limit}")
+            elif self.engine.name in ("mysql", "mariadb"):
+                connection.exec_driver_sql(f"SET wait_timeout = {ABANDONED_SECONDS}")
             yield connection
 
     def _format(self, connection: sa.Connection) -> str | None:

@@ -64,9 +64,19 @@ class Purges:
 
     def _has_lost(self, item: StoredWindow) -> bool:
         if item.window not in self.present:
-            (batch,) = self.source.batches([item.window])
-            self.present[item.window] = self.source.read(batch)[0].profile
+            self.present[item.window] = _profile(self.source, item.window)
         return any(_losses(item.profile, self.present[item.window]))
+
+
+def has_lost_rows(source: Source, item: StoredWindow) -> bool:
+    """Whether the source now has less of a window than was stored."""
+    present = _profile(source, item.window)
+    return present.predictions < item.profile.predictions or any(_losses(item.profile, present))
+
+
+def _profile(source: Source, window: Window) -> Profile:
+    (batch,) = source.batches([window])
+    return source.read(batch)[0].profile
 
 
 def _losses(before: Profile, after: Profile) -> tuple[float, float]:

@@ -1,0 +1,125 @@
+"""Running the user's own suite inside the source database. Only counts come back."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from great_expectations import ExpectationSuite
+from great_expectations.core import ExpectationValidationResult
+from great_expectations.exceptions import GreatExpectationsError
+from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
+
+from prefect_calibration.connections import database_errors
+from prefect_calibration.errors import InputError, suggest
+from prefect_calibration.quality.expect import quiet_context
+from prefect_calibration.quality.suite_file import SuiteFile
+
+Key = TypeVar("Key")
+
+_COUNTS_ONLY = {"result_format": "BASIC", "partial_unexpected_count": 0}
+_STAND_IN = "calibration_rows_to_check"
+
+
+def suite_failures(
+    file: SuiteFile,
+    engine: sa.Engine,
+    prepare: Callable[[sa.Connection], None],
+    queries: Mapping[Key, sa.Select[Any]],
+) -> dict[Key, list[str]]:
+    """Why the rows of each query fail the suite. `prepare` is called on every transaction."""
+    found = {}
+    with quiet_context() as context, database_errors("quality.suite", engine.url):
+        suite = ExpectationSuite("suite", [_expectation(item) for item in file.expectations])
+        source = context.data_sources.add_sql(
+            "source",
+            # It does not know MariaDB by that name, and is not given the password.
+            connection_string=engine.url.drivername.replace("mariadb", "mysql") + "://",
+            kwargs={"creator": lambda: _connect(engine), "hide_parameters": True},
+        )
+        asset = source.add_query_asset("rows", f"SELECT * FROM {_STAND_IN}")
+        whole = asset.add_batch_definition_whole_table("whole")
+        relay = _Relay(source.get_execution_engine().engine, prepare)
+        try:
+            for key, query in queries.items():
+                _refuse_unknown_columns(file, [column.name for column in query.selected_columns])
+                relay.rows = str(query.compile(engine, compile_kwargs={"literal_binds": True}))
+                results = whole.get_batch().validate(suite, result_format=_COUNTS_ONLY).results
+                if relay.error:
+                    raise relay.error
+                found[key] = sorted(_reason(result) for result in results if not result.success)
+        finally:
+            source.get_execution_engine().close()
+    return found
+
+
+class _Relay:
+    """Sits between Great Expectations and the database.
+
+    It puts the query in at the last moment, since each time that Great Expectations compiles
+    SQL text it doubles percent signs and takes colons for parameters. And it keeps the
+    database's error, which Great Expectations would turn into text that may show a row.
+    """
+
+    def __init__(self, engine: sa.Engine, prepare: Callable[[sa.Connection], None]) -> None:
+        self.rows = ""
+        self.error: BaseException | None = None
+        sa.event.listen(engine, "begin", prepare)
+        sa.event.listen(engine, "before_cursor_execute", self._fill_in, retval=True, named=True)
+        sa.event.listen(engine, "handle_error", self._keep)
+
+    def _fill_in(self, statement: str, parameters: Any, **_: Any) -> tuple[str, Any]:
+        # After one query has timed out, the others need not.
+        if self.error:
+            raise self.error
+        return statement.replace(_STAND_IN, f"({self.rows}) checked"), parameters
+
+    def _keep(self, failure: sa.ExceptionContext) -> None:
+        self.error = self.error or failure.sqlalchemy_exception
+
+
+def _connect(engine: sa.Engine) -> Any:
+    connection = engine.raw_connection()
+    connection.detach()
+    return connection.dbapi_connection
+
+
+def _expectation(item: dict[str, Any]) -> Any:
+    settings = {**item["kwargs"], "result_format": _COUNTS_ONLY, "batch_id": None}
+    try:
+        return ExpectationConfiguration(item["type"], settings).to_domain_obj()
+    except (GreatExpectationsError, ValueError, TypeError) as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"quality.suite: {item['type']} cannot be used: {cause}") from None
+
+
+def _columns(settings: Mapping[str, Any]) -> Iterator[str]:
+    yield from (settings[key] for key in ("column", "column_A", "column_B") if key in settings)
+    yield from settings.get("column_list") or ()
+
+
+def _refuse_unknown_columns(file: SuiteFile, known: list[str]) -> None:
+    for item in file.expectations:
+        is_about_names = item["type"].startswith(("expect_table_", "expect_column_to_exist"))
+        for name in () if is_about_names else _columns(item["kwargs"]):
+            if str(name).lower() not in map(str.lower, known):
+                raise InputError(
+                    f"quality.suite: {item['type']} names the column {name!r}, which the "
+                    f"predictions do not have. {suggest(str(name), known)}"
+                )
+
+
+def _reason(result: ExpectationValidationResult) -> str:
+    config = result.expectation_config
+    assert config is not None
+    columns = ", ".join(_columns(config.kwargs))
+    name = f"{config.type} on {columns}" if columns else config.type
+    details = result.exception_info or {}
+    if details.get("raised_exception", bool(details)):
+        raise InputError(
+            f"quality.suite: Great Expectations cannot run {name} on a query in this database. "
+            "Check its settings, or take it out of the suite."
+        )
+    # An observed value, such as a maximum, may be some row's own.
+    count, rows = result.result.get("unexpected_count"), result.result.get("element_count")
+    extent = f" for {count:,.0f} of {rows:,.0f} rows" if count and rows else ""
+    return f"quality.suite: {name} failed{extent}."

@@ -1,0 +1,54 @@
+"""A window's rows as the source keeps them, for checks that run inside the database."""
+
+import sqlalchemy as sa
+
+from prefect_calibration.sources.ids import all_equal, join_keys, numbered, scored_ids
+from prefect_calibration.sources.layout import Table, outcome_ids
+from prefect_calibration.sources.source import Source
+from prefect_calibration.windows import Window
+
+
+def prediction_columns(source: Source) -> list[str]:
+    everything = sa.select(sa.text("*")).select_from(source.rows.layout.predictions.open())
+    with source.connect() as connection, connection.execute(everything.where(sa.false())) as found:
+        return [entry[0] for entry in found.cursor.description]
+
+
+def window_rows(source: Source, columns: list[str], window: Window) -> sa.Select[object]:
+    """Each prediction of the window once: its `columns`, and its outcome's column if any."""
+    monitor, dialect, layout = source.monitor, source.dialect, source.rows.layout
+    alias = layout.predictions.open(columns)
+    time = layout.predictions.column(alias, monitor.predictions.time)
+    rows = sa.select(alias).where(dialect.during(time, window.start, window.end))
+    if layout.outcomes is None or not monitor.outcomes.value:
+        return rows
+    ids = [layout.predictions.column(alias, name) for name in monitor.predictions.id]
+    keys = join_keys(dialect, ids, layout.outcomes.holds(outcome_ids(monitor)))
+    outcomes = _ranked_outcomes(source, layout.outcomes, monitor.outcomes.value, window)
+    is_its_own = all_equal(keys, list(outcomes.c)[: len(keys)]) & (outcomes.c.place == 1)
+    name = layout.outcomes.columns[monitor.outcomes.value][0]
+    if name.lower() in map(str.lower, columns):
+        name = f"outcome_{name}"
+    outcome = outcomes.c.outcome.label(sa.quoted_name(name, True))
+    return rows.add_columns(outcome).select_from(alias.outerjoin(outcomes, is_its_own))
+
+
+def _ranked_outcomes(source: Source, table: Table, value: str, window: Window) -> sa.Subquery:
+    """The outcome rows of the window's ids. An id's latest has `place` 1."""
+    monitor, dialect, predictions = source.monitor, source.dialect, source.rows.layout.predictions
+    alias, names = table.open(), outcome_ids(monitor)
+    ids = [table.column(alias, name) for name in names]
+    keys = join_keys(dialect, ids, predictions.holds(monitor.predictions.id))
+    outcome = table.column(alias, value).sql
+    order = [outcome.desc()]
+    if monitor.outcomes.time:
+        moment = dialect.milliseconds(table.column(alias, monitor.outcomes.time))
+        order.insert(0, sa.func.coalesce(moment, 0).desc())
+    place = sa.func.row_number().over(partition_by=keys, order_by=order)
+    scored = scored_ids(monitor, dialect, predictions, window, table.holds(names))
+    return (
+        sa.select(*numbered(keys), outcome.label("outcome"), place.label("place"))
+        .select_from(alias.join(scored, all_equal(keys, list(scored.c))))
+        .where(outcome.is_not(None))
+        .subquery()
+    )
