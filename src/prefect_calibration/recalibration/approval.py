@@ -5,7 +5,7 @@ from datetime import date
 from prefect_calibration.config import Monitor
 from prefect_calibration.errors import InputError
 from prefect_calibration.recalibration.served import own_span
-from prefect_calibration.recalibration.versions import Change, Register, Version
+from prefect_calibration.recalibration.versions import AUTOMATIC, Change, Register, Version
 
 
 def subject_of(monitor: Monitor) -> str:
@@ -35,7 +35,7 @@ def approve(
     version = _find(register, number) if number is not None else register.candidate
     if version is None:
         raise InputError(f"No version is ready. {register.note or _where_to_look(register)}")
-    if version.state not in ("ready", "retired"):
+    if version.state not in ("ready", "retired") and not _was_ready(version, day):
         raise InputError(_not_ready(register, version))
     _check_usable(version, monitor)
     live = register.active.number if register.active else None
@@ -50,7 +50,8 @@ def approve(
             f"--from: version {version.number} rests on data from before {end}, so it cannot "
             f"have been live on {day}. Give {end} or later."
         )
-    _switch(register, monitor, version, day, actor, f"Approved by {actor}")
+    cause = "Approved automatically" if actor == AUTOMATIC else f"Approved by {actor}"
+    _switch(register, monitor, version, day, actor, cause)
     return register[version.number]
 
 
@@ -102,6 +103,12 @@ def _switch(
             Change(to.number, "active", day, reason, actor, monitor.recalibration.logged)
         )
     register.note = None
+
+
+def _was_ready(version: Version, day: date) -> bool:
+    """Serving a map before approving it closes its incident, which withdraws it."""
+    states = [change.state for change in version.changes[-2:]]
+    return states == ["ready", "rejected"] and day < version.changes[-1].day
 
 
 def _check_usable(version: Version, monitor: Monitor) -> None:

@@ -1,5 +1,7 @@
 """A version in sentences."""
 
+from collections.abc import Iterator
+
 from prefect_calibration.recalibration.versions import Evidence, Method, Version
 from prefect_calibration.stats.kinds import KindName
 
@@ -18,9 +20,7 @@ def announcement(version: Version, kind: KindName) -> str:
         return f"{name} is {version.state}. {version.reason}"
     proof = next(change.reason for change in version.changes if change.evidence)
     news = "is ready for approval" if version.state == "ready" else f"is live from {last.day}"
-    sentences = [f"{name} {news}.", proof, _means(evidence, kind), *_crossings(evidence)]
-    if last.logged:
-        sentences.append("Serve it: the monitor now judges the model as corrected by it.")
+    sentences = [f"{name} {news}.", proof, _means(evidence, kind), *_decisions(evidence)]
     return " ".join(sentences)
 
 
@@ -34,12 +34,10 @@ def _means(evidence: Evidence, kind: KindName) -> str:
     return f"The mean prediction goes from {was} to {now}, and {observed} was observed."
 
 
-def _crossings(evidence: Evidence) -> list[str]:
-    moved = [
-        f"{row['up'] + row['down']:.1%} at {row['threshold'] * 100:g}%"
-        for row in evidence.thresholds
-        if row["up"] or row["down"]
-    ]
-    return (
-        [f"The share who would cross a decision threshold is {', '.join(moved)}."] if moved else []
-    )
+def _decisions(evidence: Evidence) -> Iterator[str]:
+    rows = {f"{row['threshold'] * 100:g}%": row for row in evidence.thresholds}
+    crossing = {at: row["up"] + row["down"] for at, row in rows.items()}
+    if moved := [f"{share:.1%} at {at}" for at, share in crossing.items() if share]:
+        yield f"The share who would cross a decision threshold is {', '.join(moved)}."
+    if fell := [at for at, r in rows.items() if r["net_benefit_after"] < r["net_benefit_before"]]:
+        yield f"Net benefit was lower with it at {', '.join(fell)}."

@@ -14,8 +14,8 @@ from prefect_calibration.sources.dialects.standard import Expression, Typed
 from prefect_calibration.sources.source import Source
 from prefect_calibration.stats.kinds import LOGIT_CLIP
 
-MAX_STEPS = 4
-"""An expression has no variables, so each cubic triples its length."""
+MAX_STEPS = 3
+"""An expression has no variables, so each cubic triples its length. SQLite cannot parse four."""
 _LARGEST_EXPONENT = 700.0
 
 
@@ -44,19 +44,20 @@ def as_sql(recalibration: Recalibration, source: Source) -> str:
         x = _clip(source, x, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)
         x = _number(high) / (_number(1) + sa.func.exp(-x, type_=sa.Double))
     guarded = sa.case((score.between(_number(low), _number(high)), x))
-    # This style of parameter leaves a percent sign in a name as it is.
-    dialect = type(source.engine.dialect)(paramstyle="named")  # type: ignore[call-arg]
-    dialect._backslash_escapes = source.engine.name in ("mysql", "mariadb")  # type: ignore[attr-defined]
-    return str(guarded.compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
+    dialect = source.engine.dialect
+    text = str(guarded.compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
+    # A percent sign in a name is doubled for drivers that would take it for a parameter.
+    return text.replace("%%", "%") if "format" in dialect.paramstyle else text
 
 
 def _step(source: Source, step: Step, x: Expression) -> Expression:
-    line: Expression = _number(step.intercept) + (x if step.slope == 1 else _number(step.slope) * x)
+    line: Expression = (x if step.slope == 1 else x * _number(step.slope)) + _number(step.intercept)
     if step.is_line:
         return line
     z = _clip(source, (x - _number(step.centre)) / _number(step.spread), -BEND_LIMIT, BEND_LIMIT)
     square = sa.func.power(z, 2, type_=sa.Double)
-    return line + square * (_number(step.square) + _number(step.cube) * z)
+    # With the nested parts on the left, SQLite's parser needs less of its small stack.
+    return (z * _number(step.cube) + _number(step.square)) * square + line
 
 
 def _clip(source: Source, value: Expression, low: float, high: float) -> Expression:

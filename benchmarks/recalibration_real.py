@@ -1,0 +1,84 @@
+"""Automatic recalibration of two real streams, scored on the rows after the first map went live.
+
+python -m benchmarks.recalibration_real FOLDER, with bank_stream.csv.gz and bikes_stream.csv.gz.
+"""
+
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import pandas as pd
+
+from prefect_calibration import Monitor, measure
+from prefect_calibration.flows import monitor_calibration
+from prefect_calibration.recalibration.versions import Register
+from prefect_calibration.stats.panel import Panel
+
+STREAMS = {
+    "bank_stream": {
+        "reference": {"from": "2008-05-01", "before": "2008-09-01"},
+        "until": "2010-12-01",
+    },
+    "bikes_stream": {
+        "kind": "regression",
+        "reference": {"from": "2011-01-01", "before": "2012-01-01"},
+        "until": "2013-01-01",
+    },
+}
+
+
+class Replay(NamedTuple):
+    register: Register
+    before: Panel
+    after: Panel
+
+
+def replay(path: Path, folder: Path) -> Replay:
+    name = path.name.removesuffix(".csv.gz")
+    frame = pd.read_csv(path, usecols=["predicted_at", "prediction", "outcome"])
+    with closing(sqlite3.connect(folder / f"{name}.db")) as database:
+        frame.to_sql("scores", database, index=False)
+    monitor = Monitor(
+        name=name,
+        source=f"sqlite:///{name}.db",
+        folder=folder,
+        predictions={"table": "scores", "time": "predicted_at", "value": "prediction"},
+        outcomes={"value": "outcome", "delay": "0 days"},
+        window="month",
+        # The bank's campaigns shrink tenfold, which is no fault of the feed.
+        quality={"min_volume": "0%"},
+        recalibration={"approval": "auto", "logged": "raw"},
+        **STREAMS[name],
+    )
+    register = monitor_calibration(monitor, alerts=False).recalibrations
+    later = frame[frame.predicted_at >= str(register.switches[0].day)]
+    served = later.prediction.copy()
+    for switch in register.switches:
+        is_since = later.predicted_at >= str(switch.day)
+        served[is_since] = switch.version.map.apply(later.prediction[is_since])
+    panels = (
+        measure(later.outcome, each, kind=monitor.kind) for each in (later.prediction, served)
+    )
+    return Replay(register, *panels)
+
+
+def main() -> None:
+    for name in STREAMS:
+        with TemporaryDirectory() as scratch:
+            register, before, after = replay(Path(sys.argv[1], f"{name}.csv.gz"), Path(scratch))
+        print(f"{name}: {before.rows:,} rows from {register.switches[0].day}")
+        for version in register.versions:
+            print(
+                f"  version {version.number}, {version.method}: {version.state}. {version.reason}"
+            )
+        for metric in ("log_loss", "brier", "citl", "rmse", "mae", "bias"):
+            if metric in before.metrics:
+                values = (f"{panel.metrics[metric].value:.4g}" for panel in (before, after))
+                print(f"  {metric}: {' -> '.join(values)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+import json
+from datetime import UTC, datetime
+from getpass import getuser
+
+import pytest
+
+from prefect_calibration import Recalibration
+from tests.recalibration.sites import drifting, load, twice
+from tests.site import shift, week
+
+
+@pytest.fixture(autouse=True)
+def no_server(monkeypatch):
+    monkeypatch.setattr("prefect_calibration.server.connect", lambda: None)
+
+
+@pytest.fixture
+def drifted(site):
+    load(site, drifting(12))
+    site.set(recalibration={"logged": "raw"})
+    return site
+
+
+def do(site, command, *options):
+    result = site.command("recalibration", command, "CONFIG", *options)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def refusal(site, command, *options):
+    result = site.command("recalibration", command, "CONFIG", *options)
+    assert (result.exit_code, result.stdout) == (2, "")
+    return result.stderr
+
+
+def listed(site):
+    return json.loads(do(site, "list", "--json"))
+
+
+def test_before_the_first_run(drifted):
+    assert listed(drifted) == []
+    assert "No map has been proposed" in do(drifted, "list")
+    assert "No map is live" in refusal(drifted, "export")
+    for command in ("propose", "approve", "rollback"):
+        assert "never run" in refusal(drifted, command)
+
+
+def test_approve_export_and_roll_back(drifted):
+    drifted.run()
+    shown = do(drifted, "list")
+    assert "net benefit" in shown and "Next: prefect-calibration recalibration approve" in shown
+
+    do(drifted, "approve", "--from", week(10), "--by", "the model committee")
+    assert drifted.statuses()[-3:] == ["drift", "ok", "ok"]
+    (version,) = listed(drifted)
+    assert (version["state"], version["approved_by"]) == ("active", "the model committee")
+    assert (datetime.now(UTC) - datetime.fromisoformat(version["approved_at"])).seconds < 600
+    assert Recalibration.from_json(do(drifted, "export")) == drifted.store.active_map()
+    with drifted.engine.connect() as connection:
+        query = f"SELECT risk, {do(drifted, 'export', '--format', 'sql')} FROM scores"
+        risk, corrected = connection.exec_driver_sql(query).first()
+    assert corrected == pytest.approx(drifted.store.active_map().apply(risk), abs=1e-9)
+
+    assert "last changed on" in refusal(drifted, "rollback", "--from", week(9))
+    do(drifted, "rollback", "--from", week(11))
+    assert drifted.statuses()[-3:] == ["drift", "ok", "drift"]
+    assert [drifted.store.active_map(week(n)).version for n in (9, 10, 11)] == [None, 1, None]
+    (version,) = listed(drifted)
+    assert version["live"] == [{"from": str(week(10)), "before": str(week(11))}]
+    assert (version["state"], version["changes"][-1]["actor"]) == ("retired", getuser())
+
+    do(drifted, "approve", "--version", 1, "--from", week(11))
+    assert drifted.statuses()[-3:] == ["drift", "ok", "ok"]
+
+
+def test_rollback_restores_the_previous_version(site):
+    load(site, twice())
+    site.set(recalibration={"logged": "raw", "approval": "auto"})
+    site.run()
+    do(site, "rollback")
+    assert [version["state"] for version in listed(site)] == ["active", "retired"]
+    assert json.loads(do(site, "export"))["version"] == 1
+    do(site, "rollback")
+    assert "proven with version 1 live" in refusal(site, "approve", "--version", 2)
+
+
+def test_what_makes_no_sense_is_refused(drifted):
+    drifted.run(as_of=week(8))
+    assert "not proven yet. Waiting" in refusal(drifted, "approve")
+    assert "not proven yet" in refusal(drifted, "export", "--version", 1)
+    drifted.run()
+    for number in (0, 7):
+        assert f"no version {number}" in refusal(drifted, "approve", "--version", number)
+    assert f"Give {week(9)} or later" in refusal(drifted, "approve", "--from", week(8))
+    assert "in the future" in refusal(drifted, "approve", "--from", "2999-01-01")
+    assert "--by" in refusal(drifted, "approve", "--by", " ")
+    assert "nothing to roll back" in refusal(drifted, "rollback")
+    assert "export it with --version 1" in refusal(drifted, "export")
+    drifted.set(recalibration={"logged": None})
+    assert "recalibration.logged: state it" in refusal(drifted, "approve")
+    assert [version["state"] for version in listed(drifted)] == ["ready"]
+
+    drifted.set(recalibration={"logged": "raw"})
+    do(drifted, "approve")
+    assert "is active" in refusal(drifted, "approve", "--version", 1)
+    drifted.set(recalibration={"logged": "corrected"})
+    for command in ("approve", "rollback", "export", "propose"):
+        assert "went live with raw" in refusal(drifted, command)
+
+
+def test_an_approval_reaches_the_verdicts_of_earlier_settings(drifted):
+    drifted.run()
+    drifted.set(drift={"false_alarms_per_year": 0.01})
+    drifted.run()
+    do(drifted, "approve", "--from", week(10))
+    drifted.set(drift=None)
+    drifted.run()
+    assert drifted.statuses()[-3:] == ["drift", "ok", "ok"]
+
+
+def test_a_map_that_was_served_before_its_approval_can_still_be_recorded(site):
+    frame = drifting(13)
+    load(site, frame)
+    site.set(recalibration={"logged": "corrected"})
+    site.run(as_of=week(9))
+    served = Recalibration.from_json(do(site, "export", "--version", 1)).apply(frame.risk)
+    load(site, frame.assign(risk=frame.risk.where(frame["at"] < str(week(9)), served)))
+    site.run()
+    assert "the incident closed" in refusal(site, "approve", "--version", 1)
+    do(site, "approve", "--version", 1, "--from", week(9))
+    assert site.statuses()[9:] == ["ok"] * 4
+
+
+def test_proposing_by_hand(drifted):
+    drifted.set(recalibration={"propose": "manual"})
+    assert "recalibration propose" in drifted.run(as_of=week(6)).recalibrations.note
+    assert "Waiting for enough data" in do(drifted, "propose")
+    drifted.run(as_of=week(8))
+    assert listed(drifted) == []
+    assert "Waiting for later data" in do(drifted, "propose")
+    drifted.run()
+    assert "ready" in do(drifted, "propose")
+    assert "--force" in refusal(drifted, "propose", "--since", week(9))
+    do(drifted, "propose", "--since", week(9), "--force")
+    first, second = listed(drifted)
+    assert (first["state"], second["state"]) == ("rejected", "shadow")
+    assert second["fitted_on"]["from"] == str(week(9))
+
+
+def test_a_calibrated_model_needs_no_update(site):
+    load(site, drifting(8, shift(0, 0)))
+    site.run()
+    assert "No update is needed" in do(site, "propose")

@@ -1,0 +1,152 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy.special import expit, logit
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+
+from prefect_calibration import Recalibration
+from prefect_calibration.recalibration.comparison import gather_evidence
+from prefect_calibration.recalibration.doubts import harmed_group
+from prefect_calibration.recalibration.fit import choose_update
+from prefect_calibration.recalibration.losses import LEAST_SLOPE, LOSSES
+from prefect_calibration.recalibration.map import Step
+from prefect_calibration.stats.kinds import KINDS
+from prefect_calibration.stats.tally import Tally
+from prefect_calibration.windows import Window
+from tests.site import week
+
+RISKS, AMOUNTS = LOSSES["binary"], LOSSES["regression"]
+SPAN = Window(week(0), week(2))
+
+
+def sample(truth, rows=6000, seed=0, *, shocks=0.0, scores=None):
+    random = np.random.default_rng(seed)
+    x = random.choice(scores, rows) if scores else random.normal(-2, 1.1, rows)
+    day = random.integers(14, size=rows)
+    chance = expit(truth(x) + random.normal(0, shocks, 14)[day])
+    return Tally.of(expit(x), random.random(rows) < chance, day=day)
+
+
+def methods(truth, runs=40, **options):
+    found = (choose_update(RISKS, sample(truth, 3000, seed, **options)) for seed in range(runs))
+    return Counter(update and update.method for update in found)
+
+
+@pytest.mark.parametrize(
+    ("truth", "method"),
+    [
+        (lambda x: x, None),
+        (lambda x: x - 0.7, "intercept"),
+        (lambda x: 0.6 * x - 0.6, "intercept_and_slope"),
+        (lambda x: x + 0.25 * (x + 1.5) ** 2 - 0.3, "cubic"),
+    ],
+)
+def test_the_smallest_update_that_suffices_is_chosen(truth, method):
+    assert methods(truth)[method] >= 34
+
+
+def test_day_shocks_are_not_taken_for_a_change():
+    assert methods(lambda x: x, shocks=0.5)[None] >= 34
+
+
+def test_a_trivial_bend_in_very_many_rows_gets_no_cubic():
+    x = np.linspace(-5, 1, 200)
+    rows = 1e7 * np.exp(-((x + 2) ** 2) / 2)
+    tally = Tally.of(expit(x), rows * expit(x - 0.5 + 0.005 * (x + 1.5) ** 2), rows=rows)
+    assert choose_update(RISKS, tally).method == "intercept"
+
+
+def test_the_line_is_the_logistic_regression():
+    tally = sample(lambda x: 0.6 * x - 0.6)
+    oracle = LogisticRegression(C=np.inf, tol=1e-10).fit(
+        logit(tally.prediction)[:, None], tally.total
+    )
+    step = choose_update(RISKS, tally).step
+    expected = [oracle.intercept_[0], oracle.coef_[0, 0]]
+    assert [step.intercept, step.slope] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [lambda x: -x - 4, lambda x: 0 * x - 1, lambda x: (x + 2) ** 2 - 3, lambda x: np.sin(2 * x)],
+)
+def test_no_map_changes_the_ranking(truth):
+    for seed in range(3):
+        tally = sample(truth, seed=seed)
+        step = choose_update(RISKS, tally).step
+        assert (np.diff(step(np.linspace(-28, 28, 5000))) > 0).all()
+        after = RISKS.mapped(tally, step)
+        assert after.prediction.mean() == pytest.approx(tally.total.mean(), abs=2e-3)
+
+
+@pytest.mark.parametrize("scores", [[-2.0], [-3.0, -1.0], [-3.0, -2.0, -1.0], [-40.0, -2.0, 40.0]])
+def test_few_distinct_scores_still_get_a_map(scores):
+    tally = sample(lambda x: x + 1, scores=scores)
+    after = RISKS.mapped(tally, choose_update(RISKS, tally).step)
+    assert after.prediction.mean() == pytest.approx(tally.total.mean(), abs=2e-3)
+
+
+def amounts(truth):
+    random = np.random.default_rng(0)
+    x = random.gamma(4, 25, 4000)
+    y = truth(x) + random.normal(0, 0.3 * x)
+    rows = Tally.of(x, y, day=random.integers(14, size=4000), moments=3)
+    return x, y, KINDS["regression"].coarsened(rows)
+
+
+def test_regression_gets_nothing_a_shift_or_the_least_squares_line():
+    assert choose_update(AMOUNTS, amounts(lambda x: x)[2]) is None
+    x, y, tally = amounts(lambda x: x + 20)
+    assert choose_update(AMOUNTS, tally).step == Step(pytest.approx((y - x).mean()))
+    x, y, tally = amounts(lambda x: 1.5 * x)
+    step = choose_update(AMOUNTS, tally).step
+    assert [step.slope, step.intercept] == pytest.approx(np.polyfit(x, y, 1))
+    evidence = gather_evidence("regression", tally, step, SPAN, ())
+    assert evidence.after.metrics["rmse"].value == pytest.approx(np.std(y - step(x)))
+    assert evidence.gain.value == pytest.approx(np.mean((y - x) ** 2 - (y - step(x)) ** 2))
+    assert choose_update(AMOUNTS, amounts(lambda x: -x)[2]).step.slope == LEAST_SLOPE
+
+
+def test_evidence_agrees_with_the_rows():
+    tally, step = sample(lambda x: x - 1), Step(-1.0)
+    was, died = tally.prediction, tally.total
+    now = Recalibration((step,)).apply(was)
+    evidence = gather_evidence("binary", tally, step, SPAN, [0.1])
+    assert evidence.gain.value == pytest.approx(log_loss(died, was) - log_loss(died, now))
+    assert evidence.thresholds == [
+        pytest.approx(
+            {
+                "threshold": 0.1,
+                "up": 0,
+                "down": np.mean((was >= 0.1) & (now < 0.1)),
+                "flagged_before": np.mean(was >= 0.1),
+                "flagged_after": np.mean(now >= 0.1),
+                "net_benefit_before": np.mean((was >= 0.1) * (died - (1 - died) / 9)),
+                "net_benefit_after": np.mean((now >= 0.1) * (died - (1 - died) / 9)),
+            }
+        )
+    ]
+
+
+def doubt(shifts, rows, seed=0):
+    segments = {
+        f"site={n}": sample(lambda x, shift=shift: x + shift, size, 100 * seed + n)
+        for n, (shift, size) in enumerate(zip(shifts, rows, strict=True))
+    }
+    update = choose_update(RISKS, Tally.sum(segments.values()))
+    return harmed_group(RISKS, segments, update.step)
+
+
+def test_drift_in_one_large_segment_does_not_move_many_small_ones():
+    assert "outside site=0 (50% of the rows)" in doubt([-1.2] + [0] * 30, [3000] + [100] * 30)
+
+
+def test_shared_drift_is_not_doubted():
+    assert not any(doubt([-0.5] * 5, [600] * 5, seed) for seed in range(30))
+    assert not doubt([-1, -0.8], [50_000, 50_000])
+
+
+def test_a_tiny_segment_does_not_hold_everyone_back():
+    assert not doubt([-1, 0], [30_000, 1000])
