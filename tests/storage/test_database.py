@@ -115,4 +115,4 @@ def test_revisions_come_back_as_they_were_stored(any_site):
     assert np.array_equal([tally.prediction, tally.total], [[1 / 3, 0.7], [3, 3e9]])
     citl = any_site.stored("metrics").query("metric == 'citl' and monitor == 'mortality'")
     assert len(citl) == 2 * len(SEGMENTS)
-    assert set(citl[citl.is_current].value) == {panel.metrics["citl"].value}
+    assert set(citl[citl.is_current == 1].value) == {panel.metrics["citl"].value}
