@@ -21,6 +21,9 @@ That part of the variance is known. Without this, a model that scores once a mon
 three degrees of freedom and see nothing.
 """
 
+LEAST_FREEDOM = 10
+"""Of a reference with shocks, if it has that many days. Fewer would blind a short reference."""
+
 
 class Shocks(NamedTuple):
     """How whole days stray from the curve together, for each term.
@@ -138,7 +141,7 @@ def _term_shocks(
     by_run = np.bincount(runs, daily)
     others = max(np.count_nonzero(by_run) - 1, 1)
     between = ratio(np.bincount(runs, excess) ** 2, by_run).sum() / others
-    persistence = 1.0
+    persistence, freedom = 1.0, days - 1.0
     if (
         heterogeneity > chdtri(days - 1, 0.05)
         or between > chdtri(others, 0.05) / others
@@ -147,5 +150,6 @@ def _term_shocks(
         # Only the shocks persist, and the rows' own noise hides how slowly they fade.
         fading = min(likeness / (max(1 - calm_share, 1e-9) if variance else 1), 0.8)
         persistence = max(1 + 2 * likeness / (1 - fading), between)
-    freedom = max((days - 1) / persistence, min(days - 1, 5)) + CALM_DAYS * calm_share
-    return variance, persistence, freedom
+        # Slow swings show only between whole windows, and a reference has few of those.
+        freedom = min(freedom, max(min(freedom / persistence, others), LEAST_FREEDOM))
+    return variance, persistence, freedom + CALM_DAYS * calm_share
