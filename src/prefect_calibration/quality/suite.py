@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 from great_expectations import ExpectationSuite
 from great_expectations.core import ExpectationValidationResult
+from great_expectations.datasource.fluent import SQLDatasource
 from great_expectations.exceptions import GreatExpectationsError
 from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 
@@ -30,12 +31,13 @@ def suite_failures(
     found = {}
     with quiet_context() as context, database_errors("quality.suite", engine.url):
         suite = ExpectationSuite("suite", [_expectation(item) for item in file.expectations])
-        source = context.data_sources.add_sql(
-            "source",
+        settings = SQLDatasource(
+            name="source",
             # It does not know MariaDB by that name, and is not given the password.
             connection_string=engine.url.drivername.replace("mariadb", "mysql") + "://",
             kwargs={"creator": lambda: _connect(engine), "hide_parameters": True},
         )
+        source = context.data_sources.add_sql(settings)
         asset = source.add_query_asset("rows", f"SELECT * FROM {_STAND_IN}")
         whole = asset.add_batch_definition_whole_table("whole")
         relay = _Relay(source.get_execution_engine().engine, prepare)
