@@ -1,5 +1,7 @@
 """The command `prefect-calibration`."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -42,6 +44,10 @@ def main() -> None:
 
     Exit codes: 0 done, 1 failed, 2 bad settings or input, 3 drift with --fail-on-drift.
     """
+    # The libraries make millions of objects as they load. Looking among them for garbage, then
+    # and at exit, would take a quarter of a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     stop_usage_reports()
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)

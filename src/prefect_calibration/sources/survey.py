@@ -13,14 +13,20 @@ import sqlalchemy as sa
 
 from prefect_calibration.errors import InputError
 from prefect_calibration.sources import values
-from prefect_calibration.sources.dialects.standard import EARLIEST, LATEST, Expression, Typed
+from prefect_calibration.sources.dialects.standard import (
+    EARLIEST,
+    LATEST,
+    Dialect,
+    Expression,
+    Typed,
+)
 from prefect_calibration.sources.layout import outcome_ids
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.kinds import EXACT_LIMIT, KINDS, Grid
 from prefect_calibration.windows import Window, window_of
 
 MAX_SEGMENT_VALUES = 200
-BATCH_CELLS = 150_000
+BATCH_CELLS = 300_000
 """About the most cells that one query returns, unless a single window has more."""
 BATCH_DAYS = 371
 
@@ -66,19 +72,8 @@ class Size:
 
 def find_extent(connection: sa.Connection, rows: Rows) -> Extent:
     monitor, dialect, layout = rows.monitor, rows.dialect, rows.layout
-
-    def extreme_day(extreme: Any, time: Typed) -> date | None:
-        is_real = dialect.during(time, EARLIEST, LATEST)
-        clock = connection.scalar(sa.select(extreme(dialect.clock(time))).where(is_real))
-        return None if clock is None else dialect.day_of(clock, time.holds)
-
-    alias = layout.predictions.open()
-    time = layout.predictions.column(alias, monitor.predictions.time)
-    clock = dialect.clock(time)
-    is_dated = clock.between(*(dialect.edge(day, time.holds) for day in (EARLIEST, LATEST)))
-    is_undated = sa.case((is_dated, 0), else_=1) == 1
-    undated = connection.scalar(sa.select(sa.func.count()).select_from(alias).where(is_undated))
-    first_day = extreme_day(sa.func.min, time)
+    time = layout.predictions.column(layout.predictions.open(), monitor.predictions.time)
+    first_day, undated = _extreme_day(connection, dialect, time, sa.func.min)
     if undated and first_day is None:
         raise InputError(
             f"predictions.time: none of the {undated:,} values of {monitor.predictions.time!r} "
@@ -87,8 +82,29 @@ def find_extent(connection: sa.Connection, rows: Rows) -> Extent:
     last_event = None
     if monitor.outcomes.time and monitor.outcomes.missing == "no_event":
         table = layout.outcomes or layout.predictions
-        last_event = extreme_day(sa.func.max, table.column(table.open(), monitor.outcomes.time))
-    return Extent(first_day, undated or 0, last_event)
+        time = table.column(table.open(), monitor.outcomes.time)
+        last_event, _ = _extreme_day(connection, dialect, time, sa.func.max)
+    return Extent(first_day, undated, last_event)
+
+
+def _extreme_day(
+    connection: sa.Connection, dialect: Dialect, time: Typed, extreme: Any
+) -> tuple[date | None, int]:
+    """The first or last day, and how many rows have no real time."""
+    earliest, latest = (dialect.edge(day, time.holds) for day in (EARLIEST, LATEST))
+    clock = dialect.clock(time)
+    if time.holds == "text":
+        # Every row must be parsed, so that is done once for both answers.
+        clock = dialect.once(sa.select(clock.label("clock"))).c.clock
+        real = sa.case((clock.between(earliest, latest), clock))
+        both = sa.select(extreme(real), sa.func.count() - sa.func.count(real))
+        found, undated = connection.execute(both).one()
+    else:
+        # An index on time answers each of these without a scan.
+        found = connection.scalar(sa.select(extreme(clock)).where(clock.between(earliest, latest)))
+        is_undated = clock.is_(None) | (clock < earliest) | (clock > latest)
+        undated = connection.scalar(sa.select(sa.func.count()).where(is_undated))
+    return None if found is None else dialect.day_of(found, time.holds), int(undated)
 
 
 def refuse_rounded_ids(connection: sa.Connection, rows: Rows) -> None:

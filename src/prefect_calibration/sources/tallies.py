@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from prefect_calibration.drift.records import ALL
 from prefect_calibration.readings import Profile, Reading
-from prefect_calibration.sources.dialects.standard import Expression, as_double
+from prefect_calibration.sources.dialects.standard import Dialect, Expression, as_double
 from prefect_calibration.sources.rows import STATES, Rows
 from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.values import plain_label
@@ -35,6 +36,14 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
     """Counts and sums by day, segment, state and cell, for each segment column in turn."""
     monitor, dialect, span = rows.monitor, rows.dialect, span_of(batch)
     joined = rows.during(span)
+    if any(size.grids for size in batch):
+        # A place on a grid uses its axis twice, and a logarithm is dear.
+        axes = KINDS[monitor.kind].axes(
+            as_double(joined.c.prediction), joined.c.outcome, partial(_logit, dialect)
+        )
+        joined = dialect.once(
+            sa.select(joined, *(a.label(f"axis_{i}") for i, a in enumerate(axes)))
+        )
     time = rows.time(joined)
     days = [span.start + timedelta(days=i) for i in range((span.end - span.start).days)]
     stretches = [
@@ -63,24 +72,23 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
     return sa.union_all(*parts) if len(parts) > 1 else parts[0]
 
 
+def _logit(dialect: Dialect, value: Expression) -> Expression:
+    low, high = LOGIT_CLIP / (1 - LOGIT_CLIP), (1 - LOGIT_CLIP) / LOGIT_CLIP
+    odds = sa.case(
+        (value < LOGIT_CLIP, low), (value > 1 - LOGIT_CLIP, high), else_=value / (1.0 - value)
+    )
+    return dialect.ln(odds)
+
+
 def _cell(rows: Rows, joined: sa.Subquery, grids: tuple[Grid, ...]) -> list[Expression]:
     """What the rows of one cell share: their exact values, or a place on the grids."""
     kind, dialect = KINDS[rows.monitor.kind], rows.dialect
     prediction = as_double(joined.c.prediction)
-
-    def logit(value: Expression) -> Expression:
-        low, high = LOGIT_CLIP / (1 - LOGIT_CLIP), (1 - LOGIT_CLIP) / LOGIT_CLIP
-        odds = sa.case(
-            (value < LOGIT_CLIP, low), (value > 1 - LOGIT_CLIP, high), else_=value / (1.0 - value)
-        )
-        return dialect.ln(odds)
-
     if not grids:
         return list(kind.axes(prediction, joined.c.outcome, lambda value: value))
-    axes = kind.axes(prediction, joined.c.outcome, logit)
     keys = [
-        dialect.floor(grid.position(axis, lambda value: as_double(sa.func.abs(value))))
-        for grid, axis in zip(grids, axes, strict=True)
+        dialect.floor(grid.position(joined.c[f"axis_{i}"], lambda x: as_double(sa.func.abs(x))))
+        for i, grid in enumerate(grids)
     ]
     # Both rise with the prediction, so their sum changes wherever either does.
     sides = [
@@ -118,13 +126,7 @@ def _sums(each: sa.FromClause, moments: int, centre: float) -> list[sa.Label[Any
 def read_tallies(connection: sa.Connection, rows: Rows, batch: Sequence[Size]) -> list[Reading]:
     if not any(size.rows for size in batch):
         return [Reading(size.window, Profile(), {ALL: Tally.of([], [])}) for size in batch]
-    result = connection.execute(tally_query(rows, batch))
-    names = list(result.keys())
-    table = np.array([tuple(row) for row in result], dtype=object).reshape(-1, len(names))
-    columns: dict[str, NDArray[Any]] = {
-        name: column if name == "segment" or name.endswith("label") else column.astype(float)
-        for name, column in zip(names, table.T, strict=True)
-    }
+    columns = _fetch(connection.execute(tally_query(rows, batch)))
     readings = []
     for size in batch:
         start, end = size.window.start.toordinal(), size.window.end.toordinal()
@@ -132,6 +134,18 @@ def read_tallies(connection: sa.Connection, rows: Rows, batch: Sequence[Size]) -
         cells = {name: column[inside] for name, column in columns.items()}
         readings.append(_reading(rows, size, cells, _centre(batch)))
     return readings
+
+
+def _fetch(result: sa.CursorResult[Any]) -> dict[str, NDArray[Any]]:
+    """The result's columns. Rows are Python objects only a few thousand at a time."""
+    types = {
+        k: object if k == "segment" or k.endswith("label") else float for k in list(result.keys())
+    }
+    parts = {name: [np.empty(0, holds)] for name, holds in types.items()}
+    for some in result.partitions(5000):
+        for (name, holds), column in zip(types.items(), zip(*some, strict=True), strict=True):
+            parts[name].append(np.array(column, holds))
+    return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
 
 def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: float) -> Reading:

@@ -1,9 +1,12 @@
 """PostgreSQL."""
 
+from collections.abc import Sequence
 from datetime import date, timedelta
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
+from sqlalchemy.sql.expression import Grouping
 
 from prefect_calibration.sources.dialects.standard import (
     NUMBER_PATTERN,
@@ -42,6 +45,8 @@ class PostgreSQL(Dialect):
             "extra_float_digits": "1",
             # Compiling the many day edges to machine code takes longer than it saves.
             "jit": "off",
+            # With the usual 4 MB, joins and groups spill to disk.
+            "work_mem": "64MB",
         }
         # Set for this transaction only, as a connection pooler requires.
         connection.execute(sa.select(*(sa.func.set_config(*s, True) for s in settings.items())))
@@ -66,6 +71,17 @@ class PostgreSQL(Dialect):
 
     def whole_number(self, column: Typed) -> Expression:
         return self._cast_if(column, WHOLE_NUMBER_PATTERN, sa.Numeric())
+
+    def once(self, rows: sa.Select[Any]) -> sa.Subquery:
+        # The offset also hides the columns' statistics, from which the planner would expect as
+        # many groups as rows, and sort them all.
+        return rows.offset(sa.literal_column("0")).subquery()
+
+    def day(self, column: Typed, edges: Sequence[date]) -> Expression:
+        starts = [Dialect.edge(self, day, column.holds) for day in edges]
+        ordinals = sa.literal([day.toordinal() for day in edges], ARRAY(sa.Integer))
+        bounds = sa.literal(starts, ARRAY(sa.literal(starts[0]).type))
+        return Grouping(ordinals)[sa.func.width_bucket(self.clock(column), bounds)]
 
     def clock(self, column: Typed) -> Expression:
         if column.holds != "text":
