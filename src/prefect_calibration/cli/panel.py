@@ -10,10 +10,10 @@ from rich.text import Text
 from prefect_calibration.report.labels import (
     IDEALS,
     METRICS,
+    RIVALS,
     TESTS,
     chance,
     number,
-    rivals,
     undefined,
 )
 from prefect_calibration.stats.panel import Panel
@@ -104,4 +104,17 @@ def _tables(panel: Panel) -> Iterator[Table]:
 
 
 def _remarks(panel: Panel) -> Text:
-    return Text("\n".join([*panel.notes, *rivals(panel), *undefined(panel)]))
+    return Text("\n".join([*panel.notes, *_rivals(panel), *undefined(panel)]))
+
+
+def _rivals(panel: Panel) -> list[str]:
+    """Sentences on the thresholds at which a blanket policy beats the model."""
+    said = []
+    for name, rival in RIVALS.items():
+        if spans := panel.tables.get(name):
+            listed = ", ".join(
+                f"{low:g}" if low == high else f"{low:g} to {high:g}"
+                for low, high in zip(spans["lowest"], spans["highest"], strict=True)
+            )
+            said.append(f"The model does worse than {rival} at thresholds {listed}.")
+    return said

@@ -111,19 +111,6 @@ def days(span: Window) -> str:
     return f"{day(first).removesuffix(f' {last.year}')} to {day(last)}"
 
 
-def rivals(panel: Panel) -> list[str]:
-    """Sentences on the thresholds at which a blanket policy beats the model."""
-    said = []
-    for name, rival in RIVALS.items():
-        if spans := panel.tables.get(name):
-            listed = ", ".join(
-                f"{low:g}" if low == high else f"{low:g} to {high:g}"
-                for low, high in zip(spans["lowest"], spans["highest"], strict=True)
-            )
-            said.append(f"The model does worse than {rival} at thresholds {listed}.")
-    return said
-
-
 def undefined(panel: Panel) -> list[str]:
     reasons = dict.fromkeys(each.reason for each in panel.metrics.values() if each.reason)
     return [f"A value shown as - is undefined: {reason}." for reason in reasons]

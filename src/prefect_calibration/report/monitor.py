@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from prefect_calibration.report.blocks import Section
+from prefect_calibration.report.figures import cases
 from prefect_calibration.report.kinds import VIEWS
 from prefect_calibration.report.labels import days
 from prefect_calibration.report.over_time import over_time
@@ -10,7 +11,6 @@ from prefect_calibration.report.page import Page
 from prefect_calibration.report.provenance import provenance
 from prefect_calibration.report.recalibration import recalibration
 from prefect_calibration.report.record import Record
-from prefect_calibration.report.sample import cases
 from prefect_calibration.report.segments import segments
 from prefect_calibration.report.verdict import summarise
 

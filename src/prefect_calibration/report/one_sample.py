@@ -8,9 +8,9 @@ from prefect_calibration.drift.families import FAMILIES
 from prefect_calibration.drift.rule import Rule
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Fact, Section, Summary
+from prefect_calibration.report.figures import cases, value
 from prefect_calibration.report.kinds import VIEWS
 from prefect_calibration.report.page import Page
-from prefect_calibration.report.sample import cases, value
 from prefect_calibration.report.verdict import headline_figures
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.stats.panel import Panel

@@ -23,7 +23,7 @@ from prefect_calibration.report.verdict import told
 from prefect_calibration.results import Result
 from prefect_calibration.windows import Window
 
-MOST_INCIDENTS = 20
+MOST_INCIDENTS = 10
 _HEIGHT = 2.2
 
 
@@ -119,12 +119,12 @@ def _incidents(record: Record) -> list[Table]:
             finding = finding.partition(". ")[0].rstrip(".") + "."
         elif incident.ending and finding != privacy.WITHHELD:
             finding += f" {incident.ending}"
-        state = day(incident.closed) if incident.closed else "Still open"
+        state = f"Closed {day(incident.closed)}" if incident.closed else "Still open"
         kind = STATUSES[incident.kind]
         where = "all cases" if incident.segment == ALL else incident.segment
         rows.append([day(incident.opened), state, f"{kind}: {where}", finding])
     caption = ""
     if len(ordered) > len(rows):
         caption = f"{len(rows)} of {len(ordered):,}. The command “incidents” lists them all."
-    headings = ["Opened", "Closed", "Incident", "What was found at the time"]
+    headings = ["Opened", "State", "Incident", "What was found at the time"]
     return [Table("Incidents", headings, rows, caption, is_wide=True)] if rows else []

@@ -29,7 +29,7 @@ def provenance(record: Record) -> Section:
     settings = Table("Settings", ["Setting", "Value"], list(_settings(record)))
     if not record.history:
         return Section(
-            "quality", "Data quality and provenance", "No data were read yet.", [settings]
+            "quality", "Data quality and provenance", "No data have been read yet.", [settings]
         )
     statuses = [result.verdict.status for result in record.history]
     failed, empty = statuses.count("bad_data"), statuses.count("no_data")
@@ -90,10 +90,8 @@ def _settings(record: Record) -> Iterator[tuple[str, str]]:
         yield "Event", f"Within {_long(outcomes.within)}"
     allowed = f"Left out, up to {monitor.quality.max_missing_outcomes * 100:g}% of a window"
     yield "Missing outcomes", allowed if outcomes.missing == "unknown" else "Counted as no event"
-    yield (
-        "Window",
-        f"A {monitor.window} ({monitor.timezone}), judged {_long(outcomes.delay)} after it ends",
-    )
+    when = f"{_long(outcomes.delay)} after" if outcomes.delay else "when"
+    yield "Window", f"A {monitor.window} ({monitor.timezone}), judged {when} it ends"
     if reference := record.reference:
         yield "Reference", f"{days(reference.span)}, {counted(reference.panel.rows, 'case')}"
     tolerances = (result.verdict.details.get("tolerance") for result in reversed(record.history))

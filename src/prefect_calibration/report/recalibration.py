@@ -7,12 +7,13 @@ from prefect_calibration.recalibration.wording import METHODS
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Block, Chart, Section, Table, Topic
 from prefect_calibration.report.charts import plot_correction
+from prefect_calibration.report.figures import cases, value
 from prefect_calibration.report.labels import METRICS, days, interval, number, percent
 from prefect_calibration.report.record import Record
-from prefect_calibration.report.sample import cases, value
+from prefect_calibration.stats.estimate import Estimate
 
-MOST_CHARTS = 6
-"""Older versions keep their figures, and go without a chart."""
+MOST_IN_FULL = 6
+"""Older versions, and rejected ones but the newest, show only their measures."""
 
 _STATES: dict[State, str] = {
     "shadow": "on trial",
@@ -38,8 +39,13 @@ def recalibration(record: Record) -> Section:
         title = f"Version {version.number}, {METHODS[version.method]}: {_STATES[version.state]}"
         blocks.append(Topic(title, _story(version)))
         if evidence := version.evidence:
-            blocks += [_chart(version, evidence)] if age < MOST_CHARTS else []
-            blocks += [_measures(evidence), *_crossings(evidence)]
+            is_in_full = age < MOST_IN_FULL and (version.state != "rejected" or not age)
+            in_full: list[Block] = [
+                _chart(version, evidence),
+                _measures(evidence),
+                *_crossings(evidence),
+            ]
+            blocks += in_full if is_in_full else [_measures(evidence)]
     return Section("recalibration", "Recalibration", lead, blocks)
 
 
@@ -69,11 +75,13 @@ def _measures(evidence: Evidence) -> Table:
         if name in evidence.after.metrics
     ]
     caption = f"From {cases(evidence.after)}, {days(evidence.span)}."
-    if evidence.gain.lower is not None and not privacy.is_small(evidence.after.rows):
+    gain = evidence.gain
+    if gain.value and gain.lower is not None and not privacy.is_small(evidence.after.rows):
         loss = {"log_loss": "log loss", "rmse": "mean squared error"}[evidence.loss]
+        change = Estimate(-gain.value, gain.se, -(gain.upper or 0), -gain.lower)
         caption += (
-            f" The fall in the {loss} is {number(evidence.gain.value)} "
-            f"(95% interval {interval(evidence.gain)})."
+            f" The {loss} changes by {number(change.value)} (95% interval {interval(change)}); "
+            "lower is better."
         )
     return Table("Before and after", ["Measure", ">Before", ">After"], rows, caption)
 

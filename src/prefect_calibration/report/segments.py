@@ -9,6 +9,7 @@ from prefect_calibration.drift.records import ALL
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Block, Chart, Grid, Key, Note, Section, Strip, Table
 from prefect_calibration.report.charts import feature_name, plot_features
+from prefect_calibration.report.figures import value
 from prefect_calibration.report.kinds import VIEWS
 from prefect_calibration.report.labels import (
     ALARMS,
@@ -22,7 +23,6 @@ from prefect_calibration.report.labels import (
     ratio,
 )
 from prefect_calibration.report.record import Record
-from prefect_calibration.report.sample import value
 from prefect_calibration.results import Standing
 from prefect_calibration.windows import Window
 

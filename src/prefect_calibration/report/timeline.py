@@ -21,6 +21,7 @@ from prefect_calibration.report.style import (
     GREEN,
     GREY,
     IDEAL,
+    MUTED,
     PURPLE,
     RED,
     REFERENCE,
@@ -36,7 +37,7 @@ from prefect_calibration.stats.tally import Floats
 
 _TOLERATED = {"citl": "level", "bias": "level", "slope": "slope"}
 _MARKERS = (
-    (("reference", "too_few_events"), "o", GREY, "white", "Reference, or too little data"),
+    (("reference", "too_few_events"), "o", MUTED, "white", "Reference, or too little data"),
     (("ok",), "o", BLUE, BLUE, "No drift"),
     (("watch",), "^", AMBER, AMBER, "Watch"),
     (ALARMS, "D", RED, RED, "Incident open"),

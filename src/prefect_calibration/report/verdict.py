@@ -6,6 +6,7 @@ from prefect_calibration.drift.families import FAMILIES
 from prefect_calibration.drift.records import ALL, Incident
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Fact, Summary
+from prefect_calibration.report.figures import value
 from prefect_calibration.report.kinds import VIEWS
 from prefect_calibration.report.labels import (
     ALARMS,
@@ -17,7 +18,6 @@ from prefect_calibration.report.labels import (
     ratio,
 )
 from prefect_calibration.report.record import Record
-from prefect_calibration.report.sample import value
 from prefect_calibration.stats.panel import Panel
 
 _HEADLINES = {

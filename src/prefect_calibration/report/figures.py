@@ -1,0 +1,52 @@
+"""A panel's figures as text and as tables, with small groups withheld."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from prefect_calibration.report import privacy
+from prefect_calibration.report.blocks import Table
+from prefect_calibration.report.labels import (
+    Show,
+    counted,
+    number,
+    ratio,
+)
+from prefect_calibration.report.privacy import Columns
+from prefect_calibration.stats.panel import Panel
+
+JOINED = f" A group of {privacy.TOO_FEW} is joined to its neighbour."
+
+
+def value(panel: Panel, metric: str, show: Show = ratio) -> str:
+    return show(privacy.metrics(panel)[metric].value)
+
+
+def cases(panel: Panel) -> str:
+    has_events = panel.events is not None and not privacy.is_small(panel.rows)
+    events = f" with {counted(panel.events or 0, 'event')}" if has_events else ""
+    return f"{privacy.count(panel.rows)} cases{events}"
+
+
+def column_table(
+    title: str, columns: Columns, shown: Mapping[str, tuple[str, Show]], caption: str
+) -> list[Table]:
+    """A table of those columns that exist; none if there are none."""
+    cells = {
+        f">{heading}": [show(None if np.isnan(cell) else float(cell)) for cell in columns[key]]
+        for key, (heading, show) in shown.items()
+        if key in columns
+    }
+    if "highest" in shown and cells:
+        # The top group's bound would be one person's score.
+        cells[f">{shown['highest'][0]}"][-1] = "the top"
+    rows = list(zip(*cells.values(), strict=True))
+    return [Table(title, list(cells), rows, caption)] if rows else []
+
+
+def whole(figure: float | None) -> str:
+    return number(None if figure is None else round(figure))
+
+
+def tenths(figure: float | None) -> str:
+    return "-" if figure is None else f"{figure:z,.1f}"
