@@ -190,7 +190,7 @@ def describe(outcomes: list[Outcome]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=100, help="for each scenario and size")
+    parser.add_argument("--streams", type=int, default=60, help="for each scenario and size")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     print(
