@@ -30,7 +30,7 @@ class View:
 
 _SLOPE = (
     "Spread: the calibration slope",
-    "Below 1 the high and low predictions are too extreme; above 1, not extreme enough.",
+    "Below 1 the predictions are too extreme; above 1, not extreme enough.",
 )
 
 VIEWS: dict[KindName, View] = {

@@ -246,5 +246,5 @@ def _spans(ax: Axes, spans: Sequence[tuple[date, date]], bottom: float, **look: 
     if boxes:
         place = ax.get_xaxis_transform()
         ax.add_collection(
-            PolyCollection(boxes, transform=place, linewidth=0, zorder=0.4, **look), autolim=False
+            PolyCollection(boxes, transform=place, linewidth=0, zorder=0.6, **look), autolim=False
         )
