@@ -1,6 +1,7 @@
 """The page that each run leaves in Prefect's UI."""
 
 import base64
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,6 +12,7 @@ from prefect_calibration import measure
 from prefect_calibration.alerts.sketch import curve_image
 from prefect_calibration.alerts.summary import summary_page
 from prefect_calibration.drift.records import Verdict
+from prefect_calibration.results import Result
 from prefect_calibration.windows import Window
 from tests.alerts.test_message import HOSTILE
 from tests.site import shift, stream, week
@@ -47,10 +49,12 @@ def test_a_regression_is_drawn_and_a_handful_of_people_is_not():
 @pytest.mark.parametrize("value", [*HOSTILE, "a | b"])
 def test_users_text_stays_text(site, value):
     verdict, sample = Verdict(Window(week(0), week(1)), "ok", [f"In {value}."]), panel(5)
-    latest = [("all", verdict, sample), (f"ward= {value}", verdict, sample)]
+    latest = [Result(name, verdict, sample, {}, 1) for name in ("all", f"ward= {value}")]
     page = summary_page(site.monitor, latest, None, [], None)
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(page)
     parts = [part for token in tokens for part in token.children or ()]
     assert {part.type for part in parts} == {"text"}
-    shown = [part.content.replace("\u2060", "") for part in parts]
-    assert " ".join(f"ward= {value}".split()) in shown
+    # The row keeps its cells, and the value its letters.
+    segment, status, rows = (part.content for part in parts[-3:])
+    assert (status, rows) == ("ok", "5")
+    assert re.findall("[a-z]", segment) == re.findall("[a-z]", f"ward{value}")

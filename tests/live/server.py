@@ -104,14 +104,13 @@ class Server:
         return result.stdout
 
     def get(self, path):
-        return httpx.get(f"{self.url}/{path}", timeout=PATIENCE).raise_for_status().json()
+        return self._request("GET", path).json()
 
-    def post(self, path, **body):
-        reply = httpx.post(f"{self.url}/{path}", json=body, timeout=PATIENCE)
-        return reply.raise_for_status().json()
+    def post(self, path, /, **body):
+        return self._request("POST", path, body).json()
 
     def delete(self, path):
-        httpx.delete(f"{self.url}/{path}", timeout=PATIENCE).raise_for_status()
+        self._request("DELETE", path)
 
     def runs(self, monitor, *states):
         """The monitoring runs of the monitor with this name, in any of these states."""
@@ -127,6 +126,14 @@ class Server:
         about = {"resource": {"id": [f"prefect-calibration.monitor.{monitor}"]}}
         found = self.post("events/filter", filter=about)["events"]
         return sorted(event["event"].removeprefix("prefect-calibration.") for event in found)
+
+    def _request(self, method, path, body=None):
+        def answered():
+            reply = httpx.request(method, f"{self.url}/{path}", json=body, timeout=PATIENCE)
+            # The server's way of saying that its database is busy.
+            return reply.status_code != 503 and reply
+
+        return eventually(answered).raise_for_status()
 
     def _is_up(self):
         try:

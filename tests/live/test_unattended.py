@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from textwrap import dedent
@@ -268,22 +269,26 @@ def test_the_artifact_reads_well_in_a_browser(prefect_server, drifting, tmp_path
 
     needs(shutil.which("chromium"), "no chromium on PATH")
     frame = stream(8, 1000, truth=shift(-1.2, 6))
-    drifting.load(frame.replace({"site": {"south": "<b>*south*</b> | [a](b)"}}))
-    drifting.set(name="Shown / ICU", segments=["site"])
+    drifting.load(
+        frame.replace({"site": {"south": "<b>*south*</b> | [a](b)", "north": "<65 & O'Neil >8"}})
+    )
+    drifting.set(name="Shown in ICU", segments=["site"])
     assert prefect_server.command("run", drifting.config).returncode == 0
-    (run,) = prefect_server.runs("Shown / ICU", "COMPLETED")
+    (run,) = prefect_server.runs("Shown in ICU", "COMPLETED")
     (artifact,) = prefect_server.post("artifacts/filter", flow_runs={"id": {"any_": [run["id"]]}})
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        page = browser.new_page(viewport={"width": 1300, "height": 1500})
-        page.set_default_timeout(120_000)
-        page.route(lambda url: not url.startswith(prefect_server.ui), lambda route: route.abort())
-        page.goto(f"{prefect_server.ui}/artifacts/artifact/{artifact['id']}")
-        heading = page.get_by_role("heading", name="Shown / ICU: drift in the week of 19 February")
-        expect(heading).to_be_visible(timeout=120_000)
-        page.screenshot(path=tmp_path / "artifact.png")
-        curve = page.get_by_alt_text("Calibration curve")
-        expect(curve).to_have_js_property("naturalWidth", 420, timeout=30_000)
-        expect(page.get_by_role("cell", name="Calibration slope")).to_be_visible()
-        expect(page.get_by_role("cell", name="site=<b>*south*</b> | [a](b)").first).to_be_visible()
+        for number, prefix in enumerate(("", "/v2"), 1):
+            page = browser.new_page(viewport={"width": 1300, "height": 1700})
+            page.set_default_timeout(120_000)
+            page.route(lambda url: not url.startswith(prefect_server.ui), lambda r: r.abort())
+            page.goto(f"{prefect_server.ui}{prefix}/artifacts/artifact/{artifact['id']}")
+            page.get_by_role("cell", name="Calibration slope").wait_for()
+            curve = page.get_by_alt_text("Calibration curve")
+            expect(curve).to_have_js_property("naturalWidth", 420, timeout=30_000)
+            page.screenshot(path=tmp_path / f"artifact-in-ui-{number}.png")
+            text = unicodedata.normalize("NFKC", page.inner_text("body"))
+            assert "Shown in ICU: drift in the week of 19 February 2024" in text
+            assert "site=<b>*south*</b> | [a](b)" in text
+            assert "site=<65 & O'Neil >8" in text

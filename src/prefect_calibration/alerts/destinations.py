@@ -90,8 +90,8 @@ def _block(name: str) -> Sender:
     from prefect.blocks.core import Block
 
     try:
-        with api() as client:
-            block = Block.load(name, client=client, _sync=True)  # type: ignore[call-arg, arg-type]
+        with api():
+            block = Block.load(name)
     except ValueError:
         raise SendError(
             "the Prefect server has no usable block of this name. Give it as type/name, the "

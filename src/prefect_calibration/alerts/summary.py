@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 
 from prefect_calibration.alerts.sketch import curve_image
+from prefect_calibration.alerts.text import inert
 from prefect_calibration.config import Monitor
-from prefect_calibration.drift.records import Incident, Verdict
+from prefect_calibration.drift.records import Incident
+from prefect_calibration.results import Result
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.stats.panel import Panel
 from prefect_calibration.windows import window_name
@@ -28,7 +30,7 @@ _METRICS = {
 
 def summary_page(
     monitor: Monitor,
-    latest: Sequence[tuple[str, Verdict, Panel]],
+    latest: Sequence[Result],
     reference: Panel | None,
     incidents: Sequence[Incident],
     failure: str | None,
@@ -37,18 +39,20 @@ def summary_page(
     parts = [f"**The run failed.** {_text(failure)}"] if failure else []
     if not latest:
         return "\n\n".join([f"# {_text(monitor.name)}", *parts, "No window has been judged yet."])
-    _, verdict, panel = latest[0]
-    when = window_name(verdict.window.start, monitor.window)
-    parts.insert(0, f"# {_text(f'{monitor.name}: {verdict.status} in {when}')}")
-    parts.append(_text(" ".join(verdict.reasons)))
-    if image := curve_image(panel, reference):
+    whole, *segments = latest
+    when = window_name(whole.verdict.window.start, monitor.window)
+    parts.insert(0, f"# {_text(f'{monitor.name}: {whole.verdict.status} in {when}')}")
+    parts.append(_text(" ".join(whole.verdict.reasons)))
+    if whole.corrected:
+        parts.append(f"This window is shown after recalibration {whole.recalibration}.")
+    if image := curve_image(whole.judged, reference):
         parts.append(f"![Calibration curve: observed against predicted]({image})")
-    parts += ["## Against the reference", _metrics(panel, reference)]
+    parts += ["## Against the reference", _metrics(whole.judged, reference)]
     if incidents:
-        rows = [[str(i.opened), i.kind, i.segment, i.summary.partition(". ")[0]] for i in incidents]
-        parts += ["## Open incidents", _table(["Opened", "Kind", "Segment", "Finding"], rows)]
-    if len(latest) > 1:
-        rows = [[name, each.status, f"{sample.rows:,}"] for name, each, sample in latest[1:]]
+        rows = [[each.segment, each.kind, str(each.since), str(each.opened)] for each in incidents]
+        parts += ["## Open incidents", _table(["Segment", "Kind", "Since", "Opened"], rows)]
+    if segments:
+        rows = [[each.segment, each.verdict.status, f"{each.panel.rows:,}"] for each in segments]
         parts += ["## Segments", _table(["Segment", "Status", "Rows"], rows)]
     return "\n\n".join(parts)
 
@@ -59,17 +63,16 @@ def _metrics(panel: Panel, reference: Panel | None) -> str:
     for name, label in _METRICS.items():
         if now := panel.metrics.get(name):
             then = before.get(name, Estimate())
-            rows.append([label, _figure(now), _figure(then), _figure(now.change_from(then))])
-    return _table(["Metric (95% interval)", "This window", "Reference", "Change"], rows)
+            change = now.change_from(then)
+            moved = _figure(change.value)
+            if change.lower is not None:
+                moved += f" ({_figure(change.lower)} to {_figure(change.upper)})"
+            rows.append([label, _figure(now.value), _figure(then.value), moved])
+    return _table(["Metric", "This window", "Reference", "Change (95% interval)"], rows)
 
 
-def _figure(estimate: Estimate) -> str:
-    if estimate.value is None:
-        return "-"
-    style = ",.0f" if abs(estimate.value) >= 100 else ".3f"
-    if estimate.lower is None or estimate.upper is None:
-        return format(estimate.value, style)
-    return f"{estimate.value:{style}} ({estimate.lower:{style}} to {estimate.upper:{style}})"
+def _figure(value: float | None) -> str:
+    return "-" if value is None else format(value, ",.0f" if abs(value) >= 100 else ".3f")
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -84,6 +87,7 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _text(text: str) -> str:
-    """Markdown that shows `text` as it is. A word joiner keeps an address from becoming a link."""
-    line = re.sub(r"(?<=www)(?=\.)|(?=://)|(?=@)", "\u2060", " ".join(text.split()), flags=re.I)
-    return re.sub(r"[\\`*_\[\]<>|~&#$]", lambda found: f"&#{ord(found[0])};", line)
+    """Prefect's UIs differ in the escapes that they know, so none is used."""
+    line = inert(text).replace("|", "\uff5c").replace("\\", "\uff3c")
+    # A word joiner keeps an address from becoming a link.
+    return re.sub(r"(?<=www)(?=\.)|(?=://)|(?=@)", "\u2060", line, flags=re.I)

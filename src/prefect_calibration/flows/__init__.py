@@ -6,6 +6,15 @@ from prefect_calibration.server import stop_usage_reports
 stop_usage_reports()
 
 from prefect_calibration.flows.monitor import monitor_calibration  # noqa: E402
-from prefect_calibration.flows.recalibrate import recalibrate_model  # noqa: E402
+from prefect_calibration.flows.recalibrate import (  # noqa: E402
+    approve_recalibration,
+    recalibrate_model,
+    roll_back_recalibration,
+)
 
-__all__ = ["monitor_calibration", "recalibrate_model"]
+__all__ = [
+    "approve_recalibration",
+    "monitor_calibration",
+    "recalibrate_model",
+    "roll_back_recalibration",
+]

@@ -18,7 +18,7 @@ def publish_summary(monitor: Monitor) -> Status:
     if flow_run.id:
         page = summary_page(
             monitor,
-            [(result.segment, result.verdict, result.panel) for result in status.latest],
+            status.latest,
             store.reference().get(ALL),
             status.open_incidents,
             status.last_run.message if status.last_run else None,
