@@ -1,5 +1,6 @@
 """Runs in real processes of their own, to which something happens at a chosen statement."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -76,6 +77,7 @@ def completed(site):
 def _run(monitor, before_each, first, says):
     from prefect_calibration.flows import monitor_calibration
 
+    logging.disable()
     if first:
         first()
     numbers = count()

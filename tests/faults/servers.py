@@ -1,6 +1,7 @@
 """Database servers that a test may restart."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -19,7 +20,7 @@ SCRIPT = Path(__file__).parents[2] / ".ci" / "databases"
 class Servers:
     def __init__(self, folder, exports):
         self.folder, self.restarted = folder, []
-        self.urls = dict(line.removeprefix("export ").split("=", 1) for line in exports)
+        self.urls = dict(shlex.split(line)[1].split("=", 1) for line in exports)
 
     def restart(self, name):
         """Stop the server as a crash would, and wait until it is back."""

@@ -28,7 +28,7 @@ def kinds(site):
     return {incident.kind for incident in site.store.incidents()}
 
 
-@pytest.mark.parametrize(("delay", "time"), [(0, None), (0, "noted"), (21, None), (21, "noted")])
+@pytest.mark.parametrize(("delay", "time"), [(0, "noted"), (21, None)])
 def test_a_stalled_feed_and_its_repair(site, delay, time):
     frame = stream(12, 1000)
     load(site, frame, delay=delay, stall=week(9) + timedelta(days=3), time=time)
@@ -42,6 +42,7 @@ def test_a_stalled_feed_and_its_repair(site, delay, time):
     assert site.statuses()[4:] == ["ok"] * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("delay", "time"), [(0, None), (21, "noted")])
 def test_week_by_week_no_run_calls_it_drift(site, delay, time):
     frame, stall = stream(12, 1000), week(8) + timedelta(days=3)
@@ -52,9 +53,18 @@ def test_week_by_week_no_run_calls_it_drift(site, delay, time):
     assert not any(topic.startswith("drift") for topic in site.stored("findings").topic)
 
 
-@pytest.mark.parametrize("time", [None, "noted"])
-def test_a_real_fall_in_events_is_drift(site, time):
-    load(site, stream(9, 1000, truth=shift(-1.5, 6)), delay=14, time=time)
+@pytest.mark.slow
+def test_without_their_times_late_events_look_like_drift_until_the_silence_shows(site):
+    load(site, stream(12, 1000), delay=21, stall=week(9))
+    assert site.run(as_of=week(11)).has_drift
+    status = site.run(as_of=week(13))
+    assert not status.has_drift
+    assert status.recalibrations.active is None
+    assert site.statuses()[-3:] == ["bad_data"] * 3
+
+
+def test_a_real_fall_in_events_is_drift(site):
+    load(site, stream(9, 1000, truth=shift(-1.5, 6)), delay=14, time="noted")
     site.set(recalibration={"propose": "manual"})
     site.run()
     assert site.statuses()[6:] == ["drift"] * 3

@@ -9,8 +9,7 @@ from tests.site import Site
 @pytest.fixture(scope="module", params=["sqlite", "postgresql", "mariadb"])
 def database_url(request, tmp_path_factory):
     with new_database(request.param, tmp_path_factory.mktemp("source")) as url:
-        # PyMySQL would load the system's certificates for each connection.
-        yield url + ("?ssl_disabled=true" if request.param == "mariadb" else "")
+        yield url
 
 
 @pytest.fixture

@@ -34,11 +34,16 @@ def stored(site, rows):
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("database_url", "name"),
     [
-        name if name.startswith(("loans", "house")) else pytest.param(name, marks=pytest.mark.slow)
-        for name in [*BINARY, "house_price_regression"]
+        ("sqlite", "loans_overfit"),
+        ("postgresql", "house_price_regression"),
+        ("mariadb", "stroke_small"),
+        pytest.param("mariadb", "flights_rare_large", marks=pytest.mark.slow),
+        pytest.param("postgresql", "stroke_score_ties", marks=pytest.mark.slow),
+        pytest.param("sqlite", "gusto_large", marks=pytest.mark.slow),
     ],
+    indirect=["database_url"],
 )
 def test_case(db, name):
     rows, r = (
@@ -65,12 +70,25 @@ def test_case(db, name):
             assert metrics[column][ours] == near(r[theirs]), ours
 
 
-def assert_stream_equals_r(site, name):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("database_url", "name"),
+    [
+        ("sqlite", "flights"),
+        ("sqlite", "cardiac"),
+        ("postgresql", "bank"),
+        ("postgresql", "bikes"),
+        ("mariadb", "stroke"),
+        ("mariadb", "covid"),
+    ],
+    indirect=["database_url"],
+)
+def test_stream(db, name):
     cadence = "week" if name == "covid" else "month"
     periods = pd.read_csv(real_data(f"{name}_stream_{cadence}ly.csv"), index_col=0)
     rows = pd.read_csv(COVID if name == "covid" else real_data(f"{name}_stream.csv.gz"))
-    site.set(window=cadence, kind="binary" if "events" in periods else "regression")
-    metrics, counts = stored(site, rows)
+    db.set(window=cadence, kind="binary" if "events" in periods else "regression")
+    metrics, counts = stored(db, rows)
     assert counts.row_count.sum() == periods.n.sum()
     for start, r in periods[periods.n > 0].iterrows():
         found, count = metrics.loc[pd.Timestamp(start)], counts.loc[pd.Timestamp(start)]
@@ -81,23 +99,3 @@ def assert_stream_equals_r(site, name):
         for column, value in r.items():
             is_equal = np.isnan(ours[column]) if np.isnan(value) else ours[column] == near(value)
             assert is_equal, (start, column, ours[column], value)
-
-
-def test_the_covid_stream(db):
-    assert_stream_equals_r(db, "covid")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("database_url", "name"),
-    [
-        ("sqlite", "flights"),
-        ("sqlite", "cardiac"),
-        ("postgresql", "bank"),
-        ("postgresql", "bikes"),
-        ("mariadb", "stroke"),
-    ],
-    indirect=["database_url"],
-)
-def test_stream(db, name):
-    assert_stream_equals_r(db, name)

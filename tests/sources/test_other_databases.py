@@ -49,7 +49,8 @@ def test_queries_compile(site, database, name):
     )
     rows = Rows(monitor, dialect_for(target.name, monitor.zone), layout)
     windows = [Window(week(i), week(i + 1)) for i in range(2)]
-    connection = MagicMock(**{"scalar.return_value": None})
+    connection = MagicMock()
+    connection.scalar.side_effect = lambda query: 0 if "count(" in str(query) else None
     survey.find_extent(connection, rows)
     small, large = survey.find_sizes(connection, rows, windows)
     large = replace(large, grids=KINDS[monitor.kind].grids(1e6, 0.1, 0.1))

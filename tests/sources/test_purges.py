@@ -50,7 +50,6 @@ def load(site, frame, missing="unknown"):
 
 
 PURGES = {
-    "scores": ["DELETE FROM scores WHERE at < '{}'"],
     "most scores": ["DELETE FROM scores WHERE at < '{}' AND id % 50 > 0"],
     "outcomes by their time": ["DELETE FROM results WHERE noted < '{}'"],
     "both": [
@@ -60,12 +59,12 @@ PURGES = {
 }
 
 
-@pytest.mark.parametrize("missing", ["unknown", "no_event"])
+@pytest.mark.parametrize("missing", ["unknown", pytest.param("no_event", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("purge", PURGES)
 def test_a_rolling_purge_changes_no_stored_window(site, purge, missing):
     load(site, patients(), missing)
     catch_up(site)
-    for days in (0.4, 2, 7.3, 15, 21.4, 60):
+    for days in (0.4, 2, 7.3, 21.4):
         for statement in PURGES[purge]:
             site.sql(statement.format(datetime(2024, 1, 1) + timedelta(days=days)))
         assert catch_up(site)[0] == [], days

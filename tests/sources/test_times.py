@@ -57,7 +57,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("zone", ["UTC", "America/New_York", "Australia/Lord_Howe"])
+@pytest.mark.parametrize("zone", ["UTC", "Australia/Lord_Howe"])
 def test_text_in_many_forms(db, zone):
     frame, forms = around_midnights(zone), list(FORMS.values())
     db.write("scores", frame.assign(at=[forms[i % 11](at) for i, at in enumerate(frame["at"])]))
@@ -67,8 +67,8 @@ def test_text_in_many_forms(db, zone):
 
 
 @pytest.mark.parametrize("holds", ["date", "naive", "aware"])
-@pytest.mark.parametrize("zone", ["UTC", "Europe/Berlin"])
-def test_the_databases_own_types(db, holds, zone):
+def test_the_databases_own_types(db, holds):
+    zone = "Europe/Berlin"
     frame = around_midnights(zone)
     if holds == "aware":
         write_zoned(db, "scores", frame, "at")

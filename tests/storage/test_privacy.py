@@ -6,18 +6,18 @@ from prefect_calibration.storage.tables import metadata
 from tests.site import stream
 
 
-def test_no_identifier_or_password_is_stored(any_site):
+def test_no_identifier_or_password_is_stored(site):
     frame = stream(5)
     frame["id"] = frame.id.map("MRN{:05}".format)
     frame["died"] = frame.died.map({0: "alive", 1: "died"})
     frame.loc[1600:, "died"] = frame.id
-    any_site.load(frame.assign(name=frame.id))
+    site.load(frame.assign(name=frame.id))
     query = "SELECT * FROM scores WHERE 's3cret' <> ''"
-    any_site.set(predictions={"table": None, "query": query}, outcomes={"event": "died"})
-    any_site.set(segments=["site"], features=["name", "site"])
-    any_site.run()
-    assert any_site.statuses()[-1] == "bad_data"
-    with any_site.store.database.reading() as connection:
+    site.set(predictions={"table": None, "query": query}, outcomes={"event": "died"})
+    site.set(segments=["site"], features=["name", "site"])
+    site.run()
+    assert site.statuses()[-1] == "bad_data"
+    with site.store.database.reading() as connection:
         rows = [row for t in metadata.sorted_tables for row in connection.execute(t.select())]
     text = " ".join(str(zlib.decompress(v) if isinstance(v, bytes) else v) for r in rows for v in r)
     assert "site=north" in text
