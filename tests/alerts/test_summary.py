@@ -51,10 +51,11 @@ def test_users_text_stays_text(site, value):
     verdict, sample = Verdict(Window(week(0), week(1)), "ok", [f"In {value}."]), panel(5)
     latest = [Result(name, verdict, sample, {}, 1) for name in ("all", f"ward= {value}")]
     page = summary_page(site.monitor, latest, None, [], None)
+    assert "Against the reference" not in page
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(page)
     parts = [part for token in tokens for part in token.children or ()]
     assert {part.type for part in parts} == {"text"}
     # The row keeps its cells, and the value its letters.
     segment, status, rows = (part.content for part in parts[-3:])
-    assert (status, rows) == ("ok", "5")
+    assert (status, rows) == ("ok", "under 10")
     assert re.findall("[a-z]", segment) == re.findall("[a-z]", f"ward{value}")

@@ -5,10 +5,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from prefect_calibration.drift.figures import LEAST_GROUP
 from prefect_calibration.stats.panel import Panel
-
-LEAST_ROWS = 10
-"""A group of fewer people is not drawn."""
 
 _LEFT, _TOP, _SIDE = 70, 36, 320
 _NOW, _THEN, _INK = "#0b62a4", "#c46a00", "#333"
@@ -69,7 +67,7 @@ def _points(panel: Panel) -> list[_Point]:
     points = [
         _Point(x, y, y if lower is None else lower, y if upper is None else upper)
         for count, x, y, lower, upper in zip(counts, *columns, strict=True)
-        if x is not None and y is not None and (count or 0) >= LEAST_ROWS
+        if x is not None and y is not None and (count or 0) >= LEAST_GROUP
     ]
     return points if len(points) > 1 else []
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from prefect_calibration.alerts.sketch import curve_image
 from prefect_calibration.alerts.text import inert
 from prefect_calibration.config import Monitor
+from prefect_calibration.drift.figures import LEAST_GROUP
 from prefect_calibration.drift.records import Incident
 from prefect_calibration.results import Result
 from prefect_calibration.stats.estimate import Estimate
@@ -47,12 +48,13 @@ def summary_page(
         parts.append(f"This window is shown after recalibration {whole.recalibration}.")
     if image := curve_image(whole.judged, reference):
         parts.append(f"![Calibration curve: observed against predicted]({image})")
-    parts += ["## Against the reference", _metrics(whole.judged, reference)]
+    if whole.panel.rows >= LEAST_GROUP:
+        parts += ["## Against the reference", _metrics(whole.judged, reference)]
     if incidents:
         rows = [[each.segment, each.kind, str(each.since), str(each.opened)] for each in incidents]
         parts += ["## Open incidents", _table(["Segment", "Kind", "Since", "Opened"], rows)]
     if segments:
-        rows = [[each.segment, each.verdict.status, f"{each.panel.rows:,}"] for each in segments]
+        rows = [[each.segment, each.verdict.status, _count(each.panel.rows)] for each in segments]
         parts += ["## Segments", _table(["Segment", "Status", "Rows"], rows)]
     return "\n\n".join(parts)
 
@@ -69,6 +71,10 @@ def _metrics(panel: Panel, reference: Panel | None) -> str:
                 moved += f" ({_figure(change.lower)} to {_figure(change.upper)})"
             rows.append([label, _figure(now.value), _figure(then.value), moved])
     return _table(["Metric", "This window", "Reference", "Change (95% interval)"], rows)
+
+
+def _count(people: int) -> str:
+    return f"under {LEAST_GROUP}" if 0 < people < LEAST_GROUP else f"{people:,}"
 
 
 def _figure(value: float | None) -> str:
