@@ -228,13 +228,16 @@ def test_a_recalibration_keeps_its_own_error():
     assert reach[0] < reach[1]
 
 
-def test_a_segment_too_small_for_the_recalibration_says_so():
-    periods = simulate([0] * 8 + [-1] * 8, 500)
+@pytest.mark.parametrize("in_the_map", [-1, None])
+def test_a_segment_with_few_rows_in_a_recalibration_is_still_judged(in_the_map):
+    periods = simulate([0] * 8 + [-1] * 4 + [in_the_map] * 2 + [0] * 6 + [-1] * 4, 500)
     live = periods[14].window.start
-    verdicts, (incident,) = judge(periods, rebases=[Rebase(live, periods[12:14])])
-    assert incident.closed == live
-    assert verdicts[-1].status == "too_few_events"
-    assert "the recalibration's reference has" in verdicts[-1].reasons[0]
+    rebases = [Rebase(live, periods[12:14])]
+    verdicts, (first, second) = judge(periods, segment="site=A", rebases=rebases)
+    assert statuses(verdicts[6:12]) == ["ok"] * 6
+    assert (first.closed, second.since, second.closed) == (live, periods[20].window.start, None)
+    assert verdicts[6].details["against"] == second.details["against"] == "perfect"
+    assert "differs from perfect calibration" in second.summary
 
 
 @pytest.mark.parametrize("level", [-1.05, 1.5])

@@ -1,9 +1,9 @@
 """What the reference teaches: its calibration curve, and how much chance moves that."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import sqrt
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from scipy.special import chdtri
@@ -51,6 +51,7 @@ class Baseline:
         unit: turns a coefficient into level, slope or root mean square. Zero for a term that the
             reference has too few distinct scores to measure.
         gap: how far the curve is from perfect calibration, in those units.
+        against: what the curve stands for.
     """
 
     periods: Sequence[Period]
@@ -62,6 +63,12 @@ class Baseline:
     unit: Floats
     tolerance: Floats
     gap: Floats
+    against: Literal["reference", "perfect"] = "reference"
+
+    @property
+    def as_perfect(self) -> Self:
+        """Perfect calibration in place of the curve, and no more certain than the curve was."""
+        return replace(self, curve=self.curve.perfect, gap=0 * self.gap, against="perfect")
 
 
 def fit_baseline(rule: Rule, periods: Sequence[Period], shocks: Shocks | None = None) -> Baseline:

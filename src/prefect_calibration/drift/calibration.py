@@ -75,7 +75,7 @@ class CalibrationCheck:
     def describe(self, now: int) -> Judgement:
         """The status of the window just advanced to, and the reasons for it."""
         if self._spans is None:
-            return Judgement("too_few_events", [self._too_small(self._rebase or FIRST)], {})
+            return Judgement("too_few_events", [self._too_small()], {})
         for kind in KINDS:
             if kind in self.ledger.open:
                 reasons, found = self._tracker(kind, self._spans, now).explain()
@@ -96,7 +96,7 @@ class CalibrationCheck:
             return Judgement("too_few_events", [reason], found)
         change, se = evidence.change.value[now, -1, 0], evidence.change_se[now, -1, 0]
         found |= describer.interval(0, float(change), float(se)) | self._reach(spans, now)
-        found |= {"against": "reference", "ranking_fell": None}
+        found |= {"against": spans.baseline.against, "ranking_fell": None}
         reasons = self.say.ok(found)
         if evidence.improved[now].any():
             reasons.append("Calibration has moved from the reference, but not for the worse.")
@@ -123,10 +123,11 @@ class CalibrationCheck:
     def _spans_now(self, baseline: Baseline) -> Spans:
         start = date.fromisoformat(self.ledger.notes["pool_from"])
         if self._spans is None or self._spans.start != start:
-            budget, checks = (
-                self.rule.budget(self.ledger.segment),
-                WINDOWS_PER_YEAR[self.rule.cadence],
-            )
+            budget = self.rule.budget(self.ledger.segment)
+            if self._rebase and self._rebase.periods:
+                # A map's own windows were picked for standing out, so they mislead more often.
+                budget /= 2
+            checks = WINDOWS_PER_YEAR[self.rule.cadence]
             self._spans = Spans(baseline, self.periods, start, budget, checks)
         return self._spans
 
@@ -134,7 +135,8 @@ class CalibrationCheck:
         if not rebase.periods:
             return self._first_baseline
         if shortfall(self.rule, rebase.periods):
-            return None
+            # A segment that was judged goes on being judged, against what the map aims at.
+            return self._first_baseline.as_perfect if self._first_baseline else None
         # A map's own windows are too few to show how days vary.
         shocks = self._first_baseline.shocks if self._first_baseline else None
         return fit_baseline(self.rule, [p for p in rebase.periods if p.is_usable], shocks)
@@ -145,10 +147,7 @@ class CalibrationCheck:
             return None
         return fit_baseline(self.rule, [period for period in self.reference if period.is_usable])
 
-    def _too_small(self, rebase: Rebase) -> str:
-        if rebase.periods:
-            lacking = shortfall(self.rule, rebase.periods)
-            return f"Too small to judge: the recalibration's reference has {lacking}."
+    def _too_small(self) -> str:
         if not any(len(period.tally) for period in self.reference):
             return "New since the reference, so there is nothing to judge it against."
         return f"Too small to judge: the reference has {shortfall(self.rule, self.reference)}."

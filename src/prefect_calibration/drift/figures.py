@@ -70,7 +70,7 @@ class Describer:
             interval |= {"indicator": INDICATORS[term], "reason": str(error)}
         rows = tally.rows.sum()
         return interval | {
-            "against": "reference" if is_change else "perfect",
+            "against": self.baseline.against if is_change else "perfect",
             "since": since.isoformat(),
             "rows": round(rows),
             "predicted": float(tally.rows @ tally.prediction / rows),
