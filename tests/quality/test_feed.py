@@ -55,9 +55,9 @@ def test_week_by_week_no_run_calls_it_drift(site, delay, time):
 
 @pytest.mark.slow
 def test_without_their_times_late_events_look_like_drift_until_the_silence_shows(site):
-    load(site, stream(12, 1000), delay=21, stall=week(9))
-    assert site.run(as_of=week(11)).has_drift
-    status = site.run(as_of=week(13))
+    load(site, stream(12, 1000), delay=28, stall=week(9))
+    assert site.run(as_of=week(12)).has_drift
+    status = site.run(as_of=week(14))
     assert not status.has_drift
     assert status.recalibrations.active is None
     assert site.statuses()[-3:] == ["bad_data"] * 3

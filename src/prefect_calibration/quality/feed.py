@@ -30,7 +30,7 @@ def stalled_windows(
     """Windows that lack events, and whose events would have been recorded during a silence."""
     delay = timedelta(days=monitor.outcomes.delay.days)
     days = [day for profile in profiles.values() for day in profile.days]
-    silences = [*_silences(days), *_quiet_table(days, last_event, profiles, delay)]
+    silences = [*_silences(days, delay), *_quiet_table(days, last_event, profiles, delay)]
     for window, profile in profiles.items():
         for silence, ratio in silences:
             due = ratio * sum(expected for _, _, expected in profile.days)
@@ -58,7 +58,7 @@ def unmatched_windows(profiles: Mapping[Window, Profile]) -> Iterator[tuple[Wind
         )
 
 
-def _silences(days: Days) -> Iterator[tuple[Window, float]]:
+def _silences(days: Days, delay: timedelta) -> Iterator[tuple[Window, float]]:
     """Stretches of predictions without any event, and observed/expected before each."""
     first, expected_since = 0, 0.0
     for i, (_, events, expected) in enumerate([*days, (0, 1, 0)]):
@@ -70,7 +70,9 @@ def _silences(days: Days) -> Iterator[tuple[Window, float]]:
             limit = _DUE_IN_OPEN_SILENCE if is_open else _DUE_IN_PAST_SILENCE
             if _due(_events(before), _expected(before), expected_since) >= limit:
                 end = date.max if is_open else date.fromordinal(int(days[i][0]))
-                yield Window(date.fromordinal(int(days[first][0])), end), _ratio(before)
+                start = date.fromordinal(int(days[first][0]))
+                # The last days before it already lack the events that would have come late.
+                yield Window(start, end), _ratio(_complete(days, start - delay) or before)
         first, expected_since = i + 1, 0.0
 
 
@@ -80,13 +82,17 @@ def _quiet_table(
     """The time since the newest event. It shows a stall `delay` sooner than predictions do."""
     if last_event is None or not days:
         return
-    complete = [day for day in days if day[0] <= (last_event - delay).toordinal()][-_RECENT_DAYS:]
+    complete = _complete(days, last_event - delay + timedelta(days=1))
     if not complete:
         return
     busy_days = complete[-1][0] - complete[0][0] + 1
     quiet = max(profiles).end + delay - last_event - _LONG_WEEKEND
     if _due(_events(complete), busy_days, max(quiet.days, 0)) >= _DUE_IN_OPEN_SILENCE:
         yield Window(last_event + timedelta(days=1), date.max), _ratio(complete)
+
+
+def _complete(days: Days, before: date) -> Days:
+    return [day for day in days if day[0] < before.toordinal()][-_RECENT_DAYS:]
 
 
 def _due(events: float, exposure: float, silent_exposure: float) -> float:
