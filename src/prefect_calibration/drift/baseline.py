@@ -146,8 +146,8 @@ def _term_shocks(
     likeness = float(np.clip(standard[1:] @ standard[:-1] / (standard @ standard or 1), 0, 0.8))
     calm_share = dispersion * total / daily.sum()
     by_run = np.bincount(runs, daily)
-    others = max(np.count_nonzero(by_run) - 1, 1)
-    between = ratio(np.bincount(runs, excess) ** 2, by_run).sum() / others
+    others = max(int(np.count_nonzero(by_run)) - 1, 1)
+    between = float(ratio(np.bincount(runs, excess) ** 2, by_run).sum()) / others
     persistence, freedom = 1.0, days - 1.0
     if (
         heterogeneity > chdtri(days - 1, 0.05)
