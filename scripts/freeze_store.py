@@ -1,0 +1,61 @@
+"""Freeze a small store of the present format, for the test that every later release opens it.
+
+    python -m scripts.freeze_store
+
+It writes tests/storage/frozen/FORMAT: the source, the monitors, the store, and what it read as.
+"""
+
+import json
+import lzma
+import shutil
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from prefect_calibration.server import stop_usage_reports
+from prefect_calibration.storage.tables import FORMAT
+from tests.site import Site, shift, stream, week
+from tests.storage.test_frozen import FROZEN, FROZEN_AT, contents
+
+
+def fill(folder):
+    """Two monitors, with a revision, a bad window, incidents, a live map and an unsent alert."""
+    site = Site(folder, f"sqlite:///{folder}/source.db", "sqlite:///store.db")
+    frame = stream(FROZEN_AT + 2, 700, truth=shift(-0.9, 5), seed=1)
+    frame["risk"] = frame.risk.round(2).clip(0.01)
+    frame["at"] = frame["at"].dt.floor("D")
+    frame.loc[4 * 700, "risk"] = -1
+    site.load(frame)
+    site.set(source="sqlite:///source.db", segments=["site"], features=["site", "risk"])
+    site.set(recalibration={"approval": "auto", "logged": "raw"})
+    site.sql("UPDATE results SET died = NULL WHERE id BETWEEN 3600 AND 3610")
+    site.run(as_of=week(7))
+    site.load(frame)
+    site.run(as_of=week(FROZEN_AT))
+    binary = site.config
+    site.set(name="regression", kind="regression", segments=None, recalibration=None)
+    site.set(alerts=[{"webhook": "${FROZEN_STORE_HOOK}"}], features=None)
+    # The variable is unset, so the alert stays in the outbox.
+    assert site.command("run", "CONFIG", "--as-of", week(FROZEN_AT)).exit_code != 0
+    return binary, site.config
+
+
+def main():
+    stop_usage_reports()
+    target = FROZEN / FORMAT
+    if target.exists():
+        sys.exit(f"{target} exists, and a frozen store is never rewritten.")
+    with TemporaryDirectory() as scratch:
+        configs = fill(Path(scratch))
+        Path(scratch, "contents.json").write_text(
+            json.dumps({c.name: contents(c) for c in configs})
+        )
+        target.mkdir(parents=True)
+        for config in configs:
+            shutil.copy(config, target)
+        for name in ("source.db", "store.db", "contents.json"):
+            (target / f"{name}.xz").write_bytes(lzma.compress(Path(scratch, name).read_bytes()))
+
+
+if __name__ == "__main__":
+    main()

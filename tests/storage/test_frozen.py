@@ -1,0 +1,78 @@
+"""A store of each released format opens, reads whole, and runs on."""
+
+import json
+import lzma
+import shutil
+from pathlib import Path
+
+import pytest
+
+from prefect_calibration import Store
+from prefect_calibration.drift.findings import incident_as_json
+from prefect_calibration.storage.readings import EVERY_DAY
+from prefect_calibration.storage.tables import FORMAT
+from tests.alerts.conftest import receiver  # noqa: F401
+from tests.site import below_prefect
+
+FROZEN = Path(__file__).parent / "frozen"
+FROZEN_AT = 15
+"""Weeks that were judged. The source holds two more."""
+
+
+def contents(config):
+    store = Store(config)
+    found = {
+        "status": store.status().to_dict(),
+        "history": [result.to_dict(tables=True) for result in store.history()],
+        "incidents": [incident_as_json(incident) for incident in store.incidents()],
+        "reference": {name: panel.to_dict() for name, panel in store.reference().items()},
+        "versions": [version.to_dict() for version in store.recalibrations().versions],
+        "features": [vars(contrast) for contrast in store.features(EVERY_DAY)],
+        "pooled_rows": store.pooled(EVERY_DAY).rows,
+    }
+    return json.loads(json.dumps(found))
+
+
+def assert_holds(found, frozen):
+    """A later release may add keys, and lose nothing."""
+    if isinstance(frozen, dict):
+        for key, value in frozen.items():
+            assert_holds(found[key], value)
+    elif isinstance(frozen, list):
+        for pair in zip(found, frozen, strict=True):
+            assert_holds(*pair)
+    else:
+        assert found == frozen or found == pytest.approx(frozen, rel=1e-9)
+
+
+@pytest.fixture(params=sorted(FROZEN.glob("*")), ids=lambda path: path.name)
+def folder(request, tmp_path):
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+    for packed in tmp_path.glob("*.xz"):
+        packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
+    return tmp_path
+
+
+def test_the_present_format_is_frozen():
+    assert (FROZEN / FORMAT / "store.db.xz").exists()
+
+
+def test_it_reads_whole(folder):
+    frozen = json.loads((folder / "contents.json").read_text())
+    assert frozen["mortality.yml"]["status"]["recalibration"]["active"]
+    assert frozen["regression.yml"]["status"]["waiting_alerts"]
+    assert_holds({name: contents(folder / name) for name in frozen}, frozen)
+
+
+def test_it_runs_on(folder, receiver, monkeypatch):  # noqa: F811
+    from prefect_calibration.flows import monitor_calibration
+
+    monkeypatch.setenv("FROZEN_STORE_HOOK", receiver.url())
+    for config in folder.glob("*.yml"):
+        before = Store(config).history("all")
+        with below_prefect():
+            status = monitor_calibration(config)
+        after = Store(config).history("all")
+        assert (after[:FROZEN_AT], len(after)) == (before, FROZEN_AT + 2)
+        assert status.waiting == []
+    assert Store(folder / "mortality.yml").status().latest[0].verdict.status in ("ok", "watch")
