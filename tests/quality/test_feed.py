@@ -1,6 +1,7 @@
 """A table of events that stops being filled is bad data, not drift."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -53,8 +54,25 @@ def test_week_by_week_no_run_calls_it_drift(site, delay, time):
     assert not any(topic.startswith("drift") for topic in site.stored("findings").topic)
 
 
+def test_without_their_times_a_table_that_stops_growing_is_not_drift(site):
+    frame = stream(12, 1000)
+    for number in (8, 9, 11, 12, 13):
+        load(site, frame, delay=28, stall=min(week(9), week(number)))
+        with patch("prefect_calibration.tasks.plan.datetime") as clock:
+            clock.now.return_value = datetime.combine(week(number), datetime.min.time())
+            assert not site.run(as_of=week(number)).has_drift
+    assert site.statuses()[-2:] == ["bad_data"] * 2
+
+
+def test_without_their_times_a_replay_still_finds_drift(site):
+    load(site, stream(9, 1000, truth=shift(-1.5, 6)), delay=14)
+    site.set(recalibration={"propose": "manual"})
+    site.run(as_of=week(7))
+    assert site.run(as_of=week(11)).has_drift
+
+
 @pytest.mark.slow
-def test_without_their_times_late_events_look_like_drift_until_the_silence_shows(site):
+def test_a_stall_from_before_the_first_run_looks_like_drift_until_the_silence_shows(site):
     load(site, stream(12, 1000), delay=28, stall=week(9))
     assert site.run(as_of=week(12)).has_drift
     status = site.run(as_of=week(14))

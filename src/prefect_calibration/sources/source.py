@@ -14,7 +14,7 @@ from prefect_calibration.readings import Reading
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.dialects import dialect_for
 from prefect_calibration.sources.features import with_features
-from prefect_calibration.sources.layout import Layout, find_layout
+from prefect_calibration.sources.layout import Layout, find_layout, outcome_ids
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import read_tallies
 from prefect_calibration.windows import Window
@@ -58,4 +58,19 @@ class Source:
 
     def read(self, batch: Sequence[survey.Size]) -> list[Reading]:
         with self.connect() as connection:
+            if self._joins_on_serial_keys:
+                self.dialect.prefer_merge_join(connection)
             return with_features(connection, self.rows, read_tallies(connection, self.rows, batch))
+
+    @property
+    def _joins_on_serial_keys(self) -> bool:
+        """Whether both tables have a whole-number key, in whose order such tables are filled."""
+        layout = self.rows.layout
+        sides = [
+            (layout.predictions, self.monitor.predictions.id),
+            (layout.outcomes, outcome_ids(self.monitor)),
+        ]
+        return all(
+            table and table.ids_are_unique and list(table.holds(ids)) == ["integer"]
+            for table, ids in sides
+        )

@@ -42,11 +42,13 @@ class Extent:
         first_day: the day of the earliest prediction, if there is one.
         undated: predictions whose time is missing or unreadable, and so in no window.
         last_event: with `missing: no_event` and `outcomes.time`, the day of the newest row.
+        outcome_rows: with `missing: no_event` and no such time, how many outcomes there are.
     """
 
     first_day: date | None
     undated: int
     last_event: date | None = None
+    outcome_rows: int | None = None
 
     def notes(self) -> Iterator[str]:
         if self.first_day is None:
@@ -79,12 +81,15 @@ def find_extent(connection: sa.Connection, rows: Rows) -> Extent:
             f"predictions.time: none of the {undated:,} values of {monitor.predictions.time!r} "
             "is a time such as 2025-03-31 or 2025-03-31 14:05:00. Convert it in predictions.query."
         )
-    last_event = None
-    if monitor.outcomes.time and monitor.outcomes.missing == "no_event":
-        table = layout.outcomes or layout.predictions
+    if monitor.outcomes.missing != "no_event":
+        return Extent(first_day, undated)
+    table = layout.outcomes or layout.predictions
+    if monitor.outcomes.time:
         time = table.column(table.open(), monitor.outcomes.time)
-        last_event, _ = _extreme_day(connection, dialect, time, sa.func.max)
-    return Extent(first_day, undated, last_event)
+        return Extent(first_day, undated, _extreme_day(connection, dialect, time, sa.func.max)[0])
+    counted = table.column(table.open(), monitor.outcomes.value or outcome_ids(monitor)[0])
+    count = connection.scalar(sa.select(sa.func.count(counted.sql)))
+    return Extent(first_day, undated, outcome_rows=count)
 
 
 def _extreme_day(

@@ -16,7 +16,7 @@ from prefect_calibration.stats.panel import Panel
 from prefect_calibration.stats.tally import Tally
 from prefect_calibration.storage import packing
 from prefect_calibration.storage.scope import Condition, Scope
-from prefect_calibration.storage.tables import metrics, now, readings, tallies
+from prefect_calibration.storage.tables import metrics, now, readings, settings, tallies
 from prefect_calibration.windows import Window
 
 EVERY_DAY = Window(date.min, date.max)
@@ -81,6 +81,13 @@ class Readings(Scope):
             and len(stored.signature) == len(signature)
             and np.allclose(stored.signature, signature, rtol=1e-10, atol=0)
         )
+
+    def unchanged_since(self, outcome_rows: int, today: date) -> date:
+        """Record how many outcomes the source has. Returns the day that number was first seen."""
+        has_changed = settings.c.outcome_rows.is_distinct_from(outcome_rows)
+        self._update(settings, has_changed, outcome_rows=outcome_rows, outcome_rows_since=today)
+        since: date = self.connection.scalar(self._select(settings, settings.c.outcome_rows_since))
+        return since
 
     def mark_read(self, starts: Sequence[date]) -> None:
         is_read = readings.c.window_start.in_(starts)

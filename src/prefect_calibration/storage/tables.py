@@ -73,6 +73,8 @@ settings = _table(
     _required("settings", sa.JSON),
     sa.Column("reference_start", sa.Date),
     sa.Column("reference_end", sa.Date),
+    sa.Column("outcome_rows", sa.BigInteger),
+    sa.Column("outcome_rows_since", sa.Date),
     _required("created_at", Moment),
 )
 

@@ -1,7 +1,7 @@
 """Choosing the windows that a run reads: those the store lacks, and those that may have changed."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime
 
 from prefect_calibration.config import Monitor
@@ -35,7 +35,7 @@ class Plan:
 @database_task
 def plan_reads(monitor: Monitor, as_of: datetime, since: date | None) -> Plan:
     source = Source(monitor)
-    extent = source.extent()
+    extent = _with_last_event(monitor, source.extent())
     with Database(monitor).reading() as connection:
         stored = Readings(connection, monitor).windows()
         judgements = Judgements(connection, monitor)
@@ -61,6 +61,17 @@ def plan_reads(monitor: Monitor, as_of: datetime, since: date | None) -> Plan:
         *_read_again(monitor, known, failed),
     }
     return Plan(source.rows.layout, extent, start, source.batches(sorted(wanted)))
+
+
+def _with_last_event(monitor: Monitor, extent: Extent) -> Extent:
+    """Where events have no time, the last one came when their number last changed."""
+    if extent.outcome_rows is None:
+        return extent
+    # Not the run's `as_of`: a replay of the past sees a table that never changes.
+    today = datetime.now(monitor.zone).date()
+    with Database(monitor).writing() as connection:
+        since = Readings(connection, monitor).unchanged_since(extent.outcome_rows, today)
+    return replace(extent, last_event=since)
 
 
 def _read_again(

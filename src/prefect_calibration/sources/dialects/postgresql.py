@@ -43,13 +43,15 @@ class PostgreSQL(Dialect):
             "statement_timeout": f"{timeout.total_seconds():.0f}s",
             "timezone": self.zone.key,
             "extra_float_digits": "1",
-            # Compiling the many day edges to machine code takes longer than it saves.
-            "jit": "off",
             # With the usual 4 MB, joins and groups spill to disk.
             "work_mem": "64MB",
         }
         # Set for this transaction only, as a connection pooler requires.
         connection.execute(sa.select(*(sa.func.set_config(*s, True) for s in settings.items())))
+
+    def prefer_merge_join(self, connection: sa.Connection) -> None:
+        # The planner does not price the cache misses of a hash table with millions of rows.
+        connection.execute(sa.select(sa.func.set_config("enable_hashjoin", "off", True)))
 
     def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
         return _HOLDS_BY_OID.get(type_code, "other")

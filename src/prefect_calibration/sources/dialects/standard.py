@@ -69,6 +69,9 @@ class Dialect:
     def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
         """Make the connection read-only, and limit how long a query may run."""
 
+    def prefer_merge_join(self, connection: sa.Connection) -> None:
+        """Ask for a join that walks both tables in the order of their keys."""
+
     def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
         """What a column holds, given its entry in the cursor's description."""
         value = connection.scalar(sa.select(column).where(column.is_not(None)).limit(1))

@@ -45,7 +45,12 @@ def upgrade() -> None:
         "calibration_settings",
         keys={"monitor": sa.String(100), "fingerprint": sa.String(16)},
         required={"data_fingerprint": sa.String(16), "settings": sa.JSON, "created_at": MOMENT},
-        optional={"reference_start": sa.Date, "reference_end": sa.Date},
+        optional={
+            "reference_start": sa.Date,
+            "reference_end": sa.Date,
+            "outcome_rows": sa.BigInteger,
+            "outcome_rows_since": sa.Date,
+        },
     )
     create(
         "calibration_runs",
