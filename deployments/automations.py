@@ -3,9 +3,10 @@
 python automations.py slack-webhook/on-call
 """
 
-import sys
+import argparse
 from datetime import timedelta
 
+from prefect import get_client
 from prefect.automations import Automation, EventTrigger, Posture, SendNotification
 from prefect.blocks.core import Block
 
@@ -13,7 +14,7 @@ CHECKED = "prefect-calibration.monitor.checked"
 EVERY_MONITOR = {"prefect.resource.id": "prefect-calibration.monitor.*"}
 
 
-def create_automations(block: str, silence: timedelta = timedelta(hours=26)) -> None:
+def create_automations(block: str, silence: timedelta) -> None:
     """`block` is a notification block. `silence` must be longer than the time between runs."""
     block_id = Block.load(block)._block_document_id
     silent = EventTrigger(
@@ -40,8 +41,20 @@ def create_automations(block: str, silence: timedelta = timedelta(hours=26)) -> 
         ),
     ):
         action = SendNotification(block_document_id=block_id, subject=name, body=body)
-        Automation(name=name, trigger=trigger, actions=[action]).create()
+        with get_client(sync_client=True) as client:
+            earlier = client.read_automations_by_name(name)
+            Automation(name=name, trigger=trigger, actions=[action]).create()
+            # Two of a kind would say everything twice.
+            for automation in earlier:
+                client.delete_automation(automation.id)
 
 
 if __name__ == "__main__":
-    create_automations(sys.argv[1])
+    parser = argparse.ArgumentParser(description="Make or replace the two automations.")
+    parser.add_argument("block", help="a notification block, such as slack-webhook/on-call")
+    parser.add_argument("--hours", type=float, default=26, help="the longest silence (26)")
+    given = parser.parse_args()
+    try:
+        create_automations(given.block, timedelta(hours=given.hours))
+    except ValueError as error:
+        parser.error(str(error))

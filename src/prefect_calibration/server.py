@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 
 ANSWER_SECONDS = 20
 _WAIT_FOR_TURN_SECONDS = 3600
+_CHECK_URL = (
+    "Check PREFECT_API_URL in the environment or Prefect profile: "
+    "for a server of your own, it ends in /api."
+)
 _NO_USAGE_REPORTS = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -44,9 +48,16 @@ def api() -> Iterator["SyncPrefectClient"]:
     """A client whose failures are one clear message."""
     with _explained():
         from prefect import get_client
+        from prefect.exceptions import ObjectNotFound
 
-        with get_client(sync_client=True) as client:
-            yield client
+        try:
+            with get_client(sync_client=True) as client:
+                yield client
+        except (ObjectNotFound, ValueError):
+            # At a wrong address, every block and deployment seems to be missing.
+            if configured_url():
+                _ask_something()
+            raise
 
 
 @contextmanager
@@ -75,7 +86,10 @@ def _ask_something() -> None:
         temporary_settings({"client.max_retries": 1}),
         get_client({"timeout": ANSWER_SECONDS}, sync_client=True) as client,
     ):
-        client.read_flows(limit=1)
+        try:
+            client.read_flows(limit=1)
+        except ValueError:
+            raise _server_error("answered, but not as Prefect's API does", _CHECK_URL) from None
 
 
 def _start_temporary_server() -> None:
@@ -115,13 +129,18 @@ def _explained() -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, RuntimeError) else error
         if not isinstance(cause, httpx.HTTPError | httpx.InvalidURL):
             raise
-        fault = "cannot be reached"
-        if isinstance(cause, httpx.HTTPStatusError):
-            fault = f"answered with HTTP {cause.response.status_code}"
-        url = configured_url()
-        if url is None:
-            raise ServerError(f"Prefect's temporary server {fault}. Run again.") from None
-        raise ServerError(
-            f"The Prefect server at {url.rpartition('@')[2]} {fault}. Start it, or check "
-            "PREFECT_API_URL (it ends in /api) and its key in the environment or Prefect profile."
-        ) from None
+        if not isinstance(cause, httpx.HTTPStatusError):
+            raise _server_error("cannot be reached", f"Is it running? {_CHECK_URL}") from None
+        status = cause.response.status_code
+        cure = _CHECK_URL
+        if status in (401, 403):
+            cure = "Check PREFECT_API_KEY or PREFECT_API_AUTH_STRING."
+        elif cause.response.is_server_error:
+            cure = "Look at the server's log."
+        raise _server_error(f"answered with HTTP {status}", cure) from None
+
+
+def _server_error(fault: str, cure: str) -> ServerError:
+    if url := configured_url():
+        return ServerError(f"The Prefect server at {url.rpartition('@')[2]} {fault}. {cure}")
+    return ServerError(f"Prefect's temporary server {fault}. Run again.")

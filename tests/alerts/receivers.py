@@ -17,7 +17,7 @@ def free_port():
 
 
 class Receiver(ThreadingHTTPServer):
-    """Answers by `script[path]`: statuses, "hang" or "drip" in turn, of which the last stays."""
+    """Answers by `script[path]`: statuses, "hang", "drip" or "slow" in turn. The last stays."""
 
     daemon_threads = True
 
@@ -49,6 +49,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"HTTP/1.1 200 OK\r\nSlow: ")
             while not self.server.closing.wait(0.1):
                 self.wfile.write(b"x")
+        elif answer == "slow":
+            self.server.closing.wait(4.5)
+            self.send_response(200)
+            self.end_headers()
         else:
             self.send_response(answer)
             self.send_header("Location", "/elsewhere")

@@ -9,6 +9,7 @@ import yaml
 from prefect_calibration import Monitor
 from prefect_calibration.errors import InputError
 from prefect_calibration.flows.serve import monitor_deployments, serve_monitors
+from prefect_calibration.tasks.runs import require_lasting_store
 
 EXAMPLES = Path(__file__).parents[2] / "deployments"
 
@@ -37,9 +38,34 @@ def test_two_monitors_of_one_name_are_refused(site):
         monitor_deployments([site.config, shutil.copy(site.config, site.folder / "copy.yml")])
 
 
-def test_serve_finds_an_unset_variable_before_it_starts(site, monkeypatch):
+@pytest.mark.parametrize(
+    ("url", "fault"), [("${NEVER_SET}", ".* NEVER_SET is not set"), ("slak://A/B/C", "not a URL")]
+)
+def test_serve_finds_a_useless_destination_before_it_starts(site, monkeypatch, url, fault):
     monkeypatch.setattr("prefect_calibration.flows.serve.configured_url", lambda: "set")
     monkeypatch.setattr("prefect_calibration.server.connect", lambda: None)
-    site.set(alerts=[{"url": "${NEVER_SET}"}])
-    with pytest.raises(InputError, match=r"mortality: alerts\.0\.url: .* NEVER_SET is not set"):
+    site.set(alerts=[{"url": url}])
+    with pytest.raises(InputError, match=rf"mortality: alerts\.0\.url: {fault}"):
         serve_monitors([site.config])
+
+
+def test_serving_nothing_is_refused():
+    with pytest.raises(InputError, match="no monitor file"):
+        serve_monitors([])
+
+
+@pytest.mark.parametrize("store", [None, "sqlite:///kept.db", "sqlite:///../kept.db", "${STORE}"])
+def test_a_work_pool_refuses_a_store_in_the_workers_folders(site, monkeypatch, store):
+    monkeypatch.setenv("STORE", "sqlite:///kept.db")
+    site.set(store=store)
+    require_lasting_store(site.monitor)
+    monkeypatch.setattr("prefect_calibration.tasks.runs._work_pool", lambda: "pool")
+    with pytest.raises(InputError, match="absolute path"):
+        require_lasting_store(site.monitor)
+
+
+@pytest.mark.parametrize("store", ["sqlite:////data/kept.db", "postgresql://127.0.0.1/results"])
+def test_a_work_pool_takes_a_server_or_an_absolute_path(site, monkeypatch, store):
+    monkeypatch.setattr("prefect_calibration.tasks.runs._work_pool", lambda: "pool")
+    site.set(store=store)
+    assert require_lasting_store(site.monitor) is None

@@ -58,6 +58,14 @@ def test_a_passing_fault_is_overcome_within_the_run(site, receiver):
     assert len(receiver.got()) == 1
 
 
+def test_a_slow_service_gets_its_alert_once(site, receiver):
+    site.set(alerts=[{"url": receiver.url(scheme="json")}])
+    receiver.script["/hook"] = ["slow"]
+    queue(site, finding())
+    assert deliver(site) == []
+    assert len(receiver.requests) == 1
+
+
 @pytest.mark.parametrize("answer", ["hang", "drip"])
 @pytest.mark.parametrize(("key", "scheme"), [("webhook", "http"), ("url", "json")])
 def test_a_receiver_that_never_finishes_is_cut_off(

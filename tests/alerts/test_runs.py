@@ -83,6 +83,19 @@ def test_an_undelivered_alert_fails_the_run_and_keeps_the_results(drifting, rece
     assert events(receiver) == [["opened"]]
 
 
+def test_status_says_what_waits_and_why_until_it_has_arrived(drifting, receiver):
+    receiver.script["/hook"] = [500]
+    drifting.command("run", "CONFIG")
+    made = receiver.requests[0]["body"]["created_at"][:16].replace("T", " ")
+    assert (
+        f"The alert of {made} UTC is waiting for alerts.0.webhook: it answered with status 500. "
+        "Attempts: 3."
+    ) in drifting.command("status", "CONFIG").stdout.splitlines()
+    receiver.script["/hook"] = [200]
+    drifting.run()
+    assert "is waiting for" not in drifting.command("status", "CONFIG").stdout
+
+
 def test_a_failure_is_told_once_and_so_is_the_recovery(drifting, receiver):
     drifting.sql("ALTER TABLE scores RENAME TO moved")
     for alerts in (False, True, True):

@@ -13,6 +13,8 @@ from prefect_calibration.config.secrets import reveal
 from prefect_calibration.routes import Kind, Route
 from prefect_calibration.server import api
 
+_REPLY_SECONDS = SEND_SECONDS - 1
+
 
 @dataclass(frozen=True)
 class Channel:
@@ -58,6 +60,8 @@ def _apprise(url: str) -> Sender:
     if len(services) > 1:
         raise SendError("this holds several URLs. Give each its own entry under alerts.")
     service = services[0]
+    # Apprise gives up after four seconds, so a slower service would get an alert over and over.
+    service.socket_connect_timeout = service.socket_read_timeout = _REPLY_SECONDS
     if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
         # A service that refuses a long message would refuse it for ever.
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
@@ -77,7 +81,7 @@ def _webhook(url: str) -> Sender:
         headers = {"Idempotency-Key": message.id, "User-Agent": "prefect-calibration"}
         # The status is the receipt, so the reply's body is not waited for.
         with httpx.stream(
-            "POST", url, json=message.payload, headers=headers, timeout=SEND_SECONDS - 1
+            "POST", url, json=message.payload, headers=headers, timeout=_REPLY_SECONDS
         ) as reply:
             if not reply.is_success:
                 raise SendError(f"it answered with status {reply.status_code}.")
@@ -125,7 +129,13 @@ def _deployment(name: str) -> Sender:
             "the Prefect server has no deployment of this name. Give it as flow/deployment, as "
             "`prefect deployment ls` shows it."
         ) from None
-    takes_alert = "alert" in (deployment.parameter_openapi_schema or {}).get("properties", {})
+    schema = deployment.parameter_openapi_schema or {}
+    takes_alert = "alert" in schema.get("properties", {})
+    if unset := sorted({*schema.get("required", ())} - {*deployment.parameters, "alert"}):
+        raise SendError(
+            f"it cannot start without a value for {', '.join(unset)}. Give one in the "
+            "deployment's parameters."
+        )
 
     def send(message: Message) -> None:
         if message.payload["test"]:

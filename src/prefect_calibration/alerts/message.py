@@ -29,8 +29,8 @@ _HEADINGS = {
     "ready": "A recalibration is ready",
 }
 _ADVICE = {
-    "failed": "Nothing is being watched until this is put right. You will hear once more, when "
-    "the monitor runs again; it then catches up by itself.",
+    "failed": "Nothing is being watched until this is put right. Further failures are not sent. "
+    "The first run that succeeds catches up by itself.",
     "drift": "Tell those who act on the predictions. Check whether the inputs, the population or "
     "the recording of outcomes changed at that time; if the change is real, recalibrate or "
     "retrain. 'prefect-calibration report' draws it.",

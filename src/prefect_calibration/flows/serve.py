@@ -9,6 +9,7 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
+from prefect_calibration.alerts.destinations import open_channel
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
 from prefect_calibration.errors import InputError
@@ -48,11 +49,16 @@ def serve_monitors(configs: Iterable[str | Path]) -> None:
     """Serve until stopped. Each run reads its monitor's file afresh."""
     configs = list(configs)
     monitors = _monitors(configs).values()
+    if not monitors:
+        raise InputError("There is no monitor file to serve.")
     if not configured_url():
         raise InputError(_NO_SERVER)
     with connected():
         for monitor in monitors:
-            _check_secrets(monitor)
+            try:
+                _check_addresses(monitor)
+            except InputError as error:
+                raise InputError(f"{monitor.name}: {error}") from None
         # A paused schedule would hide that nothing is serving it; this way its runs show as late.
         serve(*monitor_deployments(configs), pause_on_shutdown=False)
 
@@ -67,13 +73,11 @@ def _monitors(configs: Iterable[str | Path]) -> dict[Path, Monitor]:
     return monitors
 
 
-def _check_secrets(monitor: Monitor) -> None:
-    """Find a missing variable or block now, not at six tomorrow morning."""
-    settings = {"source": monitor.source, "store": monitor.store}
-    addresses = {route.setting: route.address for route in routes(monitor)}
-    for key, secret in (settings | addresses).items():
-        if secret is not None and not isinstance(secret, str):
-            try:
-                reveal(secret, key)
-            except InputError as error:
-                raise InputError(f"{monitor.name}: {error}") from None
+def _check_addresses(monitor: Monitor) -> None:
+    """Find a missing variable, block or deployment now, not on the day of the first alert."""
+    for key, secret in (("source", monitor.source), ("store", monitor.store)):
+        if secret is not None:
+            reveal(secret, key)
+    for route in routes(monitor):
+        if fault := open_channel(route).fault:
+            raise InputError(f"{route.setting}: {fault}")

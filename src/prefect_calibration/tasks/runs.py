@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from pathlib import Path
 from uuid import UUID, uuid4
 
 from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.secrets import reveal
+from prefect_calibration.connections import database_url
 from prefect_calibration.drift.findings import health_news
 from prefect_calibration.errors import InputError
 from prefect_calibration.server import api
@@ -19,12 +22,21 @@ from prefect_calibration.tasks.outage import forget_outage, remembered_outage
 
 
 def require_lasting_store(monitor: Monitor) -> None:
-    """A worker's disk may be thrown away after each run, and the default store with it."""
-    if monitor.store is None and (pool := _work_pool()):
+    """A worker's disk may be thrown away after each run, and a store in its folders with it."""
+    if (pool := _work_pool()) and _is_beside_the_file(monitor):
         raise InputError(
             f"store: this run is on the work pool {pool!r}, whose disk may not outlast it. Set "
-            "store to a database, or to a SQLite file on a disk that is kept."
+            "store to a database server, or to a SQLite file by its absolute path on a disk that "
+            "is kept, as in sqlite:////data/calibration.db."
         )
+
+
+def _is_beside_the_file(monitor: Monitor) -> bool:
+    """Whether the store's place depends on where the worker happens to put the monitor's file."""
+    if monitor.store is None:
+        return True
+    url = database_url(reveal(monitor.store, "store"), "store", folder=Path())
+    return url.get_backend_name() == "sqlite" and not Path(str(url.database)).is_absolute()
 
 
 def _work_pool() -> str | None:
