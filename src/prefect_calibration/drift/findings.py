@@ -59,11 +59,18 @@ def incident_as_json(incident: Incident) -> dict[str, Any]:
     return {k: v.isoformat() if isinstance(v, date) else v for k, v in vars(incident).items()}
 
 
-def news(incidents: Iterable[Incident], told: Mapping[str, Finding], known: date) -> list[Finding]:
+def news(
+    incidents: Iterable[Incident],
+    told: Mapping[str, Finding],
+    known: date,
+    reached: date = date.max,
+) -> list[Finding]:
     """Findings that bring people from what they were last told on each topic to the present.
 
     `known` is the start of the last window that had been judged before. Whatever opened or
     closed later is news. Replayed windows matter only where they change what is open.
+    `reached` is the start of the last window judged now. An incident that was found after it is
+    not withdrawn: a history that is being judged anew has yet to get there.
     """
     by_topic = defaultdict(list)
     for incident in sorted(incidents, key=lambda incident: incident.opened):
@@ -82,7 +89,7 @@ def news(incidents: Iterable[Incident], told: Mapping[str, Finding], known: date
             found += later[1:]
         elif was_open:
             found.append(replace(earlier[-1], is_correction=True))
-        else:
+        elif told[topic].details["opened"] <= reached.isoformat():
             found.append(_withdrawal(told[topic], earlier))
     return found
 
