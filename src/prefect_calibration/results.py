@@ -29,7 +29,7 @@ class Result:
 
     Attributes:
         panel: of the scores as the table holds them.
-        change: each of its metrics minus the value in the reference.
+        change: each metric minus its value in the reference, both of the scores as served.
         corrected: of the scores after the live map, where the table holds raw ones. The verdict
             is then about these.
         recalibration: the version that was live on the window's last day.

@@ -1,17 +1,16 @@
 import json
+import subprocess
+import sys
 from datetime import UTC, datetime
 from getpass import getuser
 
 import pytest
 
 from prefect_calibration import Recalibration
+from prefect_calibration.errors import InputError
 from tests.recalibration.sites import drifting, load, twice
+from tests.report.pages import Report
 from tests.site import shift, week
-
-
-@pytest.fixture(autouse=True)
-def no_server(monkeypatch):
-    monkeypatch.setattr("prefect_calibration.server.connect", lambda: None)
 
 
 @pytest.fixture
@@ -68,6 +67,8 @@ def test_approve_export_and_roll_back(drifted):
     (version,) = listed(drifted)
     assert version["live"] == [{"from": str(week(10)), "before": str(week(11))}]
     assert (version["state"], version["changes"][-1]["actor"]) == ("retired", getuser())
+    shown = do(drifted, "list")
+    assert "2024-03-11 to 2024-03-17" in shown and f"Rolled back by {getuser()}" in shown
 
     do(drifted, "approve", "--version", 1, "--from", week(11))
     assert drifted.statuses()[-3:] == ["drift", "ok", "ok"]
@@ -77,6 +78,7 @@ def test_rollback_restores_the_previous_version(site):
     load(site, twice())
     site.set(recalibration={"logged": "raw", "approval": "auto"})
     site.run()
+    assert "(automatic)" in do(site, "list") and "approval: auto" not in do(site, "list")
     do(site, "rollback")
     assert [version["state"] for version in listed(site)] == ["active", "retired"]
     assert json.loads(do(site, "export"))["version"] == 1
@@ -106,6 +108,41 @@ def test_what_makes_no_sense_is_refused(drifted):
     drifted.set(recalibration={"logged": "corrected"})
     for command in ("approve", "rollback", "export", "propose"):
         assert "went live with raw" in refusal(drifted, command)
+
+
+def test_a_refusal_does_not_wait_for_prefect(drifted):
+    drifted.run(as_of=week(8))
+    script = (
+        "import sys; sys.modules['prefect'] = None\n"
+        "from prefect_calibration.cli import main; main()"
+    )
+    for command, cause in (("approve", "not proven yet"), ("rollback", "nothing to roll back")):
+        words = [sys.executable, "-c", script, "recalibration", command, drifted.config]
+        done = subprocess.run(words, capture_output=True, text=True, check=False)
+        assert done.returncode == 2 and cause in done.stderr
+
+
+def test_the_report_follows_each_decision(drifted):
+    def shown():
+        return Report((drifted.folder / "out.html").read_text(encoding="utf-8")).text
+
+    drifted.run()
+    drifted.set(report="out.html")
+    do(drifted, "approve", "--from", week(10))
+    assert "as corrected by recalibration 1." in shown() and "See that" not in shown()
+    do(drifted, "rollback", "--from", week(12))
+    assert "See that the uncorrected model is served from 25 Mar 2024" in shown()
+    assert "Nothing." not in shown()
+
+
+def test_serving_from_the_wrong_store_is_not_taken_for_no_map(drifted):
+    with pytest.raises(InputError, match="never run"):
+        drifted.store.active_map()
+    drifted.run(as_of=week(5))
+    assert drifted.store.active_map().apply(0.3) == 0.3
+    drifted.set(name="mortallity")
+    with pytest.raises(InputError, match="'mortallity' has never run"):
+        drifted.store.active_map()
 
 
 def test_an_approval_reaches_the_verdicts_of_earlier_settings(drifted):

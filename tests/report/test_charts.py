@@ -22,6 +22,16 @@ def measured(name, **options):
     return measure(data.outcome, data.prediction, **options)
 
 
+def test_the_band_stops_where_there_are_no_events(ax):
+    random = np.random.default_rng(0)
+    risks = random.beta(1, 8, 1000)
+    panel = measure(random.random(1000) < risks, risks)
+    assert panel.tables["curve"]["upper"][0] > 0.9
+    charts.plot_calibration(panel, ax=ax)
+    x, y = np.concatenate([path.vertices for path in ax.collections[1].get_paths()]).T
+    assert y[x < 0.02].max() < 0.1 and x.max() > 0.4
+
+
 def test_a_rare_outcome_fills_the_axes(ax):
     panel = measured("flights_rare_large")
     assert charts.plot_calibration(panel, ax=ax) is ax

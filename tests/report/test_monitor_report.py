@@ -10,6 +10,7 @@ from prefect_calibration.drift.records import Incident
 from prefect_calibration.report.file import save
 from prefect_calibration.report.verdict import summarise
 from prefect_calibration.tasks.gather import gather
+from tests.recalibration.sites import drifting, load
 from tests.report.pages import NAMES, Report, report_of
 from tests.site import shift, stream, week
 
@@ -66,6 +67,25 @@ def test_a_live_map_is_named_and_its_evidence_shown(report, eventful_site):
     assert list(map(float, shown)) == pytest.approx(stored, rel=0.01)
     now = report.table("Measures").set_index("Measure").Now
     assert abs(float(now["Calibration-in-the-large"])) < 0.2 < -stored[0]
+
+
+def test_the_advice_knows_where_recalibration_stands(site):
+    load(site, drifting(10))
+    site.set(recalibration={"logged": "raw"})
+
+    def advice():
+        return summarise(gather(site.store)).advice[2:]
+
+    site.run(as_of=week(8))
+    assert advice() == ["Wait for recalibration 1, which is on trial."]
+    site.run()
+    record = gather(site.store)
+    record.recalibrations[1].evidence.thresholds[0]["net_benefit_after"] = 0
+    assert summarise(record).advice[-1].endswith("trial. Net benefit was lower with it at 5%.")
+    site.command("recalibration", "approve", "CONFIG", "--from", "2024-03-06")
+    (step,) = advice()
+    assert step.startswith("See that recalibration 1 is served from 6 Mar 2024.")
+    assert gather(site.store).now.span.start == week(9)
 
 
 def test_an_incident_about_few_people_is_withheld(eventful_site):

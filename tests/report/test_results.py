@@ -70,6 +70,13 @@ assert not {{"prefect", "matplotlib", "pandas", "alembic", "scipy.stats"}} & set
     assert b"mortality: " in subprocess.check_output([sys.executable, "-c", code])
 
 
+def test_the_change_is_that_of_the_served_scores(eventful_site):
+    store = eventful_site.store
+    last, reference = store.history("all")[-1], store.reference()["all"]
+    now, then = (panel.metrics["citl"].value for panel in (last.corrected, reference))
+    assert last.change["citl"].value == pytest.approx(now - then)
+
+
 def test_the_active_map_on_a_day(eventful_site):
     store = eventful_site.store
     assert store.active_map(on=week(5)).apply(0.2) == 0.2
@@ -80,7 +87,7 @@ def test_an_empty_store_answers_everything(site):
     assert json.loads(site.command("status", "CONFIG", "--json").stdout)["status"] is None
     assert site.command("history", "CONFIG", "--csv").stdout.count("\n") == 1
     store = site.store
-    assert store.active_map().apply(0.2) == 0.2
+    assert store.recalibrations().active_map().apply(0.2) == 0.2
     assert store.pooled(Window(week(0), week(1))).rows == 0
 
 

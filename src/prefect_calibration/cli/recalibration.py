@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -72,7 +72,8 @@ def list_versions(config: Path, as_json: bool) -> None:
 @click.option("--no-alerts", is_flag=True, help="Never send what this finds.")
 def propose(config: Path, since: datetime | None, force: bool, no_alerts: bool) -> None:
     """Fit a map on the stored windows, or say what it is waiting for."""
-    with _flow_for(config) as monitor:
+    monitor, _ = _standing(config)
+    with _flows_for(monitor):
         from prefect_calibration.flows.recalibrate import recalibrate_model
 
         start = since.date() if since else None
@@ -87,10 +88,15 @@ def propose(config: Path, since: datetime | None, force: bool, no_alerts: bool) 
 @by_option
 def approve(config: Path, version: int | None, day: datetime | None, by: str | None) -> None:
     """Put the ready map live."""
-    with _flow_for(config) as monitor:
+    from prefect_calibration.recalibration import approval
+
+    monitor, copy = _standing(config)
+    start, actor = approval.decision(monitor, day.date() if day else None, by)
+    approval.approve(copy, monitor, version, start, actor)
+    with _flows_for(monitor):
         from prefect_calibration.flows.recalibrate import approve_recalibration
 
-        register = approve_recalibration(monitor, version, day.date() if day else None, by)
+        register = approve_recalibration(monitor, version, start, actor)
     _print_switch(config, register)
 
 
@@ -100,10 +106,15 @@ def approve(config: Path, version: int | None, day: datetime | None, by: str | N
 @by_option
 def rollback(config: Path, day: datetime | None, by: str | None) -> None:
     """Retire the live map, and restore the one before it."""
-    with _flow_for(config) as monitor:
+    from prefect_calibration.recalibration import approval
+
+    monitor, copy = _standing(config)
+    start, actor = approval.decision(monitor, day.date() if day else None, by)
+    approval.roll_back(copy, monitor, start, actor)
+    with _flows_for(monitor):
         from prefect_calibration.flows.recalibrate import roll_back_recalibration
 
-        register = roll_back_recalibration(monitor, day.date() if day else None, by)
+        register = roll_back_recalibration(monitor, start, actor)
     _print_switch(config, register)
 
 
@@ -152,35 +163,59 @@ def print_recalibration(config: Path, register: "Register") -> None:
         _print_next(commands.get(version.state, "recalibration export"), config)
 
 
+def _standing(config: Path) -> tuple["Monitor", "Register"]:
+    """The monitor and a copy of its register, on which to refuse before Prefect's slow start."""
+    from prefect_calibration.recalibration.approval import check_settings
+    from prefect_calibration.storage.store import Store
+
+    store = Store(config)
+    store.require_a_run()
+    register = store.recalibrations()
+    check_settings(register, store.monitor)
+    return store.monitor, register
+
+
 @contextmanager
-def _flow_for(config: Path) -> Iterator["Monitor"]:
+def _flows_for(monitor: "Monitor") -> Iterator[None]:
     from prefect_calibration.cli.run import progress
-    from prefect_calibration.config import Monitor
     from prefect_calibration.server import connected
 
-    monitor = Monitor.from_file(config)
     with progress(f"{monitor.name}: "), connected():
-        yield monitor
+        yield
 
 
 def _print_versions(register: "Register") -> None:
+    from prefect_calibration.recalibration.versions import AUTOMATIC
+
     rows = []
     for version in register.versions:
-        fit, approval = version.fitted_on, version.approval
-        live = ", ".join(f"{start} to {end or 'now'}" for start, end in version.live)
-        about = (str(version.number), version.state, version.method, f"{fit.start} to {fit.end}")
-        rows.append((*about, live, (approval and approval.actor) or ""))
+        fitted = _days(version.fitted_on.start, version.fitted_on.end)
+        live = ", ".join(_days(*spell) for spell in version.live)
+        actor = (version.approval and version.approval.actor) or ""
+        by = "(automatic)" if actor == AUTOMATIC else actor
+        rows.append((str(version.number), version.state, version.method, fitted, live, by))
     print_table([">version", "state", "method", "fitted on", "live", "approved by"], rows)
+    for version in register.versions:
+        if version.state in ("rejected", "retired"):
+            console().print(f"Version {version.number} is {version.state}. {version.reason}")
+
+
+def _days(start: date, end: date | None) -> str:
+    """A span by its first and last day, as in the report."""
+    return f"{start} to {end - timedelta(days=1) if end else 'now'}"
 
 
 def _print_evidence(evidence: "Evidence") -> None:
+    from prefect_calibration.recalibration.wording import lost_benefit
+    from prefect_calibration.report.labels import number
+
     click.echo()
     rows = []
     for name, title in _METRICS.items():
         if name in evidence.before.metrics:
             values = (panel.metrics[name].value for panel in (evidence.before, evidence.after))
-            rows.append([title, *("-" if value is None else f"{value:.4g}" for value in values)])
-    print_table([f"{evidence.span.start} to {evidence.span.end}", ">before", ">after"], rows)
+            rows.append([title, *map(number, values)])
+    print_table([_days(evidence.span.start, evidence.span.end), ">before", ">after"], rows)
     if evidence.thresholds:
         click.echo()
         print_table(
@@ -194,6 +229,8 @@ def _print_evidence(evidence: "Evidence") -> None:
                 for row in evidence.thresholds
             ),
         )
+    if warning := lost_benefit(evidence):
+        click.echo(warning)
     click.echo()
 
 

@@ -1,14 +1,13 @@
 """The recalibration flows: fitting and proving a map, putting it live, and taking it back."""
 
 from datetime import date, datetime
-from getpass import getuser
 
 from prefect import flow
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.errors import InputError
-from prefect_calibration.flows.announce import announce
+from prefect_calibration.flows.announce import UnfinishedError, announce, reason
 from prefect_calibration.flows.parameters import MonitorOrPath, as_monitor, run_name
+from prefect_calibration.recalibration.approval import decision
 from prefect_calibration.recalibration.lifecycle import Request
 from prefect_calibration.recalibration.versions import Register
 from prefect_calibration.storage.store import Store
@@ -19,6 +18,7 @@ from prefect_calibration.tasks.recalibrate import (
     is_recalibration_due,
     roll_back_version,
 )
+from prefect_calibration.tasks.report import write_report
 from prefect_calibration.tasks.runs import require_lasting_store
 
 
@@ -49,16 +49,18 @@ def recalibrate_model(
         propose: fit a map even if no incident calls for one.
         since: fit on the windows from this day. By default, since the change began.
         force: replace the present candidate, and fit a map that would be declined.
-        deliver: if false, sending is left to the flow that started this one.
+        deliver: if false, sending and the report are left to the flow that started this one.
     """
     monitor = _opened(monitor)
-    today = min(as_of or date.max, _today(monitor))
+    today = min(as_of or date.max, datetime.now(monitor.zone).date())
     advance_recalibration(monitor, today, Request(since, force) if propose else None, not alerts)
     register = Store(monitor).recalibrations()
     if register.note:
         logger().info(f"Recalibration: {register.note}")
     if alerts and deliver:
         announce(monitor)
+    if deliver:
+        _refresh_report(monitor)
     return register
 
 
@@ -77,7 +79,8 @@ def approve_recalibration(
         by: who approves. By default, the user that runs this.
     """
     monitor = _opened(monitor)
-    approve_version(monitor, version, _past_day(monitor, live_from), _actor(by))
+    approve_version(monitor, version, *decision(monitor, live_from, by))
+    _refresh_report(monitor)
     return Store(monitor).recalibrations()
 
 
@@ -87,7 +90,8 @@ def roll_back_recalibration(
 ) -> Register:
     """Retire the active map and restore the one before it. The arguments are as for approval."""
     monitor = _opened(monitor)
-    roll_back_version(monitor, _past_day(monitor, live_from), _actor(by))
+    roll_back_version(monitor, *decision(monitor, live_from, by))
+    _refresh_report(monitor)
     return Store(monitor).recalibrations()
 
 
@@ -97,23 +101,10 @@ def _opened(given: MonitorOrPath) -> Monitor:
     return monitor
 
 
-def _today(monitor: Monitor) -> date:
-    return datetime.now(monitor.zone).date()
-
-
-def _past_day(monitor: Monitor, day: date | None) -> date:
-    today = _today(monitor)
-    if day and day > today:
-        raise InputError(f"--from: {day} is in the future. Run this on the day itself.")
-    return day or today
-
-
-def _actor(given: str | None) -> str:
+def _refresh_report(monitor: Monitor) -> None:
     try:
-        name = getuser() if given is None else given.strip()
-    except (KeyError, OSError):
-        # A container's user may have no name.
-        name = ""
-    if not name or not name.isprintable():
-        raise InputError("--by: give the name of who decides this, on one line.")
-    return name
+        if monitor.report:
+            write_report(monitor)
+    except Exception as error:
+        message = f"This is recorded, but the report was not written. {reason(error)}"
+        raise UnfinishedError(message) from error

@@ -1,6 +1,7 @@
 """Putting a map live and taking it back, and refusing what makes no sense."""
 
-from datetime import date
+from datetime import date, datetime
+from getpass import getuser
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.errors import InputError
@@ -27,9 +28,24 @@ def check_settings(register: Register, monitor: Monitor) -> None:
         )
 
 
+def decision(monitor: Monitor, day: date | None, by: str | None) -> tuple[date, str]:
+    """From which day a person's decision holds, and whose it is: by default today, and the user."""
+    today = datetime.now(monitor.zone).date()
+    if day and day > today:
+        raise InputError(f"--from: {day} is in the future. Run this on the day itself.")
+    try:
+        name = getuser() if by is None else by.strip()
+    except (KeyError, OSError):
+        # A container's user may have no name.
+        name = ""
+    if name in ("", AUTOMATIC) or not name.isprintable():
+        raise InputError("--by: give the name of who decides this, on one line.")
+    return day or today, name
+
+
 def approve(
     register: Register, monitor: Monitor, number: int | None, day: date, actor: str
-) -> Version:
+) -> None:
     """Make a ready version live from `day`, or a retired one again. By default the candidate."""
     check_settings(register, monitor)
     version = _find(register, number) if number is not None else register.candidate
@@ -52,10 +68,9 @@ def approve(
         )
     cause = "Approved automatically" if actor == AUTOMATIC else f"Approved by {actor}"
     _switch(register, monitor, version, day, actor, cause)
-    return register[version.number]
 
 
-def roll_back(register: Register, monitor: Monitor, day: date, actor: str) -> Version:
+def roll_back(register: Register, monitor: Monitor, day: date, actor: str) -> None:
     """Retire the active version from `day`, and restore the one before it, if any."""
     check_settings(register, monitor)
     active = register.active
@@ -63,7 +78,6 @@ def roll_back(register: Register, monitor: Monitor, day: date, actor: str) -> Ve
         raise InputError("No map is live, so there is nothing to roll back.")
     parent = register[active.parent] if active.parent else None
     _switch(register, monitor, parent, day, actor, f"Rolled back by {actor}")
-    return register[active.number]
 
 
 def exportable(register: Register, monitor: Monitor, number: int | None) -> Version:

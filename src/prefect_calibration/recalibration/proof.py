@@ -78,8 +78,9 @@ def follow(
 
 
 def _figures(loss: Loss, evidence: Evidence) -> str:
-    before, after = evidence.before.metrics, evidence.after.metrics
+    values = (panel.metrics[loss.metric].value or 0 for panel in (evidence.before, evidence.after))
+    before, after = (f"{value:,.0f}" if value >= 1000 else f"{value:.4g}" for value in values)
     return (
         f"On {evidence.before.rows:,} rows from {evidence.span.start}, it takes the {loss.title} "
-        f"from {before[loss.metric].value:.4g} to {after[loss.metric].value:.4g}."
+        f"from {before} to {after}."
     )

@@ -39,5 +39,15 @@ def _decisions(evidence: Evidence) -> Iterator[str]:
     crossing = {at: row["up"] + row["down"] for at, row in rows.items()}
     if moved := [f"{share:.1%} at {at}" for at, share in crossing.items() if share]:
         yield f"The share who would cross a decision threshold is {', '.join(moved)}."
-    if fell := [at for at, r in rows.items() if r["net_benefit_after"] < r["net_benefit_before"]]:
-        yield f"Net benefit was lower with it at {', '.join(fell)}."
+    if warning := lost_benefit(evidence):
+        yield warning
+
+
+def lost_benefit(evidence: Evidence) -> str | None:
+    """The loss alone decides, so whoever approves must be told where decisions got worse."""
+    fell = [
+        f"{row['threshold'] * 100:g}%"
+        for row in evidence.thresholds
+        if row["net_benefit_after"] < row["net_benefit_before"]
+    ]
+    return f"Net benefit was lower with it at {', '.join(fell)}." if fell else None

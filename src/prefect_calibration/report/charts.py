@@ -28,6 +28,8 @@ from prefect_calibration.stats.features import Contrast
 from prefect_calibration.stats.panel import Panel
 
 _SHADES = LinearSegmentedColormap.from_list("density", ["#dbe7f3", BLUE])
+_WIDEST_BAND = 400
+"""The ratio of the odds at its two edges: twentyfold either way."""
 
 
 def plot_calibration(
@@ -44,18 +46,18 @@ def plot_calibration(
     x, y = deciles["predicted"], deciles["observed"]
     ax.vlines(x, deciles["lower"], deciles["upper"], color=BLUE, linewidth=0.8)
     ax.plot(x, y, "o", color=BLUE, markersize=5, mec="white", mew=0.5, label="Deciles", zorder=4)
-    if curve := privacy.table(panel, "curve"):
-        at = curve["predicted"]
-        ax.fill_between(at, curve["lower"], curve["upper"], color=BLUE, alpha=0.13, linewidth=0)
-        ax.plot(at, curve["observed"], label="Smooth curve", **NOW)
-    shown = [x, y, deciles["upper"]]
-    if reference and (before := privacy.table(reference, "deciles")):
-        line = privacy.table(reference, "curve") or before
-        ax.plot(line["predicted"], line["observed"], label="Reference", **REFERENCE)
-        shown += [before["predicted"], before["observed"]]
+    before = privacy.table(reference, "deciles") if reference else {}
+    shown = [x, y, deciles["upper"], *([before["predicted"], before["observed"]] if before else [])]
     low, high = np.nanmin(np.concatenate(shown)), np.nanmax(np.concatenate(shown))
     margin = (high - low) / 8 or abs(high) / 2 or 0.05
     low, high = low - margin, high + margin
+    if curve := _smooth_curve(panel, high - low):
+        at = curve["predicted"]
+        ax.fill_between(at, curve["lower"], curve["upper"], color=BLUE, alpha=0.13, linewidth=0)
+        ax.plot(at, curve["observed"], label="Smooth curve", **NOW)
+    if reference and before:
+        line = _smooth_curve(reference, high - low) or before
+        ax.plot(line["predicted"], line["observed"], label="Reference", **REFERENCE)
     _square(ax, *((max(low, 0), min(high, 1)) if panel.kind == "binary" else (low, high)))
     scale(ax.xaxis, ax.yaxis)
     legend(ax)
@@ -209,6 +211,16 @@ def plot_features(contrasts: Sequence[Contrast], *, ax: Axes | None = None) -> A
 
 def feature_name(contrast: Contrast) -> str:
     return contrast.feature if contrast.level is None else f"{contrast.feature} = {contrast.level}"
+
+
+def _smooth_curve(panel: Panel, height: float) -> Columns:
+    """With gaps where it is unknown. Where no events occur, its band would fill the chart."""
+    if not (curve := privacy.table(panel, "curve")):
+        return {}
+    lower, upper = curve["lower"], curve["upper"]
+    is_unknown = upper * (1 - lower) > _WIDEST_BAND * lower * (1 - upper)
+    is_unknown &= upper - lower > height / 10
+    return {name: np.where(is_unknown, np.nan, column) for name, column in curve.items()}
 
 
 def _cut(name: str) -> str:

@@ -74,6 +74,8 @@ def over_time(record: Record) -> Section:
             f"They are compared with the reference, {days(record.reference.span)}. One {unit} "
             "outside the tolerance can be chance or a passing swing; an incident needs more."
         )
+        if any(result.recalibration for result in history):
+            lead += " A live recalibration is compared with the cases that it was made on instead."
     else:
         lead += "The reference is not complete yet, so there is nothing to compare them with."
     if small := sum(map(privacy.is_small, sizes)):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -91,7 +91,7 @@ def plot_metric(
         ax.axhline(IDEALS[metric], label="Ideal", **IDEAL)
         shown.append(IDEALS[metric])
     if reference and (level := privacy.metrics(reference)[metric].value) is not None:
-        shown += _reference(ax, results, metric, level)
+        shown += _reference(ax, results, metric, level, marks or Marks())
     margin = np.ptp(shown) / 12 or abs(shown[0]) / 10 or 1
     ax.set_ylim(min(shown) - margin, max(shown) + margin)
     as_amount(ax.yaxis)
@@ -192,13 +192,20 @@ def _points(ax: Axes, results: Sequence[Result], values: Floats) -> None:
             )
 
 
-def _reference(ax: Axes, results: Sequence[Result], metric: str, level: float) -> list[float]:
+def _reference(
+    ax: Axes, results: Sequence[Result], metric: str, level: float, marks: Marks
+) -> list[float]:
     """Draw the reference's level and the tolerance about it. Returns their extent."""
     edges = _edges(results)
-    # A live map brings a reference of its own, on which it is calibrated.
-    levels = np.array(
-        [level if r.recalibration is None else IDEALS.get(metric, level) for r in results]
-    )
+    # A live map brings a reference of its own, on which it is calibrated, from its first whole
+    # window on.
+    maps = [
+        before.recalibration
+        if any(r.verdict.window.start < day < r.verdict.window.end for day, _ in marks.changes)
+        else r.recalibration
+        for before, r in pairwise([results[0], *results])
+    ]
+    levels = np.array([IDEALS.get(metric, level) if live else level for live in maps])
     ax.stairs(levels, edges, baseline=None, label="Reference", **REFERENCE)
     key = _TOLERATED.get(metric)
     given = [(r.verdict.details.get("tolerance") or {}).get(key) for r in results]

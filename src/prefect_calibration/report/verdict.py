@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from prefect_calibration.drift.families import FAMILIES
 from prefect_calibration.drift.records import ALL, Incident
+from prefect_calibration.recalibration.wording import lost_benefit
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Fact, Summary
 from prefect_calibration.report.figures import value
@@ -75,8 +76,8 @@ def summarise(record: Record) -> Summary:
             f"These results are out of date: the next {record.monitor.window} could have been "
             f"judged on {day(record.due)}. Check that the monitor is running."
         )
-    advice = summary.advice or [f"Nothing. The next {record.monitor.window} is checked as usual."]
-    return replace(summary, advice=advice, warnings=warnings)
+    sequel = f" The next {record.monitor.window} is checked as usual." if record.due else ""
+    return replace(summary, advice=summary.advice or [f"Nothing.{sequel}"], warnings=warnings)
 
 
 def _of_all_cases(record: Record) -> Summary:
@@ -134,11 +135,27 @@ def _with_segments(record: Record, summary: Summary) -> Summary:
 def _with_model(record: Record, summary: Summary) -> Summary:
     """What its recalibrations and its ranking add."""
     reasons, advice = list(summary.reasons), list(summary.advice)
-    if record.history and (number := record.history[-1].recalibration):
-        reasons.insert(1, f"This is the model as corrected by recalibration {number}.")
-    if (candidate := record.recalibrations.candidate) and candidate.state == "ready":
+    if record.history:
+        latest, switches = record.history[-1], record.recalibrations.switches
+        window = latest.verdict.window
+        if latest.recalibration and not any(window.start < s.day < window.end for s in switches):
+            number = latest.recalibration
+            reasons.insert(1, f"This is the model as corrected by recalibration {number}.")
+        if switches and switches[-1].day > window.start:
+            since, live, _ = switches[-1]
+            name = f"recalibration {live.number}" if live else "the uncorrected model"
+            advice = [step for step in advice if step != _RECALIBRATE]
+            advice.append(
+                f"See that {name} is served from {day(since)}. This verdict says nothing about it "
+                f"yet: no whole {record.monitor.window} has been judged since."
+            )
+    if candidate := record.recalibrations.candidate:
         advice = [step for step in advice if step != _RECALIBRATE]
-        advice.append(f"Decide on recalibration {candidate.number}, which has passed its trial.")
+        if evidence := candidate.evidence:
+            ask = f"Decide on recalibration {candidate.number}, which has passed its trial."
+            advice.append(f"{ask} {lost_benefit(evidence) or ''}".rstrip())
+        else:
+            advice.append(f"Wait for recalibration {candidate.number}, which is on trial.")
     if record.now and _cannot_rank(record.now.panel):
         advice.append("Ask whether the model is of use: it now ranks no better than chance.")
     return replace(summary, reasons=reasons, advice=advice)

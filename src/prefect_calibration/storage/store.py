@@ -127,8 +127,24 @@ class Store:
             return Recalibrations(connection, self.monitor).register()
 
     def active_map(self, on: date | None = None) -> Recalibration:
-        """The map that is live now, or was on a day. With none, one that changes nothing."""
+        """The map that is live now, or was on a day. With none, one that changes nothing.
+
+        Raises:
+            InputError: if the store does not know the monitor. A mistyped name or a missing file
+                must not pass for "no map is live".
+        """
+        self.require_a_run()
         return self.recalibrations().active_map(on)
+
+    def require_a_run(self) -> None:
+        if self.exists:
+            with self.database.reading() as connection:
+                if Runs(connection, self.monitor).latest():
+                    return
+        raise InputError(
+            f"The monitor {self.monitor.name!r} has never run with this store. Run it first, or "
+            "check its name and store."
+        )
 
     def features(self, span: Window) -> list[Contrast]:
         """What sets the highest-risk tenth apart, over the windows of `span` that are sound."""
@@ -204,7 +220,7 @@ class Store:
                 served = corrected.get(name, {}).get(verdict.window.start)
                 change = {
                     metric: estimate.change_from(reference[metric])
-                    for metric, estimate in panel.metrics.items()
+                    for metric, estimate in (served or panel).metrics.items()
                     if metric in reference and verdict.status != "reference"
                 }
                 revision = windows[verdict.window.start].revision

@@ -77,7 +77,7 @@ def _now(store: Store, history: Sequence[Result], status: Status) -> Sample | No
         return None
     last = sound[-1].verdict.window
     began = [incident.since for incident in status.open_incidents if incident.segment == ALL]
-    began += [switch.day for switch in status.recalibrations.switches]
+    began += [min(s.day, last.start) for s in status.recalibrations.switches if s.day < last.end]
     limits = [*began, *([status.reference.end] if status.reference else [])]
     earliest = max((day for day in limits if day <= last.start), default=date.min)
     rows = events = 0

@@ -7,13 +7,12 @@ from datetime import date
 from prefect_calibration.config import Monitor
 from prefect_calibration.drift.findings import Finding
 from prefect_calibration.drift.records import ALL
-from prefect_calibration.errors import InputError
 from prefect_calibration.recalibration.approval import approve, check_settings, roll_back
 from prefect_calibration.recalibration.lifecycle import BY_HAND, Request, advance
 from prefect_calibration.recalibration.versions import AUTOMATIC, Register, Version
 from prefect_calibration.recalibration.wording import announcement
-from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.recalibrations import Recalibrations
+from prefect_calibration.storage.store import Store
 from prefect_calibration.tasks.common import database_task, logger
 from prefect_calibration.tasks.past import StoredPast
 
@@ -65,11 +64,9 @@ def roll_back_version(monitor: Monitor, day: date, actor: str) -> None:
 
 @contextmanager
 def _changing(monitor: Monitor, *, muted: bool) -> Iterator[tuple[Register, StoredPast]]:
-    database = Database(monitor)
-    if database.format() is None:
-        raise InputError("This monitor has never run, so there is nothing to go on. Run it first.")
-    database.bring_up_to_date()
-    with database.writing() as connection:
+    store = Store(monitor)
+    store.require_a_run()
+    with store.database.writing() as connection:
         stored = Recalibrations(connection, monitor)
         register = stored.register()
         states, known = {v.number: v.state for v in register.versions}, len(register.changes)
