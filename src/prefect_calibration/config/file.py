@@ -35,7 +35,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise InputError(
-            f"{path}: {line}not valid YAML: {error.problem}. "
+            f"{path}: {line}not valid YAML: {error.problem}. Indent with spaces, not tabs. "
             "Inside { } or [ ], put quotes around a value with ${...}, a comma or a colon."
         ) from None
     except yaml.YAMLError:

@@ -17,9 +17,11 @@ from prefect_calibration.config.values import (
     Duration,
     Names,
     OneOrMore,
+    Place,
     Secret,
     Settings,
     Share,
+    from_home,
 )
 from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.stats.kinds import KINDS, KindName
@@ -213,7 +215,7 @@ class Monitor(Settings):
     recalibration: RecalibrationPolicy = RecalibrationPolicy()
     reads: Reads = Reads()
     schedule: str = "0 6 * * *"
-    report: Path | None = None
+    report: Place | None = None
     folder: Path = Field(default_factory=Path.cwd)
     """Where relative paths start: the folder of the monitor's file."""
 
@@ -221,7 +223,7 @@ class Monitor(Settings):
     def from_file(cls, path: str | Path) -> "Monitor":
         """Read a monitor file, or raise an `InputError` that says what is wrong with it."""
         settings = read_settings(Path(path))
-        folder = Path(path).resolve().parent / str(settings.get("folder", ""))
+        folder = Path(path).resolve().parent / from_home(Path(str(settings.get("folder", ""))))
         try:
             return cls.model_validate({**settings, "folder": folder})
         except ValidationError as error:

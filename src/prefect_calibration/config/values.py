@@ -3,9 +3,18 @@
 import os
 import re
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    model_validator,
+)
 
 from prefect_calibration.errors import InputError, suggest
 
@@ -68,9 +77,18 @@ def _listed(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
+def from_home(path: Path) -> Path:
+    """With a leading `~` filled in, if it names a home folder."""
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        return path
+
+
 Duration = Annotated[timedelta, BeforeValidator(_duration), Field(le=timedelta(days=36_500))]
 Share = Annotated[float, BeforeValidator(_share)]
 OneOrMore = BeforeValidator(_listed)
+Place = Annotated[Path, AfterValidator(from_home)]
 Names = Annotated[tuple[str, ...], OneOrMore]
 Secret = SecretStr | BlockName
 """A URL that may hold a password. Its variables are filled in only when it is used."""

@@ -150,4 +150,7 @@ class CalibrationCheck:
     def _too_small(self) -> str:
         if not any(len(period.tally) for period in self.reference):
             return "New since the reference, so there is nothing to judge it against."
-        return f"Too small to judge: the reference has {shortfall(self.rule, self.reference)}."
+        return (
+            f"Too small to judge: the reference has {shortfall(self.rule, self.reference)}. "
+            "Set a longer reference."
+        )

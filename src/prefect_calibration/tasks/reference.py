@@ -65,13 +65,16 @@ def reference_panels(monitor: Monitor, history: History, span: Window) -> dict[s
 
 def unjudged(monitor: Monitor, history: History, segment: str, span: Window) -> list[Verdict]:
     """Verdicts for windows that have no reference to be compared with."""
+    waiting = "There is no usable reference to compare this window with."
+    if monitor.reference is None:
+        waiting += " One will be chosen once enough outcomes have arrived."
     verdicts = []
     for item in history.stored:
         window, profile = item.window, item.profile
         if not span.start <= window.start < span.end:
             continue
         status: Status = "too_few_events"
-        reasons = ["There is no usable reference to compare this window with."]
+        reasons = [waiting]
         if problems := history.problems(window.start, segment):
             status, reasons = "bad_data", problems
         elif not (profile.predictions if segment == ALL else segment in profile.segments):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.values import from_home
 from prefect_calibration.quality.suite_file import SuiteFile, read_suite
 from prefect_calibration.readings import Check
 from prefect_calibration.sources.source import Source
@@ -18,7 +19,7 @@ SuiteResult = Mapping[str, Sequence[str]]
 
 def suite_of(monitor: Monitor) -> SuiteFile | None:
     path = monitor.quality.suite
-    return read_suite(monitor.folder / path.expanduser()) if path else None
+    return read_suite(monitor.folder / from_home(path)) if path else None
 
 
 def run_suite(
