@@ -95,3 +95,9 @@ def test_a_reference_week_without_labels_is_left_out(site):
     history = [result.to_dict() for result in site.store.history()]
     assert "400 of 400 predictions (100%) have no outcome" in " ".join(history[1]["reasons"])
     assert (history[5]["rows"], history[5]["missing_share"]) == (360, 0.1)
+
+
+@pytest.mark.parametrize(("rows", "most"), [(1, 0), (5, 2), (12, 4), (65, 10), (200, 20)])
+def test_a_small_window_may_lack_outcomes_by_chance(site, rows, most):
+    profiles = [Profile(usable=rows - n, no_outcome=n) for n in (most, most + 1)]
+    assert list(problems(site, profiles)) == [1]

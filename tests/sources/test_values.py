@@ -68,7 +68,7 @@ def test_a_third_label_and_a_misspelt_event_are_bad_data(db):
     assert "'alive', 'died'" in reasons(db, weeks=1)
 
 
-@pytest.mark.parametrize("gap", [None, "", " ", "NaN"])
+@pytest.mark.parametrize("gap", [None, "", " ", "NaN", "NA", "#N/A", "\\N"])
 def test_missing_outcomes_are_counted_and_left_out(db, gap):
     is_known = CLEAN.index % 10 > 0
     load(db, died=(CLEAN.died if gap is None else CLEAN.died.astype(str)).where(is_known, gap))

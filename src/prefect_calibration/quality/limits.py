@@ -17,6 +17,8 @@ _RECENT_WINDOWS = 5
 _FIRST_WINDOWS = 8
 # Below this, chance alone can take a window under a quarter of the usual volume.
 _STEADY_VOLUME = 30
+# Below this, chance alone often doubles the share of missing outcomes.
+_STEADY_SHARE = 100
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ def limits(
 def _faulty_rows(monitor: Monitor, profile: Profile) -> Iterator[tuple[int, str]]:
     valid_score = {
         "probability": "a probability from 0 to 1. If scores are percentages or logits, set "
-        "predictions.scale; otherwise correct these rows",
+        "predictions.scale; if they are amounts, set kind: regression; otherwise correct these "
+        "rows",
         "percent": "a percentage from 0 to 100, as predictions.scale says. Correct these rows",
         "logit": "a finite logit, as predictions.scale says. Correct these rows",
     }[monitor.predictions.scale]
@@ -110,8 +113,11 @@ def _missing_outcomes(monitor: Monitor, window: Window, profile: Profile) -> Ite
         cure += " If only events are recorded, set missing: no_event."
     whole = {ALL: (profile.predictions, profile.no_outcome)}
     for segment, (scored, missing) in {**whole, **profile.segments}.items():
-        # A segment is smaller, so it gets room for chance.
-        room = 0 if segment == ALL else 3 * sqrt(scored * share * (1 - share))
+        # A segment is smaller, so it gets room for chance. So does a small window, but it may
+        # lack no more than one of steady size, and never all.
+        room = 3 * sqrt(scored * share * (1 - share))
+        if segment == ALL:
+            room = max(min(room, (_STEADY_SHARE - scored) * share, scored * (1 - share) - 1), 0)
         yield Limit(
             window.start,
             segment,

@@ -12,6 +12,7 @@ from prefect_calibration.sources.dialects.standard import (
     Typed,
     as_double,
 )
+from prefect_calibration.stats.columns import MISSING
 
 LARGEST = 1e100
 SMALLEST = 1e-100
@@ -82,8 +83,9 @@ def outcome(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
 
 
 def _is_present(dialect: Dialect, column: Typed) -> Expression:
-    # Data frames write a missing number as NaN.
-    return label(dialect, column) != "nan"
+    # Data frames write a missing number as NaN, and tables loaded from R's files have NA.
+    # Oracle takes empty text for NULL, which would make every comparison unknown.
+    return label(dialect, column).not_in(sorted(MISSING - {""}))
 
 
 def _yes_or_no(dialect: Dialect, column: Typed) -> list[tuple[float, Expression]]:
