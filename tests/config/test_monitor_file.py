@@ -144,3 +144,11 @@ def test_only_settings_that_shape_results_change_the_fingerprint(read):
     assert changes("window: week\nschedule: 0 1 * * *\nreport: r.html") == (False, False)
     assert changes("drift: {tolerance: {citl: 0.3}}") == (False, True)
     assert changes("timezone: Asia/Tokyo") == (True, True)
+
+
+def test_a_linked_file_keeps_the_links_folder(tmp_path):
+    release = tmp_path / "release-2"
+    release.mkdir()
+    (release / "monitor.yml").write_text(FIVE_LINES)
+    (tmp_path / "monitor.yml").symlink_to(release / "monitor.yml")
+    assert Monitor.from_file(tmp_path / "monitor.yml").folder == tmp_path

@@ -86,7 +86,7 @@ def test_a_correction_that_removes_the_drift_withdraws_it(drifting):
     drifting.load(stream(12, 1000))
     assert not drifting.run().has_drift
     assert drifting.store.incidents() == []
-    assert told(drifting) in ([], [("drift all", "opened"), ("drift all", "closed")])
+    assert told(drifting) == [("drift all", "opened"), ("drift all", "closed")]
 
 
 def test_a_first_run_tells_only_what_is_open(site):
@@ -161,3 +161,12 @@ def test_change_from_the_reference(drifting):
     change = last.change["citl"]
     assert change.value == last.panel.metrics["citl"].value - reference.metrics["citl"].value
     assert change.lower < -1 < change.upper
+
+
+def test_an_edited_monitor_replayed_from_early_on_withdraws_nothing(drifting):
+    drifting.run()
+    drifting.set(drift={"tolerance": {"citl": 0.3}})
+    drifting.run(as_of=week(6))
+    assert told(drifting) == [("drift all", "opened")]
+    drifting.run()
+    assert told(drifting) == [("drift all", "opened")]

@@ -223,7 +223,8 @@ class Monitor(Settings):
     def from_file(cls, path: str | Path) -> "Monitor":
         """Read a monitor file, or raise an `InputError` that says what is wrong with it."""
         settings = read_settings(Path(path))
-        folder = Path(path).resolve().parent / from_home(Path(str(settings.get("folder", ""))))
+        # A link is not followed: pointing it at a new release must not move the store.
+        folder = Path(path).absolute().parent / from_home(Path(str(settings.get("folder", ""))))
         try:
             return cls.model_validate({**settings, "folder": folder})
         except ValidationError as error:

@@ -101,6 +101,7 @@ def judge_from(
             verdicts = before + [verdict for verdict in verdicts if verdict.window.start >= first]
         judgements.replace(segment, after, verdicts, incidents)
         judgements.replace_corrected(segment, after, corrected)
-    found = news(judgements.incidents(), outbox.told(), known)
+    reached = judgements.latest_start() or date.max
+    found = news(judgements.incidents(), outbox.told(), known, reached)
     outbox.add(found, muted=muted)
     return found
