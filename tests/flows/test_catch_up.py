@@ -170,3 +170,17 @@ def test_an_edited_monitor_replayed_from_early_on_withdraws_nothing(drifting):
     assert told(drifting) == [("drift all", "opened")]
     drifting.run()
     assert told(drifting) == [("drift all", "opened")]
+
+
+def test_old_rows_that_are_loaded_late_are_found(site):
+    frame = stream(60, 200)
+    number = frame.index // 200
+    site.load(frame[(number > 3) & (number != 5)])
+    with pytest.raises(InputError, match="reference"):
+        site.run()
+    site.load(frame[number != 5])
+    site.run()
+    assert site.statuses()[3:6:2] == ["reference", "no_data"]
+    site.load(frame)
+    site.run()
+    assert site.store.history("all")[5].panel.rows == 200

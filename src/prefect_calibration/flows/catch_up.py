@@ -21,7 +21,7 @@ def catch_up(monitor: Monitor, as_of: datetime, since: date | None, *, muted: bo
     notes = list(plan.extent.notes())
     if purged := sorted(start for each in outcomes for start in each.purged):
         notes.append(
-            f"The source has lost rows of {len(purged)} windows from {purged[0]} on, so their "
+            f"The source has lost rows of windows from {purged[0]} to {purged[-1]}, so their "
             f"stored results are kept. If that was a correction, run with --since {purged[0]}."
         )
     for note in notes:
@@ -48,7 +48,7 @@ def _read(monitor: Monitor, plan: Plan, since: date | None) -> Iterator[Outcome]
                 yield running.popleft().result()
             started += len(batch)
             span = f"{batch[0].window.start} to {batch[-1].window.end}"
-            logger().info(f"Reading {span} ({started} of {total} windows).")
+            logger().info(f"Reading {span} (windows: {started} of {total}).")
             running.append(
                 read_windows.submit(monitor, plan.layout, batch, plan.extent.first_day, since)
             )

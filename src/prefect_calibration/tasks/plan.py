@@ -20,6 +20,8 @@ READ_AGAIN_IN_TURN = 52
 # Rows that a run spends on older windows, longest unread first.
 ROWS_FOR_INCOMPLETE = 500_000
 ROWS_FOR_COMPLETE = 50_000
+ROWS_FOR_AN_EMPTY_WINDOW = 25_000
+"""Looking for rows is not free, even where there are none."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ def plan_reads(monitor: Monitor, as_of: datetime, since: date | None) -> Plan:
         *(item.window for item in known if since and since < item.window.end),
         *_read_again(monitor, known, failed),
     }
+    if not is_pinned:
+        # Whatever kept the reference from being used may have been put right in the source.
+        before = monitor.reference.before if monitor.reference else date.max
+        wanted.update(item.window for item in known if item.window.end <= before)
     return Plan(source.rows.layout, extent, start, source.batches(sorted(wanted)))
 
 
@@ -82,7 +88,8 @@ def _read_again(
     incomplete, complete = [], []
     for age, item in enumerate(reversed(known[:-always]), always):
         is_near = age < READ_AGAIN_IN_TURN
-        if item.window.start in failed or (is_near and item.profile.no_outcome):
+        is_unusable = item.window.start in failed or not item.profile.predictions
+        if is_unusable or (is_near and item.profile.no_outcome):
             incomplete.append(item)
         elif is_near:
             complete.append(item)
@@ -90,4 +97,4 @@ def _read_again(
         for item in sorted(items, key=lambda item: item.last_read_at):
             if rows_left > 0:
                 yield item.window
-            rows_left -= item.profile.predictions
+            rows_left -= item.profile.predictions or ROWS_FOR_AN_EMPTY_WINDOW
