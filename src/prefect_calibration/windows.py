@@ -58,3 +58,12 @@ def window_name(start: date, cadence: Cadence) -> str:
         "month": f"{start:%B %Y}",
         "quarter": f"Q{(start.month + 2) // 3} {start.year}",
     }[cadence]
+
+
+def in_window(start: date, cadence: Cadence) -> str:
+    """The same after its preposition.
+
+    >>> in_window(date(2020, 5, 4), "day"), in_window(date(2020, 5, 1), "month")
+    ('on 4 May 2020', 'in May 2020')
+    """
+    return f"{'on' if cadence == 'day' else 'in'} {window_name(start, cadence)}"

@@ -11,7 +11,7 @@ from prefect_calibration.drift.records import Incident
 from prefect_calibration.results import Result
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.stats.panel import Panel
-from prefect_calibration.windows import window_name
+from prefect_calibration.windows import in_window
 
 MOST_ROWS = 30
 
@@ -41,8 +41,8 @@ def summary_page(
     if not latest:
         return "\n\n".join([f"# {_text(monitor.name)}", *parts, "No window has been judged yet."])
     whole, *segments = latest
-    when = window_name(whole.verdict.window.start, monitor.window)
-    parts.insert(0, f"# {_text(f'{monitor.name}: {whole.verdict.status} in {when}')}")
+    when = in_window(whole.verdict.window.start, monitor.window)
+    parts.insert(0, f"# {_text(f'{monitor.name}: {whole.verdict.status} {when}')}")
     parts.append(_text(" ".join(whole.verdict.reasons)))
     if whole.corrected:
         parts.append(f"This window is shown after recalibration {whole.recalibration}.")

@@ -101,13 +101,13 @@ def incidents(config: Path, as_json: bool) -> None:
 
 
 def print_status(monitor: "Monitor", status: "Status") -> None:
-    from prefect_calibration.windows import window_name
+    from prefect_calibration.windows import in_window
 
     out = console()
     if status.latest:
         verdict = status.latest[0].verdict
-        when = window_name(verdict.window.start, monitor.window)
-        out.print(f"{monitor.name}: {verdict.status} in {when}", style="bold")
+        when = in_window(verdict.window.start, monitor.window)
+        out.print(f"{monitor.name}: {verdict.status} {when}", style="bold")
         out.print(" ".join(verdict.reasons), end="\n\n")
         _print_results(status.latest, with_window=False)
     else:
