@@ -16,10 +16,14 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 def panel(outcome, risk):
     """Intercept, slope, Hosmer-Lemeshow, smooth curve, AUC and Brier."""
-    x, binomial = logit(risk), sm.families.Binomial()
-    intercept = sm.GLM(outcome, np.ones(len(x)), binomial, offset=x).fit().params[0]
-    slope = sm.GLM(outcome, sm.add_constant(x), binomial).fit().params[1]
-    smooth = sm.GLM(outcome, dmatrix("cr(x, df=5) - 1", {"x": x}), binomial).fit().fittedvalues
+    x = logit(risk)
+
+    def fit(design, **offset):
+        return sm.Logit(outcome, design, check_rank=False, **offset).fit(disp=False)
+
+    intercept = fit(np.ones(len(x)), offset=x).params[0]
+    slope = fit(sm.add_constant(x)).params[1]
+    smooth = fit(dmatrix("cr(x, df=5) - 1", {"x": x})).predict()
     deciles = pd.DataFrame({"observed": outcome, "expected": risk, "rows": 1})
     deciles = deciles.groupby(pd.qcut(risk, 10, labels=False, duplicates="drop")).sum()
     variance = deciles.expected * (1 - deciles.expected / deciles.rows)
