@@ -1,3 +1,4 @@
+import re
 from datetime import date, timedelta
 
 import pandas as pd
@@ -49,6 +50,14 @@ def test_covid_week_by_week_ends_in_the_same_verdicts(demo):
     verdicts = [[result.verdict for result in Store(m).history()] for m in (weekly, at_once)]
     assert verdicts[0] == verdicts[1]
     assert Store(weekly).incidents() == Store(at_once).incidents()
+
+
+def test_the_report_describes_features_now_and_in_the_reference(demo):
+    store = Store(demo[0] / "covid-test.yml")
+    before = {each.feature: each.difference for each in store.features(store.status().reference)}
+    page = (demo[0] / "covid-test.html").read_text("utf-8")
+    (row,) = [row for row in re.findall(r"<tr.*?</tr>", page, re.S) if ">age<" in row]
+    assert re.sub("<.*?>", " ", row).split()[-1] == f"{before['age']:.2f}"
 
 
 def test_noisy_flights_open_no_incident(demo):

@@ -43,6 +43,7 @@ class Record:
     reference: Sample | None
     now: Sample | None
     features: Sequence[Contrast]
+    reference_features: Sequence[Contrast]
     recalibrations: Register
     due: date | None
     is_overdue: bool

@@ -27,6 +27,7 @@ from prefect_calibration.results import Standing
 from prefect_calibration.windows import Window
 
 MOST_SEGMENTS = 60
+_LAST_COLUMNS = "Their standardised difference follows, now and in the reference."
 MOST_FEATURES = 8
 
 
@@ -126,11 +127,16 @@ def _features(record: Record) -> list[Block]:
         notes.append(f"Withheld: {counted(hidden, 'value')} held by {privacy.TOO_FEW} in a group.")
     if not shown:
         return [Note(" ".join(notes))]
+    before = {
+        (each.feature, each.level): each.difference
+        for each in privacy.contrasts(record.reference_features)
+    }
     rows = [
         [
             feature_name(each),
             *map(number if each.level is None else percent, (each.top, each.rest)),
             ratio(each.difference),
+            ratio(before.get((each.feature, each.level))),
         ]
         for each in shown
     ]
@@ -144,8 +150,8 @@ def _features(record: Record) -> list[Block]:
     )
     table = Table(
         "The same in figures",
-        ["Feature", ">Highest tenth", ">The rest", ">Difference"],
+        ["Feature", ">Highest tenth", ">The rest", ">Difference", ">In the reference"],
         rows,
-        " ".join([f"Means and shares, {days(record.now.span)}.", *notes]),
+        " ".join([f"Means and shares, {days(record.now.span)}.", _LAST_COLUMNS, *notes]),
     )
     return [chart, table]

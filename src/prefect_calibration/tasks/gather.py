@@ -48,6 +48,7 @@ def gather(store: Store) -> Record:
         reference=Sample(status.reference, reference) if status.reference and reference else None,
         now=now,
         features=store.features(now.span) if now else [],
+        reference_features=store.features(status.reference) if status.reference else [],
         recalibrations=status.recalibrations,
         due=due,
         is_overdue=is_overdue,
