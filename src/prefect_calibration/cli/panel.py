@@ -13,6 +13,7 @@ from prefect_calibration.report.labels import (
     RIVALS,
     TESTS,
     chance,
+    interval,
     number,
     undefined,
 )
@@ -74,11 +75,10 @@ def _metrics(panel: Panel) -> Table:
     for name, label in METRICS.items():
         if estimate := panel.metrics.get(name):
             band = f" ({panel.auc_band})" if name == "auc" and panel.auc_band else ""
-            interval = f"{number(estimate.lower)} to {number(estimate.upper)}"
             table.add_row(
                 label + band,
                 number(estimate.value),
-                "" if estimate.lower is None else interval,
+                interval(estimate),
                 str(IDEALS.get(name, "")),
             )
     return table

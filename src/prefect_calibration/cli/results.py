@@ -132,11 +132,10 @@ def print_status(monitor: "Monitor", status: "Status") -> None:
 
 
 def _recalibration(register: "Register") -> Iterator[str]:
-    from prefect_calibration.recalibration.wording import METHODS
+    from prefect_calibration.recalibration.wording import title
 
     for version in filter(None, (register.active, register.candidate)):
-        name = f"Recalibration {version.number} ({METHODS[version.method]})"
-        yield f"{name}: {version.state}. {version.reason}"
+        yield f"{title(version)}: {version.state}. {version.reason}"
         if version.state == "ready":
             yield "`recalibration list` has the evidence; `recalibration approve` puts it live."
     if register.note:

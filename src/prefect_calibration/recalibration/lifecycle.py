@@ -57,7 +57,7 @@ def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -
     register.note = None
     if candidate := register.candidate:
         register.note = follow(register, monitor, past, candidate, window, is_alarmed=bool(alarm))
-    if register.candidate or not alarms or _is_overtaken(register, window):
+    if register.candidate or not alarms or is_overtaken(register, window):
         return
     if alarm is None:
         names = ", ".join(sorted({str(each.segment) for each in alarms}))
@@ -112,7 +112,7 @@ def _for_everyone(past: Past, window: Window) -> Alarm | None:
     return next((alarm for alarm in past.alarms(window) if alarm.segment is None), None)
 
 
-def _is_overtaken(register: Register, window: Window) -> bool:
+def is_overtaken(register: Register, window: Window) -> bool:
     """Whether the live map has changed since the window began, which answers its incidents."""
     return any(switch.day > window.start for switch in register.switches)
 

@@ -12,9 +12,13 @@ METHODS: dict[Method, str] = {
 }
 
 
+def title(version: Version) -> str:
+    return f"Recalibration {version.number} ({METHODS[version.method]})"
+
+
 def announcement(version: Version, kind: KindName) -> str:
     """What people are told when a version becomes ready, goes live by itself, or is withdrawn."""
-    name = f"Recalibration {version.number} ({METHODS[version.method]})"
+    name = title(version)
     evidence, last = version.evidence, version.changes[-1]
     if version.state not in ("ready", "active") or evidence is None:
         return f"{name} is {version.state}. {version.reason}"

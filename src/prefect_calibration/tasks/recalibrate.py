@@ -8,7 +8,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.drift.findings import Finding
 from prefect_calibration.drift.records import ALL
 from prefect_calibration.recalibration.approval import approve, check_settings, roll_back
-from prefect_calibration.recalibration.lifecycle import BY_HAND, Request, advance
+from prefect_calibration.recalibration.lifecycle import BY_HAND, Request, advance, is_overtaken
 from prefect_calibration.recalibration.versions import AUTOMATIC, Register, Version
 from prefect_calibration.recalibration.wording import announcement
 from prefect_calibration.storage.recalibrations import Recalibrations
@@ -36,7 +36,7 @@ def is_recalibration_due(monitor: Monitor) -> bool:
         if candidate:
             is_approvable = candidate.state == "ready" and policy.approval == "auto"
             return is_approvable or bool(candidate.incident and not is_alarmed)
-        is_answered = any(switch.day > windows[-1].start for switch in register.switches)
+        is_answered = is_overtaken(register, windows[-1])
         return policy.propose == "auto" and not is_answered and register.note in (None, BY_HAND)
 
 
