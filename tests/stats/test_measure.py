@@ -35,6 +35,8 @@ def undefined(panel):
         labelled(1, 0),
         labelled(True, False, np.nan),
         labelled("Yes", "no ", ""),
+        labelled("t", "f"),
+        labelled("Y", "N"),
         labelled("TRUE", "0.0", "NA"),
         labelled(Decimal(1), Decimal(0)),
         np.ma.masked_equal(labelled(1, 0, -9), -9),
@@ -66,6 +68,13 @@ def test_other_labels_need_the_event(event, other):
     with pytest.raises(InputError, match="Set event"):
         measure(labelled(event, other), RISK)
     assert measure(labelled(event, other), RISK, event=str(event).lower()).metrics == CLEAN.metrics
+
+
+def test_every_spelling_of_yes_or_no_is_one_label():
+    risks = [0.1, 0.2, 0.3, 0.4]
+    expected = measure([1, 0, 0, 1], risks)
+    assert measure(["died", "no", "N", "Died"], risks, event="died") == expected
+    assert measure(["y", "other", "other", "t"], risks, event=True) == expected
 
 
 def test_zero_can_be_the_event():

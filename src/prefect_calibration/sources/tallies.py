@@ -17,7 +17,7 @@ from prefect_calibration.readings import Profile, Reading
 from prefect_calibration.sources.dialects.standard import Dialect, Expression, as_double
 from prefect_calibration.sources.rows import STATES, Rows
 from prefect_calibration.sources.survey import Size
-from prefect_calibration.sources.values import plain_label
+from prefect_calibration.stats.columns import plain_label
 from prefect_calibration.stats.kinds import KINDS, LOGIT_CLIP, THRESHOLD_SLACK, Grid
 from prefect_calibration.stats.tally import Floats, Tally
 from prefect_calibration.windows import Window

@@ -12,15 +12,12 @@ from prefect_calibration.sources.dialects.standard import (
     Typed,
     as_double,
 )
-from prefect_calibration.stats.columns import MISSING
+from prefect_calibration.stats.columns import MISSING, NO, YES, plain_label
 
 LARGEST = 1e100
 SMALLEST = 1e-100
 INVALID = 1e101
 """Stands for an outcome that is present and cannot be read."""
-
-_YES = ("1", "1.0", "true", "t", "yes", "y")
-_NO = ("0", "0.0", "false", "f", "no", "n")
 
 
 def finite(number: Expression) -> Expression:
@@ -57,17 +54,6 @@ def label(dialect: Dialect, column: Typed) -> Expression:
     return sa.func.nullif(sa.func.lower(sa.func.trim(text)), "", type_=sa.String)
 
 
-def plain_label(text: str) -> str:
-    """One spelling for labels that mean the same.
-
-    >>> [plain_label(text) for text in ("2.0", "no", "alive")]
-    ['2', '0', 'alive']
-    """
-    with suppress(ValueError):
-        return f"{float(text):.15g}"
-    return "1" if text in _YES else "0" if text in _NO else text
-
-
 def outcome(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
     """The outcome as a number: NULL where it is missing, `INVALID` where it cannot be read."""
     number = dialect.number(column)
@@ -91,7 +77,7 @@ def _is_present(dialect: Dialect, column: Typed) -> Expression:
 def _yes_or_no(dialect: Dialect, column: Typed) -> list[tuple[float, Expression]]:
     number, text = dialect.number(column), label(dialect, column)
     by_number = [(0.0, number == 0.0), (1.0, number == 1.0)]
-    by_text: list[tuple[float, Expression]] = [(0.0, text.in_(_NO)), (1.0, text.in_(_YES))]
+    by_text: list[tuple[float, Expression]] = [(0.0, text.in_(NO)), (1.0, text.in_(YES))]
     # The likelier test goes first. Both are made, since SQLite mixes types in one column.
     is_numeric = column.holds in NUMBERS or column.holds == "boolean"
     return [*by_number, *by_text] if is_numeric else [*by_text, *by_number]
@@ -99,7 +85,7 @@ def _yes_or_no(dialect: Dialect, column: Typed) -> list[tuple[float, Expression]
 
 def _is_label(dialect: Dialect, column: Typed, event: str) -> Expression:
     plain = plain_label(event.strip().lower())
-    spellings = {"1": _YES, "0": _NO}.get(plain, ())
+    spellings = {"1": YES, "0": NO}.get(plain, ())
     # Lower-cased by the database on both sides, since SQLite folds ASCII letters only.
     is_event: Expression = label(dialect, column).in_([sa.func.lower(event.strip()), *spellings])
     with suppress(ValueError):

@@ -1,6 +1,7 @@
 """Turns the columns that a user passes into numbers, or says what is wrong with them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +16,9 @@ Scale = Literal["probability", "percent", "logit"]
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "."})
 """How a missing value is written, in lower case."""
 
-LABELS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
+YES = ("1", "1.0", "true", "t", "yes", "y")
+NO = ("0", "0.0", "false", "f", "no", "n")
+"""How an event and its absence are written, in lower case. The SQL reads the same lists."""
 
 
 def as_column(given: Any, name: str) -> NDArray[Any]:
@@ -47,7 +50,7 @@ def as_numbers(column: NDArray[Any], name: str) -> Floats:
 
     def number(value: Any) -> float:
         try:
-            return np.nan if _label(value) is None else float(value)
+            return float(value) if _text(value) else np.nan
         except (TypeError, ValueError):
             raise InputError(
                 f"{name}: {str(value)[:40]!r} is not a number. Correct it or leave it empty."
@@ -62,28 +65,24 @@ def as_events(column: NDArray[Any], event: object, name: str) -> Floats:
         values = column.astype(np.float64, copy=False)
         if ((values == 0) | (values == 1) | np.isnan(values)).all():
             return values
-    labels = sorted({_label(value) for value in set(column.tolist())} - {None}, key=str)
-    found = ", ".join(repr(str(label)[:40]) for label in labels[:6]) + ", ..." * (len(labels) > 6)
-    meanings: dict[str | None, float] = {None: np.nan}
-    if all(label in LABELS for label in labels) and _label(event) in (None, *LABELS):
-        wanted = LABELS[_label(event) or "1"]
-        meanings |= {label: float(meaning == wanted) for label, meaning in LABELS.items()}
-    elif len(labels) > 2:
+    written = sorted({_text(value) for value in set(column.tolist())} - {""})
+    labels, wanted = set(map(plain_label, written)), plain_label(_text(event) or "1")
+    found = ", ".join(repr(text[:40]) for text in written[:6]) + ", ..." * (len(written) > 6)
+    if len(labels) > 2:
         raise InputError(
             f"{name}: a binary outcome has two values, but there are {len(labels):,}: {found}. "
             "Leave unknown outcomes empty. If the outcome is a quantity, set kind to regression. "
             "If these are the predictions, swap the two."
         )
-    elif event is None:
+    if not _text(event) and not labels <= {"0", "1"}:
         raise InputError(
             f"{name}: the outcomes are {found}, not 0/1, true/false or yes/no. "
             "Set event to the one that is the event."
         )
-    elif _label(event) not in labels and len(labels) == 2:
+    if wanted not in labels and len(labels) == 2:
         raise InputError(f"event: {event!r} is not among the outcomes, which are {found}.")
-    else:
-        meanings |= {label: float(label == _label(event)) for label in labels}
-    return _translated(column, lambda value: meanings[_label(value)])
+    meanings = {"": np.nan} | {text: float(plain_label(text) == wanted) for text in written}
+    return _translated(column, lambda value: meanings[_text(value)])
 
 
 def as_risks(scores: Floats, scale: Scale, name: str) -> Floats:
@@ -108,15 +107,21 @@ def as_risks(scores: Floats, scale: Scale, name: str) -> Floats:
     )
 
 
-def _label(value: Any) -> str | None:
-    """One spelling for `Yes` and `yes `, and for 1, 1.0 and `1`. None where it is missing."""
+def plain_label(text: str) -> str:
+    """One spelling for lower-case labels that mean the same.
+
+    >>> [plain_label(text) for text in ("2.0", "no", "t", "alive")]
+    ['2', '0', '1', 'alive']
+    """
+    with suppress(ValueError):
+        return f"{float(text) + 0.0:.15g}"  # Adding 0 turns -0 into 0.
+    return "1" if text in YES else "0" if text in NO else text
+
+
+def _text(value: Any) -> str:
+    """In lower case and without padding. Empty where the value is missing."""
     text = str(value).strip().lower()
-    if value is None or text in MISSING:
-        return None
-    try:
-        return f"{float(text) + 0.0:.15g}"
-    except ValueError:
-        return text
+    return "" if value is None or text in MISSING else text
 
 
 def _translated(column: NDArray[Any], meaning: Callable[[Any], float]) -> Floats:

@@ -36,7 +36,7 @@ def measure(
 
     Args:
         y_true: the outcomes, as a list, an array, or a pandas or Polars column. Binary ones are
-            0/1, true/false or yes/no. Rows with a missing outcome are counted and left out.
+            0/1, true/false, t/f, yes/no or y/n. Missing ones are counted and left out.
         y_pred: the predictions, in the same order.
         kind: `binary` for risks, `regression` for quantities.
         thresholds: the risks at or above which someone would act.
