@@ -14,6 +14,7 @@ from prefect_calibration.sources import file_columns
 from prefect_calibration.sources.files import read_sample
 
 CLEAN = "prediction,outcome\n0.123,1\n0.5,0\n0.07,\n"
+FROM_R = '"ward" "prediction" "outcome"\n"1" "A, east" 0.123 1\n"2" "B" 0.5 0\n"9" "B" 0.07 NA\n'
 EXPECTED = measure([1, 0, None], [0.123, 0.5, 0.07])
 
 
@@ -58,6 +59,12 @@ def workbook(path, **sheets):
         "sep=;\n Prediction ;OUT COME\n12,3 %;1,0\n50%;0,0\n7%;\n",
         'outcome, prediction\nYes, "0,123"\nno , "0,5"\n, "7,0E-2"\n',
         'note,prediction,outcome\n"a,\nb",0.123,TRUE,\nc,.5,FALSE,\nd,7e-2,,\n',
+        CLEAN.replace("0.07,", "0.07,NA").replace(",", "   "),
+        FROM_R,
+        FROM_R.replace(".", ","),
+        FROM_R.replace('" ', '"\t').replace("3 ", "3\t").replace("5 ", "5\t").replace("7 ", "7\t"),
+        '"prediction","outcome"\n"1",0.123,1\n"2",0.5,0\n"3",0.07,\n',
+        '"id","prediction","outcome"\n"1",0.123,1,\n"2",0.5,0,\n"3",0.07,,\n',
         "name,prediction,outcome\nZoë,0.123,1\nRené,0.5,0\nÅsa,0.07,\n".encode("cp1252"),
     ],
 )
@@ -126,6 +133,12 @@ def test_quantities(read, cells, decimal, expected):
         ("id;predicton;outcome\n1;0,1;1\n", "Did you mean 'predicton'"),
         ("prediction,outcome,outcome\n0.1,1,0\n", "2 columns are named"),
         ("prediction,outcome\n0,1,1\n", "line 2 has 3 fields"),
+        ("prediction outcome\n1 0.1 1\n", "line 2 has 3 fields.*row.names = FALSE"),
+        ('"id","prediction","outcome"\n"1","0.1","1","0"\n', "line 2 has 4 fields"),
+        (FROM_R.replace('"B" 0.5', " 0.5"), "line 3 has 3 fields.*Write it as NA"),
+        (FROM_R.replace('"B"', "2024-01-01 10:00"), "line 3 has 5 fields.*date and time"),
+        (FROM_R.replace("prediction", "predicted"), "Did you mean 'predicted'"),
+        ("Audit of prediction and outcome\npredicton,outcome\n", "Did you mean 'predicton'"),
         ("prediction,outcome\n0.1,1\n,0\n", "line 3: prediction is missing"),
         ("prediction,outcome\n0.1,1\n\n#DIV/0!,0\n", "line 4: prediction is '#DIV/0!'"),
         ("prediction;outcome\n0,1;1\n0.2;0\n", "line 3"),

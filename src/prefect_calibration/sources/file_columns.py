@@ -80,22 +80,15 @@ def take_columns(
     width = len(header.cells)
     headings = header.cells[first].strip(), header.cells[second].strip()
     predictions, outcomes, lines = [], [], array("q")
-    label = before = ""
+    label = previous_label = ""
     for line, row in rows:
         if line > header.line + MAX_ROWS:
             raise InputError(f"has over {MAX_ROWS:,} rows. Save it as Parquet.")
-        if len(row) != width:
-            if "".join(row[width:]).strip():
-                raise InputError(
-                    f"line {line} has {len(row)} fields, but the header has {width}. "
-                    "Put quotation marks around values that hold the delimiter, such as 0,5."
-                )
+        if len(row) < width:
             row += [""] * (width - len(row))
         prediction, outcome = row[first].strip(), row[second].strip()
-        if (
-            not (prediction or outcome)
-            or (prediction.lstrip("\ufeff"), outcome.lstrip("\ufeff")) == headings
-        ):
+        is_header = (prediction.lstrip("\ufeff"), outcome.lstrip("\ufeff")) == headings
+        if is_header or not (prediction or outcome):
             continue
         if prediction.lower() in MISSING and outcome.lower() not in MISSING:
             raise InputError(
@@ -105,10 +98,11 @@ def take_columns(
         predictions.append(prediction)
         outcomes.append(outcome)
         lines.append(line)
-        before, label = label, row[0]
+        previous_label, label = label, row[0]
     if not lines:
         raise InputError("there are no rows below the header.")
-    if label != before and SUMMARY.fullmatch(label.strip()):
+    # A label that the row above shares is a value, such as a ward named "Total".
+    if label != previous_label and SUMMARY.fullmatch(label.strip()):
         raise InputError(f"line {lines[-1]} is a summary ({label!r}), not a case. Remove it.")
     return Columns(predictions, outcomes, lines, prefers_point)
 

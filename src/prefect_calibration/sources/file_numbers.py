@@ -10,6 +10,7 @@ from prefect_calibration.errors import InputError
 from prefect_calibration.stats.columns import MISSING
 from prefect_calibration.stats.tally import Floats
 
+# Typographic minus, spaces and apostrophe become plain ones, and currency signs go.
 _TIDY = str.maketrans("\u2212\u00a0\u202f\u2009\u2019", "-   '", "$€£¥")
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 _NUMBER = {
@@ -17,8 +18,9 @@ _NUMBER = {
         rf"(?P<sign>[+-]?) ?(?P<whole>\d*|[1-9]\d{{0,2}}(?:[{other} ']\d{{3}})+)"
         rf"(?:[{mark}](?P<fraction>\d*))?(?:[eE](?P<power>[+-]?\d{{1,3}}))? ?(?P<percent>%?)"
     )
-    for mark, other in (".,", ",.")
+    for mark, other in ((".", ","), (",", "."))
 }
+"""For each decimal mark, a number whose thousands may be set off by the other mark."""
 
 
 def read_numbers(

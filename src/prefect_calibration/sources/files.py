@@ -1,15 +1,13 @@
-"""Reads a prediction and an outcome column from a CSV, TSV, gzip, Parquet or Excel file."""
+"""Reads a prediction and an outcome column from a text, Parquet or Excel file."""
 
-import csv
-import gzip
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
@@ -24,11 +22,10 @@ from prefect_calibration.sources.file_columns import (
     take_columns,
 )
 from prefect_calibration.sources.file_numbers import read_numbers
+from prefect_calibration.sources.file_text import read_text
 from prefect_calibration.stats.columns import as_column
 from prefect_calibration.stats.kinds import KindName
 
-DELIMITERS = ",;\t|"
-MAX_LINE = 1_000_000
 MAX_PARQUET_ROWS = 100_000_000
 MAX_WORKBOOK_BYTES = 1_000_000_000
 
@@ -64,7 +61,7 @@ def read_sample(
         if suffix in (".xlsx", ".xlsm"):
             columns = _read_workbook(path, names, sheet)
         else:
-            columns = _read_text(path, names)
+            columns = read_text(path, names)
         return _sample(columns, names, kind, decimal)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -87,51 +84,6 @@ def _sample(columns: Columns, names: Sequence[str], kind: KindName, decimal: str
     if kind == "regression" and percent != outcome_percent:
         raise InputError("only one of the two columns has percent signs. Write both alike.")
     return Sample(predictions, outcomes, percent)
-
-
-def _read_text(path: Path, names: Sequence[str]) -> Columns:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    # Only two columns are used, so a stray byte in another must not stop the reading.
-    with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
-        lines = _bounded_lines(file)
-        head = list(islice(lines, HEADER_ROWS))
-        # The delimiter is the one that makes a header of some line.
-        readings = {each: [_split(line, each) for line in head] for each in DELIMITERS}
-        for delimiter, rows in readings.items():
-            if header := find_header(rows, names):
-                rest = chain(head[header.line :], lines)
-                return take_columns(
-                    _records(rest, delimiter, header.line), header, prefers_point=delimiter == ","
-                )
-    if any("\0" in line for line in head):
-        raise InputError("is not UTF-8 text. Save it as CSV UTF-8, .xlsx or .parquet.")
-    raise no_header(chain.from_iterable(readings.values()), names)
-
-
-def _bounded_lines(file: TextIO) -> Iterator[str]:
-    while line := file.readline(MAX_LINE):
-        if len(line) == MAX_LINE:
-            raise InputError(f"a line has {MAX_LINE:,} characters or more. Is this a table?")
-        yield line
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    except csv.Error:
-        return []
-
-
-def _records(lines: Iterable[str], delimiter: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
-    # Without `strict`, a quote that is never closed would swallow the rest of the file.
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = skipped + 1
-    try:
-        for row in reader:
-            yield line, row
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"line {line}: {error}. Check its quotation marks.") from None
 
 
 def _read_workbook(path: Path, names: Sequence[str], wanted: str | None) -> Columns:
@@ -165,9 +117,7 @@ def _read_sheets(sheets: dict[str, Any], names: Sequence[str], wanted: str | Non
         raise InputError(f"the sheets {list(headers)} all have the columns. Pick one with --sheet.")
     [(title, header)] = headers.items()
     rows = islice(enumerate(_cells(sheets[title]), 1), header.line, None)
-    # Beyond the header a sheet may hold side notes; unlike in text, they shift nothing.
-    trimmed = ((line, row[: len(header.cells)]) for line, row in rows)
-    return take_columns(trimmed, header, prefers_point=True)
+    return take_columns(rows, header, prefers_point=True)
 
 
 def _cells(sheet: Any) -> Iterator[list[str]]:
