@@ -50,7 +50,10 @@ TABLES = {
 def render_panel(panel: Panel) -> RenderableType:
     """Counts, metrics, tests, the main tables and the notes, with a blank line between them."""
     parts = [_counts(panel), _metrics(panel), _tests(panel), *_tables(panel), _remarks(panel)]
-    return Group(*[each for part in parts if part for each in ("", part)][1:])
+    spaced: list[RenderableType] = []
+    for part in filter(None, parts):
+        spaced += [part, ""]
+    return Group(*spaced[:-1])
 
 
 def _counts(panel: Panel) -> Text:

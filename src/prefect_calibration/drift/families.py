@@ -5,9 +5,8 @@ from math import floor, log10, sqrt
 
 import numpy as np
 
-from prefect_calibration.stats.discrimination import add_discrimination
+from prefect_calibration.stats.discrimination import auc
 from prefect_calibration.stats.estimate import Estimate
-from prefect_calibration.stats.findings import Findings
 from prefect_calibration.stats.kinds import KindName, logit
 from prefect_calibration.stats.logistic import expit, fit_logistic
 from prefect_calibration.stats.tally import Floats, Tally
@@ -58,7 +57,10 @@ class Family(ABC):
 
     @abstractmethod
     def ranking(self, tally: Tally) -> Estimate:
-        """How well predictions order outcomes, whatever their calibration."""
+        """How well predictions order outcomes, whatever their calibration.
+
+        The cells have distinct predictions, in ascending order.
+        """
 
     @abstractmethod
     def show(self, *values: float) -> list[str]:
@@ -102,10 +104,8 @@ class Risks(Family):
         return (events, "events") if events <= others else (others, "non-events")
 
     def ranking(self, tally: Tally) -> Estimate:
-        found = Findings()
         with np.errstate(all="ignore"):
-            add_discrimination(found, tally.without_days().merged(tally.prediction))
-        return found.metrics["auc"]
+            return auc(tally)
 
     def show(self, *values: float) -> list[str]:
         """

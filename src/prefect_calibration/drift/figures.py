@@ -68,15 +68,15 @@ class Describer:
         except FitError as error:
             interval = dict.fromkeys(("change", "lower", "upper"))
             interval |= {"indicator": INDICATORS[term], "reason": str(error)}
-        rows = tally.rows.sum()
+        rows, ordered = tally.rows.sum(), tally.merged(tally.prediction)
         return interval | {
             "against": self.baseline.against if is_change else "perfect",
             "since": since.isoformat(),
             "rows": round(rows),
             "predicted": float(tally.rows @ tally.prediction / rows),
             "observed": float(tally.total.sum() / rows),
-            "groups": _groups(tally),
-            **self._ranking(tally),
+            "groups": _groups(ordered),
+            **self._ranking(ordered),
         }
 
     def pooled(self, tally: Tally) -> Tally:
@@ -111,9 +111,8 @@ def _exact_change(curve: Curve, tally: Tally, term: int) -> float:
     return float(coefficients[term]) / (curve.spread if term else 1)
 
 
-def _groups(tally: Tally) -> list[dict[str, float]]:
+def _groups(cells: Tally) -> list[dict[str, float]]:
     """The lowest fifth of the predictions, the middle and the highest fifth. Ties stay whole."""
-    cells = tally.merged(tally.prediction)
     rank = (np.cumsum(cells.rows) - cells.rows / 2) / cells.rows.sum()
     group = np.searchsorted([0.2, 0.8], rank)
     group[-1], group[0] = 2, 0

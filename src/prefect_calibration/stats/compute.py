@@ -12,8 +12,8 @@ from prefect_calibration.stats.calibration import (
 from prefect_calibration.stats.curve import add_curve
 from prefect_calibration.stats.decisions import add_decision_curve, add_thresholds
 from prefect_calibration.stats.discrimination import add_discrimination, add_distribution
+from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.estimate import Estimate
-from prefect_calibration.stats.findings import Findings
 from prefect_calibration.stats.hosmer_lemeshow import (
     add_deciles,
     add_equal_events,
@@ -38,52 +38,52 @@ def compute_panel(
     """
     if not tally.rows.all():
         tally = tally[tally.rows > 0]
-    found = Findings(events=round(tally.total.sum()) if kind.name == "binary" else None)
-    # Findings turns the NaN of a degenerate sample into a null.
+    draft = Draft(events=round(tally.total.sum()) if kind.name == "binary" else None)
+    # Draft turns the NaN of a degenerate sample into a null.
     with np.errstate(all="ignore"):
         if not len(tally):
-            found.unfitted = NO_ROWS
+            draft.unfitted = NO_ROWS
         elif kind.name == "binary":
-            _add_binary(found, tally, thresholds, fitted)
+            _add_binary(draft, tally, thresholds, fitted)
         else:
-            add_regression(found, tally)
+            add_regression(draft, tally)
     return Panel(
         kind=kind.name,
         rows=round(tally.rows.sum()),
-        events=found.events,
+        events=draft.events,
         metrics={
-            name: found.metrics.get(name) or Estimate(reason=found.unfitted)
+            name: draft.metrics.get(name) or Estimate(reason=draft.unfitted)
             for name in kind.metrics
         },
-        tables=found.tables,
-        notes=tuple(found.notes),
-        auc_band=found.auc_band,
-        clipped=found.clipped,
+        tables=draft.tables,
+        notes=tuple(draft.notes),
+        auc_band=draft.auc_band,
+        clipped=draft.clipped,
     )
 
 
-def _add_binary(found: Findings, tally: Tally, thresholds: Sequence[float], fitted: bool) -> None:
+def _add_binary(draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool) -> None:
     cells = tally.without_days().merged(tally.prediction)
     logits = logit(cells.prediction)
     extreme = np.minimum(cells.prediction, 1 - cells.prediction) < LOGIT_CLIP
-    found.clipped = round(cells.rows[extreme].sum())
-    if found.clipped:
-        found.notes.append(
-            f"Predictions of 0 or 1 ({found.clipped:,}) were moved inwards by {LOGIT_CLIP:g} for "
+    draft.clipped = round(cells.rows[extreme].sum())
+    if draft.clipped:
+        draft.notes.append(
+            f"Predictions of 0 or 1 ({draft.clipped:,}) were moved inwards by {LOGIT_CLIP:g} for "
             "the logit. They weigh heavily on the slope and the log loss."
         )
-    add_mean_calibration(found, cells, logits)
-    add_scores(found, cells, logits)
-    add_deciles(found, cells, fitted=fitted)
+    add_mean_calibration(draft, cells, logits)
+    add_scores(draft, cells, logits)
+    add_deciles(draft, cells, fitted=fitted)
     try:
-        line = add_weak_calibration(found, cells, logits)
-        add_curve(found, cells, logits, line)
+        line = add_weak_calibration(draft, cells, logits)
+        add_curve(draft, cells, logits, line)
         adjusted = cubic_adjustment(cells, logits, line)
     except FitError as error:
         # Each of these fits extends the line, and fails where the one before it did.
-        found.unfitted, adjusted = str(error), None
-    add_equal_events(found, cells, adjusted, fitted=fitted)
-    add_discrimination(found, cells)
-    add_distribution(found, cells)
-    add_thresholds(found, cells, thresholds)
-    add_decision_curve(found, cells, thresholds)
+        draft.unfitted, adjusted = str(error), None
+    add_equal_events(draft, cells, adjusted, fitted=fitted)
+    add_discrimination(draft, cells)
+    add_distribution(draft, cells)
+    add_thresholds(draft, cells, thresholds)
+    add_decision_curve(draft, cells, thresholds)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from prefect_calibration.stats.draft import DRAWN_DIGITS, Draft
 from prefect_calibration.stats.estimate import Z_95
-from prefect_calibration.stats.findings import DRAWN, Findings
 from prefect_calibration.stats.kinds import logit
 from prefect_calibration.stats.logistic import FitError, LogisticFit, expit, fit_logistic
 from prefect_calibration.stats.tally import Floats, Tally
@@ -13,7 +13,7 @@ KNOT_LEVELS = ((0.05, 0.275, 0.5, 0.725, 0.95), (0.1, 0.5, 0.9))
 POINTS = 30
 
 
-def add_curve(found: Findings, cells: Tally, logits: Floats, line: Floats) -> None:
+def add_curve(draft: Draft, cells: Tally, logits: Floats, line: Floats) -> None:
     """A restricted cubic spline on the logit, and its distances from the diagonal.
 
     `line` holds the logits fitted by intercept and slope, from which the search starts.
@@ -22,15 +22,15 @@ def add_curve(found: Findings, cells: Tally, logits: Floats, line: Floats) -> No
     knots, fit = _fit_spline(z, cells, line)
     if len(knots) < len(KNOT_LEVELS[0]):
         shape = f"has {len(knots)} knots" if len(knots) else "is a straight line in the logit"
-        found.notes.append(f"The smooth curve {shape}: the data cannot support 5 knots.")
+        draft.notes.append(f"The smooth curve {shape}: the data cannot support 5 knots.")
 
     distance = np.abs(expit(fit.linear) - cells.prediction)
     order = np.argsort(distance)
     e50, e90, emax = quantiles(distance[order], cells.rows[order], [0.5, 0.9, 1.0])
-    found.metric("ici", cells.rows @ distance / cells.rows.sum())
-    found.metric("e50", e50)
-    found.metric("e90", e90)
-    found.metric("emax", emax)
+    draft.metric("ici", cells.rows @ distance / cells.rows.sum())
+    draft.metric("e50", e50)
+    draft.metric("e90", e90)
+    draft.metric("emax", emax)
 
     # Even steps in the arcsine crowd the points near 0 and 1, where the curve bends most.
     low, high = np.arcsin(np.sqrt(quantiles(cells.prediction, cells.rows, [0.001, 0.999])))
@@ -39,9 +39,9 @@ def add_curve(found: Findings, cells: Tally, logits: Floats, line: Floats) -> No
     basis = _spline_basis((at - mean) / sd, knots)
     centre = np.interp(at, logits, line) + basis @ fit.coefficients
     half = Z_95 * np.sqrt(((basis @ fit.covariance) * basis).sum(axis=1))
-    found.table(
+    draft.table(
         "curve",
-        DRAWN,
+        DRAWN_DIGITS,
         predicted=predicted,
         observed=expit(centre),
         lower=expit(centre - half),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prefect_calibration.stats.findings import DRAWN, Findings
+from prefect_calibration.stats.draft import DRAWN_DIGITS, Draft
 from prefect_calibration.stats.kinds import THRESHOLD_SLACK
 from prefect_calibration.stats.tally import Floats, Tally
 from prefect_calibration.stats.weighted import quantiles
@@ -14,14 +14,14 @@ STEPS = np.outer(10.0 ** np.arange(-6, -1), [1, 2, 2.5, 5]).ravel()[:-1]
 """Round distances between the curve's thresholds, up to the one that reaches a risk of 1."""
 
 
-def add_thresholds(found: Findings, cells: Tally, thresholds: Sequence[float]) -> None:
+def add_thresholds(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> None:
     """The counts and rates at the user's own thresholds."""
     if not len(thresholds):
         return
     at = np.unique(thresholds)
     rows, events = cells.rows.sum(), cells.total.sum()
     flagged, caught = _flagged(cells, at)
-    found.table(
+    draft.table(
         "thresholds",
         threshold=at,
         flagged=flagged,
@@ -35,7 +35,7 @@ def add_thresholds(found: Findings, cells: Tally, thresholds: Sequence[float]) -
     )
 
 
-def add_decision_curve(found: Findings, cells: Tally, thresholds: Sequence[float]) -> None:
+def add_decision_curve(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> None:
     """Net benefit over the risks that occur, and the spans where a blanket policy beats it."""
     rows, events = cells.rows.sum(), cells.total.sum()
     reach = max(*quantiles(cells.prediction, cells.rows, [0.99]), events / rows, *thresholds)
@@ -45,18 +45,19 @@ def add_decision_curve(found: Findings, cells: Tally, thresholds: Sequence[float
     flagged, caught = _flagged(cells, at)
     model = _net_benefit(flagged, caught, at) / rows
     treat_all = _net_benefit(rows, events, at) / rows
-    found.table(
+    draft.table(
         "decision_curve",
-        DRAWN,
+        DRAWN_DIGITS,
         threshold=at,
         flagged=flagged,
         net_benefit=model,
         treat_all=treat_all,
     )
     for name, rival in (("worse_than_all", treat_all), ("worse_than_none", 0.0)):
-        turns = np.flatnonzero(np.diff(np.concatenate([[0], model < rival - 1e-12, [0]])))
-        if len(turns):
-            found.table(name, lowest=at[turns[::2]], highest=at[turns[1::2] - 1])
+        is_worse = model < rival - 1e-12
+        if is_worse.any():
+            turns = np.diff(is_worse.astype(int), prepend=0, append=0)
+            draft.table(name, lowest=at[turns[:-1] == 1], highest=at[turns[1:] == -1])
 
 
 def _flagged(cells: Tally, thresholds: Floats) -> tuple[Floats, Floats]:

@@ -1,7 +1,7 @@
 """One metric's value, or the reason it has none."""
 
 from dataclasses import dataclass
-from math import hypot
+from math import hypot, isfinite
 
 Z_95 = 1.959963984540054
 
@@ -23,6 +23,19 @@ class Estimate:
     def wald(cls, value: float, se: float) -> "Estimate":
         value, se = float(value), float(se)
         return cls(value, se, value - Z_95 * se, value + Z_95 * se)
+
+    def finite(self) -> "Estimate":
+        """Without the NaN or infinity that a degenerate sample gives."""
+        value, se, lower, upper = (
+            float(part) if part is not None and isfinite(part) else None
+            for part in (self.value, self.se, self.lower, self.upper)
+        )
+        if value is None:
+            return Estimate(reason=self.reason or "the values are too extreme to compute it")
+        if lower is None or upper is None or lower == upper:
+            # A sample without variation does not show that the estimate is certain.
+            return Estimate(value)
+        return Estimate(value, se or None, lower, upper)
 
     def change_from(self, reference: "Estimate") -> "Estimate":
         """This estimate minus an independent one."""

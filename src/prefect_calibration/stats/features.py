@@ -68,9 +68,10 @@ def contrasts(windows: Iterable[FeatureSums]) -> list[Contrast]:
     # A level may be absent from a window, so its denominator is the count of all levels.
     sizes: dict[str, Floats] = defaultdict(lambda: np.zeros(2))
     for (feature, level), sums in pooled.items():
-        sizes[feature] += sums[:, 0 if level is None else 1]
+        count, total, _ = sums.T
+        sizes[feature] += count if level is None else total
     found = [
-        _contrast(feature, level, sizes[feature], sums[:, 1], sums[:, 2])
+        _contrast(feature, level, sizes[feature], sums)
         for (feature, level), sums in pooled.items()
         if feature not in too_varied
     ]
@@ -78,9 +79,9 @@ def contrasts(windows: Iterable[FeatureSums]) -> list[Contrast]:
     return sorted(found, key=_rank)
 
 
-def _contrast(
-    feature: str, level: str | None, rows: Floats, total: Floats, squares: Floats
-) -> Contrast:
+def _contrast(feature: str, level: str | None, rows: Floats, sums: Floats) -> Contrast:
+    """The first axis of `rows` and `sums` is the top tenth, then the rest."""
+    _, total, squares = sums.T
     if rows.min() < 2:
         return Contrast(feature, level, reason="fewer than two rows in a group")
     mean = total / rows

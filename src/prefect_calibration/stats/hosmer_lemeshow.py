@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import chdtrc, chdtri, chndtr
 
-from prefect_calibration.stats.findings import Findings
+from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.logistic import expit, fit_logistic
 from prefect_calibration.stats.tally import Floats, Ints, Tally
 from prefect_calibration.stats.weighted import (
@@ -20,12 +20,12 @@ LARGE_SAMPLE = 1_000_000
 Groups = dict[str, Floats]
 
 
-def add_deciles(found: Findings, cells: Tally, *, fitted: bool) -> None:
+def add_deciles(draft: Draft, cells: Tally, *, fitted: bool) -> None:
     """The usual test, and its large-sample version."""
     groups = _groups(cells, decile_starts(cells.prediction, cells.rows))
     rows, events = groups["rows"], groups["events"]
     lower, upper = wilson(events, rows)
-    found.table(
+    draft.table(
         "deciles",
         **groups,
         predicted=groups["expected"] / rows,
@@ -33,18 +33,18 @@ def add_deciles(found: Findings, cells: Tally, *, fitted: bool) -> None:
         lower=lower,
         upper=upper,
     )
-    df = len(rows) - 2 * fitted
-    _add_test(found, "hl", groups, df)
-    statistic = found.metrics["hl_statistic"].value
+    df = _degrees_of_freedom(groups, fitted=fitted)
+    _add_test(draft, "hl", groups, df)
+    statistic = draft.metrics["hl_statistic"].value
     if statistic is None:
-        found.metric("hl_large_sample_p", found.metrics["hl_p"])
+        draft.metric("hl_large_sample_p", draft.metrics["hl_p"])
         return
     noncentrality = rows.sum() * (chdtri(df, 0.05) - df) / LARGE_SAMPLE
     # The subtraction loses what is below 1e-16, where the central test is a lower bound.
     p = max(1 - chndtr(statistic, df, noncentrality), chdtrc(df, statistic))
-    found.metric("hl_large_sample_p", p)
+    draft.metric("hl_large_sample_p", p)
     if (fewest := groups["expected"].min()) < 1:
-        found.notes.append(
+        draft.notes.append(
             f"One decile expects only {fewest:.2g} events, so the Hosmer-Lemeshow p-value "
             "by deciles is rough."
         )
@@ -57,22 +57,20 @@ def cubic_adjustment(cells: Tally, logits: Floats, line: Floats) -> Floats:
     return expit(fit_logistic(design, cells.rows, cells.total, offset=line).linear)
 
 
-def add_equal_events(
-    found: Findings, cells: Tally, adjusted: Floats | None, *, fitted: bool
-) -> None:
+def add_equal_events(draft: Draft, cells: Tally, adjusted: Floats | None, *, fitted: bool) -> None:
     """The test on groups of equal expected events, before and after the cubic adjustment."""
     starts = _equal_event_starts(cells)
     groups = _groups(cells, starts)
-    _add_test(found, "hl_equal_events", groups, len(starts) - 2 * fitted)
+    _add_test(draft, "hl_equal_events", groups, _degrees_of_freedom(groups, fitted=fitted))
     if adjusted is None:
-        found.table("equal_events", **groups)
+        draft.table("equal_events", **groups)
         return
-    found.table("equal_events", **groups, adjusted=np.add.reduceat(cells.rows * adjusted, starts))
+    draft.table("equal_events", **groups, adjusted=np.add.reduceat(cells.rows * adjusted, starts))
     # The cubic need not be increasing, so the rows are ranked afresh.
     ranked = Tally.of(adjusted, cells.total, rows=cells.rows)[np.argsort(adjusted, kind="stable")]
     groups = _groups(ranked, _equal_event_starts(ranked))
-    found.table("adjusted", **groups)
-    _add_test(found, "hl_adjusted", groups, len(groups["rows"]) - 2)
+    draft.table("adjusted", **groups)
+    _add_test(draft, "hl_adjusted", groups, _degrees_of_freedom(groups, fitted=True))
 
 
 def _equal_event_starts(cells: Tally) -> Ints:
@@ -94,16 +92,20 @@ def _groups(cells: Tally, starts: Ints) -> Groups:
     }
 
 
-def _add_test(found: Findings, name: str, groups: Groups, df: int) -> None:
+def _degrees_of_freedom(groups: Groups, *, fitted: bool) -> int:
+    return len(groups["rows"]) - (2 if fitted else 0)
+
+
+def _add_test(draft: Draft, name: str, groups: Groups, df: int) -> None:
     rows, events, expected = groups["rows"], groups["events"], groups["expected"]
     if len(rows) < 2 or df < 1:
         reason = f"the predictions form too few groups ({len(rows)})"
-        found.undefined([f"{name}_statistic", f"{name}_p"], reason)
+        draft.undefined([f"{name}_statistic", f"{name}_p"], reason)
         return
     terms = (events - expected) ** 2 / (expected * (1 - expected / rows))
     statistic = terms[events != expected].sum()
-    found.metric(f"{name}_p", chdtrc(df, statistic))
-    found.metric(f"{name}_statistic", statistic)
+    draft.metric(f"{name}_p", chdtrc(df, statistic))
+    draft.metric(f"{name}_statistic", statistic)
     if np.isinf(statistic):
         reason = "it is infinite: a group with a risk of exactly 0 or 1 had the other outcome"
-        found.undefined([f"{name}_statistic"], reason)
+        draft.undefined([f"{name}_statistic"], reason)

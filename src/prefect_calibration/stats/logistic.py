@@ -13,6 +13,11 @@ ONLY_EVENTS = "every row is an event"
 SEPARATED = "the predictions separate events from non-events, so the fit has no finite solution"
 TOO_FEW_VALUES = "the predictions take too few distinct values"
 
+MAX_STEPS = 200
+MAX_HALVINGS = 60
+LARGEST_LOGIT = 700.0
+"""Its exponential still fits a float."""
+
 
 class FitError(ArithmeticError):
     """The fit has no finite, unique solution. The text is the reason, fit to show to a user."""
@@ -39,7 +44,7 @@ class LogisticFit:
 
 
 def expit(linear: Floats) -> Floats:
-    risk: Floats = 1 / (1 + np.exp(-np.maximum(linear, -700.0)))
+    risk: Floats = 1 / (1 + np.exp(-np.maximum(linear, -LARGEST_LOGIT)))
     return risk
 
 
@@ -83,14 +88,15 @@ def fit_logistic(
     """
     terms = np.ascontiguousarray(design.T)
     penalty = np.zeros(len(terms)) + np.asarray(ridge, dtype=np.float64)
+    penalty_matrix = np.diag(penalty)
     if not rows.any():
         raise FitError(NO_ROWS)
     coefficients = np.zeros(len(terms))
     linear = np.zeros(len(rows)) + np.asarray(offset, dtype=np.float64)
     share = rows / rows.sum()
     likelihood, residual, weight = _evaluate(linear, rows, events)
-    for _ in range(200):
-        covariance = _inverse((terms * weight) @ terms.T + np.diag(penalty))
+    for _ in range(MAX_STEPS):
+        covariance = _inverse((terms * weight) @ terms.T + penalty_matrix)
         if covariance is None:
             break
         gradient = terms @ residual - penalty * coefficients
@@ -105,14 +111,14 @@ def fit_logistic(
         # Far from the solution a full step can be astronomic, so logits may at most double.
         length = min(1.0, (5 + share @ np.abs(linear)) / (share @ np.abs(change) + 1e-300))
         floor = likelihood - penalty @ coefficients**2 / 2 - 1e-9 * (1 + abs(likelihood))
-        for _ in range(60):
+        for _ in range(MAX_HALVINGS):
             trial, trial_linear = coefficients + length * step, linear + length * change
             likelihood, residual, weight = _evaluate(trial_linear, rows, events)
             if likelihood - penalty @ trial**2 / 2 >= floor:
                 break
             length /= 2
         coefficients, linear = trial, trial_linear
-    if _inverse((terms * rows) @ terms.T + np.diag(penalty)) is None:
+    if _inverse((terms * rows) @ terms.T + penalty_matrix) is None:
         raise FitError(TOO_FEW_VALUES)
     raise FitError(one_class(rows, events) or SEPARATED)
 
@@ -123,7 +129,7 @@ def _evaluate(linear: Floats, rows: Floats, events: Floats) -> tuple[float, Floa
     All are reckoned from the less likely outcome, so that none cancels near a risk of 1.
     """
     distance = np.abs(linear)
-    odds = np.exp(-np.minimum(distance, 700.0))
+    odds = np.exp(-np.minimum(distance, LARGEST_LOGIT))
     chance = odds / (1 + odds)
     event_likely = linear > 0
     surprises = np.where(event_likely, rows - events, events)
@@ -138,7 +144,9 @@ def _inverse(information: Floats) -> Floats | None:
     diagonal = information.diagonal()
     if not (np.isfinite(information).all() and diagonal.min() > 1e-150):
         return None
-    scale = np.sqrt(np.outer(diagonal, diagonal))
+    if len(diagonal) == 1:
+        return 1 / information
+    scale = np.sqrt(diagonal[:, None] * diagonal)
     values, vectors = np.linalg.eigh(information / scale)
     if values[0] < 1e-13:
         return None

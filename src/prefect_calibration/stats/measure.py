@@ -9,7 +9,7 @@ import numpy as np
 from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.stats.columns import Scale, as_column, as_events, as_numbers, as_risks
 from prefect_calibration.stats.compute import compute_panel
-from prefect_calibration.stats.findings import DRAWN, rounded
+from prefect_calibration.stats.draft import DRAWN_DIGITS, rounded
 from prefect_calibration.stats.grouping import memory_grids, on_grid
 from prefect_calibration.stats.kinds import DEFAULT_THRESHOLDS, EXACT_LIMIT, KINDS, KindName
 from prefect_calibration.stats.panel import Panel
@@ -84,8 +84,8 @@ def measure(
     if not is_binary and len(outcome) <= MAX_POINTS:
         order = np.lexsort((outcome, prediction))
         panel.tables["points"] = {
-            "predicted": rounded(prediction[order], DRAWN),
-            "observed": rounded(outcome[order], DRAWN),
+            "predicted": rounded(prediction[order], DRAWN_DIGITS),
+            "observed": rounded(outcome[order], DRAWN_DIGITS),
         }
     notes = list(panel.notes)
     if missing and panel.events == panel.rows:

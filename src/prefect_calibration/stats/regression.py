@@ -4,29 +4,32 @@ import numpy as np
 from scipy.special import stdtrit
 
 from prefect_calibration.stats.calibration import CONSTANT
+from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.estimate import Z_95, Estimate
-from prefect_calibration.stats.findings import Findings
 from prefect_calibration.stats.tally import Floats, Tally
 from prefect_calibration.stats.weighted import (
     decile_starts,
     group_ranges,
     mean_estimate,
     on_log_scale,
+    positive_mean,
     quantiles,
 )
 
 BINS = 22
 LATTICE = np.arange(-6, 7) / np.sqrt(14)
 """Thirteen even steps with a mean of 0 and a variance of 1."""
+SHUFFLED_LATTICE = LATTICE[np.arange(13) * 5 % 13]
+"""Every fifth of them in turn, so that pairs of the two cover a square evenly."""
 
 
-def add_regression(found: Findings, tally: Tally) -> None:
+def add_regression(draft: Draft, tally: Tally) -> None:
     cells = tally.without_days().merged(tally.prediction, tally.outcome)
-    _add_errors(found, cells)
-    _add_r2(found, cells)
-    _add_line(found, cells)
-    _add_deciles(found, cells)
-    _add_density(found, cells)
+    _add_errors(draft, cells)
+    _add_r2(draft, cells)
+    _add_line(draft, cells)
+    _add_deciles(draft, cells)
+    _add_density(draft, cells)
 
 
 def _within(cells: Tally, x: Floats | float, y: Floats | float) -> Floats:
@@ -42,41 +45,40 @@ def _varies(values: Floats, rows: Floats, within: Floats) -> bool:
     return bool(np.sqrt(squares / rows.sum()) > 1e-11 * np.abs(values).max())
 
 
-def _add_errors(found: Findings, cells: Tally) -> None:
+def _add_errors(draft: Draft, cells: Tally) -> None:
     rows, error, within = cells.rows, cells.prediction - cells.outcome, _within(cells, 1, -1)
-    found.metric("mean_prediction", rows @ cells.prediction / rows.sum())
-    found.metric("mean_outcome", mean_estimate(cells.outcome, rows, cells.scatter[2].sum()))
-    found.metric("bias", mean_estimate(error, rows, within.sum()))
-    mae = mean_estimate(np.abs(error), rows, within.sum())
-    found.metric("mae", on_log_scale(mae.value or 0.0, mae.se or 0.0))
+    draft.metric("mean_prediction", rows @ cells.prediction / rows.sum())
+    draft.metric("mean_outcome", mean_estimate(cells.outcome, rows, cells.outcome_scatter.sum()))
+    draft.metric("bias", mean_estimate(error, rows, within.sum()))
+    draft.metric("mae", positive_mean(np.abs(error), rows, within.sum()))
     # Cells keep no fourth moments, so the spread of squares within one is taken to first order.
     mse = mean_estimate(error**2 + within / rows, rows, float(4 * error**2 @ within))
     rmse = np.sqrt(mse.value or 0.0)
-    found.metric("rmse", on_log_scale(rmse, (mse.se or 0.0) / (2 * rmse)))
+    draft.metric("rmse", on_log_scale(rmse, (mse.se or 0.0) / (2 * rmse)))
 
 
-def _add_r2(found: Findings, cells: Tally) -> None:
+def _add_r2(draft: Draft, cells: Tally) -> None:
     rows, outcome = cells.rows, cells.outcome
-    if not _varies(outcome, rows, cells.scatter[2]):
-        found.undefined(["r2"], "the outcome is constant")
+    if not _varies(outcome, rows, cells.outcome_scatter):
+        draft.undefined(["r2"], "the outcome is constant")
         return
     error, deviation = cells.prediction - outcome, outcome - cells.total.sum() / rows.sum()
     unexplained = error**2 + _within(cells, 1, -1) / rows
-    total = deviation**2 + cells.scatter[2] / rows
+    total = deviation**2 + cells.outcome_scatter / rows
     ratio = rows @ unexplained / (rows @ total)
     within = _within(cells, 2 * error, -2 * error - 2 * ratio * deviation).sum()
     influence = mean_estimate(unexplained - ratio * total, rows, within)
     se = (influence.se or 0.0) * rows.sum() / (rows @ total)
     factor = np.exp(Z_95 * se / ratio)
-    found.metric("r2", Estimate(1 - ratio, se, 1 - ratio * factor, 1 - ratio / factor))
+    draft.metric("r2", Estimate(1 - ratio, se, 1 - ratio * factor, 1 - ratio / factor))
 
 
-def _add_line(found: Findings, cells: Tally) -> None:
+def _add_line(draft: Draft, cells: Tally) -> None:
     """Least squares of outcome on prediction, with HC3 standard errors."""
     rows, count = cells.rows, cells.rows.sum()
     xx, xy, _ = cells.scatter
     if not _varies(cells.prediction, rows, xx):
-        found.undefined(["slope", "joint_intercept"], CONSTANT)
+        draft.undefined(["slope", "joint_intercept"], CONSTANT)
         return
     mean_x, mean_y = rows @ cells.prediction / count, cells.total.sum() / count
     dx, dy = cells.prediction - mean_x, cells.outcome - mean_y
@@ -91,20 +93,20 @@ def _add_line(found: Findings, cells: Tally) -> None:
     intercept_variance = inflated @ (
         (1 / count - mean_x * dx / sxx) ** 2 + (mean_x / sxx) ** 2 * xx / rows
     )
-    found.metric("slope", Estimate.wald(slope, np.sqrt(slope_variance)))
-    found.metric(
+    draft.metric("slope", Estimate.wald(slope, np.sqrt(slope_variance)))
+    draft.metric(
         "joint_intercept", Estimate.wald(mean_y - slope * mean_x, np.sqrt(intercept_variance))
     )
 
 
-def _add_deciles(found: Findings, cells: Tally) -> None:
+def _add_deciles(draft: Draft, cells: Tally) -> None:
     starts = decile_starts(cells.prediction, cells.rows)
     rows = np.add.reduceat(cells.rows, starts)
     observed = np.add.reduceat(cells.total, starts) / rows
     deviation = cells.outcome - np.repeat(observed, np.diff(starts, append=len(cells)))
-    squares = np.add.reduceat(cells.rows * deviation**2 + cells.scatter[2], starts)
+    squares = np.add.reduceat(cells.rows * deviation**2 + cells.outcome_scatter, starts)
     half = stdtrit(rows - 1, 0.975) * np.sqrt(squares / (rows - 1) / rows)
-    found.table(
+    draft.table(
         "deciles",
         **group_ranges(cells.prediction, starts),
         rows=rows,
@@ -115,7 +117,7 @@ def _add_deciles(found: Findings, cells: Tally) -> None:
     )
 
 
-def _add_density(found: Findings, cells: Tally) -> None:
+def _add_density(draft: Draft, cells: Tally) -> None:
     """Rows in the squares of one grid for both axes. The outer squares take what lies beyond."""
     order = np.argsort(cells.outcome)
     ends = np.append(
@@ -131,8 +133,8 @@ def _add_density(found: Findings, cells: Tally) -> None:
     # Rounding the running sum gives whole rows and loses none.
     rows = np.diff(np.cumsum(np.bincount(across * BINS + up, weights)).round(), prepend=0)
     filled = np.flatnonzero(rows)
-    found.table("density_edges", edge=edges)
-    found.table(
+    draft.table("density_edges", edge=edges)
+    draft.table(
         "density", predicted_bin=filled // BINS, observed_bin=filled % BINS, rows=rows[filled]
     )
 
@@ -142,9 +144,9 @@ def _spread_out(cells: Tally) -> tuple[Floats, Floats, Floats]:
     is_spread = np.abs(cells.scatter).sum(axis=0) > 0
     single, wide = cells[~is_spread], cells[is_spread]
     along = np.outer(LATTICE, np.sqrt(wide.scatter[0] / wide.rows))
-    error = np.outer(LATTICE[np.arange(13) * 5 % 13], np.sqrt(_within(wide, 1, -1) / wide.rows))
+    error = np.outer(SHUFFLED_LATTICE, np.sqrt(_within(wide, 1, -1) / wide.rows))
     return (
         np.append(single.prediction, wide.prediction + along),
         np.append(single.outcome, wide.outcome + along + error),
-        np.append(single.rows, np.tile(wide.rows / 13, 13)),
+        np.append(single.rows, np.tile(wide.rows / len(LATTICE), len(LATTICE))),
     )

@@ -81,6 +81,11 @@ class Tally:
         """The mean outcome of each cell."""
         return self.total / self.rows
 
+    @property
+    def outcome_scatter(self) -> Floats:
+        """The sum of squares of each cell's outcomes about their mean. Regression only."""
+        return np.asarray(self.scatter[2])
+
     def without_days(self) -> "Tally":
         return replace(self, day=np.zeros(len(self), dtype=np.int64))
 

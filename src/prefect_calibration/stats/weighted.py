@@ -55,6 +55,12 @@ def on_log_scale(value: float, se: float) -> Estimate:
     return Estimate(value, se, value / factor, value * factor)
 
 
+def positive_mean(means: Floats, rows: Floats, within: float = 0.0) -> Estimate:
+    """The mean of a loss, whose interval must stay above 0."""
+    mean = mean_estimate(means, rows, within)
+    return on_log_scale(mean.value or 0.0, mean.se or 0.0)
+
+
 def wilson(events: Floats, rows: Floats) -> tuple[Floats, Floats]:
     """Wilson's 95% interval for a proportion."""
     centre = events + Z_95**2 / 2

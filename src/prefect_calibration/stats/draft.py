@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.stats.panel import Table
 
-DRAWN = 5
+DRAWN_DIGITS = 5
 """Significant digits of a table that is only drawn."""
 
 
 @dataclass
-class Findings:
+class Draft:
     """Keeps NaN and infinity out, and tables small."""
 
     metrics: dict[str, Estimate] = field(default_factory=dict)
@@ -28,20 +28,8 @@ class Findings:
     """The reason for every metric that was never added."""
 
     def metric(self, name: str, estimate: Estimate | float) -> None:
-        if not isinstance(estimate, Estimate):
-            estimate = Estimate(estimate)
-        value, *uncertainty = (
-            float(part) if part is not None and isfinite(part) else None
-            for part in (estimate.value, estimate.se, estimate.lower, estimate.upper)
-        )
-        se, lower, upper = uncertainty
-        if value is None:
-            self.undefined([name], estimate.reason or "the values are too extreme to compute it")
-        elif lower is None or upper is None or lower == upper:
-            # A sample without variation does not show that the estimate is certain.
-            self.metrics[name] = Estimate(value)
-        else:
-            self.metrics[name] = Estimate(value, se or None, lower, upper)
+        given = estimate if isinstance(estimate, Estimate) else Estimate(estimate)
+        self.metrics[name] = given.finite()
 
     def undefined(self, names: Iterable[str], reason: str) -> None:
         self.metrics.update(dict.fromkeys(names, Estimate(reason=reason)))
@@ -60,7 +48,8 @@ def rounded(column: NDArray[Any], digits: int) -> list[float | None]:
     values = column.tolist()
     if all(value % 1 == 0 and abs(value) < 2**53 for value in values):
         return [int(value) for value in values]
-    size, span = max(map(abs, values)), max(values) - min(values)
+    low, high = min(values), max(values)
+    size, span = max(-low, high), high - low
     if 0 < span < size:
         digits = min(digits + int(log10(size / span)), 15)
     pattern = f"%.{digits}g"
