@@ -35,8 +35,9 @@ from prefect_calibration.drift.rule import Rule
 from prefect_calibration.recalibration.lifecycle import advance
 from prefect_calibration.recalibration.losses import LOSSES
 from prefect_calibration.recalibration.past import Alarm, Samples
+from prefect_calibration.recalibration.register import Register
 from prefect_calibration.recalibration.served import as_served, own_span
-from prefect_calibration.recalibration.versions import Register, Version
+from prefect_calibration.recalibration.versions import Version
 from prefect_calibration.stats.tally import Floats, Tally
 from prefect_calibration.windows import Window
 

@@ -14,7 +14,7 @@ import pandas as pd
 
 from prefect_calibration import Monitor, measure
 from prefect_calibration.flows import monitor_calibration
-from prefect_calibration.recalibration.versions import Register
+from prefect_calibration.recalibration.register import Register
 from prefect_calibration.stats.panel import Panel
 
 STREAMS = {

@@ -1,13 +1,15 @@
 import json
 import subprocess
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from getpass import getuser
 
 import pytest
 
 from prefect_calibration import Recalibration
 from prefect_calibration.errors import InputError
+from prefect_calibration.storage.outbox import Outbox
+from tests.alerts.samples import finding
 from tests.recalibration.sites import drifting, load, twice
 from tests.report.pages import Report
 from tests.site import shift, week
@@ -53,7 +55,9 @@ def test_approve_export_and_roll_back(drifted):
     assert drifted.statuses()[-3:] == ["drift", "ok", "ok"]
     (version,) = listed(drifted)
     assert (version["state"], version["approved_by"]) == ("active", "the model committee")
-    assert (datetime.now(UTC) - datetime.fromisoformat(version["approved_at"])).seconds < 600
+    assert version["approval"] == "manual"
+    age = datetime.now(UTC) - datetime.fromisoformat(version["approved_at"])
+    assert timedelta() <= age < timedelta(minutes=10)
     assert Recalibration.from_json(do(drifted, "export")) == drifted.store.active_map()
     with drifted.engine.connect() as connection:
         query = f"SELECT risk, {do(drifted, 'export', '--format', 'sql')} FROM scores"
@@ -78,7 +82,11 @@ def test_rollback_restores_the_previous_version(site):
     load(site, twice())
     site.set(recalibration={"logged": "raw", "approval": "auto"})
     site.run()
-    assert "(automatic)" in do(site, "list") and "approval: auto" not in do(site, "list")
+    assert "(automatic)" in do(site, "list")
+    assert [(each["approval"], each["approved_by"]) for each in listed(site)] == [
+        ("auto", None)
+    ] * 2
+    assert "approval: auto" not in do(site, "list") + do(site, "list", "--json")
     do(site, "rollback")
     assert [version["state"] for version in listed(site)] == ["active", "retired"]
     assert json.loads(do(site, "export"))["version"] == 1
@@ -133,6 +141,20 @@ def test_the_report_follows_each_decision(drifted):
     do(drifted, "rollback", "--from", week(12))
     assert "See that the uncorrected model is served from 25 Mar 2024" in shown()
     assert "Nothing." not in shown()
+
+
+def test_the_report_shows_a_proposal_whose_alert_did_not_get_out(drifted, monkeypatch):
+    monkeypatch.setattr("prefect_calibration.tasks.deliver.BACK_OFF_SECONDS", ())
+    drifted.set(recalibration={"propose": "manual"})
+    drifted.run(as_of=week(8))
+    drifted.set(report="out.html", alerts=[{"webhook": "${NEVER_SET}"}])
+    drifted.run(as_of=week(8))
+    with drifted.store.database.writing() as connection:
+        Outbox(connection, drifted.monitor).add([finding()], muted=False)
+    assert drifted.command("recalibration", "propose", "CONFIG").exit_code == 1
+    text = Report((drifted.folder / "out.html").read_text(encoding="utf-8")).text
+    assert "Version 1, a new intercept: on trial" in text
+    assert "An alert could not be delivered" in text
 
 
 def test_serving_from_the_wrong_store_is_not_taken_for_no_map(drifted):

@@ -101,9 +101,9 @@ def test_one_backfill_equals_weekly_runs(site):
     def results():
         versions = [version.to_dict() for version in site.store.recalibrations().versions]
         for version in versions:
-            version["approved_at"] = [
-                change.pop("recorded_at") and 0 for change in version["changes"]
-            ]
+            del version["approved_at"]
+            for change in version["changes"]:
+                del change["recorded_at"]
         return versions, [result.to_dict() for result in site.store.history()]
 
     load(site, twice())

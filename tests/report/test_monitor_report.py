@@ -161,5 +161,5 @@ def test_a_failed_write_leaves_the_old_report(tmp_path):
 def test_another_kind_of_file_is_never_overwritten(site):
     result = site.command("report", "CONFIG", "-o", "CONFIG")
     assert result.exit_code == 2
-    assert "does not end in .html" in result.stderr
+    assert "is not a file that ends in .html" in result.stderr
     assert (site.folder / "mortality.yml").read_text().startswith("name:")

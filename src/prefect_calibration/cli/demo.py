@@ -6,7 +6,6 @@ from pathlib import Path
 
 import click
 
-from prefect_calibration.cli.recalibration import print_recalibration
 from prefect_calibration.cli.run import DRIFT, run_monitors
 
 
@@ -14,6 +13,7 @@ from prefect_calibration.cli.run import DRIFT, run_monitors
 @click.argument("folder", default="calibration-demo", metavar="[DIR]", type=Path)
 def demo(folder: Path) -> None:
     """Build three monitors on real data in DIR, and run them."""
+    from prefect_calibration.cli.versions import print_recalibration
     from prefect_calibration.demo.build import build_demo
     from prefect_calibration.storage.store import Store
 

@@ -19,7 +19,7 @@ from prefect_calibration.cli.terminal import (
 
 if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
-    from prefect_calibration.recalibration.versions import Register
+    from prefect_calibration.recalibration.register import Register
     from prefect_calibration.stats.estimate import Estimate
     from prefect_calibration.storage.store import Result, Status, Store
 

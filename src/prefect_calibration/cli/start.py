@@ -27,8 +27,8 @@ def init(file: Path) -> None:
 def validate(config: Path) -> None:
     """Check a monitor's settings, connections and columns. Nothing is stored."""
     from prefect_calibration.config import Monitor
-    from prefect_calibration.tasks.trial import trial
+    from prefect_calibration.tasks.validate import validate_monitor
 
-    for line in trial(Monitor.from_file(config)):
+    for line in validate_monitor(Monitor.from_file(config)):
         click.echo(line)
     click.echo(f"The monitor is valid. Next: prefect-calibration run {config}")

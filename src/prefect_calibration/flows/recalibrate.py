@@ -7,9 +7,9 @@ from prefect import flow
 from prefect_calibration.config import Monitor
 from prefect_calibration.flows.announce import UnfinishedError, announce, reason
 from prefect_calibration.flows.parameters import MonitorOrPath, as_monitor, run_name
-from prefect_calibration.recalibration.approval import decision
+from prefect_calibration.recalibration.approval import day_and_actor
 from prefect_calibration.recalibration.lifecycle import Request
-from prefect_calibration.recalibration.versions import Register
+from prefect_calibration.recalibration.register import Register
 from prefect_calibration.storage.store import Store
 from prefect_calibration.tasks.common import logger
 from prefect_calibration.tasks.recalibrate import (
@@ -53,14 +53,17 @@ def recalibrate_model(
     """
     monitor = _opened(monitor)
     today = min(as_of or date.max, datetime.now(monitor.zone).date())
-    advance_recalibration(monitor, today, Request(since, force) if propose else None, not alerts)
+    request = Request(since, force) if propose else None
+    advance_recalibration(monitor, today, request, muted=not alerts)
     register = Store(monitor).recalibrations()
     if register.note:
         logger().info(f"Recalibration: {register.note}")
-    if alerts and deliver:
-        announce(monitor)
     if deliver:
-        _refresh_report(monitor)
+        try:
+            if alerts:
+                announce(monitor)
+        finally:
+            _refresh_report(monitor)
     return register
 
 
@@ -79,7 +82,7 @@ def approve_recalibration(
         by: who approves. By default, the user that runs this.
     """
     monitor = _opened(monitor)
-    approve_version(monitor, version, *decision(monitor, live_from, by))
+    approve_version(monitor, version, *day_and_actor(monitor, live_from, by))
     _refresh_report(monitor)
     return Store(monitor).recalibrations()
 
@@ -90,7 +93,7 @@ def roll_back_recalibration(
 ) -> Register:
     """Retire the active map and restore the one before it. The arguments are as for approval."""
     monitor = _opened(monitor)
-    roll_back_version(monitor, *decision(monitor, live_from, by))
+    roll_back_version(monitor, *day_and_actor(monitor, live_from, by))
     _refresh_report(monitor)
     return Store(monitor).recalibrations()
 

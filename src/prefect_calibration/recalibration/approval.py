@@ -5,8 +5,9 @@ from getpass import getuser
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.errors import InputError
+from prefect_calibration.recalibration.register import Register
 from prefect_calibration.recalibration.served import own_span
-from prefect_calibration.recalibration.versions import AUTOMATIC, Change, Register, Version
+from prefect_calibration.recalibration.versions import AUTOMATIC, Change, Version
 
 
 def subject_of(monitor: Monitor) -> str:
@@ -28,7 +29,7 @@ def check_settings(register: Register, monitor: Monitor) -> None:
         )
 
 
-def decision(monitor: Monitor, day: date | None, by: str | None) -> tuple[date, str]:
+def day_and_actor(monitor: Monitor, day: date | None, by: str | None) -> tuple[date, str]:
     """From which day a person's decision holds, and whose it is: by default today, and the user."""
     today = datetime.now(monitor.zone).date()
     if day and day > today:

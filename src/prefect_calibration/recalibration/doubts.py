@@ -1,7 +1,9 @@
 """Reasons not to trust an update, however much it lowers the loss."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from math import sqrt
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -16,45 +18,53 @@ from prefect_calibration.stats.weighted import quantiles
 LEAST_SHARE = 0.1
 """Of the rows. A smaller group does not hold back an update that everyone else needs."""
 ALPHA = 0.01
+"""The chance of a false doubt, shared among the groups."""
+
+ONE_SEGMENT = "To recalibrate a segment, give it a monitor of its own with predictions.query."
+
+
+class _Group(NamedTuple):
+    where: str
+    share: float
+    gain: Gain
 
 
 def harmed_group(loss: Loss, segments: Mapping[str, Tally], update: Step) -> str | None:
-    """Sentences on a large group that the update clearly does not suit, and makes worse.
-
-    The groups are each segment, and everyone outside it: many small segments that have not
-    drifted show nothing one by one.
-    """
-    by_column = defaultdict(list)
+    """Sentences on a large group that the update clearly does not suit, and makes worse."""
+    by_column: dict[str, dict[str, Tally]] = defaultdict(dict)
     for name, tally in segments.items():
         if len(tally):
-            by_column[name.partition("=")[0]].append((name, tally))
-    groups = []
-    for members in by_column.values():
-        names, tallies = zip(*members, strict=True)
-        shares = np.array([tally.rows.sum() for tally in tallies])
-        shares /= shares.sum()
-        gains = np.array([gain(loss, tally, update) for tally in tallies])
-        for name, share, own in zip(names, shares, gains, strict=True):
-            value, _, surprise = gains.sum(axis=0) - own
-            se = np.sqrt(max((gains[:, 1] ** 2).sum() - own[1] ** 2, 0))
-            groups.append((f"outside {name}", 1 - share, Gain(value, se, surprise)))
-            if len(members) > 2:
-                groups.append((f"in {name}", share, Gain(*own)))
-    groups = [group for group in groups if group[1] >= LEAST_SHARE]
-    critical = ndtri(ALPHA / max(len(groups), 1))
-    harmed = [(g.value, where, share) for where, share, g in groups if _is_harm(g, critical)]
+            by_column[name.partition("=")[0]][name] = tally
+    groups = [group for column in by_column.values() for group in _groups(loss, column, update)]
+    large = [group for group in groups if group.share >= LEAST_SHARE]
+    critical = ndtri(ALPHA / max(len(large), 1))
+    harmed = [g for g in large if g.gain.value < 0 and g.gain.surprise < critical * g.gain.se]
     if not harmed:
         return None
-    _, where, share = min(harmed)
+    worst = min(harmed, key=lambda group: (group.gain.value, group.where))
     return (
         f"The fault is not shared by all: one map for everyone would make the predictions "
-        f"{where} ({share:.0%} of the rows) worse. To recalibrate a segment, give it a monitor "
-        "of its own with predictions.query."
+        f"{worst.where} ({worst.share:.0%} of the rows) worse. {ONE_SEGMENT}"
     )
 
 
-def _is_harm(found: Gain, critical: float) -> bool:
-    return found.value < 0 and found.surprise < critical * found.se
+def _groups(loss: Loss, column: Mapping[str, Tally], update: Step) -> Iterator[_Group]:
+    """Each segment of one column, and everyone outside it.
+
+    Many small segments that have not drifted show nothing one by one.
+    """
+    gains = {name: gain(loss, tally, update) for name, tally in column.items()}
+    rows = sum(tally.rows.sum() for tally in column.values())
+    value = sum(each.value for each in gains.values())
+    variance = sum(each.se**2 for each in gains.values())
+    surprise = sum(each.surprise for each in gains.values())
+    for name, own in gains.items():
+        share = column[name].rows.sum() / rows
+        rest = Gain(value - own.value, sqrt(max(variance - own.se**2, 0)), surprise - own.surprise)
+        yield _Group(f"outside {name}", 1 - share, rest)
+        # Of two segments, each is the outside of the other.
+        if len(column) > 2:
+            yield _Group(f"in {name}", share, own)
 
 
 def wrongly_logged(
@@ -71,6 +81,7 @@ def wrongly_logged(
     before, seen = _deciles(loss, then), _deciles(loss, now)
     expected = live.update(before)
     mistaken = live.update(expected) if logged == "raw" else before
+    # The scores must look like the mistake, and the update must undo it, to a third of its size.
     near = np.abs(mistaken - expected).mean() / 3
     if max(np.abs(seen - mistaken).mean(), np.abs(update(seen) - expected).mean()) >= near:
         return None

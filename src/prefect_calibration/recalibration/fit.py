@@ -19,6 +19,7 @@ many rows every test rejects, so an update that is this near to the largest one 
 
 _METHODS: tuple[Method, ...] = ("intercept", "intercept_and_slope", "cubic")
 _TERMS = (0, 1, 2, 4)
+"""How many coefficients are fitted: by no update, and then by each of the methods."""
 
 
 class Update(NamedTuple):
@@ -31,9 +32,9 @@ def choose_update(loss: Loss, tally: Tally) -> Update | None:
 
     None means that no update is needed.
     """
-    steps = [Step(), *loss.updates(tally)]
-    fits = [loss.mapped(tally, step) for step in steps]
-    largest = fits[-1]
+    updates = list(map(Update, _METHODS, loss.updates(tally)))
+    fits = [loss.mapped(tally, step) for step in (Step(), *(update.step for update in updates))]
+    largest, most_terms = fits[-1], _TERMS[len(updates)]
     information = loss.information(largest)
     drops = []
     for smaller, larger in pairwise(fits):
@@ -43,9 +44,9 @@ def choose_update(loss: Loss, tally: Tally) -> Update | None:
         deviance = 2 * max((loss.cells(smaller) - loss.cells(larger)).sum(), 0)
         variance = max(error_variance(loss, largest, move), 1e-200)
         drops.append(deviance * float(move**2 @ information) / variance)
-    for size, fit in enumerate(fits[:-1]):
-        p = chdtrc(_TERMS[len(drops)] - _TERMS[size], sum(drops[size:]))
-        distance = information @ np.square(loss.line(largest) - loss.line(fit))
+    for index, update in enumerate([None, *updates[:-1]]):
+        p = chdtrc(most_terms - _TERMS[index], sum(drops[index:]))
+        distance = information @ np.square(loss.line(largest) - loss.line(fits[index]))
         if p >= ALPHA or distance <= NEGLIGIBLE**2 * loss.variance(largest).sum():
-            return Update(_METHODS[size - 1], steps[size]) if size else None
-    return Update(_METHODS[len(drops) - 1], steps[-1])
+            return update
+    return updates[-1]

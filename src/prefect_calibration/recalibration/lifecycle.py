@@ -9,10 +9,12 @@ from datetime import date, datetime, time
 from prefect_calibration.config import Monitor
 from prefect_calibration.errors import InputError
 from prefect_calibration.recalibration.approval import approve, check_settings
+from prefect_calibration.recalibration.doubts import ONE_SEGMENT
 from prefect_calibration.recalibration.past import Alarm, Past
 from prefect_calibration.recalibration.proof import follow
 from prefect_calibration.recalibration.proposal import propose
-from prefect_calibration.recalibration.versions import AUTOMATIC, Change, Register
+from prefect_calibration.recalibration.register import Register
+from prefect_calibration.recalibration.versions import AUTOMATIC, Change
 from prefect_calibration.windows import Window
 
 BY_HAND = "An incident is open. `recalibration propose` fits a map for it."
@@ -37,8 +39,7 @@ def advance(
     """Bring the register up to the last judged window."""
     check_settings(register, monitor)
     policy = monitor.recalibration
-    # The last window that was examined comes again, since its outcomes may have changed.
-    for window in [w for w in past.windows if w.start >= (register.examined or date.min)]:
+    for window in to_examine(register, past):
         before = register.candidate
         _examine(register, monitor, past, window)
         register.examined = window.start
@@ -49,6 +50,11 @@ def advance(
     _approve_if_automatic(register, monitor, past, today)
     if request:
         _on_request(register, monitor, past, request)
+
+
+def to_examine(register: Register, past: Past) -> list[Window]:
+    """The last window that was examined comes again, since its outcomes may have changed."""
+    return [window for window in past.windows if window.start >= (register.examined or date.min)]
 
 
 def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -> None:
@@ -63,8 +69,7 @@ def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -
         names = ", ".join(sorted({str(each.segment) for each in alarms}))
         register.note = (
             f"Declined. The fault is confined to {names}, and a map would move everyone's "
-            "predictions. To recalibrate a segment, give it a monitor of its own with "
-            "predictions.query."
+            f"predictions. {ONE_SEGMENT}"
         )
     elif monitor.recalibration.propose == "manual":
         register.note = BY_HAND
@@ -80,12 +85,12 @@ def _on_request(register: Register, monitor: Monitor, past: Past, request: Reque
     if request.since and request.since > window.start:
         raise InputError(f"--since: the last judged window starts on {window.start}.")
     if candidate := register.candidate:
+        if request.since and not request.force:
+            raise InputError(
+                f"--since: version {candidate.number} is still a candidate. Add --force to "
+                "replace it."
+            )
         if not request.force:
-            if request.since:
-                raise InputError(
-                    f"--since: version {candidate.number} is still a candidate. Add --force to "
-                    "replace it."
-                )
             return
         reason = "Withdrawn: another fit was asked for."
         register.record(Change(candidate.number, "rejected", window.end, reason))

@@ -23,8 +23,9 @@ class Loss(ABC):
     """A negative log-likelihood. Maps work on its `line`: logits, or the amounts themselves."""
 
     metric: str
+    """The loss's name in a panel."""
     title: str
-    level: str
+    """Its name in a sentence."""
     unit: str
     """What `count` counts."""
     factor: float
@@ -59,7 +60,10 @@ class Loss(ABC):
 
 
 class LogLoss(Loss):
-    metric, title, level, unit, factor = "log_loss", "log loss", "citl", "events", 1.0
+    metric = "log_loss"
+    title = "log loss"
+    unit = "events"
+    factor = 1.0
 
     def line(self, tally: Tally) -> Floats:
         return logit(tally.prediction)
@@ -89,9 +93,10 @@ class LogLoss(Loss):
         spread = float(np.sqrt(np.average((x - centre) ** 2, weights=weights)))
         steps = [_fit_logits(cells, x, centre, 1.0, terms=1)]
         # Scores that are constant, or that separate the outcomes, allow an intercept only.
-        with suppress(FitError):
-            for terms in (2, 4) if spread > 1e-6 else ():
-                steps.append(_fit_logits(cells, x, centre, spread, terms))
+        if spread > 1e-6:
+            with suppress(FitError):
+                steps.append(_fit_logits(cells, x, centre, spread, terms=2))
+                steps.append(_fit_logits(cells, x, centre, spread, terms=4))
         return steps
 
 
@@ -113,6 +118,7 @@ def _fit_logits(cells: Tally, x: Floats, centre: float, spread: float, terms: in
     if as_step(free).least_slope >= LEAST_SLOPE:
         return as_step(free)
 
+    # The free fit is too flat somewhere, so fit again with the slope held up along a grid of z.
     events = cells.total.sum()
 
     def loss(found: Floats) -> tuple[float, Floats]:
@@ -136,14 +142,19 @@ def _fit_logits(cells: Tally, x: Floats, centre: float, spread: float, terms: in
 
 
 class SquaredError(Loss):
-    metric, title, level, unit, factor = "rmse", "RMSE", "bias", "rows", 2.0
+    metric = "rmse"
+    title = "RMSE"
+    unit = "rows"
+    factor = 2.0
 
     def line(self, tally: Tally) -> Floats:
         return tally.prediction
 
     def mapped(self, tally: Tally, curve: Curve) -> Tally:
-        low, high = curve(np.array([0.0, 1.0]))
-        stretch = np.array([[(high - low) ** 2], [high - low], [1.0]])
+        # A regression's map is a line. Its slope stretches the scatter's xx and xy, but not yy.
+        at_zero, at_one = curve(np.array([0.0, 1.0]))
+        slope = at_one - at_zero
+        stretch = np.array([[slope**2], [slope], [1.0]])
         scatter = tally.scatter * stretch if len(tally) else tally.scatter
         return replace(tally, prediction=curve(tally.prediction), scatter=scatter)
 
@@ -151,7 +162,7 @@ class SquaredError(Loss):
         return self.variance(tally) / 2
 
     def variance(self, tally: Tally) -> Floats:
-        within = np.array([1, -2, 1]) @ tally.scatter
+        within = np.array([1, -2, 1]) @ tally.scatter  # xx - 2 xy + yy
         squares: Floats = tally.rows * (tally.outcome - tally.prediction) ** 2 + within
         return np.maximum(squares, 0)
 

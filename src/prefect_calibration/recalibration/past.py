@@ -58,7 +58,8 @@ class Amount(NamedTuple):
         parts = [(self.size, needed.size, loss.unit), (self.windows, needed.windows, "windows")]
         if self.windows >= needed.windows:
             parts.append((self.days, needed.days, "days"))
-        return " and ".join(f"{a:,.0f} of {b:,.0f} {unit}" for a, b, unit in parts if a < b)
+        short = [f"{have:,.0f} of {need:,.0f} {unit}" for have, need, unit in parts if have < need]
+        return " and ".join(short)
 
 
 def span_of(samples: Samples) -> Window:

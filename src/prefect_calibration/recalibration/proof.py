@@ -7,13 +7,14 @@ from prefect_calibration.recalibration.doubts import harmed_group
 from prefect_calibration.recalibration.losses import LOSSES, Loss
 from prefect_calibration.recalibration.past import Amount, Past, latest, span_of
 from prefect_calibration.recalibration.proposal import caution
+from prefect_calibration.recalibration.register import Register
 from prefect_calibration.recalibration.served import own_span
-from prefect_calibration.recalibration.versions import Change, Evidence, Register, State, Version
+from prefect_calibration.recalibration.versions import Change, Evidence, State, Version
 from prefect_calibration.stats.tally import Tally
 from prefect_calibration.windows import Window
 
-TO_PROVE = Amount(100, 2, 14)
-TO_GIVE_UP = Amount(400, 4, 56)
+TO_PROVE = Amount(size=100, windows=2, days=14)
+TO_GIVE_UP = Amount(size=400, windows=4, days=56)
 
 MARGIN = 1.0
 """Standard errors by which a candidate must win. After a blip a diluted map is only a little

@@ -11,13 +11,14 @@ from prefect_calibration.recalibration.doubts import harmed_group, wrongly_logge
 from prefect_calibration.recalibration.fit import choose_update
 from prefect_calibration.recalibration.losses import LEAST_SLOPE, LOSSES, Loss
 from prefect_calibration.recalibration.past import Alarm, Amount, Past, Samples, latest, span_of
+from prefect_calibration.recalibration.register import Register
 from prefect_calibration.recalibration.served import own_span
-from prefect_calibration.recalibration.versions import Change, Register, Version
+from prefect_calibration.recalibration.versions import Change, Version
 from prefect_calibration.stats.tally import Tally
 from prefect_calibration.windows import Window
 
-TO_FIT = Amount(200, 2, 14)
-PLENTY = Amount(2000, 4, 84)
+TO_FIT = Amount(size=200, windows=2, days=14)
+PLENTY = Amount(size=2000, windows=4, days=84)
 """Older data than these add little precision, and may be out of date."""
 
 
@@ -90,5 +91,6 @@ def _since_the_change(loss: Loss, samples: Samples) -> Samples:
         (loss.cells(tally) - loss.cells(loss.mapped(tally, update.step))).sum()
         for tally in samples.values()
     ]
+    # Start where the windows before it have, in sum, gained least.
     first = int(np.cumsum([0, *gains[:-1]]).argmin())
     return dict(list(samples.items())[first:])

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from prefect_calibration.recalibration.losses import Loss
-from prefect_calibration.recalibration.versions import Switch, Version
+from prefect_calibration.recalibration.register import Switch
+from prefect_calibration.recalibration.versions import Version
 from prefect_calibration.stats.tally import Tally
 from prefect_calibration.windows import Window
 
@@ -26,6 +27,7 @@ def is_corrected(switches: Sequence[Switch], tally: Tally) -> bool:
 
 
 def _by_map(switches: Sequence[Switch], tally: Tally) -> Iterator[tuple[Tally, Version | None]]:
+    """The cells of each spell between two switches, and the map that the monitor applies in it."""
     applied = [None, *(s.version if s.logged == "raw" else None for s in switches)]
     spell = np.searchsorted([switch.day.toordinal() for switch in switches], tally.day, "right")
     for index in np.unique(spell):

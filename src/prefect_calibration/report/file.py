@@ -17,11 +17,15 @@ def has_stamp(path: Path, stamp: str) -> bool:
         return False
 
 
+def require_html(path: Path) -> None:
+    """A slip of the hand must not overwrite the data, the store or the monitor."""
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"report: {path} is not a file that ends in .html. Choose one that is.")
+
+
 def save(html: str, path: Path) -> None:
     """Replace the file in one step, so that a reader never sees half of it."""
-    if path.suffix.lower() not in (".html", ".htm"):
-        # A slip of the hand must not overwrite the data, the store or the monitor.
-        raise InputError(f"report: {path} does not end in .html. Choose a name that does.")
+    require_html(path)
     target = path.resolve()
     draft = target.with_name(f".{uuid4().hex}.tmp")
     try:

@@ -30,6 +30,8 @@ METRICS = {
     "rmse": "RMSE",
     "mae": "MAE",
 }
+COMPARED = ("mean_prediction", "mean_outcome", "citl", "bias", "slope", "ici", "brier", "mae")
+"""Shown before and after a recalibration, along with its loss."""
 IDEALS = {"oe_ratio": 1, "citl": 0, "bias": 0, "slope": 1, "joint_intercept": 0, "ici": 0}
 TESTS = (
     ("Intercept 0 and slope 1", "lrt_2df_statistic", "lrt_2df_p"),

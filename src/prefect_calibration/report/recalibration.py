@@ -8,7 +8,7 @@ from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Block, Chart, Section, Table, Topic
 from prefect_calibration.report.charts import plot_correction
 from prefect_calibration.report.figures import cases, value
-from prefect_calibration.report.labels import METRICS, days, interval, number, percent
+from prefect_calibration.report.labels import COMPARED, METRICS, days, interval, number, percent
 from prefect_calibration.report.record import Record
 from prefect_calibration.stats.estimate import Estimate
 
@@ -22,7 +22,6 @@ _STATES: dict[State, str] = {
     "active": "live",
     "retired": "retired",
 }
-_COMPARED = ("mean_prediction", "mean_outcome", "citl", "bias", "slope", "ici", "brier", "mae")
 
 
 def recalibration(record: Record) -> Section:
@@ -71,7 +70,7 @@ def _chart(version: Version, evidence: Evidence) -> Chart:
 def _measures(evidence: Evidence) -> Table:
     rows = [
         [METRICS[name], *(value(each, name, number) for each in (evidence.before, evidence.after))]
-        for name in (*_COMPARED, evidence.loss)
+        for name in (*COMPARED, evidence.loss)
         if name in evidence.after.metrics
     ]
     caption = f"From {cases(evidence.after)}, {days(evidence.span)}."

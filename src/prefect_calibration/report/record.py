@@ -7,7 +7,7 @@ from datetime import date
 from prefect_calibration.config import Monitor
 from prefect_calibration.drift.records import Incident
 from prefect_calibration.readings import Profile
-from prefect_calibration.recalibration.versions import Register
+from prefect_calibration.recalibration.register import Register
 from prefect_calibration.results import Result, Standing
 from prefect_calibration.stats.features import Contrast
 from prefect_calibration.stats.panel import Panel

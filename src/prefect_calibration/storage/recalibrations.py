@@ -6,7 +6,8 @@ import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.recalibration.map import Recalibration, Scale, Step
-from prefect_calibration.recalibration.versions import Change, Evidence, Register, Version
+from prefect_calibration.recalibration.register import Register
+from prefect_calibration.recalibration.versions import Change, Evidence, Version
 from prefect_calibration.storage.scope import Scope
 from prefect_calibration.storage.tables import (
     now,

@@ -13,7 +13,7 @@ from prefect_calibration.drift.records import ALL, Incident
 from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.readings import Check, Profile
 from prefect_calibration.recalibration.map import Recalibration
-from prefect_calibration.recalibration.versions import Register
+from prefect_calibration.recalibration.register import Register
 from prefect_calibration.results import Result, Standing
 from prefect_calibration.routes import Waiting
 from prefect_calibration.stats.estimate import Estimate

@@ -8,8 +8,8 @@ from functools import cached_property
 from prefect_calibration.drift.records import ALL, Period, Rebase
 from prefect_calibration.readings import Check
 from prefect_calibration.recalibration.losses import LOSSES
+from prefect_calibration.recalibration.register import Switch
 from prefect_calibration.recalibration.served import as_served, is_corrected, own_span
-from prefect_calibration.recalibration.versions import Switch
 from prefect_calibration.stats.compute import compute_panel
 from prefect_calibration.stats.kinds import KINDS
 from prefect_calibration.stats.panel import Panel

@@ -11,7 +11,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.drift.findings import Finding, news
 from prefect_calibration.drift.records import ALL, Incident
 from prefect_calibration.recalibration.past import Alarm, Samples
-from prefect_calibration.recalibration.versions import Register
+from prefect_calibration.recalibration.register import Register
 from prefect_calibration.stats.tally import Tally
 from prefect_calibration.storage.judgements import Judgements
 from prefect_calibration.storage.outbox import Outbox
@@ -21,6 +21,7 @@ from prefect_calibration.tasks.judge import judge_from
 from prefect_calibration.windows import Window
 
 LONGEST_WINDOW = timedelta(days=92)
+"""A quarter. Under other settings, the window that holds a day may start this long before it."""
 _RANKING = ("limit:auc", "limit:average_precision")
 """No map can mend these."""
 
@@ -38,7 +39,9 @@ class StoredPast:
         stored = [item for start, item in readings.windows().items() if start in checks]
         self.history = History(readings, stored, checks, register.switches)
         self.incidents = self.judgements.incidents()
-        self._read_from, self._samples = date.max, dict[Window, Tally]()
+        # Every usable window from the day `_read_from` on. Earlier ones are read when asked for.
+        self._samples: dict[Window, Tally] = {}
+        self._read_from = date.max
 
     @cached_property
     def windows(self) -> list[Window]:
@@ -76,7 +79,7 @@ class StoredPast:
         self._read_from, self._samples = date.max, {}
         affected = [item.window for item in self.history.stored if item.window.end > day]
         if self.reference and affected:
-            judge_from(self.history, self.reference, affected[0].start, self.muted)
+            judge_from(self.history, self.reference, affected[0].start, muted=self.muted)
             self.incidents = self.judgements.incidents()
             self._correct_openings()
 

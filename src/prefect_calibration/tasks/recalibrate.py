@@ -8,8 +8,15 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.drift.findings import Finding
 from prefect_calibration.drift.records import ALL
 from prefect_calibration.recalibration.approval import approve, check_settings, roll_back
-from prefect_calibration.recalibration.lifecycle import BY_HAND, Request, advance, is_overtaken
-from prefect_calibration.recalibration.versions import AUTOMATIC, Register, Version
+from prefect_calibration.recalibration.lifecycle import (
+    BY_HAND,
+    Request,
+    advance,
+    is_overtaken,
+    to_examine,
+)
+from prefect_calibration.recalibration.register import Register
+from prefect_calibration.recalibration.versions import State, Version
 from prefect_calibration.recalibration.wording import announcement
 from prefect_calibration.storage.recalibrations import Recalibrations
 from prefect_calibration.storage.store import Store
@@ -22,7 +29,7 @@ def is_recalibration_due(monitor: Monitor) -> bool:
     """Whether there is anything to decide. If not, the windows count as examined."""
     with _changing(monitor, muted=True) as (register, past):
         check_settings(register, monitor)
-        windows = [w for w in past.windows if w.start >= (register.examined or date.min)]
+        windows = to_examine(register, past)
         if not windows:
             return False
         is_alarmed = any(past.alarms(window) for window in windows)
@@ -42,7 +49,7 @@ def is_recalibration_due(monitor: Monitor) -> bool:
 
 @database_task
 def advance_recalibration(
-    monitor: Monitor, today: date, request: Request | None, muted: bool
+    monitor: Monitor, today: date, request: Request | None, *, muted: bool
 ) -> None:
     with _changing(monitor, muted=muted) as (register, past):
         advance(register, monitor, past, today, request)
@@ -69,17 +76,18 @@ def _changing(monitor: Monitor, *, muted: bool) -> Iterator[tuple[Register, Stor
     with store.database.writing() as connection:
         stored = Recalibrations(connection, monitor)
         register = stored.register()
-        states, known = {v.number: v.state for v in register.versions}, len(register.changes)
+        states_before = {version.number: version.state for version in register.versions}
+        changes_before = len(register.changes)
         past = StoredPast(connection, monitor, register, muted=muted)
         yield register, past
         stored.save(register)
         for version in register.versions:
-            past.outbox.add(_news(monitor, version, states.get(version.number)), muted=muted)
-    for change in register.changes[known:]:
+            past.outbox.add(_news(monitor, version, states_before.get(version.number)), muted=muted)
+    for change in register.changes[changes_before:]:
         logger().info(f"Recalibration {change.version} is now {change.state}. {change.reason}")
 
 
-def _news(monitor: Monitor, version: Version, was: str | None) -> list[Finding]:
+def _news(monitor: Monitor, version: Version, was: State | None) -> list[Finding]:
     """Only what holds now is news, however many versions came and went on the way."""
     state, topic = version.state, f"recalibration {version.number}"
     details = {
@@ -90,9 +98,10 @@ def _news(monitor: Monitor, version: Version, was: str | None) -> list[Finding]:
         "method": version.method,
         "text": announcement(version, monitor.kind),
     }
+    became_ready = state == "ready" and was != "ready"
     went_live = state == "active" and was not in ("active", "retired")
-    if (state == "ready" != was) or (went_live and version.changes[-1].actor == AUTOMATIC):
+    if became_ready or (went_live and version.changes[-1].is_automatic):
         return [Finding(topic, "ready", details)]
-    if (was, state) == ("ready", "rejected"):
+    if was == "ready" and state == "rejected":
         return [Finding(topic, "closed", details, is_correction=True)]
     return []

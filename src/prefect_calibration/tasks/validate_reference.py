@@ -1,14 +1,9 @@
-"""A trial of a monitor that stores nothing and needs no Prefect."""
+"""The part of `validate` that reads the first windows, and tries them as a reference."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import UTC, date, datetime
-from pathlib import Path
-from tempfile import TemporaryFile
+from datetime import date
 
-from prefect_calibration.alerts.destinations import open_channel
-from prefect_calibration.config import Monitor
-from prefect_calibration.connections import shown
 from prefect_calibration.drift.families import FAMILIES
 from prefect_calibration.drift.records import ALL, Period
 from prefect_calibration.drift.reference import (
@@ -21,82 +16,12 @@ from prefect_calibration.drift.rule import Rule
 from prefect_calibration.errors import InputError
 from prefect_calibration.quality.suite_file import SuiteFile
 from prefect_calibration.readings import Profile
-from prefect_calibration.routes import routes
-from prefect_calibration.sources.advice import missing_indexes
 from prefect_calibration.sources.source import Source
 from prefect_calibration.stats.kinds import KINDS
 from prefect_calibration.stats.tally import Tally
-from prefect_calibration.storage.database import Database
-from prefect_calibration.storage.readings import Readings
-from prefect_calibration.tasks.maturity import mature_windows
 from prefect_calibration.tasks.reference import why_most_failed
-from prefect_calibration.tasks.suite import run_suite, suite_of
+from prefect_calibration.tasks.suite import run_suite
 from prefect_calibration.windows import Window
-
-
-def trial(monitor: Monitor) -> Iterator[str]:
-    """Lines on what was found. Raises what a first run would raise."""
-    _try_destinations(monitor)
-    if monitor.report:
-        _try_report(monitor.folder / monitor.report)
-    suite = suite_of(monitor)
-    database = Database(monitor)
-    state = "found" if database.format() else "will be created by the first run"
-    if database.engine.name == "sqlite":
-        _try_writing("store", Path(str(database.url.database)))
-    yield f"Store: {shown(database.url)} ({state})."
-    source = Source(monitor)
-    yield f"Source: {shown(source.url)} has every table and column."
-    extent = source.extent()
-    yield from extent.notes()
-    yield from missing_indexes(source)
-    start = monitor.reference.start if monitor.reference else extent.first_day
-    windows = mature_windows(monitor, start, datetime.now(UTC)) if start else []
-    yield f"Windows old enough to be judged: {len(windows):,}."
-    if not windows:
-        yield "So no rows were checked. See reference, until and outcomes.delay."
-    elif _has_stored_before(database, extent.first_day):
-        yield "The store holds rows that the source has purged, so the reference was not tried."
-        if suite:
-            failures = run_suite(source, suite, windows[-1:])[windows[-1]]
-            yield from (f"The window from {windows[-1].start}: {text}" for text in failures)
-    else:
-        yield from _try_reference(_Sample(source, suite), windows, extent.first_day)
-
-
-def _try_destinations(monitor: Monitor) -> None:
-    for route in routes(monitor):
-        # The others exist only on a Prefect server. `alerts test` tries them.
-        if route.kind in ("url", "webhook") and (fault := open_channel(route).fault):
-            raise InputError(f"{route.setting}: {fault}")
-
-
-def _try_report(path: Path) -> None:
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise InputError(f"report: {path} is not a file that ends in .html. Choose one that is.")
-    _try_writing("report", path)
-
-
-def _try_writing(key: str, path: Path) -> None:
-    try:
-        folder = next(folder for folder in path.resolve().parents if folder.exists())
-        TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(
-            f"{key}: cannot write {path}: {error.strerror}. Choose another folder."
-        ) from None
-
-
-def _has_stored_before(database: Database, first_day: date | None) -> bool:
-    """Whether rows older than the source's first were stored under the present settings."""
-    if not database.format():
-        return False
-    with database.reading() as connection:
-        stored = Readings(connection, database.monitor).windows()
-    return any(
-        item.profile.predictions and item.window.end <= (first_day or date.max)
-        for item in stored.values()
-    )
 
 
 class _Sample:
@@ -144,10 +69,11 @@ class _Sample:
         ]
 
 
-def _try_reference(
-    sample: _Sample, windows: Sequence[Window], first_day: date | None
+def try_reference(
+    source: Source, suite: SuiteFile | None, windows: Sequence[Window], first_day: date | None
 ) -> Iterator[str]:
-    monitor = sample.source.monitor
+    """Lines on what the reference holds. Raises if a run would refuse it."""
+    monitor, sample = source.monitor, _Sample(source, suite)
     rule = Rule.for_monitor(monitor, segments=1)
     if reference := monitor.reference:
         periods = sample.read([window for window in windows if window.end <= reference.before])
@@ -156,11 +82,12 @@ def _try_reference(
         periods = _first_that_suffice(sample, rule, windows)
         is_whole = choose_reference(rule, periods) is not None
     periods = sample.with_suite(periods)
-    problem = reference_problem(rule, periods) if reference and is_whole else None
-    if problem and first_day and first_day >= periods[0].window.end:
-        problem += f" The source's first prediction is from {first_day}."
-    if (problem or not reference) and (reason := why_most_failed(periods) or problem):
+    if not reference and (reason := why_most_failed(periods)):
         raise InputError(reason)
+    if reference and is_whole and (problem := reference_problem(rule, periods)):
+        if first_day and first_day >= periods[0].window.end:
+            problem += f" The source's first prediction is from {first_day}."
+        raise InputError(why_most_failed(periods) or problem)
     usable = sum(sample.profiles[period.window].usable for period in periods)
     yield (
         f"The first {len(periods):,}, from {periods[0].window.start} before "
@@ -169,10 +96,10 @@ def _try_reference(
     # A wrong event, scale or column passes every check, but shows here.
     if len(pooled := Tally.sum(period.tally for period in periods if period.is_usable)):
         rows = pooled.rows.sum()
-        means = FAMILIES[monitor.kind].show(
+        predicted, observed = FAMILIES[monitor.kind].show(
             pooled.prediction @ pooled.rows / rows, pooled.total.sum() / rows
         )
-        yield "On average the model predicts {} where {} is observed.".format(*means)
+        yield f"On average the model predicts {predicted} where {observed} is observed."
     if not is_whole:
         yield "They do not complete a reference, so nothing will be judged until more arrive."
     elif monitor.segments and (small := sample.too_small(rule, periods)):
