@@ -85,6 +85,14 @@ def test_resuming_equals_a_replay(seed):
         assert len(json.dumps(verdict.memory)) < 200 + 1800 * len(standing)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_size_of_a_batch_does_not_matter(seed, monkeypatch):
+    rule, periods, rebases = eventful(seed)
+    whole = judge(periods, rule=rule, rebases=rebases)
+    monkeypatch.setattr("prefect_calibration.drift.calibration.BATCH", 7)
+    assert judge(periods, rule=rule, rebases=rebases) == whole
+
+
 def test_the_order_of_cells_does_not_matter():
     periods = simulate([0] * 8 + [-0.8] * 3)
     rng = np.random.default_rng(0)

@@ -4,7 +4,7 @@ from scipy.special import logit
 from statsmodels.genmod.families import Binomial
 from statsmodels.genmod.generalized_linear_model import GLM
 
-from prefect_calibration.stats.logistic import FitError, expit, fit_logistic
+from prefect_calibration.stats.logistic import FitError, expit, fit_logistic, log_likelihood
 
 X = np.linspace(-2, 2, 6)
 LINE = np.column_stack([np.ones(6), X])
@@ -18,7 +18,7 @@ def test_equals_statsmodels_on_the_single_rows():
     oracle = GLM(outcome, LINE.repeat(10, 0), Binomial(), offset=offset.repeat(10)).fit(tol=1e-13)
     assert fit.coefficients == pytest.approx(oracle.params, rel=1e-8)
     assert fit.covariance == pytest.approx(oracle.cov_params(), rel=1e-6)
-    assert fit.log_likelihood == pytest.approx(oracle.llf, rel=1e-10)
+    assert log_likelihood(fit.linear, ROWS, events) == pytest.approx(oracle.llf, rel=1e-10)
 
 
 @pytest.mark.parametrize(

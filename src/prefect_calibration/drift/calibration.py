@@ -21,6 +21,9 @@ KINDS: tuple[Kind, ...] = ("drift", "miscalibrated")
 LEAST_INFORMATION = 8.0
 """About this many expected events, or rows of a regression, are needed to say `ok`."""
 
+BATCH = 4 * HISTORY
+"""Windows whose evidence is reckoned at once. An incident that closes wastes the rest of them."""
+
 FIRST = Rebase(date.min, ())
 
 
@@ -41,6 +44,7 @@ class CalibrationCheck:
         self._rebase: Rebase | None = None
         self._baseline: Baseline | None = None
         self._spans: Spans | None = None
+        self._batch = range(0)  # The periods that `_spans` holds.
 
     @property
     def has_baseline(self) -> bool:
@@ -59,28 +63,29 @@ class CalibrationCheck:
         if self._baseline is None:
             return
 
-        spans = self._spans_now(self._baseline)
+        spans, place = self._spans_at(self._baseline, now)
         if is_first and not rebase.periods:
-            self._tracker("miscalibrated", spans, now).open_for_reference()
+            self._tracker("miscalibrated", spans, place).open_for_reference()
         for kind in KINDS:
-            if kind in ledger.open and (gone := self._tracker(kind, spans, now).follow()):
+            if kind in ledger.open and (gone := self._tracker(kind, spans, place).follow()):
                 ledger.notes["pool_from"] = gone.isoformat()
-                spans = self._spans_now(self._baseline)
+                spans, place = self._spans_at(self._baseline, now)
         # Wrong risks are one finding, so `miscalibrated` opens only where `drift` is not open.
         for kind in KINDS:
-            self._tracker(kind, spans, now).open_if_sure()
+            self._tracker(kind, spans, place).open_if_sure()
             if kind in ledger.open:
                 break
 
     def describe(self, now: int) -> Judgement:
         """The status of the window just advanced to, and the reasons for it."""
-        if self._spans is None:
-            return Judgement("too_few_events", [self._too_small()], {})
+        if self._baseline is None:
+            return Judgement("too_few_events", [self._too_small], {})
+        spans, place = self._spans_at(self._baseline, now)
         for kind in KINDS:
             if kind in self.ledger.open:
-                reasons, found = self._tracker(kind, self._spans, now).explain()
-                return Judgement(kind, reasons, found | self._reach(self._spans, now))
-        return self._without_incident(self._spans, now)
+                reasons, found = self._tracker(kind, spans, place).explain()
+                return Judgement(kind, reasons, found | self._reach(spans, place))
+        return self._without_incident(spans, place)
 
     def _without_incident(self, spans: Spans, now: int) -> Judgement:
         evidence, describer = spans.evidence, spans.describer
@@ -112,24 +117,27 @@ class CalibrationCheck:
     def _begin(self, rebase: Rebase, day: date) -> None:
         """Start afresh under another reference."""
         event = "A recalibration went live" if rebase.periods else "The recalibration was withdrawn"
+        ending = (
+            f"{event} on {window_name(rebase.live_from, 'day')}, so calibration is judged "
+            "afresh from then on."
+        )
         for kind in KINDS:
-            ending = (
-                f"{event} on {window_name(rebase.live_from, 'day')}, so calibration is judged "
-                "afresh from then on."
-            )
             self.ledger.close(kind, day, ending)
         self.ledger.notes["rebase"] = self.ledger.notes["pool_from"] = rebase.live_from.isoformat()
 
-    def _spans_now(self, baseline: Baseline) -> Spans:
+    def _spans_at(self, baseline: Baseline, now: int) -> tuple[Spans, int]:
+        """Spans that hold the window `now` and its history, and its place in them."""
         start = date.fromisoformat(self.ledger.notes["pool_from"])
-        if self._spans is None or self._spans.start != start:
+        if self._spans is None or self._spans.start != start or now not in self._batch:
             budget = self.rule.budget(self.ledger.segment)
             if self._rebase and self._rebase.periods:
                 # A map's own windows were picked for standing out, so they mislead more often.
                 budget /= 2
             checks = WINDOWS_PER_YEAR[self.rule.cadence]
-            self._spans = Spans(baseline, self.periods, start, budget, checks)
-        return self._spans
+            self._batch = range(max(now - HISTORY, 0), now + BATCH)
+            periods = self.periods[self._batch.start : self._batch.stop]
+            self._spans = Spans(baseline, periods, start, budget, checks)
+        return self._spans, now - self._batch.start
 
     def _fit(self, rebase: Rebase) -> Baseline | None:
         if not rebase.periods:
@@ -147,6 +155,7 @@ class CalibrationCheck:
             return None
         return fit_baseline(self.rule, [period for period in self.reference if period.is_usable])
 
+    @cached_property
     def _too_small(self) -> str:
         if not any(len(period.tally) for period in self.reference):
             return "New since the reference, so there is nothing to judge it against."

@@ -68,7 +68,7 @@ class Describer:
         except FitError as error:
             interval = dict.fromkeys(("change", "lower", "upper"))
             interval |= {"indicator": INDICATORS[term], "reason": str(error)}
-        rows, ordered = tally.rows.sum(), tally.merged(tally.prediction)
+        rows, ordered = tally.rows.sum(), tally.by_prediction()
         return interval | {
             "against": self.baseline.against if is_change else "perfect",
             "since": since.isoformat(),
@@ -116,12 +116,11 @@ def _groups(cells: Tally) -> list[dict[str, float]]:
     rank = (np.cumsum(cells.rows) - cells.rows / 2) / cells.rows.sum()
     group = np.searchsorted([0.2, 0.8], rank)
     group[-1], group[0] = 2, 0
-    groups = cells.merged(group)
-    if groups.rows.min() < LEAST_GROUP:
+    firsts = np.flatnonzero(np.diff(group, prepend=-1))
+    sums = np.add.reduceat([cells.rows, cells.rows * cells.prediction, cells.total], firsts, axis=1)
+    if sums[0].min() < LEAST_GROUP:
         return []
     return [
-        {"rows": round(rows), "predicted": float(predicted), "observed": float(observed)}
-        for rows, predicted, observed in zip(
-            groups.rows, groups.prediction, groups.outcome, strict=True
-        )
+        {"rows": round(rows), "predicted": expected / rows, "observed": total / rows}
+        for rows, expected, total in sums.T.tolist()
     ]

@@ -52,7 +52,8 @@ def add_weak_calibration(draft: Draft, cells: Tally, logits: Floats) -> Floats:
     at_zero = np.array([1, -mean / sd])
     intercept_se = np.sqrt(at_zero @ fit.covariance @ at_zero)
     draft.metric("joint_intercept", Estimate.wald(at_zero @ fit.coefficients, intercept_se))
-    gain = max(fit.log_likelihood - log_likelihood(logits, cells.rows, cells.total), 0.0)
+    before, after = (log_likelihood(each, cells.rows, cells.total) for each in (logits, fit.linear))
+    gain = max(after - before, 0.0)
     draft.metric("lrt_2df_statistic", 2 * gain)
     draft.metric("lrt_2df_p", np.exp(-gain))
     return fit.linear

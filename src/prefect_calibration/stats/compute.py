@@ -63,7 +63,7 @@ def compute_panel(
 
 
 def _add_binary(draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool) -> None:
-    cells = tally.without_days().merged(tally.prediction)
+    cells = tally.by_prediction()
     logits = logit(cells.prediction)
     extreme = np.minimum(cells.prediction, 1 - cells.prediction) < LOGIT_CLIP
     draft.clipped = round(cells.rows[extreme].sum())

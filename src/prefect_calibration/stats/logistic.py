@@ -15,6 +15,11 @@ TOO_FEW_VALUES = "the predictions take too few distinct values"
 
 MAX_STEPS = 200
 MAX_HALVINGS = 60
+SAFE_CHANGE = 1.5
+"""A Newton step that moves no logit by more than this always raises the likelihood.
+
+A row's variance then grows at most e^c times, and (e^c - c - 1) / c² is below 1.
+"""
 LARGEST_LOGIT = 700.0
 """Its exponential still fits a float."""
 
@@ -29,13 +34,11 @@ class LogisticFit:
 
     Attributes:
         covariance: the inverse of the information, ridge included.
-        log_likelihood: of the single rows, so grouping does not change it; without the ridge.
         linear: each cell's fitted logit, offset included.
     """
 
     coefficients: Floats
     covariance: Floats
-    log_likelihood: float
     linear: Floats
 
     @property
@@ -49,8 +52,9 @@ def expit(linear: Floats) -> Floats:
 
 
 def log_likelihood(linear: Floats, rows: Floats, events: Floats) -> float:
-    """The log-likelihood of cells whose logits are `linear`."""
-    return _evaluate(linear, rows, events)[0]
+    """Of the single rows in cells whose logits are `linear`, so grouping does not change it."""
+    surprises = np.where(linear > 0, rows - events, events)
+    return -float(surprises @ np.abs(linear) + rows @ np.log1p(_lesser_odds(linear)))
 
 
 def one_class(rows: Floats, events: Floats) -> str | None:
@@ -91,52 +95,55 @@ def fit_logistic(
     penalty_matrix = np.diag(penalty)
     if not rows.any():
         raise FitError(NO_ROWS)
+
+    def penalised(linear: Floats, coefficients: Floats) -> float:
+        return log_likelihood(linear, rows, events) - float(penalty @ coefficients**2) / 2
+
     coefficients = np.zeros(len(terms))
     linear = np.zeros(len(rows)) + np.asarray(offset, dtype=np.float64)
-    share = rows / rows.sum()
-    likelihood, residual, weight = _evaluate(linear, rows, events)
     for _ in range(MAX_STEPS):
+        residual, weight = _residual_and_weight(linear, rows, events)
         covariance = _inverse((terms * weight) @ terms.T + penalty_matrix)
         if covariance is None:
             break
         gradient = terms @ residual - penalty * coefficients
         step = covariance @ gradient
         change = step @ terms
-        gain = gradient @ step
+        gain, largest = gradient @ step, np.abs(change).max()
         # Under separation the likelihood levels off while the logits keep running away.
-        if gain < 1e-9 and np.abs(change).max() > 0.5:
+        if gain < 1e-9 and largest > 0.5:
             break
         if gain < 1e-15:
-            return LogisticFit(coefficients + step, covariance, likelihood, linear + change)
-        # Far from the solution a full step can be astronomic, so logits may at most double.
-        length = min(1.0, (5 + share @ np.abs(linear)) / (share @ np.abs(change) + 1e-300))
-        floor = likelihood - penalty @ coefficients**2 / 2 - 1e-9 * (1 + abs(likelihood))
-        for _ in range(MAX_HALVINGS):
-            trial, trial_linear = coefficients + length * step, linear + length * change
-            likelihood, residual, weight = _evaluate(trial_linear, rows, events)
-            if likelihood - penalty @ trial**2 / 2 >= floor:
-                break
-            length /= 2
-        coefficients, linear = trial, trial_linear
+            return LogisticFit(coefficients + step, covariance, linear + change)
+        if largest > SAFE_CHANGE:
+            # Far from the solution a full step can be astronomic, so logits may at most double.
+            room = 5 * rows.sum() + rows @ np.abs(linear)
+            length = min(1.0, room / (rows @ np.abs(change) + 1e-300))
+            before = penalised(linear, coefficients)
+            for _ in range(MAX_HALVINGS):
+                after = penalised(linear + length * change, coefficients + length * step)
+                if after >= before - 1e-9 * (1 + abs(before)):
+                    break
+                length /= 2
+            step, change = length * step, length * change
+        coefficients, linear = coefficients + step, linear + change
     if _inverse((terms * rows) @ terms.T + penalty_matrix) is None:
         raise FitError(TOO_FEW_VALUES)
     raise FitError(one_class(rows, events) or SEPARATED)
 
 
-def _evaluate(linear: Floats, rows: Floats, events: Floats) -> tuple[float, Floats, Floats]:
-    """The log-likelihood, and each cell's residual and variance.
+def _lesser_odds(linear: Floats) -> Floats:
+    """Of the less likely outcome. Sums that start from them do not cancel near a risk of 1."""
+    return np.exp(-np.minimum(np.abs(linear), LARGEST_LOGIT))
 
-    All are reckoned from the less likely outcome, so that none cancels near a risk of 1.
-    """
-    distance = np.abs(linear)
-    odds = np.exp(-np.minimum(distance, LARGEST_LOGIT))
+
+def _residual_and_weight(linear: Floats, rows: Floats, events: Floats) -> tuple[Floats, Floats]:
+    """Each cell's events less those expected, and their variance."""
+    odds = _lesser_odds(linear)
     chance = odds / (1 + odds)
-    event_likely = linear > 0
-    surprises = np.where(event_likely, rows - events, events)
     expected = rows * chance
-    likelihood = -float(surprises @ distance + rows @ np.log1p(odds))
-    excess = surprises - expected
-    return likelihood, np.where(event_likely, -excess, excess), expected * (1 - chance)
+    residual = np.where(linear > 0, events - rows + expected, events - expected)
+    return residual, expected * (1 - chance)
 
 
 def _inverse(information: Floats) -> Floats | None:

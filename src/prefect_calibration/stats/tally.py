@@ -89,6 +89,13 @@ class Tally:
     def without_days(self) -> "Tally":
         return replace(self, day=np.zeros(len(self), dtype=np.int64))
 
+    def by_prediction(self) -> "Tally":
+        """One cell for each distinct prediction, in ascending order and without days."""
+        # Sorting one key is several times as quick as the sort in `merged`.
+        cells = self.without_days()[np.argsort(self.prediction)]
+        has_ties = (cells.prediction[1:] == cells.prediction[:-1]).any()
+        return cells.merged(cells.prediction) if has_ties else cells
+
     def merged(self, *keys: NDArray[Any]) -> "Tally":
         """One cell for each day and combination of `keys`, sorted by them."""
         if not len(self):
