@@ -1,7 +1,7 @@
 """Alerts, and which destination is owed which part of one."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
@@ -45,14 +45,17 @@ class Route:
     address: Secret | str
     whens: tuple[tuple[str, ...], ...]
 
-    def share_of(self, alert: Alert) -> Alert | None:
-        """The alert with only the findings that this destination wants, if it wants any."""
-        wanted = [finding for finding in alert.findings if self._wants(finding)]
+    def share_of(self, alert: Alert, latest: Mapping[str, Finding]) -> Alert | None:
+        """The alert with only the findings that this destination wants, if it wants any.
+
+        `latest` is the newest finding on each topic, which may be newer than the alert.
+        """
+        wanted = [f for f in alert.findings if self._wants(f, latest.get(f.topic, f))]
         return replace(alert, findings=wanted) if wanted else None
 
-    def _wants(self, finding: Finding) -> bool:
-        is_over_already = finding.event == "opened" and finding.details.get("closed")
-        if self.kind == "deployment" and is_over_already:
+    def _wants(self, finding: Finding, latest: Finding) -> bool:
+        # People get the whole story. A job is not started for what is over by now.
+        if self.kind == "deployment" and not finding.is_ending and finding != latest:
             return False
         return any(_covers(when, finding) for when in self.whens)
 

@@ -1,7 +1,5 @@
 """The wording of messages, and that users' text stays text."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -120,9 +118,8 @@ def test_chat_services_get_no_mention_and_no_outside_picture(site, receiver, mon
     assert not any(part in sent for part in ("<!channel>", "@channel", "http"))
 
 
-def test_a_deployment_is_started_only_for_a_fault_of_the_model_that_is_still_there(site):
+def test_a_deployment_is_started_only_for_a_fault_of_the_model(site):
     site.set(alerts=[{"deployment": "retrain/prod"}])
     (route,) = routes(site.monitor)
-    over = replace(finding("closed"), event="opened")
-    assert route.share_of(alert(over, finding("closed"), finding(kind="no_data"))) is None
-    assert route.share_of(alert(finding())) is not None
+    assert route.share_of(alert(finding("closed"), finding(kind="no_data")), {}) is None
+    assert route.share_of(alert(finding()), {}).findings == [finding()]

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from prefect_calibration.alerts.destinations import Channel
 from prefect_calibration.drift.findings import MONITOR, Finding
+from prefect_calibration.routes import routes
 from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.outbox import Outbox
 from prefect_calibration.tasks.deliver import deliver_alerts
@@ -125,6 +127,38 @@ def test_findings_of_a_killed_run_show_as_waiting_and_go_out_with_the_next(site,
     assert events(receiver.got()) == [["opened", "closed"]]
 
 
+@pytest.mark.parametrize(
+    ("since", "muted", "expected"),
+    [
+        ([], False, ["First."]),
+        ([finding("closed")], False, []),
+        ([finding("closed")], True, []),
+        ([finding("closed"), finding(text="Second.")], False, ["Second."]),
+        ([finding("closed", segment="site=north")], False, ["First."]),
+    ],
+)
+def test_a_late_alert_starts_a_deployment_only_while_its_incident_is_open(
+    site, monkeypatch, since, muted, expected
+):
+    site.set(alerts=[{"deployment": "retrain/prod"}])
+    started = []
+    channel = Channel(None, "the server is down.")
+    monkeypatch.setattr("prefect_calibration.tasks.deliver.open_channel", lambda _: channel)
+    queue(site, finding(text="First."))
+    assert len(deliver(site)) == 1
+    queue(site, *since, muted=muted)
+    channel = Channel(started.append, None)
+    assert deliver(site) == []
+    assert [each["text"] for sent in started for each in sent.payload["findings"]] == expected
+    assert site.stored("outbox")["done_at"].notna().all()
+
+
+def test_an_incident_that_was_over_when_found_starts_no_deployment(site):
+    site.set(alerts=[{"deployment": "retrain/prod"}])
+    queue(site, finding(), finding("closed"))
+    assert waiting(site) == deliver(site) == []
+
+
 def test_a_repaired_address_gets_what_waits_and_reordering_repeats_nothing(site, receiver):
     good = {"webhook": receiver.url("/good")}
     site.set(alerts=[good, {"webhook": "htp://typo"}])
@@ -175,8 +209,6 @@ def test_when_chooses_the_findings(site, receiver, whens, expected):
 
 
 def test_an_alert_made_during_an_outage_goes_only_to_those_who_missed_it(any_site, receiver):
-    from prefect_calibration.routes import routes
-
     any_site.set(alerts=[{"webhook": receiver.url("/told")}, {"webhook": receiver.url("/missed")}])
     queue(any_site)
     told, missed = routes(any_site.monitor)

@@ -56,9 +56,9 @@ class Outbox(Scope):
             deliveries.c.destination == route.key, deliveries.c.alert_id.in_(undone)
         )
         tried = {row.alert_id: row for row in self.connection.execute(query)}
-        found = []
+        told, found = self.told(), []
         for alert in self._undone():
-            row, share = tried.get(alert.id), route.share_of(alert)
+            row, share = tried.get(alert.id), route.share_of(alert, told)
             if share and not (row and row.sent_at):
                 so_far = (row.attempts, row.last_error) if row else (0, None)
                 found.append((share, Waiting(alert.id, alert.created_at, route.setting, *so_far)))
@@ -79,7 +79,7 @@ class Outbox(Scope):
         unsealed, found = self._unsealed(), []
         for route in routes(self.monitor) if unsealed or self._undone() else ():
             found += [waiting for _, waiting in self.owed(route)]
-            if unsealed and route.share_of(unsealed):
+            if unsealed and route.share_of(unsealed, self.told()):
                 found.append(Waiting(None, unsealed.created_at, route.setting))
         return found
 

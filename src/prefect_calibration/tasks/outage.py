@@ -44,7 +44,7 @@ def report_outage(monitor: Monitor, failure: str) -> None:
         str(uuid4()), now().isoformat(), failure[:_LONGEST_TEXT], {}
     )
     for route in routes(monitor):
-        share = route.share_of(outage.alert)
+        share = route.share_of(outage.alert, latest={})
         if share and outage.errors.get(route.key, "untried"):
             error = outage.errors[route.key] = open_channel(route).send(compose(monitor, share))
             ending = f": {error}" if error else "."
