@@ -20,6 +20,10 @@ def report(eventful_site):
     return report_of(eventful_site)
 
 
+def record_of(site):
+    return gather(site.store, site.store.status())
+
+
 def test_sections_come_in_order(report):
     assert [section["id"] for section in report.all("section")] == [
         *("verdict", "time", "calibration", "ranking", "segments", "recalibration", "quality")
@@ -74,23 +78,23 @@ def test_the_advice_knows_where_recalibration_stands(site):
     site.set(recalibration={"logged": "raw"})
 
     def advice():
-        return summarise(gather(site.store)).advice[2:]
+        return summarise(record_of(site)).advice[2:]
 
     site.run(as_of=week(8))
     assert advice() == ["Wait for recalibration 1, which is on trial."]
     site.run()
-    record = gather(site.store)
+    record = record_of(site)
     record.recalibrations[1].evidence.thresholds[0]["net_benefit_after"] = 0
     assert summarise(record).advice[-1].endswith("trial. Net benefit was lower with it at 5%.")
     site.command("recalibration", "approve", "CONFIG", "--from", "2024-03-06")
     (step,) = advice()
     assert step.startswith("See that recalibration 1 is served from 6 Mar 2024.")
-    assert gather(site.store).now.span.start == week(9)
+    assert record_of(site).now.span.start == week(9)
 
 
 def test_an_incident_about_few_people_is_withheld(eventful_site):
     incident = Incident("drift", "site=tiny", "limit:auc", week(13), week(13), "2 of 3 died.")
-    summary = summarise(replace(gather(eventful_site.store), incidents=[incident]))
+    summary = summarise(replace(record_of(eventful_site), incidents=[incident]))
     assert "fewer than ten people" in summary.reasons[0]
     assert "died" not in str(summary)
 

@@ -24,17 +24,18 @@ ENOUGH_ROWS = 5000
 def save_report(store: Store, path: Path, *, unless_current: bool = False) -> bool:
     """Write the monitor's report. Returns whether it was written."""
     # Taken first: if a run changes the store meanwhile, the stamp is old and the next one redraws.
-    stamp = _stamp(store)
+    status = store.status()
+    stamp = _stamp(store, status)
     if unless_current and has_stamp(path, stamp):
         return False
     from prefect_calibration.report.monitor import monitor_page
 
-    save(monitor_page(gather(store), stamp).html(), path)
+    save(monitor_page(gather(store, status), stamp).html(), path)
     return True
 
 
-def gather(store: Store) -> Record:
-    status, history = store.status(), store.history(ALL)
+def gather(store: Store, status: Status) -> Record:
+    history = store.history(ALL)
     reference = store.reference().get(ALL)
     now = _now(store, history, status)
     due, is_overdue = _due(store.monitor, status)
@@ -56,8 +57,8 @@ def gather(store: Store) -> Record:
     )
 
 
-def _stamp(store: Store) -> str:
-    status = store.status()
+def _stamp(store: Store, status: Status) -> str:
+    """A digest that changes whenever the report would."""
     shown = (
         version("prefect-calibration"),
         store.monitor.model_dump_json(exclude={"source", "store", "alerts", "folder"}),
@@ -79,13 +80,14 @@ def _now(store: Store, history: Sequence[Result], status: Status) -> Sample | No
     last = sound[-1].verdict.window
     began = [incident.since for incident in status.open_incidents if incident.segment == ALL]
     began += [min(s.day, last.start) for s in status.recalibrations.switches if s.day < last.end]
-    limits = [*began, *([status.reference.end] if status.reference else [])]
-    earliest = max((day for day in limits if day <= last.start), default=date.min)
+    began += [status.reference.end] if status.reference else []
+    earliest = max((day for day in began if day <= last.start), default=date.min)
+    is_rate = store.monitor.kind == "binary"
     rows = events = 0
     for result in reversed([each for each in sound if each.verdict.window.start >= earliest]):
         rows, events = rows + result.panel.rows, events + (result.panel.events or 0)
-        is_rate = result.panel.events is not None
-        if min(events, rows - events) >= ENOUGH_EVENTS if is_rate else rows >= ENOUGH_ROWS:
+        enough = min(events, rows - events) >= ENOUGH_EVENTS if is_rate else rows >= ENOUGH_ROWS
+        if enough:
             break
     span = Window(result.verdict.window.start, last.end)
     return Sample(span, result.judged if span == last else store.pooled(span))
