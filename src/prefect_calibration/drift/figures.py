@@ -11,7 +11,7 @@ from scipy.special import stdtrit
 
 from prefect_calibration.drift.baseline import Baseline
 from prefect_calibration.drift.curve import INDICATORS, Curve
-from prefect_calibration.drift.evidence import Departure
+from prefect_calibration.drift.departure import Departure
 from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.stats.logistic import FitError
 from prefect_calibration.stats.tally import Floats, Tally

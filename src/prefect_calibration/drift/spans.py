@@ -9,17 +9,12 @@ from typing import Any
 import numpy as np
 
 from prefect_calibration.drift.baseline import Baseline
+from prefect_calibration.drift.departure import FITTED, INFORMATION, PERFECT, departure, window_sums
 from prefect_calibration.drift.evidence import (
-    FITTED,
-    INFORMATION,
     LOOK_BACKS,
-    PERFECT,
     REFERENCE_SHARE,
     Evidence,
     critical_values,
-    departure,
-    usable_tally,
-    window_sums,
 )
 from prefect_calibration.drift.figures import Describer
 from prefect_calibration.drift.records import Period
@@ -41,7 +36,7 @@ class Spans:
         self.describer = Describer(baseline)
         self.starts = [period.window.start for period in periods]
         self.tallies = [
-            usable_tally(period) if period.window.start >= start else period.tally[:0]
+            period.tally if period.is_usable and period.window.start >= start else period.tally[:0]
             for period in periods
         ]
         self.sums = window_sums(baseline, self.tallies)

@@ -111,7 +111,7 @@ class Wording:
         )
         if found["ranking_fell"]:
             return [f"Ranking fell too ({figures}), so recalibration will not be enough."]
-        return [f"Ranking has not clearly fallen ({figures}), so recalibration may be enough."]
+        return [f"Ranking has not clearly fallen ({figures})."]
 
     def _detectable(self, found: Figures) -> str:
         smallest = found["detectable"]
