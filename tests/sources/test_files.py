@@ -124,6 +124,13 @@ def test_quantities(read, cells, decimal, expected):
     assert np.array_equal([sample.predictions, sample.outcomes], [expected, expected])
 
 
+def test_a_point_beside_decimal_commas_is_not_taken_for_the_decimal_mark(read):
+    content = 'prediction,outcome\n"1.310,5",1.250\n"975,25",980\n'
+    with pytest.raises(InputError, match=r"line 2: outcome .* 1\.25 or 1250.*--decimal"):
+        read(content, kind="regression")
+    assert read(content, kind="regression", decimal=",").outcomes.tolist() == [1250, 980]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

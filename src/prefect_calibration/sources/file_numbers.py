@@ -28,7 +28,8 @@ def read_numbers(
 ) -> tuple[Floats, bool]:
     """A column's values, with NaN where missing, and whether they had percent signs.
 
-    The decimal mark is the one with which the whole column can be read.
+    The decimal mark is the one with which the whole column can be read. Where both can,
+    `prefers_point` decides, or else the column is refused.
 
     >>> read_numbers(["12,5 %", "3%"], [2, 3], "risk", None, False)
     (array([0.125, 0.03 ]), True)
@@ -41,16 +42,15 @@ def read_numbers(
         at = max(map(len, readings.values()))
         raise InputError(
             f"line {lines[at]}: {name} is {cells[at][:40]!r}, which is not a number, or not "
-            "written like those above it. Correct it, or leave it empty if it is unknown."
+            "written like those above it. Correct it. Only an outcome may be left empty."
         )
     values, *rivals = whole.values()
-    if rivals and not np.array_equal(values, rivals[0], equal_nan=True):
+    if rivals and not prefers_point and not np.array_equal(values, rivals[0], equal_nan=True):
         at = int(np.argmax(np.abs(values - rivals[0]) > 0))
-        if not prefers_point or any("," in cell for cell in cells):
-            raise InputError(
-                f"line {lines[at]}: {name} is {cells[at]!r}, which could be {values[at]:g} or "
-                f"{rivals[0][at]:g}. Give the decimal mark: --decimal . or --decimal ,"
-            )
+        raise InputError(
+            f"line {lines[at]}: {name} is {cells[at]!r}, which could be {values[at]:g} or "
+            f"{rivals[0][at]:g}. Give the decimal mark: --decimal . or --decimal ,"
+        )
     percent = np.array(["%" in cell for cell in cells])
     if percent.any() and (bare := ~percent & (np.abs(values) > 0)).any():
         at = int(np.argmax(bare))

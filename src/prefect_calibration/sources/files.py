@@ -1,33 +1,23 @@
 """Reads a prediction and an outcome column from a text, Parquet or Excel file."""
 
-import warnings
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.sources.file_columns import (
-    HEADER_ROWS,
-    Columns,
-    find_header,
-    no_header,
-    take_columns,
-)
+from prefect_calibration.errors import InputError
+from prefect_calibration.sources.file_columns import Columns, find_header, no_header
 from prefect_calibration.sources.file_numbers import read_numbers
 from prefect_calibration.sources.file_text import read_text
+from prefect_calibration.sources.file_workbook import read_workbook
 from prefect_calibration.stats.columns import as_column
 from prefect_calibration.stats.kinds import KindName
 
 MAX_PARQUET_ROWS = 100_000_000
-MAX_WORKBOOK_BYTES = 1_000_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +49,7 @@ def read_sample(
         if suffix in (".parquet", ".pq"):
             return _read_parquet(path, names)
         if suffix in (".xlsx", ".xlsm"):
-            columns = _read_workbook(path, names, sheet)
+            columns = read_workbook(path, names, sheet)
         else:
             columns = read_text(path, names)
         return _sample(columns, names, kind, decimal)
@@ -70,8 +60,12 @@ def read_sample(
 
 
 def _sample(columns: Columns, names: Sequence[str], kind: KindName, decimal: str | None) -> Sample:
+    # Beside a column with decimal commas, 1.250 may well be in the thousands.
+    has_commas = any("," in "".join(cells) for cells in (columns.predictions, columns.outcomes))
+    prefers_point = columns.prefers_point and not has_commas
+
     def numbers(cells: list[str], name: str) -> tuple[NDArray[Any], bool]:
-        return read_numbers(cells, columns.lines, name, decimal, columns.prefers_point)
+        return read_numbers(cells, columns.lines, name, decimal, prefers_point)
 
     predictions, percent = numbers(columns.predictions, names[0])
     try:
@@ -84,46 +78,6 @@ def _sample(columns: Columns, names: Sequence[str], kind: KindName, decimal: str
     if kind == "regression" and percent != outcome_percent:
         raise InputError("only one of the two columns has percent signs. Write both alike.")
     return Sample(predictions, outcomes, percent)
-
-
-def _read_workbook(path: Path, names: Sequence[str], wanted: str | None) -> Columns:
-    from openpyxl import load_workbook
-
-    try:
-        with ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
-                raise InputError("unpacks to over 1 GB. Save the two columns as CSV or Parquet.")
-        with (
-            warnings.catch_warnings(action="ignore"),  # They concern styles, which are not read.
-            closing(load_workbook(path, read_only=True, data_only=True)) as book,
-        ):
-            return _read_sheets({sheet.title: sheet for sheet in book.worksheets}, names, wanted)
-    except InputError:
-        raise
-    except (BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise InputError(f"is not a readable workbook ({error}). Save it again.") from None
-
-
-def _read_sheets(sheets: dict[str, Any], names: Sequence[str], wanted: str | None) -> Columns:
-    if wanted is not None:
-        if wanted not in sheets:
-            raise InputError(f"--sheet: there is no sheet {wanted!r}. {suggest(wanted, sheets)}")
-        sheets = {wanted: sheets[wanted]}
-    heads = {title: list(islice(_cells(sheet), HEADER_ROWS)) for title, sheet in sheets.items()}
-    headers = {title: found for title, rows in heads.items() if (found := find_header(rows, names))}
-    if not headers:
-        raise no_header(chain.from_iterable(heads.values()), names)
-    if len(headers) > 1:
-        raise InputError(f"the sheets {list(headers)} all have the columns. Pick one with --sheet.")
-    [(title, header)] = headers.items()
-    rows = islice(enumerate(_cells(sheets[title]), 1), header.line, None)
-    return take_columns(rows, header, prefers_point=True)
-
-
-def _cells(sheet: Any) -> Iterator[list[str]]:
-    sheet.reset_dimensions()  # Some programs record too small a size, which would drop rows.
-    for row in sheet.iter_rows(values_only=True):
-        yield ["" if value is None else str(value) for value in row]
 
 
 def _read_parquet(path: Path, names: Sequence[str]) -> Sample:
