@@ -17,7 +17,7 @@ from tests.report.pages import Report
     ("name", "kind", "charts", "finding"),
     [
         ("loans_overfit", "binary", 6, "are too extreme: the slope is 0.64"),
-        ("house_price_regression", "regression", 2, "Predicted against actual"),
+        ("house_price_regression", "regression", 2, "Actual against predicted"),
     ],
 )
 def test_the_command_writes_a_report_beside_its_json(tmp_path, name, kind, charts, finding):
@@ -45,6 +45,26 @@ def test_the_verdict(rows, shift, status, words):
     summary = summarise(measure(random.logistic(size=rows) < logit + shift, 1 / (1 + np.e**-logit)))
     assert summary.status == status
     assert words in summary.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("shift", "slope", "status", "words"),
+    [
+        (2, 1, "miscalibrated", "understates the outcome"),
+        (149.5, 0, "miscalibrated", "too extreme: the slope is 0.00"),
+        (0, 1, "ok", "Neither"),
+    ],
+)
+def test_a_fault_without_any_scatter_is_still_a_fault(shift, slope, status, words):
+    predictions = np.arange(300.0)
+    summary = summarise(measure(shift + slope * predictions, predictions, kind="regression"))
+    assert summary.status == status
+    assert words in " ".join(summary.reasons)
+
+
+def test_a_slope_that_is_undefined_is_not_vouched_for():
+    summary = summarise(measure([0, 1] * 150, [0.5] * 300))
+    assert summary.reasons[1].startswith("That is no further off than chance explains. The slope c")
 
 
 def test_a_calibrated_model_is_seldom_faulted():

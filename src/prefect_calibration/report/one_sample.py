@@ -70,11 +70,11 @@ def _judge(panel: Panel) -> tuple[str, list[str]]:
     predicted, observed = (value(panel, m, view.show) for m in ("mean_prediction", "mean_outcome"))
     versus = f"predicts {predicted} where {observed} is observed"
     tolerance, reasons, sizes = _tolerances(panel), [f"On average the model {versus}."], []
-    if _excludes(level, 0):
+    if _departs(level, 0, tolerance["level"]):
         verb = "understates" if level.value * family.level_sign > 0 else "overstates"
         reasons = [f"The model {verb} {family.subject}: it {versus}."]
         sizes.append(abs(level.value) / tolerance["level"])
-    if slope.value is not None and _excludes(slope, 1):
+    if slope.value is not None and _departs(slope, 1, tolerance["slope"]):
         fault = "too extreme" if slope.value < 1 else "not extreme enough"
         reasons.append(f"Its high and low predictions are {fault}: the slope is {slope.value:.2f}.")
         sizes.append(abs(slope.value - 1) / tolerance["slope"])
@@ -87,12 +87,18 @@ def _judge(panel: Panel) -> tuple[str, list[str]]:
     events = panel.events
     if (panel.rows if events is None else min(events, panel.rows - events)) < family.least:
         return "too_few_events", [*reasons, "So small a sample can miss even a large fault."]
+    if slope.value is None:
+        unknown = f"The slope cannot be measured: {slope.reason}."
+        return "ok", [*reasons, f"That is no further off than chance explains. {unknown}"]
     return "ok", [*reasons, "Neither that nor the slope is further off than chance explains."]
 
 
-def _excludes(estimate: Estimate, ideal: float) -> bool:
-    if estimate.value is None or estimate.se is None:
+def _departs(estimate: Estimate, ideal: float, tolerance: float) -> bool:
+    if estimate.value is None:
         return False
+    if estimate.se is None:
+        # Errors that do not vary allow no test, and that must not pass for an all-clear.
+        return abs(estimate.value - ideal) > tolerance
     return erfc(abs(estimate.value - ideal) / estimate.se / sqrt(2)) < _CHANCE
 
 

@@ -52,7 +52,7 @@ def amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str
             "edges take what lies beyond."
         )
     scatter = Chart(
-        "Predicted against actual",
+        "Actual against predicted",
         caption,
         f"The fitted line has a slope of {value(panel, 'slope')}, and R² is {value(panel, 'r2')}.",
         partial(charts.plot_predicted_actual, panel),
@@ -110,10 +110,11 @@ def _calibration(panel: Panel, reference: Panel | None, show: Show, height: floa
             f"The lowest group is predicted {low[0]} and has {low[1]}; "
             f"the highest is predicted {high[0]} and has {high[1]}."
         )
+    spline = " The curve is a spline, with a pointwise band." if "curve" in panel.tables else ""
     return Chart(
         "Observed against predicted, by decile",
         "Below the dotted diagonal the model predicts too much; above it, too little. "
-        "Intervals are 95%.",
+        f"Intervals are 95%.{spline}",
         seen,
         partial(charts.plot_calibration, panel, reference),
         height,
