@@ -3,6 +3,7 @@ import sys
 from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -57,8 +58,17 @@ def test_small_groups_are_withheld(report):
     assert "Not shown: 1 segment of fewer than ten people" in report.text
 
 
+def test_the_usable_share_gives_no_small_count_away(site):
+    data = stream(2, 500)
+    site.load(data.assign(died=data.died.mask(data.index < 3)))
+    site.run()
+    checks = report_of(site).table("Predictions, and what the checks found")
+    assert checks[["In all", "Share"]][:2].to_numpy().tolist() == [["997", ""], ["<10", ""]]
+
+
 def test_windows_that_could_not_be_judged_say_why(report):
     faults = report.table("Windows that could not be judged")
+    assert "12 of 14 weeks passed the checks. 1 failed. 1 had no data." in report.text
     assert list(faults.When) == ["25 Mar to 31 Mar 2024", "29 Jan to 4 Feb 2024"]
     assert "750 of 1,500 predictions (50%) have no outcome" in faults.iloc[0, 2]
 
@@ -85,11 +95,25 @@ def test_the_advice_knows_where_recalibration_stands(site):
     site.run()
     record = record_of(site)
     record.recalibrations[1].evidence.thresholds[0]["net_benefit_after"] = 0
-    assert summarise(record).advice[-1].endswith("trial. Net benefit was lower with it at 5%.")
+    assert summarise(record).advice[-1].endswith("lowered net benefit at a threshold of 5%.")
     site.command("recalibration", "approve", "CONFIG", "--from", "2024-03-06")
     (step,) = advice()
     assert step.startswith("See that recalibration 1 is served from 6 Mar 2024.")
     assert record_of(site).now.span.start == week(9)
+
+
+def test_a_model_that_cannot_rank_is_not_told_to_recalibrate(site):
+    data = stream(7, 1500, truth=shift(-1, 5))
+    data["died"] = data.groupby(data.id // 1500).died.transform(
+        np.random.default_rng(0).permutation
+    )
+    site.load(data)
+    site.set(recalibration={"propose": "manual"})
+    site.run()
+    summary = summarise(record_of(site))
+    assert summary.status == "drift"
+    assert not any("recalibrate" in step for step in summary.advice)
+    assert "not clearly better than chance (AUC 0." in summary.advice[-1]
 
 
 def test_an_incident_about_few_people_is_withheld(eventful_site):

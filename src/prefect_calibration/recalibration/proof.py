@@ -80,7 +80,7 @@ def follow(
 
 def _figures(loss: Loss, evidence: Evidence) -> str:
     values = (panel.metrics[loss.metric].value or 0 for panel in (evidence.before, evidence.after))
-    before, after = (f"{value:,.0f}" if value >= 1000 else f"{value:.4g}" for value in values)
+    before, after = (f"{value:,.0f}" if value >= 999.5 else f"{value:#.4g}" for value in values)
     return (
         f"On {evidence.before.rows:,} rows from {evidence.span.start}, it takes the {loss.title} "
         f"from {before} to {after}."

@@ -54,4 +54,4 @@ def lost_benefit(evidence: Evidence) -> str | None:
         for row in evidence.thresholds
         if row["net_benefit_after"] < row["net_benefit_before"]
     ]
-    return f"Net benefit was lower with it at {', '.join(fell)}." if fell else None
+    return f"It lowered net benefit at a threshold of {' or '.join(fell)}." if fell else None

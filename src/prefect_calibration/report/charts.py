@@ -45,9 +45,11 @@ def plot_calibration(
         return nothing(ax)
     x, y = deciles["predicted"], deciles["observed"]
     ax.vlines(x, deciles["lower"], deciles["upper"], color=BLUE, linewidth=0.8)
-    ax.plot(x, y, "o", color=BLUE, markersize=5, mec="white", mew=0.5, label="Deciles", zorder=4)
+    dots: dict[str, Any] = {"ms": 5, "mec": "white", "mew": 0.5, "zorder": 4, "clip_on": False}
+    ax.plot(x, y, "o", color=BLUE, label="Deciles", **dots)
     before = privacy.table(reference, "deciles") if reference else {}
-    shown = [x, y, deciles["upper"], *([before["predicted"], before["observed"]] if before else [])]
+    shown = [x, y, deciles["lower"], deciles["upper"]]
+    shown += [before["predicted"], before["observed"]] if before else []
     low, high = np.nanmin(np.concatenate(shown)), np.nanmax(np.concatenate(shown))
     margin = (high - low) / 8 or abs(high) / 2 or 0.05
     low, high = low - margin, high + margin

@@ -32,7 +32,8 @@ def hosmer_lemeshow(panel: Panel) -> list[Block]:
             for name, s, p in TESTS
         ],
         "A small p says that chance does not explain the misfit, not that the misfit matters. "
-        "With many cases, trivial ones are significant too.",
+        "With many cases, trivial ones are significant too. The tests take the cases as "
+        "independent.",
     )
     shared: dict[str, tuple[str, Show]] = {
         "highest": ("Risk up to", percent),
@@ -43,7 +44,7 @@ def hosmer_lemeshow(panel: Panel) -> list[Block]:
     deciles = column_table(
         "Hosmer-Lemeshow, by decile of risk",
         privacy.table(panel, "deciles"),
-        {**shared, "observed": ("Observed", percent)},
+        {**shared, "observed": ("Event rate", percent)},
         "Events should be close to those expected in every row." + JOINED,
     )
     groups = privacy.table(panel, "equal_events")

@@ -44,7 +44,7 @@ VIEWS: dict[KindName, View] = {
         tracks={
             "citl": (
                 "Level: calibration-in-the-large",
-                "Below 0 the model overstates risk; above 0 it understates it.",
+                "In log odds. Below 0 the model overstates risk; above 0 it understates it.",
             ),
             "slope": _SLOPE,
             "hl_p": (

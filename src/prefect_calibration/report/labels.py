@@ -32,7 +32,10 @@ METRICS = {
 }
 COMPARED = ("mean_prediction", "mean_outcome", "citl", "bias", "slope", "ici", "brier", "mae")
 """Shown before and after a recalibration, along with its loss."""
-IDEALS = {"oe_ratio": 1, "citl": 0, "bias": 0, "slope": 1, "joint_intercept": 0, "ici": 0}
+IDEALS = {
+    **dict.fromkeys(("oe_ratio", "slope"), 1),
+    **dict.fromkeys(("citl", "bias", "joint_intercept", "ici", "e50", "e90", "emax"), 0),
+}
 TESTS = (
     ("Intercept 0 and slope 1", "lrt_2df_statistic", "lrt_2df_p"),
     ("Spiegelhalter's z", "spiegelhalter_z", "spiegelhalter_p"),
@@ -71,13 +74,15 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """
-    >>> [percent(share) for share in (0.25, 0.00123, 0, None)]
-    ['25.0%', '0.12%', '0.0%', '-']
+    """With the digits that it takes to tell it from 0% and from 100%.
+
+    >>> [percent(share) for share in (0.25, 0.00123, 0.99962, 0, 1, None)]
+    ['25.0%', '0.12%', '99.962%', '0.0%', '100.0%', '-']
     """
     if share is None:
         return "-"
-    digits = min(max(-1 - floor(log10(abs(share) or 1)), 1), 6)
+    room = round(min(abs(share), abs(1 - share)), 12)
+    digits = min(max(-1 - floor(log10(room or 1)), 1), 6)
     return f"{share:.{digits}%}"
 
 
@@ -95,6 +100,10 @@ def interval(estimate: Estimate, show: Show = number) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_sentence(text: str) -> str:
+    return text.partition(". ")[0].rstrip(".") + "."
 
 
 def day(when: date) -> str:

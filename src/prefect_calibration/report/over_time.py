@@ -16,10 +16,10 @@ from prefect_calibration.report.labels import (
     counted,
     day,
     days,
+    first_sentence,
     number,
 )
 from prefect_calibration.report.record import Record
-from prefect_calibration.report.verdict import told
 from prefect_calibration.results import Result
 from prefect_calibration.windows import Window
 
@@ -71,8 +71,9 @@ def over_time(record: Record) -> Section:
     )
     if record.reference:
         lead += (
-            f"They are compared with the reference, {days(record.reference.span)}. One {unit} "
-            "outside the tolerance can be chance or a passing swing; an incident needs more."
+            f"They are compared with the reference, {days(record.reference.span)}. These "
+            "intervals take the cases as independent. The verdict also allows for swings that "
+            f"move whole days, so {unit}s can lie outside the tolerance without an incident."
         )
         if any(result.recalibration for result in history):
             lead += " A live recalibration is compared with the cases that it was made on instead."
@@ -116,9 +117,9 @@ def _incidents(record: Record) -> list[Table]:
     )
     rows = []
     for incident in ordered[:MOST_INCIDENTS]:
-        finding = told(record, incident)
+        finding = record.finding(incident)
         if incident.segment != ALL:
-            finding = finding.partition(". ")[0].rstrip(".") + "."
+            finding = first_sentence(finding)
         elif incident.ending and finding != privacy.WITHHELD:
             finding += f" {incident.ending}"
         state = f"Closed {day(incident.closed)}" if incident.closed else "Still open"

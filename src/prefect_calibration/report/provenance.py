@@ -33,10 +33,10 @@ def provenance(record: Record) -> Section:
         )
     statuses = [result.verdict.status for result in record.history]
     failed, empty = statuses.count("bad_data"), statuses.count("no_data")
-    lead = (
-        f"Of {counted(len(statuses), record.monitor.window)}, {len(statuses) - failed - empty:,} "
-        f"passed the quality checks, {failed or 'none'} failed and {empty or 'none'} had no data."
-    )
+    passed = len(statuses) - failed - empty
+    lead = f"{passed:,} of {counted(len(statuses), record.monitor.window)} passed the checks."
+    lead += f" {failed:,} failed." if failed else ""
+    lead += f" {empty:,} had no data." if empty else ""
     blocks: list[Block] = [_checks(record), settings, *_faults(record)]
     return Section("quality", "Data quality and provenance", lead, blocks)
 
@@ -44,12 +44,17 @@ def provenance(record: Record) -> Section:
 def _checks(record: Record) -> Table:
     starts = [result.verdict.window.start for result in record.history]
     profiles = [record.profiles[start] for start in starts]
+    predictions = sum(profile.predictions for profile in profiles)
+    labels = {"usable": "Usable", **_CHECKS}
+    totals = {name: sum(getattr(profile, name) for profile in profiles) for name in labels}
+    # The usable share would give a small count away, by subtraction.
+    is_telling = any(map(privacy.is_small, totals.values()))
     rows = []
-    for name, label in {"usable": "Usable", **_CHECKS}.items():
-        counts = [getattr(profile, name) for profile in profiles]
-        share = sum(counts) / max(sum(profile.predictions for profile in profiles), 1)
-        shown = percent(share) if sum(counts) and not privacy.is_small(sum(counts)) else ""
-        rows.append([label, privacy.count(counts[-1]), privacy.count(sum(counts)), shown])
+    for name, total in totals.items():
+        is_withheld = is_telling if name == "usable" else privacy.is_small(total)
+        share = percent(total / predictions) if total and not is_withheld else ""
+        latest = getattr(profiles[-1], name)
+        rows.append([labels[name], privacy.count(latest), privacy.count(total), share])
     return Table(
         "Predictions, and what the checks found",
         ["Predictions", f">Latest {record.monitor.window}", ">In all", ">Share"],
@@ -71,9 +76,8 @@ def _faults(record: Record) -> list[Table]:
     caption = f"The latest {MOST_FAULTS} of {len(rows):,}." if len(rows) > MOST_FAULTS else ""
     headings = ["When", "Status", "Why, in the first window"]
     latest = rows[::-1][:MOST_FAULTS]
-    return (
-        [Table("Windows that could not be judged", headings, latest, caption, True)] if rows else []
-    )
+    table = Table("Windows that could not be judged", headings, latest, caption, is_wide=True)
+    return [table] if rows else []
 
 
 def _settings(record: Record) -> Iterator[tuple[str, str]]:
@@ -82,10 +86,8 @@ def _settings(record: Record) -> Iterator[tuple[str, str]]:
     yield "Predictions", _source(monitor.predictions, monitor.predictions.value)
     yield "Outcomes", _source(outcomes if outcomes.is_set else monitor.predictions, outcomes.value)
     if outcomes.event:
-        yield (
-            "Event",
-            outcomes.event + (f", within {_long(outcomes.within)}" if outcomes.within else ""),
-        )
+        within = f", within {_long(outcomes.within)}" if outcomes.within else ""
+        yield "Event", outcomes.event + within
     elif outcomes.within:
         yield "Event", f"Within {_long(outcomes.within)}"
     allowed = f"Left out, up to {monitor.quality.max_missing_outcomes * 100:g}% of a window"

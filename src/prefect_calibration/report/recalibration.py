@@ -38,13 +38,10 @@ def recalibration(record: Record) -> Section:
         title = f"Version {version.number}, {METHODS[version.method]}: {_STATES[version.state]}"
         blocks.append(Topic(title, _story(version)))
         if evidence := version.evidence:
-            is_in_full = age < MOST_IN_FULL and (version.state != "rejected" or not age)
-            in_full: list[Block] = [
-                _chart(version, evidence),
-                _measures(evidence),
-                *_crossings(evidence),
-            ]
-            blocks += in_full if is_in_full else [_measures(evidence)]
+            if age == 0 or (age < MOST_IN_FULL and version.state != "rejected"):
+                blocks += [_chart(version, evidence), _measures(evidence), *_crossings(evidence)]
+            else:
+                blocks.append(_measures(evidence))
     return Section("recalibration", "Recalibration", lead, blocks)
 
 
@@ -96,11 +93,12 @@ def _crossings(evidence: Evidence) -> list[Table]:
             figures = ["-"] * len(figures)
         rows.append([percent(row["threshold"]), *figures])
     headings = [">Threshold", ">Flagged before", ">After", ">Cross up", ">Cross down"]
+    headings += [">Benefit before", ">After"]
     caption = (
         "Those who cross a threshold would be treated differently. Benefit is net, per 1,000 "
         f"cases. A row that sets apart {privacy.TOO_FEW} is withheld."
     )
-    table = Table("Who is affected", [*headings, ">Benefit before", ">After"], rows, caption, True)
+    table = Table("Who is affected", headings, rows, caption, is_wide=True)
     return [table] if rows else []
 
 

@@ -8,6 +8,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.drift.records import Incident
 from prefect_calibration.readings import Profile
 from prefect_calibration.recalibration.register import Register
+from prefect_calibration.report import privacy
 from prefect_calibration.results import Result, Standing
 from prefect_calibration.stats.features import Contrast
 from prefect_calibration.stats.panel import Panel
@@ -56,3 +57,9 @@ class Record:
     @property
     def open_incidents(self) -> list[Incident]:
         return [incident for incident in self.incidents if incident.closed is None]
+
+    def finding(self, incident: Incident) -> str:
+        """What the incident found, unless that describes too few people."""
+        standings = self.standings.get(incident.segment, ())
+        cases = sum(each.cases for each in standings if each.window.start == incident.opened)
+        return " ".join(privacy.sentences([incident.summary], incident.details, cases))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import partial
 from itertools import groupby
 
@@ -27,7 +28,6 @@ from prefect_calibration.results import Standing
 from prefect_calibration.windows import Window
 
 MOST_SEGMENTS = 60
-_LAST_COLUMNS = "Their standardised difference follows, now and in the reference."
 MOST_FEATURES = 8
 
 
@@ -43,7 +43,7 @@ def segments(record: Record) -> Section:
     used = {status for strip in strips for status, _, _ in strip.runs}
     blocks: list[Block] = [
         Key({f"cell {status}": label for status, label in STATUSES.items() if status in used}),
-        Grid(strips, len(windows), day(windows[0].start), day(windows[-1].start)),
+        Grid(strips, len(windows), day(windows[0].start), day(windows[-1].end - timedelta(days=1))),
     ]
     if hidden := len(others) - len(ranked):
         blocks.append(Note(f"Not shown: {counted(hidden, 'segment')} of {privacy.TOO_FEW}."))
@@ -148,10 +148,14 @@ def _features(record: Record) -> list[Block]:
         height=0.7 + 0.34 * len(shown),
         left=0.2,
     )
+    caption = (
+        f"Means and shares, {days(record.now.span)}. The last two columns give their "
+        "standardised difference, now and in the reference."
+    )
     table = Table(
         "The same in figures",
-        ["Feature", ">Highest tenth", ">The rest", ">Difference", ">In the reference"],
+        ["Feature", ">Highest tenth", ">The rest", ">Std. diff.", ">In the reference"],
         rows,
-        " ".join([f"Means and shares, {days(record.now.span)}.", _LAST_COLUMNS, *notes]),
+        " ".join([caption, *notes]),
     )
     return [chart, table]

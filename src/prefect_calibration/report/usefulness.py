@@ -73,5 +73,5 @@ def _rivals(panel: Panel) -> list[str]:
             if len(inside := drawn[(drawn >= low) & (drawn <= high)])
         ]
         if listed:
-            said.append(f"The model does worse than {rival} at {', '.join(listed)}.")
+            said.append(f"On these cases the model does worse than {rival} at {', '.join(listed)}.")
     return said

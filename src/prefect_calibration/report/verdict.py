@@ -16,6 +16,8 @@ from prefect_calibration.report.labels import (
     counted,
     day,
     days,
+    first_sentence,
+    interval,
     ratio,
 )
 from prefect_calibration.report.record import Record
@@ -69,7 +71,8 @@ _NOTHING_STORED = Summary(
 
 def summarise(record: Record) -> Summary:
     summary = _of_all_cases(record) if record.history else _NOTHING_STORED
-    summary = _with_model(record, _with_segments(record, summary))
+    for amend in (_with_segments, _with_recalibration, _with_ranking):
+        summary = amend(record, summary)
     warnings = list(record.warnings)
     if record.due and record.is_overdue:
         warnings.append(
@@ -100,7 +103,10 @@ def _of_all_cases(record: Record) -> Summary:
         advice = [*advice, f"An earlier incident is still open. {_WARN}"]
     footnote = ""
     if record.now and record.now.span != latest.verdict.window:
-        footnote = f"Predicted, observed, slope and ranking are for {days(record.now.span)}."
+        footnote = (
+            f"The last three figures are for {days(record.now.span)}. The finding above may "
+            "cover another span, so its figures can differ."
+        )
     return Summary(status, label, headline, reasons, advice, _facts(record), footnote=footnote)
 
 
@@ -111,9 +117,9 @@ def _with_segments(record: Record, summary: Summary) -> Summary:
     reasons, advice = list(summary.reasons), list(summary.advice)
     if alarms and summary.status in ("ok", "watch", "too_few_events"):
         first = min(alarms, key=lambda incident: ALARMS.index(incident.kind))
-        finding = told(record, first).partition(". ")[0].rstrip(".")
+        finding = first_sentence(record.finding(first))
         reasons = [
-            f"In {first.segment}: {finding[0].lower()}{finding[1:]}.",
+            f"In {first.segment}: {finding[0].lower()}{finding[1:]}",
             f"All cases together: {summary.label.lower()}.",
             reasons[0],
         ]
@@ -132,8 +138,8 @@ def _with_segments(record: Record, summary: Summary) -> Summary:
     return replace(summary, reasons=reasons, advice=advice)
 
 
-def _with_model(record: Record, summary: Summary) -> Summary:
-    """What its recalibrations and its ranking add."""
+def _with_recalibration(record: Record, summary: Summary) -> Summary:
+    """Once a map is on trial, ready or newly live, the advice is about that map."""
     reasons, advice = list(summary.reasons), list(summary.advice)
     if record.history:
         latest, switches = record.history[-1], record.recalibrations.switches
@@ -156,16 +162,20 @@ def _with_model(record: Record, summary: Summary) -> Summary:
             advice.append(f"{ask} {lost_benefit(evidence) or ''}".rstrip())
         else:
             advice.append(f"Wait for recalibration {candidate.number}, which is on trial.")
-    if record.now and _cannot_rank(record.now.panel):
-        advice.append("Ask whether the model is of use: it now ranks no better than chance.")
     return replace(summary, reasons=reasons, advice=advice)
 
 
-def told(record: Record, incident: Incident) -> str:
-    """An incident's finding, unless it describes too few people."""
-    standings = record.standings.get(incident.segment, ())
-    cases = sum(each.cases for each in standings if each.window.start == incident.opened)
-    return " ".join(privacy.sentences([incident.summary], incident.details, cases))
+def _with_ranking(record: Record, summary: Summary) -> Summary:
+    """A model that cannot rank is not put right by recalibrating it."""
+    if not record.now or not _cannot_rank(record.now.panel):
+        return summary
+    auc = record.now.panel.metrics["auc"]
+    bounds = f", 95% interval {interval(auc, ratio)}" if auc.lower is not None else ""
+    doubt = (
+        "Ask whether the model is of use: its recent ranking is not clearly better than chance "
+        f"(AUC {ratio(auc.value)}{bounds}), and no recalibration can mend that."
+    )
+    return replace(summary, advice=[*(s for s in summary.advice if s != _RECALIBRATE), doubt])
 
 
 def headline_figures(panel: Panel, reference: Panel | None = None) -> list[Fact]:
