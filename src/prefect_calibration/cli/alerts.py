@@ -29,9 +29,10 @@ def try_destinations(config: Path) -> None:
     if not monitor.alerts:
         raise InputError(f"{config}: alerts: there is none. Add one, such as `- url: ${{SLACK}}`.")
     alert = Alert(str(uuid4()), datetime.now(UTC).replace(tzinfo=None), [])
-    errors = []
+    code = 0
     for route in routes(monitor):
-        errors.append(open_channel(route).send(trial_message(monitor, alert)))
-        done = "found, and not started." if route.kind == "deployment" else "sent."
-        click.echo(f"{route.setting}: {f'failed: {errors[-1]}' if errors[-1] else done}")
-    sys.exit(1 if any(errors) else 0)
+        ending = "found, and not started." if route.kind == "deployment" else "sent."
+        if error := open_channel(route).send(trial_message(monitor, alert)):
+            ending, code = f"failed: {error}", 1
+        click.echo(f"{route.setting}: {ending}")
+    sys.exit(code)

@@ -1,5 +1,6 @@
 """`init` and `validate`: setting a monitor up."""
 
+import shlex
 from importlib.resources import files
 from pathlib import Path
 
@@ -19,7 +20,8 @@ def init(file: Path) -> None:
             new.write(starter.replace("FILE", file.name))
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}. Name another file.") from None
-    click.echo(f"Wrote {file}. Edit it, then run: prefect-calibration validate {file}")
+    command = f"prefect-calibration validate {shlex.quote(str(file))}"
+    click.echo(f"Wrote {file}. Edit it, then run: {command}")
 
 
 @click.command()
@@ -31,4 +33,4 @@ def validate(config: Path) -> None:
 
     for line in validate_monitor(Monitor.from_file(config)):
         click.echo(line)
-    click.echo(f"The monitor is valid. Next: prefect-calibration run {config}")
+    click.echo(f"The monitor is valid. Next: prefect-calibration run {shlex.quote(str(config))}")
