@@ -67,7 +67,7 @@ def test_the_change_is_the_difference_of_two_logistic_fits():
 
 
 @pytest.mark.parametrize(("truth", "fell"), [(-0.6, False), (flatter, True)])
-def test_a_verdict_says_whether_recalibration_can_be_enough(truth, fell):
+def test_a_verdict_says_when_recalibration_cannot_be_enough(truth, fell):
     last = judge(simulate([0] * 8 + [truth] * 3))[0][-1]
     assert last.details["ranking_fell"] is fell
     assert ("will not be enough" in last.reasons[-1]) is fell

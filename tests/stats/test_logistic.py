@@ -36,6 +36,14 @@ def test_says_why_there_is_no_solution(events, reason):
         fit_logistic(LINE, ROWS, np.array(events, dtype=float))
 
 
+def test_single_rows_that_barely_overlap_are_not_taken_for_separated():
+    x = np.append(X, [-0.01, 0.01])
+    design, outcome = np.column_stack([np.ones(8), x]), np.array([0.0, 0, 0, 1, 1, 1, 1, 0])
+    oracle = GLM(outcome, design, Binomial()).fit(tol=1e-13)
+    fit = fit_logistic(design, np.ones(8), outcome)
+    assert fit.coefficients == pytest.approx(oracle.params, abs=1e-6)
+
+
 def test_collinear_terms():
     with pytest.raises(FitError, match="too few distinct"):
         fit_logistic(np.column_stack([LINE, 3 * X + 1]), ROWS, ROWS / 2)

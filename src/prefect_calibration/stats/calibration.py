@@ -21,7 +21,6 @@ def add_mean_calibration(draft: Draft, cells: Tally, logits: Floats) -> None:
     draft.metric("mean_prediction", expected / rows)
     draft.metric("mean_outcome", Estimate(events / rows, rate_se, float(lower), float(upper)))
     try:
-        _require_both_classes(cells)
         fit = fit_logistic(np.ones((len(cells), 1)), cells.rows, cells.total, offset=logits)
     except FitError as error:
         draft.undefined(["citl"], str(error))
@@ -42,7 +41,8 @@ def add_weak_calibration(draft: Draft, cells: Tally, logits: Floats) -> Floats:
     Raises:
         FitError: where no line can be fitted, and so no curve either.
     """
-    _require_both_classes(cells)
+    if reason := one_class(cells.rows, cells.total):
+        raise FitError(reason)
     if logits[-1] - logits[0] < 1e-9:
         raise FitError(CONSTANT)
     z, mean, sd = standardised(logits, cells.rows)
@@ -75,9 +75,3 @@ def add_scores(draft: Draft, cells: Tally, logits: Floats) -> None:
         draft.metric("spiegelhalter_p", erfc(abs(z) / sqrt(2)))
     else:
         draft.undefined(["spiegelhalter_z", "spiegelhalter_p"], "every prediction is 0, 0.5 or 1")
-
-
-def _require_both_classes(cells: Tally) -> None:
-    """Newton's method would take dozens of steps to find that there is no solution."""
-    if reason := one_class(cells.rows, cells.total):
-        raise FitError(reason)

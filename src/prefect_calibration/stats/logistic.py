@@ -99,6 +99,8 @@ def fit_logistic(
     def penalised(linear: Floats, coefficients: Floats) -> float:
         return log_likelihood(linear, rows, events) - float(penalty @ coefficients**2) / 2
 
+    # 1 for a cell of events alone, -1 for one without. A ridge keeps the logits from running away.
+    side = np.where(penalty.any(), 0.0, (events == rows) * 1.0 - (events == 0))
     coefficients = np.zeros(len(terms))
     linear = np.zeros(len(rows)) + np.asarray(offset, dtype=np.float64)
     for _ in range(MAX_STEPS):
@@ -110,8 +112,9 @@ def fit_logistic(
         step = covariance @ gradient
         change = step @ terms
         gain, largest = gradient @ step, np.abs(change).max()
-        # Under separation the likelihood levels off while the logits keep running away.
-        if gain < 1e-9 and largest > 0.5:
+        # Under separation the likelihood levels off while the logits keep running away. A step
+        # that takes every cell towards its own outcome proves that dozens of steps sooner.
+        if largest > 0.5 and (gain < 1e-9 or (side * change).min() > 0):
             break
         if gain < 1e-15:
             return LogisticFit(coefficients + step, covariance, linear + change)
