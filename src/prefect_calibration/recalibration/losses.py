@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from scipy.optimize import minimize
 
 from prefect_calibration.recalibration.map import BEND_LIMIT, Step
 from prefect_calibration.stats.kinds import KINDS, KindName, logit
@@ -117,6 +116,9 @@ def _fit_logits(cells: Tally, x: Floats, centre: float, spread: float, terms: in
     free = fit_logistic(design, cells.rows, cells.total, offset=x, ridge=ridge).coefficients
     if as_step(free).least_slope >= LEAST_SLOPE:
         return as_step(free)
+
+    # Slow to import, and seldom needed.
+    from scipy.optimize import minimize
 
     # The free fit is too flat somewhere, so fit again with the slope held up along a grid of z.
     events = cells.total.sum()
