@@ -94,9 +94,12 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Calendar:
-    """Attributes:
-    firsts: each window's first index in `days`.
-    age: for each day, as a column, the windows since the change; 1 in the first.
+    """A scenario's windows, and the days on which rows are scored.
+
+    Attributes:
+        firsts: each window's first index in `days`.
+        share: each day's part of its window's rows.
+        age: for each day, as a column, the windows since the change; 1 in the first.
     """
 
     windows: list[Window]
