@@ -53,8 +53,13 @@ def shift(size, first, last=10_000):
     return lambda logit, week: logit + size * ((week >= first) & (week <= last))
 
 
+def history(config):
+    """Every stored result of a monitor, in a form that can be compared."""
+    return [result.to_dict(tables=True) for result in Store(config).history()]
+
+
 class _Done(Future):
-    def wait(self):
+    def wait(self, timeout=None):
         pass
 
 

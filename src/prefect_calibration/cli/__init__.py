@@ -1,8 +1,5 @@
 """The command `prefect-calibration`."""
 
-import atexit
-import gc
-import os
 import sys
 
 import click
@@ -18,15 +15,9 @@ from prefect_calibration.cli import (
     serve,
     start,
 )
+from prefect_calibration.cli.process import prepare_process
 from prefect_calibration.cli.terminal import complain
 from prefect_calibration.errors import CalibrationError
-from prefect_calibration.server import stop_usage_reports
-
-# Each gives way to the user's own setting.
-_ENVIRONMENT = {
-    "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
-    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
-}
 
 
 class _Commands(click.Group):
@@ -44,13 +35,7 @@ def main() -> None:
 
     Exit codes: 0 done, 1 failed, 2 bad settings or input, 3 drift with --fail-on-drift.
     """
-    # The libraries make millions of objects as they load. Looking among them for garbage, then
-    # and at exit, would take a quarter of a short run.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-    stop_usage_reports()
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    prepare_process()
 
 
 for command in (

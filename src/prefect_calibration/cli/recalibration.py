@@ -139,7 +139,7 @@ def _monitor_and_register(config: Path) -> tuple["Monitor", "Register"]:
 
 @contextmanager
 def _flows_for(monitor: "Monitor") -> Iterator[None]:
-    from prefect_calibration.cli.run import progress
+    from prefect_calibration.cli.process import progress
     from prefect_calibration.server import connected
 
     with progress(f"{monitor.name}: "), connected():

@@ -1,25 +1,23 @@
 """`run`: the monitoring flow."""
 
-import logging
-import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from datetime import date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from prefect_calibration.cli.results import print_status
+from prefect_calibration.cli.process import quiet_prefect
 from prefect_calibration.cli.terminal import DATE, complain, configs_argument
+from prefect_calibration.cli.verdicts import print_status
 from prefect_calibration.errors import CalibrationError
 
 if TYPE_CHECKING:
-    from prefect_calibration.config import Monitor
-    from prefect_calibration.storage.store import Status
+    from prefect_calibration.cli.job import Ending, Job
 
 DRIFT = 3
+MAX_JOBS = 64
 
 
 @click.command()
@@ -28,79 +26,62 @@ DRIFT = 3
 @click.option("--since", type=DATE, metavar="DATE", help="Read again the windows from this day on.")
 @click.option("--no-alerts", is_flag=True, help="Send nothing of what this run finds, ever.")
 @click.option("--fail-on-drift", is_flag=True, help="Exit with 3 while calibration is off.")
+@click.option(
+    "--jobs",
+    "processes",
+    type=click.IntRange(1, MAX_JOBS),
+    default=1,
+    metavar="N",
+    help="Run N monitors at once, each in a process of its own.",
+)
 def run(
     configs: Sequence[Path],
     as_of: datetime | None,
     since: datetime | None,
     no_alerts: bool,
     fail_on_drift: bool,
+    processes: int,
 ) -> None:
     """Judge the windows that are due, and send alerts."""
-    codes = run_monitors(
-        configs, as_of.date() if as_of else None, since.date() if since else None, not no_alerts
-    )
+    days = as_of.date() if as_of else None, since.date() if since else None
+    codes = run_monitors(configs, *days, not no_alerts, processes)
     sys.exit(min(codes - {0} - (set() if fail_on_drift else {DRIFT}), default=0))
 
 
 def run_monitors(
-    configs: Sequence[Path], as_of: date | None, since: date | None, alerts: bool
+    configs: Sequence[Path],
+    as_of: date | None,
+    since: date | None,
+    alerts: bool,
+    processes: int = 1,
 ) -> set[int]:
     """Run each monitor, whatever happens to the others. Returns their exit codes."""
+    from prefect_calibration.cli.job import Job
     from prefect_calibration.config import Monitor
 
-    codes = set()
+    codes, jobs = set(), []
     for config in configs:
-        about = ""
         try:
-            monitor = Monitor.from_file(config)
-            about = f"{monitor.name}: "
-            with progress(about):
-                status = _run_monitor(monitor, as_of, since, alerts)
+            jobs.append(Job(Monitor.from_file(config), as_of, since, alerts))
         except CalibrationError as error:
-            codes.add(complain(error, about))
-        except Exception:
-            logging.getLogger(__name__).exception(f"{about}failed unexpectedly.")
-            codes.add(1)
-        else:
-            print_status(monitor, status)
-            click.echo()
-            codes.add(DRIFT if status.has_drift else 0)
-    return codes
+            codes.add(complain(error))
+    return codes | {_print(ending) for ending in _endings(jobs, processes)}
 
 
-def _run_monitor(
-    monitor: "Monitor", as_of: date | None, since: date | None, alerts: bool
-) -> "Status":
-    from prefect_calibration.flows import monitor_calibration
-    from prefect_calibration.flows.announce import UnfinishedError, announce_without_prefect
-    from prefect_calibration.server import ServerError, connected
-    from prefect_calibration.storage.store import Store
+def _endings(jobs: Sequence["Job"], processes: int) -> Iterator["Ending"]:
+    if min(len(jobs), processes) <= 1:
+        return (job.run() for job in jobs)
+    quiet_prefect()
+    from prefect_calibration.cli.pool import run_at_once
 
-    try:
-        with connected():
-            return monitor_calibration(monitor, as_of, since, alerts)
-    except UnfinishedError:
-        print_status(monitor, Store(monitor).status())
-        raise
-    except ServerError as error:
-        if alerts and monitor.alerts:
-            announce_without_prefect(monitor, str(error))
-        raise
+    return run_at_once(jobs, processes)
 
 
-@contextmanager
-def progress(prefix: str) -> Iterator[None]:
-    """Show our own log lines on standard error. Prefect's go to its server alone."""
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    click.echo(f"{prefix}Starting.", err=True)
-    from prefect_calibration.tasks.common import LOGGERS
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(prefix)s%(message)s", defaults={"prefix": prefix}))
-    for name in LOGGERS:
-        logging.getLogger(name).addHandler(handler)
-    try:
-        yield
-    finally:
-        for name in LOGGERS:
-            logging.getLogger(name).removeHandler(handler)
+def _print(ending: "Ending") -> int:
+    """Returns the exit code that the ending calls for."""
+    if ending.status:
+        print_status(ending.monitor, ending.status)
+        click.echo()
+    if ending.error:
+        return complain(ending.error, f"{ending.monitor.name}: ")
+    return DRIFT if ending.status and ending.status.has_drift else 0

@@ -14,7 +14,7 @@ MAX_DEPTH = 10
 MAX_VALUES = 10_000
 
 # Filled in when used, so that `status` and `report` work without the source's password.
-_SECRET_KEYS = {"source", "store", "url", "webhook"}
+_SECRET_KEYS = {"source", "store", "url", "webhook", "dask"}
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -185,10 +185,11 @@ class RecalibrationPolicy(Settings):
 
 
 class Reads(Settings):
-    """How hard a run may lean on the source."""
+    """How hard a run may lean on the source, and where its reads run."""
 
     concurrency: int = Field(2, ge=1, le=64)
     timeout: Duration = Field("30 minutes", validate_default=True)
+    dask: Secret | None = None
 
 
 class Monitor(Settings):

@@ -1,23 +1,19 @@
 """The heart of a monitoring run: plan, read, check, judge."""
 
-from collections import deque
-from collections.abc import Iterator
 from datetime import date, datetime
 
-from prefect.futures import PrefectFuture
-
 from prefect_calibration.config import Monitor
+from prefect_calibration.flows.reads import read_batches
 from prefect_calibration.tasks.check import check_quality
 from prefect_calibration.tasks.common import logger
 from prefect_calibration.tasks.judge import judge_windows
-from prefect_calibration.tasks.plan import Plan, plan_reads
-from prefect_calibration.tasks.read import Outcome, read_windows
+from prefect_calibration.tasks.plan import plan_reads
 
 
 def catch_up(monitor: Monitor, as_of: datetime, since: date | None, *, muted: bool) -> list[str]:
     """Bring the store up to `as_of`. Returns what the user should know about the source."""
     plan = plan_reads(monitor, as_of, since)
-    outcomes = list(_read(monitor, plan, since))
+    outcomes = read_batches(monitor, plan, since)
     notes = list(plan.extent.notes())
     if purged := sorted(start for each in outcomes for start in each.purged):
         notes.append(
@@ -36,24 +32,3 @@ def catch_up(monitor: Monitor, as_of: datetime, since: date | None, *, muted: bo
         if findings is not None:
             break
     return notes
-
-
-def _read(monitor: Monitor, plan: Plan, since: date | None) -> Iterator[Outcome]:
-    """Read the batches on the flow's task runner, at most `reads.concurrency` at a time."""
-    total, started = sum(map(len, plan.batches)), 0
-    running: deque[PrefectFuture[Outcome]] = deque()
-    try:
-        for batch in plan.batches:
-            if len(running) == monitor.reads.concurrency:
-                yield running.popleft().result()
-            started += len(batch)
-            span = f"{batch[0].window.start} to {batch[-1].window.end}"
-            logger().info(f"Reading {span} (windows: {started} of {total}).")
-            running.append(
-                read_windows.submit(monitor, plan.layout, batch, plan.extent.first_day, since)
-            )
-        while running:
-            yield running.popleft().result()
-    finally:
-        for future in running:
-            future.wait()

@@ -1,0 +1,95 @@
+"""Printing a monitor's status, and tables of its results."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from prefect_calibration.cli.terminal import console, print_table
+
+if TYPE_CHECKING:
+    from prefect_calibration.config import Monitor
+    from prefect_calibration.recalibration.register import Register
+    from prefect_calibration.results import Result
+    from prefect_calibration.stats.estimate import Estimate
+    from prefect_calibration.storage.store import Status
+
+NOTHING_YET = "No window has been judged with these settings yet."
+_HEADLINES = {
+    "binary": {"oe_ratio": "O/E", "citl": "Intercept", "slope": "Slope", "auc": "AUC"},
+    "regression": {"bias": "Bias", "slope": "Slope", "rmse": "RMSE", "r2": "R²"},
+}
+
+
+def print_status(monitor: "Monitor", status: "Status") -> None:
+    from prefect_calibration.windows import in_window
+
+    out = console()
+    if status.latest:
+        verdict = status.latest[0].verdict
+        when = in_window(verdict.window.start, monitor.window)
+        out.print(f"{monitor.name}: {verdict.status} {when}", style="bold")
+        out.print(" ".join(verdict.reasons), end="\n\n")
+        print_results(status.latest, with_window=False)
+    else:
+        out.print(f"{monitor.name}: {NOTHING_YET}", style="bold")
+        out.print("A window is judged once it has ended and outcomes.delay has passed.")
+    out.print()
+    for incident in status.open_incidents:
+        headline = incident.summary.partition(". ")[0].removesuffix(".")
+        out.print(
+            f"Open since {incident.opened}, {incident.kind} in {incident.segment}: {headline}."
+        )
+    for sentence in _recalibration(status.recalibrations):
+        out.print(sentence)
+    for alert in status.waiting:
+        out.print(alert.sentence)
+    if status.reference:
+        out.print(f"Reference: from {status.reference.start}, before {status.reference.end}.")
+    if run := status.last_run:
+        ending = {"running": "not finished", "failed": f"failed: {run.message}"}
+        state = ending.get(run.state, "completed.")
+        out.print(f"Last run: {run.started_at:%Y-%m-%d %H:%M} UTC, {state}", *run.notes, sep="\n")
+
+
+def _recalibration(register: "Register") -> Iterator[str]:
+    from prefect_calibration.recalibration.wording import title
+
+    for version in filter(None, (register.active, register.candidate)):
+        yield f"{title(version)}: {version.state}. {version.reason}"
+        if version.state == "ready":
+            yield "`recalibration list` has the evidence; `recalibration approve` puts it live."
+    if register.note:
+        yield f"Recalibration: {register.note}"
+
+
+def print_results(results: Sequence["Result"], *, with_window: bool) -> None:
+    headlines = _HEADLINES[results[0].panel.kind]
+    counts = [">Rows", ">Events"] if results[0].panel.events is not None else [">Rows"]
+    headings = ["Window", "Segment", "Status", *counts, *(f">{h}" for h in headlines.values())]
+    rows = [
+        [
+            str(result.verdict.window.start),
+            result.segment,
+            result.verdict.status,
+            *(f"{n:,}" for n in (result.panel.rows, result.panel.events) if n is not None),
+            *(_figures(result, name) for name in headlines),
+        ]
+        for result in results
+    ]
+    first = 0 if with_window else 1
+    print_table(headings[first:], (row[first:] for row in rows))
+    if any(result.corrected for result in results):
+        console().print("Corrected scores are judged; the model's own figures are in brackets.")
+    for result in results:
+        if result.verdict.status == "bad_data" and (with_window and result.segment == "all"):
+            console().print(f"{result.verdict.window.start}: {' '.join(result.verdict.reasons)}")
+
+
+def _figures(result: "Result", metric: str) -> str:
+    judged, raw = (_figure(panel.metrics[metric]) for panel in (result.judged, result.panel))
+    return judged if judged == raw else f"{judged} ({raw})"
+
+
+def _figure(estimate: "Estimate") -> str:
+    if estimate.value is None:
+        return "-"
+    return f"{estimate.value:z,.2f}" if abs(estimate.value) < 1000 else f"{estimate.value:,.0f}"

@@ -1,0 +1,84 @@
+"""`run --jobs`: several monitors at once, each in a process of its own."""
+
+import shutil
+
+import psutil
+import pytest
+
+from tests.alerts.receivers import free_port
+from tests.live.server import COMMAND, background, environment, eventually, finished
+from tests.site import history
+
+pytestmark = pytest.mark.slow
+
+ENDLESS = (
+    "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) "
+    "SELECT * FROM scores WHERE (SELECT max(i) FROM n) > 0"
+)
+
+
+def named(site, name):
+    site.set(name=name)
+    return site.config
+
+
+def endless(site, name):
+    """A monitor whose run never ends, and the file that its process holds open."""
+    source = shutil.copy(site.engine.url.database, site.folder / "endless.db")
+    site.set(source=f"sqlite:///{source}", predictions={"table": None, "query": ENDLESS})
+    return named(site, name), str(source)
+
+
+def holder(command, path):
+    children = psutil.Process(command.pid).children()
+    return next((c for c in children if path in [file.path for file in c.open_files()]), None)
+
+
+def test_results_and_exit_code_are_those_of_one_process_and_need_no_server(drifting, tmp_path):
+    drifting.run()
+    expected = history(drifting.config)
+    configs = [named(drifting, name) for name in ("one", "two", "three")]
+    words = (*COMMAND, "run", *configs, "--jobs", 2, "--fail-on-drift")
+    result = finished(*words, env=environment(tmp_path / "home"))
+    assert result.returncode == 3, result.stderr
+    assert [history(config) for config in configs] == [expected] * 3
+    assert all(f"{config.stem}: drift in the week" in result.stdout for config in configs)
+    assert "three: New or changed windows: 8." in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_process_that_dies_costs_only_its_own_monitor(
+    prefect_server, drifting, receiver, tmp_path
+):
+    others = [named(drifting, f"beside-{i}") for i in range(3)]
+    drifting.set(alerts=[{"webhook": receiver.url()}])
+    doomed, source = endless(drifting, "doomed")
+    words = (*COMMAND, "run", doomed, *others, "--jobs", 2)
+    with background(*words, env=prefect_server.env, log=tmp_path / "log") as command:
+        eventually(lambda: holder(command, source), command).kill()
+        assert command.wait() == 1
+    assert "Error: doomed: The run's process died" in command.log.read_text()
+    assert [body["title"] for body in receiver.got()] == ["doomed: The monitor cannot run"]
+    assert [len(history(config)) for config in others] == [8] * 3
+    assert len(prefect_server.runs("beside-0", "COMPLETED")) == 1
+
+
+def test_no_process_outlives_a_killed_command(prefect_server, drifting, tmp_path):
+    other = named(drifting, "orphan")
+    stuck, source = endless(drifting, "stuck")
+    words = (*COMMAND, "run", stuck, other, "--jobs", 2)
+    with background(*words, env=prefect_server.env, log=tmp_path / "log") as command:
+        eventually(lambda: holder(command, source), command)
+        children = psutil.Process(command.pid).children()
+        command.kill()
+    _, alive = psutil.wait_procs(children, timeout=60)
+    assert not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_each_monitor_tells_that_the_server_is_out_of_reach(drifting, receiver, tmp_path):
+    drifting.set(alerts=[{"webhook": receiver.url()}])
+    configs = [named(drifting, name) for name in ("one", "two")]
+    env = environment(tmp_path, PREFECT_API_URL=f"http://127.0.0.1:{free_port()}/api")
+    assert finished(*COMMAND, "run", *configs, "--jobs", 2, env=env).returncode == 1
+    titles = [body["title"] for body in receiver.got()]
+    assert titles == ["one: The monitor cannot run", "two: The monitor cannot run"]
