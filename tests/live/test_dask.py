@@ -35,12 +35,12 @@ def watch_reads(folder, dies):
 
     read = Source.read
 
-    def watched(self, batch):
+    def watched(self, *arguments):
         Path(folder, f"read-{os.getpid()}").touch()
         if dies and not Path(folder, "died").exists():
             Path(folder, "died").touch()
             os._exit(9)
-        return read(self, batch)
+        return read(self, *arguments)
 
     Source.read = watched
 

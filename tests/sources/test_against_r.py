@@ -28,7 +28,7 @@ def stored(site, rows):
     start_run.fn(monitor, now)
     plan = plan_reads.fn(monitor, now, None)
     for batch in plan.batches:
-        read_windows.fn(monitor, plan.layout, batch, plan.extent.first_day, None)
+        read_windows.fn(monitor, plan.layout, plan.shortcut, batch, plan.extent.first_day, None)
     metrics = site.stored("metrics").set_index(["window_start", "metric"]).sort_index()
     return metrics, site.stored("tallies").set_index("window_start")
 

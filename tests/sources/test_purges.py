@@ -30,7 +30,10 @@ def catch_up(site, since=None, *, apart=False):
     # Read apart, a window's neighbours are not at hand.
     batches = [[size] for batch in plan.batches for size in batch] if apart else plan.batches
     first_day = plan.extent.first_day
-    outcomes = [read_windows.fn(monitor, plan.layout, batch, first_day, since) for batch in batches]
+    outcomes = [
+        read_windows.fn(monitor, plan.layout, plan.shortcut, batch, first_day, since)
+        for batch in batches
+    ]
     return [
         [(start - START).days // 7 for outcome in outcomes for start in getattr(outcome, name)]
         for name in ("saved", "purged")

@@ -63,6 +63,7 @@ def _calls(monitor: Monitor, plan: Plan, since: date | None) -> Iterator[dict[st
         yield {
             "monitor": monitor,
             "layout": plan.layout,
+            "shortcut": plan.shortcut,
             "batch": batch,
             "first_day": plan.extent.first_day,
             "since": since,

@@ -36,6 +36,13 @@ class Rows:
         may_repeat = self.monitor.predictions.repeats == "all"
         return bool(self.monitor.predictions.id and (self.layout.outcomes or not may_repeat))
 
+    @property
+    def is_ranked(self) -> bool:
+        """Whether each score must be compared with any others of its id."""
+        predictions = self.monitor.predictions
+        all_count = predictions.repeats == "all" or self.layout.predictions.ids_are_unique
+        return bool(predictions.id) and not all_count
+
     def time(self, rows: sa.FromClause) -> Typed:
         """The time column of what `during` returns."""
         return Typed(rows.c.time, self.layout.predictions.columns[self.monitor.predictions.time][1])
@@ -53,7 +60,7 @@ class Rows:
             "no_score": rows.c.prediction.is_(None) & (rows.c.has_score == 0),
             "bad_score": rows.c.prediction.is_(None),
         }
-        if self._is_ranked:
+        if self.is_ranked:
             conditions.append(self.dialect.during(self.time(rows), span.start, span.end))
             if self.monitor.predictions.repeats:
                 conditions.append(rows.c.place == 1)
@@ -84,12 +91,6 @@ class Rows:
     def _carried_names(self) -> list[str]:
         return list(dict.fromkeys(self.monitor.segments + self.monitor.features))
 
-    @property
-    def _is_ranked(self) -> bool:
-        predictions = self.monitor.predictions
-        may_repeat = predictions.repeats == "all" or self.layout.predictions.ids_are_unique
-        return bool(predictions.id) and not may_repeat
-
     def _joined(self, span: Window) -> sa.Subquery:
         """Scores beside their outcomes. Where ids may repeat, also each id's other scores."""
         table, settings = self.layout.predictions, self.monitor.predictions
@@ -102,7 +103,7 @@ class Rows:
         conditions: list[Expression] = [column.sql.is_not(None) for column in ids if self.needs_ids]
         holds = table.holds(settings.id)
         keys = join_keys(self.dialect, ids, holds)
-        if self._is_ranked:
+        if self.is_ranked:
             scored = scored_ids(self.monitor, self.dialect, table, span, holds)
             source = source.join(scored, all_equal(keys, list(scored.c)))
         else:
@@ -120,7 +121,7 @@ class Rows:
             columns["moment"] = moment = outcomes.milliseconds(time)
             is_late = (observed["outcome"] == 1.0) & (moment > observed["event_end"])
             conditions.append(sa.case((is_late, 1), else_=0) == 0)
-        if self._is_ranked:
+        if self.is_ranked:
             columns["place"] = sa.func.row_number().over(
                 partition_by=keys,
                 order_by=[*self._order(time, prediction), *carried[: len(self.monitor.segments)]],

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -9,12 +10,13 @@ import sqlalchemy as sa
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
 from prefect_calibration.connections import database_errors, database_url, open_engine
-from prefect_calibration.errors import InputError
+from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.readings import Reading
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.dialects import dialect_for
 from prefect_calibration.sources.features import with_features
 from prefect_calibration.sources.layout import Layout, find_layout, outcome_ids
+from prefect_calibration.sources.repeats import as_if_keyed
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import read_tallies
 from prefect_calibration.windows import Window
@@ -56,10 +58,26 @@ class Source:
         with self.connect() as connection:
             return survey.batches(survey.find_sizes(connection, self.rows, windows))
 
-    def read(self, batch: Sequence[survey.Size]) -> list[Reading]:
+    def shortcut(self) -> Layout | None:
+        """A layout that spares `read` its search for repeated ids. Ask for it after `batches`."""
+        try:
+            with self.connect() as connection:
+                layout = as_if_keyed(connection, self.rows)
+        except CalibrationError:
+            # Such as a timeout. The reads do not depend on this.
+            return None
+        return None if layout == self.rows.layout else layout
+
+    def read(self, batch: Sequence[survey.Size], shortcut: Layout | None = None) -> list[Reading]:
         with self.connect() as connection:
             if self._joins_on_serial_keys:
                 self.dialect.prefer_merge_join(connection)
+            if shortcut:
+                rows = replace(self.rows, layout=shortcut)
+                readings = read_tallies(connection, rows, batch)
+                # Other counts mean that the tables have changed, and may now repeat an id.
+                if [each.profile.predictions for each in readings] == [s.rows for s in batch]:
+                    return with_features(connection, rows, readings)
             return with_features(connection, self.rows, read_tallies(connection, self.rows, batch))
 
     @property

@@ -32,6 +32,7 @@ class Plan:
     extent: Extent
     start: date | None
     batches: list[list[Size]]
+    shortcut: Layout | None
 
 
 @database_task
@@ -66,7 +67,17 @@ def plan_reads(monitor: Monitor, as_of: datetime, since: date | None) -> Plan:
         # Whatever kept the reference from being used may have been put right in the source.
         before = monitor.reference.before if monitor.reference else date.max
         wanted.update(item.window for item in known if item.window.end <= before)
-    return Plan(source.rows.layout, extent, start, source.batches(sorted(wanted)))
+    batches = source.batches(sorted(wanted))
+    shortcut = source.shortcut() if _is_most_of_the_source(wanted, extent) else None
+    return Plan(source.rows.layout, extent, start, batches, shortcut)
+
+
+def _is_most_of_the_source(windows: set[Window], extent: Extent) -> bool:
+    """Only then does a look at whole tables pay."""
+    if not windows or extent.first_day is None:
+        return False
+    days = sum((window.end - window.start).days for window in windows)
+    return 2 * days >= (max(windows).end - extent.first_day).days
 
 
 def _with_last_event(monitor: Monitor, extent: Extent) -> Extent:

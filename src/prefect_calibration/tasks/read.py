@@ -31,13 +31,14 @@ class Outcome:
 def read_windows(
     monitor: Monitor,
     layout: Layout,
+    shortcut: Layout | None,
     batch: Sequence[Size],
     first_day: date | None,
     since: date | None,
 ) -> Outcome:
     """Each window is stored in a transaction of its own, so a killed run keeps what it did."""
     source = Source(monitor, layout)
-    readings = source.read(batch)
+    readings = source.read(batch, shortcut)
     database = Database(monitor)
     with database.reading() as connection:
         stored = Readings(connection, monitor).windows()

@@ -37,6 +37,8 @@ _HOLDS_BY_OID: dict[int, Holds] = {
 
 
 class PostgreSQL(Dialect):
+    joins_without_index = True
+
     def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
         settings = {
             "transaction_read_only": "on",

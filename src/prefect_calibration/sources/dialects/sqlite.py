@@ -27,6 +27,8 @@ _DOUBTFUL_DAYS = ("02-29", "02-30", "02-31", "04-31", "06-31", "09-31", "11-31")
 
 
 class SQLite(Dialect):
+    joins_without_index = True
+
     def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
         connection.exec_driver_sql("PRAGMA query_only = ON")
         database = connection.connection.driver_connection

@@ -59,6 +59,9 @@ def as_double(expression: Any) -> Expression:
 class Dialect:
     """Each method that converts gives NULL for a value that it cannot read."""
 
+    joins_without_index = False
+    """Whether a join stays quick where neither side has an index. In MariaDB it is quadratic."""
+
     def __init__(self, zone: ZoneInfo) -> None:
         self.zone = zone
 
