@@ -87,6 +87,7 @@ def test_rollback_restores_the_previous_version(site):
         ("auto", None)
     ] * 2
     assert "approval: auto" not in do(site, "list") + do(site, "list", "--json")
+    assert "approval: auto" not in site.command("status", "CONFIG", "--json").stdout
     do(site, "rollback")
     assert [version["state"] for version in listed(site)] == ["active", "retired"]
     assert json.loads(do(site, "export"))["version"] == 1

@@ -31,12 +31,12 @@ def recalibration() -> None:
 @json_option
 def list_versions(config: Path, as_json: bool) -> None:
     """Show every version, and the evidence for the candidate."""
-    from prefect_calibration.cli.versions import print_recalibration, print_versions, public_dict
+    from prefect_calibration.cli.versions import print_recalibration, print_versions
     from prefect_calibration.storage.store import Store
 
     register = Store(config).recalibrations()
     if as_json:
-        print_json([public_dict(version) for version in register.versions])
+        print_json([version.to_dict() for version in register.versions])
     else:
         print_versions(register)
         print_recalibration(config, register)

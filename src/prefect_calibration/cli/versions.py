@@ -3,24 +3,14 @@
 import shlex
 from datetime import date, timedelta
 from pathlib import Path
-from typing import Any
 
 import click
 
 from prefect_calibration.cli.terminal import console, print_table
 from prefect_calibration.recalibration.register import Register
-from prefect_calibration.recalibration.versions import AUTOMATIC, Evidence, Version
+from prefect_calibration.recalibration.versions import Evidence, Version
 from prefect_calibration.recalibration.wording import METHODS, lost_benefit
 from prefect_calibration.report.labels import COMPARED, METRICS, number
-
-
-def public_dict(version: Version) -> dict[str, Any]:
-    """For `list --json`, where an actor is a person's name or null."""
-    shown = version.to_dict()
-    for part, key in [(shown, "approved_by"), *((change, "actor") for change in shown["changes"])]:
-        if part[key] == AUTOMATIC:
-            part[key] = None
-    return shown
 
 
 def print_versions(register: Register) -> None:

@@ -76,6 +76,14 @@ class Change:
     def is_automatic(self) -> bool:
         return self.actor == AUTOMATIC
 
+    @property
+    def person(self) -> str | None:
+        return None if self.is_automatic else self.actor
+
+    def to_dict(self) -> dict[str, Any]:
+        shown = {k: _iso(v) for k, v in vars(self).items() if k not in ("version", "evidence")}
+        return {**shown, "actor": self.person}
+
 
 @dataclass(frozen=True)
 class Version:
@@ -145,13 +153,10 @@ class Version:
             "fitted_on": {**_span(self.fitted_on), "rows": self.rows, "events": self.events},
             "evidence": evidence and evidence.to_dict(),
             "approval": approval and ("auto" if approval.is_automatic else "manual"),
-            "approved_by": approval and approval.actor,
+            "approved_by": approval and approval.person,
             "approved_at": approval and _iso(approval.recorded_at),
             "live": [{"from": _iso(start), "before": _iso(end)} for start, end in self.live],
-            "changes": [
-                {k: _iso(v) for k, v in vars(change).items() if k not in ("version", "evidence")}
-                for change in self.changes
-            ],
+            "changes": [change.to_dict() for change in self.changes],
         }
 
 
