@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
-from prefect_calibration.config.models import Tolerance
+from prefect_calibration.config.sections import Tolerance
 from prefect_calibration.drift.records import Rebase
 from prefect_calibration.drift.rule import Rule
 from prefect_calibration.stats.kinds import logit

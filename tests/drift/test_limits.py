@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from prefect_calibration.config.models import Limit
+from prefect_calibration.config.sections import Limit
 from prefect_calibration.drift.rule import Rule
 from prefect_calibration.stats.estimate import Estimate
 from tests.drift.streams import judge, simulate, statuses

@@ -1,6 +1,6 @@
 import pytest
 
-from prefect_calibration.config.models import Monitor
+from prefect_calibration.config import Monitor
 from prefect_calibration.drift.reference import choose_reference, reference_problem
 from prefect_calibration.drift.rule import Rule
 from prefect_calibration.windows import Window

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from prefect_calibration.config.models import Limit
+from prefect_calibration.config.sections import Limit
 from prefect_calibration.drift.judge import HISTORY, judge_segment
 from prefect_calibration.drift.records import Rebase
 from prefect_calibration.drift.rule import Rule

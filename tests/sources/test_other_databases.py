@@ -10,10 +10,11 @@ from sqlalchemy.dialects import mssql, oracle
 from prefect_calibration.readings import Profile, Reading
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.dialects import dialect_for
+from prefect_calibration.sources.extent import find_extent
 from prefect_calibration.sources.features import with_features
 from prefect_calibration.sources.layout import Layout, Table
 from prefect_calibration.sources.rows import Rows
-from prefect_calibration.sources.tallies import tally_query
+from prefect_calibration.sources.tally_query import tally_query
 from prefect_calibration.stats.kinds import KINDS
 from prefect_calibration.stats.tally import Tally
 from prefect_calibration.windows import Window
@@ -51,7 +52,7 @@ def test_queries_compile(site, database, name):
     windows = [Window(week(i), week(i + 1)) for i in range(2)]
     connection = MagicMock()
     connection.scalar.side_effect = lambda query: 0 if "count(" in str(query) else None
-    survey.find_extent(connection, rows)
+    find_extent(connection, rows)
     small, large = survey.find_sizes(connection, rows, windows)
     large = replace(large, grids=KINDS[monitor.kind].grids(1e6, 0.1, 0.1))
     tallies = {"all": Tally.of([0.1], [1])}

@@ -8,7 +8,8 @@ from prefect_calibration.cli.process import progress
 from prefect_calibration.config import Monitor
 from prefect_calibration.errors import CalibrationError
 from prefect_calibration.server import ServerError, connected
-from prefect_calibration.storage.store import Status, Store
+from prefect_calibration.storage.status import Status
+from prefect_calibration.storage.store import Store
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from prefect_calibration.recalibration.register import Register
     from prefect_calibration.results import Result
     from prefect_calibration.stats.estimate import Estimate
-    from prefect_calibration.storage.store import Status
+    from prefect_calibration.storage.status import Status
 
 NOTHING_YET = "No window has been judged with these settings yet."
 _HEADLINES = {

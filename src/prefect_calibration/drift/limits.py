@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from prefect_calibration.config.models import Limit
+from prefect_calibration.config.sections import Limit
 from prefect_calibration.drift.ledger import Judgement, Ledger
 from prefect_calibration.drift.records import Incident, Period
 from prefect_calibration.drift.rule import Rule

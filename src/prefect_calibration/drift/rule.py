@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Self
 
-from prefect_calibration.config.models import Limit, Monitor, Tolerance
+from prefect_calibration.config import Monitor
+from prefect_calibration.config.sections import Limit, Tolerance
 from prefect_calibration.drift.records import ALL
 from prefect_calibration.stats.kinds import KindName
 from prefect_calibration.windows import Cadence

@@ -12,7 +12,7 @@ from prefect_calibration.flows.catch_up import catch_up
 from prefect_calibration.flows.parameters import MonitorOrPath, as_monitor, run_name
 from prefect_calibration.flows.recalibrate import follow_up
 from prefect_calibration.storage.runs import Run
-from prefect_calibration.storage.store import Status
+from prefect_calibration.storage.status import Status
 from prefect_calibration.tasks.events import emit_checked
 from prefect_calibration.tasks.outage import report_outage
 from prefect_calibration.tasks.publish import publish_summary

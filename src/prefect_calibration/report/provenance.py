@@ -5,7 +5,8 @@ from datetime import timedelta
 from importlib.metadata import version
 from itertools import groupby
 
-from prefect_calibration.config.models import Monitor, Relation
+from prefect_calibration.config import Monitor
+from prefect_calibration.config.sections import Relation
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Block, Section, Table
 from prefect_calibration.report.labels import STATUSES, counted, days, percent

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.config.models import Relation
+from prefect_calibration.config.sections import Relation
 from prefect_calibration.connections import database_errors
 from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.sources.dialects.standard import TIMES, Dialect, Holds, Typed

@@ -14,6 +14,7 @@ from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.readings import Reading
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.dialects import dialect_for
+from prefect_calibration.sources.extent import Extent, find_extent, refuse_rounded_ids
 from prefect_calibration.sources.features import with_features
 from prefect_calibration.sources.layout import Layout, find_layout, outcome_ids
 from prefect_calibration.sources.repeats import as_if_keyed
@@ -48,10 +49,10 @@ class Source:
             self.dialect.prepare(connection, self.monitor.reads.timeout)
             yield connection
 
-    def extent(self) -> survey.Extent:
+    def extent(self) -> Extent:
         with self.connect() as connection:
-            survey.refuse_rounded_ids(connection, self.rows)
-            return survey.find_extent(connection, self.rows)
+            refuse_rounded_ids(connection, self.rows)
+            return find_extent(connection, self.rows)
 
     def batches(self, windows: Sequence[Window]) -> list[list[survey.Size]]:
         """The windows, in groups that `read` takes."""

@@ -11,12 +11,8 @@ import sqlalchemy as sa
 from prefect_calibration.storage.scope import Scope
 from prefect_calibration.storage.tables import monitors, now, runs, settings
 
-# Addresses may hold a password, and so may a query that reaches another database.
-_UNSTORED = {
-    **dict.fromkeys(("source", "store", "alerts", "folder", "report"), True),
-    "predictions": {"query"},
-    "outcomes": {"query"},
-}
+# Addresses may hold a password. A query is dumped as its digest.
+_UNSTORED = {"source", "store", "alerts", "folder", "report"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class Runs(Scope):
             monitors, fingerprint=monitor.fingerprint, data_fingerprint=monitor.data_fingerprint
         )
         if not self.connection.scalar(self._select(settings, sa.func.count())):
-            shown = monitor.model_dump(mode="json", by_alias=True, exclude=_UNSTORED)  # type: ignore[arg-type]
+            shown = monitor.model_dump(mode="json", by_alias=True, exclude=_UNSTORED)
             self._insert(settings, [{"settings": shown, "created_at": now()}])
         as_of = as_of.astimezone(UTC).replace(tzinfo=None)
         run = Run(run_id, now(), as_of, "running", version=version("prefect-calibration"))

@@ -8,7 +8,7 @@ from prefect.runtime import flow_run
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.routes import Alert, Waiting
-from prefect_calibration.storage.store import Status
+from prefect_calibration.storage.status import Status
 
 _NAMES = {
     "opened": "incident.opened",

@@ -13,7 +13,8 @@ from prefect_calibration.drift.records import ALL
 from prefect_calibration.report.file import has_stamp, save
 from prefect_calibration.report.record import Record, Sample
 from prefect_calibration.results import Result
-from prefect_calibration.storage.store import Status, Store
+from prefect_calibration.storage.status import Status
+from prefect_calibration.storage.store import Store
 from prefect_calibration.windows import Window, midnight, window_of
 
 ENOUGH_EVENTS = 200

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from datetime import date, datetime
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.sources.extent import Extent
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.source import Source
-from prefect_calibration.sources.survey import Extent, Size
+from prefect_calibration.sources.survey import Size
 from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.judgements import Judgements
 from prefect_calibration.storage.readings import Readings, StoredWindow

@@ -6,7 +6,8 @@ from prefect.runtime import flow_run
 from prefect_calibration.alerts.summary import summary_page
 from prefect_calibration.config import Monitor
 from prefect_calibration.drift.records import ALL
-from prefect_calibration.storage.store import Status, Store
+from prefect_calibration.storage.status import Status
+from prefect_calibration.storage.store import Store
 from prefect_calibration.tasks.common import database_task, slug
 
 

@@ -1,20 +1,27 @@
-"""Everything that a monitor can set."""
+"""A monitor's settings as a whole, and the fingerprints that name them."""
 
 import hashlib
 import json
-import re
 from datetime import date, datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Self
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
-from pydantic import Field, ValidationError, field_serializer, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from prefect_calibration.config.file import explain, read_settings
+from prefect_calibration.config.sections import (
+    Destination,
+    Drift,
+    Outcomes,
+    Predictions,
+    Quality,
+    Reads,
+    RecalibrationPolicy,
+    Reference,
+)
 from prefect_calibration.config.values import (
-    BLOCK_NAME,
-    Duration,
     Names,
     OneOrMore,
     Place,
@@ -27,169 +34,16 @@ from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.stats.kinds import KINDS, KindName
 from prefect_calibration.windows import Cadence, window_of
 
-Topic = Literal["drift", "miscalibrated", "no_data", "bad_data", "closed", "ready", "failed"]
-Positive = Annotated[float, Field(gt=0)]
-
-
-class Relation(Settings):
-    """A table, or a query that stands for one."""
-
-    table: str | None = None
-    query: str | None = None
-    id: Names = ()
-
-    @property
-    def is_set(self) -> bool:
-        return bool(self.table or self.query)
-
-    @field_serializer("query", when_used="json-unless-none")
-    def _digest(self, query: str) -> str:
-        # Prefect stores a flow's parameters in clear, and a query may hold a password.
-        return "sha256:" + hashlib.sha256(" ".join(query.split()).encode()).hexdigest()
-
-    @model_validator(mode="after")
-    def _table_or_query(self) -> Self:
-        if self.table and self.query:
-            raise ValueError("give either table or query, not both")
-        return self
-
-
-class Predictions(Relation):
-    time: str
-    value: str
-    scale: Literal["probability", "percent", "logit"] = "probability"
-    repeats: Literal["first", "last", "highest", "all"] | None = None
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if not self.is_set:
-            raise ValueError("give the table, or the query, that holds the predictions")
-        if self.repeats not in (None, "all") and not self.id:
-            raise ValueError("repeats needs id, the column by which rows repeat")
-        return self
-
-
-class Outcomes(Relation):
-    value: str | None = None
-    event: str | None = None
-    delay: Duration
-    missing: Literal["unknown", "no_event"] = "unknown"
-    time: str | None = None
-    within: Duration | None = None
-
-    @field_validator("event", mode="before")
-    @classmethod
-    def _label_as_text(cls, given: Any) -> Any:
-        # YAML reads an unquoted yes or true as a boolean.
-        return str(given).lower() if isinstance(given, bool) else given
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if not self.value and not (self.is_set and self.missing == "no_event"):
-            raise ValueError(
-                "value is required: the column that holds the outcome. "
-                "Only a table of events alone, with missing: no_event, can do without"
-            )
-        if self.within is not None and not self.time:
-            raise ValueError("within needs time, the column that says when the event happened")
-        if self.within is not None and self.within > self.delay:
-            raise ValueError(
-                "delay is shorter than within, so windows would be judged before all their "
-                "events can have happened. Make delay at least as long"
-            )
-        return self
-
-
-class Reference(Settings):
-    start: date = Field(alias="from")
-    before: date
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.start >= self.before:
-            raise ValueError(f"from ({self.start}) must be earlier than before ({self.before})")
-        return self
-
-
-class Quality(Settings):
-    max_missing_outcomes: Share = 0.1
-    min_volume: Share = 0.25
-    suite: Path | None = None
-
-
-class Tolerance(Settings):
-    """The smallest changes that matter. Those left unset take the defaults of the model's kind."""
-
-    citl: Positive | None = None
-    bias: Positive | None = None
-    slope: Positive | None = None
-    shape: Positive | None = None
-
-
-class Limit(Settings):
-    """Bounds on a metric's value, and on how far it may move from the reference."""
-
-    min: float | None = None
-    max: float | None = None
-    max_drop: Positive | None = None
-    max_rise: Positive | None = None
-
-    @model_validator(mode="after")
-    def _possible(self) -> Self:
-        if not self.model_dump(exclude_none=True):
-            raise ValueError("give at least one of min, max, max_drop and max_rise")
-        if self.min is not None and self.max is not None and self.min > self.max:
-            raise ValueError(f"min ({self.min}) is above max ({self.max})")
-        return self
-
-
-class Drift(Settings):
-    tolerance: Tolerance = Tolerance()
-    false_alarms_per_year: Annotated[Share, Field(gt=0, lt=1)] = 0.05
-    limits: dict[str, Limit] = Field(default_factory=dict)
-
-
-class Destination(Settings):
-    """Where alerts go, and optionally which of them."""
-
-    url: Secret | None = None
-    webhook: Secret | None = None
-    block: str | None = None
-    deployment: str | None = None
-    when: Annotated[tuple[Topic, ...], OneOrMore] = ()
-
-    @model_validator(mode="after")
-    def _one_address(self) -> Self:
-        if len(self.model_dump(exclude_none=True, exclude={"when"})) != 1:
-            raise ValueError("give exactly one of url, webhook, block and deployment")
-        if self.block is not None and not re.fullmatch(BLOCK_NAME, self.block):
-            raise ValueError("name the block by its type and name, as in slack-webhook/on-call")
-        if self.deployment is not None and not re.fullmatch(r"[^/]+/[^/]+", self.deployment):
-            raise ValueError("name the deployment by its flow and name, as in retrain/prod")
-        return self
-
-
-class RecalibrationPolicy(Settings):
-    propose: Literal["auto", "manual"] = "auto"
-    approval: Literal["manual", "auto"] = "manual"
-    logged: Literal["raw", "corrected"] | None = None
-
-    @model_validator(mode="after")
-    def _logged_is_stated(self) -> Self:
-        if self.approval == "auto" and not self.logged:
-            raise ValueError(
-                "approval: auto needs logged. Set it to raw if the table will go on holding the "
-                "model's own scores, or to corrected if it will hold what was served"
-            )
-        return self
-
-
-class Reads(Settings):
-    """How hard a run may lean on the source, and where its reads run."""
-
-    concurrency: int = Field(2, ge=1, le=64)
-    timeout: Duration = Field("30 minutes", validate_default=True)
-    dask: Secret | None = None
+_SHAPES_DATA = {
+    "kind",
+    "predictions",
+    "outcomes",
+    "window",
+    "timezone",
+    "segments",
+    "features",
+    "decision_thresholds",
+}
 
 
 class Monitor(Settings):
@@ -332,15 +186,3 @@ class Monitor(Settings):
             if is_set:
                 raise ValueError(f"{key} does not apply to a {self.kind} model. Remove it")
         return self
-
-
-_SHAPES_DATA = {
-    "kind",
-    "predictions",
-    "outcomes",
-    "window",
-    "timezone",
-    "segments",
-    "features",
-    "decision_thresholds",
-}

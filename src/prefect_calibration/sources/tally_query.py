@@ -1,0 +1,110 @@
+"""The query that groups a batch's rows into cells."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import sqlalchemy as sa
+
+from prefect_calibration.sources.dialects.standard import Dialect, Expression, as_double
+from prefect_calibration.sources.rows import Rows
+from prefect_calibration.sources.survey import Size
+from prefect_calibration.stats.kinds import KINDS, LOGIT_CLIP, THRESHOLD_SLACK, Grid
+from prefect_calibration.windows import Window
+
+_GROUPED_COLUMNS = ("state", "prediction", "outcome", "label")
+
+
+def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
+    """Counts and sums by day, segment, state and cell, for each segment column in turn."""
+    monitor, dialect = rows.monitor, rows.dialect
+    span = Window(batch[0].window.start, batch[-1].window.end)
+    joined = rows.during(span)
+    if any(size.grids for size in batch):
+        # A place on a grid uses its axis twice, and a logarithm is dear.
+        axes = KINDS[monitor.kind].axes(
+            as_double(joined.c.prediction), joined.c.outcome, partial(_logit, dialect)
+        )
+        joined = dialect.once(
+            sa.select(joined, *(a.label(f"axis_{i}") for i, a in enumerate(axes)))
+        )
+    time = rows.time(joined)
+    days = [span.start + timedelta(days=i) for i in range((span.end - span.start).days)]
+    stretches = [
+        (next(sizes).window.start, _cell(rows, joined, grids))
+        for grids, sizes in groupby(batch, lambda size: size.grids)
+    ]
+    cell = [
+        dialect.by_day(time, [(start, keys[i]) for start, keys in stretches]).label(f"cell_{i}")
+        for i in range(len(stretches[0][1]))
+    ]
+    segments = [
+        dialect.text(rows.carried(joined, name)).label(f"segment_{i}")
+        for i, name in enumerate(monitor.segments)
+    ]
+    kept = [column for column in joined.c if column.name in _GROUPED_COLUMNS]
+    keyed = sa.select(dialect.day(time, days).label("day"), *cell, *segments, *kept)
+    each = keyed.cte("calibration_rows") if len(segments) > 1 else dialect.once(keyed)
+    keys = [each.c.day, each.c.state, *(each.c[key.name] for key in cell)]
+    parts = [
+        sa.select(sa.literal_column(str(i)).label("part"), each.c.day, each.c.state)
+        .add_columns(*(column.label("segment") for column in segment))
+        .add_columns(*_sums(each, KINDS[monitor.kind].moments, centre_of(batch)))
+        .group_by(*keys, *segment)
+        for i, segment in enumerate([[each.c[column.name]] for column in segments] or [[]])
+    ]
+    return sa.union_all(*parts) if len(parts) > 1 else parts[0]
+
+
+def _logit(dialect: Dialect, value: Expression) -> Expression:
+    low, high = LOGIT_CLIP / (1 - LOGIT_CLIP), (1 - LOGIT_CLIP) / LOGIT_CLIP
+    odds = sa.case(
+        (value < LOGIT_CLIP, low), (value > 1 - LOGIT_CLIP, high), else_=value / (1.0 - value)
+    )
+    return dialect.ln(odds)
+
+
+def _cell(rows: Rows, joined: sa.Subquery, grids: tuple[Grid, ...]) -> list[Expression]:
+    """What the rows of one cell share: their exact values, or a place on the grids."""
+    kind, dialect = KINDS[rows.monitor.kind], rows.dialect
+    prediction = as_double(joined.c.prediction)
+    if not grids:
+        return list(kind.axes(prediction, joined.c.outcome, lambda value: value))
+    keys = [
+        dialect.floor(grid.position(joined.c[f"axis_{i}"], lambda x: as_double(sa.func.abs(x))))
+        for i, grid in enumerate(grids)
+    ]
+    # Both rise with the prediction, so their sum changes wherever either does.
+    sides = [
+        (prediction < threshold - THRESHOLD_SLACK, i)
+        for i, threshold in enumerate(rows.monitor.thresholds)
+    ]
+    if sides:
+        keys[0] += sa.case(*sides, else_=len(sides))
+    return keys
+
+
+def centre_of(batch: Sequence[Size]) -> float:
+    """A typical prediction, about which squares are summed."""
+    return max(batch, key=lambda size: size.rows).mean
+
+
+def _sums(each: sa.FromClause, moments: int, centre: float) -> list[sa.Label[Any]]:
+    prediction, outcome = each.c.prediction, each.c.outcome
+    sums = {
+        "size": sa.func.count(),
+        "lowest": sa.func.min(prediction),
+        "highest": sa.func.max(prediction),
+        "predicted": sa.func.sum(prediction),
+        "observed": sa.func.sum(outcome),
+    }
+    if moments:
+        # Squares of small differences keep the digits that squares of large values lose.
+        offset, error = prediction - centre, outcome - prediction
+        products = {"xx": offset * offset, "xe": offset * error, "ee": error * error}
+        sums |= {name: sa.func.sum(product) for name, product in products.items()}
+    if "label" in each.c:
+        sums |= {"first_label": sa.func.min(each.c.label), "last_label": sa.func.max(each.c.label)}
+    return [column.label(name) for name, column in sums.items()]
