@@ -4,7 +4,7 @@
 
 It makes and drops databases of its own on that server, and starts a Prefect server on loopback.
 The sides of a comparison run in turn. Times are medians of wall-clock seconds, and memory is the
-peak resident size of the process, without the servers.
+peak resident size of the largest process, without the servers.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -91,12 +92,12 @@ class Bench:
         self.latest = self.monitor(url)
         return process(COMMAND, "run", self.latest, "--as-of", week(weeks))
 
-    def against_baseline(self, title, url, **others):
+    def against_baseline(self, title, url, repeats=None, **others):
         sides = {
             "run": lambda: self.first_run(url),
             "baseline": lambda: process(sys.executable, BASELINE, url),
         }
-        self.compare(title, sides | others)
+        self.compare(title, sides | others, repeats)
         size = self.latest.with_suffix(".store").stat().st_size
         print(f"  store: {size / 1e6:.1f} MB, {size / 1e3 / (364 * 4):.1f} kB a day and segment")
 
@@ -121,6 +122,16 @@ class Bench:
             ]
             execute(url, *keys)
             self.compare("The same with no index or key at all", run | bare, repeats=1)
+            execute(url, "INSERT INTO outcomes SELECT * FROM outcomes WHERE id % 1000 = 0")
+            self.compare("The same with some outcomes written twice", run | bare, repeats=1)
+
+    def case_text(self):
+        rows = self.options.rows
+        with self.postgres(rows, 52) as url:
+            as_text = "ALTER TABLE {} ALTER id TYPE text USING md5(cast(id AS text))"
+            execute(url, *map(as_text.format, ("predictions", "outcomes")), "VACUUM ANALYZE")
+            bare = {"bare join and weekly sums": lambda: call(execute, url, BARE_JOIN)}
+            self.against_baseline(f"PostgreSQL, {rows:,} rows, random text ids", url, 1, **bare)
 
     def case_million(self):
         with self.postgres(1_000_000, 52) as url:
@@ -143,12 +154,16 @@ class Bench:
                 ),
             }
             self.compare("Start-up", sides, repeats=5)
-            configs = [self.monitor(url) for _ in range(50)]
-            fifty = {
-                name: lambda weeks=weeks: process(COMMAND, "run", *configs, "--as-of", week(weeks))
-                for name, weeks in (("first run, 51 weeks", 51), ("the next week", 52))
-            }
-            self.compare("50 such monitors in one command", fifty, repeats=1)
+
+    def case_fifty(self):
+        with self.postgres(2000 * 52, 52) as url:
+            for jobs in (1, 2):
+                words = (COMMAND, "run", *(self.monitor(url) for _ in range(50)), "--jobs", jobs)
+                sides = {
+                    name: partial(process, *words, "--as-of", week(weeks))
+                    for name, weeks in (("first run, 51 weeks", 51), ("the next week", 52))
+                }
+                self.compare(f"50 monitors of 2,000 rows a week, --jobs {jobs}", sides, repeats=1)
 
     def case_history(self):
         with self.postgres(2000 * 521, 521) as url:
@@ -194,7 +209,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of: {', '.join(cases)}")
     parser.add_argument("--postgres", required=True, metavar="URL")
-    parser.add_argument("--rows", type=int, default=10_000_000, help="of the case `large`")
+    parser.add_argument("--rows", type=int, default=10_000_000, help="of `large` and `text`")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with TemporaryDirectory() as folder, prefect_server(Path(folder)):

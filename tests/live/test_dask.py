@@ -111,9 +111,9 @@ def test_a_cluster_without_workers_fails_the_run(
     assert drifting.store.status().last_run.state == "failed"
 
 
-def test_a_scheduler_out_of_reach_gets_one_message(prefect_server, drifting):
+def test_validate_finds_a_scheduler_out_of_reach(prefect_server, drifting):
     drifting.set(name="unreached", reads={"dask": f"tcp://127.0.0.1:{free_port()}"})
-    result = prefect_server.command("run", drifting.config)
+    result = prefect_server.command("validate", drifting.config)
     assert result.returncode == 1
     assert "reads.dask: no Dask scheduler answers" in result.stderr
     assert "Traceback" not in result.stderr

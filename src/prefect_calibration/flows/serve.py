@@ -75,7 +75,8 @@ def _monitors(configs: Iterable[str | Path]) -> dict[Path, Monitor]:
 
 def _check_addresses(monitor: Monitor) -> None:
     """Find a missing variable, block or deployment now, not on the day of the first alert."""
-    for key, secret in (("source", monitor.source), ("store", monitor.store)):
+    secrets = {"source": monitor.source, "store": monitor.store, "reads.dask": monitor.reads.dask}
+    for key, secret in secrets.items():
         if secret is not None:
             reveal(secret, key)
     for route in routes(monitor):

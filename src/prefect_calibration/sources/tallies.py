@@ -1,7 +1,6 @@
 """Each window's reading, made from the cells that the tally query returns."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,7 +28,7 @@ def read_tallies(connection: sa.Connection, rows: Rows, batch: Sequence[Size]) -
     readings = []
     for size in batch:
         start, end = size.window.start.toordinal(), size.window.end.toordinal()
-        inside = (columns["day"] >= start) & (columns["day"] < end)
+        inside = np.flatnonzero((columns["day"] >= start) & (columns["day"] < end))
         cells = {name: column[inside] for name, column in columns.items()}
         readings.append(_reading(rows, size, cells, centre_of(batch)))
     return readings
@@ -49,8 +48,10 @@ def _fetch(result: sa.CursorResult[Any]) -> dict[str, NDArray[Any]]:
 
 def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: float) -> Reading:
     tally, state = _tally(cells, centre), cells["state"]
-    members = {ALL: np.flatnonzero(cells["part"] == 0), **_segments(rows, cells)}
-    tallies = {name: _sorted(tally[at[state[at] == 0]]) for name, at in members.items()}
+    # The same cells in the same order, whatever order the database gave them in.
+    order = np.lexsort((tally.total, tally.rows, tally.prediction, tally.day))
+    members = {ALL: order[cells["part"][order] == 0], **_segments(rows, cells, order)}
+    tallies = {name: tally[at[state[at] == 0]] for name, at in members.items()}
     counts = {
         name: np.bincount(state[at].astype(int), tally.rows[at], len(STATES)).astype(int).tolist()
         for name, at in members.items()
@@ -83,20 +84,21 @@ def _tally(cells: dict[str, Floats], centre: float) -> Tally:
     return Tally(cells["day"].astype(np.int64), prediction, size, cells["observed"], scatter)
 
 
-def _sorted(tally: Tally) -> Tally:
-    """The same cells in the same order, whatever order the database gave them in."""
-    return tally[np.lexsort((tally.total, tally.rows, tally.prediction, tally.day))]
-
-
-def _segments(rows: Rows, cells: dict[str, NDArray[Any]]) -> dict[str, NDArray[np.intp]]:
-    """The cells of each segment."""
-    by_value = defaultdict(list)
-    for i, key in enumerate(zip(cells["part"].tolist(), cells.get("segment", ()), strict=False)):
-        by_value[key].append(i)
-    by_name: dict[str, list[int]] = defaultdict(list)
-    for (part, value), members in by_value.items():
-        by_name[plain_text(f"{rows.monitor.segments[int(part)]}={plain_text(value)}")] += members
-    return {name: np.array(by_name[name]) for name in sorted(by_name)}
+def _segments(
+    rows: Rows, cells: dict[str, NDArray[Any]], order: NDArray[np.intp]
+) -> dict[str, NDArray[np.intp]]:
+    """The cells of each segment, in `order`."""
+    members: dict[str, NDArray[np.intp]] = {}
+    for part, column in enumerate(rows.monitor.segments):
+        at = order[cells["part"][order] == part]
+        values = cells["segment"][at].tolist()
+        # Values that differ only in their padding have one name.
+        name_of = {value: plain_text(f"{column}={plain_text(value)}") for value in set(values)}
+        names = sorted(set(name_of.values()))
+        place_of = {value: names.index(name) for value, name in name_of.items()}
+        places = np.fromiter(map(place_of.get, values), np.int16, len(values))
+        members |= {name: at[places == place] for place, name in enumerate(names)}
+    return dict(sorted(members.items()))
 
 
 def plain_text(value: str | None) -> str:

@@ -1,4 +1,4 @@
-"""`validate`: trying what a first run needs. It stores nothing and needs no Prefect."""
+"""`validate`: trying what a first run needs. It stores nothing and runs no flow."""
 
 from collections.abc import Iterator
 from datetime import UTC, date, datetime
@@ -7,6 +7,7 @@ from tempfile import TemporaryFile
 
 from prefect_calibration.alerts.destinations import open_channel
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.values import Secret
 from prefect_calibration.connections import shown
 from prefect_calibration.errors import InputError
 from prefect_calibration.report.file import require_html
@@ -34,6 +35,9 @@ def validate_monitor(monitor: Monitor) -> Iterator[str]:
     yield f"Store: {shown(database.url)} ({state})."
     source = Source(monitor)
     yield f"Source: {shown(source.url)} has every table and column."
+    if monitor.reads.dask:
+        _try_cluster(monitor.reads.dask)
+        yield "Dask: the scheduler answers."
     extent = source.extent()
     yield from extent.notes()
     yield from missing_indexes(source)
@@ -56,6 +60,13 @@ def _try_destinations(monitor: Monitor) -> None:
         # The others exist only on a Prefect server. `alerts test` tries them.
         if route.kind in ("url", "webhook") and (fault := open_channel(route).fault):
             raise InputError(f"{route.setting}: {fault}")
+
+
+def _try_cluster(scheduler: Secret) -> None:
+    from prefect_calibration.tasks.cluster import dask_runner
+
+    with dask_runner(scheduler):
+        pass
 
 
 def _try_writing(key: str, path: Path) -> None:
