@@ -32,6 +32,10 @@ class Receiver(ThreadingHTTPServer):
         """The bodies that were accepted."""
         return [r["body"] for r in self.requests if (r["path"], r["answer"]) == (path, 200)]
 
+    def events(self):
+        """The events of each accepted body's findings."""
+        return [[each["event"] for each in body["findings"]] for body in self.got()]
+
     def tries(self, path="/hook"):
         return [request for request in self.requests if request["path"] == path]
 

@@ -1,4 +1,4 @@
-"""Findings to send, without the run that would make them."""
+"""Findings to send, without the run that would make them, and text that must stay text."""
 
 from datetime import date, datetime
 
@@ -10,6 +10,20 @@ SUMMARY = (
     "Since the week of 4 May 2020 the model overstates risk: it predicts 8.0% where 5.4% is "
     "observed. Ranking has not clearly fallen."
 )
+HOSTILE = [
+    "<!channel>",
+    "@channel",
+    "<@U123>",
+    "&#64;here",
+    "<http://example.org|click>",
+    "[click](http://example.org)",
+    "<b>bold</b>",
+    "*bold* _slanted_ ~~struck~~ `code`",
+    "{{ token }}",
+    "=?utf-8?q?hidden?=",
+    "x\r\nBcc: other@example.org",
+    "\u202eevil",
+]
 
 
 def finding(event="opened", kind="drift", segment="all", text=SUMMARY):

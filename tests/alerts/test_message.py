@@ -10,22 +10,7 @@ from prefect_calibration.alerts.message import compose
 from prefect_calibration.alerts.text import inert
 from prefect_calibration.drift.findings import MONITOR, Finding
 from prefect_calibration.routes import routes
-from tests.alerts.samples import SUMMARY, alert, finding
-
-HOSTILE = [
-    "<!channel>",
-    "@channel",
-    "<@U123>",
-    "&#64;here",
-    "<http://example.org|click>",
-    "[click](http://example.org)",
-    "<b>bold</b>",
-    "*bold* _slanted_ ~~struck~~ `code`",
-    "{{ token }}",
-    "=?utf-8?q?hidden?=",
-    "x\r\nBcc: other@example.org",
-    "\u202eevil",
-]
+from tests.alerts.samples import HOSTILE, SUMMARY, alert, finding
 
 
 def test_a_message_says_what_moved_since_when_on_how_many_rows_and_what_to_do(site):

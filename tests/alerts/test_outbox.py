@@ -1,7 +1,6 @@
 """Delivery from the outbox, to real receivers."""
 
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +12,7 @@ from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.outbox import Outbox
 from prefect_calibration.tasks.deliver import deliver_alerts
 from tests.alerts.samples import alert, finding
+from tests.live.server import eventually
 
 
 def queue(site, *findings, muted=False):
@@ -29,10 +29,6 @@ def deliver(site):
 def waiting(site):
     with Database(site.monitor).reading() as connection:
         return Outbox(connection, site.monitor).waiting()
-
-
-def events(bodies):
-    return [[each["event"] for each in body["findings"]] for body in bodies]
 
 
 def test_a_failed_destination_is_retried_and_the_other_is_left_alone(any_site, receiver):
@@ -80,8 +76,7 @@ def test_a_receiver_that_never_finishes_is_cut_off(
         patch.setattr("prefect_calibration.alerts.sending.SEND_SECONDS", 0.3)
         (left,) = deliver(site)
     assert left.last_error == "it did not answer in time."
-    while len(receiver.tries()) < 3:
-        time.sleep(0.05)
+    eventually(lambda: len(receiver.tries()) == 3)
     receiver.script["/hook"] = [200]
     assert deliver(site) == []
     assert len(receiver.got()) == 1
@@ -103,6 +98,22 @@ def test_overlapping_runs_send_once(any_site, receiver):
     assert len(receiver.tries()) == len(any_site.stored("outbox")) == 1
 
 
+def test_a_run_does_not_try_what_another_has_just_tried(site, monkeypatch):
+    def opened_while_another_run_tries(route):
+        monkeypatch.setattr("prefect_calibration.tasks.deliver.open_channel", lambda _: down)
+        deliver(site)
+        return down
+
+    down = Channel(None, "the server is down.")
+    monkeypatch.setattr("prefect_calibration.tasks.deliver.BACK_OFF_SECONDS", ())
+    monkeypatch.setattr(
+        "prefect_calibration.tasks.deliver.open_channel", opened_while_another_run_tries
+    )
+    site.set(alerts=[{"deployment": "retrain/prod"}])
+    queue(site, finding())
+    assert [each.attempts for each in deliver(site)] == [1]
+
+
 def test_whatever_fails_each_destination_gets_every_alert_once_and_in_order(site, receiver):
     paths, chance = ["/a", "/b", "/c"], random.Random(1)
     site.set(alerts=[{"webhook": receiver.url(path)} for path in paths])
@@ -112,8 +123,7 @@ def test_whatever_fails_each_destination_gets_every_alert_once_and_in_order(site
         queue(site, finding(text=str(number)))
         deliver(site)
     assert waiting(site)
-    while deliver(site):
-        pass
+    assert any(deliver(site) == [] for _ in range(30))
     for path in paths:
         assert [body["findings"][0]["text"] for body in receiver.got(path)] == list("01234567")
 
@@ -124,7 +134,7 @@ def test_findings_of_a_killed_run_show_as_waiting_and_go_out_with_the_next(site,
     assert [(each.alert_id, each.attempts) for each in waiting(site)] == [(None, 0)]
     queue(site, finding("closed"))
     deliver(site)
-    assert events(receiver.got()) == [["opened", "closed"]]
+    assert receiver.events() == [["opened", "closed"]]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +189,9 @@ def test_a_new_destination_gets_no_old_alert(site, receiver):
 def test_what_waits_can_be_listed_without_the_secret(site, receiver, monkeypatch):
     site.set(alerts=[{"webhook": "${HOOK}"}])
     queue(site, finding())
-    assert "HOOK is not set" in deliver(site)[0].last_error
+    deliver(site)
+    (left,) = waiting(site)
+    assert "HOOK is not set" in left.last_error
     monkeypatch.setenv("HOOK", receiver.url())
     assert deliver(site) == []
     assert len(receiver.got()) == 1

@@ -18,10 +18,6 @@ def drifting(site, receiver):
     return site
 
 
-def events(receiver):
-    return [[each["event"] for each in body["findings"]] for body in receiver.got()]
-
-
 def test_segments_make_one_message_and_a_second_run_makes_none(drifting, receiver, mailbox):
     drifting.set(segments=["site"], alerts=[{"webhook": receiver.url()}, {"url": mailbox.url}])
     drifting.run()
@@ -40,15 +36,8 @@ def test_an_opening_and_an_ending_are_each_told_once(drifting, receiver):
     drifting.load(stream(16, 1000, truth=shift(-1.2, 6, 8)))
     for number in (5, 8, 9, 16, 16):
         drifting.run(as_of=week(number))
-    assert events(receiver) == [["opened"], ["closed"]]
+    assert receiver.events() == [["opened"], ["closed"]]
     assert receiver.got()[1]["title"] == "mortality: Calibration drift has ended"
-
-
-def test_a_first_run_does_not_tell_of_incidents_that_are_over(drifting, receiver):
-    drifting.load(stream(16, 1000, truth=shift(-1.2, 6, 8)))
-    drifting.run()
-    assert drifting.store.incidents()
-    assert not receiver.requests
 
 
 def test_no_alerts_leaves_nothing_for_later(drifting, receiver):
@@ -62,7 +51,7 @@ def test_a_ready_recalibration_is_told_once(drifting, receiver):
     drifting.set(recalibration={"propose": "auto"})
     for number in (8, 10, 12, 14, 14):
         drifting.run(as_of=week(number))
-    assert events(receiver) == [["opened"], ["ready"]]
+    assert receiver.events() == [["opened"], ["ready"]]
     assert "recalibration approve" in receiver.got()[1]["text"]
 
 
@@ -80,7 +69,7 @@ def test_an_undelivered_alert_fails_the_run_and_keeps_the_results(drifting, rece
     assert drifting.command("run", "CONFIG", "--no-alerts").exit_code == 0
     assert not receiver.got()
     assert drifting.command("run", "CONFIG").exit_code == 0
-    assert events(receiver) == [["opened"]]
+    assert receiver.events() == [["opened"]]
 
 
 def test_status_says_what_waits_and_why_until_it_has_arrived(drifting, receiver):
@@ -101,19 +90,19 @@ def test_a_failure_is_told_once_and_so_is_the_recovery(drifting, receiver):
     for alerts in (False, True, True):
         with pytest.raises(InputError):
             drifting.run(alerts=alerts)
-    assert events(receiver) == [["failed"]]
+    assert receiver.events() == [["failed"]]
     assert "scores" in receiver.got()[0]["text"]
     drifting.sql("ALTER TABLE moved RENAME TO scores")
     drifting.run()
     drifting.run()
-    assert events(receiver) == [["failed"], ["opened", "recovered"]]
+    assert receiver.events() == [["failed"], ["opened", "recovered"]]
 
 
 def test_a_store_out_of_reach_is_told_without_it(drifting, receiver):
     drifting.set(store=f"postgresql://user:hunter2@127.0.0.1:{free_port()}/results")
     with pytest.raises(CalibrationError, match="store"):
         drifting.run()
-    assert events(receiver) == [["failed"]]
+    assert receiver.events() == [["failed"]]
     assert "hunter2" not in str(receiver.got())
 
 
@@ -124,7 +113,7 @@ def test_findings_go_out_when_a_later_step_breaks(drifting, receiver, monkeypatc
     monkeypatch.setattr("prefect_calibration.flows.monitor.follow_up", broken)
     with pytest.raises(KeyError):
         drifting.run()
-    assert events(receiver) == [["opened", "failed"]]
+    assert receiver.events() == [["opened", "failed"]]
     assert "hunter2" not in str(receiver.got())
 
 
@@ -132,7 +121,7 @@ def test_a_report_that_cannot_be_written_does_not_stop_the_alert(drifting, recei
     drifting.set(report="source.db/report.html")
     with pytest.raises(CalibrationError, match=r"report\.html"):
         drifting.run()
-    assert events(receiver) == [["opened"]]
+    assert receiver.events() == [["opened"]]
 
 
 def test_no_address_reaches_a_log_the_output_or_the_store(drifting, receiver, caplog):

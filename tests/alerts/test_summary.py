@@ -14,7 +14,7 @@ from prefect_calibration.alerts.summary import summary_page
 from prefect_calibration.drift.records import Verdict
 from prefect_calibration.results import Result
 from prefect_calibration.windows import Window
-from tests.alerts.test_message import HOSTILE
+from tests.alerts.samples import HOSTILE
 from tests.site import shift, stream, week
 
 

@@ -1,4 +1,4 @@
-"""`init`, `validate`, and how `run` ends."""
+"""`init`, how `validate` and `run` end, and what they load."""
 
 import subprocess
 import sys
@@ -26,20 +26,6 @@ def test_init_overwrites_nothing(site):
     mine.write_text("mine")
     assert site.command("init", mine).exit_code == 2
     assert mine.read_text() == "mine"
-
-
-def test_validate_suggests_indexes_that_work(any_site):
-    any_site.load(stream(5))
-
-    def advice():
-        lines = any_site.command("validate", "CONFIG").stdout.splitlines()
-        return [line[line.index("CREATE") :] for line in lines if "CREATE INDEX" in line]
-
-    statements = advice()
-    assert len(statements) == 2
-    for statement in statements:
-        any_site.sql(statement)
-    assert advice() == []
 
 
 @pytest.mark.parametrize("command", ["validate", "run"])

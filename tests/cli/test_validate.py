@@ -91,3 +91,17 @@ def test_a_purged_reference_is_a_fault_only_once_it_must_be_read_again(site):
     assert "the reference was not tried" in validate(site)
     site.set(segments=["site"])
     assert f"first prediction is from {week(5)}" in validate(site, 2)
+
+
+def test_validate_suggests_indexes_that_work(any_site):
+    any_site.load(stream(5))
+
+    def advice():
+        lines = any_site.command("validate", "CONFIG").stdout.splitlines()
+        return [line[line.index("CREATE") :] for line in lines if "CREATE INDEX" in line]
+
+    statements = advice()
+    assert len(statements) == 2
+    for statement in statements:
+        any_site.sql(statement)
+    assert advice() == []

@@ -16,6 +16,11 @@ reference: {from: 2025-01-06, before: 2025-06-30}
 """
 
 
+def edited(change):
+    """The five lines with more added, or with the first text of a pair replaced by the second."""
+    return FIVE_LINES + change if isinstance(change, str) else FIVE_LINES.replace(*change)
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(content):
@@ -89,9 +94,8 @@ def test_an_unset_variable_is_named(read, monkeypatch):
     ],
 )
 def test_a_mistake_is_named(read, change, message):
-    text = FIVE_LINES + change if isinstance(change, str) else FIVE_LINES.replace(*change)
     with pytest.raises(InputError, match=message):
-        read(text)
+        read(edited(change))
 
 
 @pytest.mark.parametrize(
@@ -131,19 +135,30 @@ def test_absurd_files_are_refused_quickly(read, content, message):
     assert time.process_time() - start < 2
 
 
-def test_only_settings_that_shape_results_change_the_fingerprint(read):
-    plain = read(FIVE_LINES)
-
-    def changes(line):
-        edited = read(FIVE_LINES + line)
-        return (
-            edited.data_fingerprint != plain.data_fingerprint,
-            edited.fingerprint != plain.fingerprint,
-        )
-
-    assert changes("window: week\nschedule: 0 1 * * *\nreport: r.html") == (False, False)
-    assert changes("drift: {tolerance: {citl: 0.3}}") == (False, True)
-    assert changes("timezone: Asia/Tokyo") == (True, True)
+@pytest.mark.parametrize(
+    ("change", "is_read_anew", "is_judged_anew"),
+    [
+        ("window: week\nschedule: 0 1 * * *\nreport: r.html", False, False),
+        (("30 days", "31 days"), False, False),
+        ("drift: {tolerance: {citl: 0.3}}", False, True),
+        ("quality: {max_missing_outcomes: 33%}", False, True),
+        (("2025-06-30", "2025-07-07"), False, True),
+        (("value: risk", "value: newer"), True, True),
+        (("value: readmitted", "value: died"), True, True),
+        ("kind: regression", True, True),
+        ("window: day", True, True),
+        ("timezone: Asia/Tokyo", True, True),
+        ("segments: [ward]", True, True),
+        ("features: [age]", True, True),
+        ("decision_thresholds: [0.5]", True, True),
+    ],
+)
+def test_only_settings_that_shape_results_change_the_fingerprint(
+    read, change, is_read_anew, is_judged_anew
+):
+    plain, other = read(FIVE_LINES), read(edited(change))
+    assert (other.data_fingerprint != plain.data_fingerprint) == is_read_anew
+    assert (other.fingerprint != plain.fingerprint) == is_judged_anew
 
 
 def test_a_linked_file_keeps_the_links_folder(tmp_path):

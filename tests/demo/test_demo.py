@@ -60,10 +60,10 @@ def test_the_report_describes_features_now_and_in_the_reference(demo):
     assert re.sub("<.*?>", " ", row).split()[-1] == f"{before['age']:.2f}"
 
 
-def test_the_report_promises_nothing_of_recalibrating_a_model_that_cannot_rank(demo):
+def test_the_report_says_that_recalibration_cannot_mend_poor_ranking(demo):
     page = (demo[0] / "covid-test.html").read_text("utf-8")
     assert "not clearly better than chance (AUC 0.53, 95% interval 0.50 to 0.57)" in page
-    assert "may be enough" not in page
+    assert "no recalibration can mend that" in page
 
 
 def test_noisy_flights_open_no_incident(demo):

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from prefect_calibration.errors import InputError
+from tests.flows.steps import told
 from tests.site import shift, stream, week
 
 
@@ -15,14 +16,6 @@ def summary(site):
         for r in site.store.history()
     ]
     return results, [(i.topic, i.opened, i.closed, i.summary) for i in site.store.incidents()]
-
-
-def told(site):
-    return list(
-        site.stored("findings")
-        .sort_values("sequence")[["topic", "event"]]
-        .itertuples(index=False, name=None)
-    )
 
 
 @pytest.fixture
@@ -87,6 +80,15 @@ def test_a_correction_that_removes_the_drift_withdraws_it(drifting):
     assert not drifting.run().has_drift
     assert drifting.store.incidents() == []
     assert told(drifting) == [("drift all", "opened"), ("drift all", "closed")]
+
+
+def test_a_segment_that_a_correction_removes_leaves_no_verdict(site):
+    site.load(stream(5))
+    site.set(segments=["site"])
+    site.run()
+    site.sql("UPDATE scores SET site = 'east' WHERE site = 'south'")
+    site.run()
+    assert set(site.stored("verdicts").segment) == {"all", "site=east", "site=north"}
 
 
 def test_a_first_run_tells_only_what_is_open(site):

@@ -8,7 +8,8 @@ import pytest
 
 from prefect_calibration import measure
 from prefect_calibration.errors import InputError
-from tests.recalibration.sites import FOUR_PERCENT, drifting, load, twice
+from tests.flows.steps import told
+from tests.recalibration.sites import drifting, load, lower_level, twice
 from tests.site import shift, week
 
 AUTO = {"approval": "auto", "logged": "raw"}
@@ -51,14 +52,10 @@ def pooled(site, frame, first):
     return {name: each.value for name, each in measure(late.died, late.risk).metrics.items()}
 
 
-def told(site):
-    return [tuple(row) for row in site.stored("findings")[["topic", "event"]].to_numpy()]
-
-
 @pytest.mark.parametrize("logged", ["raw", "corrected"])
 @pytest.mark.parametrize(
     ("truth", "method"),
-    [(FOUR_PERCENT, "intercept"), (flatter, "intercept_and_slope"), (u_shape, "cubic")],
+    [(lower_level, "intercept"), (flatter, "intercept_and_slope"), (u_shape, "cubic")],
     ids=["level", "slope", "shape"],
 )
 def test_drift_is_mended_and_its_incident_closes(site, logged, truth, method):

@@ -264,7 +264,7 @@ def test_the_example_automations_report_a_silent_monitor(prefect_server, site, r
     assert "monitor.silent has not completed a run" in receiver.got()[0]["text"]
 
 
-def test_the_artifact_reads_well_in_a_browser(prefect_server, drifting, tmp_path):
+def test_the_artifact_reads_well_in_a_browser(prefect_server, drifting):
     from playwright.sync_api import expect, sync_playwright
 
     needs(shutil.which("chromium"), "no chromium on PATH")
@@ -279,7 +279,7 @@ def test_the_artifact_reads_well_in_a_browser(prefect_server, drifting, tmp_path
     flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-        for number, prefix in enumerate(("", "/v2"), 1):
+        for prefix in ("", "/v2"):
             page = browser.new_page(viewport={"width": 1300, "height": 1700})
             page.set_default_timeout(120_000)
             page.route(lambda url: not url.startswith(prefect_server.ui), lambda r: r.abort())
@@ -287,7 +287,6 @@ def test_the_artifact_reads_well_in_a_browser(prefect_server, drifting, tmp_path
             page.get_by_role("cell", name="Calibration slope").wait_for()
             curve = page.get_by_alt_text("Calibration curve")
             expect(curve).to_have_js_property("naturalWidth", 420, timeout=30_000)
-            page.screenshot(path=tmp_path / f"artifact-in-ui-{number}.png")
             text = unicodedata.normalize("NFKC", page.inner_text("body"))
             assert "Shown in ICU: drift in the week of 19 February 2024" in text
             assert "site=<b>*south*</b> | [a](b)" in text

@@ -4,10 +4,10 @@ import pandas as pd
 
 from tests.site import shift, stream, week
 
-FOUR_PERCENT = shift(-1.0, 5)
+lower_level = shift(-1.0, 5)
 
 
-def drifting(weeks, truth=FOUR_PERCENT, rows=1500):
+def drifting(weeks, truth=lower_level, rows=1500):
     frame = stream(weeks, rows, truth=truth)
     return frame.assign(risk=frame.risk.round(2).clip(0.01, 0.99))
 

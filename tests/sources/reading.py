@@ -81,6 +81,6 @@ def reasons(site, **options):
     return " ".join(limit.reason for limit in found if limit.found > limit.allowed)
 
 
-def only_on(site, *names):
+def source_is(site, *names):
     """Whether the site's source is one of these databases."""
     return site.engine.name in names

@@ -5,13 +5,11 @@ from contextlib import contextmanager
 from uuid import uuid4
 
 import pytest
-import sqlalchemy as sa
 
 from prefect_calibration.errors import CalibrationError, InputError, TransientError
-from prefect_calibration.sources.advice import missing_indexes
 from prefect_calibration.sources.source import Source
 from tests.site import stream
-from tests.sources.reading import assert_holds, assert_reads_as, only_on, query, read
+from tests.sources.reading import assert_holds, assert_reads_as, query, read, source_is
 
 CLEAN = stream(2, 50)
 
@@ -32,7 +30,7 @@ def test_a_schema_and_a_view(db):
     db.load(CLEAN)
     schema = {"sqlite": "main", "postgresql": "ML Team", "mariadb": db.engine.url.database}
     name = schema[db.engine.name]
-    if only_on(db, "postgresql"):
+    if source_is(db, "postgresql"):
         db.sql(f'CREATE SCHEMA "{name}"')
     db.sql(
         f"CREATE VIEW {db.engine.dialect.identifier_preparer.quote(name)}.v AS SELECT * FROM scores"
@@ -56,7 +54,7 @@ def test_a_schema_and_a_view(db):
 def test_queries_as_people_write_them(db, text):
     db.load(CLEAN)
     query(db, text)
-    cast = "::int::text" if only_on(db, "postgresql") else ""
+    cast = "::int::text" if source_is(db, "postgresql") else ""
     db.set(outcomes={"table": None, "query": f"SELECT id, died{cast} AS died FROM results;"})
     db.set(segments=["site", "risk"], features=["site"])
     assert_reads_as(db, CLEAN)
@@ -106,7 +104,7 @@ def test_a_missing_sqlite_file_is_not_created(site):
 def reader(site, password):
     """The URL of an account that may only select from the scores and results."""
     url, name = site.engine.url, f"reader_{uuid4().hex[:12]}"
-    is_postgresql = only_on(site, "postgresql")
+    is_postgresql = source_is(site, "postgresql")
     account = name if is_postgresql else f"{name}@'127.0.0.1'"
     site.sql(
         f"CREATE USER {account} {'PASSWORD' if is_postgresql else 'IDENTIFIED BY'} '{password}'"
@@ -128,7 +126,7 @@ def use(site, url):
 def test_the_right_to_select_is_enough(db):
     db.load(CLEAN)
     db.set(segments=["site", "risk"], features=["risk"])
-    if only_on(db, "sqlite"):
+    if source_is(db, "sqlite"):
         with open(db.engine.url.database, "rb") as file:  # noqa: PTH123
             before = file.read()
             assert_reads_as(db, CLEAN)
@@ -190,13 +188,3 @@ def test_sqlite_text_in_another_encoding_shows_no_row_value(site):
     with pytest.raises(InputError, match="UTF-8") as error:
         read(site)
     assert "Lovelace" not in str(error.value)
-
-
-def test_missing_indexes_are_advised_until_they_exist(db):
-    db.load(CLEAN)
-    advice = list(missing_indexes(Source(db.monitor)))
-    assert len(advice) == 2
-    for line in advice:
-        with db.engine.begin() as connection:
-            connection.execute(sa.text(line.partition("with: ")[2]))
-    assert not list(missing_indexes(Source(db.monitor)))

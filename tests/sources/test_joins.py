@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.errors import InputError
 from tests.site import stream
-from tests.sources.reading import assert_reads_as, only_on, pairs, read, reasons
+from tests.sources.reading import assert_reads_as, pairs, read, reasons, source_is
 
 CLEAN = stream(2, 100)
 LARGE = CLEAN.id + 2**60
@@ -41,7 +41,7 @@ def test_ids_of_different_types(db, scored, observed):
 
 def test_uuids_beside_text(db):
     ids = [UUID(int=i * 0xABCDEF) for i in CLEAN.id]
-    if only_on(db, "sqlite"):
+    if source_is(db, "sqlite"):
         db.write("scores", CLEAN.assign(id=[str(i).upper() for i in ids]))
     else:
         db.write("scores", CLEAN.assign(id=ids), id=sa.UUID)
@@ -140,6 +140,15 @@ def test_four_scores_with_the_event_after_the_second(db, repeats, within, expect
     # Each window is read alone, and must still know of the scores in the other.
     second = read(db, start=pd.Timestamp("2024-01-08").date())
     assert pairs(read(db, weeks=1) + second) == expected
+
+
+def test_a_score_at_the_moment_of_the_event_counts_and_a_later_one_does_not(db):
+    scores = [(1, "2024-01-02 08:00:00", 0.2), (1, "2024-01-02 08:00:01", 0.9)]
+    write(db, "scores", scores, "id at risk")
+    write(db, "results", [(1, 1, "2024-01-02 08:00:00")], "id died noted")
+    db.set(predictions={"repeats": "all"})
+    db.set(outcomes={"time": "noted", "within": "1 day", "delay": "1 day"})
+    assert pairs(read(db)) == [(0.2, 1)]
 
 
 def test_repeated_scores_are_bad_data_until_repeats_is_set(db):

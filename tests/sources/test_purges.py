@@ -70,7 +70,9 @@ def test_a_rolling_purge_changes_no_stored_window(site, purge, missing):
     for days in (0.4, 2, 7.3, 21.4):
         for statement in PURGES[purge]:
             site.sql(statement.format(datetime(2024, 1, 1) + timedelta(days=days)))
-        assert catch_up(site)[0] == [], days
+        saved, kept = catch_up(site)
+        assert saved == [], days
+    assert kept
 
 
 def test_a_later_score_does_not_replace_a_purged_first_one(site):
@@ -100,6 +102,19 @@ def test_corrections_are_taken_while_old_rows_are_purged(site, missing, statemen
     site.sql(f"DELETE FROM scores WHERE at < '{week(1) + timedelta(days=2)}'")
     site.sql(statement.format(f"BETWEEN {4 * ROWS + 1} AND {5 * ROWS}"))
     assert catch_up(site, apart="DELETE" in statement) == [[4], [1]]
+
+
+def test_a_late_event_that_takes_later_scores_out_is_no_purge(site):
+    at = pd.to_datetime(["2024-01-02", "2024-01-04"])
+    site.load(pd.DataFrame({"id": 1, "at": at, "risk": 0.3, "died": 0}))
+    site.write("results", pd.DataFrame({"id": [2], "noted": pd.to_datetime(["2024-01-03"])}))
+    site.set(predictions={"repeats": "all"}, outcomes={"value": None, "missing": "no_event"})
+    site.set(outcomes={"time": "noted", "within": "2 days", "delay": "2 days"})
+    catch_up(site)
+    assert usable(site) == [2]
+    site.sql("UPDATE results SET id = 1")
+    assert catch_up(site) == [[0], []]
+    assert usable(site) == [1]
 
 
 def test_deleting_bad_rows_cures_even_the_oldest_window(site):

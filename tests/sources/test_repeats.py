@@ -5,7 +5,7 @@ import pytest
 from prefect_calibration.sources.source import Source
 from prefect_calibration.windows import windows_between
 from tests.site import START, stream, week
-from tests.sources.reading import assert_holds, only_on
+from tests.sources.reading import assert_holds, source_is
 
 CLEAN = stream(2, 100)
 
@@ -15,7 +15,7 @@ def test_only_a_table_that_repeats_no_id_counts_as_keyed(db):
     db.sql("INSERT INTO results SELECT * FROM results WHERE id = 7")
     db.sql("INSERT INTO scores (risk) VALUES (0.1), (0.2)")
     shortcut = Source(db.monitor).shortcut()
-    if only_on(db, "mariadb"):
+    if source_is(db, "mariadb"):
         assert shortcut is None
     else:
         assert (shortcut.predictions.ids_are_unique, shortcut.outcomes.ids_are_unique) == (

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.errors import InputError
 from prefect_calibration.sources.source import Source
-from tests.sources.reading import assert_reads_as, cells, only_on, pairs, read
+from tests.sources.reading import assert_reads_as, cells, pairs, read, source_is
 
 SPRING = {"start": date(2024, 3, 4), "before": date(2024, 4, 8)}
 
@@ -24,16 +24,16 @@ def around_midnights(zone):
 def zoned_type(site):
     from sqlalchemy.dialects import mysql
 
-    return mysql.TIMESTAMP(fsp=6) if only_on(site, "mariadb") else sa.DateTime(timezone=True)
+    return mysql.TIMESTAMP(fsp=6) if source_is(site, "mariadb") else sa.DateTime(timezone=True)
 
 
 def write_zoned(site, name, frame, column):
     """Write `column` as the database's own timestamp with a zone, or else as text."""
     utc = frame[column].dt.tz_convert("UTC")
-    if only_on(site, "sqlite"):
+    if source_is(site, "sqlite"):
         site.write(name, frame.assign(**{column: utc.astype(str)}))
         return
-    if only_on(site, "mariadb"):
+    if source_is(site, "mariadb"):
         site.engine = sa.create_engine(
             site.engine.url,
             poolclass=sa.NullPool,
@@ -81,6 +81,9 @@ def test_the_databases_own_types(db, holds):
     assert Source(db.monitor).extent().first_day == date(2024, 3, 4)
     weeks = frame["at"].dt.isocalendar().week.value_counts().sort_index()
     assert [reading.profile.usable for reading in read(db, **SPRING)] == list(weeks)
+    # Read alone, a window takes the rows on its first midnight and none on its last.
+    second = frame[frame["at"].dt.isocalendar().week == 11]
+    assert_reads_as(db, second, start=date(2024, 3, 11), before=date(2024, 3, 18))
 
 
 @pytest.mark.parametrize("zoned", ["scores", "results"])

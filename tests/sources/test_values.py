@@ -12,7 +12,7 @@ from prefect_calibration.errors import InputError
 from prefect_calibration.stats.compute import compute_panel
 from prefect_calibration.stats.kinds import KINDS
 from tests.site import stream
-from tests.sources.reading import assert_holds, assert_reads_as, only_on, read, reasons
+from tests.sources.reading import assert_holds, assert_reads_as, read, reasons, source_is
 
 CLEAN = stream(2, 100)
 
@@ -220,7 +220,7 @@ def test_whole_numbers_name_the_same_segment_in_any_type(db):
 
 def test_a_segment_with_50_000_values_is_refused_quickly(db):
     db.load(stream(1, 224))
-    text = "a.id * 1000 + b.id" if only_on(db, "sqlite") else "concat(a.id, '-', b.id)"
+    text = "a.id * 1000 + b.id" if source_is(db, "sqlite") else "concat(a.id, '-', b.id)"
     query = f"SELECT a.id, a.at, a.risk, {text} AS code FROM scores a CROSS JOIN scores b"
     db.set(predictions={"table": None, "query": query}, segments=["code"])
     started = time.process_time()

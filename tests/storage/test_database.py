@@ -1,5 +1,7 @@
 """The store's tables, on each supported database."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
 from datetime import date
 
 import numpy as np
@@ -116,3 +118,24 @@ def test_revisions_come_back_as_they_were_stored(any_site):
     citl = any_site.stored("metrics").query("metric == 'citl' and monitor == 'mortality'")
     assert len(citl) == 2 * len(SEGMENTS)
     assert set(citl[citl.is_current == 1].value) == {panel.metrics["citl"].value}
+
+
+def test_windows_are_unbroken_only_up_to_the_first_gap(site):
+    database = created(site)
+    for number in (0, 1, 3):
+        add(database, replace(reading(2), window=Window(week(number), week(number + 1))))
+    with database.reading() as connection:
+        found = Readings(connection, database.monitor).unbroken(START)
+    assert [item.window.start for item in found] == [week(0), week(1)]
+
+
+def test_a_reader_sees_the_store_as_it_stood_at_one_moment(any_site):
+    database = created(any_site)
+    with ThreadPoolExecutor() as pool, database.reading() as connection:
+        stored = Readings(connection, database.monitor)
+        assert not stored.windows()
+        writer = pool.submit(add, database, reading(2))
+        # SQLite may make the writer wait for the reader.
+        wait([writer], 0.5)
+        assert not stored.windows()
+    writer.result()

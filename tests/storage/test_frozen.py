@@ -75,4 +75,7 @@ def test_it_runs_on(folder, receiver, monkeypatch):  # noqa: F811
         after = Store(config).history("all")
         assert (after[:FROZEN_AT], len(after)) == (before, FROZEN_AT + 2)
         assert status.waiting == []
+    frozen = json.loads((folder / "contents.json").read_text())
+    (unsent,) = frozen["regression.yml"]["status"]["waiting_alerts"]
+    assert receiver.got()[0]["id"] == unsent["alert_id"]
     assert Store(folder / "mortality.yml").status().latest[0].verdict.status in ("ok", "watch")
