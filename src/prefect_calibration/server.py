@@ -11,6 +11,7 @@ from prefect_calibration.errors import CalibrationError
 
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
+    from prefect.server.api.server import SubprocessASGIServer
 
 ANSWER_SECONDS = 20
 _WAIT_FOR_TURN_SECONDS = 3600
@@ -23,6 +24,7 @@ _NO_USAGE_REPORTS = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
+_temporary_servers: set["SubprocessASGIServer"] = set()
 
 
 class ServerError(CalibrationError):
@@ -94,17 +96,30 @@ def _ask_something() -> None:
 
 def _start_temporary_server() -> None:
     from prefect import get_client
+    from prefect.server.api.server import SubprocessASGIServer
     from prefect.settings import get_current_settings
 
     home = get_current_settings().home
     try:
         with _in_turn(home):
+            # There is only one, which the client starts.
+            _temporary_servers.add(SubprocessASGIServer())
             get_client(sync_client=True)
     except (OSError, sqlite3.Error, RuntimeError, ValueError) as error:
         raise ServerError(
             f"Prefect's temporary server did not start in {home}: {str(error).rstrip('.')}. "
             "Set PREFECT_HOME to a folder that can be written, or PREFECT_API_URL to a server."
         ) from None
+
+
+def has_temporary_server() -> bool:
+    return bool(_temporary_servers)
+
+
+def stop_temporary_server() -> None:
+    """Prefect does this only when Python exits normally."""
+    for server in _temporary_servers:
+        server.stop()
 
 
 @contextmanager

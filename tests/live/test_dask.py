@@ -7,7 +7,8 @@ import pytest
 from distributed import LocalCluster
 from pydantic import SecretStr
 
-from prefect_calibration.errors import InputError
+from prefect_calibration.config.values import substitute
+from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.tasks import cluster
 from tests.alerts.receivers import free_port
 from tests.live.server import finished
@@ -96,6 +97,12 @@ def test_results_are_identical(prefect_server, site, tmp_path, way, a_worker_die
 
 
 @pytest.fixture
+def configured(monkeypatch):
+    """For tests that run no task, and so never call the Prefect server."""
+    monkeypatch.setattr(cluster, "configured_url", lambda: "http://127.0.0.1/api")
+
+
+@pytest.fixture
 def scheduler_without_workers():
     with LocalCluster(n_workers=0, **LOOPBACK) as dask:
         yield dask.scheduler_address
@@ -111,6 +118,22 @@ def test_a_cluster_without_workers_fails_the_run(
     assert drifting.store.status().last_run.state == "failed"
 
 
+def test_a_scheduler_that_is_lost_is_named(configured):
+    with LocalCluster(n_workers=0, **LOOPBACK) as dask:
+        runner = cluster.dask_runner(SecretStr(dask.scheduler_address))
+        with pytest.raises(CalibrationError, match="the scheduler was lost"), runner as on:
+            waiting = on.client.submit(abs, -1)
+            dask.close()
+            waiting.result(60)
+
+
+def test_an_error_on_a_worker_says_where_it_was(configured):
+    with LocalCluster(n_workers=1, processes=False, **LOOPBACK) as dask:
+        runner = cluster.dask_runner(SecretStr(dask.scheduler_address))
+        with pytest.raises(InputError, match=r"UNSET is not set.*on a Dask worker"), runner as on:
+            on.client.submit(substitute, "${UNSET}", "source").result()
+
+
 def test_validate_finds_a_scheduler_out_of_reach(prefect_server, drifting):
     drifting.set(name="unreached", reads={"dask": f"tcp://127.0.0.1:{free_port()}"})
     result = prefect_server.command("validate", drifting.config)
@@ -119,8 +142,7 @@ def test_validate_finds_a_scheduler_out_of_reach(prefect_server, drifting):
     assert "Traceback" not in result.stderr
 
 
-def test_a_worker_with_another_release_is_refused(monkeypatch):
-    monkeypatch.setattr(cluster, "configured_url", lambda: "http://127.0.0.1/api")
+def test_a_worker_with_another_release_is_refused(configured, monkeypatch):
     monkeypatch.setattr(cluster, "version", version_on_this_thread)
     with LocalCluster(n_workers=1, processes=False, **LOOPBACK) as dask:
         runner = cluster.dask_runner(SecretStr(dask.scheduler_address))

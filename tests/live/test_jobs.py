@@ -1,6 +1,11 @@
-"""`run --jobs`: several monitors at once, each in a process of its own."""
+"""The processes of `run`: several at once with `--jobs`, and how they end."""
 
+import os
 import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -30,8 +35,17 @@ def endless(site, name):
 
 
 def holder(command, path):
-    children = psutil.Process(command.pid).children()
-    return next((c for c in children if path in [file.path for file in c.open_files()]), None)
+    parent = psutil.Process(command.pid)
+    for process in (parent, *parent.children()):
+        with suppress(psutil.NoSuchProcess):
+            if path in [file.path for file in process.open_files()]:
+                return process
+    return None
+
+
+def assert_all_end(processes):
+    _, alive = psutil.wait_procs(processes, timeout=10)
+    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_results_and_exit_code_are_those_of_one_process_and_need_no_server(drifting, tmp_path):
@@ -71,8 +85,50 @@ def test_no_process_outlives_a_killed_command(prefect_server, drifting, tmp_path
         eventually(lambda: holder(command, source), command)
         children = psutil.Process(command.pid).children()
         command.kill()
-    _, alive = psutil.wait_procs(children, timeout=60)
-    assert not [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
+    assert_all_end(children)
+
+
+@pytest.mark.parametrize(("has_server", "jobs"), [(False, 2), (True, 1), (True, 2)])
+def test_ctrl_c_ends_everything_and_alerts_nobody(
+    prefect_server, drifting, receiver, tmp_path, has_server, jobs
+):
+    drifting.set(alerts=[{"webhook": receiver.url()}])
+    first, source = endless(drifting, f"stopped-{has_server}-{jobs}".lower())
+    words = [*COMMAND, "run", first, named(drifting, "next"), "--jobs", str(jobs)]
+    env = prefect_server.env if has_server else environment(tmp_path / "home")
+    with subprocess.Popen(words, env=env, start_new_session=True) as command:
+        try:
+            eventually(lambda: command.poll() is not None or holder(command, source))
+            children = psutil.Process(command.pid).children()
+            os.killpg(command.pid, signal.SIGINT)
+            assert command.wait(60) == 130
+        finally:
+            command.kill()
+    assert_all_end(children)
+    assert receiver.got() == []
+    assert len(prefect_server.runs(first.stem, "CRASHED")) == has_server
+
+
+SLOW_READS = """
+import sys, time
+from pathlib import Path
+
+from prefect_calibration.cli import main
+from prefect_calibration.sources.source import Source
+
+Source.read = lambda *_: (Path(sys.argv[2]).touch(), time.sleep(600))
+main(["run", sys.argv[1]])
+"""
+
+
+def test_sigterm_does_not_wait_for_a_read(prefect_server, drifting, tmp_path):
+    reading = tmp_path / "reading"
+    words = (sys.executable, "-c", SLOW_READS, named(drifting, "terminated"), reading)
+    with background(*words, env=prefect_server.env, log=tmp_path / "log") as command:
+        eventually(reading.exists, command)
+        command.terminate()
+        assert command.wait(60) == 143
+    assert len(prefect_server.runs("terminated", "CRASHED")) == 1
 
 
 def test_each_monitor_tells_that_the_server_is_out_of_reach(drifting, receiver, tmp_path):

@@ -1,6 +1,6 @@
 """One monitor's run for a command. However it ends, it raises nothing."""
 
-import logging
+import traceback
 from dataclasses import dataclass
 from datetime import date
 
@@ -35,7 +35,7 @@ class Job:
         except CalibrationError as error:
             return Ending(self.monitor, error=error)
         except Exception:
-            logging.getLogger(__name__).exception(f"{self.monitor.name}: an unexpected error.")
+            traceback.print_exc()
             return Ending(self.monitor, error=CalibrationError("failed unexpectedly."))
 
     def abandoned(self, error: CalibrationError) -> Ending:

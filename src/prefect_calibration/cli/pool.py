@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,8 @@ def run_at_once(jobs: Sequence[Job], processes: int) -> Iterator[Ending]:
     except ServerError as error:
         yield from (job.abandoned(error) for job in jobs)
         return
+    # A command that is stopped leaves semaphores, which Python removes with a warning.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
     # Without its address, each process would start a temporary server of its own.
     with temporary_settings({"api.url": str(get_client(sync_client=True).api_url)}):
         yield from _run_in_processes(deque(jobs), processes)
@@ -66,6 +69,8 @@ def _one_process() -> ProcessPoolTaskRunner:
 
 def _start_process() -> None:
     prepare_process()
+    # Ctrl-C reaches every process. The command decides what becomes of this one.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=[multiprocessing.parent_process()], daemon=True).start()
 
 

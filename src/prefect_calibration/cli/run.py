@@ -57,6 +57,7 @@ def run_monitors(
 ) -> set[int]:
     """Run each monitor, whatever happens to the others. Returns their exit codes."""
     from prefect_calibration.cli.job import Job
+    from prefect_calibration.cli.signals import stopped_by_signals
     from prefect_calibration.config import Monitor
 
     codes, jobs = set(), []
@@ -65,7 +66,8 @@ def run_monitors(
             jobs.append(Job(Monitor.from_file(config), as_of, since, alerts))
         except CalibrationError as error:
             codes.add(complain(error))
-    return codes | {_print(ending) for ending in _endings(jobs, processes)}
+    with stopped_by_signals():
+        return codes | {_print(ending) for ending in _endings(jobs, processes)}
 
 
 def _endings(jobs: Sequence["Job"], processes: int) -> Iterator["Ending"]:

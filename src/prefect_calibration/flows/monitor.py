@@ -10,6 +10,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.flows.announce import UnfinishedError, announce, reason
 from prefect_calibration.flows.catch_up import catch_up
 from prefect_calibration.flows.parameters import MonitorOrPath, as_monitor, run_name
+from prefect_calibration.flows.reads import Threads
 from prefect_calibration.flows.recalibrate import follow_up
 from prefect_calibration.storage.runs import Run
 from prefect_calibration.storage.status import Status
@@ -26,7 +27,9 @@ from prefect_calibration.tasks.runs import (
 from prefect_calibration.windows import midnight
 
 
-@flow(name="monitor-calibration", flow_run_name=run_name, persist_result=False)
+@flow(
+    name="monitor-calibration", flow_run_name=run_name, task_runner=Threads(), persist_result=False
+)
 def monitor_calibration(
     monitor: MonitorOrPath,
     as_of: date | None = None,

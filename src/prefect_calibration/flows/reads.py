@@ -1,23 +1,35 @@
 """Spreading a run's reads over the flow's task runner, or over a Dask cluster."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator
 from datetime import date
 from typing import Any
 
 from prefect.futures import PrefectFuture
+from prefect.task_runners import ThreadPoolTaskRunner
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.errors import CalibrationError
 from prefect_calibration.tasks.cluster import dask_runner
 from prefect_calibration.tasks.common import logger
 from prefect_calibration.tasks.plan import Plan
 from prefect_calibration.tasks.read import Outcome, read_windows
 
-_NO_ANSWER = (
-    "reads.dask: the cluster did not finish a read within reads.timeout. "
-    "Check that it has a free worker, or raise reads.timeout."
-)
+
+class Threads(ThreadPoolTaskRunner[Any]):
+    """Lets a run that is stopped end without waiting for its queries, which may take minutes."""
+
+    def cancel_all(self) -> None:
+        if not _is_stop(sys.exception()):
+            super().cancel_all()
+
+    def __exit__(self, exc_type: Any, exc_value: Any, traceback: Any) -> None:
+        if not _is_stop(exc_value):
+            super().__exit__(exc_type, exc_value, traceback)
+
+
+def _is_stop(error: BaseException | None) -> bool:
+    return error is not None and not isinstance(error, Exception)
 
 
 def read_batches(monitor: Monitor, plan: Plan, since: date | None) -> list[Outcome]:
@@ -44,7 +56,7 @@ def _gather(
         while running:
             outcomes.append(running.popleft().result(seconds))
     except TimeoutError:
-        raise CalibrationError(_NO_ANSWER) from None
+        raise
     except Exception:
         # The run is not over while a read may still write to the store.
         for future in running:

@@ -1,6 +1,7 @@
 """The Dask cluster that `reads.dask` names."""
 
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -38,7 +39,33 @@ def dask_runner(scheduler: Secret) -> Iterator[TaskRunner[Any]]:
                 "and that the address is like tcp://host:8786."
             ) from None
         _require_this_release(client)
-        yield runner
+        with _explained():
+            yield runner
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    from distributed import KilledWorker
+    from distributed.client import ClosedClientError
+    from distributed.comm.core import CommClosedError
+
+    try:
+        yield
+    except CalibrationError as error:
+        raise type(error)(f"{error} This was on a Dask worker.") from None
+    except TimeoutError:
+        raise CalibrationError(
+            "reads.dask: the cluster did not finish a read within reads.timeout. "
+            "Check that it has a free worker, or raise reads.timeout."
+        ) from None
+    except KilledWorker:
+        raise CalibrationError(
+            "reads.dask: each worker that took a read died. Check their memory limit and logs."
+        ) from None
+    except (CancelledError, ClosedClientError, CommClosedError):
+        raise CalibrationError(
+            "reads.dask: the scheduler was lost during a read. Check that it is running."
+        ) from None
 
 
 def _require_this_release(client: Any) -> None:

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from datetime import date, datetime, timedelta
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -24,6 +25,13 @@ _SAMPLE_ROWS = 1000
 _CELL_OFFSET = 2**20
 # SQLite would take 30 February for 1 March.
 _DOUBTFUL_DAYS = ("02-29", "02-30", "02-31", "04-31", "06-31", "09-31", "11-31")
+_CALLBACK_FAILED = ("interrupted", "user-defined function raised exception")
+
+
+def _pass_on_signal(deadline: float, context: sa.engine.ExceptionContext) -> None:
+    """SQLite swallows a Ctrl-C or SIGTERM that lands in a callback, and fails the query."""
+    if str(context.original_exception) in _CALLBACK_FAILED and time.monotonic() < deadline:
+        raise KeyboardInterrupt
 
 
 class SQLite(Dialect):
@@ -35,6 +43,7 @@ class SQLite(Dialect):
         assert isinstance(database, sqlite3.Connection)
         deadline = time.monotonic() + timeout.total_seconds()
         database.set_progress_handler(lambda: time.monotonic() > deadline, 1_000_000)
+        sa.event.listen(connection.engine, "handle_error", partial(_pass_on_signal, deadline))
         database.create_function("wall_clock", 1, self._wall_clock, deterministic=True)
         if not connection.scalar(sa.func.sqlite_compileoption_used("ENABLE_MATH_FUNCTIONS")):
             database.create_function("ln", 1, lambda x: x if x is None else math.log(x))
