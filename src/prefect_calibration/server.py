@@ -79,6 +79,12 @@ def connect() -> None:
             _start_temporary_server()
 
 
+def shared_url() -> str:
+    """For child processes, which would otherwise each start a temporary server."""
+    connect()
+    return configured_url() or next(iter(_temporary_servers)).api_url
+
+
 def _ask_something() -> None:
     from prefect import get_client
     from prefect.settings import temporary_settings

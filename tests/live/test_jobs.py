@@ -48,17 +48,20 @@ def assert_all_end(processes):
     assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_results_and_exit_code_are_those_of_one_process_and_need_no_server(drifting, tmp_path):
+def test_results_are_those_of_one_process_and_need_no_server(drifting, tmp_path):
     drifting.run()
     expected = history(drifting.config)
     configs = [named(drifting, name) for name in ("one", "two", "three")]
-    words = (*COMMAND, "run", *configs, "--jobs", 2, "--fail-on-drift")
+    drifting.set(reads={"dask": f"tcp://127.0.0.1:{free_port()}"})
+    words = (*COMMAND, "run", *configs, named(drifting, "far"), "--jobs", 2)
     result = finished(*words, env=environment(tmp_path / "home"))
-    assert result.returncode == 3, result.stderr
+    assert result.returncode == 2, result.stderr
+    assert "far: reads.dask: the workers need a Prefect server" in result.stderr
     assert [history(config) for config in configs] == [expected] * 3
     assert all(f"{config.stem}: drift in the week" in result.stdout for config in configs)
     assert "three: New or changed windows: 8." in result.stderr
     assert "Traceback" not in result.stderr
+    assert "Warning" not in result.stderr
 
 
 def test_a_process_that_dies_costs_only_its_own_monitor(

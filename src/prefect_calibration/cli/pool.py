@@ -1,4 +1,8 @@
-"""Running several monitors at once, on Prefect's process pool."""
+"""Running several monitors' flows at once, each in a process of its own.
+
+Prefect's ProcessPoolTaskRunner is not used: it waits for ever on a task that ends in SystemExit or
+KeyboardInterrupt.
+"""
 
 import multiprocessing
 import os
@@ -6,20 +10,14 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
-
-from prefect import get_client, task
-from prefect.cache_policies import NO_CACHE
-from prefect.futures import PrefectFuture, as_completed
-from prefect.settings import temporary_settings
-from prefect.task_runners import ProcessPoolTaskRunner
 
 from prefect_calibration.cli.job import Ending, Job
 from prefect_calibration.cli.process import prepare_process
 from prefect_calibration.errors import CalibrationError
-from prefect_calibration.server import ServerError, connect
+from prefect_calibration.server import ServerError, has_temporary_server, shared_url
 
 _DIED = "The run's process died, perhaps for lack of memory. The next run will catch up."
 
@@ -27,47 +25,44 @@ _DIED = "The run's process died, perhaps for lack of memory. The next run will c
 def run_at_once(jobs: Sequence[Job], processes: int) -> Iterator[Ending]:
     """Each job's ending, as it comes."""
     try:
-        connect()
+        url = shared_url()
     except ServerError as error:
         yield from (job.abandoned(error) for job in jobs)
         return
+    if has_temporary_server():
+        # These are refused here. A child would take the server for one that Dask can reach.
+        yield from (job.run() for job in jobs if job.monitor.reads.dask)
+        jobs = [job for job in jobs if not job.monitor.reads.dask]
     # A command that is stopped leaves semaphores, which Python removes with a warning.
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
-    # Without its address, each process would start a temporary server of its own.
-    with temporary_settings({"api.url": str(get_client(sync_client=True).api_url)}):
-        yield from _run_in_processes(deque(jobs), processes)
+    yield from _run_in_processes(deque(jobs), processes, url)
 
 
-def _run_in_processes(waiting: deque[Job], processes: int) -> Iterator[Ending]:
-    idle: list[ProcessPoolTaskRunner] = []
-    running: dict[PrefectFuture[Ending], tuple[Job, ProcessPoolTaskRunner]] = {}
+def _run_in_processes(waiting: deque[Job], processes: int, url: str) -> Iterator[Ending]:
+    idle: list[ProcessPoolExecutor] = []
+    running: dict[Future[Ending], tuple[Job, ProcessPoolExecutor]] = {}
     with ExitStack() as stack:
         while waiting or running:
             while waiting and len(running) < processes:
-                # A process that dies breaks its pool, so each has a pool to itself.
-                runner = idle.pop() if idle else stack.enter_context(_one_process())
+                process = idle.pop() if idle else stack.enter_context(_one_process(url))
                 job = waiting.popleft()
-                running[runner.submit(_run_monitor, {"job": job})] = job, runner
-            done = next(iter(as_completed(list(running))))
-            job, runner = running.pop(done)
-            try:
-                yield done.result()
-            except BrokenExecutor:
+                running[process.submit(job.run)] = job, process
+            done = next(as_completed(running))
+            job, process = running.pop(done)
+            if done.exception():
                 yield job.abandoned(CalibrationError(_DIED))
             else:
-                idle.append(runner)
+                idle.append(process)
+                yield done.result()
 
 
-@task(name="run-monitor", cache_policy=NO_CACHE, persist_result=False)
-def _run_monitor(job: Job) -> Ending:
-    return job.run()
+def _one_process(url: str) -> ProcessPoolExecutor:
+    """A process that dies fails all the work in its pool, so each has a pool to itself."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_process, (url,))
 
 
-def _one_process() -> ProcessPoolTaskRunner:
-    return ProcessPoolTaskRunner(max_workers=1, initializer=_start_process)
-
-
-def _start_process() -> None:
+def _start_process(url: str) -> None:
+    os.environ["PREFECT_API_URL"] = url
     prepare_process()
     # Ctrl-C reaches every process. The command decides what becomes of this one.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -75,6 +70,6 @@ def _start_process() -> None:
 
 
 def _end_with(parent: BaseProcess) -> None:
-    """A pool's process would outlive a command that was killed, and wait for work forever."""
+    """A pool's process would outlive a command that was killed, and wait for work for ever."""
     parent.join()
     os._exit(1)

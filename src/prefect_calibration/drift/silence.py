@@ -61,7 +61,7 @@ class Silence:
         start = date.fromisoformat(since)
         summary = (
             f"Predictions have stopped: there are none from {self._name(start)} on, where the "
-            f"reference suggests about {missed:,.0f}."
+            f"reference suggests about {missed:,.0f} by the end of {self._name(day)}."
         )
         details = {"indicator": "volume", "since": since, "rows": 0, "expected_rows": missed}
         incident = Incident(
