@@ -108,3 +108,4 @@ def test_a_deployment_is_started_only_for_a_fault_of_the_model(site):
     (route,) = routes(site.monitor)
     assert route.share_of(alert(finding("closed"), finding(kind="no_data")), {}) is None
     assert route.share_of(alert(finding()), {}).findings == [finding()]
+    assert route.share_of(alert(finding(kind="miscalibrated")), {}) is not None

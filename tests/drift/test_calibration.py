@@ -80,6 +80,18 @@ def test_only_changes_beyond_the_tolerance_count():
     assert judge(periods, rule=Rule(tolerance=Tolerance(citl=0.05)))[0][-1].status == "drift"
 
 
+def test_a_bend_within_the_tolerance_for_shape_does_not_count():
+    periods = simulate([0] * 8 + [bowed] * 2, 10_000)
+    lax = {"citl": 1, "slope": 1}
+    for shape, found in ((0.15, ["shape"]), (1, [])):
+        _, incidents = judge(periods, rule=Rule(tolerance=Tolerance(**lax, shape=shape)))
+        assert [incident.indicator for incident in incidents] == found
+
+
+def test_a_reference_that_is_surely_but_slightly_wrong_is_not_miscalibrated():
+    assert judge(simulate([0.12] * 9, 20_000))[1] == []
+
+
 def test_an_incident_closes_when_the_drift_ends_and_a_relapse_opens_another():
     periods = simulate([0] * 8 + [-0.7] * 4 + [0] * 6 + [-0.7] * 2, 10_000)
     verdicts, (first, second) = judge(periods)

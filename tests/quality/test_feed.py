@@ -104,6 +104,12 @@ def test_chance_seldom_looks_like_a_stall(site, per_day):
     assert alarms <= 2
 
 
+@pytest.mark.parametrize(("since", "stalled"), [([], [week(10)]), ([2] * 7, [])])
+def test_a_silence_that_goes_on_needs_fewer_due_events_than_one_that_ended(site, since, stalled):
+    found = stalled_windows(site.monitor, profiles([2] * 70 + [0] * 7 + since, 2), None)
+    assert [window.start for window, _ in found] == stalled
+
+
 def test_a_gap_that_was_never_filled_stays_bad(site):
     events = [10] * 38 + [0] * 14 + [10] * 25
     found = stalled_windows(site.monitor, profiles(events, 10), None)

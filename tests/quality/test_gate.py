@@ -79,6 +79,11 @@ def test_volume(site, volumes, failing):
     assert all("quality.min_volume" in window["all"][0] for window in found.values())
 
 
+def test_the_least_volume_is_a_setting(site):
+    site.set(quality={"min_volume": "80%"})
+    assert list(problems(site, [Profile(usable=n) for n in [1000] * 5 + [800, 799]])) == [6]
+
+
 def test_quiet_weekends_are_no_drop_in_volume(site):
     site.set(window="day")
     volumes = [1000] * 5 + [100] * 2

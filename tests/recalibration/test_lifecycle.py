@@ -1,0 +1,99 @@
+"""The life cycle's decisions, on exact counts.
+
+Each week 1,000 people get a risk of 20%. A map to 10% breaks even at 145 events a week, and over
+two weeks one standard error of its gain is about 7 events a week.
+"""
+
+from datetime import date
+
+import pytest
+
+from prefect_calibration.recalibration.approval import approve, roll_back
+from prefect_calibration.recalibration.lifecycle import advance
+from prefect_calibration.recalibration.losses import LOSSES
+from prefect_calibration.recalibration.past import Alarm
+from prefect_calibration.recalibration.register import Register
+from prefect_calibration.recalibration.served import as_served
+from prefect_calibration.stats.tally import Tally
+from prefect_calibration.windows import Window
+from tests.site import week
+
+FIT = [100, 100]
+
+
+class Weeks:
+    """A past with an incident that is open throughout, and each ward's events by week."""
+
+    def __init__(self, register, wards):
+        self.register, self.wards = register, wards
+        self.windows = [Window(week(n), week(n + 1)) for n in range(len(wards[0]))]
+
+    def samples(self, span):
+        within = (n for n, each in enumerate(self.windows) if span.start <= each.start < span.end)
+        return {self.windows[n]: Tally.sum(self.tally(w, n) for w in self.wards) for n in within}
+
+    def segments(self, span):
+        within = [self.windows.index(window) for window in self.samples(span)]
+        return {
+            f"ward={number}": Tally.sum(self.tally(ward, n) for n in within)
+            for number, ward in enumerate(self.wards)
+        }
+
+    def alarms(self, window):
+        return [Alarm(None, week(0), week(0))]
+
+    def tally(self, ward, n):
+        raw = Tally.of([0.2], [ward[n]], rows=1000, day=week(n).toordinal())
+        return as_served(LOSSES["binary"], self.register.switches, raw)
+
+
+@pytest.fixture
+def monitor(site):
+    site.set(recalibration={"logged": "raw"})
+    return site.monitor
+
+
+def after(monitor, *wards, register=None):
+    register = register or Register()
+    advance(register, monitor, Weeks(register, wards), date.max)
+    return register
+
+
+@pytest.mark.parametrize(
+    ("later", "state"),
+    [
+        pytest.param([135] * 2, "ready", id="wins by 1.5 standard errors"),
+        pytest.param([140] * 2, "shadow", id="wins by 0.8"),
+        pytest.param([147] * 2, "rejected", id="loses"),
+        pytest.param([143] * 7, "shadow", id="narrowly ahead for 49 days"),
+        pytest.param([143] * 8, "rejected", id="narrowly ahead for 56 days"),
+        pytest.param([50, 49], "shadow", id="99 events"),
+        pytest.param([50, 50], "ready", id="100 events"),
+        pytest.param([100] * 6 + [155] * 2, "ready", id="lately loses by 1.5"),
+        pytest.param([100] * 6 + [162] * 2, "rejected", id="lately loses by 2.5"),
+    ],
+)
+def test_later_windows_decide(monitor, later, state):
+    assert after(monitor, FIT + later)[1].state == state
+
+
+def test_a_map_that_turns_out_to_harm_a_segment_is_rejected(monitor):
+    version = after(monitor, [60, 60, 30, 30], [140, 140, 170, 170])[1]
+    assert version.state == "rejected"
+    assert "not shared by all" in version.reason
+
+
+def test_a_map_is_not_fitted_on_windows_from_before_the_live_one(monitor):
+    register = after(monitor, FIT * 2)
+    approve(register, monitor, 1, week(4), "the committee")
+    events = FIT * 2 + [300] * 2
+    assert after(monitor, events, register=register)[2].fitted_on == Window(week(4), week(6))
+    assert register[2].map.apply(0.2) == pytest.approx(0.3, abs=1e-3)
+
+
+def test_a_rollback_withdraws_the_map_that_was_fitted_on_top(monitor):
+    register = after(monitor, FIT * 2)
+    approve(register, monitor, 1, week(4), "the committee")
+    assert after(monitor, FIT * 2 + [300] * 4, register=register)[2].state == "ready"
+    roll_back(register, monitor, week(8), "the committee")
+    assert [version.state for version in register.versions] == ["retired", "rejected"]
