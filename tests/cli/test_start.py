@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from prefect_calibration import Monitor
 from tests.site import shift, stream
 
 
@@ -55,6 +56,16 @@ def test_one_monitors_failure_does_not_stop_the_next(site):
     site.load(stream(5))
     result = site.command("run", site.folder / "absent.yml", "CONFIG")
     assert result.exit_code == 2
+    assert len(site.statuses()) == 5
+
+
+def test_an_unexpected_fault_in_reading_one_file_does_not_stop_the_next(site, monkeypatch):
+    site.load(stream(5))
+    read = Monitor.from_file
+    monkeypatch.setattr(Monitor, "from_file", lambda p: 1 / 0 if p.stem == "odd" else read(p))
+    result = site.command("run", "odd.yml", "CONFIG")
+    assert result.exit_code == 1
+    assert "ZeroDivisionError" in result.stderr
     assert len(site.statuses()) == 5
 
 

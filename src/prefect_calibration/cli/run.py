@@ -1,6 +1,7 @@
 """`run`: the monitoring flow."""
 
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime
 from pathlib import Path
@@ -66,6 +67,9 @@ def run_monitors(
             jobs.append(Job(Monitor.from_file(config), as_of, since, alerts))
         except CalibrationError as error:
             codes.add(complain(error))
+        except Exception:
+            traceback.print_exc()
+            codes.add(complain(CalibrationError(f"{config}: failed unexpectedly.")))
     with stopped_by_signals():
         return codes | {_print(ending) for ending in _endings(jobs, processes)}
 
