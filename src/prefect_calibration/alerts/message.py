@@ -10,6 +10,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.drift.findings import Finding
 from prefect_calibration.drift.records import ALL
 from prefect_calibration.routes import Alert
+from prefect_calibration.sentences import first_sentence
 from prefect_calibration.windows import window_name
 
 PAYLOAD_VERSION = 1
@@ -103,7 +104,7 @@ def _paragraphs(monitor: Monitor, findings: Sequence[Finding]) -> Iterator[str]:
     for number, finding in enumerate(findings[:MOST_LISTED]):
         text = str(finding.details["text"])
         if number >= MOST_IN_FULL and finding.event == "opened":
-            text = text.partition(". ")[0].removesuffix(".") + "."
+            text = first_sentence(text)
         if len(text) > LONGEST_FINDING:
             text = f"{text[:LONGEST_FINDING]}..."
         yield f"{_heading(finding)}{_circumstances(monitor, finding)}. {text}"

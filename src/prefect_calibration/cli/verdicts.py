@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from prefect_calibration.cli.terminal import console, print_table
+from prefect_calibration.sentences import first_sentence
 
 if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
@@ -34,9 +35,9 @@ def print_status(monitor: "Monitor", status: "Status") -> None:
         out.print("A window is judged once it has ended and outcomes.delay has passed.")
     out.print()
     for incident in status.open_incidents:
-        headline = incident.summary.partition(". ")[0].removesuffix(".")
+        headline = first_sentence(incident.summary)
         out.print(
-            f"Open since {incident.opened}, {incident.kind} in {incident.segment}: {headline}."
+            f"Open since {incident.opened}, {incident.kind} in {incident.segment}: {headline}"
         )
     for sentence in _recalibration(status.recalibrations):
         out.print(sentence)

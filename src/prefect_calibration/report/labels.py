@@ -102,10 +102,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def first_sentence(text: str) -> str:
-    return text.partition(". ")[0].rstrip(".") + "."
-
-
 def day(when: date) -> str:
     return f"{when.day} {when:%b %Y}"
 

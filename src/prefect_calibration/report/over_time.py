@@ -16,11 +16,11 @@ from prefect_calibration.report.labels import (
     counted,
     day,
     days,
-    first_sentence,
     number,
 )
 from prefect_calibration.report.record import Record
 from prefect_calibration.results import Result
+from prefect_calibration.sentences import first_sentence
 from prefect_calibration.windows import Window
 
 MOST_INCIDENTS = 10

@@ -16,11 +16,11 @@ from prefect_calibration.report.labels import (
     counted,
     day,
     days,
-    first_sentence,
     interval,
     ratio,
 )
 from prefect_calibration.report.record import Record
+from prefect_calibration.sentences import first_sentence
 from prefect_calibration.stats.panel import Panel
 
 _HEADLINES = {

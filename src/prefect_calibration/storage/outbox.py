@@ -51,13 +51,15 @@ class Outbox(Scope):
 
     def owed(self, route: Route) -> list[tuple[Alert, Waiting]]:
         """What a destination has yet to get, oldest first."""
+        if not (alerts := self._undone()):
+            return []
         undone = self._select(outbox, outbox.c.alert_id).where(outbox.c.done_at.is_(None))
         query = self._select(deliveries).where(
             deliveries.c.destination == route.key, deliveries.c.alert_id.in_(undone)
         )
         tried = {row.alert_id: row for row in self.connection.execute(query)}
         told, found = self.told(), []
-        for alert in self._undone():
+        for alert in alerts:
             row, share = tried.get(alert.id), route.share_of(alert, told)
             if share and not (row and row.sent_at):
                 so_far = (row.attempts, row.last_error) if row else (0, None)
