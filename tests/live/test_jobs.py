@@ -29,7 +29,7 @@ def named(site, name):
 
 def endless(site, name):
     """A monitor whose run never ends, and the file that its process holds open."""
-    source = shutil.copy(site.engine.url.database, site.folder / "endless.db")
+    source = shutil.copy(site.engine.url.database, site.folder / f"{name}.db")
     site.set(source=f"sqlite:///{source}", predictions={"table": None, "query": ENDLESS})
     return named(site, name), str(source)
 
@@ -97,7 +97,8 @@ def test_ctrl_c_ends_everything_and_alerts_nobody(
 ):
     drifting.set(alerts=[{"webhook": receiver.url()}])
     first, source = endless(drifting, f"stopped-{has_server}-{jobs}".lower())
-    words = [*COMMAND, "run", first, named(drifting, "next"), "--jobs", str(jobs)]
+    second, _ = endless(drifting, "next")
+    words = [*COMMAND, "run", first, second, "--jobs", str(jobs)]
     env = prefect_server.env if has_server else environment(tmp_path / "home")
     with subprocess.Popen(words, env=env, start_new_session=True) as command:
         try:
