@@ -13,11 +13,12 @@ import numpy as np
 from benchmarks import scenarios
 from benchmarks.plain_rules import PLAIN_RULES, cusum
 from benchmarks.scenarios import Scenario, as_periods, calendar, draw
-from prefect_calibration.drift.calibration import CalibrationCheck
-from prefect_calibration.drift.ledger import Ledger
-from prefect_calibration.drift.records import ALL, Incident
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.stats.tally import Floats
+from prefect_calibration.core.series import ALL, EVERYONE, Series
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.drift.calibration import Calibration
+from prefect_calibration.drift.case import Case, Rule
+from prefect_calibration.drift.detector import Memory
 
 SIZES = (200, 2_000, 100_000)
 Stream = dict[str, Floats]
@@ -31,17 +32,18 @@ def streams(scenario: Scenario, rows: int, runs: int, seed: int) -> Iterator[Str
 def incidents(scenario: Scenario, stream: Stream) -> list[Incident]:
     """What the product's rule, with its defaults, finds about calibration in every segment.
 
-    This is `judge_segment` without the sentences of each verdict, which take most of its time.
+    This is `judge_series` without the sentences of each verdict, which take most of its time.
     """
     rule, found = Rule(scenario.kind, scenario.cadence, segments=len(stream)), []
     for segment, cells in stream.items():
-        periods, ledger = as_periods(scenario, cells), Ledger(segment)
+        periods, memory = as_periods(scenario, cells), Memory(segment)
         reference, later = periods[: scenario.reference], periods[scenario.reference :]
-        check = CalibrationCheck(rule, reference, later, (), ledger)
+        series = EVERYONE if segment == ALL else Series.of("segment", segment)
+        check = Calibration(Case(rule, series, reference, later), memory)
         for now, period in enumerate(later):
             if period.is_usable:
                 check.advance(now)
-        found += ledger.incidents
+        found += memory.incidents
     return found
 
 

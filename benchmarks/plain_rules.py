@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import chdtrc, expit
 
 from benchmarks.scenarios import GRID, Scenario
-from prefect_calibration.stats.tally import Floats
+from prefect_calibration.core.tally import Floats
 
 RISK = expit(GRID)
 Flags = NDArray[np.bool_]

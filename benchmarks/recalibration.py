@@ -28,18 +28,16 @@ from benchmarks.scenarios import (
     u_shape,
 )
 from prefect_calibration.config import Monitor
-from prefect_calibration.drift.calibration import CalibrationCheck
-from prefect_calibration.drift.ledger import Ledger
-from prefect_calibration.drift.records import ALL, Period, Rebase
-from prefect_calibration.drift.rule import Rule
+from prefect_calibration.core.series import ALL, EVERYONE, Series
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.core.windows import Window
+from prefect_calibration.drift.calibration import Calibration
+from prefect_calibration.drift.case import Basis, Case, Period, Rule
+from prefect_calibration.drift.detector import Memory
 from prefect_calibration.recalibration.lifecycle import advance
-from prefect_calibration.recalibration.losses import LOSSES
-from prefect_calibration.recalibration.past import Alarm, Samples
-from prefect_calibration.recalibration.register import Register
-from prefect_calibration.recalibration.served import as_served, own_span
-from prefect_calibration.recalibration.versions import Version
-from prefect_calibration.stats.tally import Floats, Tally
-from prefect_calibration.windows import Window
+from prefect_calibration.recalibration.past import Samples
+from prefect_calibration.recalibration.register import Register, Version
+from prefect_calibration.recalibration.served import as_served
 
 QUIET = 4
 
@@ -81,40 +79,35 @@ class SimulatedPast:
     """One segment's windows in memory, judged as the monitor would judge them."""
 
     def __init__(self, monitor: Monitor, register: Register, periods: list[Period], reference: int):
-        self.rule, self.loss = Rule.for_monitor(monitor, segments=1), LOSSES[monitor.kind]
-        self.register, self.raw, self.reference = register, periods, reference
+        self.rule, self.family = Rule.for_monitor(monitor, segments=1), monitor.family
+        self.raw, self.reference = periods, reference
         self.windows = [period.window for period in periods[reference:]]
-        self.judge_again(date.min)
+        self.judge(register)
 
     def samples(self, span: Window) -> Samples:
         within = (p for p in self.served if span.start <= p.window.start < span.end)
         return {period.window: period.tally for period in within if period.is_usable}
 
-    def segments(self, span: Window) -> dict[str, Tally]:
+    def segments(self, span: Window) -> dict[Series, Tally]:
         return {}
 
-    def alarms(self, window: Window) -> list[Alarm]:
-        return [
-            Alarm(None, incident.opened, incident.since)
-            for incident in self.incidents
-            if incident.opened <= window.start < (incident.closed or date.max)
+    def judge(self, register: Register) -> None:
+        switches = register.switches
+        self.served = [
+            replace(p, tally=as_served(self.family, switches, p.tally)) for p in self.raw
         ]
-
-    def judge_again(self, day: date) -> None:
-        switches = self.register.switches
-        self.served = [replace(p, tally=as_served(self.loss, switches, p.tally)) for p in self.raw]
-        rebases = [Rebase(switch.day, self._own_periods(switch.version)) for switch in switches]
+        bases = [Basis(switch.day, self._own_periods(switch.version)) for switch in switches]
         reference, later = self.served[: self.reference], self.served[self.reference :]
-        ledger = Ledger(ALL)
-        check = CalibrationCheck(self.rule, reference, later, rebases, ledger)
+        memory = Memory(ALL)
+        check = Calibration(Case(self.rule, EVERYONE, reference, later, bases=bases), memory)
         for now, period in enumerate(later):
             if period.is_usable:
                 check.advance(now)
-        self.incidents = ledger.incidents
+        self.incidents = memory.incidents
 
     def _own_periods(self, version: Version) -> list[Period]:
-        samples = self.samples(own_span(version)).items()
-        return [Period(w, self.loss.mapped(tally, version.update)) for w, tally in samples]
+        samples = self.samples(version.own_span).items()
+        return [Period(w, self.family.mapped(tally, version.update)) for w, tally in samples]
 
 
 class Outcome(NamedTuple):
@@ -151,7 +144,10 @@ def simulate(scenario: Scenario, rows: int, rng: np.random.Generator) -> Outcome
     register = Register("probability" if scenario.kind == "binary" else "amount")
     periods = as_periods(scenario, draw(scenario, rows, rng)[ALL])
     past = SimulatedPast(monitor, register, periods, scenario.reference)
-    advance(register, monitor, past, date.max)
+    while (decided := advance(register, monitor, past, date.max)).active != register.active:
+        register = decided
+        past.judge(register)
+    register = decided
 
     live = [version for version in register.versions if version.approval]
     worse = sum(

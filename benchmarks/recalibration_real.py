@@ -13,9 +13,10 @@ from typing import NamedTuple
 import pandas as pd
 
 from prefect_calibration import Monitor, measure
-from prefect_calibration.flows import monitor_calibration
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.order import run_monitor
 from prefect_calibration.recalibration.register import Register
-from prefect_calibration.stats.panel import Panel
 
 STREAMS = {
     "bank_stream": {
@@ -53,7 +54,8 @@ def replay(path: Path, folder: Path) -> Replay:
         recalibration={"approval": "auto", "logged": "raw"},
         **STREAMS[name],
     )
-    register = monitor_calibration(monitor, alerts=False).recalibrations
+    with Job(monitor, alerts=False) as job:
+        register = run_monitor(job).recalibrations
     later = frame[frame.predicted_at >= str(register.switches[0].day)]
     served = later.prediction.copy()
     for switch in register.switches:

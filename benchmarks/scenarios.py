@@ -14,11 +14,11 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit
 
-from prefect_calibration.drift.records import ALL, Period
-from prefect_calibration.stats.kinds import KindName
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.tally import SCATTER, Floats, Tally
+from prefect_calibration.core.windows import WINDOWS_PER_YEAR, Cadence, Window, windows_between
+from prefect_calibration.drift.case import Period
 from prefect_calibration.stats.logistic import fit_logistic
-from prefect_calibration.stats.tally import Floats, Tally
-from prefect_calibration.windows import WINDOWS_PER_YEAR, Cadence, Window, windows_between
 
 MEAN, SD = -2.682, 1.166
 GRID = np.arange(-7.0, 3.01, 0.25)
@@ -73,7 +73,7 @@ class Scenario:
 
     name: str
     truth: Truth | None = None
-    kind: KindName = "binary"
+    kind: str = "binary"
     cadence: Cadence = "week"
     reference: int = 12
     quiet: int = 12
@@ -181,10 +181,11 @@ def as_periods(scenario: Scenario, cells: Floats) -> list[Period]:
     days = calendar(scenario)
     day, point = np.nonzero(cells[0])
     if scenario.kind == "binary":
-        prediction, scatter = expit(GRID), np.zeros((0, len(day)))
+        prediction, sums = expit(GRID), {}
     else:
-        prediction, scatter = AMOUNT, np.outer([0, 0, 1], cells[2, day, point])
-    tally = Tally(days.days[day], prediction[point], *cells[:2, day, point], scatter)
+        scatter = np.outer([0, 0, 1], cells[2, day, point])
+        prediction, sums = AMOUNT, dict(zip(SCATTER, scatter, strict=True))
+    tally = Tally(days.days[day], prediction[point], *cells[:2, day, point], sums)
     edges = np.searchsorted(day, [*days.firsts, len(days.days)]).tolist()
     return [
         Period(window, tally[start:end])

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from prefect_calibration.server import stop_usage_reports
+from prefect_calibration.server.client import stop_usage_reports
 from prefect_calibration.storage.tables import FORMAT
 from tests.site import Site, shift, stream, week
 from tests.storage.test_frozen import FROZEN, FROZEN_AT, contents

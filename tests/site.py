@@ -1,10 +1,7 @@
-"""A user's site in miniature: tables, a monitor on them, and runs of the real flow."""
+"""A user's site in miniature: tables, a monitor on them, and runs of the engine."""
 
 import os
-from concurrent.futures import Future
-from contextlib import ExitStack
 from datetime import date, timedelta
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -13,6 +10,8 @@ import sqlalchemy as sa
 import yaml
 
 from prefect_calibration import Monitor, Store
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.order import run_monitor
 
 START = date(2024, 1, 1)
 REFERENCE_WEEKS = 4
@@ -58,27 +57,20 @@ def history(config):
     return [result.to_dict(tables=True) for result in Store(config).history()]
 
 
-class _Done(Future):
-    def wait(self, timeout=None):
-        pass
+def run(monitor, as_of=None, since=None, alerts=True):
+    """A whole run, as the command makes it with no Prefect server."""
+    monitor = monitor if isinstance(monitor, Monitor) else Monitor.from_file(monitor)
+    with Job(monitor, alerts=alerts) as job:
+        return run_monitor(job, as_of, since)
 
 
-def _at_once(task, *args, **kwargs):
-    future = _Done()
-    future.set_result(task.fn(*args, **kwargs))
-    return future
-
-
-def below_prefect():
-    """While active, flows and tasks are plain calls: the same code, with no server to start."""
-    from prefect import Flow, Task
-
-    stack = ExitStack()
-    for kind in (Flow, Task):
-        stack.enter_context(patch.object(kind, "__call__", lambda self, *a, **k: self.fn(*a, **k)))
-    stack.enter_context(patch.object(Task, "submit", _at_once))
-    stack.enter_context(patch("prefect_calibration.server.connect"))
-    return stack
+def created(monitor):
+    """A job whose store exists."""
+    job = Job(monitor)
+    job.database.enter(monitor)
+    with job.writing() as stored:
+        stored.runs.enter_settings()
+    return job
 
 
 class Site:
@@ -133,10 +125,7 @@ class Site:
         return Store(self.monitor)
 
     def run(self, **options):
-        from prefect_calibration.flows import monitor_calibration
-
-        with below_prefect():
-            return monitor_calibration(self.monitor, **options)
+        return run(self.monitor, **options)
 
     def command(self, *words):
         """The command line's result, with `CONFIG` standing for the monitor's file."""
@@ -145,13 +134,12 @@ class Site:
         from prefect_calibration.cli import main
 
         words = [str(self.config if word == "CONFIG" else word) for word in words]
-        with below_prefect():
-            return CliRunner().invoke(main, words, catch_exceptions=False)
+        return CliRunner().invoke(main, words, catch_exceptions=False)
 
     def statuses(self, segment="all"):
         return [result.verdict.status for result in self.store.history(segment)]
 
     def stored(self, table):
         """A table of the store, without its prefix."""
-        with self.store.database.engine.connect() as connection:
+        with self.store.database.connector.engine.connect() as connection:
             return pd.read_sql_table(f"calibration_{table}", connection)

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from prefect_calibration import Monitor
 from prefect_calibration.cli import main
 from prefect_calibration.storage.tables import metadata
-from tests.site import START, Site, below_prefect, stream
+from tests.site import START, Site, stream
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -70,10 +70,9 @@ def test_the_tutorial_ends_with_a_report(hospital):
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python_runs(hospital, code):
     names = {}
-    with below_prefect():
-        exec(code, names)
-        if "nightly" in names:
-            assert names["nightly"]() is False
+    exec(code, names)
+    if "nightly" in names:
+        assert names["nightly"]() is False
 
 
 @pytest.mark.parametrize("query", blocks("sql"))

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefect_calibration.windows import WINDOWS_PER_YEAR, midnight, window_of, windows_between
+from prefect_calibration.core.windows import WINDOWS_PER_YEAR, midnight, window_of, windows_between
 
 
 @settings(derandomize=True, max_examples=200, database=None, deadline=None)

@@ -3,10 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from prefect_calibration.core.panel import Panel
+
 if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
     from prefect_calibration.recalibration.map import Recalibration
-    from prefect_calibration.stats.measure import measure
+
+    pass
+    from prefect_calibration.engine.measure import measure
     from prefect_calibration.storage.store import Store
 
 __all__ = ["Monitor", "Recalibration", "Store", "measure"]
@@ -16,7 +20,7 @@ _HOMES = {
     "Monitor": "config",
     "Recalibration": "recalibration.map",
     "Store": "storage.store",
-    "measure": "stats.measure",
+    "measure": "engine.measure",
 }
 
 
@@ -24,3 +28,12 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def _draw(panel: Panel) -> str:
+    from prefect_calibration.report.one_sample import notebook_html
+
+    return notebook_html(panel)
+
+
+Panel.drawn_by = _draw

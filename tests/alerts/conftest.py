@@ -17,4 +17,4 @@ def mailbox():
 
 @pytest.fixture(autouse=True)
 def short_back_off(monkeypatch):
-    monkeypatch.setattr("prefect_calibration.tasks.deliver.BACK_OFF_SECONDS", (0.01, 0.02))
+    monkeypatch.setattr("prefect_calibration.engine.deliver.BACK_OFF_SECONDS", (0.01, 0.02))

@@ -2,9 +2,9 @@
 
 from datetime import date, datetime
 
-from prefect_calibration.drift.findings import Finding, incident_as_json
-from prefect_calibration.drift.records import Incident
-from prefect_calibration.routes import Alert
+from prefect_calibration.core.findings import Alert, Finding
+from prefect_calibration.core.plain import to_plain
+from prefect_calibration.core.verdicts import Incident
 
 SUMMARY = (
     "Since the week of 4 May 2020 the model overstates risk: it predicts 8.0% where 5.4% is "
@@ -30,7 +30,7 @@ def finding(event="opened", kind="drift", segment="all", text=SUMMARY):
     closed = date(2020, 7, 6) if event == "closed" else None
     opened, since = date(2020, 5, 25), date(2020, 5, 4)
     incident = Incident(kind, segment, "level", opened, since, text, closed, None, {"rows": 4321})
-    return Finding(incident.topic, event, {**incident_as_json(incident), "text": text})
+    return Finding(incident.topic, event, {**to_plain(incident), "text": text})
 
 
 def alert(*findings):

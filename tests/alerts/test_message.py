@@ -7,9 +7,9 @@ from markdown_it import MarkdownIt
 
 from prefect_calibration.alerts.destinations import open_channel
 from prefect_calibration.alerts.message import compose
-from prefect_calibration.alerts.text import inert
-from prefect_calibration.drift.findings import MONITOR, Finding
-from prefect_calibration.routes import routes
+from prefect_calibration.config.routes import routes
+from prefect_calibration.core.findings import MONITOR, Finding
+from prefect_calibration.text.markup import inert
 from tests.alerts.samples import HOSTILE, SUMMARY, alert, finding
 
 
@@ -20,7 +20,7 @@ def test_a_message_says_what_moved_since_when_on_how_many_rows_and_what_to_do(si
     assert (
         first == f"Calibration drift (found in the week of 25 May 2020, on 4,321 rows). {SUMMARY}"
     )
-    assert advice.startswith("What to do: Tell those who act on the predictions.")
+    assert advice.startswith("What to do: Tell those who act on the predictions,")
     assert footer == "Monitor mortality, 2020-06-01 06:00 UTC, alert an-id"
 
 

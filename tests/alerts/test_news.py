@@ -2,7 +2,7 @@
 
 from datetime import date, timedelta
 
-from prefect_calibration.drift.findings import news
+from prefect_calibration.drift.news import news
 from tests.alerts.samples import finding
 
 

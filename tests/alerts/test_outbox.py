@@ -6,29 +6,27 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from prefect_calibration.alerts.destinations import Channel
-from prefect_calibration.drift.findings import MONITOR, Finding
-from prefect_calibration.routes import routes
-from prefect_calibration.storage.database import Database
-from prefect_calibration.storage.outbox import Outbox
-from prefect_calibration.tasks.deliver import deliver_alerts
+from prefect_calibration.config.routes import routes
+from prefect_calibration.core.findings import MONITOR, Finding
+from prefect_calibration.engine.deliver import deliver_alerts
+from prefect_calibration.engine.job import Job
 from tests.alerts.samples import alert, finding
 from tests.live.server import eventually
+from tests.site import Site, created, stream
 
 
 def queue(site, *findings, muted=False):
-    database = Database(site.monitor)
-    database.bring_up_to_date()
-    with database.writing() as connection:
-        Outbox(connection, site.monitor).add(findings, muted=muted)
+    with created(site.monitor) as job, job.writing() as stored:
+        stored.outbox.add(findings, muted=muted)
 
 
-def deliver(site):
-    return deliver_alerts.fn(site.monitor)
+def deliver(site, monitor=None):
+    with Job(monitor or site.monitor) as job:
+        return deliver_alerts(job)
 
 
 def waiting(site):
-    with Database(site.monitor).reading() as connection:
-        return Outbox(connection, site.monitor).waiting()
+    return site.store.status().waiting
 
 
 def test_a_failed_destination_is_retried_and_the_other_is_left_alone(any_site, receiver):
@@ -94,20 +92,20 @@ def test_overlapping_runs_send_once(any_site, receiver):
     any_site.set(alerts=[{"webhook": receiver.url()}])
     queue(any_site, finding())
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(deliver_alerts.fn, [any_site.monitor] * 6)) == [[]] * 6
+        assert list(pool.map(deliver, [any_site] * 6, [any_site.monitor] * 6)) == [[]] * 6
     assert len(receiver.tries()) == len(any_site.stored("outbox")) == 1
 
 
 def test_a_run_does_not_try_what_another_has_just_tried(site, monkeypatch):
     def opened_while_another_run_tries(route):
-        monkeypatch.setattr("prefect_calibration.tasks.deliver.open_channel", lambda _: down)
+        monkeypatch.setattr("prefect_calibration.engine.deliver.open_channel", lambda _: down)
         deliver(site)
         return down
 
     down = Channel(None, "the server is down.")
-    monkeypatch.setattr("prefect_calibration.tasks.deliver.BACK_OFF_SECONDS", ())
+    monkeypatch.setattr("prefect_calibration.engine.deliver.BACK_OFF_SECONDS", ())
     monkeypatch.setattr(
-        "prefect_calibration.tasks.deliver.open_channel", opened_while_another_run_tries
+        "prefect_calibration.engine.deliver.open_channel", opened_while_another_run_tries
     )
     site.set(alerts=[{"deployment": "retrain/prod"}])
     queue(site, finding())
@@ -153,7 +151,7 @@ def test_a_late_alert_starts_a_deployment_only_while_its_incident_is_open(
     site.set(alerts=[{"deployment": "retrain/prod"}])
     started = []
     channel = Channel(None, "the server is down.")
-    monkeypatch.setattr("prefect_calibration.tasks.deliver.open_channel", lambda _: channel)
+    monkeypatch.setattr("prefect_calibration.engine.deliver.open_channel", lambda _: channel)
     queue(site, finding(text="First."))
     assert len(deliver(site)) == 1
     queue(site, *since, muted=muted)
@@ -226,8 +224,35 @@ def test_an_alert_made_during_an_outage_goes_only_to_those_who_missed_it(any_sit
     told, missed = routes(any_site.monitor)
     outage = alert(Finding(MONITOR, "failed", {"text": "Down."}))
     for _ in range(2):
-        with Database(any_site.monitor).writing() as connection:
-            Outbox(connection, any_site.monitor).adopt(outage, {told.key: None, missed.key: "No."})
+        with Job(any_site.monitor) as job, job.writing() as stored:
+            stored.outbox.adopt(outage, {told.key: None, missed.key: "No."})
     deliver(any_site)
     assert not receiver.tries("/told")
     assert [body["id"] for body in receiver.got("/missed")] == [outage.id]
+
+
+def test_a_send_holds_no_lock_that_another_monitor_needs(site, monkeypatch):
+    def send(message):
+        other.run()
+        assert other.statuses()[-1] == "ok"
+
+    other = Site(site.folder, site.settings["source"], site.settings["store"])
+    other.set(name="other")
+    other.load(stream(5))
+    site.set(alerts=[{"deployment": "retrain/prod"}])
+    monkeypatch.setattr("prefect_calibration.dialects.standard.LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(
+        "prefect_calibration.engine.deliver.open_channel", lambda _: Channel(send, None)
+    )
+    queue(site, finding())
+    assert deliver(site) == []
+
+
+def test_the_claim_of_a_killed_run_lapses(site, receiver):
+    site.set(alerts=[{"webhook": receiver.url()}])
+    queue(site, finding())
+    with Job(site.monitor) as job, job.writing() as stored:
+        claim = stored.outbox.seal().id, routes(site.monitor)[0].key, 0.5
+        assert [stored.outbox.claim(*claim) for _ in range(2)] == [True, False]
+    assert deliver(site) == []
+    assert len(receiver.got()) == 1

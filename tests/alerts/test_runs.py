@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from prefect_calibration.errors import CalibrationError, InputError
+from prefect_calibration.core.errors import CalibrationError, InputError
 from tests.alerts.receivers import free_port
 from tests.site import shift, stream, week
 
@@ -110,7 +110,7 @@ def test_findings_go_out_when_a_later_step_breaks(drifting, receiver, monkeypatc
     def broken(*args, **kwargs):
         raise KeyError("hunter2")
 
-    monkeypatch.setattr("prefect_calibration.flows.monitor.follow_up", broken)
+    monkeypatch.setattr("prefect_calibration.engine.order.is_recalibration_due", broken)
     with pytest.raises(KeyError):
         drifting.run()
     assert receiver.events() == [["opened", "failed"]]

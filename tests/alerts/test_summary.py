@@ -11,9 +11,8 @@ from markdown_it import MarkdownIt
 from prefect_calibration import measure
 from prefect_calibration.alerts.sketch import curve_image
 from prefect_calibration.alerts.summary import summary_page
-from prefect_calibration.drift.records import Verdict
-from prefect_calibration.results import Result
-from prefect_calibration.windows import Window
+from prefect_calibration.core.verdicts import Result, Verdict
+from prefect_calibration.core.windows import Window
 from tests.alerts.samples import HOSTILE
 from tests.site import shift, stream, week
 
@@ -57,5 +56,5 @@ def test_users_text_stays_text(site, value):
     assert {part.type for part in parts} == {"text"}
     # The row keeps its cells, and the value its letters.
     segment, status, rows = (part.content for part in parts[-3:])
-    assert (status, rows) == ("ok", "under 10")
+    assert (status, rows) == ("ok", "<10")
     assert re.findall("[a-z]", segment) == re.findall("[a-z]", f"ward{value}")

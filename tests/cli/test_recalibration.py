@@ -7,8 +7,7 @@ from getpass import getuser
 import pytest
 
 from prefect_calibration import Recalibration
-from prefect_calibration.errors import InputError
-from prefect_calibration.storage.outbox import Outbox
+from prefect_calibration.core.errors import InputError
 from tests.alerts.samples import finding
 from tests.recalibration.sites import drifting, load, twice
 from tests.report.pages import Report
@@ -145,13 +144,13 @@ def test_the_report_follows_each_decision(drifted):
 
 
 def test_the_report_shows_a_proposal_whose_alert_did_not_get_out(drifted, monkeypatch):
-    monkeypatch.setattr("prefect_calibration.tasks.deliver.BACK_OFF_SECONDS", ())
+    monkeypatch.setattr("prefect_calibration.engine.deliver.BACK_OFF_SECONDS", ())
     drifted.set(recalibration={"propose": "manual"})
     drifted.run(as_of=week(8))
     drifted.set(report="out.html", alerts=[{"webhook": "${NEVER_SET}"}])
     drifted.run(as_of=week(8))
-    with drifted.store.database.writing() as connection:
-        Outbox(connection, drifted.monitor).add([finding()], muted=False)
+    with drifted.store.database.writing(drifted.monitor) as stored:
+        stored.outbox.add([finding()], muted=False)
     assert drifted.command("recalibration", "propose", "CONFIG").exit_code == 1
     text = Report((drifted.folder / "out.html").read_text(encoding="utf-8")).text
     assert "Version 1, a new intercept: on trial" in text

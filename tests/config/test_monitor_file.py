@@ -5,7 +5,7 @@ import pytest
 
 from prefect_calibration import Monitor
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
 
 FIVE_LINES = """\
 name: readmission
@@ -148,9 +148,9 @@ def test_absurd_files_are_refused_quickly(read, content, message):
         ("kind: regression", True, True),
         ("window: day", True, True),
         ("timezone: Asia/Tokyo", True, True),
-        ("segments: [ward]", True, True),
-        ("features: [age]", True, True),
-        ("decision_thresholds: [0.5]", True, True),
+        ("segments: [ward]", False, False),
+        ("features: [age]", False, False),
+        ("decision_thresholds: [0.5]", False, False),
     ],
 )
 def test_only_settings_that_shape_results_change_the_fingerprint(

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from datetime import date, timedelta
 
 import pandas as pd
@@ -8,14 +9,13 @@ from click.testing import CliRunner
 from prefect_calibration import Monitor, Store
 from prefect_calibration.cli import main
 from tests.real_data import real_data
-from tests.site import below_prefect
+from tests.site import run
 
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a demo")
-    with below_prefect():
-        result = CliRunner().invoke(main, ["demo", str(folder)], catch_exceptions=False)
+    result = CliRunner().invoke(main, ["demo", str(folder)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return folder, result.stdout
 
@@ -40,16 +40,17 @@ def test_covid_opens_one_incident_by_june(demo):
 
 
 def test_covid_week_by_week_ends_in_the_same_verdicts(demo):
-    from prefect_calibration.flows import monitor_calibration
 
     at_once = Monitor.from_file(demo[0] / "covid-test.yml")
     weekly = at_once.model_copy(update={"name": "weekly", "report": None})
-    with below_prefect():
-        for weeks in range(14):
-            monitor_calibration(weekly, as_of=date(2020, 3, 16) + timedelta(weeks=weeks))
+    for weeks in range(14):
+        run(weekly, as_of=date(2020, 3, 16) + timedelta(weeks=weeks))
     verdicts = [[result.verdict for result in Store(m).history()] for m in (weekly, at_once)]
     assert verdicts[0] == verdicts[1]
-    assert Store(weekly).incidents() == Store(at_once).incidents()
+    found = [
+        [replace(i, id="", found_at=None) for i in Store(m).incidents()] for m in (weekly, at_once)
+    ]
+    assert found[0] == found[1]
 
 
 def test_the_report_describes_features_now_and_in_the_reference(demo):

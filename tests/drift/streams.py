@@ -7,21 +7,22 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
-from prefect_calibration.drift.judge import judge_segment
-from prefect_calibration.drift.records import Period
+from prefect_calibration.core.series import EVERYONE, Series
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.windows import Window, window_of, windows_between
+from prefect_calibration.drift.case import Basis, Case, Period, Rule
+from prefect_calibration.drift.judge import judge_series
 from prefect_calibration.drift.reference import choose_reference
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.stats.kinds import DEFAULT_THRESHOLDS, KINDS
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.logistic import expit
-from prefect_calibration.stats.tally import Tally
-from prefect_calibration.windows import Window, window_of, windows_between
+from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 
 RULE = Rule()
 
 
 def stored(prediction, outcome, day, kind="binary"):
-    rows = Tally.of(prediction, outcome, day=day, moments=KINDS[kind].moments)
-    return KINDS[kind].coarsened(rows, DEFAULT_THRESHOLDS if kind == "binary" else ())
+    rows = Tally.of(prediction, outcome, day=day, sums=FAMILIES[kind].sums)
+    return FAMILIES[kind].coarsened(rows, DEFAULT_THRESHOLDS if kind == "binary" else ())
 
 
 def read_periods(path, rule):
@@ -43,7 +44,7 @@ def judge_stream(rule, periods, start=None, before=None):
     span = Window(start, before) if start else choose_reference(rule, periods)
     reference = [period for period in periods if span.start <= period.window.start < span.end]
     later = [period for period in periods if period.window.start >= span.end]
-    return judge_segment(rule, "all", reference, later, reference_metrics={})
+    return judge_series(Case(rule, EVERYONE, reference, later))
 
 
 def simulate(truths, rows=3000, *, cadence="week", seed=0, draw=None, kind="binary"):
@@ -74,17 +75,17 @@ def amounts(rng, rows, truth):
     return prediction, (1 + truth) * prediction * rng.gamma(4, 1 / 4, rows)
 
 
-def judge(periods, reference=8, *, rule=RULE, segment="all", metrics=None, **options):
+def judge(periods, reference=8, *, rule=RULE, segment="all", metrics=None, bases=()):
     """The verdicts after the reference, and the incidents."""
-    verdicts, incidents = judge_segment(
-        rule,
-        segment,
-        periods[:reference],
-        periods[reference:],
-        reference_metrics=metrics or {},
-        **options,
-    )
+    series = EVERYONE if segment == "all" else Series.of(*segment.split("="))
+    case = Case(rule, series, periods[:reference], periods[reference:], metrics or {}, bases)
+    verdicts, incidents = judge_series(case)
     return verdicts[reference:], incidents
+
+
+def switch(day, periods):
+    """A map that went live with these windows as its own or, with none, was withdrawn."""
+    return Basis(day, periods, "A recalibration went live" if periods else "The map was withdrawn")
 
 
 def statuses(verdicts):

@@ -2,9 +2,8 @@
 
 import pytest
 
-from prefect_calibration.drift.records import Rebase
-from prefect_calibration.drift.rule import Rule
-from tests.drift.streams import judge, simulate
+from prefect_calibration.drift.case import Rule
+from tests.drift.streams import judge, simulate, switch
 
 
 def detectable(periods, **options):
@@ -21,9 +20,9 @@ def test_all_keeps_half_and_the_segments_share_the_rest(segment, share):
 
 def test_the_budget_is_halved_while_a_maps_windows_are_the_reference():
     periods = simulate([0] * 10, 300)
-    rebases = [Rebase(periods[8].window.start, periods[:8])]
+    bases = [switch(periods[8].window.start, periods[:8])]
     halved = detectable(periods, rule=Rule(false_alarms_per_year=0.025))
-    assert detectable(periods, rebases=rebases) == pytest.approx(halved)
+    assert detectable(periods, bases=bases) == pytest.approx(halved)
 
 
 def test_fewer_checks_a_year_may_each_spend_more():

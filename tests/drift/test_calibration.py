@@ -3,12 +3,10 @@ import pytest
 import statsmodels.api as sm
 
 from prefect_calibration.config.sections import Tolerance
-from prefect_calibration.drift.records import Rebase
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.stats.kinds import logit
-from prefect_calibration.stats.logistic import expit
-from prefect_calibration.stats.tally import Tally
-from tests.drift.streams import amounts, judge, simulate, statuses
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.drift.case import Rule
+from prefect_calibration.stats.logistic import expit, logit
+from tests.drift.streams import amounts, judge, simulate, statuses, switch
 
 REGRESSION = Rule("regression")
 
@@ -222,8 +220,8 @@ def test_a_recalibration_closes_the_incident_and_its_withdrawal_brings_it_back()
     raw, mapped = simulate([0] * 8 + [-0.8] * 14), simulate([0] * 22, seed=1)
     periods = raw[:13] + mapped[13:19] + raw[19:]
     live, withdrawn = periods[13].window.start, periods[19].window.start
-    rebases = [Rebase(live, mapped[8:13]), Rebase(withdrawn, ())]
-    verdicts, (first, second) = judge(periods, rebases=rebases)
+    bases = [switch(live, mapped[8:13]), switch(withdrawn, ())]
+    verdicts, (first, second) = judge(periods, bases=bases)
     assert statuses(verdicts) == ["drift"] * 5 + ["ok"] * 6 + ["drift"] * 3
     assert (first.closed, second.opened, second.since) == (live, withdrawn, withdrawn)
     assert "A recalibration went live on 1 April 2024" in first.ending
@@ -233,7 +231,7 @@ def test_a_recalibration_closes_the_incident_and_its_withdrawal_brings_it_back()
 def test_a_recalibration_keeps_its_own_error():
     periods = simulate([0] * 30, 1000)
     reach = [
-        judge(periods, rebases=[Rebase(periods[16].window.start, periods[first:16])])[0][-1]
+        judge(periods, bases=[switch(periods[16].window.start, periods[first:16])])[0][-1]
         .details["detectable"]["level"]
         for first in (8, 14)
     ]  # fmt: skip
@@ -244,8 +242,8 @@ def test_a_recalibration_keeps_its_own_error():
 def test_a_segment_with_few_rows_in_a_recalibration_is_still_judged(in_the_map):
     periods = simulate([0] * 8 + [-1] * 4 + [in_the_map] * 2 + [0] * 6 + [-1] * 4, 500)
     live = periods[14].window.start
-    rebases = [Rebase(live, periods[12:14])]
-    verdicts, (first, second) = judge(periods, segment="site=A", rebases=rebases)
+    bases = [switch(live, periods[12:14])]
+    verdicts, (first, second) = judge(periods, segment="site=A", bases=bases)
     assert statuses(verdicts[6:12]) == ["ok"] * 6
     assert (first.closed, second.since, second.closed) == (live, periods[20].window.start, None)
     assert verdicts[6].details["against"] == second.details["against"] == "perfect"

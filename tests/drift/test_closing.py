@@ -1,6 +1,6 @@
 """When an incident ends, and when it must not."""
 
-from prefect_calibration.drift.rule import Rule
+from prefect_calibration.drift.case import Rule
 from tests.drift.streams import judge, simulate
 
 

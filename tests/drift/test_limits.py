@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from prefect_calibration.config.sections import Limit
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.stats.estimate import Estimate
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.drift.case import Rule
 from tests.drift.streams import judge, simulate, statuses
 
 

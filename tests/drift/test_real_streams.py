@@ -4,7 +4,7 @@ from importlib.resources import files
 import pandas as pd
 import pytest
 
-from prefect_calibration.drift.rule import Rule
+from prefect_calibration.drift.case import Rule
 from tests.drift.streams import judge_stream, read_periods, statuses
 from tests.real_data import real_data
 

@@ -1,9 +1,9 @@
 import pytest
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.core.windows import Window
+from prefect_calibration.drift.case import Rule
 from prefect_calibration.drift.reference import choose_reference, reference_problem
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.windows import Window
 from tests.drift.streams import RULE, amounts, simulate, spoiled
 
 
@@ -49,5 +49,5 @@ def test_the_rule_takes_the_monitors_settings():
     )
     rule = Rule.for_monitor(monitor, segments=5)
     assert rule.cadence == "month"
-    assert rule.tolerances() == {"level": 0.2, "slope": 0.3, "shape": 0.15}
+    assert rule.tolerances(1, 1, 1) == {"level": 0.2, "slope": 0.3, "shape": 0.15}
     assert rule.budget("all") + 4 * rule.budget("site=A") == pytest.approx(0.02)

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from prefect_calibration.config.sections import Limit
-from prefect_calibration.drift.judge import HISTORY, judge_segment
-from prefect_calibration.drift.records import Rebase
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.stats.estimate import Estimate
-from tests.drift.streams import amounts, judge, simulate, spoiled
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.core.series import EVERYONE
+from prefect_calibration.drift.case import Case, Rule
+from prefect_calibration.drift.judge import judge_series
+from prefect_calibration.drift.spans import HISTORY
+from tests.drift.streams import amounts, judge, simulate, spoiled, switch
 
 REFERENCE = 8
 METRICS = {"slope": Estimate.wald(1, 0.1)}
@@ -36,11 +37,11 @@ def eventful(seed):
         for period in periods
     ]
     days = sorted(rng.choice(range(20, 110), rng.integers(3), replace=False))
-    rebases = [
-        Rebase(periods[day].window.start, () if number else periods[day - 8 : day])
+    bases = [
+        switch(periods[day].window.start, () if number else periods[day - 8 : day])
         for number, day in enumerate(days)
     ]
-    return Rule(kind, cadence, limits={"slope": Limit(max_drop=0.15)}), periods, rebases
+    return Rule(kind, cadence, limits={"slope": Limit(max_drop=0.15)}), periods, bases
 
 
 def through_json(verdict):
@@ -50,9 +51,9 @@ def through_json(verdict):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_resuming_equals_a_replay(seed):
-    rule, periods, rebases = eventful(seed)
+    rule, periods, bases = eventful(seed)
     reference, later = periods[:REFERENCE], periods[REFERENCE:]
-    whole, incidents = judge(periods, rule=rule, metrics=METRICS, rebases=rebases)
+    whole, incidents = judge(periods, rule=rule, metrics=METRICS, bases=bases)
     assert {"drift", "bad_data"} <= {verdict.status for verdict in whole}
 
     rng = np.random.default_rng(seed)
@@ -60,15 +61,9 @@ def test_resuming_equals_a_replay(seed):
     seen = {(incident.topic, incident.opened): incident for incident in found}
     while (done := len(verdicts)) < len(later):
         part = later[max(done - HISTORY, 0) : done + rng.choice([1, 1, 2, 9])]
-        known = [rebase for rebase in rebases if rebase.live_from <= part[-1].window.start]
-        more, found = judge_segment(
-            rule,
-            "all",
-            reference,
-            part,
-            reference_metrics=METRICS,
-            resume=through_json(verdicts[-1]),
-            rebases=known,
+        known = [basis for basis in bases if basis.start <= part[-1].window.start]
+        more, found = judge_series(
+            Case(rule, EVERYONE, reference, part, METRICS, known), through_json(verdicts[-1])
         )
         verdicts += more
         seen |= {(incident.topic, incident.opened): incident for incident in found}
@@ -87,10 +82,10 @@ def test_resuming_equals_a_replay(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_size_of_a_batch_does_not_matter(seed, monkeypatch):
-    rule, periods, rebases = eventful(seed)
-    whole = judge(periods, rule=rule, rebases=rebases)
+    rule, periods, bases = eventful(seed)
+    whole = judge(periods, rule=rule, bases=bases)
     monkeypatch.setattr("prefect_calibration.drift.calibration.BATCH", 7)
-    assert judge(periods, rule=rule, rebases=rebases) == whole
+    assert judge(periods, rule=rule, bases=bases) == whole
 
 
 def test_the_order_of_cells_does_not_matter():

@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from prefect_calibration.drift.judge import judge_segment
-from prefect_calibration.drift.rule import Rule
+from prefect_calibration.core.series import EVERYONE
+from prefect_calibration.drift.case import Case, Rule
+from prefect_calibration.drift.judge import judge_series
 from tests.drift.streams import RULE, judge, simulate, spoiled, statuses
 
 DAILY = Rule(cadence="day")
@@ -74,7 +75,7 @@ def test_a_gap_does_not_end_drift():
 def test_reference_windows_that_are_left_out_say_so():
     periods = simulate([0, None, 3, 0, 0, 0])
     periods[2] = spoiled(periods[2])
-    verdicts, incidents = judge_segment(RULE, "all", periods[:5], periods[5:], reference_metrics={})
+    verdicts, incidents = judge_series(Case(RULE, EVERYONE, periods[:5], periods[5:]))
     assert statuses(verdicts) == ["reference", "no_data", "bad_data", *["reference"] * 2, "ok"]
     assert all("Left out of the reference" in verdict.reasons[0] for verdict in verdicts[1:3])
     assert incidents == []

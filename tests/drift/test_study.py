@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import scenarios
 from benchmarks.alarms import delays, false_alarms, incidents, limit, streams
-from prefect_calibration.drift.rule import Rule
+from prefect_calibration.drift.case import Rule
 from tests.drift.streams import judge
 
 SEED = 7

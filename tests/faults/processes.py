@@ -7,19 +7,18 @@ import signal
 import sys
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 
 import sqlalchemy as sa
 
-from prefect_calibration.errors import CalibrationError
+from prefect_calibration.core.errors import CalibrationError
 from tests.live.server import PATIENCE
-from tests.site import below_prefect, shift, stream
+from tests.site import run, shift, stream
 
 # Each process is a copy of one that has done the slow imports.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    [__name__, "prefect_calibration.flows", "prefect_calibration.quality.gate", "alembic.command"]
-)
+PROCESSES.set_forkserver_preload([__name__, "alembic.command"])
 
 
 def set_up(site, receiver):
@@ -34,7 +33,7 @@ def results(site, receiver):
     assert all(alert_id in str(receiver.got()) for alert_id in findings.alert_id)
     return {
         "history": [result.to_dict() for result in store.history()],
-        "incidents": store.incidents(),
+        "incidents": [replace(incident, found_at=None, id="") for incident in store.incidents()],
         "maps": [(v.number, v.state, v.method) for v in store.recalibrations().versions],
         "findings": list(zip(findings.topic, findings.event, strict=True)),
         "metrics": len(site.stored("metrics")),
@@ -75,7 +74,6 @@ def completed(site):
 
 
 def _run(monitor, before_each, first, says):
-    from prefect_calibration.flows import monitor_calibration
 
     logging.disable()
     if first:
@@ -90,8 +88,7 @@ def _run(monitor, before_each, first, says):
     for event in ("before_cursor_execute", "commit"):
         sa.event.listen(sa.Engine, event, hook, named=True)
     try:
-        with below_prefect():
-            monitor_calibration(monitor)
+        run(monitor)
     except CalibrationError as error:
         says.send(str(error))
         sys.exit(1)

@@ -8,8 +8,7 @@ from functools import partial
 
 import pytest
 
-from prefect_calibration import connections
-from prefect_calibration.storage import database
+from prefect_calibration.dialects import standard
 from tests.faults.kills import kill_runs
 from tests.faults.processes import (
     PROCESSES,
@@ -22,6 +21,7 @@ from tests.faults.processes import (
     without_failures,
 )
 from tests.live.server import PATIENCE
+from tests.site import created
 from tests.sources.reading import HANGS, query
 
 pytestmark = pytest.mark.slow
@@ -38,7 +38,7 @@ def test_kills_one_after_another_at_the_worst_points(any_site, receiver, undistu
         "calibration_tallies (",
         "INSERT INTO calibration_metrics",
         "INSERT INTO calibration_findings",
-        "INSERT INTO calibration_deliveries",
+        "UPDATE calibration_deliveries",
     ):
         assert Run(any_site, partial(kill_on, text)).end()[0] == -signal.SIGKILL, text
     completed(any_site)
@@ -63,7 +63,7 @@ def test_two_processes_create_one_store(any_site, receiver, undisturbed):
 
 
 def quickly_abandoned():
-    database.ABANDONED_SECONDS = 5
+    standard.ABANDONED_SECONDS = 5
 
 
 @SERVERS
@@ -79,13 +79,13 @@ def test_the_lock_of_a_run_whose_machine_went_silent_ends(any_site, receiver, un
 
 
 def impatient():
-    connections.LOCK_SECONDS = 0.2
+    standard.LOCK_SECONDS = 0.2
 
 
 @pytest.mark.parametrize("name", ["source", "store"])
 def test_a_locked_sqlite_file(site, receiver, undisturbed, name):
     set_up(site, receiver)
-    database.Database(site.monitor).bring_up_to_date()
+    created(site.monitor).database.close()
     with closing(sqlite3.connect(site.folder / f"{name}.db")) as holder:
         holder.execute("BEGIN EXCLUSIVE")
         code, said = Run(site, first=impatient).end()

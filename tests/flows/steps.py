@@ -2,16 +2,15 @@
 
 from datetime import UTC, datetime
 
-from prefect_calibration.flows.reads import read_batches
-from prefect_calibration.tasks.plan import plan_reads
-from tests.site import below_prefect
+from prefect_calibration.engine.order import read_planned
+from prefect_calibration.engine.plan import plan_reads
+from tests.site import created
 
 
 def read_without_judging(site):
     """Store what has changed, as a run does that has yet to check and judge it."""
-    monitor = site.monitor
-    with below_prefect():
-        read_batches(monitor, plan_reads(monitor, datetime.now(UTC), None), None)
+    with created(site.monitor) as job:
+        read_planned(job, plan_reads(job, datetime.now(UTC), None), None)
 
 
 def told(site):

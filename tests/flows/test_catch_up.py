@@ -5,7 +5,7 @@ from datetime import timedelta
 import pandas as pd
 import pytest
 
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
 from tests.flows.steps import told
 from tests.site import shift, stream, week
 
@@ -78,7 +78,8 @@ def test_a_correction_that_removes_the_drift_withdraws_it(drifting):
     drifting.run()
     drifting.load(stream(12, 1000))
     assert not drifting.run().has_drift
-    assert drifting.store.incidents() == []
+    (incident,) = drifting.store.incidents()
+    assert incident.withdrawn and incident.closed
     assert told(drifting) == [("drift all", "opened"), ("drift all", "closed")]
 
 

@@ -1,15 +1,16 @@
 """What `serve` would deploy, and the examples in deployments/."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import yaml
 
 from prefect_calibration import Monitor
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.flows.host import FlowHost
 from prefect_calibration.flows.serve import monitor_deployments, serve_monitors
-from prefect_calibration.tasks.runs import require_lasting_store
 
 EXAMPLES = Path(__file__).parents[2] / "deployments"
 
@@ -43,7 +44,7 @@ def test_two_monitors_of_one_name_are_refused(site):
 )
 def test_serve_finds_a_useless_destination_before_it_starts(site, monkeypatch, url, fault):
     monkeypatch.setattr("prefect_calibration.flows.serve.configured_url", lambda: "set")
-    monkeypatch.setattr("prefect_calibration.server.connect", lambda: None)
+    monkeypatch.setattr("prefect_calibration.flows.serve.connected", nullcontext)
     site.set(alerts=[{"url": url}])
     with pytest.raises(InputError, match=rf"mortality: alerts\.0\.url: {fault}"):
         serve_monitors([site.config])
@@ -58,14 +59,14 @@ def test_serving_nothing_is_refused():
 def test_a_work_pool_refuses_a_store_in_the_workers_folders(site, monkeypatch, store):
     monkeypatch.setenv("STORE", "sqlite:///kept.db")
     site.set(store=store)
-    require_lasting_store(site.monitor)
-    monkeypatch.setattr("prefect_calibration.tasks.runs._work_pool", lambda: "pool")
+    FlowHost(None).admit(site.monitor)
+    monkeypatch.setattr("prefect_calibration.flows.host._work_pool", lambda: "pool")
     with pytest.raises(InputError, match="absolute path"):
-        require_lasting_store(site.monitor)
+        FlowHost(None).admit(site.monitor)
 
 
 @pytest.mark.parametrize("store", ["sqlite:////data/kept.db", "postgresql://127.0.0.1/results"])
 def test_a_work_pool_takes_a_server_or_an_absolute_path(site, monkeypatch, store):
-    monkeypatch.setattr("prefect_calibration.tasks.runs._work_pool", lambda: "pool")
+    monkeypatch.setattr("prefect_calibration.flows.host._work_pool", lambda: "pool")
     site.set(store=store)
-    assert require_lasting_store(site.monitor) is None
+    assert FlowHost(None).admit(site.monitor) is None

@@ -1,10 +1,8 @@
 """A second run gets in between two steps of the first."""
 
-from prefect_calibration.flows import catch_up
-from prefect_calibration.storage.database import Database
-from prefect_calibration.storage.recalibrations import empty_register
-from prefect_calibration.tasks import read
-from prefect_calibration.tasks.past import StoredPast
+from prefect_calibration.engine import order, read
+from prefect_calibration.engine.history import History
+from prefect_calibration.engine.job import Job
 from tests.flows.steps import read_without_judging
 from tests.site import stream, week
 
@@ -25,8 +23,7 @@ def after_first_call(monkeypatch, module, name, interruption):
 
 def test_a_window_that_both_have_read_is_stored_once(site, monkeypatch):
     site.load(stream(2))
-    Database(site.monitor).bring_up_to_date()
-    after_first_call(monkeypatch, read, "_panels", lambda: read_without_judging(site))
+    after_first_call(monkeypatch, read, "_measured", lambda: read_without_judging(site))
     read_without_judging(site)
     assert list(site.stored("readings").revision) == [1, 1]
 
@@ -37,7 +34,7 @@ def test_a_window_that_changes_after_its_check_is_checked_again(site, monkeypatc
         read_without_judging(site)
 
     site.load(stream(6))
-    after_first_call(monkeypatch, catch_up, "check_quality", other_run)
+    after_first_call(monkeypatch, order, "check_quality", other_run)
     site.run()
     assert site.statuses()[4:] == ["ok", "bad_data"]
 
@@ -47,7 +44,6 @@ def test_recalibration_stops_before_a_window_that_has_yet_to_be_checked(site):
     site.run()
     site.sql(SPOIL_WEEK_5)
     read_without_judging(site)
-    monitor = site.monitor
-    with Database(monitor).reading() as connection:
-        past = StoredPast(connection, monitor, empty_register(monitor), muted=True)
+    with Job(site.monitor) as job, job.reading() as stored:
+        past = History(job, stored, stored.judgements.checks())
         assert [window.start for window in past.windows] == [week(4)]

@@ -6,11 +6,11 @@ from unittest.mock import Mock
 import pytest
 from prefect.states import Failed
 
-from prefect_calibration.errors import InputError, TransientError
-from prefect_calibration.flows.reads import _gather
-from prefect_calibration.storage.database import Database
-from prefect_calibration.tasks.maturity import mature_windows
-from prefect_calibration.tasks.read import read_windows
+from prefect_calibration.core.errors import InputError, TransientError
+from prefect_calibration.engine.host import Host, in_turn
+from prefect_calibration.engine.plan import mature_windows
+from prefect_calibration.engine.read import read_windows
+from prefect_calibration.tasks import as_task
 from tests.flows.steps import read_without_judging
 from tests.site import START, stream, week
 
@@ -39,7 +39,7 @@ def test_the_latest_windows_are_always_read_again_and_older_ones_in_turn(site, m
     site.load(stream(7))
     site.run()
     # Each run has room for one of the three older windows. Only the last of them changes.
-    monkeypatch.setattr("prefect_calibration.tasks.plan.ROWS_FOR_COMPLETE", 400)
+    monkeypatch.setattr("prefect_calibration.engine.plan.ROWS_FOR_COMPLETE", 400)
     site.sql(f"UPDATE scores SET risk = risk / 2 WHERE at >= '{week(2)}'")
     for first in (3, 3, 2):
         read_without_judging(site)
@@ -49,25 +49,29 @@ def test_the_latest_windows_are_always_read_again_and_older_ones_in_turn(site, m
 def test_a_score_that_moves_to_another_day_of_its_window_makes_a_revision(site):
     site.load(stream(2))
     site.sql("UPDATE scores SET at = '2024-01-02 12:00:00' WHERE id = 1")
-    Database(site.monitor).bring_up_to_date()
     read_without_judging(site)
     site.sql("UPDATE scores SET at = '2024-01-03 12:00:00' WHERE id = 1")
     read_without_judging(site)
     assert revised(site) == [START]
 
 
-def test_a_failed_read_starts_no_more_and_waits_for_those_that_run():
+def test_a_failed_read_starts_no_more():
     failing, running, unstarted = Mock(), Mock(), Mock()
     failing.result.side_effect = InputError("No.")
     futures = iter([failing, running, unstarted])
     with pytest.raises(InputError):
-        _gather(futures, at_once=2)
-    running.wait.assert_called_once()
+        list(in_turn(futures, at_once=2))
     assert list(futures) == [unstarted]
 
 
 @pytest.mark.parametrize(
     ("error", "is_retried"), [(TransientError, True), (InputError, False), (KeyError, False)]
 )
-def test_only_a_passing_fault_is_tried_again(error, is_retried):
-    assert read_windows.retry_condition_fn(None, None, Failed(data=error("No."))) == is_retried
+def test_only_a_passing_fault_is_tried_again(error, is_retried, monkeypatch):
+    task = as_task(read_windows)
+    assert task.retry_condition_fn(None, None, Failed(data=error("No."))) == is_retried
+    monkeypatch.setattr("prefect_calibration.engine.host.RETRY_SECONDS", [0, 0])
+    step = Mock(side_effect=error("No."))
+    with pytest.raises(error):
+        Host().step(step)()
+    assert step.call_count == (3 if is_retried else 1)

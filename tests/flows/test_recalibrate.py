@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from prefect_calibration import measure
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
 from tests.flows.steps import told
 from tests.recalibration.sites import drifting, load, lower_level, twice
 from tests.site import shift, week
@@ -68,7 +68,7 @@ def test_drift_is_mended_and_its_incident_closes(site, logged, truth, method):
         run_and_serve(site, frame, [10, 12])
     (version,) = site.store.recalibrations().versions
     assert version.method == method
-    assert [change.state for change in version.changes] == ["shadow", "ready", "active"]
+    assert [change.kind for change in version.decisions] == ["shadow", "ready", "active"]
     (incident,) = site.store.incidents()
     assert incident.closed == version.live[0][0]
     assert site.statuses()[-1] == "ok"

@@ -8,8 +8,8 @@ from distributed import LocalCluster
 from pydantic import SecretStr
 
 from prefect_calibration.config.values import substitute
-from prefect_calibration.errors import CalibrationError, InputError
-from prefect_calibration.tasks import cluster
+from prefect_calibration.core.errors import CalibrationError, InputError
+from prefect_calibration.flows import cluster, monitor_calibration
 from tests.alerts.receivers import free_port
 from tests.live.server import finished
 from tests.site import history, shift, stream
@@ -154,8 +154,7 @@ def version_on_this_thread(package):
     return "2" if threading.current_thread() is threading.main_thread() else "1"
 
 
-def test_a_cluster_needs_a_prefect_server(drifting, monkeypatch):
-    monkeypatch.setattr(cluster, "configured_url", lambda: None)
+def test_a_cluster_needs_a_prefect_server(drifting):
     drifting.set(reads={"dask": f"tcp://127.0.0.1:{free_port()}"})
     with pytest.raises(InputError, match="Set PREFECT_API_URL"):
-        drifting.run()
+        monitor_calibration(drifting.monitor)

@@ -3,10 +3,12 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.alerts.receivers import free_port
-from tests.live.server import COMMAND, environment, finished
+from tests.live.server import COMMAND, background, environment, eventually, finished
+from tests.live.test_jobs import assert_all_end, endless, holder
 from tests.site import stream
 
 pytestmark = pytest.mark.slow
@@ -21,12 +23,30 @@ def quick(site):
 
 
 def test_runs_need_no_server_even_when_several_start_in_a_new_home(site, quick, tmp_path):
-    words, env = quick(), environment(tmp_path / "new/home")
+    words, env = (*quick(), "--prefect"), environment(tmp_path / "new/home")
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: finished(*words, env=env), range(3)))
     assert [result.returncode for result in results] == [0] * 3, [r.stderr for r in results]
     assert not any("Traceback" in result.stderr for result in results)
     assert list(site.stored("runs")["state"]) == ["completed"] * 3
+
+
+def test_the_temporary_server_starts_behind_a_proxy(site, quick, tmp_path):
+    proxy = dict.fromkeys(("http_proxy", "HTTP_PROXY"), f"http://127.0.0.1:{free_port()}")
+    env = environment(tmp_path, **proxy, no_proxy="", NO_PROXY="")
+    result = finished(*quick(), "--prefect", env=env)
+    assert result.returncode == 0, result.stderr
+    assert (tmp_path / "prefect.db").exists()
+
+
+def test_the_temporary_server_ends_with_a_killed_run(drifting, tmp_path):
+    config, source = endless(drifting, "killed")
+    words = (*COMMAND, "run", config, "--prefect")
+    with background(*words, env=environment(tmp_path / "home"), log=tmp_path / "log") as command:
+        eventually(lambda: holder(command, source), command)
+        (server,) = psutil.Process(command.pid).children()
+        command.kill()
+        assert_all_end([server])
 
 
 def test_the_server_of_a_profile_is_used(prefect_server, quick, tmp_path):

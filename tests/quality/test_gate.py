@@ -4,9 +4,9 @@ from datetime import timedelta
 
 import pytest
 
+from prefect_calibration.core.readings import Profile
+from prefect_calibration.core.windows import windows_between
 from prefect_calibration.quality.gate import find_problems
-from prefect_calibration.readings import Profile
-from prefect_calibration.windows import windows_between
 from tests.site import START, stream, week
 
 SOUND = Profile(usable=1000)

@@ -7,11 +7,11 @@ import great_expectations as gx
 import pandas as pd
 import pytest
 
-from prefect_calibration.errors import CalibrationError, InputError
-from prefect_calibration.quality.expect import quiet_context
+from prefect_calibration.core.errors import CalibrationError, InputError
+from prefect_calibration.core.windows import Window
+from prefect_calibration.engine import check as suite
+from prefect_calibration.quality.suite import quiet_context
 from prefect_calibration.sources.source import Source
-from prefect_calibration.tasks import suite
-from prefect_calibration.windows import Window
 from tests.site import stream, week
 from tests.sources.reading import HANGS, assert_reads_as, query
 
@@ -111,7 +111,7 @@ def test_an_error_shows_no_row_value(db, caplog):
     db.load(patients().assign(site="Lovelace"))
     cast = "SELECT * FROM {batch} WHERE CAST(site AS int) > 0"
     expect(db, ("unexpected_rows_expectation", {"unexpected_rows_query": cast}))
-    with pytest.raises(InputError, match="invalid input syntax") as error:
+    with pytest.raises(InputError, match="22P02") as error:
         failures(db)
     assert "Lovelace" not in f"{error.value} {caplog.text}"
 

@@ -7,17 +7,17 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from prefect_calibration import Recalibration
+from prefect_calibration.core.series import Series
+from prefect_calibration.core.tally import SCATTER, Tally
+from prefect_calibration.core.windows import Window
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.comparison import gather_evidence
 from prefect_calibration.recalibration.doubts import harmed_group
 from prefect_calibration.recalibration.fit import choose_update
-from prefect_calibration.recalibration.losses import LEAST_SLOPE, LOSSES
-from prefect_calibration.recalibration.map import Step
-from prefect_calibration.stats.kinds import KINDS
-from prefect_calibration.stats.tally import Tally
-from prefect_calibration.windows import Window
+from prefect_calibration.stats.step import LEAST_SLOPE, Step
 from tests.site import week
 
-RISKS, AMOUNTS = LOSSES["binary"], LOSSES["regression"]
+RISKS, AMOUNTS = FAMILIES["binary"], FAMILIES["regression"]
 SPAN = Window(week(0), week(2))
 
 
@@ -92,8 +92,8 @@ def amounts(truth):
     random = np.random.default_rng(0)
     x = random.gamma(4, 25, 4000)
     y = truth(x) + random.normal(0, 0.3 * x)
-    rows = Tally.of(x, y, day=random.integers(14, size=4000), moments=3)
-    return x, y, KINDS["regression"].coarsened(rows)
+    rows = Tally.of(x, y, day=random.integers(14, size=4000), sums=SCATTER)
+    return x, y, FAMILIES["regression"].coarsened(rows)
 
 
 def test_regression_gets_nothing_a_shift_or_the_least_squares_line():
@@ -103,7 +103,7 @@ def test_regression_gets_nothing_a_shift_or_the_least_squares_line():
     x, y, tally = amounts(lambda x: 1.5 * x)
     step = choose_update(AMOUNTS, tally).step
     assert [step.slope, step.intercept] == pytest.approx(np.polyfit(x, y, 1))
-    evidence = gather_evidence("regression", tally, step, SPAN, ())
+    evidence = gather_evidence(FAMILIES["regression"], tally, step, SPAN, ())
     assert evidence.after.metrics["rmse"].value == pytest.approx(np.std(y - step(x)))
     assert evidence.gain.value == pytest.approx(np.mean((y - x) ** 2 - (y - step(x)) ** 2))
     assert choose_update(AMOUNTS, amounts(lambda x: -x)[2]).step.slope == LEAST_SLOPE
@@ -113,7 +113,7 @@ def test_evidence_agrees_with_the_rows():
     tally, step = sample(lambda x: x - 1), Step(-1.0)
     was, died = tally.prediction, tally.total
     now = Recalibration((step,)).apply(was)
-    evidence = gather_evidence("binary", tally, step, SPAN, [0.1])
+    evidence = gather_evidence(FAMILIES["binary"], tally, step, SPAN, [0.1])
     assert evidence.gain.value == pytest.approx(log_loss(died, was) - log_loss(died, now))
     assert evidence.thresholds == [
         pytest.approx(
@@ -132,7 +132,7 @@ def test_evidence_agrees_with_the_rows():
 
 def doubt(shifts, rows, seed=0):
     segments = {
-        f"site={n}": sample(lambda x, shift=shift: x + shift, size, 100 * seed + n)
+        Series.of("site", str(n)): sample(lambda x, shift=shift: x + shift, size, 100 * seed + n)
         for n, (shift, size) in enumerate(zip(shifts, rows, strict=True))
     }
     update = choose_update(RISKS, Tally.sum(segments.values()))

@@ -8,14 +8,15 @@ from datetime import date
 
 import pytest
 
+from prefect_calibration.core.series import Series
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.core.windows import Window
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.approval import approve, roll_back
 from prefect_calibration.recalibration.lifecycle import advance
-from prefect_calibration.recalibration.losses import LOSSES
-from prefect_calibration.recalibration.past import Alarm
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.recalibration.served import as_served
-from prefect_calibration.stats.tally import Tally
-from prefect_calibration.windows import Window
 from tests.site import week
 
 FIT = [100, 100]
@@ -26,6 +27,7 @@ class Weeks:
 
     def __init__(self, register, wards):
         self.register, self.wards = register, wards
+        self.incidents = [Incident("drift", "all", "level", week(0), week(0), "")]
         self.windows = [Window(week(n), week(n + 1)) for n in range(len(wards[0]))]
 
     def samples(self, span):
@@ -35,16 +37,13 @@ class Weeks:
     def segments(self, span):
         within = [self.windows.index(window) for window in self.samples(span)]
         return {
-            f"ward={number}": Tally.sum(self.tally(ward, n) for n in within)
+            Series.of("ward", str(number)): Tally.sum(self.tally(ward, n) for n in within)
             for number, ward in enumerate(self.wards)
         }
 
-    def alarms(self, window):
-        return [Alarm(None, week(0), week(0))]
-
     def tally(self, ward, n):
         raw = Tally.of([0.2], [ward[n]], rows=1000, day=week(n).toordinal())
-        return as_served(LOSSES["binary"], self.register.switches, raw)
+        return as_served(FAMILIES["binary"], self.register.switches, raw)
 
 
 @pytest.fixture
@@ -55,8 +54,7 @@ def monitor(site):
 
 def after(monitor, *wards, register=None):
     register = register or Register()
-    advance(register, monitor, Weeks(register, wards), date.max)
-    return register
+    return advance(register, monitor, Weeks(register, wards), date.max)
 
 
 @pytest.mark.parametrize(
@@ -85,15 +83,25 @@ def test_a_map_that_turns_out_to_harm_a_segment_is_rejected(monitor):
 
 def test_a_map_is_not_fitted_on_windows_from_before_the_live_one(monitor):
     register = after(monitor, FIT * 2)
-    approve(register, monitor, 1, week(4), "the committee")
+    register = approve(register, monitor, 1, week(4), "the committee")
     events = FIT * 2 + [300] * 2
-    assert after(monitor, events, register=register)[2].fitted_on == Window(week(4), week(6))
+    register = after(monitor, events, register=register)
+    assert register[2].fitted_on == Window(week(4), week(6))
     assert register[2].map.apply(0.2) == pytest.approx(0.3, abs=1e-3)
 
 
 def test_a_rollback_withdraws_the_map_that_was_fitted_on_top(monitor):
     register = after(monitor, FIT * 2)
-    approve(register, monitor, 1, week(4), "the committee")
-    assert after(monitor, FIT * 2 + [300] * 4, register=register)[2].state == "ready"
-    roll_back(register, monitor, week(8), "the committee")
+    register = approve(register, monitor, 1, week(4), "the committee")
+    register = after(monitor, FIT * 2 + [300] * 4, register=register)
+    assert register[2].state == "ready"
+    register = roll_back(register, monitor, week(8), "the committee")
     assert [version.state for version in register.versions] == ["retired", "rejected"]
+
+
+def test_deciding_changes_nothing_that_it_is_given(monitor):
+    empty = Register()
+    ready = after(monitor, FIT * 2, register=empty)
+    live = approve(ready, monitor, 1, week(4), "the committee")
+    assert (empty, ready[1].state) == (Register(), "ready")
+    assert [decision.kind for decision in live.decisions] == ["shadow", "ready", "active"]

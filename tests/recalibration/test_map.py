@@ -7,8 +7,8 @@ import pytest
 from scipy.special import expit, logit
 
 from prefect_calibration import Recalibration
-from prefect_calibration.errors import InputError
-from prefect_calibration.recalibration.map import Step
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.stats.step import Step
 
 LINE = Step(-0.9, 0.7)
 CUBIC = Step(-0.2, 0.9, 0.11, 0.013, -1.9, 1.2)

@@ -3,9 +3,9 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from prefect_calibration.demo.build import MONITORS, build_demo
+from prefect_calibration.demo import MONITORS, build_demo
 from tests.report.pages import report_of
-from tests.site import below_prefect, needs
+from tests.site import needs, run
 
 pytestmark = pytest.mark.slow
 
@@ -19,12 +19,10 @@ CUT_OFF = """() => [...document.querySelectorAll('svg text')].filter(text => {
 
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory, eventful_site):
-    from prefect_calibration.flows import monitor_calibration
 
     configs = build_demo(tmp_path_factory.mktemp("demo"))
-    with below_prefect():
-        for config in configs:
-            monitor_calibration(config)
+    for config in configs:
+        run(config)
     report_of(eventful_site)
     demo = {config.stem: config.with_suffix(".html") for config in configs}
     return {**demo, "eventful": eventful_site.folder / "out.html"}

@@ -105,3 +105,10 @@ assert not {"prefect", "sqlalchemy", "great_expectations", "matplotlib.pyplot"} 
     shown = Report(subprocess.check_output([sys.executable, "-c", code]).decode())
     assert (len(shown.all("svg")), shown.all("style")) == (2, [])
     assert shown.table("Measures").set_index("Measure").Value["AUC"] == "0.833"
+
+
+def test_a_large_bias_matters_however_large_the_errors_are():
+    random = np.random.default_rng(0)
+    predicted = random.gamma(2, 100, 40_000)
+    claims = np.where(random.random(40_000) < 0.05, predicted * 20 * 1.5, 0)
+    assert summarise(measure(claims, predicted, kind="regression")).status == "miscalibrated"

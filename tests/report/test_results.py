@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from prefect_calibration import measure
-from prefect_calibration.windows import Window
+from prefect_calibration.core.windows import Window
 from tests.site import stream, week
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from prefect_calibration.quality.limits import limits
+from prefect_calibration.core.windows import windows_between
+from prefect_calibration.quality.gate import find_problems
 from prefect_calibration.sources.source import Source
-from prefect_calibration.windows import windows_between
 from tests.site import START, week
 
 HANGS = "SELECT max(a.id + b.id + c.id + d.id + e.id + f.id) FROM " + ", ".join(
@@ -40,9 +40,9 @@ def cells(readings, segment="all"):
     return sorted(
         (date.fromordinal(day), prediction, total / rows)
         for reading in readings
-        if segment in reading.tallies
-        for tally in [reading.tallies[segment]]
-        for day, prediction, rows, total in _rows_of(tally, is_binary=not len(tally.scatter))
+        for series, tally in reading.tallies.items()
+        if series.name == segment
+        for day, prediction, rows, total in _rows_of(tally, is_binary=not tally.sums)
     )
 
 
@@ -77,8 +77,8 @@ def assert_holds(readings, frame, segment="all"):
 def reasons(site, **options):
     """What the gate has against the windows, as one text."""
     profiles = {reading.window: reading.profile for reading in read(site, **options)}
-    found = limits(site.monitor, profiles, None)
-    return " ".join(limit.reason for limit in found if limit.found > limit.allowed)
+    found = find_problems(site.monitor, profiles).values()
+    return " ".join(reason for window in found for each in window.values() for reason in each)
 
 
 def source_is(site, *names):

@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import pytest
 
-from prefect_calibration.errors import CalibrationError, InputError, TransientError
+from prefect_calibration.core.errors import CalibrationError, InputError, TransientError
 from prefect_calibration.sources.source import Source
 from tests.site import stream
 from tests.sources.reading import assert_holds, assert_reads_as, query, read, source_is
@@ -185,6 +185,32 @@ def test_sqlite_text_in_another_encoding_shows_no_row_value(site):
     site.load(CLEAN)
     site.sql("UPDATE scores SET site = 'Lovelace' || CAST(x'e9' AS TEXT)")
     site.set(segments=["site"])
-    with pytest.raises(InputError, match="UTF-8") as error:
-        read(site)
+    assert list(read(site)[0].profile.segments) == ["site=Lovelace\\xe9"]
+
+
+def test_a_stray_byte_in_a_time_is_an_unreadable_time(site):
+    site.load(CLEAN)
+    site.sql("UPDATE scores SET at = '2024-01-02 f' || CAST(x'e9' AS TEXT) WHERE id = 1")
+    assert Source(site.monitor).extent().undated == 1
+    assert sum(reading.profile.usable for reading in read(site)) == len(CLEAN) - 1
+
+
+@pytest.mark.parametrize("name", ["recovery_days", "connect_time", "deadlock"])
+def test_a_missing_column_is_no_outage_whatever_its_name(db, name):
+    db.load(CLEAN)
+    query(db, f"SELECT id, at, {name} AS risk FROM scores")
+    with pytest.raises(InputError, match=name):
+        read(db)
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_an_error_in_another_language_shows_no_row_value(db):
+    db.load(CLEAN.assign(site="Ada Lovelace"))
+    db.sql(f"ALTER DATABASE {db.engine.url.database} SET lc_messages = 'de_DE.UTF-8'")
+    query(db, "SELECT id, at, CAST(site AS float) AS risk FROM scores")
+    with pytest.raises(InputError, match="22P02") as error:
+        read(db)
     assert "Lovelace" not in str(error.value)
+    query(db, "SELECT id, at, nothing_such AS risk FROM scores")
+    with pytest.raises(InputError, match=r"Spalte.*nothing_such"):
+        read(db)

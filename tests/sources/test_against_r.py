@@ -1,16 +1,13 @@
 """Real data through SQL and the store, against the values that R gives."""
 
 import json
-from datetime import UTC, datetime
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from prefect_calibration.tasks.plan import plan_reads
-from prefect_calibration.tasks.read import read_windows
-from prefect_calibration.tasks.runs import start_run
-from prefect_calibration.windows import window_of
+from prefect_calibration.core.windows import window_of
+from tests.flows.steps import read_without_judging
 from tests.real_data import real_data
 from tests.stats.test_against_r import BINARY, COVID, SAME_NAME, near
 
@@ -24,11 +21,7 @@ def stored(site, rows):
     site.set(outcomes={"value": "outcome"}, reference=None)
     last = pd.Timestamp(rows.predicted_at.max()).date()
     site.set(until=window_of(last, site.monitor.window).end)
-    monitor, now = site.monitor, datetime.now(UTC)
-    start_run.fn(monitor, now)
-    plan = plan_reads.fn(monitor, now, None)
-    for batch in plan.batches:
-        read_windows.fn(monitor, plan.layout, plan.shortcut, batch, plan.extent.first_day, None)
+    read_without_judging(site)
     metrics = site.stored("metrics").set_index(["window_start", "metric"]).sort_index()
     return metrics, site.stored("tallies").set_index("window_start")
 

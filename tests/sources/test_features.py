@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from prefect_calibration.core.windows import Window
 from prefect_calibration.stats.features import contrasts
-from prefect_calibration.windows import Window
 from tests.site import stream, week
 from tests.sources.reading import read
 

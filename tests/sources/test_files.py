@@ -9,7 +9,7 @@ from openpyxl import Workbook
 from pyarrow.parquet import write_table
 
 from prefect_calibration import measure
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.sources import file_columns
 from prefect_calibration.sources.files import read_sample
 
@@ -120,15 +120,15 @@ def test_workbook(tmp_path):
 )
 def test_quantities(read, cells, decimal, expected):
     content = "prediction;outcome\n" + "".join(f"{cell};{cell}\n" for cell in cells)
-    sample = read(content, kind="regression", decimal=decimal)
+    sample = read(content, has_events=False, decimal=decimal)
     assert np.array_equal([sample.predictions, sample.outcomes], [expected, expected])
 
 
 def test_a_point_beside_decimal_commas_is_not_taken_for_the_decimal_mark(read):
     content = 'prediction,outcome\n"1.310,5",1.250\n"975,25",980\n'
     with pytest.raises(InputError, match=r"line 2: outcome .* 1\.25 or 1250.*--decimal"):
-        read(content, kind="regression")
-    assert read(content, kind="regression", decimal=",").outcomes.tolist() == [1250, 980]
+        read(content, has_events=False)
+    assert read(content, has_events=False, decimal=",").outcomes.tolist() == [1250, 980]
 
 
 @pytest.mark.parametrize(

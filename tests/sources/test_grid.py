@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 from prefect_calibration import measure
-from prefect_calibration.stats.compute import compute_panel
-from prefect_calibration.stats.kinds import EXACT_LIMIT, KINDS
+from prefect_calibration.core.series import EVERYONE
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.stats.grid import EXACT_LIMIT
 from tests.site import stream, week
 from tests.sources.reading import assert_holds, read
 
@@ -51,10 +52,10 @@ def panels(site, prediction, outcome, kind="binary"):
     frame = rows().assign(risk=rows()[prediction], died=rows()[outcome])
     is_first = frame["at"] < str(week(1))
     assert_holds([second], frame[~is_first])
-    assert len(first.tallies["all"]) < first.profile.usable == is_first.sum()
+    assert len(first.tallies[EVERYONE]) < first.profile.usable == is_first.sum()
     options = {"thresholds": site.monitor.thresholds}
     exact = measure(frame.died[is_first], frame.risk[is_first], kind=kind, exact=True, **options)
-    return compute_panel(first.tallies["all"], KINDS[kind], **options), exact
+    return FAMILIES[kind].panel(first.tallies[EVERYONE], **options), exact
 
 
 @pytest.mark.parametrize(("prediction", "outcome"), [("risk", "died"), ("rare", "rare_died")])
@@ -70,5 +71,5 @@ def test_binary(large, prediction, outcome):
 
 def test_regression(large):
     found, exact = panels(large, "cost", "paid", "regression")
-    for name in KINDS["regression"].metrics:
+    for name in FAMILIES["regression"].metrics:
         assert found.metrics[name].value == pytest.approx(exact.metrics[name].value, rel=1e-6)

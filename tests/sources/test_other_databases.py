@@ -7,17 +7,17 @@ from unittest.mock import MagicMock
 import pytest
 from sqlalchemy.dialects import mssql, oracle
 
-from prefect_calibration.readings import Profile, Reading
+from prefect_calibration.core.readings import Profile, Reading
+from prefect_calibration.core.series import EVERYONE
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects import dialect_for
 from prefect_calibration.sources import survey
-from prefect_calibration.sources.dialects import dialect_for
 from prefect_calibration.sources.extent import find_extent
 from prefect_calibration.sources.features import with_features
-from prefect_calibration.sources.layout import Layout, Table
+from prefect_calibration.sources.layout import Layout, SourceTable
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tally_query import tally_query
-from prefect_calibration.stats.kinds import KINDS
-from prefect_calibration.stats.tally import Tally
-from prefect_calibration.windows import Window
 from tests.site import week
 
 SCORES = {"id": "integer", "at": "aware", "risk": "decimal", "site": "text", "ward": "integer"}
@@ -44,7 +44,7 @@ def test_queries_compile(site, database, name):
     monitor, target = site.monitor, database.dialect()
     layout = Layout(
         *(
-            Table({column: (column, holds) for column, holds in columns.items()}, table, "ml")
+            SourceTable({column: (column, holds) for column, holds in columns.items()}, table, "ml")
             for table, columns in (("scores", SCORES), ("results", RESULTS))
         )
     )
@@ -54,8 +54,8 @@ def test_queries_compile(site, database, name):
     connection.scalar.side_effect = lambda query: 0 if "count(" in str(query) else None
     find_extent(connection, rows)
     small, large = survey.find_sizes(connection, rows, windows)
-    large = replace(large, grids=KINDS[monitor.kind].grids(1e6, 0.1, 0.1))
-    tallies = {"all": Tally.of([0.1], [1])}
+    large = replace(large, grids=monitor.family.grids(1e6, 0.1, 0.1))
+    tallies = {EVERYONE: Tally.of([0.1], [1])}
     with_features(connection, rows, [Reading(w, Profile(usable=1), tallies) for w in windows])
     calls = connection.scalar.call_args_list + connection.execute.call_args_list
     for query in (tally_query(rows, [small, large]), *(call.args[0] for call in calls)):

@@ -1,16 +1,15 @@
 """Stored history outlives the source's rows, and still takes real corrections."""
 
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from prefect_calibration.storage.database import Database
-from prefect_calibration.storage.readings import Readings
-from prefect_calibration.tasks.plan import plan_reads
-from prefect_calibration.tasks.read import read_windows
-from tests.site import START, stream, week
+from prefect_calibration.engine.order import read_planned
+from prefect_calibration.engine.plan import plan_reads
+from tests.site import START, created, stream, week
 
 WEEKS, ROWS = 5, 210
 
@@ -24,25 +23,18 @@ def patients():
 
 def catch_up(site, since=None, *, apart=False):
     """Read every window. Returns the weeks that got a new revision, and those that were kept."""
-    monitor = site.monitor
-    Database(monitor).bring_up_to_date()
-    plan = plan_reads.fn(monitor, datetime.now(UTC), since)
-    # Read apart, a window's neighbours are not at hand.
-    batches = [[size] for batch in plan.batches for size in batch] if apart else plan.batches
-    first_day = plan.extent.first_day
-    outcomes = [
-        read_windows.fn(monitor, plan.layout, plan.shortcut, batch, first_day, since)
-        for batch in batches
-    ]
-    return [
-        [(start - START).days // 7 for outcome in outcomes for start in getattr(outcome, name)]
-        for name in ("saved", "purged")
-    ]
+    with created(site.monitor) as job:
+        plan = plan_reads(job, datetime.now(UTC), since)
+        if apart:
+            # Read apart, a window's neighbours are not at hand.
+            plan = replace(plan, batches=[[size] for batch in plan.batches for size in batch])
+        found = read_planned(job, plan, since)
+    return [[(start - START).days // 7 for start in starts] for starts in found]
 
 
 def usable(site):
-    with Database(site.monitor).reading() as connection:
-        return [w.profile.usable for w in Readings(connection, site.monitor).windows().values()]
+    with site.store.open() as stored:
+        return [item.profile.usable for item in stored.readings.windows().values()]
 
 
 def load(site, frame, missing="unknown"):

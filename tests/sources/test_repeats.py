@@ -2,8 +2,8 @@
 
 import pytest
 
+from prefect_calibration.core.windows import windows_between
 from prefect_calibration.sources.source import Source
-from prefect_calibration.windows import windows_between
 from tests.site import START, stream, week
 from tests.sources.reading import assert_holds, source_is
 
@@ -40,7 +40,7 @@ def test_an_everyday_run_does_not_look_at_whole_tables(site, monkeypatch):
     site.load(stream(30, 100))
     looks = []
     monkeypatch.setattr(Source, "shortcut", lambda source: looks.append(source))
-    monkeypatch.setattr("prefect_calibration.tasks.plan.ROWS_FOR_COMPLETE", 100)
+    monkeypatch.setattr("prefect_calibration.engine.plan.ROWS_FOR_COMPLETE", 100)
     site.set(reference={"from": START, "before": week(10)})
     site.run(as_of=week(29))
     site.run()

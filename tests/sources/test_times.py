@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import sqlalchemy as sa
 
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.sources.source import Source
 from tests.sources.reading import assert_reads_as, cells, pairs, read, source_is
 

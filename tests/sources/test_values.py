@@ -8,9 +8,9 @@ import pytest
 import sqlalchemy as sa
 from scipy.special import logit
 
-from prefect_calibration.errors import InputError
-from prefect_calibration.stats.compute import compute_panel
-from prefect_calibration.stats.kinds import KINDS
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.series import EVERYONE
+from prefect_calibration.families import FAMILIES
 from tests.site import stream
 from tests.sources.reading import assert_holds, assert_reads_as, read, reasons, source_is
 
@@ -134,7 +134,7 @@ def test_scores_of_any_type_also_on_a_threshold(db, holds):
     kept = frame.assign(risk=frame.risk.map(" {:e}".format)) if holds is sa.Text else frame
     db.write("scores", kept, risk=holds)
     assert_reads_as(db, frame)
-    panel = compute_panel(read(db)[0].tallies["all"], KINDS["binary"], thresholds=[0.35, 0.7])
+    panel = FAMILIES["binary"].panel(read(db)[0].tallies[EVERYONE], [0.35, 0.7])
     flagged = [(frame.risk[:100] >= threshold).sum() for threshold in (0.35, 0.7)]
     assert panel.tables["thresholds"]["flagged"] == flagged
 
@@ -143,7 +143,7 @@ def test_float4_keeps_all_its_digits(db):
     risk = np.random.default_rng(0).uniform(0.1, 0.2, 200).astype("float32").astype(float)
     load(db)
     db.write("scores", CLEAN.assign(risk=risk), risk=sa.Float(24))
-    found = np.sort(read(db)[0].tallies["all"].prediction)
+    found = np.sort(read(db)[0].tallies[EVERYONE].prediction)
     assert found == pytest.approx(np.sort(risk[:100]), rel=1e-7)
 
 
@@ -154,7 +154,7 @@ def test_numbers_too_small_to_square(db, kind):
     db.set(kind=kind, features=["dose"])
     first = read(db)[0]
     assert first.profile.usable == 100
-    assert first.tallies["all"].rows @ first.tallies["all"].prediction == pytest.approx(16.5)
+    assert first.tallies[EVERYONE].rows @ first.tallies[EVERYONE].prediction == pytest.approx(16.5)
 
 
 def test_regression_values_as_text(db):
@@ -215,7 +215,8 @@ def test_whole_numbers_name_the_same_segment_in_any_type(db):
     for holds in (sa.Integer, sa.Double):
         load(db)
         db.write("scores", CLEAN.assign(ward=ward), ward=holds)
-        assert set(read(db)[0].tallies) == {"all", "ward=1", "ward=20", "ward=(missing)"}
+        names = {series.name for series in read(db)[0].tallies}
+        assert names == {"all", "ward=1", "ward=20", "ward=(missing)"}
 
 
 def test_a_segment_with_50_000_values_is_refused_quickly(db):

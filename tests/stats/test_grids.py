@@ -5,9 +5,9 @@ import pytest
 from scipy.special import expit
 
 from prefect_calibration import measure
-from prefect_calibration.stats.compute import compute_panel
-from prefect_calibration.stats.grouping import on_grid
-from prefect_calibration.stats.kinds import DEFAULT_THRESHOLDS, EXACT_LIMIT, KINDS
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.stats.grid import EXACT_LIMIT, on_grid
+from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 from tests.stats.samples import binary_sample, regression_sample
 
 # Each is a mixture of logits: (share, mean, SD) for each part.
@@ -26,10 +26,10 @@ SHAPES = {
 
 
 def as_in_the_database(outcome, prediction, kind):
-    kind = KINDS[kind]
+    kind = FAMILIES[kind]
     grids = kind.grids(len(prediction), prediction.mean(), prediction.std())
-    tally = on_grid(prediction, outcome, kind, grids, DEFAULT_THRESHOLDS)
-    return compute_panel(tally, kind, thresholds=DEFAULT_THRESHOLDS)
+    tally = on_grid(prediction, outcome, kind.cuts, grids, DEFAULT_THRESHOLDS, kind.sums)
+    return kind.panel(tally, DEFAULT_THRESHOLDS)
 
 
 @pytest.mark.parametrize("rows", [EXACT_LIMIT + 1, 200_000])

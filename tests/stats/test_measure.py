@@ -12,7 +12,7 @@ import pytest
 from scipy.special import logit
 
 from prefect_calibration import measure
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
 from tests.stats.samples import assert_same_metrics, binary_sample
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -178,7 +178,7 @@ def test_constant_regression_columns():
 def test_nothing_heavy_is_loaded():
     script = """
 import sys
-import prefect_calibration.stats.panel
+import prefect_calibration.core.panel
 assert not {"scipy", "pandas"} & set(sys.modules)
 import prefect_calibration.sources.files
 from prefect_calibration import measure

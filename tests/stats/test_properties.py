@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 
 from prefect_calibration import measure
-from prefect_calibration.stats.compute import compute_panel
-from prefect_calibration.stats.kinds import KINDS
-from prefect_calibration.stats.tally import Tally
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.weighted import quantiles
 from tests.stats.samples import assert_same_metrics, binary_sample, regression_sample
 
 pytestmark = pytest.mark.filterwarnings("error")
-each_kind = pytest.mark.parametrize("kind", KINDS)
+each_kind = pytest.mark.parametrize("kind", FAMILIES)
 
 
 def tied_sample(kind, seed, rows=400):
@@ -25,7 +24,7 @@ def tied_sample(kind, seed, rows=400):
 
 
 def panel_of(tally, kind):
-    return compute_panel(tally, KINDS[kind], thresholds=(0.1, 0.2))
+    return FAMILIES[kind].panel(tally, (0.1, 0.2))
 
 
 @each_kind
@@ -46,12 +45,12 @@ def test_row_order_changes_nothing_on_the_grid(kind):
 
 @each_kind
 def test_a_weight_is_a_repeated_row(kind):
-    moments = KINDS[kind].moments
+    sums = FAMILIES[kind].sums
     for seed in range(15):
         outcome, prediction = tied_sample(kind, seed)
         rows = np.random.default_rng(seed).integers(0, 5, len(outcome))
-        weighted = Tally.of(prediction, outcome * rows, rows=rows, moments=moments)
-        repeated = Tally.of(prediction.repeat(rows), outcome.repeat(rows), moments=moments)
+        weighted = Tally.of(prediction, outcome * rows, rows=rows, sums=sums)
+        repeated = Tally.of(prediction.repeat(rows), outcome.repeat(rows), sums=sums)
         assert_same_metrics(panel_of(weighted, kind), panel_of(repeated, kind))
 
 
@@ -59,7 +58,7 @@ def test_a_weight_is_a_repeated_row(kind):
 def test_tallies_of_days_add_up_to_the_whole(kind):
     for seed in range(15):
         outcome, prediction = tied_sample(kind, seed)
-        whole = Tally.of(prediction, outcome, moments=KINDS[kind].moments)
+        whole = Tally.of(prediction, outcome, sums=FAMILIES[kind].sums)
         dated = replace(whole, day=np.random.default_rng(seed).integers(1, 8, len(whole)))
         days = [dated[dated.day == day] for day in (3, 1, 7, 9, 2, 6, 5, 4)]
         summed = Tally.sum(day.merged(day.prediction, day.total) for day in days)
@@ -86,9 +85,9 @@ def test_degenerate_tallies_give_values_or_reasons(kind):
         rows = random.choice([1, 1, 1, 2, 50, 10**9], size)
         outcome = random.choice([0, 0.5, 1] if kind == "binary" else values, size)
         total = np.floor(outcome * rows) if kind == "binary" else outcome * rows
-        panel = panel_of(Tally.of(prediction, total, rows=rows, moments=KINDS[kind].moments), kind)
+        panel = panel_of(Tally.of(prediction, total, rows=rows, sums=FAMILIES[kind].sums), kind)
         json.dumps(panel.to_dict(), allow_nan=False)
-        assert tuple(panel.metrics) == KINDS[kind].metrics
+        assert tuple(panel.metrics) == FAMILIES[kind].metrics
         for name, each in panel.metrics.items():
             assert (each.value is None) == bool(each.reason), name
             if each.lower is not None:

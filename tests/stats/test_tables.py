@@ -10,8 +10,9 @@ from sklearn.metrics import roc_curve
 from statsmodels.stats.proportion import proportion_confint
 
 from prefect_calibration import measure
-from prefect_calibration.stats.kinds import KINDS
-from prefect_calibration.stats.panel import Panel
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.plain import from_plain
+from prefect_calibration.families import FAMILIES
 from tests.stats.samples import binary_sample, regression_sample
 
 OUTCOME, RISK = binary_sample(1, 5000, intercept=-0.6, slope=0.7)
@@ -146,11 +147,11 @@ def density(panel):
     return squares
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", FAMILIES)
 def test_a_panel_is_small_and_survives_json(kind):
     sample = binary_sample if kind == "binary" else regression_sample
     panel = measure(*sample(8, 200_000), kind=kind)
     text = json.dumps(panel.to_dict(), allow_nan=False)
     assert len(text) < 12_000
-    assert Panel.from_dict({**json.loads(text), "status": "ok"}) == panel
-    assert all(panel.metrics[name].value is not None for name in KINDS[kind].metrics)
+    assert from_plain(Panel, {**json.loads(text), "status": "ok"}) == panel
+    assert all(panel.metrics[name].value is not None for name in FAMILIES[kind].metrics)

@@ -3,16 +3,17 @@
 import json
 import lzma
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from prefect_calibration import Store
-from prefect_calibration.drift.findings import incident_as_json
-from prefect_calibration.storage.readings import EVERY_DAY
+from prefect_calibration.core.plain import to_plain
+from prefect_calibration.core.windows import EVERY_DAY
 from prefect_calibration.storage.tables import FORMAT
 from tests.alerts.conftest import receiver  # noqa: F401
-from tests.site import below_prefect
+from tests.site import run
 
 FROZEN = Path(__file__).parent / "frozen"
 FROZEN_AT = 15
@@ -24,7 +25,7 @@ def contents(config):
     found = {
         "status": store.status().to_dict(),
         "history": [result.to_dict(tables=True) for result in store.history()],
-        "incidents": [incident_as_json(incident) for incident in store.incidents()],
+        "incidents": [to_plain(incident) for incident in store.incidents()],
         "reference": {name: panel.to_dict() for name, panel in store.reference().items()},
         "versions": [version.to_dict() for version in store.recalibrations().versions],
         "features": [vars(contrast) for contrast in store.features(EVERY_DAY)],
@@ -53,8 +54,8 @@ def folder(request, tmp_path):
     return tmp_path
 
 
-def test_the_present_format_is_frozen():
-    assert (FROZEN / FORMAT / "store.db.xz").exists()
+def test_a_release_freezes_its_format():
+    assert "dev" in version("prefect-calibration") or (FROZEN / FORMAT / "store.db.xz").exists()
 
 
 def test_it_reads_whole(folder):
@@ -65,13 +66,11 @@ def test_it_reads_whole(folder):
 
 
 def test_it_runs_on(folder, receiver, monkeypatch):  # noqa: F811
-    from prefect_calibration.flows import monitor_calibration
 
     monkeypatch.setenv("FROZEN_STORE_HOOK", receiver.url())
     for config in folder.glob("*.yml"):
         before = Store(config).history("all")
-        with below_prefect():
-            status = monitor_calibration(config)
+        status = run(config)
         after = Store(config).history("all")
         assert (after[:FROZEN_AT], len(after)) == (before, FROZEN_AT + 2)
         assert status.waiting == []

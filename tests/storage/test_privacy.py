@@ -17,7 +17,7 @@ def test_no_identifier_or_password_is_stored(site):
     site.set(segments=["site"], features=["name", "site"])
     site.run()
     assert site.statuses()[-1] == "bad_data"
-    with site.store.database.reading() as connection:
+    with site.store.database.connector.connect() as connection:
         rows = [row for t in metadata.sorted_tables for row in connection.execute(t.select())]
     text = " ".join(str(zlib.decompress(v) if isinstance(v, bytes) else v) for r in rows for v in r)
     assert "site=north" in text

@@ -9,9 +9,9 @@ import httpx
 
 from prefect_calibration.alerts.message import Message
 from prefect_calibration.alerts.sending import SEND_SECONDS, Sender, SendError, attempt, guarded
+from prefect_calibration.config.routes import Medium, Route
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.routes import Kind, Route
-from prefect_calibration.server import api
+from prefect_calibration.server.client import api
 
 _REPLY_SECONDS = SEND_SECONDS - 1
 
@@ -35,7 +35,7 @@ def open_channel(route: Route) -> Channel:
     def prepare() -> None:
         address = route.address
         text = address if isinstance(address, str) else reveal(address, route.setting)
-        senders.append(_KINDS[route.kind](text))
+        senders.append(_MEDIA[route.medium](text))
 
     fault = guarded(prepare)
     return Channel(
@@ -151,7 +151,7 @@ def _deployment(name: str) -> Sender:
     return send
 
 
-_KINDS: dict[Kind, Callable[[str], Sender]] = {
+_MEDIA: dict[Medium, Callable[[str], Sender]] = {
     "url": _apprise,
     "webhook": _webhook,
     "block": _block,

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, Literal
 
-from prefect_calibration.alerts.text import inert
 from prefect_calibration.config import Monitor
-from prefect_calibration.drift.findings import Finding
-from prefect_calibration.drift.records import ALL
-from prefect_calibration.routes import Alert
-from prefect_calibration.sentences import first_sentence
-from prefect_calibration.windows import window_name
+from prefect_calibration.core.findings import Alert, Finding
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.verdicts import ALARMS
+from prefect_calibration.text.advice import advice_for
+from prefect_calibration.text.figures import first_sentence, in_window
+from prefect_calibration.text.labels import SUBJECTS
+from prefect_calibration.text.markup import inert
 
 PAYLOAD_VERSION = 1
 MOST_IN_FULL = 3
@@ -19,34 +20,6 @@ MOST_LISTED = 15
 LONGEST_FINDING = 1_000
 
 Severity = Literal["failure", "warning", "info", "success"]
-
-# Most urgent first.
-_HEADINGS = {
-    "failed": "The monitor cannot run",
-    "drift": "Calibration drift",
-    "miscalibrated": "Miscalibration",
-    "bad_data": "Bad data",
-    "no_data": "No data",
-    "ready": "A recalibration is ready",
-}
-_ADVICE = {
-    "failed": "Nothing is being watched until this is put right. Further failures are not sent. "
-    "The first run that succeeds catches up by itself.",
-    "drift": "Tell those who act on the predictions. Check whether the inputs, the population or "
-    "the recording of outcomes changed at that time; if the change is real, recalibrate or "
-    "retrain. 'prefect-calibration report' draws it.",
-    "miscalibrated": "Tell those who act on the predictions, and recalibrate or retrain. "
-    "'prefect-calibration report' shows where they are off.",
-    "bad_data": "Put the rows right at their source. The windows are left out of verdicts until "
-    "then, and are read again by later runs.",
-    "no_data": "Check that the model is still scoring, and that its table is still being loaded.",
-    "ready": "Review it with 'prefect-calibration recalibration list', and put it to use with "
-    "'prefect-calibration recalibration approve'.",
-}
-_LIVE_ADVICE = (
-    "Serve the new map: 'prefect-calibration recalibration export' prints it, and "
-    "'prefect-calibration recalibration rollback' withdraws it."
-)
 
 
 @dataclass(frozen=True)
@@ -121,16 +94,15 @@ def _heading(finding: Finding) -> str:
         return "A recalibration is live"
     segment = finding.details.get("segment", ALL)
     where = "" if segment == ALL else f" in {segment}"
-    return f"{_HEADINGS[finding.subject]}{where}{' has ended' if finding.is_ending else ''}"
+    return f"{SUBJECTS[finding.subject]}{where}{' has ended' if finding.is_ending else ''}"
 
 
 def _circumstances(monitor: Monitor, finding: Finding) -> str:
     if "opened" not in finding.details:
         return ""
-    opened = window_name(date.fromisoformat(finding.details["opened"]), monitor.window)
+    opened = in_window(date.fromisoformat(finding.details["opened"]), monitor.window)
     rows = None if finding.is_ending else finding.details["details"].get("rows")
-    preposition = "on" if monitor.window == "day" else "in"
-    return f" (found {preposition} {opened}{f', on {rows:,} rows' if rows else ''})"
+    return f" (found {opened}{f', on {rows:,} rows' if rows else ''})"
 
 
 def _is_live(finding: Finding) -> bool:
@@ -138,12 +110,16 @@ def _is_live(finding: Finding) -> bool:
 
 
 def _advice(finding: Finding) -> str:
-    return _LIVE_ADVICE if _is_live(finding) else _ADVICE[finding.subject]
+    subject = "active" if _is_live(finding) else finding.subject
+    steps = advice_for(subject, finding.details.get("details", {}))
+    if subject in ALARMS:
+        steps.append("'prefect-calibration report' shows where the predictions are off.")
+    return " ".join(steps)
 
 
 def _urgency(finding: Finding) -> tuple[bool, int, bool]:
     is_part = finding.details.get("segment", ALL) != ALL
-    return finding.is_ending, list(_HEADINGS).index(finding.subject), is_part
+    return finding.is_ending, list(SUBJECTS).index(finding.subject), is_part
 
 
 def _severity(lead: Finding) -> Severity:

@@ -8,10 +8,9 @@ from contextvars import ContextVar, copy_context
 from threading import Thread
 
 from prefect_calibration.alerts.message import Message
-from prefect_calibration.errors import CalibrationError
+from prefect_calibration.core.errors import CalibrationError
 
 SEND_SECONDS = 15.0
-"""A send holds the store's lock, for which other runs wait a minute."""
 
 Sender = Callable[[Message], None]
 

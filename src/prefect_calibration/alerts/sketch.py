@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from prefect_calibration.drift.figures import LEAST_GROUP
-from prefect_calibration.stats.panel import Panel
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.series import LEAST_GROUP
 
 _LEFT, _TOP, _SIDE = 70, 36, 320
 _NOW, _THEN, _INK = "#0b62a4", "#c46a00", "#333"
@@ -38,7 +38,7 @@ def curve_image(panel: Panel, reference: Panel | None) -> str | None:
 
     band = [at(p.predicted, p.lower) for p in now] + [at(p.predicted, p.upper) for p in now[::-1]]
     diagonal = f"{at(ticks[0], ticks[0])} {at(ticks[-1], ticks[-1])}"
-    scale, unit = (100, "%") if panel.kind == "binary" else (1, "")
+    scale, unit = (100, "%") if panel.events is not None else (1, "")
     svg = "".join(
         [
             '<svg xmlns="http://www.w3.org/2000/svg" width="420" height="404" '

@@ -4,29 +4,15 @@ import re
 from collections.abc import Iterable, Sequence
 
 from prefect_calibration.alerts.sketch import curve_image
-from prefect_calibration.alerts.text import inert
 from prefect_calibration.config import Monitor
-from prefect_calibration.drift.figures import LEAST_GROUP
-from prefect_calibration.drift.records import Incident
-from prefect_calibration.results import Result
-from prefect_calibration.stats.estimate import Estimate
-from prefect_calibration.stats.panel import Panel
-from prefect_calibration.windows import in_window
+from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.series import LEAST_GROUP
+from prefect_calibration.core.verdicts import Incident, Result
+from prefect_calibration.text.figures import in_window, interval, number, people
+from prefect_calibration.text.labels import measures
+from prefect_calibration.text.markup import inert
 
 MOST_ROWS = 30
-
-_METRICS = {
-    "oe_ratio": "Observed / expected",
-    "citl": "Calibration-in-the-large",
-    "bias": "Bias",
-    "slope": "Calibration slope",
-    "ici": "Integrated calibration index",
-    "brier": "Brier score",
-    "auc": "AUC",
-    "rmse": "RMSE",
-    "mae": "MAE",
-    "r2": "R²",
-}
 
 
 def summary_page(
@@ -54,7 +40,7 @@ def summary_page(
         rows = [[each.segment, each.kind, str(each.since), str(each.opened)] for each in incidents]
         parts += ["## Open incidents", _table(["Segment", "Kind", "Since", "Opened"], rows)]
     if segments:
-        rows = [[each.segment, each.verdict.status, _count(each.panel.rows)] for each in segments]
+        rows = [[each.segment, each.verdict.status, people(each.panel.rows)] for each in segments]
         parts += ["## Segments", _table(["Segment", "Status", "Rows"], rows)]
     return "\n\n".join(parts)
 
@@ -62,23 +48,12 @@ def summary_page(
 def _metrics(panel: Panel, reference: Panel | None) -> str:
     before = reference.metrics if reference else {}
     rows = [["Rows", f"{panel.rows:,}", f"{reference.rows:,}" if reference else "-", ""]]
-    for name, label in _METRICS.items():
-        if now := panel.metrics.get(name):
-            then = before.get(name, Estimate())
-            change = now.change_from(then)
-            moved = _figure(change.value)
-            if change.lower is not None:
-                moved += f" ({_figure(change.lower)} to {_figure(change.upper)})"
-            rows.append([label, _figure(now.value), _figure(then.value), moved])
+    for name, metric in measures(panel).items():
+        now, then = panel.metrics[name], before.get(name, Estimate())
+        change = now.change_from(then)
+        moved = number(change.value) + (f" ({interval(change)})" if interval(change) else "")
+        rows.append([metric.label, number(now.value), number(then.value), moved])
     return _table(["Metric", "This window", "Reference", "Change (95% interval)"], rows)
-
-
-def _count(people: int) -> str:
-    return f"under {LEAST_GROUP}" if 0 < people < LEAST_GROUP else f"{people:,}"
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else format(value, ",.0f" if abs(value) >= 100 else ".3f")
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -4,20 +4,10 @@ import sys
 
 import click
 
-from prefect_calibration.cli import (
-    alerts,
-    demo,
-    measure,
-    recalibration,
-    report,
-    results,
-    run,
-    serve,
-    start,
-)
+from prefect_calibration.cli import measure, recalibration, results, run, start
 from prefect_calibration.cli.process import prepare_process
 from prefect_calibration.cli.terminal import complain
-from prefect_calibration.errors import CalibrationError
+from prefect_calibration.core.errors import CalibrationError
 
 
 class _Commands(click.Group):
@@ -39,17 +29,17 @@ def main() -> None:
 
 
 for command in (
-    demo.demo,
+    run.demo,
     start.init,
     start.validate,
     run.run,
-    serve.serve,
+    run.serve,
     results.status,
     results.history,
     results.incidents,
-    report.report,
+    results.report,
     measure.measure,
     recalibration.recalibration,
-    alerts.alerts,
+    start.alerts,
 ):
     main.add_command(command)

@@ -21,10 +21,10 @@ import click
 )
 @click.option(
     "--kind",
-    type=click.Choice(["binary", "regression"]),
+    metavar="KIND",
     default="binary",
     show_default=True,
-    help="Risks of an event, or quantities.",
+    help="The kind of model, such as binary or regression.",
 )
 @click.option("--event", metavar="LABEL", help="The outcome that is the event, such as died.")
 @click.option(
@@ -57,7 +57,7 @@ def measure(
     file: Path,
     prediction: str,
     outcome: str,
-    kind: Literal["binary", "regression"],
+    kind: str,
     event: str | None,
     scale: Literal["probability", "percent", "logit"],
     thresholds: tuple[float, ...],
@@ -72,11 +72,17 @@ def measure(
 
     FILE is CSV, TSV, either of them gzipped, Parquet or xlsx, with one row per prediction.
     """
+    from prefect_calibration.engine.measure import family_for
+    from prefect_calibration.engine.measure import measure as measure_sample
     from prefect_calibration.sources.files import read_sample
-    from prefect_calibration.stats.kinds import DEFAULT_THRESHOLDS
-    from prefect_calibration.stats.measure import measure as measure_sample
+    from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 
-    sample = read_sample(file, prediction, outcome, kind=kind, decimal=decimal, sheet=sheet)
+    pass
+
+    has_events = family_for(kind, scale, event).has_events
+    sample = read_sample(
+        file, prediction, outcome, has_events=has_events, decimal=decimal, sheet=sheet
+    )
     panel = measure_sample(
         sample.outcomes,
         sample.predictions,

@@ -7,17 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from prefect_calibration.report.labels import (
-    IDEALS,
-    METRICS,
-    RIVALS,
-    TESTS,
-    chance,
-    interval,
-    number,
-    undefined,
-)
-from prefect_calibration.stats.panel import Panel
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.text.figures import chance, interval, number
+from prefect_calibration.text.labels import RIVALS, TESTS, measures, undefined
 
 TABLES = {
     "deciles": {
@@ -75,15 +67,15 @@ def _table(first: str, *others: str) -> Table:
 
 def _metrics(panel: Panel) -> Table:
     table = _table("Metric", "Value", "95% interval", "Ideal")
-    for name, label in METRICS.items():
-        if estimate := panel.metrics.get(name):
-            band = f" ({panel.auc_band})" if name == "auc" and panel.auc_band else ""
-            table.add_row(
-                label + band,
-                number(estimate.value),
-                interval(estimate),
-                str(IDEALS.get(name, "")),
-            )
+    for name, (label, ideal, *_) in measures(panel).items():
+        estimate = panel.metrics[name]
+        band = f" ({panel.auc_band})" if name == "auc" and panel.auc_band else ""
+        table.add_row(
+            label + band,
+            number(estimate.value),
+            interval(estimate),
+            "" if ideal is None else str(ideal),
+        )
     return table
 
 

@@ -1,21 +1,27 @@
-"""How a command's process is set up: its environment, and where its log lines go."""
+"""How a command's process is set up: its environment, where its log lines go, and how it stops."""
 
 import atexit
 import gc
 import logging
+import multiprocessing
 import os
+import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import Timer
+from typing import TYPE_CHECKING
 
 import click
 
-from prefect_calibration.server import stop_usage_reports
+from prefect_calibration.server.client import configured_url, stop_usage_reports
 
-# Each gives way to the user's own setting.
-_ENVIRONMENT = {
-    "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
-    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
-}
+if TYPE_CHECKING:
+    from prefect_calibration.config import Monitor
+
+LOGGERS = ("prefect_calibration", "prefect.flow_runs.calibration", "prefect.task_runs.calibration")
+GRACE_SECONDS = 5
+"""After Ctrl-C, for Prefect to record the crash. Python would then wait for every query to end."""
 
 
 def prepare_process() -> None:
@@ -24,22 +30,14 @@ def prepare_process() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     stop_usage_reports()
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-
-
-def quiet_prefect() -> None:
-    """Send Prefect's log lines to its server alone. Call it before Prefect is imported."""
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 
 @contextmanager
 def progress(prefix: str) -> Iterator[None]:
-    """Show our own log lines on standard error."""
-    quiet_prefect()
+    """Show our own log lines on standard error. Enter it before Prefect is imported."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     click.echo(f"{prefix}Starting.", err=True)
-    from prefect_calibration.tasks.common import LOGGERS
-
+    logging.getLogger(LOGGERS[0]).setLevel(logging.INFO)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(prefix)s%(message)s", defaults={"prefix": prefix}))
     for name in LOGGERS:
@@ -49,3 +47,30 @@ def progress(prefix: str) -> Iterator[None]:
     finally:
         for name in LOGGERS:
             logging.getLogger(name).removeHandler(handler)
+
+
+def uses_prefect(monitor: "Monitor", asked: bool = False) -> bool:
+    """Whether a command runs the monitor's flows, or calls their steps itself."""
+    return asked or monitor.needs_prefect or bool(configured_url())
+
+
+@contextmanager
+def stopped_by_signals() -> Iterator[None]:
+    """End soon after Ctrl-C or SIGTERM. The next run finishes what this one left."""
+    before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _stop(number: int, frame: object) -> None:
+    for child in multiprocessing.active_children():
+        child.terminate()
+    deadline = Timer(GRACE_SECONDS, os._exit, [128 + number])
+    deadline.daemon = True
+    deadline.start()
+    sys.exit(128 + number)

@@ -1,17 +1,25 @@
 """`recalibration`: list, propose, approve, roll back and export maps."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from prefect_calibration.cli.terminal import DATE, config_argument, json_option, print_json
+from prefect_calibration.cli.process import progress, uses_prefect
+from prefect_calibration.cli.terminal import (
+    DATE,
+    config_argument,
+    json_option,
+    prefect_option,
+    print_json,
+)
+from prefect_calibration.server.client import connected
 
 if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
+    from prefect_calibration.engine.job import Job
     from prefect_calibration.recalibration.register import Register
 
 version_option = click.option("--version", type=int, metavar="N", help="Another version.")
@@ -47,16 +55,24 @@ def list_versions(config: Path, as_json: bool) -> None:
 @click.option("--since", type=DATE, metavar="DATE", help="Fit on the windows from this day on.")
 @click.option("--force", is_flag=True, help="Replace the candidate, and never decline.")
 @click.option("--no-alerts", is_flag=True, help="Never send what this finds.")
-def propose(config: Path, since: datetime | None, force: bool, no_alerts: bool) -> None:
+@prefect_option
+def propose(
+    config: Path, since: datetime | None, force: bool, no_alerts: bool, prefect: bool
+) -> None:
     """Fit a map on the stored windows, or say what it is waiting for."""
     from prefect_calibration.cli.versions import print_recalibration
+    from prefect_calibration.engine.order import recalibrate
+    from prefect_calibration.recalibration.lifecycle import Request
 
     monitor, _ = _monitor_and_register(config)
-    with _flows_for(monitor):
-        from prefect_calibration.flows.recalibrate import recalibrate_model
-
-        start = since.date() if since else None
-        register = recalibrate_model(monitor, alerts=not no_alerts, since=start, force=force)
+    start, alerts = since.date() if since else None, not no_alerts
+    register = _decide(
+        monitor,
+        prefect,
+        lambda flows: flows.recalibrate_model(monitor, alerts=alerts, since=start, force=force),
+        lambda job: recalibrate(job, request=Request(start, force)),
+        alerts,
+    )
     print_recalibration(config, register)
 
 
@@ -65,18 +81,24 @@ def propose(config: Path, since: datetime | None, force: bool, no_alerts: bool) 
 @version_option
 @from_option
 @by_option
-def approve(config: Path, version: int | None, day: datetime | None, by: str | None) -> None:
+@prefect_option
+def approve(
+    config: Path, version: int | None, day: datetime | None, by: str | None, prefect: bool
+) -> None:
     """Put the ready map live."""
     from prefect_calibration.cli.versions import print_switch
+    from prefect_calibration.engine.order import approve_map
     from prefect_calibration.recalibration import approval
 
     monitor, rehearsal = _monitor_and_register(config)
     start, actor = approval.day_and_actor(monitor, day.date() if day else None, by)
     approval.approve(rehearsal, monitor, version, start, actor)
-    with _flows_for(monitor):
-        from prefect_calibration.flows.recalibrate import approve_recalibration
-
-        register = approve_recalibration(monitor, version, start, actor)
+    register = _decide(
+        monitor,
+        prefect,
+        lambda flows: flows.approve_recalibration(monitor, version, start, actor),
+        lambda job: approve_map(job, version, start, actor),
+    )
     print_switch(config, register)
 
 
@@ -84,18 +106,22 @@ def approve(config: Path, version: int | None, day: datetime | None, by: str | N
 @config_argument
 @from_option
 @by_option
-def rollback(config: Path, day: datetime | None, by: str | None) -> None:
+@prefect_option
+def rollback(config: Path, day: datetime | None, by: str | None, prefect: bool) -> None:
     """Retire the live map, and restore the one before it."""
     from prefect_calibration.cli.versions import print_switch
+    from prefect_calibration.engine.order import roll_back_map
     from prefect_calibration.recalibration import approval
 
     monitor, rehearsal = _monitor_and_register(config)
     start, actor = approval.day_and_actor(monitor, day.date() if day else None, by)
     approval.roll_back(rehearsal, monitor, start, actor)
-    with _flows_for(monitor):
-        from prefect_calibration.flows.recalibrate import roll_back_recalibration
-
-        register = roll_back_recalibration(monitor, start, actor)
+    register = _decide(
+        monitor,
+        prefect,
+        lambda flows: flows.roll_back_recalibration(monitor, start, actor),
+        lambda job: roll_back_map(job, start, actor),
+    )
     print_switch(config, register)
 
 
@@ -137,10 +163,21 @@ def _monitor_and_register(config: Path) -> tuple["Monitor", "Register"]:
     return store.monitor, register
 
 
-@contextmanager
-def _flows_for(monitor: "Monitor") -> Iterator[None]:
-    from prefect_calibration.cli.process import progress
-    from prefect_calibration.server import connected
+def _decide(
+    monitor: "Monitor",
+    prefect: bool,
+    as_flow: Callable[[Any], "Register"],
+    plainly: Callable[["Job"], "Register"],
+    alerts: bool = True,
+) -> "Register":
+    """`as_flow` takes the module of the flows, which is imported only where it is used."""
+    from prefect_calibration.engine.job import Job
 
-    with progress(f"{monitor.name}: "), connected():
-        yield
+    with progress(f"{monitor.name}: "):
+        if uses_prefect(monitor, prefect):
+            from prefect_calibration import flows
+
+            with connected():
+                return as_flow(flows)
+        with Job(monitor, alerts=alerts) as job:
+            return plainly(job)

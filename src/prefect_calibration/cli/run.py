@@ -1,21 +1,22 @@
-"""`run`: the monitoring flow."""
+"""`run`, `serve` and `demo`: the monitoring job."""
 
+import shlex
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from datetime import date, datetime
+from collections.abc import Sequence
+from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from prefect_calibration.cli.process import quiet_prefect
-from prefect_calibration.cli.terminal import DATE, complain, configs_argument
-from prefect_calibration.cli.verdicts import print_status
-from prefect_calibration.errors import CalibrationError
+from prefect_calibration.cli.process import stopped_by_signals
+from prefect_calibration.cli.terminal import DATE, complain, configs_argument, prefect_option
+from prefect_calibration.core.errors import CalibrationError
 
 if TYPE_CHECKING:
-    from prefect_calibration.cli.job import Ending, Job
+    from prefect_calibration.cli.jobs import Ending, Options
 
 DRIFT = 3
 MAX_JOBS = 64
@@ -27,6 +28,7 @@ MAX_JOBS = 64
 @click.option("--since", type=DATE, metavar="DATE", help="Read again the windows from this day on.")
 @click.option("--no-alerts", is_flag=True, help="Send nothing of what this run finds, ever.")
 @click.option("--fail-on-drift", is_flag=True, help="Exit with 3 while calibration is off.")
+@prefect_option
 @click.option(
     "--jobs",
     "processes",
@@ -41,53 +43,80 @@ def run(
     since: datetime | None,
     no_alerts: bool,
     fail_on_drift: bool,
+    prefect: bool,
     processes: int,
 ) -> None:
     """Judge the windows that are due, and send alerts."""
+    from prefect_calibration.cli.jobs import Options
+
     days = as_of.date() if as_of else None, since.date() if since else None
-    codes = run_monitors(configs, *days, not no_alerts, processes)
+    codes = run_monitors(configs, Options(*days, not no_alerts, prefect), processes)
     sys.exit(min(codes - {0} - (set() if fail_on_drift else {DRIFT}), default=0))
 
 
-def run_monitors(
-    configs: Sequence[Path],
-    as_of: date | None,
-    since: date | None,
-    alerts: bool,
-    processes: int = 1,
-) -> set[int]:
+def run_monitors(configs: Sequence[Path], options: "Options", processes: int = 1) -> set[int]:
     """Run each monitor, whatever happens to the others. Returns their exit codes."""
-    from prefect_calibration.cli.job import Job
-    from prefect_calibration.cli.signals import stopped_by_signals
+    from prefect_calibration.cli.jobs import endings
     from prefect_calibration.config import Monitor
 
-    codes, jobs = set(), []
+    codes, monitors = set(), []
     for config in configs:
         try:
-            jobs.append(Job(Monitor.from_file(config), as_of, since, alerts))
+            monitors.append(Monitor.from_file(config))
         except CalibrationError as error:
             codes.add(complain(error))
         except Exception:
             traceback.print_exc()
             codes.add(complain(CalibrationError(f"{config}: failed unexpectedly.")))
-    with stopped_by_signals():
-        return codes | {_print(ending) for ending in _endings(jobs, processes)}
-
-
-def _endings(jobs: Sequence["Job"], processes: int) -> Iterator["Ending"]:
-    if min(len(jobs), processes) <= 1:
-        return (job.run() for job in jobs)
-    quiet_prefect()
-    from prefect_calibration.cli.pool import run_at_once
-
-    return run_at_once(jobs, processes)
+    with stopped_by_signals(), closing(endings(monitors, options, processes)) as ended:
+        return codes | {_print(ending) for ending in ended}
 
 
 def _print(ending: "Ending") -> int:
     """Returns the exit code that the ending calls for."""
+    from prefect_calibration.cli.verdicts import print_status
+
     if ending.status:
         print_status(ending.monitor, ending.status)
         click.echo()
     if ending.error:
         return complain(ending.error, f"{ending.monitor.name}: ")
     return DRIFT if ending.status and ending.status.has_drift else 0
+
+
+@click.command()
+@configs_argument
+def serve(configs: Sequence[Path]) -> None:
+    """Run each monitor on its schedule, until stopped. Needs a Prefect server."""
+    from prefect_calibration.flows.serve import serve_monitors
+
+    serve_monitors(configs)
+
+
+@click.command()
+@click.argument("folder", default="calibration-demo", metavar="[DIR]", type=Path)
+def demo(folder: Path) -> None:
+    """Build three monitors on real data in DIR, and run them."""
+    from prefect_calibration.cli.jobs import Options
+    from prefect_calibration.cli.versions import print_recalibration
+    from prefect_calibration.demo import build_demo
+    from prefect_calibration.storage.store import Store
+
+    configs = build_demo(folder)
+    if failures := run_monitors(configs, Options(prefect=True)) - {0, DRIFT}:
+        sys.exit(min(failures))
+    print_recalibration(configs[0], Store(configs[0]).recalibrations())
+    covid = shlex.quote(str(configs[0]))
+    reports = "\n  ".join(str(config.with_suffix(".html")) for config in configs)
+    click.echo(f"""
+Open the reports:
+  {reports}
+
+Look closer:
+  prefect-calibration history {covid}
+  prefect-calibration incidents {covid}
+
+Do the same on your own data:
+  prefect-calibration init monitor.yml       # then name your tables and columns in it
+  prefect-calibration validate monitor.yml
+  prefect-calibration run monitor.yml""")

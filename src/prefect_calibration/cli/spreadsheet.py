@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from prefect_calibration.results import Result
+from prefect_calibration.core.verdicts import Result
 
 
 def print_csv(results: Sequence["Result"], metrics: Sequence[str]) -> None:

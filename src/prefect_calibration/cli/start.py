@@ -1,13 +1,16 @@
-"""`init` and `validate`: setting a monitor up."""
+"""`init`, `validate` and `alerts test`: setting a monitor up."""
 
 import shlex
+import sys
 from importlib.resources import files
 from pathlib import Path
+from uuid import uuid4
 
 import click
 
 from prefect_calibration.cli.terminal import config_argument
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.windows import utc_now
 
 
 @click.command()
@@ -29,8 +32,42 @@ def init(file: Path) -> None:
 def validate(config: Path) -> None:
     """Check a monitor's settings, connections and columns. Nothing is stored."""
     from prefect_calibration.config import Monitor
-    from prefect_calibration.tasks.validate import validate_monitor
+    from prefect_calibration.engine.validate import validate_monitor
 
-    for line in validate_monitor(Monitor.from_file(config)):
+    monitor = Monitor.from_file(config)
+    if monitor.reads.dask:
+        from prefect_calibration.flows.cluster import dask_runner
+
+        with dask_runner(monitor.reads.dask):
+            click.echo("Dask: the scheduler answers.")
+    for line in validate_monitor(monitor):
         click.echo(line)
     click.echo(f"The monitor is valid. Next: prefect-calibration run {shlex.quote(str(config))}")
+
+
+@click.group()
+def alerts() -> None:
+    """Work with a monitor's alert destinations."""
+
+
+@alerts.command("test")
+@config_argument
+def try_destinations(config: Path) -> None:
+    """Send a test message to each destination. A deployment is looked up, not started."""
+    from prefect_calibration.alerts.destinations import open_channel
+    from prefect_calibration.alerts.message import trial_message
+    from prefect_calibration.config import Monitor
+    from prefect_calibration.config.routes import routes
+    from prefect_calibration.core.findings import Alert
+
+    monitor = Monitor.from_file(config)
+    if not monitor.alerts:
+        raise InputError(f"{config}: alerts: there is none. Add one, such as `- url: ${{SLACK}}`.")
+    alert = Alert(str(uuid4()), utc_now(), [])
+    code = 0
+    for route in routes(monitor):
+        ending = "found, and not started." if route.medium == "deployment" else "sent."
+        if error := open_channel(route).send(trial_message(monitor, alert)):
+            ending, code = f"failed: {error}", 1
+        click.echo(f"{route.setting}: {ending}")
+    sys.exit(code)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from prefect_calibration.errors import CalibrationError, InputError
+from prefect_calibration.core.errors import CalibrationError, InputError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -18,6 +18,9 @@ configs_argument = click.argument(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
+prefect_option = click.option(
+    "--prefect", is_flag=True, help="Run as a flow, on a temporary server if none is configured."
+)
 DATE = click.DateTime(["%Y-%m-%d"])
 
 _STYLES = {"ok": "green", "watch": "yellow", "drift": "bold red", "miscalibrated": "bold red"}

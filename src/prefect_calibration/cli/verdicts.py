@@ -1,28 +1,20 @@
 """Printing a monitor's status, and tables of its results."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from prefect_calibration.cli.terminal import console, print_table
-from prefect_calibration.sentences import first_sentence
-
-if TYPE_CHECKING:
-    from prefect_calibration.config import Monitor
-    from prefect_calibration.recalibration.register import Register
-    from prefect_calibration.results import Result
-    from prefect_calibration.stats.estimate import Estimate
-    from prefect_calibration.storage.status import Status
+from prefect_calibration.config import Monitor
+from prefect_calibration.core.verdicts import Result
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.recalibration.news import title
+from prefect_calibration.recalibration.register import Register
+from prefect_calibration.storage.status import Status
+from prefect_calibration.text.figures import first_sentence, in_window, ratio
 
 NOTHING_YET = "No window has been judged with these settings yet."
-_HEADLINES = {
-    "binary": {"oe_ratio": "O/E", "citl": "Intercept", "slope": "Slope", "auc": "AUC"},
-    "regression": {"bias": "Bias", "slope": "Slope", "rmse": "RMSE", "r2": "R²"},
-}
 
 
-def print_status(monitor: "Monitor", status: "Status") -> None:
-    from prefect_calibration.windows import in_window
-
+def print_status(monitor: Monitor, status: Status) -> None:
     out = console()
     if status.latest:
         verdict = status.latest[0].verdict
@@ -51,9 +43,7 @@ def print_status(monitor: "Monitor", status: "Status") -> None:
         out.print(f"Last run: {run.started_at:%Y-%m-%d %H:%M} UTC, {state}", *run.notes, sep="\n")
 
 
-def _recalibration(register: "Register") -> Iterator[str]:
-    from prefect_calibration.recalibration.wording import title
-
+def _recalibration(register: Register) -> Iterator[str]:
     for version in filter(None, (register.active, register.candidate)):
         yield f"{title(version)}: {version.state}. {version.reason}"
         if version.state == "ready":
@@ -62,8 +52,9 @@ def _recalibration(register: "Register") -> Iterator[str]:
         yield f"Recalibration: {register.note}"
 
 
-def print_results(results: Sequence["Result"], *, with_window: bool) -> None:
-    headlines = _HEADLINES[results[0].panel.kind]
+def print_results(results: Sequence[Result], *, with_window: bool) -> None:
+    shown = FAMILIES[results[0].panel.kind].shown
+    headlines = {name: metric.heading for name, metric in shown.items() if metric.heading}
     counts = [">Rows", ">Events"] if results[0].panel.events is not None else [">Rows"]
     headings = ["Window", "Segment", "Status", *counts, *(f">{h}" for h in headlines.values())]
     rows = [
@@ -85,12 +76,6 @@ def print_results(results: Sequence["Result"], *, with_window: bool) -> None:
             console().print(f"{result.verdict.window.start}: {' '.join(result.verdict.reasons)}")
 
 
-def _figures(result: "Result", metric: str) -> str:
-    judged, raw = (_figure(panel.metrics[metric]) for panel in (result.judged, result.panel))
+def _figures(result: Result, metric: str) -> str:
+    judged, raw = (ratio(panel.metrics[metric].value) for panel in (result.judged, result.panel))
     return judged if judged == raw else f"{judged} ({raw})"
-
-
-def _figure(estimate: "Estimate") -> str:
-    if estimate.value is None:
-        return "-"
-    return f"{estimate.value:z,.2f}" if abs(estimate.value) < 1000 else f"{estimate.value:,.0f}"

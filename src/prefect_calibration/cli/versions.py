@@ -7,10 +7,11 @@ from pathlib import Path
 import click
 
 from prefect_calibration.cli.terminal import console, print_table
-from prefect_calibration.recalibration.register import Register
-from prefect_calibration.recalibration.versions import Evidence, Version
-from prefect_calibration.recalibration.wording import METHODS, lost_benefit
-from prefect_calibration.report.labels import COMPARED, METRICS, number
+from prefect_calibration.core.decisions import Evidence
+from prefect_calibration.recalibration.news import lost_benefit
+from prefect_calibration.recalibration.register import Register, Version
+from prefect_calibration.text.figures import number
+from prefect_calibration.text.labels import METHODS, compared
 
 
 def print_versions(register: Register) -> None:
@@ -45,7 +46,7 @@ def print_recalibration(config: Path, register: Register) -> None:
 
 def print_switch(config: Path, register: Register) -> None:
     """The approval or rollback that has just been recorded, and what to serve now."""
-    console().print(register.changes[-1].reason)
+    console().print(register.decisions[-1].reason)
     if register.active:
         _print_next("recalibration export", config)
     else:
@@ -64,9 +65,8 @@ def _version_row(version: Version) -> list[str]:
 def _print_evidence(evidence: Evidence) -> None:
     before, after = evidence.before.metrics, evidence.after.metrics
     rows = [
-        [METRICS[name], number(before[name].value), number(after[name].value)]
-        for name in (*COMPARED, evidence.loss)
-        if name in before
+        [label, number(before[name].value), number(after[name].value)]
+        for name, label in compared(evidence).items()
     ]
     click.echo()
     print_table([_days(evidence.span.start, evidence.span.end), ">before", ">after"], rows)

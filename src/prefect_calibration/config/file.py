@@ -7,7 +7,7 @@ import yaml
 from pydantic import ValidationError
 
 from prefect_calibration.config.values import substitute
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
 
 MAX_BYTES = 100_000
 MAX_DEPTH = 10
@@ -24,12 +24,9 @@ def read_settings(path: Path) -> dict[str, Any]:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise InputError(f"a monitor file may hold at most {MAX_BYTES:,} bytes.")
-        _refuse_deep_nesting(content)
-        root = yaml.compose(content, yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
+        if not isinstance(written := yaml.load(content, _Loader), dict):
             raise InputError("expected settings such as `name: ...`. `init` writes a starter.")
-        _check_keys(root)
-        settings: dict[str, Any] = _filled(yaml.safe_load(content), "")
+        settings: dict[str, Any] = _filled(written, "")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -47,33 +44,33 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _refuse_deep_nesting(content: bytes) -> None:
-    depth = 0
-    for event in yaml.parse(content, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
+class _Loader(yaml.SafeLoader):
+    """Refuses repeated keys, deep nesting, and aliases that unfold into too many values."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self.depth, self.values = 0, 0
+        self.sizes: dict[yaml.Node | None, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        before, is_alias = self.values, self.check_event(yaml.AliasEvent)
+        self.depth += 1
+        if self.depth > MAX_DEPTH and self.check_event(yaml.CollectionStartEvent):
             raise InputError(f"settings may nest at most {MAX_DEPTH} levels deep.")
-
-
-def _check_keys(root: yaml.Node) -> None:
-    """Refuse repeated keys, and aliases that unfold into too many values."""
-    nodes = [root]
-    for node in nodes:
-        if len(nodes) > MAX_VALUES:
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        # An alias whose size is not known yet stands inside itself.
+        self.values += self.sizes.get(node, MAX_VALUES) if is_alias else 1
+        self.sizes.setdefault(node, self.values - before)
+        if self.values > MAX_VALUES:
             raise InputError(f"a monitor file may hold at most {MAX_VALUES:,} values.")
-        if isinstance(node, yaml.SequenceNode):
-            nodes.extend(node.value)
-        elif isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, value in node.value:
-                line = key.start_mark.line + 1
-                if not isinstance(key, yaml.ScalarNode):
-                    raise InputError(f"line {line}: a key must be a plain name.")
-                if key.value in seen:
-                    raise InputError(f"line {line}: {key.value!r} is given twice. Keep one.")
-                seen.add(key.value)
-                nodes.append(value)
+        if isinstance(parent, yaml.MappingNode) and node and index is None:
+            line = node.start_mark.line + 1
+            if not isinstance(node, yaml.ScalarNode):
+                raise InputError(f"line {line}: a key must be a plain name.")
+            if any(key.value == node.value for key, _ in parent.value):
+                raise InputError(f"line {line}: {node.value!r} is given twice. Keep one.")
+        return node
 
 
 def _filled(value: Any, key: str) -> Any:

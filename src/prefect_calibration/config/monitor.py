@@ -22,6 +22,7 @@ from prefect_calibration.config.sections import (
     Reference,
 )
 from prefect_calibration.config.values import (
+    BlockName,
     Names,
     OneOrMore,
     Place,
@@ -30,9 +31,12 @@ from prefect_calibration.config.values import (
     Share,
     from_home,
 )
-from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.stats.kinds import KINDS, KindName
-from prefect_calibration.windows import Cadence, window_of
+from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.core.readings import Extras
+from prefect_calibration.core.windows import Cadence, window_of
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.families.base import Family
+from prefect_calibration.families.scales import Scale
 
 _SHAPES_DATA = {
     "kind",
@@ -40,9 +44,6 @@ _SHAPES_DATA = {
     "outcomes",
     "window",
     "timezone",
-    "segments",
-    "features",
-    "decision_thresholds",
 }
 
 
@@ -50,7 +51,7 @@ class Monitor(Settings):
     """One model to watch. Build it in Python, or read it with `Monitor.from_file`."""
 
     name: str = Field(min_length=1, max_length=100)
-    kind: KindName = "binary"
+    kind: str = "binary"
     source: Secret
     store: Secret | None = None
     predictions: Predictions
@@ -90,13 +91,37 @@ class Monitor(Settings):
         return ZoneInfo(self.timezone)
 
     @property
+    def family(self) -> Family:
+        return FAMILIES[self.kind]
+
+    @property
+    def scale(self) -> Scale:
+        return self.family.scales[self.predictions.scale]
+
+    @property
+    def extras(self) -> Extras:
+        return Extras(
+            frozenset(self.segments), frozenset(self.features), frozenset(self.thresholds)
+        )
+
+    @property
+    def needs_prefect(self) -> bool:
+        """Whether it names something that only a Prefect server has."""
+        addresses = [self.source, self.store]
+        addresses += [each.url or each.webhook for each in self.alerts]
+        has_block = any(isinstance(address, BlockName) for address in addresses)
+        return (
+            has_block or bool(self.reads.dask) or any(d.block or d.deployment for d in self.alerts)
+        )
+
+    @property
     def thresholds(self) -> tuple[float, ...]:
         """The decision thresholds in order. They apply to risks only."""
-        return tuple(sorted(set(self.decision_thresholds))) if self.kind == "binary" else ()
+        return tuple(sorted(set(self.decision_thresholds))) if self.family.has_events else ()
 
     @property
     def data_fingerprint(self) -> str:
-        """Names the settings that shape tallies and metrics."""
+        """Names the settings that shape the tallies of every series. `extras` only add to them."""
         return self._fingerprint(_SHAPES_DATA)
 
     @property
@@ -107,7 +132,11 @@ class Monitor(Settings):
     def _fingerprint(self, keys: set[str]) -> str:
         # Defaults are left out, so that a release that adds a setting keeps every history.
         settings = self.model_dump(
-            mode="json", include=keys, exclude={"outcomes": {"delay"}}, exclude_defaults=True
+            mode="json",
+            include=keys,
+            exclude={"outcomes": {"delay"}},
+            exclude_defaults=True,
+            exclude_none=True,
         )
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
@@ -117,6 +146,13 @@ class Monitor(Settings):
         if not name.isprintable() or name != name.strip():
             raise ValueError("use printable characters on one line, with no space at either end")
         return name
+
+    @field_validator("kind")
+    @classmethod
+    def _known_kind(cls, kind: str) -> str:
+        if kind not in FAMILIES:
+            raise ValueError(f"{kind!r} is unknown. {suggest(kind, FAMILIES)}")
+        return kind
 
     @field_validator("timezone")
     @classmethod
@@ -168,21 +204,21 @@ class Monitor(Settings):
 
     @model_validator(mode="after")
     def _settings_suit_kind(self) -> Self:
-        metrics = KINDS[self.kind].metrics
+        family, tolerance = self.family, self.drift.tolerance
+        metrics = family.metrics
         for name in self.drift.limits:
             if name not in metrics:
                 raise ValueError(f"drift.limits: unknown metric {name!r}. {suggest(name, metrics)}")
-        unsuited: dict[str, dict[str, object]] = {
-            "binary": {"drift.tolerance.bias": self.drift.tolerance.bias},
-            "regression": {
-                "drift.tolerance.citl": self.drift.tolerance.citl,
-                "predictions.scale": self.predictions.scale != "probability",
-                "outcomes.event": self.outcomes.event,
-                "outcomes.missing": self.outcomes.missing != "unknown",
-                "outcomes.within": self.outcomes.within,
-            },
+        unsuited: dict[str, object] = {
+            f"drift.tolerance.{name}": getattr(tolerance, name)
+            for name in {"citl", "bias"} - {family.level}
         }
-        for key, is_set in unsuited[self.kind].items():
+        unsuited["predictions.scale"] = self.predictions.scale not in family.scales
+        if not family.has_events:
+            unsuited["outcomes.event"] = self.outcomes.event
+            unsuited["outcomes.missing"] = self.outcomes.missing != "unknown"
+            unsuited["outcomes.within"] = self.outcomes.within
+        for key, is_set in unsuited.items():
             if is_set:
                 raise ValueError(f"{key} does not apply to a {self.kind} model. Remove it")
         return self

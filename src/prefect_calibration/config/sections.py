@@ -18,7 +18,7 @@ from prefect_calibration.config.values import (
     Share,
 )
 
-Topic = Literal["drift", "miscalibrated", "no_data", "bad_data", "closed", "ready", "failed"]
+When = Literal["drift", "miscalibrated", "no_data", "bad_data", "closed", "ready", "failed"]
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -147,7 +147,7 @@ class Destination(Settings):
     webhook: Secret | None = None
     block: str | None = None
     deployment: str | None = None
-    when: Annotated[tuple[Topic, ...], OneOrMore] = ()
+    when: Annotated[tuple[When, ...], OneOrMore] = ()
 
     @model_validator(mode="after")
     def _one_address(self) -> Self:

@@ -1,1 +1,55 @@
-"""The demo's real data and its monitors."""
+"""The demo's real data, and writing its database and monitor files."""
+
+import sqlite3
+from contextlib import closing
+from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pandas as pd
+
+from prefect_calibration.core.errors import InputError
+
+MONITORS = ("covid-test", "flight-late", "flight-minutes")
+DATABASE = "demo.db"
+
+
+def build_demo(folder: Path) -> list[Path]:
+    """Returns the monitor files. What is already there, and may have been edited, is kept."""
+    configs = [folder / f"{name}.yml" for name in MONITORS]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for config in configs:
+            if not config.exists():
+                config.write_bytes(files(__package__).joinpath(config.name).read_bytes())
+        if not (folder / DATABASE).exists():
+            with TemporaryDirectory(dir=folder) as scratch:
+                _write_database(Path(scratch, DATABASE))
+                Path(scratch, DATABASE).rename(folder / DATABASE)
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}. Name another folder.") from None
+    return configs
+
+
+def _write_database(path: Path) -> None:
+    tests, flights = _read("covid_stream.csv.gz"), _read("flights.csv.gz")
+    tables = {
+        "covid_predictions": tests.drop(columns="outcome"),
+        "covid_results": tests[["id", "outcome"]].rename(columns={"outcome": "positive"}),
+        "flights": flights.assign(
+            late=flights.arr_delay.gt(15).astype(float).where(flights.arr_delay.notna())
+        ),
+    }
+    with closing(sqlite3.connect(path)) as database:
+        for name, table in tables.items():
+            table.to_sql(name, database, index=False)
+        database.executescript("""
+            CREATE INDEX covid_predictions_time ON covid_predictions (predicted_at);
+            CREATE UNIQUE INDEX covid_results_id ON covid_results (id);
+            CREATE INDEX flights_time ON flights (departed_at);
+        """)
+
+
+def _read(name: str) -> pd.DataFrame:
+    with files(__package__).joinpath("data", name).open("rb") as file:
+        return pd.read_csv(file, compression="gzip")

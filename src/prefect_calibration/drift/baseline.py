@@ -8,11 +8,9 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 from scipy.special import chdtri
 
-from prefect_calibration.drift.curve import INDICATORS, TERMS, Curve, Days, ratio, sum_days
-from prefect_calibration.drift.families import FAMILIES
-from prefect_calibration.drift.records import Period
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.stats.tally import Floats, Ints, Tally
+from prefect_calibration.core.tally import Floats, Ints, Tally
+from prefect_calibration.drift.case import Period, Rule
+from prefect_calibration.drift.curve import INDICATORS, TERMS, Curve, Days, quotient, sum_days
 
 CALM_DAYS = 10
 """The extra degrees of freedom of a reference whose days vary no more than their rows explain.
@@ -73,18 +71,22 @@ class Baseline:
 
 def fit_baseline(rule: Rule, periods: Sequence[Period], shocks: Shocks | None = None) -> Baseline:
     """Fit usable `periods` that suffice. `shocks` are estimated unless they are carried over."""
-    family = FAMILIES[rule.kind]
+    family = rule.family
     tally = Tally.sum(period.tally for period in periods)
     curve = Curve.fit(family, tally)
     (days,) = sum_days([curve], [tally])
     mixing, information = days.mixing[..., 0], days.information.sum(axis=1)
 
-    score = family.score(tally.prediction)
+    score = family.line(tally)
     terms = curve.terms(score)
-    expected = family.mean(curve.corrected(score, terms))
+    expected = family.link.mean(curve.corrected(score, terms))
     orthogonal = mixing @ terms
-    third = (orthogonal * orthogonal * orthogonal) @ (tally.rows * family.third_moment(expected))
-    dispersion = family.dispersion(ratio(days.scatter.sum(axis=1), information), curve.spread)
+    third = (orthogonal * orthogonal * orthogonal) @ (tally.weight * family.third_moment(expected))
+    dispersion = np.ones(TERMS)
+    if family.squared_errors(tally, expected) is not None:
+        # A reference without errors must not make drift of rounding.
+        measured = quotient(days.scatter.sum(axis=1), information)
+        dispersion = np.maximum(measured, (1e-6 * curve.spread) ** 2)
     if shocks is None:
         starts = [period.window.start.toordinal() for period in periods]
         runs = (
@@ -95,20 +97,18 @@ def fit_baseline(rule: Rule, periods: Sequence[Period], shocks: Shocks | None = 
     variance = dispersion * information + shocks.variance * (days.information**2).sum(axis=1)
     unit = np.sqrt(information / information[0])
     unit[1] = 1 / curve.spread if information[1] else 0
-    scale = curve.centre if score.min() >= 0 and curve.centre > 0 else np.inf
-    tolerances = rule.tolerances(
-        error_sd=sqrt(dispersion[0]), prediction_sd=curve.spread, scale=scale
-    )
+    size = curve.centre if score.min() >= 0 and curve.centre > 0 else np.inf
+    tolerances = rule.tolerances(sqrt(dispersion[0]), curve.spread, size)
     return Baseline(
         periods,
         curve,
         dispersion,
-        ratio(third, information),
+        quotient(third, information),
         shocks,
-        mixing * ratio(np.sqrt(variance), information)[:, None],
+        mixing * quotient(np.sqrt(variance), information)[:, None],
         unit,
         np.array([tolerances[name] for name in INDICATORS]),
-        unit * ratio(days.overlap.sum(axis=2) @ curve.coefficients, information),
+        unit * quotient(days.overlap.sum(axis=2) @ curve.coefficients, information),
     )
 
 
@@ -120,8 +120,8 @@ def _estimate_shocks(days: Days, runs: Ints, dispersion: Floats) -> Shocks:
     ]
     variance, persistence, freedom = np.array(terms).T
     # Where a few huge errors make up the dispersion, it is known no better than from those few.
-    shares = ratio(days.scatter, days.scatter.sum(axis=1, keepdims=True))
-    usual = ratio(days.information, days.information.sum(axis=1, keepdims=True))
+    shares = quotient(days.scatter, days.scatter.sum(axis=1, keepdims=True))
+    usual = quotient(days.information, days.information.sum(axis=1, keepdims=True))
     doubt = ((shares - usual) ** 2).sum(axis=1) * shares.any(axis=1)
     return Shocks(
         variance, persistence, np.maximum(1 / (1 / freedom + 2 * doubt), np.minimum(freedom, 4))
@@ -147,7 +147,7 @@ def _term_shocks(
     calm_share = dispersion * total / daily.sum()
     by_run = np.bincount(runs, daily)
     others = max(int(np.count_nonzero(by_run)) - 1, 1)
-    between = float(ratio(np.bincount(runs, excess) ** 2, by_run).sum()) / others
+    between = float(quotient(np.bincount(runs, excess) ** 2, by_run).sum()) / others
     persistence, freedom = 1.0, days - 1.0
     if (
         heterogeneity > chdtri(days - 1, 0.05)

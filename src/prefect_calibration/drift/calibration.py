@@ -1,79 +1,72 @@
 """Judging each usable window's calibration against the reference that is in force."""
 
-from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
 from typing import Any
 
+from prefect_calibration.core.verdicts import ALARMS, CalibrationKind
+from prefect_calibration.core.windows import WINDOWS_PER_YEAR
 from prefect_calibration.drift.baseline import Baseline, fit_baseline
-from prefect_calibration.drift.evidence import LOOK_BACKS
-from prefect_calibration.drift.ledger import Judgement, Ledger
-from prefect_calibration.drift.records import Period, Rebase
+from prefect_calibration.drift.case import Basis, Case
+from prefect_calibration.drift.detector import Detector, Judgement, Memory
+from prefect_calibration.drift.look_backs import LOOK_BACKS
 from prefect_calibration.drift.reference import shortfall
-from prefect_calibration.drift.rule import Rule
 from prefect_calibration.drift.spans import HISTORY, Spans
-from prefect_calibration.drift.tracking import Kind, Tracker, strongest
-from prefect_calibration.drift.wording import Wording
-from prefect_calibration.windows import WINDOWS_PER_YEAR, window_name
+from prefect_calibration.drift.tracking import Tracker, strongest
+from prefect_calibration.text.figures import window_name
+from prefect_calibration.text.verdicts import Wording
 
-KINDS: tuple[Kind, ...] = ("drift", "miscalibrated")
-
+_BASIS = "rebase"
+"""The note that says under which basis the last window was judged."""
 LEAST_INFORMATION = 8.0
 """About this many expected events, or rows of a regression, are needed to say `ok`."""
 
 BATCH = 4 * HISTORY
 """Windows whose evidence is reckoned at once. An incident that closes wastes the rest of them."""
 
-FIRST = Rebase(date.min, ())
 
+class Calibration(Detector):
+    """Finds `drift` and `miscalibrated`. A window that has a baseline gets `details`."""
 
-class CalibrationCheck:
-    """Takes the windows of one segment in order. What it must remember is in the ledger."""
-
-    def __init__(
-        self,
-        rule: Rule,
-        reference: Sequence[Period],
-        periods: Sequence[Period],
-        rebases: Sequence[Rebase],
-        ledger: Ledger,
-    ) -> None:
-        self.rule, self.reference, self.periods, self.ledger = rule, reference, periods, ledger
-        self.rebases = sorted([FIRST, *rebases], key=lambda rebase: rebase.live_from)
-        self.say = Wording(rule)
-        self._rebase: Rebase | None = None
+    def __init__(self, case: Case, memory: Memory) -> None:
+        super().__init__(case, memory)
+        self.reference, self.periods = case.reference, case.periods
+        self.bases = sorted([Basis(date.min), *case.bases], key=lambda basis: basis.start)
+        self.say = Wording(self.rule.family, self.rule.cadence)
+        self._basis: Basis | None = None
         self._baseline: Baseline | None = None
         self._spans: Spans | None = None
         self._batch = range(0)  # The periods that `_spans` holds.
 
-    @property
-    def has_baseline(self) -> bool:
-        """Whether the window last judged had a reference to be judged against."""
-        return self._baseline is not None
+    def step(self, now: int, so_far: Judgement) -> Judgement:
+        if not self.periods[now].is_usable:
+            return so_far
+        self.advance(now)
+        return self.describe(now)
 
     def advance(self, now: int) -> None:
         """Open and close incidents at the usable window `now`."""
-        day, ledger = self.periods[now].window.start, self.ledger
-        rebase = next(rebase for rebase in reversed(self.rebases) if rebase.live_from <= day)
-        if rebase is not self._rebase:
-            self._rebase, self._baseline, self._spans = rebase, self._fit(rebase), None
-        is_first = ledger.notes.get("rebase") != rebase.live_from.isoformat()
+        day, memory = self.periods[now].window.start, self.memory
+        basis = next(basis for basis in reversed(self.bases) if basis.start <= day)
+        if basis is not self._basis:
+            self._basis, self._baseline, self._spans = basis, self._fit(basis), None
+        is_first = memory.notes.get(_BASIS) != basis.start.isoformat()
         if is_first:
-            self._begin(rebase, day)
+            self._begin(basis, day)
         if self._baseline is None:
             return
 
         spans, place = self._spans_at(self._baseline, now)
-        if is_first and not rebase.periods:
+        if is_first and not basis.periods:
             self._tracker("miscalibrated", spans, place).open_for_reference()
-        for kind in KINDS:
-            if kind in ledger.open and (gone := self._tracker(kind, spans, place).follow()):
-                ledger.notes["pool_from"] = gone.isoformat()
+        for kind in ALARMS:
+            if kind in memory.open and (gone := self._tracker(kind, spans, place).follow()):
+                memory.notes["pool_from"] = gone.isoformat()
                 spans, place = self._spans_at(self._baseline, now)
         # Wrong risks are one finding, so `miscalibrated` opens only where `drift` is not open.
-        for kind in KINDS:
+        for kind in ALARMS:
             self._tracker(kind, spans, place).open_if_sure()
-            if kind in ledger.open:
+            if kind in memory.open:
                 break
 
     def describe(self, now: int) -> Judgement:
@@ -81,56 +74,55 @@ class CalibrationCheck:
         if self._baseline is None:
             return Judgement("too_few_events", [self._too_small], {})
         spans, place = self._spans_at(self._baseline, now)
-        for kind in KINDS:
-            if kind in self.ledger.open:
+        for kind in ALARMS:
+            if kind in self.memory.open:
                 reasons, found = self._tracker(kind, spans, place).explain()
                 return Judgement(kind, reasons, found | self._reach(spans, place))
         return self._without_incident(spans, place)
 
     def _without_incident(self, spans: Spans, now: int) -> Judgement:
-        evidence, describer = spans.evidence, spans.describer
-        if evidence.watch[now].any():
-            look_back, term = strongest(evidence.strength[now], evidence.watch[now])
+        looks, describer = spans.looks, spans.describer
+        if looks.watch[now].any():
+            look_back, term = strongest(looks.strength[now], looks.watch[now])
             since = date.fromisoformat(spans.means(now, LOOK_BACKS[look_back])["since"])
             found = spans.finding(now, since, term, is_change=True) | self._reach(spans, now)
             return Judgement("watch", self.say.watch(found), found)
         found = spans.means(now, HISTORY)
-        if evidence.information[now] < LEAST_INFORMATION:
+        if looks.information[now] < LEAST_INFORMATION:
             since_name = window_name(date.fromisoformat(found["since"]), self.rule.cadence)
             reason = f"Too little data to judge yet: {found['rows']:,} rows since {since_name}."
             return Judgement("too_few_events", [reason], found)
-        change, se = evidence.change.value[now, -1, 0], evidence.change_se[now, -1, 0]
+        change, se = looks.change.value[now, -1, 0], looks.change_se[now, -1, 0]
         found |= describer.interval(0, float(change), float(se)) | self._reach(spans, now)
         found |= {"against": spans.baseline.against, "ranking_fell": None}
         reasons = self.say.ok(found)
-        if evidence.improved[now].any():
+        if looks.improved[now].any():
             reasons.append("Calibration has moved from the reference, but not for the worse.")
         return Judgement("ok", reasons, found)
 
     def _reach(self, spans: Spans, now: int) -> dict[str, Any]:
-        detectable = spans.describer.by_indicator(spans.evidence.detectable[now].tolist())
+        detectable = spans.describer.by_indicator(spans.looks.detectable[now].tolist())
         return {"tolerance": spans.describer.tolerance, "detectable": detectable}
 
-    def _tracker(self, kind: Kind, spans: Spans, now: int) -> Tracker:
-        return Tracker(kind, spans, now, self.ledger, self.say)
+    def _tracker(self, kind: CalibrationKind, spans: Spans, now: int) -> Tracker:
+        return Tracker(kind, spans, now, self.memory, self.say)
 
-    def _begin(self, rebase: Rebase, day: date) -> None:
+    def _begin(self, basis: Basis, day: date) -> None:
         """Start afresh under another reference."""
-        event = "A recalibration went live" if rebase.periods else "The recalibration was withdrawn"
         ending = (
-            f"{event} on {window_name(rebase.live_from, 'day')}, so calibration is judged "
+            f"{basis.cause} on {window_name(basis.start, 'day')}, so calibration is judged "
             "afresh from then on."
         )
-        for kind in KINDS:
-            self.ledger.close(kind, day, ending)
-        self.ledger.notes["rebase"] = self.ledger.notes["pool_from"] = rebase.live_from.isoformat()
+        for kind in ALARMS:
+            self.memory.close(kind, day, ending)
+        self.memory.notes[_BASIS] = self.memory.notes["pool_from"] = basis.start.isoformat()
 
     def _spans_at(self, baseline: Baseline, now: int) -> tuple[Spans, int]:
         """Spans that hold the window `now` and its history, and its place in them."""
-        start = date.fromisoformat(self.ledger.notes["pool_from"])
+        start = date.fromisoformat(self.memory.notes["pool_from"])
         if self._spans is None or self._spans.start != start or now not in self._batch:
-            budget = self.rule.budget(self.ledger.segment)
-            if self._rebase and self._rebase.periods:
+            budget = self.rule.budget(self.case.series)
+            if self._basis and self._basis.periods:
                 # A map's own windows were picked for standing out, so they mislead more often.
                 budget /= 2
             checks = WINDOWS_PER_YEAR[self.rule.cadence]
@@ -139,15 +131,15 @@ class CalibrationCheck:
             self._spans = Spans(baseline, periods, start, budget, checks)
         return self._spans, now - self._batch.start
 
-    def _fit(self, rebase: Rebase) -> Baseline | None:
-        if not rebase.periods:
+    def _fit(self, basis: Basis) -> Baseline | None:
+        if not basis.periods:
             return self._first_baseline
-        if shortfall(self.rule, rebase.periods):
+        if shortfall(self.rule, basis.periods):
             # A segment that was judged goes on being judged, against what the map aims at.
             return self._first_baseline.as_perfect if self._first_baseline else None
         # A map's own windows are too few to show how days vary.
         shocks = self._first_baseline.shocks if self._first_baseline else None
-        return fit_baseline(self.rule, [p for p in rebase.periods if p.is_usable], shocks)
+        return fit_baseline(self.rule, [p for p in basis.periods if p.is_usable], shocks)
 
     @cached_property
     def _first_baseline(self) -> Baseline | None:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from prefect_calibration.drift.families import Family
-from prefect_calibration.stats.tally import Floats, Ints, Tally
+from prefect_calibration.core.tally import Floats, Ints, Tally
+from prefect_calibration.families.base import Family
 
 INDICATORS = ("level", "slope", "shape", "shape")
 """What each term measures."""
@@ -34,8 +34,8 @@ class Curve:
 
     @classmethod
     def fit(cls, family: Family, tally: Tally) -> Self:
-        score = family.score(tally.prediction)
-        weights = tally.rows * family.weight(family.mean(score))
+        score = family.line(tally)
+        weights = tally.weight * family.information(family.link.mean(score))
         centre = float(np.average(score, weights=weights))
         spread = sqrt(np.average((score - centre) ** 2, weights=weights))
         is_constant = spread <= 1e-9 * abs(centre)
@@ -105,13 +105,13 @@ def sum_days(curves: Sequence[Curve], blocks: Sequence[Tally]) -> list[Days]:
     position = np.cumsum(is_first_day) - 1
 
     family = curves[0].family
-    score = family.score(tally.prediction)
+    score = family.line(tally)
     terms = curves[0].terms(score)
     sums = []
     for curve in curves:
-        expected = family.mean(curve.corrected(score, terms))
-        errors = np.add.reduceat(terms * (tally.total - tally.rows * expected), firsts, axis=1)
-        products = _products(terms, tally.rows * family.weight(expected), firsts)
+        expected = family.link.mean(curve.corrected(score, terms))
+        errors = np.add.reduceat(terms * (tally.total - tally.weight * expected), firsts, axis=1)
+        products = _products(terms, tally.weight * family.information(expected), firsts)
         mixing, norms = orthogonalise(np.add.reduceat(products, np.flatnonzero(is_first_day), -1))
         mixing = mixing * (norms > 0)[:, None]
         daily = mixing[..., position]
@@ -137,17 +137,17 @@ def orthogonalise(products: Floats) -> tuple[Floats, Floats]:
         norm = products[term, term]
         for earlier in range(term):
             shared = (mixing[earlier] * products[term]).sum(axis=0)
-            share = ratio(shared, norms[earlier])
+            share = quotient(shared, norms[earlier])
             mixing[term] -= share * mixing[earlier]
             norm = norm - share * shared
         norms[term] = np.where(norm > 1e-7 * (products[term, term] + products[0, 0]), norm, 0)
     return mixing, norms
 
 
-def ratio(above: NDArray[Any] | float, below: NDArray[Any]) -> Floats:
-    """A quotient that is zero where there is nothing to divide by."""
-    quotient: Floats = above / np.where(below > 0, below, np.inf)
-    return quotient
+def quotient(above: NDArray[Any] | float, below: NDArray[Any]) -> Floats:
+    """Zero where there is nothing to divide by."""
+    result: Floats = above / np.where(below > 0, below, np.inf)
+    return result
 
 
 def _products(terms: Floats, weights: Floats, firsts: Ints) -> Floats:

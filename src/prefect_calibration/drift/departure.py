@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.drift.baseline import Baseline
-from prefect_calibration.drift.curve import TERMS, Days, ratio, sum_days
-from prefect_calibration.stats.tally import Floats, Tally
+from prefect_calibration.drift.curve import TERMS, Days, quotient, sum_days
 
 FITTED, PERFECT = 0, 1
 """The curves that outcomes are compared with."""
@@ -57,7 +57,7 @@ def _daily_sums(baseline: Baseline, days: Days) -> Floats:
 def departure(baseline: Baseline, sums: Floats) -> Departure:
     """Estimate from one curve's sums, added over any windows."""
     excess, information, scatter, uu, ui, ii, days = sums[:7]
-    per_information = ratio(1.0, information)
+    per_information = quotient(1.0, information)
     step = excess * per_information
     # One scoring step, bent by the skew so that it is near normal even with a handful of events.
     skew = np.where(np.abs(baseline.skew) < 1e-6, 1e-6, baseline.skew)
@@ -69,10 +69,10 @@ def departure(baseline: Baseline, sums: Floats) -> Departure:
     # The second divisor takes over where events come a thousand times as often as expected.
     rows /= np.maximum(np.cbrt(growth * growth), growth / 10)
     predicted = rows + baseline.shocks.variance * ii
-    shown = (uu - 2 * step * ui + step * step * ii) * ratio(days, days - 1)
+    shown = (uu - 2 * step * ui + step * step * ii) * quotient(days, days - 1)
     shown /= np.maximum(growth, 0.5) ** 2
     # Shocks that the reference lacked are known only from these few days, so they count extra.
-    few = ratio(1.0, days - 1)
+    few = quotient(1.0, days - 1)
     shown += 16 * few * np.maximum(shown - predicted * (1 + 2.5 * np.sqrt(2 * few)), 0)
     scale = np.sqrt(baseline.shocks.persistence) * baseline.unit * per_information
     se = np.where(scale > 0, np.sqrt(np.maximum(predicted, shown)) * scale, np.inf)

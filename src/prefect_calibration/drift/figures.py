@@ -9,18 +9,17 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.core.series import LEAST_GROUP
+from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.drift.baseline import Baseline
 from prefect_calibration.drift.curve import INDICATORS, Curve
 from prefect_calibration.drift.departure import Departure
-from prefect_calibration.stats.estimate import Estimate
 from prefect_calibration.stats.logistic import FitError
-from prefect_calibration.stats.tally import Floats, Tally
 
 RANKING_DROP = 0.02
 """A smaller fall in the AUC, or in a regression's correlation, is not worth a warning."""
 
-LEAST_GROUP = 10
-"""Groups of fewer people are not described."""
 
 POOLING_CELLS = 128
 """For each standard deviation of the score."""
@@ -68,13 +67,13 @@ class Describer:
         except FitError as error:
             interval = dict.fromkeys(("change", "lower", "upper"))
             interval |= {"indicator": INDICATORS[term], "reason": str(error)}
-        rows, ordered = tally.rows.sum(), tally.by_prediction()
+        rows, weight, ordered = tally.rows.sum(), tally.weight.sum(), tally.by_prediction()
         return interval | {
             "against": self.baseline.against if is_change else "perfect",
             "since": since.isoformat(),
             "rows": round(rows),
-            "predicted": float(tally.rows @ tally.prediction / rows),
-            "observed": float(tally.total.sum() / rows),
+            "predicted": float(tally.weight @ tally.prediction / weight),
+            "observed": float(tally.total.sum() / weight),
             "groups": _groups(ordered),
             **self._ranking(ordered),
         }
@@ -82,7 +81,7 @@ class Describer:
     def pooled(self, tally: Tally) -> Tally:
         """A window without its days, in few enough cells to refit many windows often."""
         curve = self.baseline.curve
-        z = (self.family.score(tally.prediction) - curve.centre) / curve.spread
+        z = (self.family.line(tally) - curve.centre) / curve.spread
         return tally.without_days().merged(np.floor(z * POOLING_CELLS))
 
     @cached_property
@@ -91,10 +90,10 @@ class Describer:
 
     @cached_property
     def _reference_ranking(self) -> Estimate:
-        return self.family.ranking(self.reference)
+        return self.family.ranks(self.reference)
 
     def _ranking(self, tally: Tally) -> dict[str, Any]:
-        now, before = self.family.ranking(tally), self._reference_ranking
+        now, before = self.family.ranks(tally), self._reference_ranking
         change, fell = now.change_from(before), None
         if change.value is not None and change.se is not None:
             chance = 2 * change.se * sqrt(self.baseline.shocks.persistence[1])
@@ -104,7 +103,7 @@ class Describer:
 
 def _exact_change(curve: Curve, tally: Tally, term: int) -> float:
     """The maximum-likelihood shift of level, or of slope with the level free."""
-    score = curve.family.score(tally.prediction)
+    score = curve.family.line(tally)
     offset = curve.corrected(score, curve.terms(score))
     design: Floats = np.array([np.ones_like(score), (score - curve.centre) / curve.spread])
     coefficients = curve.family.fit(design[: term + 1].T, tally, offset)
@@ -113,12 +112,12 @@ def _exact_change(curve: Curve, tally: Tally, term: int) -> float:
 
 def _groups(cells: Tally) -> list[dict[str, float]]:
     """The lowest fifth of the predictions, the middle and the highest fifth. Ties stay whole."""
-    rank = (np.cumsum(cells.rows) - cells.rows / 2) / cells.rows.sum()
+    rank = (np.cumsum(cells.weight) - cells.weight / 2) / cells.weight.sum()
     group = np.searchsorted([0.2, 0.8], rank)
     group[-1], group[0] = 2, 0
     firsts = np.flatnonzero(np.diff(group, prepend=-1))
-    sums = np.add.reduceat([cells.rows, cells.rows * cells.prediction, cells.total], firsts, axis=1)
-    if sums[0].min() < LEAST_GROUP:
+    sums = np.add.reduceat([cells.weight, cells.expected, cells.total], firsts, axis=1)
+    if np.add.reduceat(cells.people, firsts).min() < LEAST_GROUP:
         return []
     return [
         {"rows": round(rows), "predicted": expected / rows, "observed": total / rows}

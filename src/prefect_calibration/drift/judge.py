@@ -1,63 +1,40 @@
-"""Verdicts and incidents, as a pure function of a segment's stored tallies."""
+"""Verdicts and incidents, as a pure function of a series' stored tallies."""
 
-from collections.abc import Mapping, Sequence
+from prefect_calibration.core.verdicts import ALARMS, Incident, Verdict
+from prefect_calibration.drift.calibration import Calibration
+from prefect_calibration.drift.case import Case, Period, Rule
+from prefect_calibration.drift.detector import Detector, Judgement, Memory
+from prefect_calibration.drift.limits import Limits
+from prefect_calibration.drift.silence import BadData, Silence
+from prefect_calibration.text.figures import window_name
 
-from prefect_calibration.drift.calibration import CalibrationCheck
-from prefect_calibration.drift.ledger import Judgement, Ledger
-from prefect_calibration.drift.limits import apply_limits
-from prefect_calibration.drift.records import ALL, Incident, Period, Rebase, Verdict
-from prefect_calibration.drift.reference import shortfall
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.drift.silence import Silence
-from prefect_calibration.drift.spans import HISTORY
-from prefect_calibration.stats.estimate import Estimate
-from prefect_calibration.windows import window_name
-
-__all__ = ["HISTORY", "judge_segment"]
+DETECTORS: tuple[type[Detector], ...] = (Silence, BadData, Calibration, Limits)
+"""Each takes every window, in this order."""
 
 
-def judge_segment(
-    rule: Rule,
-    segment: str,
-    reference: Sequence[Period],
-    periods: Sequence[Period],
-    *,
-    reference_metrics: Mapping[str, Estimate],
-    resume: Verdict | None = None,
-    rebases: Sequence[Rebase] = (),
-) -> tuple[list[Verdict], list[Incident]]:
-    """Judge a segment. No verdict depends on a later window, and resuming changes nothing.
+def judge_series(case: Case, resume: Verdict | None = None) -> tuple[list[Verdict], list[Incident]]:
+    """No verdict depends on a later window, and resuming changes nothing.
 
     Args:
-        reference: the reference's windows. Empty ones, and those with problems, are left out.
-        periods: consecutive windows after the reference. With `resume` they need to start only
-            `HISTORY` windows before the first one to judge.
-        reference_metrics: of the whole reference, for limits on a metric's change.
-        resume: the verdict of an earlier call on a window after the reference.
-        rebases: every recalibration that went live or was withdrawn.
+        resume: the verdict of an earlier call on a window after the reference. The case's periods
+            then need to start only `HISTORY` windows before the first one to judge.
 
     Returns:
-        The verdicts of the reference and of `periods`, or only those after `resume`; and the
+        The verdicts of the reference and of the periods, or only those after `resume`; and the
         incidents that were open at that point or opened later, oldest first.
     """
-    ledger = Ledger.recall(segment, resume.memory if resume else {})
-    first = sum(period.window <= resume.window for period in periods) if resume else 0
-    verdicts = [] if resume else [_reference_verdict(period) for period in reference]
-    silence = Silence(rule, reference, ledger)
-    calibration = CalibrationCheck(rule, reference, periods, rebases, ledger)
-    for now, period in enumerate(periods[first:], first):
-        unjudged = silence.check(period)
-        if period.is_usable:
-            calibration.advance(now)
-            judgement = calibration.describe(now)
-            # The metrics of a tiny segment would cross any limit every other window.
-            if segment == ALL or calibration.has_baseline or not shortfall(rule, [period]):
-                judgement = apply_limits(rule, period, reference_metrics, ledger, judgement)
-        else:
-            reasons = unjudged + _still_open(rule, ledger)
-            judgement = Judgement("bad_data" if period.problems else "no_data", reasons, {})
-        verdicts.append(Verdict(period.window, *judgement, ledger.memory()))
-    return verdicts, ledger.incidents
+    memory = Memory.recall(case.series.name, resume.memory if resume else {})
+    first = sum(period.window <= resume.window for period in case.periods) if resume else 0
+    verdicts = [] if resume else [_reference_verdict(period) for period in case.reference]
+    detectors = [detector(case, memory) for detector in DETECTORS]
+    for now, period in enumerate(case.periods[first:], first):
+        judgement = Judgement("too_few_events", [], {})
+        for detector in detectors:
+            judgement = detector.step(now, judgement)
+        if not period.is_usable:
+            judgement.reasons.extend(_still_open(case.rule, memory))
+        verdicts.append(Verdict(period.window, *judgement, memory.kept()))
+    return verdicts, memory.incidents
 
 
 def _reference_verdict(period: Period) -> Verdict:
@@ -70,10 +47,10 @@ def _reference_verdict(period: Period) -> Verdict:
     return Verdict(period.window, "reference", ["Part of the reference."])
 
 
-def _still_open(rule: Rule, ledger: Ledger) -> list[str]:
+def _still_open(rule: Rule, memory: Memory) -> list[str]:
     return [
         f"The incident about {incident.indicator.replace(':', ' on ')}, opened for "
         f"{window_name(incident.opened, rule.cadence)}, is still open."
-        for _, incident in sorted(ledger.open.items())
-        if incident.kind in ("drift", "miscalibrated")
+        for _, incident in sorted(memory.open.items())
+        if incident.kind in ALARMS
     ]

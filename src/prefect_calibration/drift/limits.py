@@ -4,37 +4,42 @@ from collections.abc import Mapping
 from typing import Any
 
 from prefect_calibration.config.sections import Limit
-from prefect_calibration.drift.ledger import Judgement, Ledger
-from prefect_calibration.drift.records import Incident, Period
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.stats.estimate import Estimate
-from prefect_calibration.windows import window_name
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.drift.case import Period, Rule
+from prefect_calibration.drift.detector import Detector, Judgement, Memory
+from prefect_calibration.drift.reference import shortfall
+from prefect_calibration.text.figures import window_name
 
 
-def apply_limits(
-    rule: Rule,
-    period: Period,
-    reference: Mapping[str, Estimate],
-    ledger: Ledger,
-    judgement: Judgement,
-) -> Judgement:
-    """Add the limits to the alarm rule's judgement. One that is crossed makes it `drift`."""
-    status, reasons, details = judgement
-    findings, unchecked, crossed = _check(rule, period, reference, ledger)
-    if not findings or status == "drift":
-        reasons = reasons + findings
-    else:
-        reasons = findings + (reasons if status != "ok" else ["Nothing else suggests drift."])
-        status = "drift"
-        details = {key: details[key] for key in ("tolerance", "detectable") if key in details}
-        details |= crossed[0] if crossed else {}
-    return Judgement(
-        status, reasons + unchecked, details | ({"limits": crossed} if crossed else {})
-    )
+class Limits(Detector):
+    """A limit that is crossed makes the window `drift`."""
+
+    def step(self, now: int, so_far: Judgement) -> Judgement:
+        case, period = self.case, self.case.periods[now]
+        if not (self.rule.limits and period.is_usable):
+            return so_far
+        # The metrics of a tiny segment would cross any limit every other window.
+        if not (case.series.is_whole or so_far.details) and shortfall(self.rule, [period]):
+            return so_far
+        status, reasons, details = so_far
+        findings, unchecked, crossed = _check(
+            self.rule, period, case.reference_metrics, self.memory
+        )
+        if not findings or status == "drift":
+            reasons = reasons + findings
+        else:
+            reasons = findings + (reasons if status != "ok" else ["Nothing else suggests drift."])
+            status = "drift"
+            details = {key: details[key] for key in ("tolerance", "detectable") if key in details}
+            details |= crossed[0] if crossed else {}
+        return Judgement(
+            status, reasons + unchecked, details | ({"limits": crossed} if crossed else {})
+        )
 
 
 def _check(
-    rule: Rule, period: Period, reference: Mapping[str, Estimate], ledger: Ledger
+    rule: Rule, period: Period, reference: Mapping[str, Estimate], memory: Memory
 ) -> tuple[list[str], list[str], list[dict[str, Any]]]:
     """Open and close the limits' incidents.
 
@@ -60,17 +65,17 @@ def _check(
             figures = {"indicator": key, "value": now.value, "reference": before.value}
             figures |= {"change": change.value, "lower": change.lower, "upper": change.upper}
             figures |= {
-                "since": (ledger.open[key].since if key in ledger.open else day).isoformat()
+                "since": (memory.open[key].since if key in memory.open else day).isoformat()
             }
-            incident = Incident("drift", ledger.segment, key, day, day, sentence, details=figures)
-            ledger.open.setdefault(key, incident)
+            incident = Incident("drift", memory.segment, key, day, day, sentence, details=figures)
+            memory.open.setdefault(key, incident)
             findings.append(sentence)
             crossed.append(figures)
         elif is_checked:
-            ledger.close(
+            memory.close(
                 key, day, f"For {when}, {metric} is {now.value:.4g}, within its limit again."
             )
-        elif key in ledger.open:
+        elif key in memory.open:
             findings.append(f"When it was last checked, {metric} was beyond its limit.")
     return findings, unchecked, crossed
 

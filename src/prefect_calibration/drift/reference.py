@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from prefect_calibration.drift.families import FAMILIES
-from prefect_calibration.drift.records import Period
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.stats.tally import Tally
-from prefect_calibration.windows import Cadence, Window, window_name
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.windows import Cadence, Window
+from prefect_calibration.drift.case import Period, Rule
+from prefect_calibration.text.figures import window_name
 
 LEAST_WINDOWS: dict[Cadence, int] = {"day": 28, "week": 8, "month": 4, "quarter": 2}
 """A chosen reference is long enough to show how much days and windows vary by themselves."""
@@ -47,8 +46,8 @@ def shortfall(rule: Rule, periods: Sequence[Period]) -> str | None:
 
 
 def _lack(rule: Rule, tallies: Sequence[Tally]) -> str | None:
-    family = FAMILIES[rule.kind]
-    count, noun = family.count(Tally.sum(tallies))
+    family, tally = rule.family, Tally.sum(tallies)
+    count, noun = family.count(float(tally.rows.sum()), float(tally.total.sum()))
     if count >= family.least:
         return None
     noun = noun.removesuffix("s") if count == 1 else noun

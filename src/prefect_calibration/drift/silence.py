@@ -1,14 +1,12 @@
 """Predictions that stop arriving, and data that stays bad."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from datetime import date
 from statistics import fmean
 
-from prefect_calibration.drift.ledger import Ledger
-from prefect_calibration.drift.records import ALL, Incident, Period
-from prefect_calibration.drift.rule import Rule
-from prefect_calibration.windows import window_name
+from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.drift.case import Case, Period
+from prefect_calibration.drift.detector import Detector, Judgement, Memory
 
 LEAST_MISSED = 20
 """Rows that should have come. Fewer can stay away by chance."""
@@ -17,45 +15,44 @@ BAD_WINDOWS = 2
 """One bad window is reported. This many, with no good one between, are an incident."""
 
 
-class Silence:
+class Silence(Detector):
     """Knows from the reference how many rows to expect, and which gaps are usual."""
 
-    def __init__(self, rule: Rule, reference: Sequence[Period], ledger: Ledger) -> None:
-        self.rule, self.ledger = rule, ledger
+    def __init__(self, case: Case, memory: Memory) -> None:
+        super().__init__(case, memory)
         volumes = defaultdict(list)
-        for period in reference:
+        for period in case.reference:
             if not period.problems:
                 volumes[self._slot(period)].append(float(period.tally.rows.sum()))
         self.usual = {slot: fmean(rows) for slot, rows in volumes.items()}
         run = longest = 0
-        for period in reference:
+        for period in case.reference:
             run = 0 if len(period.tally) or period.problems else run + (self._due(period) > 0)
             longest = max(longest, run)
         # One empty day is a holiday.
-        self.patience = max(2 * longest + 1, 2 if rule.cadence == "day" else 1)
+        self.patience = max(2 * longest + 1, 2 if self.rule.cadence == "day" else 1)
 
-    def check(self, period: Period) -> list[str]:
-        """Open and close incidents, and say why an unusable window cannot be judged."""
-        day = period.window.start
+    def step(self, now: int, so_far: Judgement) -> Judgement:
+        period = self.case.periods[now]
         if not period.problems and not len(period.tally):
-            return self._empty(period)
-        self._close("no_data", day, "Predictions are arriving again")
-        if period.problems:
-            return self._bad(period)
-        self._close("bad_data", day, "The data passes the quality checks again")
-        return []
+            return Judgement("no_data", self._empty(period), {})
+        day = period.window.start
+        self.memory.close(
+            "no_data", day, f"Predictions are arriving again, as of {self._name(day)}."
+        )
+        return so_far
 
     def _empty(self, period: Period) -> list[str]:
-        ledger, day, due = self.ledger, period.window.start, self._due(period)
+        memory, day, due = self.memory, period.window.start, self._due(period)
         reasons = [f"There are no predictions for {self._name(day)}."]
         if not due:
             usual = ["The reference had none on this day of the week either."]
             return reasons + (usual if any(self.usual.values()) else [])
-        if ledger.segment != ALL and not period.others_have_rows:
+        if not self.case.series.is_whole and not period.others_have_rows:
             return reasons
-        since, windows, missed = ledger.notes.get("no_data", (day.isoformat(), 0, 0.0))
+        since, windows, missed = memory.notes.get("no_data", (day.isoformat(), 0, 0.0))
         windows, missed = windows + 1, missed + due
-        ledger.notes["no_data"] = [since, windows, missed]
+        memory.notes["no_data"] = [since, windows, missed]
         if windows < self.patience or missed < LEAST_MISSED:
             return reasons
         start = date.fromisoformat(since)
@@ -65,31 +62,10 @@ class Silence:
         )
         details = {"indicator": "volume", "since": since, "rows": 0, "expected_rows": missed}
         incident = Incident(
-            "no_data", ledger.segment, "volume", day, start, summary, details=details
+            "no_data", memory.segment, "volume", day, start, summary, details=details
         )
-        ledger.open.setdefault("no_data", incident)
+        memory.open.setdefault("no_data", incident)
         return [summary]
-
-    def _bad(self, period: Period) -> list[str]:
-        ledger, day = self.ledger, period.window.start
-        headline = f"The data for {self._name(day)} failed the quality checks, so it is not judged."
-        since, windows = ledger.notes.get("bad_data", (day.isoformat(), 0))
-        ledger.notes["bad_data"] = [since, windows + 1]
-        if ledger.segment == ALL and windows + 1 >= BAD_WINDOWS:
-            start = date.fromisoformat(since)
-            headline = (
-                f"Since {self._name(start)} the data has failed the quality checks, so "
-                "calibration is not being judged."
-            )
-            summary = " ".join([headline, *period.problems])
-            details = {"indicator": "quality", "since": since, "problems": list(period.problems)}
-            incident = Incident("bad_data", ALL, "quality", day, start, summary, details=details)
-            ledger.open.setdefault("bad_data", incident)
-        return [headline, *period.problems]
-
-    def _close(self, key: str, day: date, news: str) -> None:
-        if key in self.ledger.notes:
-            self.ledger.close(key, day, f"{news}, as of {self._name(day)}.")
 
     def _slot(self, period: Period) -> int:
         return period.window.start.weekday() if self.rule.cadence == "day" else 0
@@ -99,5 +75,35 @@ class Silence:
         slot = self._slot(period)
         return self.usual[slot] if slot in self.usual else fmean(self.usual.values() or [0])
 
-    def _name(self, day: date) -> str:
-        return window_name(day, self.rule.cadence)
+
+class BadData(Detector):
+    """Reports the windows that failed the gate."""
+
+    def step(self, now: int, so_far: Judgement) -> Judgement:
+        period = self.case.periods[now]
+        if period.problems:
+            return Judgement("bad_data", self._bad(period), {})
+        if len(period.tally):
+            day = period.window.start
+            ending = f"The data passes the quality checks again, as of {self._name(day)}."
+            self.memory.close("bad_data", day, ending)
+        return so_far
+
+    def _bad(self, period: Period) -> list[str]:
+        memory, day = self.memory, period.window.start
+        headline = f"The data for {self._name(day)} failed the quality checks, so it is not judged."
+        since, windows = memory.notes.get("bad_data", (day.isoformat(), 0))
+        memory.notes["bad_data"] = [since, windows + 1]
+        if self.case.series.is_whole and windows + 1 >= BAD_WINDOWS:
+            start = date.fromisoformat(since)
+            headline = (
+                f"Since {self._name(start)} the data has failed the quality checks, so "
+                "calibration is not being judged."
+            )
+            summary = " ".join([headline, *period.problems])
+            details = {"indicator": "quality", "since": since, "problems": list(period.problems)}
+            incident = Incident(
+                "bad_data", memory.segment, "quality", day, start, summary, details=details
+            )
+            memory.open.setdefault("bad_data", incident)
+        return [headline, *period.problems]

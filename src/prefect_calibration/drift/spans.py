@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.drift.baseline import Baseline
+from prefect_calibration.drift.case import Period
 from prefect_calibration.drift.departure import FITTED, INFORMATION, PERFECT, departure, window_sums
-from prefect_calibration.drift.evidence import (
+from prefect_calibration.drift.figures import Describer
+from prefect_calibration.drift.look_backs import (
     LOOK_BACKS,
     REFERENCE_SHARE,
-    Evidence,
+    LookBacks,
     critical_values,
 )
-from prefect_calibration.drift.figures import Describer
-from prefect_calibration.drift.records import Period
-from prefect_calibration.stats.tally import Floats, Tally
 
 HISTORY = LOOK_BACKS[-1]
 
@@ -40,9 +40,9 @@ class Spans:
             for period in periods
         ]
         self.sums = window_sums(baseline, self.tallies)
-        self.evidence = Evidence(baseline, self.sums, budget, checks)
+        self.looks = LookBacks(baseline, self.sums, budget, checks)
         self._totals = [
-            (float(t.rows.sum()), float((t.rows * t.prediction).sum()), float(t.total.sum()))
+            (float(t.rows.sum()), float((t.expected).sum()), float(t.total.sum()))
             for t in self.tallies
         ]
         self._pooled: dict[int, Tally] = {}
@@ -96,7 +96,7 @@ class Spans:
         """The term in which the reference is clearly miscalibrated, its size and its error."""
         if self._reference_sums[INFORMATION, 0] < 1e-3:
             # Risks of only 0 and 1, such as logged labels, leave the test nothing to weigh.
-            ranking = self.baseline.curve.family.ranking(self.describer.reference)
+            ranking = self.baseline.curve.family.ranks(self.describer.reference)
             return None if ranking.value == 1 else (1, -1.0, 0.01)
         gap = departure(self.baseline, self._reference_sums)
         size = np.abs(gap.value)

@@ -3,18 +3,16 @@
 from bisect import bisect_right
 from datetime import date, timedelta
 from math import copysign
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefect_calibration.drift.evidence import LOOK_BACKS, Flags
-from prefect_calibration.drift.ledger import Ledger
-from prefect_calibration.drift.records import Incident
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.core.verdicts import CalibrationKind, Incident
+from prefect_calibration.drift.detector import Memory
+from prefect_calibration.drift.look_backs import LOOK_BACKS, Flags
 from prefect_calibration.drift.spans import Spans
-from prefect_calibration.drift.wording import Wording
-from prefect_calibration.stats.tally import Floats
-
-Kind = Literal["drift", "miscalibrated"]
+from prefect_calibration.text.verdicts import Wording
 
 FALL = 4.0
 """Standard errors by which a fault must fall from its peak, to half the tolerance, to be gone."""
@@ -23,7 +21,7 @@ INSIDE = 3.0
 """Or by which it must lie inside the tolerance, over at least four windows."""
 
 
-class Fault(NamedTuple):
+class Followed(NamedTuple):
     """What an open incident follows. Plain JSON values, as it is kept between runs.
 
     Attributes:
@@ -44,28 +42,30 @@ class Fault(NamedTuple):
 class Tracker:
     """Follows one kind of incident through one window."""
 
-    def __init__(self, kind: Kind, spans: Spans, now: int, ledger: Ledger, say: Wording) -> None:
-        self.kind, self.spans, self.now, self.ledger, self.say = kind, spans, now, ledger, say
+    def __init__(
+        self, kind: CalibrationKind, spans: Spans, now: int, memory: Memory, say: Wording
+    ) -> None:
+        self.kind, self.spans, self.now, self.memory, self.say = kind, spans, now, memory, say
         self.day = spans.starts[now]
-        evidence = spans.evidence
+        looks = spans.looks
         self.is_drift = kind == "drift"
-        self.sure: Flags = (evidence.drift if self.is_drift else evidence.wrong)[now]
-        self.likely: Flags = (evidence.may_drift if self.is_drift else evidence.may_be_wrong)[now]
+        self.sure: Flags = (looks.drift if self.is_drift else looks.wrong)[now]
+        self.likely: Flags = (looks.may_drift if self.is_drift else looks.may_be_wrong)[now]
 
     def open_for_reference(self) -> None:
         if found := self.spans.reference_fault():
             term, gap, se = found
             since = self.spans.baseline.periods[0].window.start.isoformat()
             before = (self.day - timedelta(days=1)).isoformat()
-            self._open(Fault(term, copysign(1, gap), since, abs(gap), se, before, True))
+            self._open(Followed(term, copysign(1, gap), since, abs(gap), se, before, True))
 
     def open_if_sure(self) -> None:
-        if self.kind not in self.ledger.open and self.sure.any():
+        if self.kind not in self.memory.open and self.sure.any():
             self._open(self._strongest(self.sure))
 
     def follow(self) -> date | None:
         """Close the open incident if its fault is gone, and say since when it has been gone."""
-        fault = Fault(*self.ledger.notes[self.kind])
+        fault = Followed(*self.memory.notes[self.kind])
         size, se = self._size(fault)
         look_back = self._gone(fault, size, se)
         if look_back is None:
@@ -82,12 +82,12 @@ class Tracker:
         if (self.likely & recent).any():
             return None
         means = self.spans.means(self.now, LOOK_BACKS[look_back])
-        self.ledger.close(self.kind, self.day, self.say.recovered(means))
+        self.memory.close(self.kind, self.day, self.say.recovered(means))
         return date.fromisoformat(means["since"])
 
     def explain(self) -> tuple[list[str], dict[str, Any]]:
         """The open incident as it stands now."""
-        fault = Fault(*self.ledger.notes[self.kind])
+        fault = Followed(*self.memory.notes[self.kind])
         found = self.spans.finding(
             self.now,
             date.fromisoformat(fault.since),
@@ -99,12 +99,12 @@ class Tracker:
             return self.say.drift(found), found
         return self.say.miscalibrated(found, from_start=fault.with_reference), found
 
-    def _open(self, fault: Fault) -> None:
+    def _open(self, fault: Followed) -> None:
         self._keep(fault)
         reasons, found = self.explain()
-        self.ledger.open[self.kind] = Incident(
+        self.memory.open[self.kind] = Incident(
             self.kind,
-            self.ledger.segment,
+            self.memory.segment,
             found["indicator"],
             self.day,
             date.fromisoformat(fault.since),
@@ -112,28 +112,28 @@ class Tracker:
             details=found,
         )
 
-    def _keep(self, fault: Fault) -> None:
-        self.ledger.notes[self.kind] = list(fault)
+    def _keep(self, fault: Followed) -> None:
+        self.memory.notes[self.kind] = list(fault)
 
-    def _strongest(self, among: Flags) -> Fault:
-        evidence, now = self.spans.evidence, self.now
-        gap = evidence.gap.value[now]
-        strength = evidence.strength[now] if self.is_drift else np.abs(gap) / evidence.gap.se[now]
+    def _strongest(self, among: Flags) -> Followed:
+        looks, now = self.spans.looks, self.now
+        gap = looks.gap.value[now]
+        strength = looks.strength[now] if self.is_drift else np.abs(gap) / looks.gap.se[now]
         look_back, term = strongest(strength, among)
         since = self.spans.means(now, LOOK_BACKS[look_back])["since"]
-        fault = Fault(term, copysign(1, gap[look_back, term]), since, 0, 0, self.day.isoformat())
+        fault = Followed(term, copysign(1, gap[look_back, term]), since, 0, 0, self.day.isoformat())
         size, se = self._size(fault)
         return fault._replace(peak=float(size[look_back]), peak_se=float(se[look_back]))
 
-    def _size(self, fault: Fault) -> tuple[Floats, Floats]:
+    def _size(self, fault: Followed) -> tuple[Floats, Floats]:
         """Over each look-back. Drift is gone at the reference, and at perfect calibration."""
-        evidence, place = self.spans.evidence, np.s_[self.now, :, fault.term]
-        gap = fault.sign * evidence.gap.value[place]
+        looks, place = self.spans.looks, np.s_[self.now, :, fault.term]
+        gap = fault.sign * looks.gap.value[place]
         if not self.is_drift:
-            return gap, evidence.gap.se[place]
-        return np.minimum(gap, fault.sign * evidence.change.value[place]), evidence.change.se[place]
+            return gap, looks.gap.se[place]
+        return np.minimum(gap, fault.sign * looks.change.value[place]), looks.change.se[place]
 
-    def _gone(self, fault: Fault, size: Floats, se: Floats) -> int | None:
+    def _gone(self, fault: Followed, size: Floats, se: Floats) -> int | None:
         """The shortest look-back after the peak in which the fault is absent."""
         after_peak = date.fromisoformat(fault.peak_at) + timedelta(days=1)
         reach = bisect_right(LOOK_BACKS, self.spans.windows_from(after_peak, self.now))

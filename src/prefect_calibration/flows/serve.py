@@ -11,13 +11,12 @@ from prefect.types.entrypoint import EntrypointType
 
 from prefect_calibration.alerts.destinations import open_channel
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.routes import routes
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.errors import InputError
-from prefect_calibration.flows.monitor import monitor_calibration
-from prefect_calibration.flows.recalibrate import recalibrate_model
-from prefect_calibration.routes import routes
-from prefect_calibration.server import configured_url, connected
-from prefect_calibration.tasks.common import slug
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.flows.entry import monitor_calibration, recalibrate_model
+from prefect_calibration.server.client import configured_url, connected
+from prefect_calibration.text.markup import slug
 
 _NO_SERVER = """\
 Schedules need a running Prefect server, and none is configured. Start one, and point at it:

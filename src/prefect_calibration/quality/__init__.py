@@ -1,1 +1,1 @@
-"""The quality gate, and the only importer of Great Expectations."""
+"""The quality gate, and the user's own suite: the only use of Great Expectations."""

@@ -9,8 +9,8 @@ from itertools import takewhile
 from math import log1p, sqrt
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.readings import Profile
-from prefect_calibration.windows import Window
+from prefect_calibration.core.readings import Profile
+from prefect_calibration.core.windows import Window
 
 # Events that were due in a silence. Chance gives none of 9 once in 8,000 times. A silence that
 # has ended needs more, since every day might have begun one.

@@ -1,35 +1,142 @@
-"""The quality gate: which windows are fit to be judged."""
+"""The quality gate: which windows are fit to be judged. It sees counts, not rows."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from datetime import date
-
-import pandas as pd
-from great_expectations.expectations import ExpectColumnPairValuesAToBeGreaterThanB
+from math import sqrt
+from statistics import median
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.quality.expect import quiet_context
-from prefect_calibration.quality.limits import limits
-from prefect_calibration.readings import Profile
-from prefect_calibration.windows import Window
+from prefect_calibration.core.readings import Profile
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.windows import Window
+from prefect_calibration.quality.feed import stalled_windows, unmatched_windows
+
+_RECENT_WINDOWS = 5
+_FIRST_WINDOWS = 8
+# Below this, chance alone can take a window under a quarter of the usual volume.
+_STEADY_VOLUME = 30
+# Below this, chance alone often doubles the share of missing outcomes.
+_STEADY_SHARE = 100
+
+
+Problem = tuple[Window, str, str]
+"""The window, the name of the series, and the reason."""
 
 
 def find_problems(
     monitor: Monitor, profiles: Mapping[Window, Profile], last_event: date | None = None
 ) -> dict[date, dict[str, list[str]]]:
-    """Reasons by window start and segment. It sees counts that the database made, not rows."""
-    checked = list(limits(monitor, profiles, last_event))
-    if not checked:
-        return {}
-    frame = pd.DataFrame([(limit.allowed, limit.found) for limit in checked], dtype=float)
-    frame.columns = pd.Index(["allowed", "found"])
-    within_limit = ExpectColumnPairValuesAToBeGreaterThanB(
-        column_A="allowed", column_B="found", or_equal=True
+    """Reasons by window start and series. `profiles` are consecutive windows in order."""
+    filled = {window: profile for window, profile in profiles.items() if profile.predictions}
+    found: dict[date, dict[str, list[str]]] = {}
+    for window, series, reason in _problems(monitor, filled, last_event):
+        found.setdefault(window.start, {}).setdefault(series, []).append(reason)
+    return found
+
+
+def _problems(
+    monitor: Monitor, profiles: Mapping[Window, Profile], last_event: date | None
+) -> Iterator[Problem]:
+    usual_label = _usual_label(profiles)
+    for window, profile in profiles.items():
+        yield from ((window, ALL, reason) for reason in _faulty_rows(monitor, profile))
+        yield from _missing_outcomes(monitor, window, profile)
+        if len(labels := sorted({*profile.labels, *usual_label})) > 1:
+            reason = (
+                f"outcomes.event: beside {monitor.outcomes.event!r} there should be one other "
+                f"label, but there are {', '.join(map(repr, labels))}. Check the event's spelling, "
+                "or turn the extra label into NULL in a query."
+            )
+            yield window, ALL, reason
+    yield from _volumes(monitor, profiles)
+    if monitor.outcomes.missing == "no_event":
+        silent = [*unmatched_windows(profiles), *stalled_windows(monitor, profiles, last_event)]
+        yield from ((window, ALL, reason) for window, reason in silent)
+
+
+def _faulty_rows(monitor: Monitor, profile: Profile) -> Iterator[str]:
+    valid_outcome = (
+        "0/1, true/false or yes/no. For other labels, such as 1/2 or died/alive, set "
+        "outcomes.event to the one that is the event"
     )
-    with quiet_context() as context:
-        batch = context.data_sources.pandas_default.read_dataframe(frame)
-        result = batch.validate(within_limit, result_format="COMPLETE")
-    problems: dict[date, dict[str, list[str]]] = defaultdict(dict)
-    for i in result.result["unexpected_index_list"]:
-        problems[checked[i].start].setdefault(checked[i].segment, []).append(checked[i].reason)
-    return dict(problems)
+    if not monitor.family.has_events:
+        valid_outcome = "a finite number. Correct these rows"
+    tie_break = "with the same time" if monitor.outcomes.time else "and nothing says which is later"
+    reasons = {
+        "no_id": ("predictions.id", "have no id. Fill it in, or leave them out in a query"),
+        "repeated": (
+            "predictions.repeats",
+            "repeat an earlier id. If an id can be scored more than once, set repeats to first, "
+            "last, highest or all",
+        ),
+        "no_score": (
+            "predictions.value",
+            "have no score. Fill it in, or leave them out in a query",
+        ),
+        "bad_score": ("predictions.value", f"have a score that is not {monitor.scale.valid}"),
+        "conflicting": (
+            "outcomes.time",
+            f"have outcome rows that disagree, {tie_break}. Correct them, or set outcomes.time "
+            "to a column that orders them",
+        ),
+        "bad_outcome": ("outcomes.value", f"have an outcome that is not {valid_outcome}"),
+        "untimed": (
+            "outcomes.time",
+            "have an event without a readable time, so outcomes.within cannot place it",
+        ),
+    }
+    for fault, (key, text) in reasons.items():
+        if count := getattr(profile, fault):
+            yield f"{key}: {count:,} of {profile.predictions:,} predictions {text}."
+
+
+def _missing_outcomes(monitor: Monitor, window: Window, profile: Profile) -> Iterator[Problem]:
+    share = monitor.quality.max_missing_outcomes
+    cure = "If outcomes are only late, lengthen outcomes.delay."
+    if monitor.outcomes.is_set:
+        cure += " Check that the ids of both tables match."
+    if monitor.family.has_events:
+        cure += " If only events are recorded, set missing: no_event."
+    whole = {ALL: (profile.predictions, profile.no_outcome)}
+    for segment, (scored, missing) in {**whole, **profile.segments}.items():
+        # A segment is smaller, so it gets room for chance. So does a small window, but it may
+        # lack no more than one of steady size, and never all.
+        room = 3 * sqrt(scored * share * (1 - share))
+        if segment == ALL:
+            room = max(min(room, (_STEADY_SHARE - scored) * share, scored * (1 - share) - 1), 0)
+        if missing > scored * share + room + 1e-9:
+            reason = (
+                f"outcomes.missing: {missing:,} of {scored:,} predictions ({missing / scored:.0%}) "
+                f"have no outcome, and quality.max_missing_outcomes allows {share * 100:g}%. {cure}"
+            )
+            yield window, segment, reason
+
+
+def _usual_label(profiles: Mapping[Window, Profile]) -> list[str]:
+    """The label of non-events in the first windows, so that a renamed one is noticed."""
+    single = [profile.labels[0] for profile in profiles.values() if len(profile.labels) == 1]
+    return [label for label, _ in Counter(single[:_FIRST_WINDOWS]).most_common(1)]
+
+
+def _volumes(monitor: Monitor, profiles: Mapping[Window, Profile]) -> Iterator[Problem]:
+    """Volume against the reference. A lasting drop becomes the new normal."""
+    alike: dict[int, dict[Window, int]] = {}
+    for window, profile in profiles.items():
+        weekday = window.start.weekday() if monitor.window == "day" else 0
+        alike.setdefault(weekday, {})[window] = profile.predictions
+    for volumes in alike.values():
+        counts = list(volumes.values())
+        before = monitor.reference.before if monitor.reference else None
+        first = sum(window.end <= before for window in volumes) if before else _FIRST_WINDOWS
+        for i, (window, count) in enumerate(volumes.items()):
+            recent = counts[max(i - _RECENT_WINDOWS, 0) : i]
+            if not (recent and first):
+                continue
+            usual = min(median(counts[: min(first, i)]), median(recent))
+            if usual >= _STEADY_VOLUME and count < usual * monitor.quality.min_volume:
+                reason = (
+                    f"quality.min_volume: {count:,} predictions where about {usual:,.0f} are "
+                    "usual. Check that the table is fully loaded."
+                )
+                yield window, ALL, reason

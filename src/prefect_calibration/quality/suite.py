@@ -1,35 +1,47 @@
 """Running the user's own suite inside the source database. Only counts come back."""
 
+import logging
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from threading import Lock
 from typing import Any, TypeVar
 
+import great_expectations as gx
 import sqlalchemy as sa
 from great_expectations import ExpectationSuite
 from great_expectations.core import ExpectationValidationResult
+from great_expectations.data_context import EphemeralDataContext
+from great_expectations.data_context.types.base import (
+    DataContextConfig,
+    InMemoryStoreBackendDefaults,
+    ProgressBarsConfig,
+)
 from great_expectations.datasource.fluent import SQLDatasource
 from great_expectations.exceptions import GreatExpectationsError
 from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 
-from prefect_calibration.connections import database_errors
-from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.quality.expect import quiet_context
+from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.quality.suite_file import SuiteFile
 
 Key = TypeVar("Key")
 
 _COUNTS_ONLY = {"result_format": "BASIC", "partial_unexpected_count": 0}
 _STAND_IN = "calibration_rows_to_check"
+# Its context is one for the whole process, and threads that share it get each other's results.
+_ONE_AT_A_TIME = Lock()
 
 
 def suite_failures(
     file: SuiteFile,
-    engine: sa.Engine,
+    connector: Connector,
     prepare: Callable[[sa.Connection], None],
     queries: Mapping[Key, sa.Select[Any]],
 ) -> dict[Key, list[str]]:
     """Why the rows of each query fail the suite. `prepare` is called on every transaction."""
-    found = {}
-    with quiet_context() as context, database_errors("quality.suite", engine.url):
+    found, engine = {}, connector.engine
+    with quiet_context() as context, connector.explained("quality.suite"):
         suite = ExpectationSuite("suite", [_expectation(item) for item in file.expectations])
         settings = SQLDatasource(
             name="source",
@@ -125,3 +137,23 @@ def _reason(result: ExpectationValidationResult) -> str:
     count, rows = result.result.get("unexpected_count"), result.result.get("element_count")
     extent = f" for {count:,.0f} of {rows:,.0f} rows" if count and rows else ""
     return f"quality.suite: {name} failed{extent}."
+
+
+@contextmanager
+def quiet_context() -> Iterator[EphemeralDataContext]:
+    """A context in memory that shows no progress bar, logs nothing and reports no usage."""
+    config = DataContextConfig(
+        store_backend_defaults=InMemoryStoreBackendDefaults(init_temp_docs_sites=False),
+        progress_bars=ProgressBarsConfig(globally=False),
+        analytics_enabled=False,
+    )
+    # Its log repeats the database's errors, which may show a row's value.
+    log = logging.getLogger("great_expectations")
+    with _ONE_AT_A_TIME, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You are using a generic SQLDatasource")
+        level = log.level
+        log.setLevel(logging.CRITICAL + 1)
+        try:
+            yield gx.get_context(project_config=config, mode="ephemeral")
+        finally:
+            log.setLevel(level)

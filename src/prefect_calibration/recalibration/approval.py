@@ -4,10 +4,9 @@ from datetime import date, datetime
 from getpass import getuser
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.errors import InputError
-from prefect_calibration.recalibration.register import Register
-from prefect_calibration.recalibration.served import own_span
-from prefect_calibration.recalibration.versions import AUTOMATIC, Change, Version
+from prefect_calibration.core.decisions import AUTOMATIC, Decision
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.recalibration.register import Register, Version
 
 
 def subject_of(monitor: Monitor) -> str:
@@ -21,7 +20,7 @@ def check_settings(register: Register, monitor: Monitor) -> None:
         if switch.version:
             _check_subject(switch.version, monitor)
     active, logged = register.active, monitor.recalibration.logged
-    if active and (stated := active.changes[-1].logged) != logged:
+    if active and (stated := active.decisions[-1].logged) != logged:
         raise InputError(
             f"recalibration.logged: version {active.number} went live with {stated}, and it is "
             f"now {logged or 'unset'}. Set it to {stated} again. To change it, roll back until "
@@ -46,7 +45,7 @@ def day_and_actor(monitor: Monitor, day: date | None, by: str | None) -> tuple[d
 
 def approve(
     register: Register, monitor: Monitor, number: int | None, day: date, actor: str
-) -> None:
+) -> Register:
     """Make a ready version live from `day`, or a retired one again. By default the candidate."""
     check_settings(register, monitor)
     version = _find(register, number) if number is not None else register.candidate
@@ -62,23 +61,23 @@ def approve(
             f"{_named(version.parent)} live, and now {_named(live)} is. "
             "Roll back or approve until that holds again."
         )
-    if day < (end := own_span(version).end):
+    if day < (end := version.own_span.end):
         raise InputError(
             f"--from: version {version.number} rests on data from before {end}, so it cannot "
             f"have been live on {day}. Give {end} or later."
         )
     cause = "Approved automatically" if actor == AUTOMATIC else f"Approved by {actor}"
-    _switch(register, monitor, version, day, actor, cause)
+    return _switch(register, monitor, version, day, actor, cause)
 
 
-def roll_back(register: Register, monitor: Monitor, day: date, actor: str) -> None:
+def roll_back(register: Register, monitor: Monitor, day: date, actor: str) -> Register:
     """Retire the active version from `day`, and restore the one before it, if any."""
     check_settings(register, monitor)
     active = register.active
     if active is None:
         raise InputError("No map is live, so there is nothing to roll back.")
     parent = register[active.parent] if active.parent else None
-    _switch(register, monitor, parent, day, actor, f"Rolled back by {actor}")
+    return _switch(register, monitor, parent, day, actor, f"Rolled back by {actor}")
 
 
 def exportable(register: Register, monitor: Monitor, number: int | None) -> Version:
@@ -99,31 +98,30 @@ def exportable(register: Register, monitor: Monitor, number: int | None) -> Vers
 
 def _switch(
     register: Register, monitor: Monitor, to: Version | None, day: date, actor: str, cause: str
-) -> None:
-    last = max((c.day for c in register.changes if c.state in ("active", "retired")), default=day)
+) -> Register:
+    last = max((c.day for c in register.decisions if c.kind in ("active", "retired")), default=day)
     if day < last:
         raise InputError(
             f"--from: the live map last changed on {last}, and what was live before then is "
             f"never rewritten. Give {last} or later."
         )
-    number = to.number if to else None
+    number, decided = to.number if to else None, []
     if (candidate := register.candidate) and candidate.number != number:
         reason = "Withdrawn: it was fitted on scores that are no longer the ones served."
-        register.record(Change(candidate.number, "rejected", day, reason, actor))
+        decided.append(Decision("rejected", day, reason, actor, candidate.number))
     reason = f"{cause}: {_named(number)} is live from {day}."
     if active := register.active:
-        register.record(Change(active.number, "retired", day, reason, actor))
+        decided.append(Decision("retired", day, reason, actor, active.number))
     if to:
-        register.record(
-            Change(to.number, "active", day, reason, actor, monitor.recalibration.logged)
-        )
-    register.note = None
+        logged = monitor.recalibration.logged
+        decided.append(Decision("active", day, reason, actor, to.number, logged))
+    return register.after(*decided).noting(None)
 
 
 def _was_ready(version: Version, day: date) -> bool:
     """Serving a map before approving it closes its incident, which withdraws it."""
-    states = [change.state for change in version.changes[-2:]]
-    return states == ["ready", "rejected"] and day < version.changes[-1].day
+    states = [decision.kind for decision in version.decisions[-2:]]
+    return states == ["ready", "rejected"] and day < version.decisions[-1].day
 
 
 def _check_usable(version: Version, monitor: Monitor) -> None:

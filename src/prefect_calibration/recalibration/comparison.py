@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prefect_calibration.recalibration.losses import LOSSES, Loss
-from prefect_calibration.recalibration.map import Step
-from prefect_calibration.recalibration.versions import Evidence
-from prefect_calibration.stats.compute import compute_panel
-from prefect_calibration.stats.estimate import Estimate
-from prefect_calibration.stats.kinds import KINDS, THRESHOLD_SLACK, KindName
-from prefect_calibration.stats.tally import Floats, Tally
-from prefect_calibration.windows import Window
+from prefect_calibration.core.decisions import Evidence
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.core.windows import Window
+from prefect_calibration.families.base import Family
+from prefect_calibration.stats.grid import THRESHOLD_SLACK
+from prefect_calibration.stats.step import Step
 
 
 class Gain(NamedTuple):
@@ -28,37 +27,36 @@ class Gain(NamedTuple):
     surprise: float
 
 
-def gain(loss: Loss, tally: Tally, update: Step) -> Gain:
-    after = loss.mapped(tally, update)
-    move = loss.line(after) - loss.line(tally)
-    fall = float((loss.cells(tally) - loss.cells(after)).sum())
-    surprise = float(move @ (after.total - after.rows * after.prediction))
-    return Gain(fall, sqrt(error_variance(loss, after, move)), surprise)
+def gain(family: Family, tally: Tally, update: Step) -> Gain:
+    after = family.mapped(tally, update)
+    move = family.line(after) - family.line(tally)
+    fall = float((family.losses(tally) - family.losses(after)).sum())
+    surprise = float(move @ (after.total - after.expected))
+    return Gain(fall, sqrt(error_variance(family, after, move)), surprise)
 
 
-def error_variance(loss: Loss, tally: Tally, weights: Floats) -> float:
+def error_variance(family: Family, tally: Tally, weights: Floats) -> float:
     """The variance of the weighted sum of errors.
 
     It is what the rows imply or what the days show, whichever is more: real outcomes move
     together within a day.
     """
-    by_rows = float(weights**2 @ loss.variance(tally))
+    by_rows = float(weights**2 @ family.variance(tally))
     days, day = np.unique(tally.day, return_inverse=True)
     if len(days) < 2 or not by_rows:
         return by_rows
-    errors = np.bincount(day, weights * (tally.total - tally.rows * tally.prediction))
-    sizes = np.bincount(day, weights**2 * loss.information(tally))
+    errors = np.bincount(day, weights * (tally.total - tally.expected))
+    sizes = np.bincount(day, weights**2 * tally.weight * family.unit_information(tally))
     strays = errors - errors.sum() * sizes / sizes.sum()
     return max(by_rows, float(strays @ strays) * len(days) / (len(days) - 1))
 
 
 def gather_evidence(
-    kind: KindName, tally: Tally, update: Step, span: Window, thresholds: Sequence[float]
+    family: Family, tally: Tally, update: Step, span: Window, thresholds: Sequence[float]
 ) -> Evidence:
-    loss = LOSSES[kind]
-    mapped = loss.mapped(tally, update)
-    before, after = (compute_panel(t, KINDS[kind], thresholds=thresholds) for t in (tally, mapped))
-    found, per_row = gain(loss, tally, update), loss.factor / before.rows
+    mapped = family.mapped(tally, update)
+    before, after = (family.panel(t, thresholds) for t in (tally, mapped))
+    found, per_row = gain(family, tally, update), family.loss_factor / before.rows
     crossings = []
     for index, threshold in enumerate(thresholds):
         was, will_be = (t.prediction >= threshold - THRESHOLD_SLACK for t in (tally, mapped))
@@ -73,4 +71,4 @@ def gather_evidence(
             row[f"net_benefit_{name}"] = table["net_benefit"][index] or 0.0
         crossings.append(row)
     fall = Estimate.wald(found.value * per_row, found.se * per_row)
-    return Evidence(span, before, after, loss.metric, fall, crossings)
+    return Evidence(span, before, after, family.loss, fall, crossings)

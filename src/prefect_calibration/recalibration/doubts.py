@@ -8,11 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
+from prefect_calibration.core.decisions import Logged
+from prefect_calibration.core.series import Series
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.comparison import Gain, gain
-from prefect_calibration.recalibration.losses import Loss
-from prefect_calibration.recalibration.map import Step
-from prefect_calibration.recalibration.versions import Logged, Version
-from prefect_calibration.stats.tally import Floats, Tally
+from prefect_calibration.recalibration.register import Version
+from prefect_calibration.stats.step import Step
 from prefect_calibration.stats.weighted import quantiles
 
 LEAST_SHARE = 0.1
@@ -29,13 +31,13 @@ class _Group(NamedTuple):
     gain: Gain
 
 
-def harmed_group(loss: Loss, segments: Mapping[str, Tally], update: Step) -> str | None:
+def harmed_group(family: Family, segments: Mapping[Series, Tally], update: Step) -> str | None:
     """Sentences on a large group that the update clearly does not suit, and makes worse."""
-    by_column: dict[str, dict[str, Tally]] = defaultdict(dict)
-    for name, tally in segments.items():
+    by_column: dict[str | None, dict[str, Tally]] = defaultdict(dict)
+    for series, tally in segments.items():
         if len(tally):
-            by_column[name.partition("=")[0]][name] = tally
-    groups = [group for column in by_column.values() for group in _groups(loss, column, update)]
+            by_column[series.column][series.name] = tally
+    groups = [group for column in by_column.values() for group in _groups(family, column, update)]
     large = [group for group in groups if group.share >= LEAST_SHARE]
     critical = ndtri(ALPHA / max(len(large), 1))
     harmed = [g for g in large if g.gain.value < 0 and g.gain.surprise < critical * g.gain.se]
@@ -48,12 +50,12 @@ def harmed_group(loss: Loss, segments: Mapping[str, Tally], update: Step) -> str
     )
 
 
-def _groups(loss: Loss, column: Mapping[str, Tally], update: Step) -> Iterator[_Group]:
+def _groups(family: Family, column: Mapping[str, Tally], update: Step) -> Iterator[_Group]:
     """Each segment of one column, and everyone outside it.
 
     Many small segments that have not drifted show nothing one by one.
     """
-    gains = {name: gain(loss, tally, update) for name, tally in column.items()}
+    gains = {name: gain(family, tally, update) for name, tally in column.items()}
     rows = sum(tally.rows.sum() for tally in column.values())
     value = sum(each.value for each in gains.values())
     variance = sum(each.se**2 for each in gains.values())
@@ -68,7 +70,7 @@ def _groups(loss: Loss, column: Mapping[str, Tally], update: Step) -> Iterator[_
 
 
 def wrongly_logged(
-    loss: Loss, live: Version, logged: Logged | None, then: Tally, now: Tally, update: Step
+    family: Family, live: Version, logged: Logged | None, then: Tally, now: Tally, update: Step
 ) -> str | None:
     """Sentences, if the update only makes up for a table that does not hold what `logged` says.
 
@@ -78,7 +80,7 @@ def wrongly_logged(
     """
     if not len(then):
         return None
-    before, seen = _deciles(loss, then), _deciles(loss, now)
+    before, seen = _deciles(family, then), _deciles(family, now)
     expected = live.update(before)
     mistaken = live.update(expected) if logged == "raw" else before
     # The scores must look like the mistake, and the update must undo it, to a third of its size.
@@ -97,6 +99,6 @@ def wrongly_logged(
     )
 
 
-def _deciles(loss: Loss, tally: Tally) -> Floats:
+def _deciles(family: Family, tally: Tally) -> Floats:
     order = np.argsort(tally.prediction)
-    return quantiles(loss.line(tally)[order], tally.rows[order], np.arange(1, 10) / 10)
+    return quantiles(family.line(tally)[order], tally.rows[order], np.arange(1, 10) / 10)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc
 
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.comparison import error_variance
-from prefect_calibration.recalibration.losses import Loss
-from prefect_calibration.recalibration.map import Step
-from prefect_calibration.recalibration.versions import Method
-from prefect_calibration.stats.tally import Tally
+from prefect_calibration.recalibration.register import Method
+from prefect_calibration.stats.step import Step
 
 ALPHA = 0.05
 NEGLIGIBLE = 0.03
@@ -27,26 +27,26 @@ class Update(NamedTuple):
     step: Step
 
 
-def choose_update(loss: Loss, tally: Tally) -> Update | None:
+def choose_update(family: Family, tally: Tally) -> Update | None:
     """Test each update against the largest, smallest first, and keep the first that stands.
 
     None means that no update is needed.
     """
-    updates = list(map(Update, _METHODS, loss.updates(tally)))
-    fits = [loss.mapped(tally, step) for step in (Step(), *(update.step for update in updates))]
+    updates = list(map(Update, _METHODS, family.updates(tally)))
+    fits = [family.mapped(tally, step) for step in (Step(), *(update.step for update in updates))]
     largest, most_terms = fits[-1], _TERMS[len(updates)]
-    information = loss.information(largest)
+    information = largest.weight * family.unit_information(largest)
     drops = []
     for smaller, larger in pairwise(fits):
         # Each drop in deviance is scaled by the dispersion in its own direction: days that move
         # the level together say nothing against a change of slope.
-        move = loss.line(larger) - loss.line(smaller)
-        deviance = 2 * max((loss.cells(smaller) - loss.cells(larger)).sum(), 0)
-        variance = max(error_variance(loss, largest, move), 1e-200)
+        move = family.line(larger) - family.line(smaller)
+        deviance = 2 * max((family.losses(smaller) - family.losses(larger)).sum(), 0)
+        variance = max(error_variance(family, largest, move), 1e-200)
         drops.append(deviance * float(move**2 @ information) / variance)
     for index, update in enumerate([None, *updates[:-1]]):
         p = chdtrc(most_terms - _TERMS[index], sum(drops[index:]))
-        distance = information @ np.square(loss.line(largest) - loss.line(fits[index]))
-        if p >= ALPHA or distance <= NEGLIGIBLE**2 * loss.variance(largest).sum():
+        distance = information @ np.square(family.line(largest) - family.line(fits[index]))
+        if p >= ALPHA or distance <= NEGLIGIBLE**2 * family.variance(largest).sum():
             return update
     return updates[-1]

@@ -3,19 +3,21 @@
 So one backfill reaches the same maps as a run after every window.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.decisions import AUTOMATIC, Decision
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.core.windows import Window
 from prefect_calibration.recalibration.approval import approve, check_settings
 from prefect_calibration.recalibration.doubts import ONE_SEGMENT
-from prefect_calibration.recalibration.past import Alarm, Past
+from prefect_calibration.recalibration.past import Past, alarms
 from prefect_calibration.recalibration.proof import follow
 from prefect_calibration.recalibration.proposal import propose
 from prefect_calibration.recalibration.register import Register
-from prefect_calibration.recalibration.versions import AUTOMATIC, Change
-from prefect_calibration.windows import Window
 
 BY_HAND = "An incident is open. `recalibration propose` fits a map for it."
 
@@ -35,52 +37,68 @@ class Request:
 
 def advance(
     register: Register, monitor: Monitor, past: Past, today: date, request: Request | None = None
-) -> None:
-    """Bring the register up to the last judged window."""
+) -> Register:
+    """The register with what the judged windows decide.
+
+    It stops where a map goes live. Judge the windows from that day again, and call it again.
+    """
     check_settings(register, monitor)
-    policy = monitor.recalibration
-    for window in to_examine(register, past):
+    for window in _to_examine(register, past):
         before = register.candidate
-        _examine(register, monitor, past, window)
-        register.examined = window.start
+        register = replace(_examine(register, monitor, past, window), examined=window.start)
+        was_on_trial = before is not None and before.state == "shadow"
         # Raw scores can be judged as if the map had gone live as soon as it could have.
-        if policy.logged == "raw" and before and before.state == "shadow":
+        if monitor.recalibration.logged == "raw" and was_on_trial and _awaits(register, monitor):
             matured = datetime.combine(window.end, time()) + monitor.outcomes.delay
-            _approve_if_automatic(register, monitor, past, min(matured.date(), today))
-    _approve_if_automatic(register, monitor, past, today)
-    if request:
-        _on_request(register, monitor, past, request)
+            return _approved(register, monitor, min(matured.date(), today))
+    if _awaits(register, monitor):
+        return _approved(register, monitor, today)
+    return _on_request(register, monitor, past, request) if request else register
 
 
-def to_examine(register: Register, past: Past) -> list[Window]:
+def without_deciding(register: Register, monitor: Monitor, past: Past) -> Register | None:
+    """The register with the judged windows examined; None if that takes `advance`."""
+    check_settings(register, monitor)
+    if not (windows := _to_examine(register, past)):
+        return register
+    candidate, is_alarmed = register.candidate, any(alarms(past, window) for window in windows)
+    if not candidate and not is_alarmed:
+        return replace(register, examined=windows[-1].start, note=None)
+    if windows[-1].start != register.examined:
+        return None
+    # With no new window, only late outcomes or new settings can have changed anything.
+    if candidate:
+        is_due = _awaits(register, monitor) or bool(candidate.incident and not is_alarmed)
+    else:
+        is_due = monitor.recalibration.propose == "auto" and register.note in (None, BY_HAND)
+        is_due &= not _is_overtaken(register, windows[-1])
+    return None if is_due else register
+
+
+def _to_examine(register: Register, past: Past) -> list[Window]:
     """The last window that was examined comes again, since its outcomes may have changed."""
     return [window for window in past.windows if window.start >= (register.examined or date.min)]
 
 
-def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -> None:
-    alarms = past.alarms(window)
-    alarm = _for_everyone(past, window)
-    register.note = None
-    if candidate := register.candidate:
-        register.note = follow(register, monitor, past, candidate, window, is_alarmed=bool(alarm))
-    if register.candidate or not alarms or is_overtaken(register, window):
-        return
+def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -> Register:
+    found, alarm = alarms(past, window), _for_everyone(past, window)
+    register = _followed(register, monitor, past, window, is_alarmed=bool(alarm))
+    if register.candidate or not found or _is_overtaken(register, window):
+        return register
     if alarm is None:
-        names = ", ".join(sorted({str(each.segment) for each in alarms}))
-        register.note = (
+        names = ", ".join(sorted({each.segment for each in found}))
+        return register.noting(
             f"Declined. The fault is confined to {names}, and a map would move everyone's "
             f"predictions. {ONE_SEGMENT}"
         )
-    elif monitor.recalibration.propose == "manual":
-        register.note = BY_HAND
-    else:
-        _propose(register, monitor, past, Window(alarm.since, window.end), alarm)
+    if monitor.recalibration.propose == "manual":
+        return register.noting(BY_HAND)
+    return _proposed(register, monitor, past, Window(alarm.since, window.end), alarm)
 
 
-def _on_request(register: Register, monitor: Monitor, past: Past, request: Request) -> None:
+def _on_request(register: Register, monitor: Monitor, past: Past, request: Request) -> Register:
     if not past.windows:
-        register.note = "Waiting for the first window after the reference to be judged."
-        return
+        return register.noting("Waiting for the first window after the reference to be judged.")
     window = past.windows[-1]
     if request.since and request.since > window.start:
         raise InputError(f"--since: the last judged window starts on {window.start}.")
@@ -91,41 +109,56 @@ def _on_request(register: Register, monitor: Monitor, past: Past, request: Reque
                 "replace it."
             )
         if not request.force:
-            return
+            return register
         reason = "Withdrawn: another fit was asked for."
-        register.record(Change(candidate.number, "rejected", window.end, reason))
+        register = register.after(Decision("rejected", window.end, reason, None, candidate.number))
     alarm = _for_everyone(past, window)
     since = request.since or (alarm.since if alarm else past.windows[0].start)
-    _propose(register, monitor, past, Window(since, window.end), alarm, force=request.force)
+    return _proposed(register, monitor, past, Window(since, window.end), alarm, request.force)
 
 
-def _propose(
+def _proposed(
     register: Register,
     monitor: Monitor,
     past: Past,
     span: Window,
-    alarm: Alarm | None,
-    *,
+    alarm: Incident | None,
     force: bool = False,
-) -> None:
-    register.note = propose(register, monitor, past, span, alarm, force=force)
-    if candidate := register.candidate:
-        register.note = follow(register, monitor, past, candidate, span, is_alarmed=True)
+) -> Register:
+    answer = propose(register, monitor, past, span, alarm, force=force)
+    if isinstance(answer, str):
+        return register.noting(answer)
+    return _followed(answer, monitor, past, span, is_alarmed=True)
 
 
-def _for_everyone(past: Past, window: Window) -> Alarm | None:
-    return next((alarm for alarm in past.alarms(window) if alarm.segment is None), None)
+def _followed(
+    register: Register, monitor: Monitor, past: Past, window: Window, *, is_alarmed: bool
+) -> Register:
+    candidate = register.candidate
+    answer = follow(monitor, past, candidate, window, is_alarmed=is_alarmed) if candidate else None
+    if isinstance(answer, Decision):
+        return register.after(answer).noting(None)
+    return register.noting(answer)
 
 
-def is_overtaken(register: Register, window: Window) -> bool:
+def _for_everyone(past: Past, window: Window) -> Incident | None:
+    return next((each for each in alarms(past, window) if each.segment == ALL), None)
+
+
+def _is_overtaken(register: Register, window: Window) -> bool:
     """Whether the live map has changed since the window began, which answers its incidents."""
     return any(switch.day > window.start for switch in register.switches)
 
 
-def _approve_if_automatic(register: Register, monitor: Monitor, past: Past, day: date) -> None:
+def _awaits(register: Register, monitor: Monitor) -> bool:
+    """Whether a map is ready, and needs nobody's approval."""
     candidate = register.candidate
-    if monitor.recalibration.approval == "auto" and candidate and candidate.state == "ready":
-        # A run as of an earlier day must not put a map live before its own data.
-        day = max(day, *(change.day for change in register.changes))
-        approve(register, monitor, candidate.number, day, AUTOMATIC)
-        past.judge_again(day)
+    return monitor.recalibration.approval == "auto" and bool(
+        candidate and candidate.state == "ready"
+    )
+
+
+def _approved(register: Register, monitor: Monitor, day: date) -> Register:
+    # A run as of an earlier day must not put a map live before its own data.
+    day = max(day, *(decision.day for decision in register.decisions))
+    return approve(register, monitor, None, day, AUTOMATIC)

@@ -4,23 +4,20 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import NamedTuple, Protocol
 
-from prefect_calibration.recalibration.losses import Loss
-from prefect_calibration.stats.tally import Tally
-from prefect_calibration.windows import Window
+from prefect_calibration.core.series import Series
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.verdicts import ALARMS, Incident
+from prefect_calibration.core.windows import Window
+from prefect_calibration.families.base import Family
 
+_RANKING = ("limit:auc", "limit:average_precision")
 Samples = Mapping[Window, Tally]
 """Served scores in order, without the windows that are empty or failed the quality gate."""
 
 
-class Alarm(NamedTuple):
-    """An open incident about calibration. `segment` is None when it concerns everyone."""
-
-    segment: str | None
-    opened: date
-    since: date
-
-
 class Past(Protocol):
+    """It is only read."""
+
     @property
     def windows(self) -> Sequence[Window]:
         """Those judged since the reference."""
@@ -28,14 +25,22 @@ class Past(Protocol):
     def samples(self, span: Window) -> Samples:
         """Of the windows that start within `span`."""
 
-    def segments(self, span: Window) -> Mapping[str, Tally]:
+    def segments(self, span: Window) -> Mapping[Series, Tally]:
         """The same rows, by segment and not by window."""
 
-    def alarms(self, window: Window) -> Sequence[Alarm]:
-        """Those that were open in a window, oldest first."""
+    @property
+    def incidents(self) -> Sequence[Incident]:
+        """Oldest first."""
 
-    def judge_again(self, day: date) -> None:
-        """The live map has changed from `day` on."""
+
+def alarms(past: Past, window: Window) -> list[Incident]:
+    """The incidents that were open in a window, and that a map could mend."""
+    return [
+        each
+        for each in past.incidents
+        if each.kind in ALARMS and each.indicator not in _RANKING and not each.withdrawn
+        if each.opened <= window.start < (each.closed or date.max)
+    ]
 
 
 class Amount(NamedTuple):
@@ -46,16 +51,17 @@ class Amount(NamedTuple):
     days: int
 
     @classmethod
-    def of(cls, loss: Loss, samples: Samples) -> "Amount":
+    def of(cls, family: Family, samples: Samples) -> "Amount":
         days = sum((window.end - window.start).days for window in samples)
-        return cls(loss.count(Tally.sum(samples.values())), len(samples), days)
+        return cls(family.size_of(Tally.sum(samples.values())), len(samples), days)
 
     def reaches(self, needed: "Amount") -> bool:
         return all(have >= need for have, need in zip(self, needed, strict=True))
 
-    def lacks(self, needed: "Amount", loss: Loss) -> str:
+    def lacks(self, needed: "Amount", family: Family) -> str:
         """What falls short, such as '74 of 200 events and 1 of 2 windows'."""
-        parts = [(self.size, needed.size, loss.unit), (self.windows, needed.windows, "windows")]
+        counted = "events" if family.has_events else "rows"
+        parts = [(self.size, needed.size, counted), (self.windows, needed.windows, "windows")]
         if self.windows >= needed.windows:
             parts.append((self.days, needed.days, "days"))
         short = [f"{have:,.0f} of {need:,.0f} {unit}" for have, need, unit in parts if have < need]
@@ -66,11 +72,14 @@ def span_of(samples: Samples) -> Window:
     return Window(min(samples).start, max(samples).end)
 
 
-def latest(loss: Loss, samples: Samples, enough: Amount) -> Samples:
+def latest(family: Family, samples: Samples, enough: Amount) -> Samples:
     """The fewest of the latest windows that are enough, or all of them."""
     windows, count, days = list(samples), 0.0, 0
     for taken, window in enumerate(reversed(windows), 1):
-        count, days = count + loss.count(samples[window]), days + (window.end - window.start).days
+        count, days = (
+            count + family.size_of(samples[window]),
+            days + (window.end - window.start).days,
+        )
         if Amount(count, taken, days).reaches(enough):
             return {window: samples[window] for window in windows[-taken:]}
     return samples

@@ -1,11 +1,103 @@
-"""All the versions of a monitor's map, and which was live when. It is only ever added to."""
+"""The versions of a monitor's map, and which was live when. Nothing is ever taken out."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import date
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, Self, cast
 
-from prefect_calibration.recalibration.map import Recalibration, Scale
-from prefect_calibration.recalibration.versions import Change, Logged, Version
+from prefect_calibration.core.decisions import Decision, Evidence, Logged, MapState
+from prefect_calibration.core.plain import to_plain
+from prefect_calibration.core.windows import Window, span_json
+from prefect_calibration.recalibration.map import Recalibration
+from prefect_calibration.stats.step import Step
+
+Method = Literal["intercept", "intercept_and_slope", "cubic"]
+
+
+@dataclass(frozen=True)
+class Version:
+    """A frozen map, and what became of it.
+
+    Attributes:
+        method: of `update`.
+        map: from the model's own scores: the parent's map, then `update`.
+        update: what was fitted, on the scores that were being served.
+        parent: the version that was live then.
+        subject: the kind of model and the column whose scores it corrects.
+        incident: when the incident that it answers opened; None if there was none.
+        is_forced: a person proposed it despite the doubts that would have declined it.
+    """
+
+    number: int
+    method: Method
+    map: Recalibration
+    update: Step
+    parent: int | None
+    fitted_on: Window
+    rows: int
+    events: int | None
+    subject: str
+    incident: date | None
+    is_forced: bool = False
+    decisions: tuple[Decision, ...] = ()
+
+    @property
+    def state(self) -> MapState:
+        return cast(MapState, self.decisions[-1].kind)
+
+    @property
+    def reason(self) -> str:
+        """Why it is in its state, in sentences."""
+        return self.decisions[-1].reason
+
+    @property
+    def evidence(self) -> Evidence | None:
+        """None until its time in the shadow is over."""
+        return next((decision.evidence for decision in self.decisions if decision.evidence), None)
+
+    @property
+    def approval(self) -> Decision | None:
+        """The decision that first made it live."""
+        return next((decision for decision in self.decisions if decision.kind == "active"), None)
+
+    @property
+    def own_span(self) -> Window:
+        """The windows on which it was fitted and proven. They are its reference."""
+        last = self.evidence.span if self.evidence else self.fitted_on
+        return Window(self.fitted_on.start, last.end)
+
+    @property
+    def live(self) -> list[tuple[date, date | None]]:
+        """Its first day live and its first day no longer live, for each spell."""
+        starts = [decision.day for decision in self.decisions if decision.kind == "active"]
+        ends = [decision.day for decision in self.decisions if decision.kind == "retired"]
+        spells = zip(starts, [*ends, None], strict=False)
+        return [(start, end) for start, end in spells if start != end]
+
+    def to_dict(self) -> dict[str, Any]:
+        approval, evidence = self.approval, self.evidence
+        proof = to_plain(evidence, {"before": {"tables"}, "after": {"tables"}}) if evidence else {}
+        return {
+            "version": self.number,
+            "state": self.state,
+            "method": self.method,
+            "reason": self.reason,
+            "parent": self.parent,
+            "incident": self.incident and str(self.incident),
+            "map": self.map.to_dict(),
+            "update": asdict(self.update),
+            "fitted_on": {**span_json(self.fitted_on), "rows": self.rows, "events": self.events},
+            "evidence": evidence and {**proof, "span": span_json(evidence.span)},
+            "approval": approval and ("auto" if approval.is_automatic else "manual"),
+            "approved_by": approval and approval.person,
+            "approved_at": approval and _as_change(approval)["recorded_at"],
+            "live": [{"from": str(start), "before": end and str(end)} for start, end in self.live],
+            "changes": [_as_change(decision) for decision in self.decisions],
+        }
+
+
+def _as_change(decision: Decision) -> dict[str, Any]:
+    plain = to_plain(decision, {"kind", "version", "evidence", "details"})
+    return {"state": decision.kind, **plain, "actor": decision.person}
 
 
 class Switch(NamedTuple):
@@ -16,30 +108,36 @@ class Switch(NamedTuple):
     logged: Logged | None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Register:
     """Every version, oldest first.
 
     Attributes:
         scale: of the monitor's predictions.
-        changes: of all versions, in the order in which they were made.
+        decisions: on all versions, in the order in which they were made.
         examined: the start of the last window that has been looked at.
         note: what is being waited for, or why nothing was proposed.
     """
 
-    scale: Scale = "probability"
+    scale: str = "probability"
     versions: list[Version] = field(default_factory=list)
-    changes: list[Change] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
     examined: date | None = None
     note: str | None = None
 
     def __getitem__(self, number: int) -> Version:
         return self.versions[number - 1]
 
-    def record(self, change: Change) -> None:
-        self.changes.append(change)
-        version = self[change.version]
-        self.versions[change.version - 1] = replace(version, changes=(*version.changes, change))
+    def after(self, *decisions: Decision) -> Self:
+        versions = [
+            replace(each, decisions=(*each.decisions, *own))
+            for each in self.versions
+            for own in [[decision for decision in decisions if decision.version == each.number]]
+        ]
+        return replace(self, versions=versions, decisions=[*self.decisions, *decisions])
+
+    def noting(self, note: str | None) -> Self:
+        return replace(self, note=note)
 
     @property
     def active(self) -> Version | None:
@@ -54,11 +152,13 @@ class Register:
     def switches(self) -> list[Switch]:
         """The days on which the live map changed. Of several changes on a day, the last counts."""
         by_day = {}
-        for change in self.changes:
-            if change.state == "active":
-                by_day[change.day] = Switch(change.day, self[change.version], change.logged)
-            elif change.state == "retired":
-                by_day[change.day] = Switch(change.day, None, None)
+        for decision in self.decisions:
+            if decision.kind == "active":
+                by_day[decision.day] = Switch(
+                    decision.day, self[decision.version or 0], decision.logged
+                )
+            elif decision.kind == "retired":
+                by_day[decision.day] = Switch(decision.day, None, None)
         switches = [Switch(date.min, None, None)]
         for switch in by_day.values():
             if switch.version is not switches[-1].version or switch.logged != switches[-1].logged:

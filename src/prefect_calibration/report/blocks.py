@@ -102,14 +102,14 @@ class Strip:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Strips:
     strips: Sequence[Strip]
     windows: int
     first: str
     last: str
 
 
-Block = Chart | Table | Note | Topic | Key | Grid
+Block = Chart | Table | Note | Topic | Key | Strips
 
 
 @dataclass(frozen=True)

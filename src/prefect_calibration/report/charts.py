@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 
+from prefect_calibration.core.panel import Panel
 from prefect_calibration.report import privacy
 from prefect_calibration.report.privacy import Columns
 from prefect_calibration.report.style import (
@@ -25,7 +26,6 @@ from prefect_calibration.report.style import (
     nothing,
 )
 from prefect_calibration.stats.features import Contrast
-from prefect_calibration.stats.panel import Panel
 
 _SHADES = LinearSegmentedColormap.from_list("density", ["#dbe7f3", BLUE])
 _WIDEST_BAND = 400
@@ -36,10 +36,8 @@ def plot_calibration(
     panel: Panel, reference: Panel | None = None, *, ax: Axes | None = None
 ) -> Axes:
     """Observed against predicted by decile; for risks, with the smooth curve and its band."""
-    names, scale = {
-        "binary": (("Predicted risk", "Observed rate"), as_percent),
-        "regression": (("Mean prediction", "Mean outcome"), as_amount),
-    }[panel.kind]
+    is_risk = panel.events is not None
+    names = ("Predicted risk", "Observed rate") if is_risk else ("Mean prediction", "Mean outcome")
     ax = axes(ax, *names)
     if not (deciles := privacy.table(panel, "deciles")):
         return nothing(ax)
@@ -60,8 +58,8 @@ def plot_calibration(
     if reference and before:
         line = _smooth_curve(reference, high - low) or before
         ax.plot(line["predicted"], line["observed"], label="Reference", **REFERENCE)
-    _square(ax, *((max(low, 0), min(high, 1)) if panel.kind == "binary" else (low, high)))
-    scale(ax.xaxis, ax.yaxis)
+    _square(ax, *((max(low, 0), min(high, 1)) if is_risk else (low, high)))
+    (as_percent if is_risk else as_amount)(ax.xaxis, ax.yaxis)
     legend(ax)
     return ax
 

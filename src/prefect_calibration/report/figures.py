@@ -4,16 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from prefect_calibration.core.panel import Panel
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Table
-from prefect_calibration.report.labels import (
-    Show,
-    counted,
-    number,
-    ratio,
-)
 from prefect_calibration.report.privacy import Columns
-from prefect_calibration.stats.panel import Panel
+from prefect_calibration.text.figures import Show, counted, number, people, ratio
 
 JOINED = f" A group of {privacy.TOO_FEW} is joined to its neighbour."
 
@@ -25,7 +20,7 @@ def value(panel: Panel, metric: str, show: Show = ratio) -> str:
 def cases(panel: Panel) -> str:
     has_events = panel.events is not None and not privacy.is_small(panel.rows)
     events = f" with {counted(panel.events or 0, 'event')}" if has_events else ""
-    return f"{privacy.count(panel.rows)} cases{events}"
+    return f"{people(panel.rows)} cases{events}"
 
 
 def column_table(

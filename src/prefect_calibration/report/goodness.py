@@ -4,18 +4,12 @@ from functools import partial
 
 import numpy as np
 
+from prefect_calibration.core.panel import Panel
 from prefect_calibration.report import charts, privacy
 from prefect_calibration.report.blocks import Block, Chart, Table
 from prefect_calibration.report.figures import JOINED, column_table, tenths, value, whole
-from prefect_calibration.report.labels import (
-    TESTS,
-    Show,
-    chance,
-    number,
-    percent,
-    ratio,
-)
-from prefect_calibration.stats.panel import Panel
+from prefect_calibration.text.figures import Show, chance, number, percent, ratio
+from prefect_calibration.text.labels import TESTS
 
 
 def hosmer_lemeshow(panel: Panel) -> list[Block]:

@@ -3,63 +3,62 @@
 from collections.abc import Sequence
 from functools import partial
 
-from prefect_calibration.drift.records import ALL
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, Result
+from prefect_calibration.core.windows import Window
 from prefect_calibration.report import privacy, timeline
 from prefect_calibration.report.blocks import Block, Chart, Key, Section, Table
-from prefect_calibration.report.kinds import VIEWS
-from prefect_calibration.report.labels import (
-    ALARMS,
-    STATUSES,
-    UNJUDGED,
+from prefect_calibration.report.contents import Contents
+from prefect_calibration.text.figures import (
     Show,
     chance,
     counted,
     day,
     days,
+    first_sentence,
     number,
+    outcome_format,
+    people,
 )
-from prefect_calibration.report.record import Record
-from prefect_calibration.results import Result
-from prefect_calibration.sentences import first_sentence
-from prefect_calibration.windows import Window
+from prefect_calibration.text.labels import STATUSES
 
 MOST_INCIDENTS = 10
 _HEIGHT = 2.2
 
 
-def over_time(record: Record) -> Section:
-    history, view, unit = record.history, VIEWS[record.monitor.kind], record.monitor.window
-    reference = record.reference_panel
+def over_time(contents: Contents) -> Section:
+    history, family, unit = contents.history, contents.monitor.family, contents.monitor.window
+    reference = contents.reference_panel
     marks = timeline.Marks(
-        [each for each in record.incidents if each.segment == ALL],
+        [each for each in contents.incidents if each.segment == ALL and not each.withdrawn],
         [
             (s.day, f"v{s.version.number}" if s.version else "off")
-            for s in record.recalibrations.switches
+            for s in contents.recalibrations.switches
         ],
     )
     charts = [
         Chart(
-            title,
-            caption,
+            *shown.chart,
             _course(history, metric, chance if metric == "hl_p" else number),
             partial(timeline.plot_metric, history, metric, reference, marks),
             _HEIGHT,
         )
-        for metric, (title, caption) in view.tracks.items()
+        for metric, shown in family.shown.items()
+        if shown.chart
     ]
     sizes = sorted(result.panel.rows for result in history)
     charts += [
         Chart(
             "Volume",
             f"Cases in each {unit}. A sudden fall usually means that data are missing.",
-            f"From {privacy.count(sizes[0])} to {privacy.count(sizes[-1])} cases with an outcome.",
+            f"From {people(sizes[0])} to {people(sizes[-1])} cases with an outcome.",
             partial(timeline.plot_volume, history, marks),
             _HEIGHT,
         ),
         Chart(
-            view.means,
+            family.words.mean_outcome,
             "The two lines should move together. A gap that lasts is miscalibration.",
-            _course(history, "mean_outcome", view.show),
+            _course(history, "mean_outcome", outcome_format(family)),
             partial(timeline.plot_means, history, marks),
             _HEIGHT,
         ),
@@ -69,9 +68,9 @@ def over_time(record: Record) -> Section:
         f"{days(Window(history[0].verdict.window.start, history[-1].verdict.window.end))}, each "
         "with its 95% interval. "
     )
-    if record.reference:
+    if contents.reference:
         lead += (
-            f"They are compared with the reference, {days(record.reference.span)}. These "
+            f"They are compared with the reference, {days(contents.reference.span)}. These "
             "intervals take the cases as independent. The verdict also allows for swings that "
             f"move whole days, so {unit}s can lie outside the tolerance without an incident."
         )
@@ -81,23 +80,23 @@ def over_time(record: Record) -> Section:
         lead += "The reference is not complete yet, so there is nothing to compare them with."
     if small := sum(map(privacy.is_small, sizes)):
         lead += f" Not drawn: {counted(small, unit)} of {privacy.TOO_FEW}."
-    blocks: list[Block] = [_key(record, marks), *charts, *_incidents(record)]
+    blocks: list[Block] = [_key(contents, marks), *charts, *_incidents(contents)]
     return Section("time", "Over time", lead, blocks)
 
 
-def _key(record: Record, marks: timeline.Marks) -> Key:
-    statuses = {result.verdict.status for result in record.history}
-    end = record.history[-1].verdict.window.end
+def _key(contents: Contents, marks: timeline.Marks) -> Key:
+    statuses = {result.verdict.status for result in contents.history}
+    end = contents.history[-1].verdict.window.end
     entries = (
         ("hollow", "Not compared", statuses & {"reference", "too_few_events"}),
         ("dot", "No drift", "ok" in statuses),
         ("triangle", "Watch", "watch" in statuses),
         ("diamond", "Incident open", statuses & set(ALARMS)),
-        ("dashed", "Reference", record.reference),
+        ("dashed", "Reference", contents.reference),
         ("band", "Tolerance", statuses & {"ok", "watch", *ALARMS}),
         ("dotted", "Ideal", True),
         ("hatch", "Could not be judged", statuses & set(UNJUDGED)),
-        ("cross", "Before correction", any(result.corrected for result in record.history)),
+        ("cross", "Before correction", any(result.corrected for result in contents.history)),
         ("change", "Recalibration", any(when <= end for when, _ in marks.changes)),
     )
     return Key({mark: meaning for mark, meaning, is_used in entries if is_used})
@@ -111,18 +110,21 @@ def _course(history: Sequence[Result], metric: str, show: Show) -> str:
     return f"From {show(min(values))} to {show(max(values))}; most recently {show(values[-1])}."
 
 
-def _incidents(record: Record) -> list[Table]:
+def _incidents(contents: Contents) -> list[Table]:
     ordered = sorted(
-        record.incidents, key=lambda i: (i.closed is None, i.segment == ALL, i.opened), reverse=True
+        contents.incidents,
+        key=lambda i: (i.closed is None, i.segment == ALL, i.opened),
+        reverse=True,
     )
     rows = []
     for incident in ordered[:MOST_INCIDENTS]:
-        finding = record.finding(incident)
+        finding = contents.finding(incident)
         if incident.segment != ALL:
             finding = first_sentence(finding)
         elif incident.ending and finding != privacy.WITHHELD:
             finding += f" {incident.ending}"
         state = f"Closed {day(incident.closed)}" if incident.closed else "Still open"
+        state = "Withdrawn" if incident.withdrawn else state
         kind = STATUSES[incident.kind]
         where = "all cases" if incident.segment == ALL else incident.segment
         rows.append([day(incident.opened), state, f"{kind}: {where}", finding])

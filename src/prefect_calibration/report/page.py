@@ -8,7 +8,8 @@ from importlib.metadata import version
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from prefect_calibration.report.blocks import Section, Summary
-from prefect_calibration.report.labels import STATUSES, day
+from prefect_calibration.text.figures import day
+from prefect_calibration.text.labels import STATUSES
 
 TEMPLATES = Environment(
     loader=PackageLoader("prefect_calibration.report"),

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from prefect_calibration.drift.figures import LEAST_GROUP
-from prefect_calibration.stats.estimate import Estimate
+from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.series import LEAST_GROUP
+from prefect_calibration.core.tally import Floats, Ints
 from prefect_calibration.stats.features import Contrast
-from prefect_calibration.stats.panel import Panel
-from prefect_calibration.stats.tally import Floats, Ints
 from prefect_calibration.stats.weighted import wilson
 
 TOO_FEW = "fewer than ten people"
@@ -20,10 +19,6 @@ Columns = dict[str, Floats]
 
 def is_small(people: float) -> bool:
     return 0 < people < LEAST_GROUP
-
-
-def count(people: int) -> str:
-    return f"<{LEAST_GROUP}" if is_small(people) else f"{people:,}"
 
 
 def metrics(panel: Panel) -> dict[str, Estimate]:

@@ -7,46 +7,37 @@ from itertools import groupby
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import Relation
+from prefect_calibration.core.windows import Window
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Block, Section, Table
-from prefect_calibration.report.labels import STATUSES, counted, days, percent
-from prefect_calibration.report.record import Record
-from prefect_calibration.windows import Window
+from prefect_calibration.report.contents import Contents
+from prefect_calibration.text.figures import counted, days, people, percent
+from prefect_calibration.text.labels import FAULT_LABELS, STATUSES
 
 MOST_FAULTS = 12
-_CHECKS = {
-    "no_outcome": "No outcome",
-    "no_score": "No score",
-    "bad_score": "An impossible score",
-    "bad_outcome": "An unreadable outcome",
-    "conflicting": "Outcomes that disagree",
-    "untimed": "An event without a time",
-    "repeated": "A repeated id",
-    "no_id": "No id",
-}
 
 
-def provenance(record: Record) -> Section:
-    settings = Table("Settings", ["Setting", "Value"], list(_settings(record)))
-    if not record.history:
+def provenance(contents: Contents) -> Section:
+    settings = Table("Settings", ["Setting", "Value"], list(_settings(contents)))
+    if not contents.history:
         return Section(
             "quality", "Data quality and provenance", "No data have been read yet.", [settings]
         )
-    statuses = [result.verdict.status for result in record.history]
+    statuses = [result.verdict.status for result in contents.history]
     failed, empty = statuses.count("bad_data"), statuses.count("no_data")
     passed = len(statuses) - failed - empty
-    lead = f"{passed:,} of {counted(len(statuses), record.monitor.window)} passed the checks."
+    lead = f"{passed:,} of {counted(len(statuses), contents.monitor.window)} passed the checks."
     lead += f" {failed:,} failed." if failed else ""
     lead += f" {empty:,} had no data." if empty else ""
-    blocks: list[Block] = [_checks(record), settings, *_faults(record)]
+    blocks: list[Block] = [_checks(contents), settings, *_faults(contents)]
     return Section("quality", "Data quality and provenance", lead, blocks)
 
 
-def _checks(record: Record) -> Table:
-    starts = [result.verdict.window.start for result in record.history]
-    profiles = [record.profiles[start] for start in starts]
+def _checks(contents: Contents) -> Table:
+    starts = [result.verdict.window.start for result in contents.history]
+    profiles = [contents.profiles[start] for start in starts]
     predictions = sum(profile.predictions for profile in profiles)
-    labels = {"usable": "Usable", **_CHECKS}
+    labels = {"usable": "Usable", **FAULT_LABELS}
     totals = {name: sum(getattr(profile, name) for profile in profiles) for name in labels}
     # The usable share would give a small count away, by subtraction.
     is_telling = any(map(privacy.is_small, totals.values()))
@@ -55,23 +46,23 @@ def _checks(record: Record) -> Table:
         is_withheld = is_telling if name == "usable" else privacy.is_small(total)
         share = percent(total / predictions) if total and not is_withheld else ""
         latest = getattr(profiles[-1], name)
-        rows.append([labels[name], privacy.count(latest), privacy.count(total), share])
+        rows.append([labels[name], people(latest), people(total), share])
     return Table(
         "Predictions, and what the checks found",
-        ["Predictions", f">Latest {record.monitor.window}", ">In all", ">Share"],
+        ["Predictions", f">Latest {contents.monitor.window}", ">In all", ">Share"],
         rows,
         "Cases without an outcome are left out. If they differ from the others, the results are "
         "biased.",
     )
 
 
-def _faults(record: Record) -> list[Table]:
+def _faults(contents: Contents) -> list[Table]:
     rows = []
-    for status, group in groupby(record.history, lambda result: result.verdict.status):
+    for status, group in groupby(contents.history, lambda result: result.verdict.status):
         if status in ("bad_data", "no_data"):
             run = list(group)
             span = Window(run[0].verdict.window.start, run[-1].verdict.window.end)
-            cases = record.profiles[span.start].predictions
+            cases = contents.profiles[span.start].predictions
             reasons = privacy.sentences(run[0].verdict.reasons, {}, cases)
             rows.append([days(span), STATUSES[status], " ".join(reasons)])
     caption = f"The latest {MOST_FAULTS} of {len(rows):,}." if len(rows) > MOST_FAULTS else ""
@@ -81,9 +72,9 @@ def _faults(record: Record) -> list[Table]:
     return [table] if rows else []
 
 
-def _settings(record: Record) -> Iterator[tuple[str, str]]:
+def _settings(contents: Contents) -> Iterator[tuple[str, str]]:
     """Never an address or the text of a query, which may hold a password."""
-    monitor, outcomes = record.monitor, record.monitor.outcomes
+    monitor, outcomes = contents.monitor, contents.monitor.outcomes
     yield "Predictions", _source(monitor.predictions, monitor.predictions.value)
     yield "Outcomes", _source(outcomes if outcomes.is_set else monitor.predictions, outcomes.value)
     if outcomes.event:
@@ -95,9 +86,9 @@ def _settings(record: Record) -> Iterator[tuple[str, str]]:
     yield "Missing outcomes", allowed if outcomes.missing == "unknown" else "Counted as no event"
     when = f"{_long(outcomes.delay)} after" if outcomes.delay else "when"
     yield "Window", f"A {monitor.window} ({monitor.timezone}), judged {when} it ends"
-    if reference := record.reference:
+    if reference := contents.reference:
         yield "Reference", f"{days(reference.span)}, {counted(reference.panel.rows, 'case')}"
-    tolerances = (result.verdict.details.get("tolerance") for result in reversed(record.history))
+    tolerances = (result.verdict.details.get("tolerance") for result in reversed(contents.history))
     if tolerance := next(filter(None, tolerances), None):
         listed = (f"{name} {float(f'{size:.3g}'):,g}" for name, size in tolerance.items() if size)
         yield "Tolerance", ", ".join(listed).capitalize()

@@ -2,30 +2,24 @@
 
 from functools import partial
 
-from prefect_calibration.recalibration.versions import Evidence, State, Version
-from prefect_calibration.recalibration.wording import METHODS
+from prefect_calibration.core.decisions import Evidence
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.recalibration.register import Version
 from prefect_calibration.report import privacy
 from prefect_calibration.report.blocks import Block, Chart, Section, Table, Topic
 from prefect_calibration.report.charts import plot_correction
+from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases, value
-from prefect_calibration.report.labels import COMPARED, METRICS, days, interval, number, percent
-from prefect_calibration.report.record import Record
-from prefect_calibration.stats.estimate import Estimate
+from prefect_calibration.text.figures import days, interval, number, people, percent
+from prefect_calibration.text.labels import MAP_STATES, METHODS, compared, in_sentence
 
 MOST_IN_FULL = 6
 """Older versions, and rejected ones but the newest, show only their measures."""
 
-_STATES: dict[State, str] = {
-    "shadow": "on trial",
-    "ready": "ready for approval",
-    "rejected": "rejected",
-    "active": "live",
-    "retired": "retired",
-}
 
-
-def recalibration(record: Record) -> Section:
-    register = record.recalibrations
+def recalibration(contents: Contents) -> Section:
+    register = contents.recalibrations
     state = "None has been proposed."
     if register.versions:
         state = f"Version {register.active.number} is live." if register.active else "None is live."
@@ -35,7 +29,7 @@ def recalibration(record: Record) -> Section:
     )
     blocks: list[Block] = []
     for age, version in enumerate(reversed(register.versions)):
-        title = f"Version {version.number}, {METHODS[version.method]}: {_STATES[version.state]}"
+        title = f"Version {version.number}, {METHODS[version.method]}: {MAP_STATES[version.state]}"
         blocks.append(Topic(title, _story(version)))
         if evidence := version.evidence:
             if age == 0 or (age < MOST_IN_FULL and version.state != "rejected"):
@@ -46,11 +40,11 @@ def recalibration(record: Record) -> Section:
 
 
 def _story(version: Version) -> str:
-    said = [f"Fitted on {privacy.count(version.rows)} cases, {days(version.fitted_on)}."]
+    said = [f"Fitted on {people(version.rows)} cases, {days(version.fitted_on)}."]
     if version.parent:
         said.append(f"It builds on version {version.parent}.")
     # The reason for being on trial is of no interest once the trial is over.
-    return " ".join([*said, *(c.reason for c in version.changes[1:] or version.changes)])
+    return " ".join([*said, *(c.reason for c in version.decisions[1:] or version.decisions)])
 
 
 def _chart(version: Version, evidence: Evidence) -> Chart:
@@ -58,7 +52,8 @@ def _chart(version: Version, evidence: Evidence) -> Chart:
     return Chart(
         f"Version {version.number} on cases it had not seen",
         "It has helped if the points lie nearer to the dotted diagonal than the dashed line does.",
-        f"The {METRICS[evidence.loss]} is {value(before, evidence.loss, number)} before and "
+        f"The {in_sentence(compared(evidence)[evidence.loss])} is "
+        f"{value(before, evidence.loss, number)} before and "
         f"{value(after, evidence.loss, number)} after.",
         partial(plot_correction, before, after),
     )
@@ -66,14 +61,13 @@ def _chart(version: Version, evidence: Evidence) -> Chart:
 
 def _measures(evidence: Evidence) -> Table:
     rows = [
-        [METRICS[name], *(value(each, name, number) for each in (evidence.before, evidence.after))]
-        for name in (*COMPARED, evidence.loss)
-        if name in evidence.after.metrics
+        [label, *(value(each, name, number) for each in (evidence.before, evidence.after))]
+        for name, label in compared(evidence).items()
     ]
     caption = f"From {cases(evidence.after)}, {days(evidence.span)}."
     gain = evidence.gain
     if gain.value and gain.lower is not None and not privacy.is_small(evidence.after.rows):
-        loss = {"log_loss": "log loss", "rmse": "mean squared error"}[evidence.loss]
+        loss = FAMILIES[evidence.after.kind].words.loss
         change = Estimate(-gain.value, gain.se, -(gain.upper or 0), -gain.lower)
         caption += (
             f" The {loss} changes by {number(change.value)} (95% interval {interval(change)}); "

@@ -2,24 +2,23 @@
 
 from functools import partial
 
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import charts, privacy
 from prefect_calibration.report.blocks import Block, Chart, Note, Section, Table
 from prefect_calibration.report.figures import JOINED, column_table, value, whole
 from prefect_calibration.report.goodness import hosmer_lemeshow
-from prefect_calibration.report.labels import (
-    IDEALS,
-    METRICS,
-    Show,
-    interval,
-    number,
-    percent,
-    undefined,
-)
 from prefect_calibration.report.usefulness import usefulness
-from prefect_calibration.stats.panel import Panel
+from prefect_calibration.text.figures import Show, interval, number, percent
+from prefect_calibration.text.labels import measures, undefined
 
 
-def risk_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
+def panel_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
+    sections = _risk_sections if FAMILIES[panel.kind].has_events else _amount_sections
+    return sections(panel, reference, title, lead)
+
+
+def _risk_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
     scores = Chart(
         "Scores by outcome",
         "The less the two shapes mirror each other, the better the model tells them apart.",
@@ -39,7 +38,7 @@ def risk_sections(panel: Panel, reference: Panel | None, title: str, lead: str) 
     return [Section("calibration", title, lead, blocks), usefulness(panel, reference)]
 
 
-def amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
+def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
     caption = (
         "A fitted line along the dotted diagonal is ideal. Each point is one case, so share this "
         "chart as you would the data."
@@ -83,14 +82,13 @@ def metrics_table(panel: Panel, reference: Panel | None = None) -> Table:
     now, before = privacy.metrics(panel), reference and privacy.metrics(reference)
     rows = [
         [
-            label,
+            metric.label,
             number(now[name].value),
             interval(now[name]),
             *([number(before[name].value)] if before else []),
-            str(IDEALS.get(name, "")),
+            "" if metric.ideal is None else str(metric.ideal),
         ]
-        for name, label in METRICS.items()
-        if name in now
+        for name, metric in measures(panel).items()
     ]
     values = [">Now", ">95% interval", ">Reference"] if before else [">Value", ">95% interval"]
     return Table("Measures", ["Measure", *values, ">Ideal"], rows)

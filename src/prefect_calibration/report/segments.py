@@ -6,44 +6,45 @@ from datetime import timedelta
 from functools import partial
 from itertools import groupby
 
-from prefect_calibration.drift.records import ALL
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.verdicts import ALARMS, Standing
+from prefect_calibration.core.windows import Window
 from prefect_calibration.report import privacy
-from prefect_calibration.report.blocks import Block, Chart, Grid, Key, Note, Section, Strip, Table
+from prefect_calibration.report.blocks import Block, Chart, Key, Note, Section, Strip, Strips, Table
 from prefect_calibration.report.charts import feature_name, plot_features
+from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import value
-from prefect_calibration.report.kinds import VIEWS
-from prefect_calibration.report.labels import (
-    ALARMS,
-    METRICS,
-    STATUSES,
+from prefect_calibration.text.figures import (
     counted,
     day,
     days,
     number,
+    outcome_format,
+    people,
     percent,
     ratio,
 )
-from prefect_calibration.report.record import Record
-from prefect_calibration.results import Standing
-from prefect_calibration.windows import Window
+from prefect_calibration.text.labels import STATUSES
 
 MOST_SEGMENTS = 60
 MOST_FEATURES = 8
 
 
-def segments(record: Record) -> Section:
-    others = {name: standings for name, standings in record.standings.items() if name != ALL}
+def segments(contents: Contents) -> Section:
+    others = {name: standings for name, standings in contents.standings.items() if name != ALL}
     ranked = sorted(
         (name for name in others if not privacy.is_small(sum(s.cases for s in others[name]))),
         key=lambda name: (*_badness(others[name]), name),
     )
     shown = ranked[:MOST_SEGMENTS]
-    windows = [standing.window for standing in record.standings[ALL]]
-    strips = [_strip(name, record.standings[name], windows) for name in (ALL, *shown)]
+    windows = [standing.window for standing in contents.standings[ALL]]
+    strips = [_strip(name, contents.standings[name], windows) for name in (ALL, *shown)]
     used = {status for strip in strips for status, _, _ in strip.runs}
     blocks: list[Block] = [
         Key({f"cell {status}": label for status, label in STATUSES.items() if status in used}),
-        Grid(strips, len(windows), day(windows[0].start), day(windows[-1].end - timedelta(days=1))),
+        Strips(
+            strips, len(windows), day(windows[0].start), day(windows[-1].end - timedelta(days=1))
+        ),
     ]
     if hidden := len(others) - len(ranked):
         blocks.append(Note(f"Not shown: {counted(hidden, 'segment')} of {privacy.TOO_FEW}."))
@@ -51,14 +52,14 @@ def segments(record: Record) -> Section:
         blocks.append(Note(f"These are the worst {len(shown)} of {len(ranked):,} segments."))
     lead = "This monitor has no segments, so a fault in one group could be hidden by the others."
     if others:
-        alarmed = len({i.segment for i in record.open_incidents if i.kind in ALARMS} - {ALL})
+        alarmed = len({i.segment for i in contents.open_incidents if i.kind in ALARMS} - {ALL})
         lead = (
-            f"Each segment is judged on its own, {record.monitor.window} by "
-            f"{record.monitor.window}; the worst come first. Drift or miscalibration is open in "
+            f"Each segment is judged on its own, {contents.monitor.window} by "
+            f"{contents.monitor.window}; the worst come first. Drift or miscalibration is open in "
             f"{alarmed or 'none'} of the {len(others):,}."
         )
-        blocks.append(_latest(record, shown))
-    return Section("segments", "Segments", lead, [*blocks, *_features(record)])
+        blocks.append(_latest(contents, shown))
+    return Section("segments", "Segments", lead, [*blocks, *_features(contents)])
 
 
 def _badness(standings: Sequence[Standing]) -> tuple[int, ...]:
@@ -80,19 +81,19 @@ def _strip(name: str, standings: Sequence[Standing], windows: Sequence[Window]) 
     return Strip("All cases" if name == ALL else name, standings[-1].status, summary, runs)
 
 
-def _latest(record: Record, names: Sequence[str]) -> Table:
-    view = VIEWS[record.monitor.kind]
-    results = {result.segment: result for result in record.latest}
+def _latest(contents: Contents, names: Sequence[str]) -> Table:
+    family = contents.monitor.family
+    results = {result.segment: result for result in contents.latest}
     shown = {
-        "mean_prediction": ("Predicted", view.show),
-        "mean_outcome": ("Observed", view.show),
+        "mean_prediction": ("Predicted", outcome_format(family)),
+        "mean_outcome": ("Observed", outcome_format(family)),
         "slope": ("Slope", ratio),
-        view.ranking: (METRICS[view.ranking], ratio),
+        family.ranking: (family.shown[family.ranking].label, ratio),
     }
     rows = [
         [
             name,
-            privacy.count(results[name].panel.rows),
+            people(results[name].panel.rows),
             *(
                 "-"
                 if results[name].verdict.status == "bad_data"
@@ -104,32 +105,32 @@ def _latest(record: Record, names: Sequence[str]) -> Table:
         if name in results
     ]
     return Table(
-        f"In the latest {record.monitor.window}",
+        f"In the latest {contents.monitor.window}",
         ["Segment", ">Cases", *(f">{heading}" for heading, _ in shown.values())],
         rows,
-        f"One {record.monitor.window} of a segment is noisy; its status rests on more. Figures "
+        f"One {contents.monitor.window} of a segment is noisy; its status rests on more. Figures "
         f"are withheld for bad data, and for {privacy.TOO_FEW}.",
         is_wide=True,
     )
 
 
-def _features(record: Record) -> list[Block]:
-    if not record.features or not record.now:
+def _features(contents: Contents) -> list[Block]:
+    if not contents.features or not contents.now:
         return []
-    safe = privacy.contrasts(record.features)
+    safe = privacy.contrasts(contents.features)
     shown = [each for each in safe if each.top is not None][:MOST_FEATURES]
     notes = [
         f"{feature_name(c)} is not described: {c.reason}."
         for c in safe
         if c.level is None and c.top is None
     ]
-    if hidden := len(record.features) - len(safe):
+    if hidden := len(contents.features) - len(safe):
         notes.append(f"Withheld: {counted(hidden, 'value')} held by {privacy.TOO_FEW} in a group.")
     if not shown:
         return [Note(" ".join(notes))]
     before = {
         (each.feature, each.level): each.difference
-        for each in privacy.contrasts(record.reference_features)
+        for each in privacy.contrasts(contents.reference_features)
     }
     rows = [
         [
@@ -141,7 +142,7 @@ def _features(record: Record) -> list[Block]:
         for each in shown
     ]
     chart = Chart(
-        f"What sets {VIEWS[record.monitor.kind].top_tenth} apart",
+        f"What sets {contents.monitor.family.words.top_tenth} apart",
         "A longer bar is a larger difference. It describes the group; it does not show a cause.",
         f"The largest difference is in {rows[0][0]}: {rows[0][1]} against {rows[0][2]}.",
         partial(plot_features, shown),
@@ -149,7 +150,7 @@ def _features(record: Record) -> list[Block]:
         left=0.2,
     )
     caption = (
-        f"Means and shares, {days(record.now.span)}. The last two columns give their "
+        f"Means and shares, {days(contents.now.span)}. The last two columns give their "
         "standardised difference, now and in the reference."
     )
     table = Table(

@@ -11,10 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
-from prefect_calibration.drift.figures import LEAST_GROUP
-from prefect_calibration.drift.records import Incident
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.series import LEAST_GROUP
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, Incident, Result
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.families.base import Metric
 from prefect_calibration.report import privacy
-from prefect_calibration.report.labels import ALARMS, IDEALS, METRICS, UNJUDGED
 from prefect_calibration.report.style import (
     AMBER,
     BLUE,
@@ -31,11 +34,7 @@ from prefect_calibration.report.style import (
     legend,
     nothing,
 )
-from prefect_calibration.results import Result
-from prefect_calibration.stats.panel import Panel
-from prefect_calibration.stats.tally import Floats
 
-_TOLERATED = {"citl": "level", "bias": "level", "slope": "slope"}
 _MARKERS = (
     (("reference", "too_few_events"), "o", MUTED, "white", "Reference, or too little data"),
     (("ok",), "o", BLUE, BLUE, "No drift"),
@@ -65,7 +64,10 @@ def plot_metric(
 ) -> Axes:
     """A metric by window with its 95% interval, the reference's value and the tolerance."""
     is_p = metric.endswith("_p")
-    ax = axes(ax, y="p-value" if is_p else METRICS.get(metric, metric))
+    if not results:
+        return nothing(axes(ax))
+    label, ideal, *_ = FAMILIES[results[0].panel.kind].shown.get(metric, Metric(metric))
+    ax = axes(ax, y="p-value" if is_p else label)
     value, lower, upper = _series(results, metric)
     if np.isnan(value).all():
         return nothing(ax)
@@ -81,17 +83,17 @@ def plot_metric(
     # One tiny window's interval must not flatten all the others.
     reach = np.median(np.nan_to_num((upper - lower)[~np.isnan(value)])) / 2
     shown = [np.nanmin(value) - reach, np.nanmax(value) + reach]
-    if metric in IDEALS:
+    if ideal is not None:
         if any(result.corrected for result in results):
             raw = _series([replace(result, corrected=None) for result in results], metric)[0]
             raw[np.isclose(raw, value, rtol=1e-3)] = np.nan
             size = _marker_size(results)
             ax.plot(_middles(results), raw, "x", color=GREY, ms=size, label="Before correction")
             shown += raw[~np.isnan(raw)].tolist()
-        ax.axhline(IDEALS[metric], label="Ideal", **IDEAL)
-        shown.append(IDEALS[metric])
+        ax.axhline(ideal, label="Ideal", **IDEAL)
+        shown.append(ideal)
     if reference and (level := privacy.metrics(reference)[metric].value) is not None:
-        shown += _reference(ax, results, metric, level, marks or Marks())
+        shown += _reference(ax, results, metric, level, ideal, marks or Marks())
     margin = np.ptp(shown) / 12 or abs(shown[0]) / 10 or 1
     ax.set_ylim(min(shown) - margin, max(shown) + margin)
     as_amount(ax.yaxis)
@@ -193,7 +195,7 @@ def _points(ax: Axes, results: Sequence[Result], values: Floats) -> None:
 
 
 def _reference(
-    ax: Axes, results: Sequence[Result], metric: str, level: float, marks: Marks
+    ax: Axes, results: Sequence[Result], metric: str, level: float, ideal: int | None, marks: Marks
 ) -> list[float]:
     """Draw the reference's level and the tolerance about it. Returns their extent."""
     edges = _edges(results)
@@ -205,9 +207,9 @@ def _reference(
         else r.recalibration
         for before, r in pairwise([results[0], *results])
     ]
-    levels = np.array([IDEALS.get(metric, level) if live else level for live in maps])
+    levels = np.array([ideal if live and ideal is not None else level for live in maps])
     ax.stairs(levels, edges, baseline=None, label="Reference", **REFERENCE)
-    key = _TOLERATED.get(metric)
+    key = {FAMILIES[results[0].panel.kind].level: "level", "slope": "slope"}.get(metric)
     given = [(r.verdict.details.get("tolerance") or {}).get(key) for r in results]
     if not (known := [each for each in given if each]):
         return [*levels]

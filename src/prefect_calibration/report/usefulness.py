@@ -4,14 +4,12 @@ from functools import partial
 
 import numpy as np
 
+from prefect_calibration.core.panel import Panel
 from prefect_calibration.report import charts, privacy
 from prefect_calibration.report.blocks import Block, Chart, Section
 from prefect_calibration.report.figures import column_table, tenths, value
-from prefect_calibration.report.labels import (
-    RIVALS,
-    percent,
-)
-from prefect_calibration.stats.panel import Panel
+from prefect_calibration.text.figures import percent
+from prefect_calibration.text.labels import RIVALS
 
 
 def usefulness(panel: Panel, reference: Panel | None) -> Section:

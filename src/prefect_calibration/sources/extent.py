@@ -7,13 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from prefect_calibration.errors import InputError
-from prefect_calibration.sources.dialects.standard import (
-    EARLIEST,
-    LATEST,
-    Dialect,
-    Typed,
-)
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.dialects.standard import EARLIEST, LATEST, Dialect, Typed
 from prefect_calibration.sources.layout import outcome_ids
 from prefect_calibration.sources.rows import Rows
 

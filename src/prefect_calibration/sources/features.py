@@ -8,14 +8,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from prefect_calibration.drift.records import ALL
-from prefect_calibration.readings import Reading
-from prefect_calibration.sources.dialects.standard import NUMBERS, Expression
+from prefect_calibration.core.readings import FeatureSums, Reading
+from prefect_calibration.core.series import EVERYONE, plain_text
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.standard import NUMBERS, Expression
 from prefect_calibration.sources.rows import Rows
-from prefect_calibration.sources.tallies import plain_text
 from prefect_calibration.sources.values import finite
-from prefect_calibration.stats.features import MAX_LEVELS, FeatureSums, top_decile_cut
-from prefect_calibration.windows import Window
+from prefect_calibration.stats.features import MAX_LEVELS, top_decile_cut
 
 Sums = dict[tuple[str, str | None], list[list[float]]]
 _count, _sum = sa.func.count, sa.func.sum
@@ -76,7 +75,7 @@ def _each_row(rows: Rows, readings: Sequence[Reading], is_numeric: dict[str, boo
         return dialect.by_day(rows.time(joined), list(zip(starts, literals, strict=True)))
 
     start = by_window([reading.window.start.toordinal() for reading in readings])
-    cut = by_window([top_decile_cut(reading.tallies[ALL]) for reading in readings])
+    cut = by_window([top_decile_cut(reading.tallies[EVERYONE]) for reading in readings])
     features = [
         (finite(dialect.number(column)) if numeric else dialect.text(column)).label(f"feature_{i}")
         for i, (name, numeric) in enumerate(is_numeric.items())

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from unicodedata import normalize
 
-from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.stats.columns import MISSING
+from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.sources.columns import MISSING
 
 HEADER_ROWS = 50
 MAX_ROWS = 10_000_000
@@ -23,7 +23,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Columns:
+class TextColumns:
     """Cells as text, with their line numbers. `prefers_point`: 1.234 is not in the thousands."""
 
     predictions: list[str]
@@ -74,7 +74,7 @@ def no_header(rows: Iterable[Sequence[str]], names: Sequence[str]) -> InputError
 
 def take_columns(
     rows: Iterable[tuple[int, list[str]]], header: Header, *, prefers_point: bool
-) -> Columns:
+) -> TextColumns:
     """Leaves out rows where both cells are empty, and the header where joined files repeat it."""
     first, second = header.positions
     width = len(header.cells)
@@ -104,7 +104,7 @@ def take_columns(
     # A label that the row above shares is a value, such as a ward named "Total".
     if label != previous_label and SUMMARY.fullmatch(label.strip()):
         raise InputError(f"line {lines[-1]} is a summary ({label!r}), not a case. Remove it.")
-    return Columns(predictions, outcomes, lines, prefers_point)
+    return TextColumns(predictions, outcomes, lines, prefers_point)
 
 
 def _positions(cells: Sequence[str], name: str) -> list[int]:

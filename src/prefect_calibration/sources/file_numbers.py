@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from prefect_calibration.errors import InputError
-from prefect_calibration.stats.columns import MISSING
-from prefect_calibration.stats.tally import Floats
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.sources.columns import MISSING
 
 # Typographic minus, spaces and apostrophe become plain ones, and currency signs go.
 _TIDY = str.maketrans("\u2212\u00a0\u202f\u2009\u2019", "-   '", "$€£¥")

@@ -8,11 +8,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.sources.file_columns import (
     HEADER_ROWS,
-    Columns,
     Header,
+    TextColumns,
     find_header,
     no_header,
     take_columns,
@@ -22,7 +22,7 @@ DELIMITERS = ",;\t|"
 MAX_LINE = 1_000_000
 
 
-def read_text(path: Path, names: Sequence[str]) -> Columns:
+def read_text(path: Path, names: Sequence[str]) -> TextColumns:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     # Only two columns are used, so a stray byte in another must not stop the reading.
     with opener(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
-from prefect_calibration.errors import InputError, suggest
+from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.sources.file_columns import (
     HEADER_ROWS,
-    Columns,
+    TextColumns,
     find_header,
     no_header,
     take_columns,
@@ -20,7 +20,7 @@ from prefect_calibration.sources.file_columns import (
 MAX_UNPACKED_BYTES = 1_000_000_000
 
 
-def read_workbook(path: Path, names: Sequence[str], wanted: str | None) -> Columns:
+def read_workbook(path: Path, names: Sequence[str], wanted: str | None) -> TextColumns:
     from openpyxl import load_workbook
 
     try:
@@ -38,7 +38,7 @@ def read_workbook(path: Path, names: Sequence[str], wanted: str | None) -> Colum
         raise InputError(f"is not a readable workbook ({error}). Save it again.") from None
 
 
-def _read_sheets(sheets: dict[str, Any], names: Sequence[str], wanted: str | None) -> Columns:
+def _read_sheets(sheets: dict[str, Any], names: Sequence[str], wanted: str | None) -> TextColumns:
     if wanted is not None:
         if wanted not in sheets:
             raise InputError(f"--sheet: there is no sheet {wanted!r}. {suggest(wanted, sheets)}")

@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prefect_calibration.errors import InputError
-from prefect_calibration.sources.file_columns import Columns, find_header, no_header
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.sources.columns import as_column
+from prefect_calibration.sources.file_columns import TextColumns, find_header, no_header
 from prefect_calibration.sources.file_numbers import read_numbers
 from prefect_calibration.sources.file_text import read_text
 from prefect_calibration.sources.file_workbook import read_workbook
-from prefect_calibration.stats.columns import as_column
-from prefect_calibration.stats.kinds import KindName
 
 MAX_PARQUET_ROWS = 100_000_000
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class Pairs:
     """Two columns, ready for `measure`. `had_percent_signs`: 12.5% was read as 0.125."""
 
     predictions: NDArray[Any]
@@ -34,13 +33,14 @@ def read_sample(
     prediction: str = "prediction",
     outcome: str = "outcome",
     *,
-    kind: KindName = "binary",
+    has_events: bool = True,
     decimal: str | None = None,
     sheet: str | None = None,
-) -> Sample:
+) -> Pairs:
     """Read two named columns. The file's suffix gives its format.
 
     Args:
+        has_events: the outcomes may be labels.
         decimal: `.` or `,`, for a file whose numbers could be read either way.
         sheet: for a workbook in which several sheets have the columns.
     """
@@ -52,14 +52,16 @@ def read_sample(
             columns = read_workbook(path, names, sheet)
         else:
             columns = read_text(path, names)
-        return _sample(columns, names, kind, decimal)
+        return _sample(columns, names, has_events, decimal)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: cannot be read: {error}.") from None
 
 
-def _sample(columns: Columns, names: Sequence[str], kind: KindName, decimal: str | None) -> Sample:
+def _sample(
+    columns: TextColumns, names: Sequence[str], has_events: bool, decimal: str | None
+) -> Pairs:
     # Beside a column with decimal commas, 1.250 may well be in the thousands.
     has_commas = any("," in "".join(cells) for cells in (columns.predictions, columns.outcomes))
     prefers_point = columns.prefers_point and not has_commas
@@ -71,16 +73,16 @@ def _sample(columns: Columns, names: Sequence[str], kind: KindName, decimal: str
     try:
         outcomes, outcome_percent = numbers(columns.outcomes, names[1])
     except InputError:
-        if kind == "regression":
+        if not has_events:
             raise
         # They are labels, such as yes and no.
-        return Sample(predictions, np.array(columns.outcomes, dtype=object), percent)
-    if kind == "regression" and percent != outcome_percent:
+        return Pairs(predictions, np.array(columns.outcomes, dtype=object), percent)
+    if not has_events and percent != outcome_percent:
         raise InputError("only one of the two columns has percent signs. Write both alike.")
-    return Sample(predictions, outcomes, percent)
+    return Pairs(predictions, outcomes, percent)
 
 
-def _read_parquet(path: Path, names: Sequence[str]) -> Sample:
+def _read_parquet(path: Path, names: Sequence[str]) -> Pairs:
     from pyarrow import ArrowException
     from pyarrow.parquet import ParquetFile
 
@@ -94,7 +96,7 @@ def _read_parquet(path: Path, names: Sequence[str]) -> Sample:
                 raise no_header([stored], names)
             chosen = [stored[position] for position in header.positions]
             table = file.read(chosen)
-            return Sample(
+            return Pairs(
                 as_column(table[chosen[0]], names[0]), as_column(table[chosen[1]], names[1])
             )
     except ArrowException as error:

@@ -1,14 +1,15 @@
-"""Ids in a form that joins, whatever type each table keeps them in."""
+"""Ids in a form that joins, whatever type each table keeps them in; and whether any repeats."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.standard import NUMBERS, Dialect, Expression, Holds, Typed
 from prefect_calibration.sources import values
-from prefect_calibration.sources.dialects.standard import NUMBERS, Dialect, Expression, Holds, Typed
-from prefect_calibration.sources.layout import Table
-from prefect_calibration.windows import Window
+from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
 
 
 def join_keys(dialect: Dialect, ids: Sequence[Typed], others: Sequence[Holds]) -> list[Expression]:
@@ -26,7 +27,11 @@ def join_keys(dialect: Dialect, ids: Sequence[Typed], others: Sequence[Holds]) -
 
 
 def scored_ids(
-    monitor: Monitor, dialect: Dialect, predictions: Table, span: Window, others: Sequence[Holds]
+    monitor: Monitor,
+    dialect: Dialect,
+    predictions: SourceTable,
+    span: Window,
+    others: Sequence[Holds],
 ) -> sa.Subquery:
     """The join keys of the ids that have a score in `span`, each once."""
     alias, settings = predictions.open(), monitor.predictions
@@ -41,3 +46,29 @@ def numbered(keys: Sequence[Expression]) -> list[sa.Label[object]]:
 
 def all_equal(keys: Sequence[Expression], others: Sequence[Expression]) -> Expression:
     return sa.and_(*(key == other for key, other in zip(keys, others, strict=True)))
+
+
+def as_if_keyed(
+    connection: sa.Connection, monitor: Monitor, dialect: Dialect, layout: Layout, is_ranked: bool
+) -> Layout:
+    """The layout, with `ids_are_unique` wherever that holds just now. It scans whole tables."""
+    # A repeat that arrives later shows as a row too many, unless `within` also drops rows.
+    if not dialect.joins_without_index or monitor.outcomes.within is not None:
+        return layout
+    predictions, outcomes = layout.predictions, layout.outcomes
+    if is_ranked:
+        predictions = _looked_at(connection, dialect, predictions, monitor.predictions.id)
+    if outcomes and not outcomes.ids_are_unique:
+        outcomes = _looked_at(connection, dialect, outcomes, outcome_ids(monitor))
+    return Layout(predictions, outcomes)
+
+
+def _looked_at(
+    connection: sa.Connection, dialect: Dialect, table: SourceTable, names: Sequence[str]
+) -> SourceTable:
+    alias = table.open()
+    keys = join_keys(dialect, [table.column(alias, name) for name in names], table.holds(names))
+    ids = sa.select(*numbered(keys)).where(*(key.is_not(None) for key in keys)).subquery()
+    repeated = sa.select(sa.literal(1)).group_by(*ids.c).having(sa.func.count() > 1)
+    found = connection.scalar(repeated.select_from(ids).limit(1))
+    return replace(table, ids_are_unique=found is None)

@@ -10,15 +10,15 @@ import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import Relation
-from prefect_calibration.connections import database_errors
-from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.sources.dialects.standard import TIMES, Dialect, Holds, Typed
+from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.dialects.connector import Connector
+from prefect_calibration.dialects.standard import TIMES, Dialect, Holds, Typed
 
 _CLOSING_SEMICOLON = re.compile(r";(?>[\s;]|--[^\n']*|/\*.*?\*/)*$", re.S)
 
 
 @dataclass(frozen=True)
-class Table:
+class SourceTable:
     """A table or query as the database has it.
 
     Attributes:
@@ -56,15 +56,15 @@ class Table:
 class Layout:
     """`outcomes` is None where the outcome is a column beside the prediction."""
 
-    predictions: Table
-    outcomes: Table | None
+    predictions: SourceTable
+    outcomes: SourceTable | None
 
 
 def outcome_ids(monitor: Monitor) -> tuple[str, ...]:
     return monitor.outcomes.id or monitor.predictions.id
 
 
-def find_layout(connection: sa.Connection, dialect: Dialect, monitor: Monitor) -> Layout:
+def find_layout(connection: sa.Connection, connector: Connector, monitor: Monitor) -> Layout:
     """Raise an `InputError` for a table or column that is not there or cannot serve."""
     predictions, outcomes = monitor.predictions, monitor.outcomes
     scored = [
@@ -80,27 +80,30 @@ def find_layout(connection: sa.Connection, dialect: Dialect, monitor: Monitor) -
         if name
     ]
     if not outcomes.is_set:
-        table = _find(connection, dialect, "predictions", predictions, scored + observed)
+        table = _find(connection, connector, "predictions", predictions, scored + observed)
         return Layout(table, None)
     observed = [("outcomes.id", name) for name in outcome_ids(monitor)] + observed
     return Layout(
-        _find(connection, dialect, "predictions", predictions, scored),
-        _find(connection, dialect, "outcomes", outcomes, observed),
+        _find(connection, connector, "predictions", predictions, scored),
+        _find(connection, connector, "outcomes", outcomes, observed),
     )
 
 
 def _find(
     connection: sa.Connection,
-    dialect: Dialect,
+    connector: Connector,
     section: str,
     relation: Relation,
     wanted: Sequence[tuple[str, str]],
-) -> Table:
+) -> SourceTable:
     where = f"{section}.{'table' if relation.table else 'query'}"
-    with database_errors(where, connection.engine.url):
+    dialect = connector.dialect
+    with connector.explained(where):
         inspector = sa.inspect(connection)
-        schema, name = _locate(inspector, where, relation.table) if relation.table else (None, None)
-        bare = Table({}, name, schema, relation.query)
+        schema, name = (
+            _locate(inspector, dialect, where, relation.table) if relation.table else (None, None)
+        )
+        bare = SourceTable({}, name, schema, relation.query)
         nothing = sa.select(sa.text("*")).select_from(bare.open()).where(sa.false())
         with connection.execute(nothing) as result:
             type_codes = {entry[0]: entry[1] for entry in result.cursor.description}
@@ -123,10 +126,10 @@ def _find(
             if given not in columns or key.endswith(".time"):
                 columns[given] = exact, holds
         if name is None:
-            return Table(columns, query=relation.query)
+            return SourceTable(columns, query=relation.query)
         ids = {columns[given][0] for key, given in wanted if key.endswith(".id")}
-        keys = _keys(inspector, name, schema)
-        return Table(
+        keys = _keys(inspector, name, schema) if dialect.enforces_keys else None
+        return SourceTable(
             columns,
             name,
             schema,
@@ -141,7 +144,9 @@ def _match(given: str, names: Sequence[str]) -> str | None:
     return given if given in names else alike[0] if len(alike) == 1 else None
 
 
-def _locate(inspector: sa.Inspector, key: str, given: str) -> tuple[str | None, str]:
+def _locate(
+    inspector: sa.Inspector, dialect: Dialect, key: str, given: str
+) -> tuple[str | None, str]:
     *prefix, name = next(csv.reader([given], delimiter="."))
     schema = ".".join(prefix) or None
     if schema:
@@ -152,8 +157,7 @@ def _locate(inspector: sa.Inspector, key: str, given: str) -> tuple[str | None, 
             raise InputError(
                 f"{key}: there is no schema {prefix[0]!r}. {suggest(prefix[0], schemas)}"
             )
-    # SQLite finds a table in any letter case, but its keys only under the exact name.
-    if inspector.dialect.name == "sqlite" or not inspector.has_table(name, schema):
+    if dialect.finds_tables_in_any_case or not inspector.has_table(name, schema):
         names = inspector.get_table_names(schema) + inspector.get_view_names(schema)
         if (exact := _match(name, names)) is None:
             raise InputError(f"{key}: there is no table {given!r}. {suggest(name, names)}")
@@ -167,9 +171,6 @@ def _keys(
     inspector: sa.Inspector, name: str, schema: str | None
 ) -> list[tuple[list[str], bool]] | None:
     """Each index's columns, and whether it makes them unique in the whole table."""
-    # Some warehouses accept keys without enforcing them.
-    if inspector.dialect.name not in ("sqlite", "postgresql", "mysql", "mariadb"):
-        return None
     if _match(name, inspector.get_view_names(schema)):
         return None
     keys = [(inspector.get_pk_constraint(name, schema)["constrained_columns"], True)]

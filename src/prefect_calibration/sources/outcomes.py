@@ -6,26 +6,26 @@ from typing import Any
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.sources import values
-from prefect_calibration.sources.dialects.standard import (
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.standard import (
     EARLIEST_MILLISECOND,
     Dialect,
     Expression,
     Typed,
     as_double,
 )
+from prefect_calibration.sources import values
 from prefect_calibration.sources.ids import all_equal, join_keys, numbered, scored_ids
-from prefect_calibration.sources.layout import Layout, Table, outcome_ids
-from prefect_calibration.windows import Window
+from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
 
-Columns = dict[str, Expression]
+Expressions = dict[str, Expression]
 
 _DAY = 86_400_000
 _EVENT_TIMES = ("event_time", "event_end")
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class OutcomeJoin:
     """Builds these columns, the last four only where the settings call for them.
 
     outcome: a number, NULL or `values.INVALID`.
@@ -40,7 +40,7 @@ class Outcomes:
 
     def joined(
         self, scores: sa.FromClause, alias: sa.FromClause, span: Window
-    ) -> tuple[sa.FromClause, Columns]:
+    ) -> tuple[sa.FromClause, Expressions]:
         """`scores`, which selects from `alias` of the predictions, with their outcomes."""
         predictions, table = self.layout.predictions, self.layout.outcomes
         if table is None:
@@ -63,8 +63,8 @@ class Outcomes:
         )
 
     def _of_each_id(
-        self, table: Table, span: Window
-    ) -> tuple[sa.FromClause, list[Expression], Columns]:
+        self, table: SourceTable, span: Window
+    ) -> tuple[sa.FromClause, list[Expression], Expressions]:
         """At most one row for each id: what to join, its keys, and its columns."""
         monitor, dialect, predictions = self.monitor, self.dialect, self.layout.predictions
         alias, names = table.open(), outcome_ids(monitor)
@@ -91,9 +91,9 @@ class Outcomes:
         single = sa.select(*grouped, *named).group_by(*grouped).subquery()
         return single, [*single.c[: len(keys)]], {name: single.c[name] for name in merged}
 
-    def _of_each_row(self, table: Table, alias: sa.FromClause) -> Columns:
+    def _of_each_row(self, table: SourceTable, alias: sa.FromClause) -> Expressions:
         settings = self.monitor.outcomes
-        observed: Columns = {"outcome": sa.literal(1.0)}
+        observed: Expressions = {"outcome": sa.literal(1.0)}
         if settings.value:
             value = table.column(alias, settings.value)
             observed["outcome"] = values.outcome(self.dialect, self.monitor, value)
@@ -113,13 +113,13 @@ class Outcomes:
         return observed
 
 
-def _merged(rows: sa.Subquery) -> Columns:
+def _merged(rows: sa.Subquery) -> Expressions:
     """An id's rows as one: its newest outcome, and the time of its first event."""
 
     def newest(column: Expression) -> Expression:
         return sa.case((rows.c.age == 1, column)) if "age" in rows.c else column
 
-    merged: Columns = {
+    merged: Expressions = {
         "outcome": sa.func.max(newest(rows.c.outcome)),
         "other_outcome": sa.func.min(newest(rows.c.outcome)),
         **{name: sa.func.min(rows.c[name]) for name in _EVENT_TIMES if name in rows.c},

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.readings import FAULTS
-from prefect_calibration.sources import values
-from prefect_calibration.sources.dialects.standard import (
+from prefect_calibration.core.readings import FAULTS
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.standard import (
     EARLIEST,
     EARLIEST_MILLISECOND,
     Dialect,
@@ -15,10 +15,11 @@ from prefect_calibration.sources.dialects.standard import (
     Typed,
     as_double,
 )
+from prefect_calibration.families.scales import LARGEST
+from prefect_calibration.sources import values
 from prefect_calibration.sources.ids import all_equal, join_keys, scored_ids
 from prefect_calibration.sources.layout import Layout
-from prefect_calibration.sources.outcomes import Outcomes
-from prefect_calibration.windows import Window
+from prefect_calibration.sources.outcomes import OutcomeJoin
 
 STATES = ("usable", *FAULTS)
 
@@ -68,8 +69,8 @@ class Rows:
                 faults = {"repeated": rows.c.place > 1, **faults}
         if "other_outcome" in rows.c:
             faults["conflicting"] = rows.c.outcome != rows.c.other_outcome
-        faults["bad_outcome"] = rows.c.outcome > values.LARGEST
-        outcome: Expression = sa.case((rows.c.outcome <= values.LARGEST, rows.c.outcome))
+        faults["bad_outcome"] = rows.c.outcome > LARGEST
+        outcome: Expression = sa.case((rows.c.outcome <= LARGEST, rows.c.outcome))
         if (within := self.monitor.outcomes.within) is not None:
             waited = rows.c.event_time - rows.c.moment
             faults["untimed"] = (rows.c.outcome == 1.0) & waited.is_(None)
@@ -108,7 +109,7 @@ class Rows:
             source = source.join(scored, all_equal(keys, list(scored.c)))
         else:
             conditions.append(self.dialect.during(time, span.start, span.end))
-        outcomes = Outcomes(self.monitor, self.dialect, self.layout)
+        outcomes = OutcomeJoin(self.monitor, self.dialect, self.layout)
         source, observed = outcomes.joined(source, alias, span)
         columns = {
             "time": time.sql,

@@ -3,56 +3,75 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import cached_property
+from typing import Any
 
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.connections import database_errors, database_url, open_engine
-from prefect_calibration.errors import CalibrationError, InputError
-from prefect_calibration.readings import Reading
+from prefect_calibration.core.errors import CalibrationError, InputError
+from prefect_calibration.core.readings import Reading
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.connector import Connector, database_url
+from prefect_calibration.dialects.standard import Dialect
 from prefect_calibration.sources import survey
-from prefect_calibration.sources.dialects import dialect_for
 from prefect_calibration.sources.extent import Extent, find_extent, refuse_rounded_ids
 from prefect_calibration.sources.features import with_features
+from prefect_calibration.sources.ids import as_if_keyed
 from prefect_calibration.sources.layout import Layout, find_layout, outcome_ids
-from prefect_calibration.sources.repeats import as_if_keyed
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import read_tallies
-from prefect_calibration.windows import Window
-
-
-def source_url(monitor: Monitor) -> sa.URL:
-    return database_url(reveal(monitor.source, "source"), "source", monitor.folder)
 
 
 class Source:
-    """A monitor's predictions and outcomes. Pass `layout` to skip looking it up again."""
+    """A monitor's predictions and outcomes. Nothing is opened until it is needed."""
 
-    def __init__(self, monitor: Monitor, layout: Layout | None = None) -> None:
-        self.monitor = monitor
-        self.url = source_url(monitor)
-        self.engine = open_engine(self.url, "source")
-        if self.engine.name == "sqlite" and not Path(str(self.url.database)).is_file():
-            raise InputError(f"source: there is no file {self.url.database}.")
-        self.dialect = dialect_for(self.engine.name, monitor.zone)
-        if layout is None:
-            with self.connect() as connection:
-                layout = find_layout(connection, self.dialect, monitor)
-        self.rows = Rows(monitor, self.dialect, layout)
+    def __init__(self, monitor: Monitor, *, keeps: bool = False) -> None:
+        self.monitor, self.keeps = monitor, keeps
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another machine opens the source for itself, with its own secrets."""
+        return {"monitor": self.monitor, "keeps": False, "layout": self.layout}
+
+    @cached_property
+    def connector(self) -> Connector:
+        monitor = self.monitor
+        url = database_url(reveal(monitor.source, "source"), "source", monitor.folder)
+        connector = Connector(url, "source", monitor.zone, keeps=self.keeps)
+        if connector.file and not connector.file.is_file():
+            raise InputError(f"source: there is no file {connector.file}.")
+        return connector
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.connector.dialect
+
+    @cached_property
+    def layout(self) -> Layout:
+        with self.connect() as connection:
+            return find_layout(connection, self.connector, self.monitor)
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(self.monitor, self.dialect, self.layout)
+
+    def close(self) -> None:
+        if "connector" in vars(self):
+            self.connector.close()
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
         """A connection that cannot write, and is never committed."""
-        with database_errors("source", self.url), self.engine.connect() as connection:
+        with self.connector.connect() as connection:
             self.dialect.prepare(connection, self.monitor.reads.timeout)
             yield connection
 
     def extent(self) -> Extent:
+        rows = self.rows
         with self.connect() as connection:
-            refuse_rounded_ids(connection, self.rows)
-            return find_extent(connection, self.rows)
+            refuse_rounded_ids(connection, rows)
+            return find_extent(connection, rows)
 
     def batches(self, windows: Sequence[Window]) -> list[list[survey.Size]]:
         """The windows, in groups that `read` takes."""
@@ -61,13 +80,16 @@ class Source:
 
     def shortcut(self) -> Layout | None:
         """A layout that spares `read` its search for repeated ids. Ask for it after `batches`."""
+        rows = self.rows
         try:
             with self.connect() as connection:
-                layout = as_if_keyed(connection, self.rows)
+                layout = as_if_keyed(
+                    connection, rows.monitor, rows.dialect, rows.layout, rows.is_ranked
+                )
         except CalibrationError:
             # Such as a timeout. The reads do not depend on this.
             return None
-        return None if layout == self.rows.layout else layout
+        return None if layout == self.layout else layout
 
     def read(self, batch: Sequence[survey.Size], shortcut: Layout | None = None) -> list[Reading]:
         with self.connect() as connection:
@@ -84,7 +106,7 @@ class Source:
     @property
     def _joins_on_serial_keys(self) -> bool:
         """Whether both tables have a whole-number key, in whose order such tables are filled."""
-        layout = self.rows.layout
+        layout = self.layout
         sides = [
             (layout.predictions, self.monitor.predictions.id),
             (layout.outcomes, outcome_ids(self.monitor)),

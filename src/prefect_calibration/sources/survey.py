@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
-from prefect_calibration.errors import InputError
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.windows import Window, window_of
+from prefect_calibration.dialects.standard import Expression
 from prefect_calibration.sources import values
-from prefect_calibration.sources.dialects.standard import (
-    Expression,
-)
 from prefect_calibration.sources.rows import Rows
-from prefect_calibration.stats.kinds import EXACT_LIMIT, KINDS, Grid
-from prefect_calibration.windows import Window, window_of
+from prefect_calibration.stats.grid import EXACT_LIMIT, Grid
 
 MAX_SEGMENT_VALUES = 200
 BATCH_CELLS = 300_000
@@ -92,7 +90,7 @@ def _sizes(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> 
         grids: tuple[Grid, ...] = ()
         if scored > EXACT_LIMIT:
             sd = sqrt(max(squares / scored - mean**2, 0))
-            grids = KINDS[monitor.kind].grids(scored, mean, sd)
+            grids = monitor.family.grids(scored, mean, sd)
             days = (window.end - window.start).days
             cells = min(cells, days * segments * prod(grid.cells for grid in grids))
         sizes.append(Size(window, int(count), int(no_id), float(mean), grids, int(cells)))

@@ -1,6 +1,5 @@
 """Each window's reading, made from the cells that the tally query returns."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,22 +7,20 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from prefect_calibration.drift.records import ALL
-from prefect_calibration.readings import Profile, Reading
+from prefect_calibration.core.readings import Profile, Reading
+from prefect_calibration.core.series import EVERYONE, Series, plain_text
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.sources.columns import plain_label
 from prefect_calibration.sources.rows import STATES, Rows
 from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.tally_query import centre_of, tally_query
-from prefect_calibration.stats.columns import plain_label
-from prefect_calibration.stats.tally import Floats, Tally
 
-MISSING = "(missing)"
 MAX_LABELS = 5
-_MAX_NAME = 200
 
 
 def read_tallies(connection: sa.Connection, rows: Rows, batch: Sequence[Size]) -> list[Reading]:
     if not any(size.rows for size in batch):
-        return [Reading(size.window, Profile(), {ALL: Tally.of([], [])}) for size in batch]
+        return [Reading(size.window, Profile(), {EVERYONE: Tally.of([], [])}) for size in batch]
     columns = _fetch(connection.execute(tally_query(rows, batch)))
     readings = []
     for size in batch:
@@ -50,7 +47,7 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     tally, state = _tally(cells, centre), cells["state"]
     # The same cells in the same order, whatever order the database gave them in.
     order = np.lexsort((tally.total, tally.rows, tally.prediction, tally.day))
-    members = {ALL: order[cells["part"][order] == 0], **_segments(rows, cells, order)}
+    members = {EVERYONE: order[cells["part"][order] == 0], **_segments(rows, cells, order)}
     tallies = {name: tally[at[state[at] == 0]] for name, at in members.items()}
     counts = {
         name: np.bincount(state[at].astype(int), tally.rows[at], len(STATES)).astype(int).tolist()
@@ -58,13 +55,13 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     }
     days = []
     if rows.monitor.outcomes.missing == "no_event":
-        daily = tallies[ALL].merged()
-        days = np.column_stack([daily.day, daily.total, daily.rows * daily.prediction]).tolist()
+        daily = tallies[EVERYONE].merged()
+        days = np.column_stack([daily.day, daily.total, daily.expected]).tolist()
     profile = Profile(
-        **dict(zip(STATES, counts.pop(ALL), strict=True)),
+        **dict(zip(STATES, counts.pop(EVERYONE), strict=True)),
         no_id=size.no_id,
         labels=_labels(cells),
-        segments={name: [sum(count), count[-1]] for name, count in counts.items()},
+        segments={series.name: [sum(count), count[-1]] for series, count in counts.items()},
         days=days,
     )
     return Reading(size.window, profile, tallies)
@@ -74,43 +71,31 @@ def _tally(cells: dict[str, Floats], centre: float) -> Tally:
     size, lowest, highest = cells["size"], cells["lowest"], cells["highest"]
     # A mean of equal scores can be off in its last digit, which would split a tie.
     prediction = np.clip(cells["predicted"] / size, lowest, highest)
-    scatter = np.zeros((0, len(size)))
+    sums = {}
     if "xx" in cells:
         offset, error = prediction - centre, cells["observed"] / size - prediction
         xx = np.where(lowest < highest, np.maximum(cells["xx"] - size * offset**2, 0), 0)
         xe = np.where(lowest < highest, cells["xe"] - size * offset * error, 0)
         ee = np.where(size > 1, np.maximum(cells["ee"] - size * error**2, 0), 0)
-        scatter = np.array([xx, xx + xe, np.maximum(xx + 2 * xe + ee, 0)])
-    return Tally(cells["day"].astype(np.int64), prediction, size, cells["observed"], scatter)
+        sums = {"xx": xx, "xy": xx + xe, "yy": np.maximum(xx + 2 * xe + ee, 0)}
+    return Tally(cells["day"].astype(np.int64), prediction, size, cells["observed"], sums)
 
 
 def _segments(
     rows: Rows, cells: dict[str, NDArray[Any]], order: NDArray[np.intp]
-) -> dict[str, NDArray[np.intp]]:
+) -> dict[Series, NDArray[np.intp]]:
     """The cells of each segment, in `order`."""
-    members: dict[str, NDArray[np.intp]] = {}
+    members: dict[Series, NDArray[np.intp]] = {}
     for part, column in enumerate(rows.monitor.segments):
         at = order[cells["part"][order] == part]
         values = cells["segment"][at].tolist()
         # Values that differ only in their padding have one name.
-        name_of = {value: plain_text(f"{column}={plain_text(value)}") for value in set(values)}
-        names = sorted(set(name_of.values()))
+        name_of = {value: Series.of(column, value) for value in set(values)}
+        names = list(set(name_of.values()))
         place_of = {value: names.index(name) for value, name in name_of.items()}
         places = np.fromiter(map(place_of.get, values), np.int16, len(values))
         members |= {name: at[places == place] for place, name in enumerate(names)}
-    return dict(sorted(members.items()))
-
-
-def plain_text(value: str | None) -> str:
-    r"""A user's value as one printable line of bounded length.
-
-    >>> print(plain_text(None), plain_text(" a\nb "))
-    (missing) a\nb
-    """
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in (value or "").strip())
-    if len(text) > _MAX_NAME:
-        text = f"{text[: _MAX_NAME - 11]}...{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-    return text or MISSING
+    return dict(sorted(members.items(), key=lambda member: member[0].name))
 
 
 def _labels(cells: dict[str, NDArray[Any]]) -> list[str]:

@@ -8,11 +8,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from prefect_calibration.sources.dialects.standard import Dialect, Expression, as_double
+from prefect_calibration.core.tally import SCATTER
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.standard import Expression, as_double
+from prefect_calibration.families.base import Family
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.survey import Size
-from prefect_calibration.stats.kinds import KINDS, LOGIT_CLIP, THRESHOLD_SLACK, Grid
-from prefect_calibration.windows import Window
+from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
 
 _GROUPED_COLUMNS = ("state", "prediction", "outcome", "label")
 
@@ -24,9 +26,8 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
     joined = rows.during(span)
     if any(size.grids for size in batch):
         # A place on a grid uses its axis twice, and a logarithm is dear.
-        axes = KINDS[monitor.kind].axes(
-            as_double(joined.c.prediction), joined.c.outcome, partial(_logit, dialect)
-        )
+        line = partial(monitor.family.link.line, maths=dialect.maths)
+        axes = monitor.family.axes(as_double(joined.c.prediction), joined.c.outcome, line)
         joined = dialect.once(
             sa.select(joined, *(a.label(f"axis_{i}") for i, a in enumerate(axes)))
         )
@@ -51,27 +52,19 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
     parts = [
         sa.select(sa.literal_column(str(i)).label("part"), each.c.day, each.c.state)
         .add_columns(*(column.label("segment") for column in segment))
-        .add_columns(*_sums(each, KINDS[monitor.kind].moments, centre_of(batch)))
+        .add_columns(*_sums(each, monitor.family, centre_of(batch)))
         .group_by(*keys, *segment)
         for i, segment in enumerate([[each.c[column.name]] for column in segments] or [[]])
     ]
     return sa.union_all(*parts) if len(parts) > 1 else parts[0]
 
 
-def _logit(dialect: Dialect, value: Expression) -> Expression:
-    low, high = LOGIT_CLIP / (1 - LOGIT_CLIP), (1 - LOGIT_CLIP) / LOGIT_CLIP
-    odds = sa.case(
-        (value < LOGIT_CLIP, low), (value > 1 - LOGIT_CLIP, high), else_=value / (1.0 - value)
-    )
-    return dialect.ln(odds)
-
-
 def _cell(rows: Rows, joined: sa.Subquery, grids: tuple[Grid, ...]) -> list[Expression]:
     """What the rows of one cell share: their exact values, or a place on the grids."""
-    kind, dialect = KINDS[rows.monitor.kind], rows.dialect
+    family, dialect = rows.monitor.family, rows.dialect
     prediction = as_double(joined.c.prediction)
     if not grids:
-        return list(kind.axes(prediction, joined.c.outcome, lambda value: value))
+        return list(family.axes(prediction, joined.c.outcome, lambda value: value))
     keys = [
         dialect.floor(grid.position(joined.c[f"axis_{i}"], lambda x: as_double(sa.func.abs(x))))
         for i, grid in enumerate(grids)
@@ -91,7 +84,7 @@ def centre_of(batch: Sequence[Size]) -> float:
     return max(batch, key=lambda size: size.rows).mean
 
 
-def _sums(each: sa.FromClause, moments: int, centre: float) -> list[sa.Label[Any]]:
+def _sums(each: sa.FromClause, family: Family, centre: float) -> list[sa.Label[Any]]:
     prediction, outcome = each.c.prediction, each.c.outcome
     sums = {
         "size": sa.func.count(),
@@ -100,7 +93,7 @@ def _sums(each: sa.FromClause, moments: int, centre: float) -> list[sa.Label[Any
         "predicted": sa.func.sum(prediction),
         "observed": sa.func.sum(outcome),
     }
-    if moments:
+    if SCATTER[0] in family.sums:
         # Squares of small differences keep the digits that squares of large values lose.
         offset, error = prediction - centre, outcome - prediction
         products = {"xx": offset * offset, "xe": offset * error, "ee": error * error}

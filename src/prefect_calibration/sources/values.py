@@ -5,16 +5,10 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.sources.dialects.standard import (
-    NUMBERS,
-    Dialect,
-    Expression,
-    Typed,
-    as_double,
-)
-from prefect_calibration.stats.columns import MISSING, NO, YES, plain_label
+from prefect_calibration.dialects.standard import NUMBERS, Dialect, Expression, Typed, as_double
+from prefect_calibration.families.scales import LARGEST
+from prefect_calibration.sources.columns import MISSING, NO, YES, plain_label
 
-LARGEST = 1e100
 SMALLEST = 1e-100
 INVALID = 1e101
 """Stands for an outcome that is present and cannot be read."""
@@ -31,19 +25,13 @@ def _finite_cases(number: Expression) -> list[tuple[Expression, Expression]]:
 
 
 def score(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
-    """The prediction, as a probability for a binary model. NULL if it is not a valid one."""
-    number = dialect.number(column)
-    if monitor.kind == "regression":
-        return finite(number)
-    scaled = {
-        "probability": (number.between(0.0, 1.0), number),
-        "percent": (number.between(0.0, 100.0), number / 100.0),
-        "logit": (
-            number.between(-300.0, 300.0),
-            1.0 / (1.0 + sa.func.exp(-number, type_=sa.Double)),
-        ),
-    }
-    return as_double(sa.case(scaled[monitor.predictions.scale]))
+    """The prediction, as a mean outcome. NULL if it is not a valid one."""
+    number, scale = dialect.number(column), monitor.scale
+    prediction = scale.prediction(as_double(number), dialect.maths)
+    if monitor.family.sums:
+        # It will be squared.
+        prediction = sa.case((sa.func.abs(number) < SMALLEST, 0.0), else_=prediction)
+    return as_double(sa.case((number.between(scale.low, scale.high), prediction)))
 
 
 def label(dialect: Dialect, column: Typed) -> Expression:
@@ -58,7 +46,7 @@ def outcome(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
     """The outcome as a number: NULL where it is missing, `INVALID` where it cannot be read."""
     number = dialect.number(column)
     cases: list[tuple[Expression, Expression]]
-    if monitor.kind == "regression":
+    if not monitor.family.has_events:
         cases = _finite_cases(number)
     elif monitor.outcomes.event is None:
         cases = [(is_it, sa.literal(value)) for value, is_it in _yes_or_no(dialect, column)]

@@ -2,21 +2,21 @@
 
 import sqlalchemy as sa
 
+from prefect_calibration.core.windows import Window
 from prefect_calibration.sources.ids import all_equal, join_keys, numbered, scored_ids
-from prefect_calibration.sources.layout import Table, outcome_ids
+from prefect_calibration.sources.layout import SourceTable, outcome_ids
 from prefect_calibration.sources.source import Source
-from prefect_calibration.windows import Window
 
 
 def prediction_columns(source: Source) -> list[str]:
-    everything = sa.select(sa.text("*")).select_from(source.rows.layout.predictions.open())
+    everything = sa.select(sa.text("*")).select_from(source.layout.predictions.open())
     with source.connect() as connection, connection.execute(everything.where(sa.false())) as found:
         return [entry[0] for entry in found.cursor.description]
 
 
 def window_rows(source: Source, columns: list[str], window: Window) -> sa.Select[object]:
     """Each prediction of the window once: its `columns`, and its outcome's column if any."""
-    monitor, dialect, layout = source.monitor, source.dialect, source.rows.layout
+    monitor, dialect, layout = source.monitor, source.dialect, source.layout
     alias = layout.predictions.open(columns)
     time = layout.predictions.column(alias, monitor.predictions.time)
     rows = sa.select(alias).where(dialect.during(time, window.start, window.end))
@@ -33,9 +33,9 @@ def window_rows(source: Source, columns: list[str], window: Window) -> sa.Select
     return rows.add_columns(outcome).select_from(alias.outerjoin(outcomes, is_its_own))
 
 
-def _ranked_outcomes(source: Source, table: Table, value: str, window: Window) -> sa.Subquery:
+def _ranked_outcomes(source: Source, table: SourceTable, value: str, window: Window) -> sa.Subquery:
     """The outcome rows of the window's ids. An id's latest has `place` 1."""
-    monitor, dialect, predictions = source.monitor, source.dialect, source.rows.layout.predictions
+    monitor, dialect, predictions = source.monitor, source.dialect, source.layout.predictions
     alias, names = table.open(), outcome_ids(monitor)
     ids = [table.column(alias, name) for name in names]
     keys = join_keys(dialect, ids, predictions.holds(monitor.predictions.id))

@@ -1,27 +1,43 @@
-"""Mean and weak calibration of risks, and the scores that mix calibration with ranking."""
+"""The calibration of risks: mean, weak and moderate, and the scores that mix it with ranking."""
 
 from math import erfc, log, sqrt
 
 import numpy as np
 
-from prefect_calibration.stats.draft import Draft
-from prefect_calibration.stats.estimate import Estimate
-from prefect_calibration.stats.logistic import FitError, fit_logistic, log_likelihood, one_class
-from prefect_calibration.stats.tally import Floats, Tally
-from prefect_calibration.stats.weighted import on_log_scale, positive_mean, standardised, wilson
+from prefect_calibration.core.panel import Z_95, Estimate
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.stats.draft import DRAWN_DIGITS, Draft
+from prefect_calibration.stats.logistic import (
+    FitError,
+    LogisticFit,
+    expit,
+    fit_logistic,
+    log_likelihood,
+    logit,
+    one_class,
+)
+from prefect_calibration.stats.weighted import (
+    on_log_scale,
+    positive_mean,
+    quantiles,
+    standardised,
+    wilson,
+)
 
 CONSTANT = "the prediction is constant"
+KNOT_LEVELS = ((0.05, 0.275, 0.5, 0.725, 0.95), (0.1, 0.5, 0.9))
+POINTS = 30
 
 
 def add_mean_calibration(draft: Draft, cells: Tally, logits: Floats) -> None:
     """Observed over expected events, and the intercept with the logit as an offset."""
-    rows, events, expected = cells.rows.sum(), cells.total.sum(), cells.rows @ cells.prediction
+    rows, events, expected = cells.weight.sum(), cells.total.sum(), cells.weight @ cells.prediction
     lower, upper = wilson(events, rows)
     rate_se = np.sqrt(events * (rows - events) / rows) / rows
     draft.metric("mean_prediction", expected / rows)
     draft.metric("mean_outcome", Estimate(events / rows, rate_se, float(lower), float(upper)))
     try:
-        fit = fit_logistic(np.ones((len(cells), 1)), cells.rows, cells.total, offset=logits)
+        fit = fit_logistic(np.ones((len(cells), 1)), cells.weight, cells.total, offset=logits)
     except FitError as error:
         draft.undefined(["citl"], str(error))
         # With no event to estimate a variance from, the limit is Poisson's.
@@ -41,18 +57,20 @@ def add_weak_calibration(draft: Draft, cells: Tally, logits: Floats) -> Floats:
     Raises:
         FitError: where no line can be fitted, and so no curve either.
     """
-    if reason := one_class(cells.rows, cells.total):
+    if reason := one_class(cells.weight, cells.total):
         raise FitError(reason)
     if logits[-1] - logits[0] < 1e-9:
         raise FitError(CONSTANT)
-    z, mean, sd = standardised(logits, cells.rows)
+    z, mean, sd = standardised(logits, cells.weight)
     design = np.array([np.ones_like(z), z]).T
-    fit = fit_logistic(design, cells.rows, cells.total, offset=logits)
+    fit = fit_logistic(design, cells.weight, cells.total, offset=logits)
     draft.metric("slope", Estimate.wald(1 + fit.coefficients[1] / sd, fit.se[1] / sd))
     at_zero = np.array([1, -mean / sd])
     intercept_se = np.sqrt(at_zero @ fit.covariance @ at_zero)
     draft.metric("joint_intercept", Estimate.wald(at_zero @ fit.coefficients, intercept_se))
-    before, after = (log_likelihood(each, cells.rows, cells.total) for each in (logits, fit.linear))
+    before, after = (
+        log_likelihood(each, cells.weight, cells.total) for each in (logits, fit.linear)
+    )
     gain = max(after - before, 0.0)
     draft.metric("lrt_2df_statistic", 2 * gain)
     draft.metric("lrt_2df_p", np.exp(-gain))
@@ -63,15 +81,76 @@ def add_scores(draft: Draft, cells: Tally, logits: Floats) -> None:
     """The Brier score, log loss and Spiegelhalter's z."""
     risk = cells.prediction
     # Each cell counts twice: with the loss of its events, and with that of its non-events.
-    by_outcome = np.append(cells.total, cells.rows - cells.total)
+    by_outcome = np.append(cells.total, cells.weight - cells.total)
     draft.metric("brier", positive_mean(np.append(1 - risk, risk) ** 2, by_outcome))
     shared = np.log1p(np.exp(-np.abs(logits)))
     losses = np.append(shared + np.maximum(-logits, 0), shared + np.maximum(logits, 0))
     draft.metric("log_loss", positive_mean(losses, by_outcome))
-    variance = cells.rows @ ((1 - 2 * risk) ** 2 * risk * (1 - risk))
+    variance = cells.weight @ ((1 - 2 * risk) ** 2 * risk * (1 - risk))
     if variance > 0:
-        z = float((cells.total - cells.rows * risk) @ (1 - 2 * risk)) / sqrt(variance)
+        z = float((cells.total - cells.weight * risk) @ (1 - 2 * risk)) / sqrt(variance)
         draft.metric("spiegelhalter_z", z)
         draft.metric("spiegelhalter_p", erfc(abs(z) / sqrt(2)))
     else:
         draft.undefined(["spiegelhalter_z", "spiegelhalter_p"], "every prediction is 0, 0.5 or 1")
+
+
+def add_curve(draft: Draft, cells: Tally, logits: Floats, line: Floats) -> None:
+    """A restricted cubic spline on the logit, and its distances from the diagonal.
+
+    `line` holds the logits fitted by intercept and slope, from which the search starts.
+    """
+    z, mean, sd = standardised(logits, cells.weight)
+    knots, fit = _fit_spline(z, cells, line)
+    if len(knots) < len(KNOT_LEVELS[0]):
+        shape = f"has {len(knots)} knots" if len(knots) else "is a straight line in the logit"
+        draft.notes.append(f"The smooth curve {shape}: the data cannot support 5 knots.")
+
+    distance = np.abs(expit(fit.linear) - cells.prediction)
+    order = np.argsort(distance)
+    e50, e90, emax = quantiles(distance[order], cells.weight[order], [0.5, 0.9, 1.0])
+    draft.metric("ici", cells.weight @ distance / cells.weight.sum())
+    draft.metric("e50", e50)
+    draft.metric("e90", e90)
+    draft.metric("emax", emax)
+
+    # Even steps in the arcsine crowd the points near 0 and 1, where the curve bends most.
+    low, high = np.arcsin(np.sqrt(quantiles(cells.prediction, cells.weight, [0.001, 0.999])))
+    predicted = np.sin(np.linspace(low, high, POINTS)) ** 2
+    at = logit(predicted)
+    basis = _spline_basis((at - mean) / sd, knots)
+    centre = np.interp(at, logits, line) + basis @ fit.coefficients
+    half = Z_95 * np.sqrt(((basis @ fit.covariance) * basis).sum(axis=1))
+    draft.table(
+        "curve",
+        DRAWN_DIGITS,
+        predicted=predicted,
+        observed=expit(centre),
+        lower=expit(centre - half),
+        upper=expit(centre + half),
+    )
+
+
+def _fit_spline(z: Floats, cells: Tally, line: Floats) -> tuple[Floats, LogisticFit]:
+    def fit(knots: Floats) -> LogisticFit:
+        return fit_logistic(_spline_basis(z, knots), cells.weight, cells.total, offset=line)
+
+    for levels in KNOT_LEVELS:
+        knots = quantiles(z, cells.weight, levels)
+        if (np.diff(knots) > 0).all():
+            try:
+                return knots, fit(knots)
+            except FitError:
+                continue
+    return np.empty(0), fit(np.empty(0))
+
+
+def _spline_basis(z: Floats, knots: Floats) -> Floats:
+    """A constant, z, and cubics that are straight beyond the outer knots."""
+    terms = [np.ones_like(z), z]
+    if len(knots):
+        beyond = np.maximum(z - knots[:, None], 0)
+        cubes = beyond * beyond * beyond
+        scaled = (cubes[:-1] - cubes[-1]) / (knots[-1] - knots[:-1, None])
+        terms.extend(scaled[:-1] - scaled[-1])
+    return np.array(terms).T

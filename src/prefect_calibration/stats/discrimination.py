@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from prefect_calibration.core.panel import Z_95, Estimate
+from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.stats.draft import DRAWN_DIGITS, Draft
-from prefect_calibration.stats.estimate import Z_95, Estimate
 from prefect_calibration.stats.logistic import one_class
-from prefect_calibration.stats.tally import Floats, Tally
 from prefect_calibration.stats.weighted import quantiles
 
 AUC_BANDS = ((0.9, "outstanding"), (0.8, "excellent"), (0.7, "acceptable"), (0.0, "poor"))
@@ -16,9 +16,9 @@ BINS = 20
 
 def auc(cells: Tally) -> Estimate:
     """With DeLong's interval. The cells have distinct predictions, in ascending order."""
-    if reason := one_class(cells.rows, cells.total):
+    if reason := one_class(cells.weight, cells.total):
         return Estimate(reason=reason)
-    events, others = cells.total[::-1], (cells.rows - cells.total)[::-1]
+    events, others = cells.total[::-1], (cells.weight - cells.total)[::-1]
     # The share of the other class that each row outranks, with ties as halves.
     event_places = 1 - np.cumsum(others) / others.sum() + others / others.sum() / 2
     other_places = np.cumsum(events) / events.sum() - events / events.sum() / 2
@@ -35,7 +35,7 @@ def add_discrimination(draft: Draft, cells: Tally) -> None:
         draft.metric("average_precision", area)
         return
     _describe_auc(draft, area.value, area)
-    risk, rows, events = cells.prediction[::-1], cells.rows[::-1], cells.total[::-1]
+    risk, rows, events = cells.prediction[::-1], cells.weight[::-1], cells.total[::-1]
     flagged, caught = np.cumsum(rows), np.cumsum(events)
     sensitivity = caught / caught[-1]
     false_alarms = (flagged - caught) / (flagged[-1] - caught[-1])
@@ -58,7 +58,7 @@ def add_discrimination(draft: Draft, cells: Tally) -> None:
 
 def add_distribution(draft: Draft, cells: Tally) -> None:
     """Events and non-events in bins of equal width. The last bin also takes the top 0.5%."""
-    low, high = quantiles(cells.prediction, cells.rows, [0, 0.995])
+    low, high = quantiles(cells.prediction, cells.weight, [0, 0.995])
     high = high if high > low else cells.prediction[-1]
     edges = np.linspace(low, high, BINS + 1 if high > low else 2)
     bins = np.searchsorted(edges[1:-1], cells.prediction + 1e-9 * (high - low), "right")
@@ -68,7 +68,7 @@ def add_distribution(draft: Draft, cells: Tally) -> None:
         lowest=edges[:-1],
         highest=edges[1:],
         events=np.bincount(bins, cells.total, len(edges) - 1),
-        non_events=np.bincount(bins, cells.rows - cells.total, len(edges) - 1),
+        non_events=np.bincount(bins, cells.weight - cells.total, len(edges) - 1),
     )
 
 

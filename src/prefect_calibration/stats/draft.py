@@ -7,8 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from prefect_calibration.stats.estimate import Estimate
-from prefect_calibration.stats.panel import Table
+from prefect_calibration.core.panel import Estimate, Lists
 
 DRAWN_DIGITS = 5
 """Significant digits of a table that is only drawn."""
@@ -19,9 +18,8 @@ class Draft:
     """Keeps NaN and infinity out, and tables small."""
 
     metrics: dict[str, Estimate] = field(default_factory=dict)
-    tables: dict[str, Table] = field(default_factory=dict)
+    tables: dict[str, Lists] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    events: int | None = None
     auc_band: str | None = None
     clipped: int = 0
     unfitted: str | None = None

@@ -4,29 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import sqrt
-from typing import TypedDict
 
 import numpy as np
 
-from prefect_calibration.stats.tally import Floats, Tally
+from prefect_calibration.core.readings import FeatureSums
+from prefect_calibration.core.tally import Floats, Tally
 
 MAX_LEVELS = 50
-
-
-class FeatureSum(TypedDict):
-    """Count, sum and sum of squares of one feature, or of one level's 0/1 indicator."""
-
-    feature: str
-    level: str | None
-    top: list[float]
-    rest: list[float]
-
-
-class FeatureSums(TypedDict):
-    """One window's sums. `too_varied` names features with more than `MAX_LEVELS` values."""
-
-    sums: list[FeatureSum]
-    too_varied: list[str]
 
 
 @dataclass(frozen=True)
@@ -53,7 +37,7 @@ def top_decile_cut(tally: Tally) -> float:
     0.2
     """
     order = np.argsort(tally.prediction)
-    below = np.cumsum(tally.rows[order])
+    below = np.cumsum(tally.weight[order])
     return float(tally.prediction[order[np.searchsorted(below * 10, below[-1] * 9, "right")]])
 
 

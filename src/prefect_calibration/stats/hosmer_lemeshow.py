@@ -1,11 +1,10 @@
 """Hosmer-Lemeshow tests: by decile, for large samples, for rare outcomes, and after a cubic."""
 
 import numpy as np
-from scipy.special import chdtrc, chdtri, chndtr
 
+from prefect_calibration.core.tally import Floats, Ints, Tally
 from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.logistic import expit, fit_logistic
-from prefect_calibration.stats.tally import Floats, Ints, Tally
 from prefect_calibration.stats.weighted import (
     GROUPS,
     decile_starts,
@@ -22,7 +21,10 @@ Groups = dict[str, Floats]
 
 def add_deciles(draft: Draft, cells: Tally, *, fitted: bool) -> None:
     """The usual test, and its large-sample version."""
-    groups = _groups(cells, decile_starts(cells.prediction, cells.rows))
+    # Imported here, so that serving a map or reading a store needs no SciPy.
+    from scipy.special import chdtrc, chdtri, chndtr
+
+    groups = _groups(cells, decile_starts(cells.prediction, cells.weight))
     rows, events = groups["rows"], groups["events"]
     lower, upper = wilson(events, rows)
     draft.table(
@@ -52,9 +54,9 @@ def add_deciles(draft: Draft, cells: Tally, *, fitted: bool) -> None:
 
 def cubic_adjustment(cells: Tally, logits: Floats, line: Floats) -> Floats:
     """Each cell's risk after a logistic fit on a cubic in the logit. May raise `FitError`."""
-    z = standardised(logits, cells.rows)[0]
+    z = standardised(logits, cells.weight)[0]
     design = np.array([np.ones_like(z), z, z * z, z * z * z]).T
-    return expit(fit_logistic(design, cells.rows, cells.total, offset=line).linear)
+    return expit(fit_logistic(design, cells.weight, cells.total, offset=line).linear)
 
 
 def add_equal_events(draft: Draft, cells: Tally, adjusted: Floats | None, *, fitted: bool) -> None:
@@ -65,9 +67,9 @@ def add_equal_events(draft: Draft, cells: Tally, adjusted: Floats | None, *, fit
     if adjusted is None:
         draft.table("equal_events", **groups)
         return
-    draft.table("equal_events", **groups, adjusted=np.add.reduceat(cells.rows * adjusted, starts))
+    draft.table("equal_events", **groups, adjusted=np.add.reduceat(cells.weight * adjusted, starts))
     # The cubic need not be increasing, so the rows are ranked afresh.
-    ranked = Tally.of(adjusted, cells.total, rows=cells.rows)[np.argsort(adjusted, kind="stable")]
+    ranked = Tally.of(adjusted, cells.total, rows=cells.weight)[np.argsort(adjusted, kind="stable")]
     groups = _groups(ranked, _equal_event_starts(ranked))
     draft.table("adjusted", **groups)
     _add_test(draft, "hl_adjusted", groups, _degrees_of_freedom(groups, fitted=True))
@@ -75,7 +77,7 @@ def add_equal_events(draft: Draft, cells: Tally, adjusted: Floats | None, *, fit
 
 def _equal_event_starts(cells: Tally) -> Ints:
     """Tied rows stay together, in the group that holds the middle of their expected events."""
-    expected = cells.rows * cells.prediction
+    expected = cells.expected
     middles = np.cumsum(expected) - expected / 2
     # Round scores put a middle exactly on a cut; the margin keeps rounding from deciding.
     cuts = expected.sum() * (np.arange(1, GROUPS) / GROUPS + 1e-10)
@@ -86,9 +88,9 @@ def _equal_event_starts(cells: Tally) -> Ints:
 def _groups(cells: Tally, starts: Ints) -> Groups:
     return {
         **group_ranges(cells.prediction, starts),
-        "rows": np.add.reduceat(cells.rows, starts),
+        "rows": np.add.reduceat(cells.weight, starts),
         "events": np.add.reduceat(cells.total, starts),
-        "expected": np.add.reduceat(cells.rows * cells.prediction, starts),
+        "expected": np.add.reduceat(cells.expected, starts),
     }
 
 
@@ -97,6 +99,8 @@ def _degrees_of_freedom(groups: Groups, *, fitted: bool) -> int:
 
 
 def _add_test(draft: Draft, name: str, groups: Groups, df: int) -> None:
+    from scipy.special import chdtrc
+
     rows, events, expected = groups["rows"], groups["events"], groups["expected"]
     if len(rows) < 2 or df < 1:
         reason = f"the predictions form too few groups ({len(rows)})"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from prefect_calibration.stats.tally import Floats
+from prefect_calibration.core.tally import Floats
 
 NO_ROWS = "there are no rows with an outcome"
 NO_EVENTS = "there are no events"
@@ -22,6 +22,10 @@ A row's variance then grows at most e^c times, and (e^c - c - 1) / c² is below 
 """
 LARGEST_LOGIT = 700.0
 """Its exponential still fits a float."""
+
+
+LOGIT_CLIP = 1e-12
+"""Predictions nearer than this to 0 or 1 are clipped, for the logit only."""
 
 
 class FitError(ArithmeticError):
@@ -44,6 +48,11 @@ class LogisticFit:
     @property
     def se(self) -> Floats:
         return np.sqrt(np.diag(self.covariance))
+
+
+def logit(probability: Floats) -> Floats:
+    clipped = np.clip(probability, LOGIT_CLIP, 1 - LOGIT_CLIP)
+    return np.log(clipped / (1 - clipped))
 
 
 def expit(linear: Floats) -> Floats:

@@ -1,12 +1,11 @@
 """The panel of a regression model."""
 
 import numpy as np
-from scipy.special import stdtrit
 
+from prefect_calibration.core.panel import Z_95, Estimate
+from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.stats.calibration import CONSTANT
 from prefect_calibration.stats.draft import Draft
-from prefect_calibration.stats.estimate import Z_95, Estimate
-from prefect_calibration.stats.tally import Floats, Tally
 from prefect_calibration.stats.weighted import (
     decile_starts,
     group_ranges,
@@ -46,9 +45,9 @@ def _varies(values: Floats, rows: Floats, within: Floats) -> bool:
 
 
 def _add_errors(draft: Draft, cells: Tally) -> None:
-    rows, error, within = cells.rows, cells.prediction - cells.outcome, _within(cells, 1, -1)
+    rows, error, within = cells.weight, cells.prediction - cells.outcome, _within(cells, 1, -1)
     draft.metric("mean_prediction", rows @ cells.prediction / rows.sum())
-    draft.metric("mean_outcome", mean_estimate(cells.outcome, rows, cells.outcome_scatter.sum()))
+    draft.metric("mean_outcome", mean_estimate(cells.outcome, rows, cells.column("yy").sum()))
     draft.metric("bias", mean_estimate(error, rows, within.sum()))
     draft.metric("mae", positive_mean(np.abs(error), rows, within.sum()))
     # Cells keep no fourth moments, so the spread of squares within one is taken to first order.
@@ -58,13 +57,13 @@ def _add_errors(draft: Draft, cells: Tally) -> None:
 
 
 def _add_r2(draft: Draft, cells: Tally) -> None:
-    rows, outcome = cells.rows, cells.outcome
-    if not _varies(outcome, rows, cells.outcome_scatter):
+    rows, outcome = cells.weight, cells.outcome
+    if not _varies(outcome, rows, cells.column("yy")):
         draft.undefined(["r2"], "the outcome is constant")
         return
     error, deviation = cells.prediction - outcome, outcome - cells.total.sum() / rows.sum()
     unexplained = error**2 + _within(cells, 1, -1) / rows
-    total = deviation**2 + cells.outcome_scatter / rows
+    total = deviation**2 + cells.column("yy") / rows
     ratio = rows @ unexplained / (rows @ total)
     within = _within(cells, 2 * error, -2 * error - 2 * ratio * deviation).sum()
     influence = mean_estimate(unexplained - ratio * total, rows, within)
@@ -75,7 +74,7 @@ def _add_r2(draft: Draft, cells: Tally) -> None:
 
 def _add_line(draft: Draft, cells: Tally) -> None:
     """Least squares of outcome on prediction, with HC3 standard errors."""
-    rows, count = cells.rows, cells.rows.sum()
+    rows, count = cells.weight, cells.weight.sum()
     xx, xy, _ = cells.scatter
     if not _varies(cells.prediction, rows, xx):
         draft.undefined(["slope", "joint_intercept"], CONSTANT)
@@ -100,17 +99,19 @@ def _add_line(draft: Draft, cells: Tally) -> None:
 
 
 def _add_deciles(draft: Draft, cells: Tally) -> None:
-    starts = decile_starts(cells.prediction, cells.rows)
-    rows = np.add.reduceat(cells.rows, starts)
+    from scipy.special import stdtrit
+
+    starts = decile_starts(cells.prediction, cells.weight)
+    rows = np.add.reduceat(cells.weight, starts)
     observed = np.add.reduceat(cells.total, starts) / rows
     deviation = cells.outcome - np.repeat(observed, np.diff(starts, append=len(cells)))
-    squares = np.add.reduceat(cells.rows * deviation**2 + cells.outcome_scatter, starts)
+    squares = np.add.reduceat(cells.weight * deviation**2 + cells.column("yy"), starts)
     half = stdtrit(rows - 1, 0.975) * np.sqrt(squares / (rows - 1) / rows)
     draft.table(
         "deciles",
         **group_ranges(cells.prediction, starts),
         rows=rows,
-        predicted=np.add.reduceat(cells.rows * cells.prediction, starts) / rows,
+        predicted=np.add.reduceat(cells.expected, starts) / rows,
         observed=observed,
         lower=observed - half,
         upper=observed + half,
@@ -121,8 +122,8 @@ def _add_density(draft: Draft, cells: Tally) -> None:
     """Rows in the squares of one grid for both axes. The outer squares take what lies beyond."""
     order = np.argsort(cells.outcome)
     ends = np.append(
-        quantiles(cells.prediction, cells.rows, [0.005, 0.995]),
-        quantiles(cells.outcome[order], cells.rows[order], [0.005, 0.995]),
+        quantiles(cells.prediction, cells.weight, [0.005, 0.995]),
+        quantiles(cells.outcome[order], cells.weight[order], [0.005, 0.995]),
     )
     margin = 0.0 if ends.max() > ends.min() else abs(ends[0]) / 2 or 0.5
     edges = np.linspace(ends.min() - margin, ends.max() + margin, BINS + 1)
@@ -143,10 +144,10 @@ def _spread_out(cells: Tally) -> tuple[Floats, Floats, Floats]:
     """Weighted points as widely spread as each cell's rows. Its mean alone would draw stripes."""
     is_spread = np.abs(cells.scatter).sum(axis=0) > 0
     single, wide = cells[~is_spread], cells[is_spread]
-    along = np.outer(LATTICE, np.sqrt(wide.scatter[0] / wide.rows))
-    error = np.outer(SHUFFLED_LATTICE, np.sqrt(_within(wide, 1, -1) / wide.rows))
+    along = np.outer(LATTICE, np.sqrt(wide.scatter[0] / wide.weight))
+    error = np.outer(SHUFFLED_LATTICE, np.sqrt(_within(wide, 1, -1) / wide.weight))
     return (
         np.append(single.prediction, wide.prediction + along),
         np.append(single.outcome, wide.outcome + along + error),
-        np.append(single.rows, np.tile(wide.rows / len(LATTICE), len(LATTICE))),
+        np.append(single.weight, np.tile(wide.weight / len(LATTICE), len(LATTICE))),
     )

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from prefect_calibration.stats.estimate import Z_95, Estimate
-from prefect_calibration.stats.tally import Floats, Ints
+from prefect_calibration.core.panel import Z_95, Estimate
+from prefect_calibration.core.tally import Floats, Ints
 
 GROUPS = 10
 

@@ -1,101 +1,115 @@
-"""The store's database: opening it, bringing it up to date, and its transactions."""
+"""A store with any number of monitors: opening it, bringing it up to date, and its transactions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Lock
+from typing import Self
 
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.connections import (
-    LOCK_SECONDS,
-    database_errors,
-    database_url,
-    open_engine,
-    shown,
-)
-from prefect_calibration.errors import InputError, TransientError
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.windows import utc_now
+from prefect_calibration.dialects.connector import Connector, database_url
 from prefect_calibration.storage import tables
+from prefect_calibration.storage.decisions import Decisions
+from prefect_calibration.storage.judgements import Judgements
+from prefect_calibration.storage.outbox import Outbox
+from prefect_calibration.storage.readings import Readings
+from prefect_calibration.storage.runs import Runs
+from prefect_calibration.storage.scope import history_keys
 
 DEFAULT_STORE = "sqlite:///calibration.db"
-ABANDONED_SECONDS = 600
-"""A server ends a transaction that is silent for this long, as when its machine has died."""
-
-_MIGRATION_LOCK = 0x63616C69
 # Alembic keeps the running migration in a module-level variable.
 _ONE_MIGRATION = Lock()
 
 
-class Database:
-    """Where one monitor's results are kept."""
+class Stored:
+    """One monitor's part of the store, under its present settings, inside one transaction."""
 
-    def __init__(self, monitor: Monitor) -> None:
-        self.monitor = monitor
-        text = reveal(monitor.store, "store") if monitor.store else DEFAULT_STORE
-        self.url = database_url(text, "store", monitor.folder)
-        self.engine = open_engine(self.url, "store")
-        self._is_sqlite = self.engine.name == "sqlite"
+    def __init__(self, connection: sa.Connection, monitor: Monitor) -> None:
+        self.connection, self.monitor = connection, monitor
+        scope = connection, monitor, history_keys(connection, monitor)
+        self.readings, self.judgements = Readings(*scope), Judgements(*scope)
+        self.decisions, self.outbox, self.runs = Decisions(*scope), Outbox(*scope), Runs(*scope)
+
+
+def store_url(monitor: Monitor, folder: Path) -> sa.URL:
+    text = reveal(monitor.store, "store") if monitor.store else DEFAULT_STORE
+    return database_url(text, "store", folder)
+
+
+class Database:
+    def __init__(self, connector: Connector) -> None:
+        self.connector = connector
+
+    @classmethod
+    def of(cls, monitor: Monitor, *, keeps: bool = False) -> Self:
+        return cls(Connector(store_url(monitor, monitor.folder), "store", keeps=keeps))
+
+    @classmethod
+    def in_memory(cls) -> Self:
+        """An empty store that lasts until it is closed, for one transaction at a time."""
+        database = cls(Connector(sa.make_url("sqlite://"), "store", keeps=True))
+        with database._transaction() as connection:
+            tables.metadata.create_all(connection)
+            connection.exec_driver_sql(
+                f"CREATE TABLE {tables.VERSION_TABLE} AS SELECT '{tables.FORMAT}' AS version_num"
+            )
+        return database
+
+    def close(self) -> None:
+        self.connector.close()
 
     def format(self) -> str | None:
         """The store's format; None if it has not been created. Refuses one that is too new."""
-        if self._is_sqlite and not Path(str(self.url.database)).exists():
-            if not (folder := Path(str(self.url.database)).parent).is_dir():
-                raise InputError(f"store: there is no folder {folder}. Create it first.")
+        if (file := self.connector.file) and not file.exists():
+            if not file.parent.is_dir():
+                raise InputError(f"store: there is no folder {file.parent}. Create it first.")
             return None
-        with self.reading() as connection:
+        with self.connector.connect() as connection:
             return self._format(connection)
 
-    def bring_up_to_date(self) -> None:
-        """Create or migrate the tables, and enter the monitor."""
-        if self.format() != tables.FORMAT:
+    def exists(self) -> bool:
+        """Whether it has been created. If so, it is brought up to date."""
+        if (found := self.format()) not in (None, tables.FORMAT):
             self._migrate()
+        return found is not None
+
+    def enter(self, monitor: Monitor) -> None:
+        """Create or migrate the tables, and make the row that the monitor's writers lock."""
+        if not self.exists():
+            self._migrate()
+        own = sa.select(tables.monitors).where(tables.monitors.c.monitor == monitor.name)
         with self._transaction() as connection, suppress(IntegrityError):
-            if not connection.scalar(sa.select(sa.func.count()).where(self._is_this_monitor)):
-                connection.execute(
-                    tables.monitors.insert().values(
-                        monitor=self.monitor.name,
-                        fingerprint=self.monitor.fingerprint,
-                        data_fingerprint=self.monitor.data_fingerprint,
-                        updated_at=tables.now(),
-                    )
-                )
+            if not connection.execute(own).first():
+                row = tables.monitors.insert().values(history_keys(connection, monitor))
+                connection.execute(row.values(updated_at=utc_now()))
 
     @contextmanager
-    def reading(self) -> Iterator[sa.Connection]:
+    def reading(self, monitor: Monitor) -> Iterator[Stored]:
         """A transaction that sees the store as it stood at one moment."""
-        with database_errors("store", self.url), self.engine.connect() as connection:
-            if self._is_sqlite:
-                connection.exec_driver_sql("BEGIN")
-            elif self.engine.name == "postgresql":
-                connection.execution_options(isolation_level="REPEATABLE READ")
-            yield connection
+        with self.connector.connect() as connection:
+            self.connector.dialect.begin_reading(connection)
+            yield Stored(connection, monitor)
 
     @contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
-        """A transaction that holds this monitor's lock. A killed run's lock ends with it."""
+    def writing(self, monitor: Monitor) -> Iterator[Stored]:
+        """A transaction that holds the monitor's lock. A killed run's lock ends with it."""
         with self._transaction() as connection:
-            lock = tables.monitors.update().where(self._is_this_monitor)
-            connection.execute(lock.values(updated_at=tables.now()))
-            yield connection
-
-    @property
-    def _is_this_monitor(self) -> sa.ColumnElement[bool]:
-        return tables.monitors.c.monitor == self.monitor.name
+            lock = tables.monitors.update().where(tables.monitors.c.monitor == monitor.name)
+            connection.execute(lock.values(updated_at=utc_now()))
+            yield Stored(connection, monitor)
 
     @contextmanager
     def _transaction(self) -> Iterator[sa.Connection]:
-        with database_errors("store", self.url), self.engine.begin() as connection:
-            if self._is_sqlite:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            elif self.engine.name == "postgresql":
-                limit = f"idle_in_transaction_session_timeout = '{ABANDONED_SECONDS}s'"
-                connection.exec_driver_sql(f"SET LOCAL {limit}")
-            elif self.engine.name in ("mysql", "mariadb"):
-                connection.exec_driver_sql(f"SET wait_timeout = {ABANDONED_SECONDS}")
+        with self.connector.connect() as connection:
+            self.connector.dialect.begin_writing(connection)
             yield connection
+            connection.commit()
 
     def _format(self, connection: sa.Connection) -> str | None:
         if not sa.inspect(connection).has_table(tables.VERSION_TABLE):
@@ -104,7 +118,7 @@ class Database:
         found: str | None = connection.scalar(sa.select(version))
         if found is not None and not (len(found) == len(tables.FORMAT) and found <= tables.FORMAT):
             raise InputError(
-                f"store: {shown(self.url)} has format {found}, which is newer than this program "
+                f"store: {self.connector} has format {found}, which is newer than this program "
                 f"({tables.FORMAT}). Nothing was changed. Upgrade prefect-calibration."
             )
         return found
@@ -115,13 +129,11 @@ class Database:
 
         config = Config()
         config.set_main_option("script_location", "prefect_calibration.storage:migrations")
-        with _ONE_MIGRATION, self._transaction() as connection:
-            if self.engine.name == "postgresql":
-                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-            elif self.engine.name in ("mysql", "mariadb"):
-                lock = sa.func.get_lock(str(_MIGRATION_LOCK), LOCK_SECONDS)
-                if not connection.scalar(sa.select(lock)):
-                    raise TransientError("store: another process is migrating it. Try again.")
+        with (
+            _ONE_MIGRATION,
+            self._transaction() as connection,
+            self.connector.dialect.migrating(connection),
+        ):
             if self._format(connection) != tables.FORMAT:
                 config.attributes["connection"] = connection
                 command.upgrade(config, "head")

@@ -1,15 +1,16 @@
 """Stored judgements: the gate's checks, the reference, verdicts and incidents."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from datetime import date
 
 import sqlalchemy as sa
 
-from prefect_calibration.drift.records import Incident, Verdict
-from prefect_calibration.readings import Check
-from prefect_calibration.stats.panel import Panel
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.readings import Check
+from prefect_calibration.core.verdicts import Call, Incident, Verdict
+from prefect_calibration.core.windows import Window
 from prefect_calibration.storage import packing
 from prefect_calibration.storage.scope import Condition, Scope
 from prefect_calibration.storage.tables import (
@@ -22,7 +23,6 @@ from prefect_calibration.storage.tables import (
     settings,
     verdicts,
 )
-from prefect_calibration.windows import Window
 
 
 class Judgements(Scope):
@@ -38,11 +38,15 @@ class Judgements(Scope):
         self._delete(checks, checks.c.window_start.in_(list(changed)))
         self._insert(checks, ({"window_start": k, **vars(check)} for k, check in changed.items()))
 
+    def outdate(self) -> None:
+        """Have every window judged again."""
+        self._update(checks, revision=0)
+
     def outdate_other_settings(self, start: date) -> None:
         """Have the windows from `start` judged again, should earlier settings come back."""
         elsewhere = checks.update().where(
             checks.c.monitor == self.monitor.name,
-            checks.c.fingerprint != self.monitor.fingerprint,
+            checks.c.fingerprint != self._owner["fingerprint"],
             checks.c.window_start >= start,
         )
         self.connection.execute(elsewhere.values(revision=0))
@@ -108,19 +112,33 @@ class Judgements(Scope):
         return start
 
     def incidents(self) -> list[Incident]:
-        columns = [incidents.c[field.name] for field in fields(Incident)]
-        found = [
-            Incident(*row) for row in self.connection.execute(self._select(incidents, *columns))
-        ]
+        """Oldest first, with those that were withdrawn."""
+        return self._incidents(*self._own(incidents))
+
+    def incidents_elsewhere(self) -> list[Incident]:
+        """Those under the monitor's other settings."""
+        is_other = incidents.c.fingerprint != self._owner["fingerprint"]
+        return self._incidents(incidents.c.monitor == self.monitor.name, is_other)
+
+    def save_incidents(self, changed: Sequence[Incident]) -> None:
+        """Each takes the place of the one with its id."""
+        self._delete(incidents, incidents.c.id.in_([incident.id for incident in changed]))
+        self._insert(incidents, map(vars, changed))
+
+    def statuses(self) -> Iterable[tuple[str, date, date, Call]]:
+        """Every verdict's series, window and status, without the cost of its reasons."""
+        c = verdicts.c
+        query = self._select(verdicts, c.segment, c.window_start, c.window_end, c.status)
+        return [tuple(row) for row in self.connection.execute(query.order_by(c.window_start))]
+
+    def _incidents(self, *where: Condition) -> list[Incident]:
+        query = sa.select(*(incidents.c[field.name] for field in fields(Incident))).where(*where)
+        found = [Incident(*row) for row in self.connection.execute(query)]
         return sorted(found, key=lambda incident: (incident.opened, incident.topic))
 
-    def replace(
-        self, segment: str, after: date, judged: Sequence[Verdict], found: Sequence[Incident]
-    ) -> None:
-        """Replace a segment's verdicts after a window start, and the incidents not over by then."""
+    def replace_verdicts(self, segment: str, after: date, judged: Sequence[Verdict]) -> None:
+        """Replace the verdicts on a series after a window start."""
         self._delete(verdicts, verdicts.c.segment == segment, verdicts.c.window_start > after)
-        is_not_over: Condition = incidents.c.closed.is_(None) | (incidents.c.closed > after)
-        self._delete(incidents, incidents.c.segment == segment, is_not_over)
         self._insert(
             verdicts,
             (
@@ -136,9 +154,8 @@ class Judgements(Scope):
                 for verdict in judged
             ),
         )
-        self._insert(incidents, (vars(incident) for incident in found))
 
     def drop_other_segments(self, segments: Sequence[str]) -> None:
-        """Forget verdicts on segments that corrected data no longer have."""
-        for table in (verdicts, incidents, corrected_panels, corrected_metrics):
+        """Forget verdicts on segments that corrected data or the settings no longer have."""
+        for table in (verdicts, corrected_panels, corrected_metrics):
             self._delete(table, table.c.segment.not_in(segments))

@@ -1,15 +1,17 @@
 """Findings, kept from the transaction that makes them until everyone has been told."""
 
 from collections.abc import Iterable, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
+from typing import Any
 from uuid import uuid4
 
 import sqlalchemy as sa
 
-from prefect_calibration.drift.findings import Finding
-from prefect_calibration.routes import Alert, Route, Waiting, routes
+from prefect_calibration.config.routes import Route, routes
+from prefect_calibration.core.findings import Alert, Finding, Waiting
+from prefect_calibration.core.windows import utc_now
 from prefect_calibration.storage.scope import Scope
-from prefect_calibration.storage.tables import deliveries, findings, now, outbox
+from prefect_calibration.storage.tables import deliveries, findings, outbox
 
 _UNSEALED = findings.c.alert_id.is_(None) & ~findings.c.is_muted
 
@@ -28,13 +30,13 @@ class Outbox(Scope):
         for finding in news:
             if finding.is_correction and self._take_back(finding.topic):
                 continue
-            self._append(finding, now(), is_muted=muted)
+            self._append(finding, utc_now(), is_muted=muted)
 
     def seal(self) -> Alert | None:
         """Make one alert of the findings that are in none yet."""
         if not (found := self._unsealed()):
             return None
-        alert = Alert(str(uuid4()), now(), found.findings)
+        alert = Alert(str(uuid4()), utc_now(), found.findings)
         self._update(findings, _UNSEALED, alert_id=alert.id)
         self._insert(outbox, [{"alert_id": alert.id, "created_at": alert.created_at}])
         return alert
@@ -66,15 +68,26 @@ class Outbox(Scope):
                 found.append((share, Waiting(alert.id, alert.created_at, route.setting, *so_far)))
         return found
 
+    def claim(self, alert_id: str, key: str, seconds: float) -> bool:
+        """Take the right to send an alert to the destination `key`, unless another run has it.
+
+        A claim ends with `record`. That of a run that was killed lapses after `seconds`.
+        """
+        now, row = utc_now(), self._delivery(alert_id, key)
+        until = now + timedelta(seconds=seconds)
+        # One that lasts far longer than ours would was made by a clock that is wrong.
+        if row and row.claimed_until and now < row.claimed_until < until + (until - now):
+            return False
+        self._set_delivery(alert_id, key, claimed_until=until)
+        return True
+
     def record(self, alert_id: str, key: str, error: str | None) -> None:
         """Count an attempt to send to the destination `key`. Without an error, it arrived."""
-        this = (deliveries.c.alert_id == alert_id, deliveries.c.destination == key)
-        before = self.connection.scalar(
-            self._select(deliveries, deliveries.c.attempts).where(*this)
-        )
-        self._delete(deliveries, *this)
-        row = {"alert_id": alert_id, "destination": key, "attempts": (before or 0) + 1}
-        self._insert(deliveries, [row | {"last_error": error, "sent_at": None if error else now()}])
+        row = self._delivery(alert_id, key)
+        if not (row and row.sent_at):
+            ending = {"last_error": error, "sent_at": None if error else utc_now()}
+            attempts = (row.attempts if row else 0) + 1
+            self._set_delivery(alert_id, key, attempts=attempts, claimed_until=None, **ending)
 
     def waiting(self) -> list[Waiting]:
         """Each alert that a destination of the monitor has yet to get."""
@@ -89,8 +102,20 @@ class Outbox(Scope):
         """Mark as done the alerts that nobody waits for. Returns what still waits."""
         waiting = [each for each in self.waiting() if each.alert_id]
         is_done = outbox.c.alert_id.not_in({each.alert_id for each in waiting})
-        self._update(outbox, outbox.c.done_at.is_(None), is_done, done_at=now())
+        self._update(outbox, outbox.c.done_at.is_(None), is_done, done_at=utc_now())
         return waiting
+
+    def _delivery(self, alert_id: str, key: str) -> Any:
+        this = deliveries.c.alert_id == alert_id, deliveries.c.destination == key
+        return self.connection.execute(self._select(deliveries).where(*this)).first()
+
+    def _set_delivery(self, alert_id: str, key: str, **values: Any) -> None:
+        if self._delivery(alert_id, key):
+            this = deliveries.c.alert_id == alert_id, deliveries.c.destination == key
+            self._update(deliveries, *this, **values)
+        else:
+            new = {"alert_id": alert_id, "destination": key, "attempts": 0}
+            self._insert(deliveries, [new | values])
 
     def _undone(self) -> list[Alert]:
         query = self._select(findings, findings, outbox.c.created_at).where(
@@ -109,9 +134,8 @@ class Outbox(Scope):
         return Alert("", rows[0].found_at, news) if rows else None
 
     def _append(self, finding: Finding, found_at: datetime, **state: object) -> None:
-        last = self.connection.scalar(self._select(findings, sa.func.max(findings.c.sequence)))
         row = {
-            "sequence": (last or 0) + 1,
+            "sequence": self._next(findings.c.sequence),
             "topic": finding.topic,
             "event": finding.event,
             "details": dict(finding.details),

@@ -2,24 +2,24 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from prefect_calibration.stats.estimate import Estimate
-from prefect_calibration.stats.panel import Panel
-from prefect_calibration.stats.tally import Tally
+from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.plain import from_plain
+from prefect_calibration.core.tally import Tally
 
 
 def pack_tally(tally: Tally) -> bytes:
-    columns = np.vstack([tally.day, tally.prediction, tally.rows, tally.total, tally.scatter])
+    columns = np.vstack(list(tally.columns.values()))
     return zlib.compress(columns.astype("<f8").tobytes(), 3)
 
 
-def unpack_tally(packed: bytes, moments: int) -> Tally:
-    columns = np.frombuffer(zlib.decompress(packed), "<f8").reshape(4 + moments, -1)
-    return Tally(columns[0].astype(np.int64), columns[1], columns[2], columns[3], columns[4:])
+def unpack_tally(packed: bytes, names: Sequence[str]) -> Tally:
+    columns = np.frombuffer(zlib.decompress(packed), "<f8").reshape(len(names), -1)
+    return Tally.from_columns(dict(zip(names, columns, strict=True)))
 
 
 def pack_panel(panel: Panel) -> bytes:
@@ -27,7 +27,7 @@ def pack_panel(panel: Panel) -> bytes:
 
 
 def unpack_panel(packed: bytes) -> Panel:
-    return Panel.from_dict(json.loads(zlib.decompress(packed)))
+    return from_plain(Panel, json.loads(zlib.decompress(packed)))
 
 
 def metric_rows(metrics: Mapping[str, Estimate]) -> Iterator[dict[str, Any]]:

@@ -1,48 +1,59 @@
-"""Stored windows: each revision's profile, tallies and metrics."""
+"""Stored windows: each revision's profile, and the tallies and metrics of the series it changed."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import date, datetime
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import date
+from functools import cached_property
+from math import isclose, sqrt
+from typing import Any, NamedTuple
 
-import numpy as np
 import sqlalchemy as sa
 
-from prefect_calibration.readings import Profile, Reading
-from prefect_calibration.stats.features import FeatureSums
-from prefect_calibration.stats.kinds import KINDS
-from prefect_calibration.stats.panel import Panel
-from prefect_calibration.stats.tally import Tally
-from prefect_calibration.storage import packing
-from prefect_calibration.storage.scope import Condition, Scope
-from prefect_calibration.storage.tables import metrics, now, readings, settings, tallies
-from prefect_calibration.windows import Window
-
-EVERY_DAY = Window(date.min, date.max)
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.plain import from_plain, to_plain
+from prefect_calibration.core.readings import Extras, FeatureSums, Profile, Reading, StoredWindow
+from prefect_calibration.core.series import EVERYONE, Series
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.windows import EVERY_DAY, Window, utc_now
+from prefect_calibration.storage import packing, tables
+from prefect_calibration.storage.scope import Scope
+from prefect_calibration.storage.tables import metrics, readings, settings, tallies
 
 
-@dataclass(frozen=True)
-class StoredWindow:
-    """The current revision of a window."""
+class Change(NamedTuple):
+    """How a reading differs from the stored window, which is at `revision`; 0 if there is none."""
 
-    window: Window
     revision: int
-    profile: Profile
-    last_read_at: datetime
+    series: list[Series]
 
 
 class Readings(Scope):
+    """Series of a column that the monitor no longer lists are kept, and not shown."""
+
+    @cached_property
+    def series(self) -> dict[str, Series]:
+        """By name."""
+        found = (
+            Series(row.slice, row.slice_column, row.model, row.target)
+            for row in self.connection.execute(self._select(tables.series))
+        )
+        listed = (each for each in found if each.is_whole or each.column in self.monitor.segments)
+        return {each.name: each for each in (EVERYONE, *listed)}
+
     def windows(self, span: Window = EVERY_DAY) -> dict[date, StoredWindow]:
         """By their start, in order."""
-        c = readings.c
-        query = self._current(span, c.window_start, c.window_end, c.revision, c.last_read_at)
-        return {
-            start: StoredWindow(Window(start, end), revision, Profile(**profile), read_at)
-            for start, end, revision, read_at, profile in self.connection.execute(
-                query.add_columns(c.profile)
+        c, found = readings.c, {}
+        columns = c.window_start, c.window_end, c.revision, c.last_read_at, c.profile, c.asked
+        for row in self.connection.execute(self._current(readings, span, *columns)).all():
+            listed = {k: v for k, v in row.profile["segments"].items() if k in self.series}
+            found[row.window_start] = StoredWindow(
+                Window(row.window_start, row.window_end),
+                row.revision,
+                Profile(**{**row.profile, "segments": listed}),
+                row.last_read_at,
+                from_plain(Extras, row.asked),
             )
-        }
+        return found
 
     def unbroken(self, start: date) -> list[StoredWindow]:
         """The windows from `start` up to the first that is not stored yet."""
@@ -52,34 +63,100 @@ class Readings(Scope):
             start = stored[start].window.end
         return found
 
-    def tallies(self, span: Window, segment: str) -> dict[date, Tally]:
-        moments = KINDS[self.monitor.kind].moments
-        found = self._samples(span, tallies.c.cells, tallies.c.segment == segment)
-        return {start: packing.unpack_tally(cells, moments) for start, _, cells in found}
+    def tallies(self, span: Window, series: Series) -> dict[date, Tally]:
+        c = tallies.c
+        query = self._current(tallies, span, c.window_start, c.cells, c.cell_columns)
+        found = self.connection.execute(query.where(c.segment == series.name))
+        return {start: packing.unpack_tally(cells, names) for start, cells, names in found}
 
-    def panels(self, span: Window, segment: str | None = None) -> dict[str, dict[date, Panel]]:
-        """By segment, then by the window's start."""
-        where = sa.true() if segment is None else tallies.c.segment == segment
+    def panels(self, span: Window, name: str | None = None) -> dict[str, dict[date, Panel]]:
+        """By the name of the series, then by the window's start."""
+        c = tallies.c
+        query = self._current(tallies, span, c.window_start, c.segment, c.panel)
         found: dict[str, dict[date, Panel]] = defaultdict(dict)
-        for start, name, panel in self._samples(span, tallies.c.panel, where):
-            found[name][start] = packing.unpack_panel(panel)
+        for row in self.connection.execute(query.where(c.segment == name) if name else query):
+            found[row.segment][row.window_start] = packing.unpack_panel(row.panel)
         return found
 
-    def features(self, span: Window) -> dict[date, FeatureSums]:
-        query = self._current(span, readings.c.window_start, readings.c.features)
-        return {start: sums for start, sums in self.connection.execute(query) if sums}
+    def sizes(self) -> dict[tuple[str, date], tuple[int, int]]:
+        """Rows with and without an outcome, by the name of the series and the window's start."""
+        c = tallies.c
+        columns = c.segment, c.window_start, c.row_count, c.missing_outcomes
+        found = self.connection.execute(self._current(tallies, EVERY_DAY, *columns))
+        return {(name, start): (rows, missing) for name, start, rows, missing in found}
 
-    def holds(self, reading: Reading) -> bool:
-        """Whether the current revision is this reading, apart from rounding."""
-        query = self._current(reading.window, readings.c.profile, readings.c.signature)
-        if (stored := self.connection.execute(query).first()) is None:
+    def features(self, span: Window) -> dict[date, FeatureSums]:
+        query = self._current(readings, span, readings.c.window_start, readings.c.features)
+        listed = self.monitor.features.__contains__
+        return {
+            start: _only(sums, listed) for start, sums in self.connection.execute(query) if sums
+        }
+
+    def change(self, reading: Reading) -> Change | None:
+        """None if the current revision is this reading, apart from rounding."""
+        if (stored := self._row(reading.window)) is None:
+            return Change(0, list(reading.tallies))
+        changed = [
+            series
+            for series in reading.tallies
+            if not _is_close(stored.signature.get(series.name), self._signature(reading, series))
+        ]
+        profile = self._merged(reading, stored)["profile"]
+        is_counted_alike = {**stored.profile, "days": None} == {**profile, "days": None}
+        sums = _only(stored.features, self.monitor.features.__contains__)
+        if changed or not is_counted_alike or not _is_alike(sums, reading.features):
+            return Change(stored.revision, changed)
+        return None
+
+    def add(
+        self, reading: Reading, change: Change, measured: Mapping[Series, tuple[Tally, Panel]]
+    ) -> bool:
+        """Store a revision with the series that changed, unless another run has just stored one."""
+        start, stored = reading.window.start, self._row(reading.window)
+        if (stored.revision if stored else 0) != change.revision:
             return False
-        counts = {**vars(reading.profile), "labels": list(reading.profile.labels), "days": None}
-        signature = _signature(reading)
-        return (
-            {**stored.profile, "days": None} == counts
-            and len(stored.signature) == len(signature)
-            and np.allclose(stored.signature, signature, rtol=1e-10, atol=0)
+        row = self._merged(reading, stored)
+        if stored:
+            gone = stored.signature.keys() - row["signature"].keys()
+            outdated = [*gone, *(series.name for series in measured)]
+            self._update(readings, readings.c.window_start == start, is_current=False)
+            for table in (tallies, metrics):
+                is_outdated = table.c.window_start == start, table.c.segment.in_(outdated)
+                self._update(table, *is_outdated, is_current=False)
+        key = {"window_start": start, "revision": change.revision + 1, "is_current": True}
+        times = dict.fromkeys(("created_at", "last_read_at"), utc_now())
+        self._insert(readings, [{**key, **row, **times, "window_end": reading.window.end}])
+        self._enter(measured)
+        self._insert(
+            tallies,
+            (
+                {
+                    **key,
+                    "segment": series.name,
+                    "row_count": panel.rows,
+                    "events": panel.events,
+                    "missing_outcomes": panel.missing_outcomes,
+                    "cells": packing.pack_tally(tally),
+                    "cell_columns": list(tally.columns),
+                    "panel": packing.pack_panel(panel),
+                }
+                for series, (tally, panel) in measured.items()
+            ),
+        )
+        self._insert(
+            metrics,
+            (
+                {**key, **metric, "segment": series.name}
+                for series, (_, panel) in measured.items()
+                for metric in packing.metric_rows(panel.metrics)
+            ),
+        )
+        return True
+
+    def mark_read(self, starts: Sequence[date]) -> None:
+        is_read = readings.c.window_start.in_(starts), readings.c.is_current
+        self._update(
+            readings, *is_read, last_read_at=utc_now(), asked=to_plain(self.monitor.extras)
         )
 
     def unchanged_since(self, outcome_rows: int, today: date) -> date:
@@ -89,70 +166,93 @@ class Readings(Scope):
         since: date = self.connection.scalar(self._select(settings, settings.c.outcome_rows_since))
         return since
 
-    def mark_read(self, starts: Sequence[date]) -> None:
-        is_read = readings.c.window_start.in_(starts)
-        self._update(readings, is_read, readings.c.is_current, last_read_at=now())
-
-    def add(self, reading: Reading, panels: Mapping[str, Panel]) -> None:
-        """Store a new revision. Earlier ones stay."""
-        start, kind = reading.window.start, KINDS[self.monitor.kind]
-        latest = self.connection.scalar(self._current(reading.window, readings.c.revision))
-        for table in (readings, metrics) if latest else ():
-            self._update(table, table.c.window_start == start, is_current=False)
-        key = {"window_start": start, "revision": (latest or 0) + 1}
-        row = {
-            "window_end": reading.window.end,
-            "is_current": True,
-            "created_at": now(),
-            "last_read_at": now(),
-            "profile": vars(reading.profile),
-            "signature": _signature(reading),
-            "features": reading.features,
-        }
-        self._insert(readings, [key | row])
-        samples = [
-            {
-                **key,
-                "segment": segment,
-                "row_count": panel.rows,
-                "events": panel.events,
-                "missing_outcomes": panel.missing_outcomes,
-                "cells": packing.pack_tally(
-                    kind.coarsened(reading.tallies[segment], self.monitor.thresholds)
-                ),
-                "panel": packing.pack_panel(panel),
-            }
-            for segment, panel in panels.items()
-        ]
-        self._insert(tallies, samples)
-        self._insert(
-            metrics,
-            (
-                {**key, **row, "segment": segment, "is_current": True}
-                for segment, panel in panels.items()
-                for row in packing.metric_rows(panel.metrics)
-            ),
-        )
-
-    def _current(self, span: Window, *columns: Any) -> "sa.Select[*tuple[Any, ...]]":
-        start = readings.c.window_start
-        query = self._select(readings, *columns).where(readings.c.is_current)
+    def _current(
+        self, table: sa.Table, span: Window, *columns: Any
+    ) -> "sa.Select[*tuple[Any, ...]]":
+        start = table.c.window_start
+        query = self._select(table, *columns).where(table.c.is_current)
         return query.where(start >= span.start, start < span.end).order_by(start)
 
-    def _samples(self, span: Window, column: sa.Column[Any], where: Condition) -> Iterable[Any]:
-        same_revision = (tallies.c[key.name] == key for key in readings.primary_key)
-        query = self._current(span, readings.c.window_start, tallies.c.segment, column)
-        return self.connection.execute(query.where(*same_revision, where))
+    def _row(self, window: Window) -> Any:
+        return self.connection.execute(self._current(readings, window)).first()
 
+    def _merged(self, reading: Reading, stored: Any) -> dict[str, Any]:
+        """The reading's columns, with what is stored of series and features that it leaves out."""
+        profile = {**vars(reading.profile), "labels": list(reading.profile.labels)}
+        signature = {series.name: self._signature(reading, series) for series in reading.tallies}
+        features = reading.features
+        if stored:
+            unlisted = stored.signature.keys() - self.series.keys()
+            signature = {name: stored.signature[name] for name in unlisted} | signature
+            counts = {name: stored.profile["segments"][name] for name in unlisted}
+            profile["segments"] = counts | profile["segments"]
+            if stored.features:
+                others = _only(stored.features, lambda name: name not in self.monitor.features)
+                own = features or _NO_FEATURES
+                features = FeatureSums(
+                    sums=own["sums"] + others["sums"],
+                    too_varied=own["too_varied"] + others["too_varied"],
+                )
+        asked = to_plain(self.monitor.extras)
+        return {"profile": profile, "signature": signature, "features": features, "asked": asked}
 
-def _signature(reading: Reading) -> list[float]:
-    """Sums that change when any score, outcome, day or feature does."""
-    sums = []
-    for _, tally in sorted(reading.tallies.items()):
+    def _signature(self, reading: Reading, series: Series) -> list[float]:
+        """Numbers that change when any score, outcome or day does, or a threshold."""
+        tally, sums = reading.tallies[series], []
         day = tally.day - reading.window.start.toordinal() + 1
-        for weight in (tally.rows, tally.total):
+        for weight in (tally.weight, tally.total):
             sums += [weight.sum(), weight @ day, weight @ tally.prediction]
-        sums.append(tally.rows @ tally.prediction**2)
-    for item in reading.features["sums"] if reading.features else ():
-        sums.append(item["top"][2] + item["rest"][2])
-    return [float(value) for value in sums]
+        sums += [tally.weight @ tally.prediction**2, reading.profile.missing_in(series)]
+        return [*map(float, sums), *self.monitor.thresholds]
+
+    def _enter(self, series: Iterable[Series]) -> None:
+        entered = set(self.connection.scalars(self._select(tables.series, tables.series.c.segment)))
+        self._insert(
+            tables.series,
+            (
+                {
+                    "segment": each.name,
+                    "model": each.model,
+                    "target": each.target,
+                    "slice": each.segment,
+                    "slice_column": each.column,
+                }
+                for each in series
+                if each.name not in entered
+            ),
+        )
+        vars(self).pop("series", None)
+
+
+_NO_FEATURES = FeatureSums(sums=[], too_varied=[])
+
+
+def _only(features: FeatureSums | None, is_wanted: Callable[[str], bool]) -> FeatureSums:
+    features = features or _NO_FEATURES
+    return FeatureSums(
+        sums=[item for item in features["sums"] if is_wanted(item["feature"])],
+        too_varied=[name for name in features["too_varied"] if is_wanted(name)],
+    )
+
+
+def _is_alike(stored: FeatureSums, read: FeatureSums | None) -> bool:
+    read = read or _NO_FEATURES
+    before, now = (
+        {(i["feature"], i["level"]): _steady(*i["top"]) + _steady(*i["rest"]) for i in each["sums"]}
+        for each in (stored, read)
+    )
+    if before.keys() != now.keys() or set(stored["too_varied"]) != set(read["too_varied"]):
+        return False
+    return all(_is_close(before[key], sums) for key, sums in now.items())
+
+
+def _steady(count: float, total: float, squares: float) -> list[float]:
+    """With the total moved away from 0, where it would be all rounding."""
+    return [count, total + 2 * sqrt(count * squares), squares]
+
+
+def _is_close(stored: Sequence[float] | None, read: Sequence[float]) -> bool:
+    """A database may add in another order each time."""
+    if stored is None or len(stored) != len(read):
+        return False
+    return all(isclose(a, b, rel_tol=1e-10) for a, b in zip(stored, read, strict=True))

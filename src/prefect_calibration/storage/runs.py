@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import Literal
+from typing import Any, Literal, cast
 
-import sqlalchemy as sa
-
+from prefect_calibration.config import Monitor
+from prefect_calibration.core.plain import Moment
+from prefect_calibration.core.windows import utc_now
 from prefect_calibration.storage.scope import Scope
-from prefect_calibration.storage.tables import monitors, now, runs, settings
+from prefect_calibration.storage.tables import monitors, runs, settings
 
 # Addresses may hold a password. A query is dumped as its digest.
 _UNSTORED = {"source", "store", "alerts", "folder", "report"}
@@ -20,26 +21,36 @@ class Run:
     """Times are UTC. A run that was killed stays `running`."""
 
     run_id: str
-    started_at: datetime
-    as_of: datetime
+    started_at: Moment
+    as_of: Moment
     state: Literal["running", "completed", "failed"]
-    finished_at: datetime | None = None
+    finished_at: Moment | None = None
     message: str | None = None
     notes: Sequence[str] = ()
     version: str = ""
 
 
+def shown_settings(monitor: Monitor) -> dict[str, Any]:
+    return monitor.model_dump(mode="json", by_alias=True, exclude=_UNSTORED)
+
+
 class Runs(Scope):
+    def enter_settings(self) -> dict[str, Any] | None:
+        """Make these the monitor's present settings. Returns them as they were last run here."""
+        monitor, keys = self.monitor, self._owner
+        self._update(monitors, **{key: keys[key] for key in ("fingerprint", "data_fingerprint")})
+        before = self.connection.scalar(self._select(settings, settings.c.settings))
+        row = {"settings": shown_settings(monitor), "last_run_at": utc_now()}
+        if before:
+            self._update(settings, **row)
+        else:
+            names = {"judged_by": monitor.fingerprint, "read_by": monitor.data_fingerprint}
+            self._insert(settings, [{**row, **names, "created_at": utc_now()}])
+        return cast(dict[str, Any] | None, before)
+
     def start(self, run_id: str, as_of: datetime) -> Run:
-        monitor = self.monitor
-        self._update(
-            monitors, fingerprint=monitor.fingerprint, data_fingerprint=monitor.data_fingerprint
-        )
-        if not self.connection.scalar(self._select(settings, sa.func.count())):
-            shown = monitor.model_dump(mode="json", by_alias=True, exclude=_UNSTORED)
-            self._insert(settings, [{"settings": shown, "created_at": now()}])
         as_of = as_of.astimezone(UTC).replace(tzinfo=None)
-        run = Run(run_id, now(), as_of, "running", version=version("prefect-calibration"))
+        run = Run(run_id, utc_now(), as_of, "running", version=version("prefect-calibration"))
         self._insert(runs, [vars(run)])
         return run
 
@@ -49,7 +60,7 @@ class Runs(Scope):
             runs.c.started_at == run.started_at,
             runs.c.run_id == run.run_id,
             state="failed" if failure else "completed",
-            finished_at=now(),
+            finished_at=utc_now(),
             message=failure,
             notes=list(notes),
         )

@@ -1,26 +1,48 @@
 """Selecting and writing only the rows that belong to one monitor's present settings."""
 
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.storage.tables import settings
 
 Condition = sa.ColumnElement[bool]
+
+
+def history_keys(connection: sa.Connection, monitor: Monitor) -> dict[str, str]:
+    """Under which keys the results of the monitor's present settings are kept, or will be."""
+    query = sa.select(settings).where(settings.c.monitor == monitor.name)
+    judged_by, read_by = monitor.fingerprint, monitor.data_fingerprint
+    fitting = connection.execute(query.where(settings.c.read_by == read_by)).all()
+
+    def preference(row: Any) -> tuple[bool, bool, datetime]:
+        # Format 0001 began another history for each list of segments, features or thresholds.
+        is_alike = has_same_extras(row.settings, monitor)
+        return row.judged_by == judged_by, is_alike, row.last_run_at or row.created_at
+
+    best = max(fitting, key=preference, default=None)
+    return {
+        "monitor": monitor.name,
+        "fingerprint": best.fingerprint if best and best.judged_by == judged_by else judged_by,
+        "data_fingerprint": best.data_fingerprint if best else read_by,
+    }
+
+
+def has_same_extras(stored: Mapping[str, Any], monitor: Monitor) -> bool:
+    keys = ("segments", "features", "decision_thresholds")
+    return all(set(stored[key]) == set(getattr(monitor, key)) for key in keys)
 
 
 class Scope:
     """One monitor's part of the store, inside one transaction."""
 
-    def __init__(self, connection: sa.Connection, monitor: Monitor) -> None:
-        self.connection = connection
-        self.monitor = monitor
-        self._owner = {
-            "monitor": monitor.name,
-            "fingerprint": monitor.fingerprint,
-            "data_fingerprint": monitor.data_fingerprint,
-        }
+    def __init__(
+        self, connection: sa.Connection, monitor: Monitor, keys: Mapping[str, str]
+    ) -> None:
+        self.connection, self.monitor, self._owner = connection, monitor, keys
 
     def _own(self, table: sa.Table) -> list[Condition]:
         return [
@@ -37,6 +59,12 @@ class Scope:
 
     def _update(self, table: sa.Table, *where: Condition, **values: Any) -> None:
         self.connection.execute(table.update().where(*self._own(table), *where).values(values))
+
+    def _next(self, sequence: sa.Column[int]) -> int:
+        return (
+            int(self.connection.scalar(self._select(sequence.table, sa.func.max(sequence))) or 0)
+            + 1
+        )
 
     def _delete(self, table: sa.Table, *where: Condition) -> None:
         self.connection.execute(table.delete().where(*self._own(table), *where))

@@ -1,25 +1,23 @@
-"""The store's tables. docs/store.md describes them; a change here needs a migration."""
+"""The store's tables. docs/store.md describes them; a change here needs a migration.
 
-from datetime import UTC, datetime
+A column `segment` holds the name of a series, which the table `series` takes apart.
+"""
+
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-FORMAT = "0001"
+FORMAT = "0002"
 """The newest migration."""
 VERSION_TABLE = "calibration_version"
 
 metadata = sa.MetaData()
 
 # Times are UTC, stored without a zone so that every database treats them alike.
-Moment = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
-Bytes = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql", "mariadb")
-Prose = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
-
-
-def now() -> datetime:
-    return datetime.now(UTC).replace(tzinfo=None)
+_MOMENT = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
+_BYTES = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql", "mariadb")
+_PROSE = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
 
 
 def _table(name: str, *columns: sa.Column[Any]) -> sa.Table:
@@ -55,7 +53,7 @@ def _estimate() -> list[sa.Column[Any]]:
         _key("segment", sa.String(200)),
         _key("metric", sa.String(50)),
         *(sa.Column(name, sa.Double) for name in ("value", "se", "ci_lower", "ci_upper")),
-        sa.Column("reason", Prose),
+        sa.Column("reason", _PROSE),
     ]
 
 
@@ -63,7 +61,7 @@ monitors = _table(
     "monitors",
     _required("fingerprint", sa.String(16)),
     _required("data_fingerprint", sa.String(16)),
-    _required("updated_at", Moment),
+    _required("updated_at", _MOMENT),
 )
 
 settings = _table(
@@ -75,18 +73,38 @@ settings = _table(
     sa.Column("reference_end", sa.Date),
     sa.Column("outcome_rows", sa.BigInteger),
     sa.Column("outcome_rows_since", sa.Date),
-    _required("created_at", Moment),
+    _required("created_at", _MOMENT),
+    sa.Column("judged_by", sa.String(16)),
+    sa.Column("read_by", sa.String(16)),
+    sa.Column("last_run_at", _MOMENT),
+)
+
+decisions = _table(
+    "decisions",
+    _key("sequence", sa.Integer),
+    _required("kind", sa.String(20)),
+    _required("day", sa.Date),
+    _required("reason", _PROSE),
+    sa.Column("actor", _PROSE),
+    _required("details", sa.JSON),
+    _required("recorded_at", _MOMENT),
+)
+
+series = _table(
+    "series",
+    _key("segment", sa.String(200)),
+    *(sa.Column(name, _PROSE) for name in ("model", "target", "slice", "slice_column")),
 )
 
 runs = _table(
     "runs",
-    _key("started_at", Moment),
+    _key("started_at", _MOMENT),
     _key("run_id", sa.String(36)),
     _required("fingerprint", sa.String(16)),
-    _required("as_of", Moment),
-    sa.Column("finished_at", Moment),
+    _required("as_of", _MOMENT),
+    sa.Column("finished_at", _MOMENT),
     _required("state", sa.String(20)),
-    sa.Column("message", Prose),
+    sa.Column("message", _PROSE),
     _required("notes", sa.JSON),
     _required("version", sa.String(50)),
 )
@@ -96,11 +114,12 @@ readings = _table(
     *_revision_key(),
     _required("window_end", sa.Date),
     _required("is_current", sa.Boolean),
-    _required("created_at", Moment),
-    _required("last_read_at", Moment),
+    _required("created_at", _MOMENT),
+    _required("last_read_at", _MOMENT),
     _required("profile", sa.JSON),
     _required("signature", sa.JSON),
     sa.Column("features", sa.JSON(none_as_null=True)),
+    sa.Column("asked", sa.JSON),
 )
 
 tallies = _table(
@@ -110,8 +129,10 @@ tallies = _table(
     _required("row_count", sa.BigInteger),
     sa.Column("events", sa.BigInteger),
     _required("missing_outcomes", sa.BigInteger),
-    _required("cells", Bytes),
-    _required("panel", Bytes),
+    _required("cells", _BYTES),
+    _required("panel", _BYTES),
+    sa.Column("cell_columns", sa.JSON),
+    sa.Column("is_current", sa.Boolean),
 )
 
 metrics = _table("metrics", *_revision_key(), *_estimate(), _required("is_current", sa.Boolean))
@@ -131,7 +152,7 @@ reference_panels = _table(
     _key("segment", sa.String(200)),
     _required("row_count", sa.BigInteger),
     sa.Column("events", sa.BigInteger),
-    _required("panel", Bytes),
+    _required("panel", _BYTES),
 )
 
 reference_metrics = _table("reference_metrics", _key("fingerprint", sa.String(16)), *_estimate())
@@ -153,7 +174,7 @@ corrected_panels = _table(
     _key("fingerprint", sa.String(16)),
     _key("window_start", sa.Date),
     _key("segment", sa.String(200)),
-    _required("panel", Bytes),
+    _required("panel", _BYTES),
 )
 
 corrected_metrics = _table(
@@ -172,9 +193,12 @@ incidents = _table(
     _key("opened", sa.Date),
     _required("since", sa.Date),
     sa.Column("closed", sa.Date),
-    _required("summary", Prose),
-    sa.Column("ending", Prose),
+    _required("summary", _PROSE),
+    sa.Column("ending", _PROSE),
     _required("details", sa.JSON),
+    sa.Column("id", sa.String(16)),
+    sa.Column("found_at", _MOMENT),
+    sa.Column("withdrawn", _PROSE),
 )
 
 recalibrations = _table(
@@ -188,7 +212,7 @@ recalibrations = _table(
     _required("fit_end", sa.Date),
     _required("row_count", sa.BigInteger),
     sa.Column("events", sa.BigInteger),
-    _required("subject", Prose),
+    _required("subject", _PROSE),
     sa.Column("incident", sa.Date),
     _required("is_forced", sa.Boolean),
 )
@@ -199,15 +223,15 @@ recalibration_changes = _table(
     _required("version", sa.Integer),
     _required("state", sa.String(20)),
     _required("day", sa.Date),
-    _required("reason", Prose),
-    sa.Column("actor", Prose),
+    _required("reason", _PROSE),
+    sa.Column("actor", _PROSE),
     sa.Column("logged", sa.String(20)),
     sa.Column("evidence", sa.JSON(none_as_null=True)),
-    _required("recorded_at", Moment),
+    _required("recorded_at", _MOMENT),
 )
 
 recalibration_progress = _table(
-    "recalibration_progress", sa.Column("examined", sa.Date), sa.Column("note", Prose)
+    "recalibration_progress", sa.Column("examined", sa.Date), sa.Column("note", _PROSE)
 )
 
 findings = _table(
@@ -216,7 +240,7 @@ findings = _table(
     _required("topic", sa.String(300)),
     _required("event", sa.String(20)),
     _required("details", sa.JSON),
-    _required("found_at", Moment),
+    _required("found_at", _MOMENT),
     _required("is_muted", sa.Boolean),
     sa.Column("alert_id", sa.String(36)),
 )
@@ -224,8 +248,8 @@ findings = _table(
 outbox = _table(
     "outbox",
     _key("alert_id", sa.String(36)),
-    _required("created_at", Moment),
-    sa.Column("done_at", Moment),
+    _required("created_at", _MOMENT),
+    sa.Column("done_at", _MOMENT),
 )
 
 deliveries = _table(
@@ -233,6 +257,7 @@ deliveries = _table(
     _key("alert_id", sa.String(36)),
     _key("destination", sa.String(64)),
     _required("attempts", sa.Integer),
-    sa.Column("sent_at", Moment),
-    sa.Column("last_error", Prose),
+    sa.Column("sent_at", _MOMENT),
+    sa.Column("last_error", _PROSE),
+    sa.Column("claimed_until", _MOMENT),
 )

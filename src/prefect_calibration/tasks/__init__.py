@@ -1,1 +1,31 @@
-"""Prefect tasks: one for each retry policy, transaction or artifact."""
+"""The engine's steps as Prefect tasks: names and retries, and nothing else."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
+
+from prefect_calibration.core.errors import TransientError
+from prefect_calibration.engine.host import RETRY_SECONDS
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def as_task(step: Callable[P, R]) -> Task[P, R]:
+    """It is never cached, and is tried again only after a passing fault of a database."""
+    return Task(
+        step,
+        name=step.__name__.replace("_", "-"),
+        retries=len(RETRY_SECONDS),
+        retry_delay_seconds=RETRY_SECONDS,
+        retry_condition_fn=_is_transient,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
+
+
+def _is_transient(task: Any, task_run: Any, state: State[Any]) -> bool:
+    return isinstance(state.data, TransientError)

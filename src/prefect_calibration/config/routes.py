@@ -1,0 +1,79 @@
+"""A monitor's destinations, and which part of an alert each is owed."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal
+
+from pydantic import SecretStr
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.config.values import Secret
+from prefect_calibration.core.findings import Alert, Finding
+
+Medium = Literal["url", "webhook", "block", "deployment"]
+MEDIA: tuple[Medium, ...] = ("url", "webhook", "block", "deployment")
+
+# A retraining job should not start because a feed was late, or because drift has ended.
+_WORTH_RETRAINING = ("drift", "miscalibrated")
+
+
+@dataclass(frozen=True)
+class Route:
+    """One destination.
+
+    Attributes:
+        key: stands for it in the store, without giving its address away.
+        setting: where the monitor names it, such as `alerts.0.url`.
+        whens: a `when` for each time that the monitor lists it.
+    """
+
+    key: str
+    setting: str
+    medium: Medium
+    address: Secret | str
+    whens: tuple[tuple[str, ...], ...]
+
+    def share_of(self, alert: Alert, latest: Mapping[str, Finding]) -> Alert | None:
+        """The alert with only the findings that this destination wants, if it wants any.
+
+        `latest` is the newest finding on each topic, which may be newer than the alert.
+        """
+        wanted = [f for f in alert.findings if self._wants(f, latest.get(f.topic, f))]
+        return replace(alert, findings=wanted) if wanted else None
+
+    def _wants(self, finding: Finding, latest: Finding) -> bool:
+        # People get the whole story. A job is not started for what is over by now.
+        if self.medium == "deployment" and not finding.is_ending and finding != latest:
+            return False
+        return any(_covers(when, finding) for when in self.whens)
+
+
+def routes(monitor: Monitor) -> list[Route]:
+    """The monitor's destinations. One that is listed twice is sent one message."""
+    found: dict[str, Route] = {}
+    for number, destination in enumerate(monitor.alerts):
+        medium = next(medium for medium in MEDIA if getattr(destination, medium) is not None)
+        address = getattr(destination, medium)
+        written = address.get_secret_value() if isinstance(address, SecretStr) else address
+        key = f"{medium}:{_digest(getattr(written, 'block', written), monitor.name)}"
+        when = destination.when or (_WORTH_RETRAINING if medium == "deployment" else ())
+        route = found.get(key) or Route(key, f"alerts.{number}.{medium}", medium, address, ())
+        found[key] = replace(route, whens=(*route.whens, when))
+    return list(found.values())
+
+
+def _covers(when: Sequence[str], finding: Finding) -> bool:
+    if not when:
+        return True
+    if not finding.is_ending:
+        return finding.subject in when
+    # Nobody is told of the end of something whose start was kept from them.
+    return "closed" in when and (finding.subject in when or set(when) == {"closed"})
+
+
+@lru_cache(maxsize=256)
+def _digest(address: str, salt: str) -> str:
+    """A slow hash, because an address may hold a password that could be guessed."""
+    return hashlib.scrypt(address.encode(), salt=salt.encode(), n=2**13, r=8, p=1, dklen=8).hex()

@@ -1,0 +1,1 @@
+"""Windows, errors, and the records that the layers pass."""

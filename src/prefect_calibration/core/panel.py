@@ -1,0 +1,92 @@
+"""The result of measuring one sample: metrics, and the tables from which its charts are drawn."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import hypot, isfinite
+from typing import Any, ClassVar
+
+Lists = dict[str, list[int | float | None]]
+"""Columns of equal length. An undefined entry, such as the PPV of nobody, is None."""
+Z_95 = 1.959963984540054
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its standard error and 95% interval, where it has them.
+
+    An undefined value is None with a `reason`, never 0 or NaN.
+    """
+
+    value: float | None = None
+    se: float | None = None
+    lower: float | None = None
+    upper: float | None = None
+    reason: str | None = None
+
+    @classmethod
+    def wald(cls, value: float, se: float) -> "Estimate":
+        value, se = float(value), float(se)
+        return cls(value, se, value - Z_95 * se, value + Z_95 * se)
+
+    def finite(self) -> "Estimate":
+        """Without the NaN or infinity that a degenerate sample gives."""
+        value, se, lower, upper = (
+            float(part) if part is not None and isfinite(part) else None
+            for part in (self.value, self.se, self.lower, self.upper)
+        )
+        if value is None:
+            return Estimate(reason=self.reason or "the values are too extreme to compute it")
+        if lower is None or upper is None or lower == upper:
+            # A sample without variation does not show that the estimate is certain.
+            return Estimate(value)
+        return Estimate(value, se or None, lower, upper)
+
+    def change_from(self, reference: "Estimate") -> "Estimate":
+        """This estimate minus an independent one."""
+        if self.value is None:
+            return Estimate(reason=self.reason)
+        if reference.value is None:
+            return Estimate(reason=f"undefined in the reference: {reference.reason}")
+        if self.se is None or reference.se is None:
+            return Estimate(self.value - reference.value)
+        return Estimate.wald(self.value - reference.value, hypot(self.se, reference.se))
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Everything measured on one sample. Its size does not depend on the number of rows.
+
+    Attributes:
+        rows: the rows with a known outcome.
+        events: how many of them are events; None where outcomes are amounts.
+        metrics: by name. One that is undefined has the value None and a reason.
+        tables: by name, as listed in docs/measure.md. One that is undefined is absent.
+        notes: sentences on what a reader should know about this sample.
+        auc_band: the conventional name for an AUC of this size.
+        missing_outcomes: rows that `measure` left out for want of an outcome.
+        clipped: rows whose prediction of 0 or 1 was moved inwards to take its logit.
+    """
+
+    kind: str
+    rows: int
+    events: int | None
+    metrics: dict[str, Estimate]
+    tables: dict[str, Lists] = field(default_factory=dict, repr=False)
+    notes: tuple[str, ...] = ()
+    auc_band: str | None = None
+    missing_outcomes: int = 0
+    clipped: int = 0
+
+    drawn_by: ClassVar[Callable[["Panel"], str]]
+    """Set by the package, so that a result need not import any drawing."""
+
+    def to_dict(self, *, tables: bool = True) -> dict[str, Any]:
+        """A copy in the types of JSON, with no NaN or infinity."""
+        from prefect_calibration.core.plain import to_plain
+
+        plain: dict[str, Any] = to_plain(self, None if tables else {"tables"})
+        return plain
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        return Panel.drawn_by(self)

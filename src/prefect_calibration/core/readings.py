@@ -1,0 +1,129 @@
+"""What was read from the source for one window. It holds counts and sums, never a row."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TypedDict
+
+from prefect_calibration.core.series import Series
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.windows import Window
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The counts that the quality gate looks at.
+
+    Attributes:
+        usable: rows with a valid score and a known outcome. The next seven count the others,
+            each row under the first fault found.
+        untimed: events that `within` cannot place, because their time is missing.
+        no_id: rows without an id, where one is needed.
+        labels: with `outcomes.event`, the other labels seen.
+        segments: for each series but `all`, by name, its predictions and how many have no outcome.
+        days: with `missing: no_event`, each day's ordinal, events and expected events.
+    """
+
+    usable: int = 0
+    repeated: int = 0
+    no_score: int = 0
+    bad_score: int = 0
+    conflicting: int = 0
+    bad_outcome: int = 0
+    untimed: int = 0
+    no_outcome: int = 0
+    no_id: int = 0
+    labels: Sequence[str] = ()
+    segments: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    days: Sequence[Sequence[float]] = ()
+
+    @property
+    def predictions(self) -> int:
+        return self.usable + self.no_id + sum(getattr(self, fault) for fault in FAULTS)
+
+    def missing_in(self, series: Series) -> int:
+        return self.no_outcome if series.is_whole else self.segments[series.name][1]
+
+    @property
+    def events(self) -> float:
+        """Known only with `missing: no_event`."""
+        return sum(events for _, events, _ in self.days)
+
+
+FAULTS = (
+    "repeated",
+    "no_score",
+    "bad_score",
+    "conflicting",
+    "bad_outcome",
+    "untimed",
+    "no_outcome",
+)
+
+
+class FeatureSum(TypedDict):
+    """Count, sum and sum of squares of one feature, or of one level's 0/1 indicator."""
+
+    feature: str
+    level: str | None
+    top: list[float]
+    rest: list[float]
+
+
+class FeatureSums(TypedDict):
+    """One window's sums. `too_varied` names features with more than `MAX_LEVELS` values."""
+
+    sums: list[FeatureSum]
+    too_varied: list[str]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One window: its profile, and the tally of the usable rows of each series."""
+
+    window: Window
+    profile: Profile
+    tallies: Mapping[Series, Tally]
+    features: FeatureSums | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    """The gate's result for one revision of a window.
+
+    Attributes:
+        problems: reasons by the name of a series. Those under `all` hold for every one.
+        suite: a digest of the user's own suite as it was run, and its failures.
+    """
+
+    revision: int
+    problems: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    suite: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def suite_failures(self) -> list[str]:
+        return [failure for failures in self.suite.values() for failure in failures]
+
+
+@dataclass(frozen=True)
+class Extras:
+    """The settings that add to a reading, and change nothing that it already holds."""
+
+    segments: frozenset[str]
+    features: frozenset[str]
+    thresholds: frozenset[float]
+
+    def covers(self, wanted: "Extras") -> bool:
+        has_columns = self.segments >= wanted.segments and self.features >= wanted.features
+        return has_columns and self.thresholds == wanted.thresholds
+
+
+@dataclass(frozen=True)
+class StoredWindow:
+    """The current revision of a window, and what was asked for when it was last read."""
+
+    window: Window
+    revision: int
+    profile: Profile
+    last_read_at: datetime
+    asked: Extras

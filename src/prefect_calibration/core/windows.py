@@ -1,0 +1,58 @@
+"""Calendar windows: half-open spans of whole days in the monitor's time zone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Literal
+from zoneinfo import ZoneInfo
+
+Cadence = Literal["day", "week", "month", "quarter"]
+
+WINDOWS_PER_YEAR: dict[Cadence, int] = {"day": 365, "week": 52, "month": 12, "quarter": 4}
+
+
+@dataclass(frozen=True, order=True)
+class Window:
+    """The days from `start` up to, but not including, `end`."""
+
+    start: date
+    end: date
+
+
+EVERY_DAY = Window(date.min, date.max)
+
+
+def window_of(day: date, cadence: Cadence) -> Window:
+    """The window that holds `day`. Weeks start on Monday."""
+    if cadence == "day":
+        return Window(day, day + timedelta(days=1))
+    if cadence == "week":
+        monday = day - timedelta(days=day.weekday())
+        return Window(monday, monday + timedelta(days=7))
+    length = 1 if cadence == "month" else 3
+    first = (day.year * 12 + day.month - 1) // length * length
+    start, end = (date(month // 12, month % 12 + 1, 1) for month in (first, first + length))
+    return Window(start, end)
+
+
+def windows_between(first: date, before: date, cadence: Cadence) -> Iterator[Window]:
+    """The window that holds `first` and each later one that ends by `before`."""
+    window = window_of(first, cadence)
+    while window.end <= before:
+        yield window
+        window = window_of(window.end, cadence)
+
+
+def midnight(day: date, zone: ZoneInfo) -> datetime:
+    """The instant, in UTC, at which `day` begins in `zone`."""
+    return datetime.combine(day, time(), zone).astimezone(UTC)
+
+
+def utc_now() -> datetime:
+    """Without a zone, as the store keeps times."""
+    return datetime.now(UTC).replace(tzinfo=None)
+
+
+def span_json(span: Window) -> dict[str, str]:
+    """As settings and results write a span."""
+    return {"from": span.start.isoformat(), "before": span.end.isoformat()}

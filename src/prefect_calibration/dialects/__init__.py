@@ -1,0 +1,24 @@
+"""Where databases differ: opening and locking, errors, and SQL for numbers, text and times."""
+
+from zoneinfo import ZoneInfo
+
+from prefect_calibration.dialects.mysql import MySQL
+from prefect_calibration.dialects.postgresql import PostgreSQL
+from prefect_calibration.dialects.sqlite import SQLite
+from prefect_calibration.dialects.standard import Dialect, Oracle, SQLServer
+
+_DIALECTS: dict[str, type[Dialect]] = {
+    "sqlite": SQLite,
+    "postgresql": PostgreSQL,
+    "mysql": MySQL,
+    "mariadb": MySQL,
+    "mssql": SQLServer,
+    "oracle": Oracle,
+}
+
+
+UTC_ZONE = ZoneInfo("UTC")
+
+
+def dialect_for(name: str, zone: ZoneInfo = UTC_ZONE) -> Dialect:
+    return _DIALECTS.get(name, Dialect)(zone)

@@ -1,0 +1,116 @@
+"""Opening a database, and saying what went wrong without showing a password or a row."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+
+from prefect_calibration.core.errors import CalibrationError, InputError, TransientError
+from prefect_calibration.dialects import UTC_ZONE, dialect_for
+
+_DRIVERS = {
+    "postgres": "postgresql+psycopg",
+    "postgresql": "postgresql+psycopg",
+    "mysql": "mysql+pymysql",
+    "mariadb": "mariadb+pymysql",
+}
+
+_EXTRAS = {"psycopg": "postgres", "pymysql": "mysql"}
+
+
+def database_url(text: str, key: str, folder: Path) -> sa.URL:
+    """Parse a URL. A relative SQLite path starts at `folder`."""
+    try:
+        url = sa.make_url(text)
+    except (exc.ArgumentError, ValueError):
+        raise InputError(
+            f"{key}: not a database URL such as postgresql://user:password@host/database "
+            "or sqlite:///file.db."
+        ) from None
+    if "@" in f"{url.host}" or (url.host and "@" in f"{url.database}"):
+        raise InputError(f"{key}: write an @ in the password as %40, and a / as %2F.")
+    url = url.set(drivername=_DRIVERS.get(url.drivername, url.drivername))
+    return dialect_for(url.get_backend_name()).located(url, key, folder)
+
+
+class Connector:
+    """The way to the database that the setting `key` names.
+
+    Args:
+        keeps: connections stay open for the next use, until `close`.
+    """
+
+    def __init__(
+        self, url: sa.URL, key: str, zone: ZoneInfo = UTC_ZONE, *, keeps: bool = False
+    ) -> None:
+        self.url, self.key = url, key
+        self.dialect = dialect_for(url.get_backend_name(), zone)
+        self.file = self.dialect.file(url)
+        pool: dict[str, Any] = {
+            "poolclass": sa.QueuePool,
+            "max_overflow": -1,
+            "pool_pre_ping": True,
+        }
+        try:
+            self.engine = sa.create_engine(
+                url,
+                hide_parameters=True,
+                connect_args=self.dialect.connect_args(url),
+                **(pool if keeps else {"poolclass": sa.NullPool}),
+            )
+        except exc.NoSuchModuleError:
+            raise InputError(
+                f"{key}: SQLAlchemy knows no database called {url.drivername!r}. "
+                "Check the start of the URL, or install its dialect."
+            ) from None
+        except ImportError as error:
+            driver = url.get_driver_name()
+            extra = _EXTRAS.get(driver)
+            cure = f"pip install 'prefect-calibration[{extra}]'" if extra else "install it"
+            missing = error.name or driver
+            raise InputError(f"{key}: the driver {missing} is missing: {cure}.") from None
+
+    def __str__(self) -> str:
+        """The URL without its user, password and options, any of which may be secret."""
+        url = self.url
+        place = f"{url.host or ''}{f':{url.port}' if url.port else ''}"
+        return f"{url.get_backend_name()}://{place}/{url.database or ''}"
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    @contextmanager
+    def connect(self) -> Iterator[sa.Connection]:
+        with self.explained(self.key), self.engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def explained(self, key: str) -> Iterator[None]:
+        """Raise the database's error as one of ours, so that only passing faults are retried."""
+        try:
+            yield
+        except exc.DBAPIError as error:
+            raise self._translated(error, key) from None
+
+    def _translated(self, error: exc.DBAPIError, key: str) -> CalibrationError:
+        trouble, cause = self.dialect.diagnose(error)
+        if self.url.password:
+            cause = re.sub(rf"(?<!\w){re.escape(self.url.password)}(?!\w)", "***", cause)
+        said = f"{key}: {self}: {cause.rstrip('.')}."
+        return {
+            "timeout": CalibrationError(
+                f"{key}: a query ran longer than reads.timeout allows. Index the time and id "
+                "columns, or raise reads.timeout."
+            ),
+            "refused": InputError(f"{said} Check the URL and the account's rights."),
+            "broken": CalibrationError(said),
+            "passing": TransientError(
+                f"{said} Check that the database is up and not held by another job."
+            ),
+            "input": InputError(said),
+        }[trouble]

@@ -1,0 +1,190 @@
+"""MySQL and MariaDB."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, date, datetime, timedelta
+from functools import cache
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+from sqlalchemy.dialects import mysql
+
+from prefect_calibration.core.errors import TransientError
+from prefect_calibration.dialects import standard
+from prefect_calibration.dialects.standard import (
+    MIGRATION_LOCK,
+    NUMBER_PATTERN,
+    NUMBERS,
+    TIME_PATTERN,
+    WHOLE_NUMBER_PATTERN,
+    ZONED_TIME_PATTERN,
+    Diagnosis,
+    Dialect,
+    Expression,
+    Holds,
+    Trouble,
+    Typed,
+    as_double,
+    own_words,
+    withheld,
+)
+
+_HOLDS_BY_FIELD_TYPE: dict[int, Holds] = {
+    **dict.fromkeys((1, 2, 3, 8, 9, 13), "integer"),
+    **dict.fromkeys((15, 247, 249, 250, 251, 252, 253, 254), "text"),
+    0: "decimal",
+    4: "float4",
+    5: "float8",
+    7: "aware",
+    10: "date",
+    12: "naive",
+    16: "boolean",
+    246: "decimal",
+}
+_ZERO = sa.literal_column("0e0", sa.Double)
+_SECOND: Expression = sa.literal_column("SECOND")
+_DAY_NUMBER_OF_ORDINAL_0 = 365
+
+
+# By the error's number. The text of these errors quotes only names.
+_TROUBLES: dict[int, Trouble] = {
+    **dict.fromkeys((1040, 1053, 1205, 1213, 1927, 2002, 2003, 2005, 2006, 2013, 4031), "passing"),
+    **dict.fromkeys((1969, 3024), "timeout"),
+    **dict.fromkeys((1044, 1045, 1049, 1130, 1142, 1143, 1227, 1698), "refused"),
+    **dict.fromkeys((1021, 1030, 1037, 1041, 1114), "broken"),
+    **dict.fromkeys((1046, 1052, 1054, 1060, 1064, 1109, 1146, 1305, 1792), "input"),
+}
+
+
+class MySQL(Dialect):
+    enforces_keys = True
+
+    def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
+        code = next(iter(getattr(error.orig, "args", ())), None)
+        if code in _TROUBLES:
+            return Diagnosis(_TROUBLES[code], own_words(error))
+        if isinstance(code, int) and code and error.statement and not error.connection_invalidated:
+            return Diagnosis("input", withheld(f"error {code}"))
+        return super().diagnose(error)
+
+    def begin_writing(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql(f"SET wait_timeout = {standard.ABANDONED_SECONDS}")
+
+    @contextmanager
+    def migrating(self, connection: sa.Connection) -> Iterator[None]:
+        # Each change to a table commits, so the lock must be one that outlasts transactions.
+        name = str(MIGRATION_LOCK)
+        if not connection.scalar(sa.select(sa.func.get_lock(name, standard.LOCK_SECONDS))):
+            raise TransientError("store: another process is migrating it. Try again.")
+        try:
+            yield
+            connection.commit()
+        finally:
+            # The lock ends with the connection.
+            connection.invalidate()
+
+    def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
+        seconds = round(timeout.total_seconds())
+        is_mariadb = getattr(connection.dialect, "is_mariadb", False)
+        limit = (
+            f"max_statement_time={seconds}" if is_mariadb else f"max_execution_time={seconds}000"
+        )
+        # Named zones need tables that few servers load, so TIMESTAMP columns are read in UTC.
+        connection.exec_driver_sql(f"SET time_zone='+00:00', {limit}")
+        # For the session: a statement such as DROP would end a single read-only transaction.
+        connection.exec_driver_sql("SET SESSION TRANSACTION READ ONLY")
+
+    def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        return _HOLDS_BY_FIELD_TYPE.get(type_code, "other")
+
+    id_holds = holds
+
+    def text(self, column: Typed) -> Expression:
+        value = column.sql.op("+")(0) if column.holds == "boolean" else column.sql
+        # The usual collation would take `a`, `A` and `ä` for one value.
+        return sa.cast(value, mysql.CHAR(charset="utf8mb4")).collate("utf8mb4_bin")
+
+    def number(self, column: Typed) -> Expression:
+        if column.holds in NUMBERS - {"float4"} or column.holds == "boolean":
+            return as_double(column.sql) + _ZERO
+        text = self.text(column)
+        written = as_double(text) + _ZERO
+        if column.holds == "float4":
+            # Through text, 0.1 stays 0.1 and does not widen to 0.10000000149. But the text has
+            # only six digits, which are not always enough.
+            is_same = sa.cast(text, mysql.FLOAT()) == column.sql
+            return sa.case((is_same, written), else_=as_double(column.sql) + _ZERO)
+        return sa.case((text.regexp_match(NUMBER_PATTERN), written))
+
+    def whole_number(self, column: Typed) -> Expression:
+        is_whole = column.sql.regexp_match(WHOLE_NUMBER_PATTERN)
+        return sa.case((is_whole, sa.cast(column.sql, sa.Numeric(65, 0))))
+
+    def clock(self, column: Typed) -> Expression:
+        if column.holds != "text":
+            return column.sql
+        # A cast would drop an offset without applying it.
+        text, unzoned = sa.func.trim(column.sql), TIME_PATTERN + ")?"
+        written = sa.cast(sa.func.regexp_substr(text, unzoned), mysql.DATETIME(fsp=6))
+        zone = sa.func.replace(sa.func.regexp_replace(text, unzoned + r"\s*", ""), ":", "")
+        as_time = sa.func.concat(sa.func.rpad(zone, 5, "0"), "00")
+        offset = sa.case((zone.in_(("Z", "UTC")), 0), else_=sa.func.time_to_sec(as_time + _ZERO))
+        shifted = self._from_utc(sa.func.timestampadd(_SECOND, -offset, written))
+        return sa.case(
+            (~text.regexp_match(ZONED_TIME_PATTERN), sa.null()),
+            # Only arithmetic turns a day such as 30 February into NULL.
+            (zone == "", sa.func.timestampadd(_SECOND, 0, written)),
+            else_=shifted,
+        )
+
+    def day(self, column: Typed, edges: Sequence[date]) -> Expression:
+        if column.holds != "text":
+            return super().day(column, edges)
+        return sa.func.to_days(self.clock(column)) - _DAY_NUMBER_OF_ORDINAL_0
+
+    def edge(self, day: date, holds: Holds) -> Any:
+        edge = super().edge(day, holds)
+        return edge.replace(tzinfo=None) if holds == "aware" else edge
+
+    def day_of(self, clock: Any, holds: Holds) -> date:
+        return super().day_of(clock.replace(tzinfo=UTC) if holds == "aware" else clock, holds)
+
+    def on_wall(self, column: Typed) -> Typed:
+        return Typed(self._from_utc(column.sql), "naive")
+
+    def milliseconds(self, column: Typed) -> Expression:
+        unit: Expression = sa.literal_column("MICROSECOND")
+        return sa.func.timestampdiff(unit, "1970-01-01", self.clock(column)).op("DIV")(1000)
+
+    def _from_utc(self, moment: Expression) -> Expression:
+        """CONVERT_TZ without the server's time zone tables."""
+        if self.is_utc:
+            return moment
+        starts, offsets = _offsets(self.zone, date.today().year + 2)
+        seconds = sa.func.timestampdiff(_SECOND, "1970-01-01", moment)
+        place = sa.func.interval(seconds, _listed(starts))
+        return sa.func.timestampadd(_SECOND, sa.func.elt(place, _listed(offsets)), moment)
+
+
+def _listed(numbers: Sequence[int]) -> Expression:
+    return sa.literal_column(", ".join(map(str, numbers)))
+
+
+@cache
+def _offsets(zone: ZoneInfo, last_year: int) -> tuple[list[int], list[int]]:
+    """Each Unix time from which the zone's clocks show a new offset, and that offset in seconds."""
+
+    def offset(second: int) -> int:
+        return int(
+            (datetime.fromtimestamp(second, zone).utcoffset() or timedelta()).total_seconds()
+        )
+
+    starts, week = [0], 7 * 86_400
+    for start in range(0, (last_year - 1969) * 366 * 86_400, week):
+        if (old := offset(start)) != offset(start + week):
+            seconds = range(start, start + week + 1)
+            starts.append(start + bisect_left(seconds, True, key=lambda s: offset(s) != old))
+    return starts, [offset(start) for start in starts]

@@ -1,0 +1,164 @@
+"""PostgreSQL."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date, timedelta
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+from sqlalchemy.dialects.postgresql import ARRAY
+from sqlalchemy.sql.expression import Grouping
+
+from prefect_calibration.dialects import standard
+from prefect_calibration.dialects.standard import (
+    MIGRATION_LOCK,
+    NUMBER_PATTERN,
+    NUMBERS,
+    WHOLE_NUMBER_PATTERN,
+    ZONED_TIME_PATTERN,
+    Diagnosis,
+    Dialect,
+    Expression,
+    Holds,
+    Trouble,
+    Typed,
+    own_words,
+    withheld,
+)
+
+_HOLDS_BY_OID: dict[int, Holds] = {
+    16: "boolean",
+    20: "integer",
+    21: "integer",
+    23: "integer",
+    25: "text",
+    700: "float4",
+    701: "float8",
+    1042: "text",
+    1043: "text",
+    1082: "date",
+    1114: "naive",
+    1184: "aware",
+    1700: "decimal",
+}
+
+
+# By SQLSTATE, or by its first two characters. The text of these errors quotes only names.
+_TROUBLES: dict[str, Trouble] = {
+    **dict.fromkeys(("08", "40001", "40P01", "53300", "55P03", "25P03"), "passing"),
+    **dict.fromkeys(("57P01", "57P02", "57P03", "57P05"), "passing"),
+    **dict.fromkeys(("28", "3D000", "42501"), "refused"),
+    **dict.fromkeys(("53", "58"), "broken"),
+    **dict.fromkeys(("25006", "3F000", "42601", "42701", "42702", "42703"), "input"),
+    **dict.fromkeys(("42803", "42804", "42883", "42P01"), "input"),
+    "57014": "timeout",
+}
+_REFUSED_LOGIN = re.compile(r"authentication failed|no password supplied|does not exist|denied")
+
+
+class PostgreSQL(Dialect):
+    joins_without_index = enforces_keys = True
+
+    def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
+        code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
+        if code:
+            if trouble := _TROUBLES.get(code) or _TROUBLES.get(code[:2]):
+                return Diagnosis(trouble, own_words(error))
+            return Diagnosis("input", withheld(f"{type(error.orig).__name__} (SQLSTATE {code})"))
+        if not isinstance(error, exc.OperationalError):
+            return super().diagnose(error)
+        # A connection's errors come without a code, and know no row. In another language a
+        # refused login is taken for an outage, which only costs a few more tries.
+        cause = own_words(error)
+        return Diagnosis("refused" if _REFUSED_LOGIN.search(cause) else "passing", cause)
+
+    def begin_reading(self, connection: sa.Connection) -> None:
+        connection.execution_options(isolation_level="REPEATABLE READ")
+
+    def begin_writing(self, connection: sa.Connection) -> None:
+        limit = f"idle_in_transaction_session_timeout = '{standard.ABANDONED_SECONDS}s'"
+        connection.exec_driver_sql(f"SET LOCAL {limit}")
+
+    @contextmanager
+    def migrating(self, connection: sa.Connection) -> Iterator[None]:
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(MIGRATION_LOCK)))
+        yield
+        connection.commit()
+
+    def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
+        settings = {
+            "transaction_read_only": "on",
+            "statement_timeout": f"{timeout.total_seconds():.0f}s",
+            "timezone": self.zone.key,
+            "extra_float_digits": "1",
+            # With the usual 4 MB, joins and groups spill to disk.
+            "work_mem": "64MB",
+        }
+        # Set for this transaction only, as a connection pooler requires.
+        connection.execute(sa.select(*(sa.func.set_config(*s, True) for s in settings.items())))
+
+    def prefer_merge_join(self, connection: sa.Connection) -> None:
+        # The planner does not price the cache misses of a hash table with millions of rows.
+        connection.execute(sa.select(sa.func.set_config("enable_hashjoin", "off", True)))
+
+    def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        return _HOLDS_BY_OID.get(type_code, "other")
+
+    id_holds = holds
+
+    def text(self, column: Typed) -> Expression:
+        return sa.cast(column.sql, sa.Text)
+
+    def number(self, column: Typed) -> Expression:
+        if column.holds == "boolean":
+            return sa.cast(sa.cast(column.sql, sa.Integer), sa.Double)
+        if column.holds == "float4":
+            # Through text, 0.1 stays 0.1 and does not widen to 0.10000000149.
+            return sa.cast(self.text(column), sa.Double)
+        if column.holds in NUMBERS:
+            return sa.cast(column.sql, sa.Double)
+        return self._cast_if(column, NUMBER_PATTERN, sa.Double())
+
+    def whole_number(self, column: Typed) -> Expression:
+        return self._cast_if(column, WHOLE_NUMBER_PATTERN, sa.Numeric())
+
+    def once(self, rows: sa.Select[Any]) -> sa.Subquery:
+        # The offset also hides the columns' statistics, from which the planner would expect as
+        # many groups as rows, and sort them all.
+        return rows.offset(sa.literal_column("0")).subquery()
+
+    def day(self, column: Typed, edges: Sequence[date]) -> Expression:
+        starts = [Dialect.edge(self, day, column.holds) for day in edges]
+        ordinals = sa.literal([day.toordinal() for day in edges], ARRAY(sa.Integer))
+        bounds = sa.literal(starts, ARRAY(sa.literal(starts[0]).type))
+        return Grouping(ordinals)[sa.func.width_bucket(self.clock(column), bounds)]
+
+    def clock(self, column: Typed) -> Expression:
+        if column.holds != "text":
+            return column.sql
+        text = sa.func.trim(column.sql)
+        first_of_month = sa.cast(sa.func.left(text, 8).concat("01"), sa.Date)
+        day = first_of_month + (sa.cast(sa.func.substr(text, 9, 2), sa.Integer) - 1)
+        # A cast fails on a day such as 30 February, which the pattern lets through.
+        return sa.case(
+            (~column.sql.regexp_match(ZONED_TIME_PATTERN) | text.startswith("0000"), sa.null()),
+            (
+                sa.extract("month", day) == sa.extract("month", first_of_month),
+                sa.cast(sa.cast(column.sql, sa.DateTime(timezone=True)), sa.DateTime),
+            ),
+        )
+
+    def on_wall(self, column: Typed) -> Typed:
+        return Typed(sa.cast(column.sql, sa.DateTime), "naive")
+
+    def milliseconds(self, column: Typed) -> Expression:
+        return sa.func.round(sa.func.date_part("epoch", self.clock(column), type_=sa.Double) * 1000)
+
+    def edge(self, day: date, holds: Holds) -> Any:
+        return sa.literal(super().edge(day, holds))
+
+    def _cast_if(self, column: Typed, pattern: str, to: sa.types.TypeEngine[Any]) -> Expression:
+        text = self.text(column)
+        return sa.case((text.regexp_match(pattern), sa.cast(text, to)))

@@ -1,0 +1,197 @@
+"""SQLite, where any column can hold any type and times are text."""
+
+import math
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Sequence
+from datetime import date, datetime, timedelta
+from functools import partial
+from pathlib import Path
+from threading import local
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.dialects import standard
+from prefect_calibration.dialects.standard import (
+    Diagnosis,
+    Dialect,
+    Expression,
+    Holds,
+    Trouble,
+    Typed,
+    as_double,
+    double,
+    own_words,
+    withheld,
+)
+
+_JULIAN_DAY_OF_ORDINAL_0 = 1721424.5
+_JULIAN_DAY_OF_1970 = 2440587.5
+_SAMPLE_ROWS = 1000
+_CELL_OFFSET = 2**20
+# SQLite would take 30 February for 1 March.
+_DOUBTFUL_DAYS = ("02-29", "02-30", "02-31", "04-31", "06-31", "09-31", "11-31")
+
+
+# By the primary result code. Their texts are fixed.
+_TROUBLES: dict[int, Trouble] = {
+    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED), "passing"),
+    **dict.fromkeys((sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR), "broken"),
+    **dict.fromkeys((sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOMEM), "broken"),
+    **dict.fromkeys((sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN), "input"),
+    sqlite3.SQLITE_NOTADB: "input",
+    sqlite3.SQLITE_INTERRUPT: "timeout",
+}
+# All faults of a query share one code. These texts, which are never translated, quote only names.
+_ABOUT_NAMES = ("no such ", "near ", "ambiguous ", "incomplete ", "misuse ", "wrong number ")
+_CALLBACK_FAILED = ("interrupted", "user-defined function raised exception")
+
+
+class SQLite(Dialect):
+    joins_without_index = enforces_keys = finds_tables_in_any_case = True
+
+    def __init__(self, zone: ZoneInfo) -> None:
+        super().__init__(zone)
+        self._late = local()
+
+    def located(self, url: sa.URL, key: str, folder: Path) -> sa.URL:
+        if url.database in (None, "", ":memory:"):
+            raise InputError(f"{key}: name a file, as in sqlite:///file.db.")
+        path = Path(str(url.database).removeprefix("file:")).expanduser()
+        return url.set(database=str(folder / path), query={})
+
+    def file(self, url: sa.URL) -> Path | None:
+        return Path(url.database) if url.database else None
+
+    def connect_args(self, url: sa.URL) -> dict[str, Any]:
+        return {"timeout": standard.LOCK_SECONDS, "check_same_thread": False}
+
+    def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
+        cause = own_words(error)
+        if cause in _CALLBACK_FAILED and time.monotonic() < getattr(self._late, "at", 0):
+            # No value makes our callbacks fail. SQLite swallows a Ctrl-C that lands in one.
+            raise KeyboardInterrupt
+        if trouble := _TROUBLES.get(getattr(error.orig, "sqlite_errorcode", 0) & 0xFF):
+            return Diagnosis(trouble, cause)
+        return Diagnosis("input", cause if cause.startswith(_ABOUT_NAMES) else withheld("an error"))
+
+    def begin_reading(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql("BEGIN")
+
+    def begin_writing(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
+        connection.exec_driver_sql("PRAGMA query_only = ON")
+        database = connection.connection.driver_connection
+        assert isinstance(database, sqlite3.Connection)
+        deadline = self._late.at = time.monotonic() + timeout.total_seconds()
+        database.set_progress_handler(lambda: time.monotonic() > deadline, 1_000_000)
+        database.text_factory = partial(str, encoding="utf-8", errors="backslashreplace")
+        encoding = connection.exec_driver_sql("PRAGMA encoding").scalar_one()
+        wall_clock = partial(self._wall_clock, encoding)
+        database.create_function("wall_clock", 1, wall_clock, deterministic=True)
+        if not connection.scalar(sa.func.sqlite_compileoption_used("ENABLE_MATH_FUNCTIONS")):
+            database.create_function("ln", 1, lambda x: x if x is None else math.log(x))
+            database.create_function("exp", 1, lambda x: x if x is None else math.exp(x))
+
+    def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        sample = sa.select(sa.func.typeof(column)).where(column.is_not(None)).limit(_SAMPLE_ROWS)
+        types = Counter(connection.scalars(sample))
+        # A column of numbers loaded from a file has text such as '' or 'NA' in its gaps.
+        if types["integer"] + types["real"] > types.total() / 20:
+            return "float8" if types["real"] else "integer"
+        return "text"
+
+    def id_holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        # Numbers sort before text, so the two ends tell whether the column has both.
+        lowest, highest = (
+            connection.scalar(sa.select(sa.func.typeof(end(column)))) in ("integer", "real")
+            for end in (sa.func.min, sa.func.max)
+        )
+        return "mixed" if lowest != highest else self.holds(connection, column, type_code)
+
+    def text(self, column: Typed) -> Expression:
+        value = column.sql
+        if column.holds == "float8":
+            # Whole numbers become floats in a data frame with gaps, and stay the same labels.
+            whole = sa.cast(value, sa.Integer)
+            value = sa.case((whole == value, whole), else_=value)
+        return sa.cast(value, sa.Text).collate("BINARY")
+
+    def number(self, column: Typed) -> Expression:
+        # The comparison turns well-formed text into a number, and leaves other text unequal.
+        is_number = sa.cast(column.sql, sa.REAL) == column.sql
+        return as_double(sa.case((is_number, sa.cast(column.sql, sa.REAL))))
+
+    def whole_number(self, column: Typed) -> Expression:
+        number = sa.cast(column.sql, sa.Numeric)
+        return sa.case((number == column.sql, number), else_=column.sql)
+
+    def clip(self, value: Expression, low: float, high: float) -> Expression:
+        return sa.func.min(sa.func.max(value, double(low)), double(high), type_=sa.Double)
+
+    def floor(self, value: Expression) -> Expression:
+        return sa.cast(value + _CELL_OFFSET, sa.Integer)
+
+    def once(self, rows: sa.Select[Any]) -> sa.Subquery:
+        # An offset stops SQLite from copying the subquery's expressions into each use.
+        return rows.offset(0).subquery()
+
+    def clock(self, column: Typed) -> Expression:
+        # By the date alone: julianday() would round 23:59:59.9999 into the next day.
+        day = sa.func.julianday(sa.func.substr(self._local_text(column), 1, 10), type_=sa.Double)
+        return sa.cast(day - _JULIAN_DAY_OF_ORDINAL_0, sa.Integer)
+
+    def edge(self, day: date, holds: Holds) -> Any:
+        return day.toordinal()
+
+    def day_of(self, clock: Any, holds: Holds) -> date:
+        return date.fromordinal(clock)
+
+    def milliseconds(self, column: Typed) -> Expression:
+        day = sa.func.julianday(self._local_text(column), type_=sa.Double)
+        return sa.func.round((day - _JULIAN_DAY_OF_1970) * 86_400_000)
+
+    def during(self, column: Typed, start: date, end: date) -> Expression:
+        # The bounds on the text let an index help. They leave room for any offset.
+        room = timedelta(days=2)
+        is_near = column.sql.between(str(start - room), str(end + room))
+        is_padded = column.sql.between(" ", "!")
+        is_inside = self.clock(column).between(start.toordinal(), end.toordinal() - 1)
+        return sa.and_(is_near | is_padded, is_inside)
+
+    def day(self, column: Typed, edges: Sequence[date]) -> Expression:
+        return self.clock(column)
+
+    def _local_text(self, column: Typed) -> Expression:
+        """ISO text as clocks show it in the monitor's zone. Common forms stay out of Python."""
+        value = column.sql
+        ending = sa.func.substr(value, 17)
+        needs_no_shift: Expression = ~ending.bool_op("GLOB")("*[^0-9:.]*")
+        if self.is_utc:
+            needs_no_shift |= ending.bool_op("GLOB")("*Z") | ending.bool_op("GLOB")("*+00:00")
+        is_plain = sa.and_(
+            sa.func.substr(value, 5, 1) == "-",
+            sa.func.substr(value, 6, 5).not_in(_DOUBTFUL_DAYS),
+            needs_no_shift,
+            sa.func.julianday(value).is_not(None),
+        )
+        # As bytes, since Python's driver fails on text that is not valid UTF-8.
+        return sa.case((is_plain, value), else_=sa.func.wall_clock(sa.cast(value, sa.BLOB)))
+
+    def _wall_clock(self, encoding: str, written: bytes | None) -> str | None:
+        text = (written or b"").decode(encoding, "replace")
+        try:
+            moment = datetime.fromisoformat(text.strip().replace(" UTC", "Z"))
+            if moment.tzinfo:
+                moment = moment.astimezone(self.zone).replace(tzinfo=None)
+        except (ValueError, OverflowError):
+            return None
+        # Other ISO forms, such as 20200504, do not sort among the bounds of a window.
+        return moment.isoformat() if text.strip()[4:8:3] == "--" else None

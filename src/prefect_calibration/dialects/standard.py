@@ -1,0 +1,256 @@
+"""Standard SQL, from which each database's own class departs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+from zoneinfo import ZoneInfo
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+
+from prefect_calibration.core.windows import midnight
+from prefect_calibration.families.scales import Maths
+
+Expression = sa.ColumnElement[Any]
+Number = Literal["integer", "decimal", "float4", "float8"]
+Holds = Literal[Number, "boolean", "text", "mixed", "date", "naive", "aware", "other"]
+"""What a column holds. `naive` and `aware` are timestamps without and with a zone, and `mixed`
+is an SQLite id with both numbers and text."""
+
+EARLIEST, LATEST = date(1970, 1, 3), date(2200, 1, 1)
+"""Times outside these are placeholders, such as the zero of the Unix clock or 9999-12-31."""
+EARLIEST_MILLISECOND = 2 * 86_400_000
+
+NUMBERS: frozenset[Holds] = frozenset({"integer", "decimal", "float4", "float8"})
+TIMES: frozenset[Holds] = frozenset({"date", "naive", "aware"})
+
+NUMBER_PATTERN = r"^\s*[-+]?([0-9]{1,40}\.?[0-9]*|\.[0-9]+)([eE][-+]?[012]?[0-9]{1,2})?\s*$"
+WHOLE_NUMBER_PATTERN = r"^\s*[-+]?[0-9]{1,60}(\.0*)?\s*$"
+TIME_PATTERN = (
+    r"^\s*[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+    r"([T ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
+)
+"""An ISO 8601 time up to its zone, with the bracket around the time of day still open."""
+ZONED_TIME_PATTERN = TIME_PATTERN + r"\s*(Z|UTC|[-+](0[0-9]|1[0-5])(:?[0-5][0-9])?)?)?\s*$"
+
+CONNECT_SECONDS = 10
+LOCK_SECONDS = 60
+ABANDONED_SECONDS = 600
+"""A server ends a transaction that is silent for this long, as when its machine has died."""
+MIGRATION_LOCK = 0x63616C69
+Trouble = Literal["passing", "timeout", "refused", "broken", "input"]
+_HOLDS_BY_TYPE: dict[type, Holds] = {
+    bool: "boolean",
+    int: "integer",
+    float: "float8",
+    Decimal: "decimal",
+    str: "text",
+    date: "date",
+}
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A column in a query, with what it holds."""
+
+    sql: Expression
+    holds: Holds
+
+
+class Diagnosis(NamedTuple):
+    """What a database's error means. `cause` never holds a row's value."""
+
+    trouble: Trouble
+    cause: str
+
+
+def own_words(error: exc.DBAPIError) -> str:
+    """The first line of the database's text. Only for errors whose code says that it is safe."""
+    arguments = [str(argument) for argument in getattr(error.orig, "args", ())]
+    return ((arguments or [""])[-1].strip() or type(error.orig).__name__).splitlines()[0]
+
+
+def withheld(name: str) -> str:
+    return f"the database reported {name}. Its text is withheld, as it may quote a row"
+
+
+def as_double(expression: Any) -> Expression:
+    """Mark an expression as a double, so that SQLAlchemy adds no cast to its divisions."""
+    return sa.type_coerce(expression, sa.Double)
+
+
+def double(value: float) -> Expression:
+    """With an exponent, which makes it a double and not a decimal in MySQL and SQL Server."""
+    text = repr(float(value))
+    text = text if "e" in text else f"{text.removesuffix('.0')}e0"
+    return sa.literal_column(f"({text})" if text.startswith("-") else text, sa.Double)
+
+
+class Dialect:
+    """Each method that converts gives NULL for a value that it cannot read."""
+
+    joins_without_index = False
+    """Whether a join stays quick where neither side has an index. In MariaDB it is quadratic."""
+    enforces_keys = False
+    """Some warehouses accept keys without enforcing them."""
+    finds_tables_in_any_case = False
+    """If so, a table's exact name, under which its keys are kept, must be looked up."""
+
+    def __init__(self, zone: ZoneInfo) -> None:
+        self.zone = zone
+
+    @property
+    def is_utc(self) -> bool:
+        return self.zone.utcoffset(None) == timedelta(0)
+
+    def located(self, url: sa.URL, key: str, folder: Path) -> sa.URL:
+        """The URL to open. A relative path in it starts at `folder`."""
+        return url
+
+    def file(self, url: sa.URL) -> Path | None:
+        """The database's file, where it is one."""
+        return None
+
+    def connect_args(self, url: sa.URL) -> dict[str, Any]:
+        knows_it = url.get_driver_name() in ("psycopg", "psycopg2", "pymysql")
+        is_unset = knows_it and "connect_timeout" not in url.query
+        return {"connect_timeout": CONNECT_SECONDS} if is_unset else {}
+
+    def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
+        """By the error's code: its text follows the server's language, and may quote a row."""
+        if error.statement is None and isinstance(error, exc.OperationalError | exc.InterfaceError):
+            return Diagnosis("passing", own_words(error))
+        trouble: Trouble = "passing" if error.connection_invalidated else "input"
+        return Diagnosis(trouble, withheld(type(error.orig).__name__))
+
+    def begin_reading(self, connection: sa.Connection) -> None:
+        """Let the transaction see a store as it stood at one moment."""
+
+    def begin_writing(self, connection: sa.Connection) -> None:
+        """See that the transaction's locks are taken in time, and end with it."""
+
+    @contextmanager
+    def migrating(self, connection: sa.Connection) -> Iterator[None]:
+        """Keep other processes from migrating the store, and commit."""
+        yield
+        connection.commit()
+
+    def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
+        """Make the connection read-only, and limit how long a query may run."""
+
+    def prefer_merge_join(self, connection: sa.Connection) -> None:
+        """Ask for a join that walks both tables in the order of their keys."""
+
+    def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        """What a column holds, given its entry in the cursor's description."""
+        value = connection.scalar(sa.select(column).where(column.is_not(None)).limit(1))
+        if isinstance(value, datetime):
+            return "aware" if value.tzinfo else "naive"
+        return _HOLDS_BY_TYPE.get(type(value), "other")
+
+    def id_holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        """The same for an id, of which no value may be fetched."""
+        return _HOLDS_BY_TYPE.get(type_code, "other")
+
+    def text(self, column: Typed) -> Expression:
+        return sa.cast(column.sql, sa.String(400))
+
+    def number(self, column: Typed) -> Expression:
+        return sa.cast(column.sql, sa.Double)
+
+    def whole_number(self, column: Typed) -> Expression:
+        """Text as an exact integer, however large."""
+        return sa.cast(column.sql, sa.Numeric(38, 0))
+
+    def ln(self, value: Expression) -> Expression:
+        return sa.func.ln(value, type_=sa.Double)
+
+    def clip(self, value: Expression, low: float, high: float) -> Expression:
+        floor = sa.func.greatest(value, double(low), type_=sa.Double)
+        return sa.func.least(floor, double(high), type_=sa.Double)
+
+    @property
+    def maths(self) -> Maths:
+        return Maths(self.ln, lambda value: sa.func.exp(value, type_=sa.Double), self.clip)
+
+    def floor(self, value: Expression) -> Expression:
+        return sa.func.floor(value)
+
+    def once(self, rows: sa.Select[Any]) -> sa.Subquery:
+        """A subquery whose columns are used several times, and should be computed once."""
+        return rows.subquery()
+
+    def clock(self, column: Typed) -> Expression:
+        """A time, in a form that can be compared with `edge`."""
+        return sa.cast(column.sql, sa.DateTime) if column.holds == "text" else column.sql
+
+    def edge(self, day: date, holds: Holds) -> Any:
+        """The start of `day` on that clock."""
+        if holds == "aware":
+            return midnight(day, self.zone)
+        return day if holds == "date" else datetime.combine(day, time())
+
+    def day_of(self, clock: Any, holds: Holds) -> date:
+        """The day on which a value of that clock falls."""
+        if isinstance(clock, datetime):
+            return (clock.astimezone(self.zone) if clock.tzinfo else clock).date()
+        assert isinstance(clock, date)
+        return clock
+
+    def on_wall(self, column: Typed) -> Typed:
+        """A timestamp with a zone, as clocks show it in the monitor's zone."""
+        local = column.sql.op("AT TIME ZONE")(self.zone.key)
+        return Typed(sa.cast(local, sa.DateTime), "naive")
+
+    def milliseconds(self, column: Typed) -> Expression:
+        """A time as a number, counted from the start of 1970."""
+        return sa.func.round(sa.extract("epoch", self.clock(column)) * 1000)
+
+    def during(self, column: Typed, start: date, end: date) -> Expression:
+        clock = self.clock(column)
+        return sa.and_(
+            clock >= self.edge(start, column.holds), clock < self.edge(end, column.holds)
+        )
+
+    def by_day(self, column: Typed, choices: Sequence[tuple[date, Any]]) -> Any:
+        """The last choice whose day the time has reached, found by halving."""
+        if len(choices) == 1:
+            return choices[0][1]
+        half = len(choices) // 2
+        is_earlier = self.clock(column) < self.edge(choices[half][0], column.holds)
+        return sa.case(
+            (is_earlier, self.by_day(column, choices[:half])),
+            else_=self.by_day(column, choices[half:]),
+        )
+
+    def day(self, column: Typed, edges: Sequence[date]) -> Expression:
+        """The ordinal of a day that lies between the same two `edges` as the time."""
+        choices = [(day, sa.literal_column(str(day.toordinal()), sa.Integer)) for day in edges]
+        chosen: Expression = self.by_day(column, choices)
+        return chosen
+
+
+class SQLServer(Dialect):
+    def number(self, column: Typed) -> Expression:
+        return sa.try_cast(column.sql, sa.Double)
+
+    def ln(self, value: Expression) -> Expression:
+        return sa.func.log(value, type_=sa.Double)
+
+    def clip(self, value: Expression, low: float, high: float) -> Expression:
+        # LEAST and GREATEST came only in 2022.
+        bounds = (value < double(low), double(low)), (value > double(high), double(high))
+        return as_double(sa.case(*bounds, else_=value))
+
+    def milliseconds(self, column: Typed) -> Expression:
+        return sa.func.datediff_big(sa.literal_column("ms"), "1970-01-01", self.clock(column))
+
+
+class Oracle(Dialect):
+    def milliseconds(self, column: Typed) -> Expression:
+        days = sa.cast(self.clock(column), sa.Date).op("-", return_type=sa.Double)(date(1970, 1, 1))
+        return sa.func.round(days * 86_400_000)

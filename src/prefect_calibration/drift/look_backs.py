@@ -1,0 +1,161 @@
+"""How far calibration has moved over each look-back, and whether chance explains it."""
+
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.drift.baseline import Baseline
+from prefect_calibration.drift.curve import quotient
+from prefect_calibration.drift.departure import (
+    DAYS,
+    FITTED,
+    INFORMATION,
+    PERFECT,
+    Departure,
+    departure,
+)
+
+Flags = NDArray[np.bool_]
+
+LOOK_BACKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+"""In windows. The step between neighbours is itself a look-back, which `_pool` relies on."""
+
+TERM_SHARES = np.array([0.4, 0.3, 0.22, 0.08])
+"""Of the false-alarm budget: level and slope are what usually moves."""
+
+OVERLAP = 6.0
+"""Each check of a look-back of L windows may spend (L + 2) / (OVERLAP x checks a year) of the
+budget: the longer the look-back, the more its checks overlap. Set by simulation."""
+
+REFERENCE_SHARE = 0.15
+"""Of the budget, for the one test of the reference against perfect calibration."""
+
+SUGGESTIVE = 0.8
+"""The part of the critical value at which evidence is worth watching."""
+
+CALM_WINDOWS = 12
+"""The reference's word on how much windows vary weighs as much as this many later windows."""
+
+MOST_UNREST = 3.0
+"""The most that later windows may multiply a variance by."""
+
+
+def critical_values(baseline: Baseline, chance: Floats | float) -> Floats:
+    """How many standard errors each term must reach for `chance` to be spent over them all."""
+    quantile: Floats = stdtrit(baseline.shocks.freedom, np.minimum(chance * TERM_SHARES / 2, 0.02))
+    return -quantile
+
+
+class LookBacks:
+    """Every check of some consecutive windows. The axes are window, look-back and term.
+
+    Attributes:
+        change: from the reference.
+        gap: from perfect calibration.
+        strength: the evidence of a change, in standard errors.
+        drift: a change that matters, that chance does not explain, and that is for the worse.
+        watch: suggestive of that.
+        may_drift: the same, and beyond the tolerance.
+        improved: a clear change that is not for the worse.
+        wrong: surely beyond the tolerance of perfect calibration, though that is no change.
+        may_be_wrong: suggestive of that, changed or not.
+        detectable: the least change that any look-back would flag, by window and term.
+    """
+
+    def __init__(self, baseline: Baseline, sums: Floats, budget: float, checks_a_year: int) -> None:
+        pooled = _pool(sums)
+        self.change = departure(baseline, pooled[:, FITTED])
+        self.change_se = self.change.full_se
+        self.gap = _gap(baseline, departure(baseline, pooled[:, PERFECT]), self.change)
+        self.information = pooled[INFORMATION, FITTED, :, -1, 0]
+        # The longest look-backs also overlap each other, so their part stops growing.
+        lengths = np.minimum(np.add(LOOK_BACKS, 2), min(24, checks_a_year / 2))[:, None]
+        critical = critical_values(baseline, budget * lengths / (OVERLAP * checks_a_year))
+        self._critical = critical * np.sqrt(_unrest(baseline, sums[:, [FITTED]]))
+        self._tolerance = baseline.tolerance
+        # A look-back that reaches no further data than a shorter one is not another check.
+        days = pooled[DAYS, FITTED, ..., :1]
+        self._is_new = np.diff(days, axis=1, prepend=0) > 0
+        earlier = departure(baseline, pooled[:, FITTED, :, -1:] - pooled[:, FITTED])
+        self._test_change(earlier)
+        self._test_gap(is_longest=days == days[:, -1:])
+
+    def _test_change(self, earlier: Departure) -> None:
+        """`earlier` is of the windows that the longest look-back adds to each."""
+        change, gap, critical, tolerance = self.change, self.gap, self._critical, self._tolerance
+        sign, size = np.sign(change.value), np.abs(change.value)
+        contrast, contrast_se = _against_all_before(change, earlier)
+        self.strength = np.where(self._is_new, sign * contrast / contrast_se, 0)
+        reach = np.maximum(critical * contrast_se, 2 * self.change_se)
+        self.detectable = np.maximum(np.where(self._is_new, reach, np.inf).min(axis=1), tolerance)
+
+        worse = sign * gap.value
+        evidence = np.minimum(self.strength, worse / gap.se) / critical
+        amount = np.minimum(size - change.slack, worse - gap.slack) / tolerance
+        left_reference = size > 2 * self.change_se
+        self.drift = (evidence > 1) & (amount > 1) & left_reference
+        self.watch = (evidence > SUGGESTIVE) & (amount > 0.5) & left_reference
+        self.may_drift = self.watch & (amount > 1)
+        self.improved = (self.strength > critical) & (size - change.slack > tolerance)
+        self.improved &= worse - gap.slack <= tolerance
+
+    def _test_gap(self, is_longest: Flags) -> None:
+        gap, critical, tolerance = self.gap, self._critical, self._tolerance
+        size = np.abs(gap.value)
+        beyond = np.where(self._is_new, size - gap.slack - tolerance, -np.inf)
+        evidence = size / gap.se / critical
+        self.may_be_wrong = (beyond > 0) & (evidence > SUGGESTIVE)
+        self.wrong = (beyond > np.where(is_longest, 2, critical) * gap.se) & (evidence > 1)
+        # What may be drift in the making is left to that test, so that it is reported once.
+        worsening = np.sign(gap.value) * self.change.value
+        self.wrong &= (worsening < tolerance / 2) | (size - worsening > tolerance)
+
+
+def _gap(baseline: Baseline, direct: Departure, change: Departure) -> Departure:
+    """The distance from perfect calibration. A level that is far off blurs the direct measure of
+    slope and shape, which are then better known as the reference's plus the change."""
+    blur = baseline.curve.family.curvature * baseline.gap[0] ** 2
+    is_blurred = (blur > baseline.tolerance / 3) & (change.slack < direct.slack)
+    indirect = change._replace(value=baseline.gap + change.value, se=change.full_se)
+    return Departure(*(np.where(is_blurred, *pair) for pair in zip(indirect, direct, strict=True)))
+
+
+def _pool(sums: Floats) -> Floats:
+    """Add each window's sums over each look-back, as a new axis after the window's."""
+    pooled = {1: sums}
+    for shorter, length in pairwise(LOOK_BACKS):
+        pooled[length] = pooled[shorter].copy()
+        pooled[length][:, :, shorter:] += pooled[length - shorter][:, :, :-shorter]
+    return np.stack(list(pooled.values()), axis=3)
+
+
+def _unrest(baseline: Baseline, sums: Floats) -> Floats:
+    """How many times more the windows vary than the reference led us to expect.
+
+    A short reference can miss slow swings. They show later, between the windows of a look-back
+    and between those before it. Drift in progress shows there too, hence the cap.
+    """
+    excess, information, scatter, _, _, ii = sums[:6]
+    expected = np.maximum(baseline.dispersion * information, scatter)
+    expected = (expected + baseline.shocks.variance * ii) * baseline.shocks.persistence
+    parts = np.array([excess * excess, excess * information, information * information])
+    recent = _pool(np.concatenate([quotient(parts, expected), [information > 0]]))[:, 0]
+    squares = freedom = np.zeros_like(recent[0])
+    for uu, ui, ii, windows in (recent, recent[:, :, -1:] - recent):
+        squares = squares + np.where(windows > 1, uu - quotient(ui * ui, ii), 0)
+        freedom = freedom + np.maximum(windows - 1, 0)
+    unrest: Floats = (CALM_WINDOWS + squares) / (CALM_WINDOWS + freedom)
+    return unrest.clip(1, MOST_UNREST)
+
+
+def _against_all_before(recent: Departure, earlier: Departure) -> tuple[Floats, Floats]:
+    """Contrast a look-back with the reference and the windows between the two, weighted by
+    their precision. With few rows the reference's own error is what hides a change, and the
+    quiet windows since then shrink it."""
+    shared = (recent.loadings * earlier.loadings).sum(axis=0)
+    weight = shared / earlier.full_se**2
+    variance = np.maximum(recent.full_se**2 - weight * shared, recent.se**2)
+    return recent.value - weight * earlier.value, np.sqrt(variance)

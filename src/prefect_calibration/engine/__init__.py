@@ -1,0 +1,1 @@
+"""One run: plan, read, check, judge, recalibrate, deliver. It knows nothing of Prefect."""

@@ -1,0 +1,86 @@
+"""Putting the stored windows through the quality gate and the user's own suite."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.config.values import from_home
+from prefect_calibration.core.readings import Check, StoredWindow
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.windows import Window
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.purge import has_lost_rows
+from prefect_calibration.quality.gate import find_problems
+from prefect_calibration.quality.suite_file import SuiteFile, read_suite
+from prefect_calibration.sources.source import Source
+from prefect_calibration.sources.window_rows import prediction_columns, window_rows
+
+SuiteResult = Mapping[str, Sequence[str]]
+"""The suite's digest, with its failures. Empty without a suite."""
+
+
+def check_quality(job: Job, start: date, last_event: date | None) -> dict[date, Check]:
+    """A check for every window from `start`; none if the verdicts already rest on these."""
+    with job.reading() as stored:
+        windows, judged = stored.readings.unbroken(start), stored.judgements.checks()
+    suites = _suite_results(job.source, windows, judged)
+    checks = {
+        item.window.start: Check(item.revision, suite=suites[item.window.start]) for item in windows
+    }
+    if all(k in judged and replace(judged[k], problems={}) == c for k, c in checks.items()):
+        return {}
+    problems = find_problems(
+        job.monitor, {item.window: item.profile for item in windows}, last_event
+    )
+    for key, check in checks.items():
+        found = problems.get(key, {})
+        if check.suite_failures:
+            found[ALL] = [*found.get(ALL, ()), *check.suite_failures]
+        checks[key] = replace(check, problems=found)
+    return checks
+
+
+def suite_of(monitor: Monitor) -> SuiteFile | None:
+    path = monitor.quality.suite
+    return read_suite(monitor.folder / from_home(path)) if path else None
+
+
+def run_suite(
+    source: Source, file: SuiteFile, windows: Sequence[Window]
+) -> dict[Window, list[str]]:
+    # Great Expectations takes seconds to import.
+    from prefect_calibration.quality.suite import suite_failures
+
+    columns, timeout = prediction_columns(source), source.monitor.reads.timeout
+    return suite_failures(
+        file,
+        source.connector,
+        lambda connection: source.dialect.prepare(connection, timeout),
+        {window: window_rows(source, columns, window) for window in windows},
+    )
+
+
+def _suite_results(
+    source: Source, windows: Sequence[StoredWindow], checks: Mapping[date, Check]
+) -> dict[date, SuiteResult]:
+    """Each window's result. One that passed this suite in this revision is not run again."""
+    if (file := suite_of(source.monitor)) is None:
+        return {item.window.start: {} for item in windows}
+    passed: SuiteResult = {file.digest: []}
+    results = {item.window.start: passed for item in windows}
+    due = {
+        item.window: (item, check)
+        for item in windows
+        for check in [checks.get(item.window.start, Check(0))]
+        if item.profile.predictions and (check.revision, check.suite) != (item.revision, passed)
+    }
+    if not due:
+        return results
+    for window, failures in run_suite(source, file, list(due)).items():
+        item, check = due[window]
+        # What a purge has left of a window says nothing about the rows that were judged.
+        if failures != check.suite_failures and has_lost_rows(source, item):
+            failures = check.suite_failures
+        results[window.start] = {file.digest: failures}
+    return results

@@ -1,0 +1,105 @@
+"""Sealing a run's findings into one alert, and sending what the outbox holds."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from uuid import uuid4
+
+from prefect_calibration.alerts.destinations import Channel, open_channel
+from prefect_calibration.alerts.message import compose
+from prefect_calibration.alerts.sending import SEND_SECONDS
+from prefect_calibration.config.routes import Route, routes
+from prefect_calibration.core.findings import Alert, Waiting
+from prefect_calibration.core.windows import utc_now
+from prefect_calibration.drift.news import health_news
+from prefect_calibration.engine.job import Job
+
+BACK_OFF_SECONDS = (1.0, 4.0)
+CLAIM_SECONDS = SEND_SECONDS + 5
+_LONGEST_TEXT = 1_000
+
+
+def deliver_alerts(job: Job) -> list[Waiting]:
+    """Returns what could not be delivered, which the next run tries again."""
+    with job.writing() as stored:
+        alert, waiting = stored.outbox.seal(), stored.outbox.settle()
+    if alert:
+        job.host.found(job.monitor, alert)
+    for pause in (0, *BACK_OFF_SECONDS):
+        if not waiting:
+            break
+        time.sleep(pause)
+        for route in routes(job.monitor):
+            seen = {each.alert_id: each for each in waiting if each.destination == route.setting}
+            if seen:
+                _send_owed(job, route, open_channel(route), seen)
+        with job.writing() as stored:
+            waiting = stored.outbox.settle()
+    return waiting
+
+
+def _send_owed(
+    job: Job, route: Route, channel: Channel, seen: Mapping[str | None, Waiting]
+) -> None:
+    """Send a destination its alerts in order, up to the first that fails.
+
+    A claim keeps two runs from both sending one, and no lock is held while it is sent.
+    """
+    while True:
+        with job.writing() as stored:
+            if not (owed := stored.outbox.owed(route)):
+                return
+            alert, state = owed[0]
+            # Another run has just tried. Runs that overlap share their attempts.
+            if state.attempts > seen.get(alert.id, state).attempts:
+                return
+            is_ours = stored.outbox.claim(alert.id, route.key, CLAIM_SECONDS)
+        if not is_ours:
+            time.sleep(0.2)
+            continue
+        message = compose(job.monitor, alert)
+        error = channel.send(message)
+        with job.writing() as stored:
+            stored.outbox.record(alert.id, route.key, error)
+        if error:
+            job.host.log.warning(f"Could not send to {route.setting}: {error}")
+            return
+        job.host.log.info(f"Sent to {route.setting}: {message.title}")
+
+
+@dataclass(frozen=True)
+class Outage:
+    """That the store, and so its outbox, is out of reach. The host remembers it meanwhile.
+
+    `errors` has how the last send to each destination ended: None if it arrived.
+    """
+
+    id: str
+    began: str
+    text: str
+    errors: dict[str, str | None]
+
+    @property
+    def alert(self) -> Alert:
+        return Alert(self.id, datetime.fromisoformat(self.began), health_news(self.text, {}))
+
+
+def report_outage(job: Job, failure: str) -> None:
+    """Try once each destination that has not yet heard of this outage."""
+    monitor = job.monitor
+    outage = remembered_outage(job) or Outage(
+        str(uuid4()), utc_now().isoformat(), failure[:_LONGEST_TEXT], {}
+    )
+    for route in routes(monitor):
+        share = route.share_of(outage.alert, latest={})
+        if share and outage.errors.get(route.key, "untried"):
+            error = outage.errors[route.key] = open_channel(route).send(compose(monitor, share))
+            ending = f": {error}" if error else "."
+            job.host.log.warning(f"{'Could not tell' if error else 'Told'} {route.setting}{ending}")
+            job.host.keep_outage(monitor, vars(outage))
+
+
+def remembered_outage(job: Job) -> Outage | None:
+    kept = job.host.recall_outage(job.monitor) if job.monitor.alerts else None
+    return Outage(**kept) if kept else None

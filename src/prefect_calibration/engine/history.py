@@ -1,0 +1,140 @@
+"""A monitor's stored windows, in the forms that the detectors and recalibration take."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+from functools import cached_property
+from itertools import takewhile
+
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.readings import Check, StoredWindow
+from prefect_calibration.core.series import ALL, EVERYONE, Series
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.core.windows import Window
+from prefect_calibration.drift.case import Basis, Period
+from prefect_calibration.engine.job import Job
+from prefect_calibration.recalibration.past import Samples
+from prefect_calibration.recalibration.served import as_served, is_corrected
+from prefect_calibration.storage.database import Stored
+
+
+class History:
+    """Consecutive windows, with the gate's check of each and the decisions that bear on them.
+
+    It lives inside one transaction, and writes nothing.
+    """
+
+    def __init__(self, job: Job, stored: Stored, checks: Mapping[date, Check]) -> None:
+        self.monitor, self.stored, self.checks = job.monitor, stored, checks
+        self.items = stored.readings.unbroken(min(checks)) if checks else []
+        self.register = stored.decisions.register()
+        self._tallies, self._switches = job.tallies, self.register.switches
+        self._served: dict[Window, Tally] = {}
+
+    @property
+    def is_checked(self) -> bool:
+        """False if another run has stored a window since the checks were made."""
+        return len(self._checked) == len(self.items) == len(self.checks)
+
+    @property
+    def span(self) -> Window:
+        return Window(self.items[0].window.start, self.items[-1].window.end)
+
+    @cached_property
+    def first_seen(self) -> dict[Series, date]:
+        """Every series, with the start of the first window that has it."""
+        first, named = {ALL: self.span.start}, self.stored.readings.series
+        for item in self._checked:
+            for name in item.profile.segments:
+                first.setdefault(name, item.window.start)
+        return {named[name]: start for name, start in first.items()}
+
+    def within(self, span: Window) -> list[StoredWindow]:
+        return [item for item in self._checked if span.start <= item.window.start < span.end]
+
+    def problems(self, start: date, series: Series) -> list[str]:
+        problems = self.checks[start].problems
+        return list(problems.get(ALL) or problems.get(series.name, ()))
+
+    def periods(self, series: Series, span: Window) -> list[Period]:
+        """The windows as they were served, without their metrics."""
+        items = self.within(span)
+        return [
+            Period(
+                item.window,
+                as_served(self.monitor.family, self._switches, tally),
+                self.problems(item.window.start, series),
+                others_have_rows=not series.is_whole and item.profile.predictions > 0,
+            )
+            for item, tally in zip(
+                items, self._tallies.get(self.stored, series, items), strict=True
+            )
+        ]
+
+    def measured(
+        self, series: Series, periods: Sequence[Period], after: date
+    ) -> tuple[list[Period], dict[date, Panel]]:
+        """`periods`, with metrics for those that start after a day; and their corrected panels."""
+        monitor = self.monitor
+        if not (monitor.drift.limits or self._switches):
+            return list(periods), {}
+        raw = self.stored.readings.panels(Window(after, date.max), series.name)[series.name]
+        measured, corrected = [], {}
+        for period in periods:
+            start = period.window.start
+            panel = raw.get(start) if start > after else None
+            if panel and is_corrected(self._switches, period.tally):
+                fresh = monitor.family.panel(period.tally, monitor.thresholds)
+                panel = corrected[start] = replace(fresh, missing_outcomes=panel.missing_outcomes)
+            measured.append(replace(period, metrics=panel.metrics) if panel else period)
+        return measured, corrected
+
+    def bases(self, series: Series, reference: Window, start: date) -> list[Basis]:
+        """Which reference and map hold, for the windows from `start` on."""
+        # A reference that was set on days after a map went live takes the place of the map's own.
+        switches = [switch for switch in self._switches if switch.day >= reference.end]
+        in_force = max(sum(switch.day <= start for switch in switches) - 1, 0)
+        bases = []
+        for day, version, _ in switches[in_force:]:
+            if version is None:
+                bases.append(Basis(day, (), "The recalibration was withdrawn"))
+                continue
+            periods = [
+                replace(period, tally=self.monitor.family.mapped(period.tally, version.update))
+                for period in self.periods(series, version.own_span)
+            ]
+            bases.append(Basis(day, periods, "A recalibration went live"))
+        return bases
+
+    # The rest is what recalibration knows as `Past`.
+
+    @cached_property
+    def windows(self) -> list[Window]:
+        reference = self.stored.judgements.reference()
+        later = self.within(Window(reference.end, date.max)) if reference else []
+        return [item.window for item in later]
+
+    @cached_property
+    def incidents(self) -> list[Incident]:
+        return self.stored.judgements.incidents()
+
+    def samples(self, span: Window) -> Samples:
+        windows = [item.window for item in self.within(span)]
+        if lacking := [window for window in windows if window not in self._served]:
+            for period in self.periods(EVERYONE, Window(lacking[0].start, lacking[-1].end)):
+                self._served[period.window] = period.tally if period.is_usable else period.tally[:0]
+        return {window: self._served[window] for window in windows if len(self._served[window])}
+
+    def segments(self, span: Window) -> dict[Series, Tally]:
+        return {
+            series: Tally.sum(p.tally for p in self.periods(series, span) if p.is_usable)
+            for series in self.first_seen
+            if not series.is_whole
+        }
+
+    @cached_property
+    def _checked(self) -> list[StoredWindow]:
+        """Up to the first window whose present revision is not through the gate."""
+        revisions = {start: check.revision for start, check in self.checks.items()}
+        return list(takewhile(lambda i: revisions.get(i.window.start) == i.revision, self.items))

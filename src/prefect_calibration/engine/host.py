@@ -1,0 +1,124 @@
+"""What surrounds a run. This host calls each step itself; Prefect's runs them as tasks."""
+
+import hashlib
+import json
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import date
+from functools import wraps
+from itertools import islice
+from pathlib import Path
+from typing import Any, ParamSpec, Protocol, TypeVar
+from uuid import uuid4
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.core.errors import TransientError
+from prefect_calibration.core.findings import Alert, Waiting
+from prefect_calibration.server.client import home
+from prefect_calibration.storage.status import Status
+from prefect_calibration.storage.store import Store
+from prefect_calibration.text.markup import slug
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Log = logging.Logger | logging.LoggerAdapter[logging.Logger]
+
+RETRY_SECONDS = [1.0, 3.0, 9.0]
+"""Before each further try of a step that met a passing fault of a database."""
+LOG = logging.getLogger("prefect_calibration")
+LOG.addHandler(logging.NullHandler())
+
+
+class Host:
+    """Needs no server. It has no events to emit and no pages to show."""
+
+    @property
+    def log(self) -> Log:
+        return LOG
+
+    def run_id(self) -> str:
+        return str(uuid4())
+
+    def admit(self, monitor: Monitor) -> None:
+        """Refuse a monitor that cannot run here."""
+
+    def step(self, function: Callable[P, R]) -> Callable[P, R]:
+        @wraps(function)
+        def tried(*args: P.args, **kwargs: P.kwargs) -> R:
+            for pause in RETRY_SECONDS:
+                try:
+                    return function(*args, **kwargs)
+                except TransientError:
+                    self.log.warning(f"A database is busy or away. Trying again in {pause:g} s.")
+                    time.sleep(pause)
+            return function(*args, **kwargs)
+
+        return tried
+
+    def map(
+        self, monitor: Monitor, function: Callable[..., R], calls: Iterable[dict[str, Any]]
+    ) -> Generator[R, None, None]:
+        """The results of a step that reads the source, in order. Several run at once."""
+        pool = ThreadPoolExecutor(monitor.reads.concurrency)
+        try:
+            futures = (pool.submit(self.step(function), **call) for call in calls)
+            yield from in_turn(futures, monitor.reads.concurrency)
+        finally:
+            pool.shutdown(wait=False)
+
+    def nest(self, job: Any, day: date, recalibrate: Callable[..., object]) -> None:
+        """Recalibrate within a monitoring run."""
+        recalibrate(job, day, deliver=False)
+
+    def found(self, monitor: Monitor, alert: Alert) -> None: ...
+
+    def undelivered(self, monitor: Monitor, waiting: Sequence[Waiting]) -> None: ...
+
+    def checked(self, monitor: Monitor, status: Status) -> None: ...
+
+    def publish(self, store: Store, status: Status) -> None: ...
+
+    def recall_outage(self, monitor: Monitor) -> Any:
+        """The JSON that `keep_outage` was last given, or None."""
+        with suppress(OSError, ValueError):
+            return json.loads(_outage_file(monitor).read_bytes())
+        return None
+
+    def keep_outage(self, monitor: Monitor, outage: dict[str, Any] | None) -> None:
+        file = _outage_file(monitor)
+        try:
+            if outage is None:
+                file.unlink(missing_ok=True)
+            else:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.touch(0o600)
+                file.write_text(json.dumps(outage))
+        except OSError as error:
+            self.log.warning(f"Cannot note in {file} who was told: {error.strerror}.")
+
+
+def _outage_file(monitor: Monitor) -> Path:
+    place = hashlib.sha256(bytes(monitor.folder)).hexdigest()[:8]
+    return home() / "calibration" / f"outage-{slug(monitor.name)}-{place}.json"
+
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Pending(Protocol[T_co]):
+    def result(self, timeout: float | None = None) -> T_co: ...
+
+
+def in_turn(
+    futures: Iterator[Pending[R]], at_once: int, seconds: float | None = None
+) -> Iterator[R]:
+    """Take a future, which starts its work, only while fewer than `at_once` are running."""
+    running = deque(islice(futures, at_once))
+    while running:
+        result = running.popleft().result(seconds)
+        running.extend(islice(futures, 1))
+        yield result

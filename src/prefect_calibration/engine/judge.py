@@ -1,0 +1,125 @@
+"""Judging the windows that changed. Verdicts and the news of them are committed together."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date
+
+from prefect_calibration.core.decisions import Decision
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.findings import Finding
+from prefect_calibration.core.readings import Check
+from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.core.windows import Window, span_json, utc_now
+from prefect_calibration.drift.case import Case, Rule
+from prefect_calibration.drift.identity import identified
+from prefect_calibration.drift.judge import judge_series
+from prefect_calibration.drift.news import news
+from prefect_calibration.drift.spans import HISTORY
+from prefect_calibration.engine.history import History
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.reference import reference_panels, settle_reference, unjudged
+from prefect_calibration.recalibration.approval import check_settings
+from prefect_calibration.storage.database import Stored
+from prefect_calibration.text.figures import days
+
+
+def judge_windows(job: Job, checks: Mapping[date, Check]) -> list[Finding] | None:
+    """Does nothing, and returns None, if another run has changed a window since `checks`."""
+    monitor = job.monitor
+    with job.writing() as stored:
+        history, judgements = History(job, stored, checks), stored.judgements
+        check_settings(history.register, monitor)
+        if not history.is_checked:
+            return None
+        judged = judgements.checks()
+        changed = {start: check for start, check in checks.items() if judged.get(start) != check}
+        if not changed:
+            return []
+        pinned = judgements.reference()
+        if pinned and min(changed) >= pinned.end:
+            judgements.save_checks(changed)
+            return judge_from(job, history, pinned, min(changed))
+        try:
+            reference = settle_reference(monitor, history, pinned)
+        except InputError:
+            # The windows and their faults stay on view, and no earlier verdict is lost.
+            if not pinned:
+                _save_unjudged(history)
+                stored.connection.commit()
+            raise
+        judgements.save_checks(changed)
+        if reference is None:
+            _save_unjudged(history)
+            return []
+        judgements.save_reference(reference, reference_panels(monitor, history, reference))
+        if reference != pinned:
+            reason = f"The reference is {days(reference)}."
+            stored.decisions.add(
+                Decision("reference", reference.end, reason, details=span_json(reference))
+            )
+        return judge_from(job, history, reference, history.span.start, is_first=not pinned)
+
+
+def _save_unjudged(history: History) -> None:
+    judgements = history.stored.judgements
+    judgements.drop_other_segments([series.name for series in history.first_seen])
+    for series, first in history.first_seen.items():
+        verdicts = unjudged(history.monitor, history, series, Window(first, date.max))
+        judgements.replace_verdicts(series.name, date.min, verdicts)
+
+
+def judge_from(
+    job: Job, history: History, reference: Window, start: date, *, is_first: bool = False
+) -> list[Finding]:
+    """Judge every series from the window `start` on, and queue what people must be told."""
+    monitor, judgements, outbox = job.monitor, history.stored.judgements, history.stored.outbox
+    # To a first run, all of history is the past: only what is open now is news.
+    known = date.max if is_first else judgements.latest_start() or date.max
+    panels = judgements.reference_panels()
+    rule = Rule.for_monitor(monitor, segments=len(panels))
+    earlier = [item.window for item in history.within(Window(reference.end, start))][-HISTORY - 1 :]
+    resumes = judgements.verdicts(earlier[-1].start) if earlier else {}
+    judgements.drop_other_segments([series.name for series in history.first_seen])
+    found: list[Incident] = []
+    judged_after: dict[str, date] = {}
+    for series, first in history.first_seen.items():
+        name = series.name
+        resume = resumes[name][0] if name in resumes else None
+        after = judged_after[name] = resume.window.start if resume else date.min
+        span = Window(earlier[0].start if resume else reference.end, date.max)
+        periods, corrected = history.measured(series, history.periods(series, span), after)
+        case = Case(
+            rule,
+            series,
+            history.periods(series, reference),
+            periods,
+            panels[name].metrics if name in panels else {},
+            history.bases(series, reference, after),
+        )
+        verdicts, incidents = judge_series(case, resume)
+        if resume is None:
+            before = unjudged(monitor, history, series, Window(first, reference.start))
+            verdicts = before + [verdict for verdict in verdicts if verdict.window.start >= first]
+        judgements.replace_verdicts(name, after, verdicts)
+        judgements.replace_corrected(name, after, corrected)
+        found += incidents
+    _save_incidents(history.stored, found, judged_after)
+
+    reached = judgements.latest_start() or date.max
+    findings = news(judgements.incidents(), outbox.told(), known, reached)
+    outbox.add(findings, muted=not job.alerts)
+    return findings
+
+
+def _save_incidents(
+    stored: Stored, found: Sequence[Incident], judged_after: Mapping[str, date]
+) -> None:
+    own = {incident.id: incident for incident in stored.judgements.incidents()}
+    earlier: list[Incident] = []
+    others: list[Incident] = []
+    for incident in own.values():
+        is_over = (incident.closed or date.max) <= judged_after.get(incident.segment, date.min)
+        (others if is_over else earlier).append(incident)
+    if found:
+        others += [each for each in stored.judgements.incidents_elsewhere() if each.id not in own]
+    now = identified(stored.monitor.name, found, earlier, others, utc_now())
+    stored.judgements.save_incidents([each for each in now if each != own.get(each.id)])

@@ -1,0 +1,154 @@
+"""The whole panel for one sample held in memory."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.families.base import Family
+from prefect_calibration.sources.columns import as_column, as_events, as_numbers, as_predictions
+from prefect_calibration.stats.draft import DRAWN_DIGITS, rounded
+from prefect_calibration.stats.grid import EXACT_LIMIT, on_grid
+from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
+
+MAX_THRESHOLDS = 20
+MAX_POINTS = 500
+"""A regression sample of up to this many rows keeps them, to be drawn as points."""
+
+
+def measure(
+    y_true: Any,
+    y_pred: Any,
+    *,
+    kind: str = "binary",
+    thresholds: Sequence[float] = DEFAULT_THRESHOLDS,
+    event: object = None,
+    scale: str = "probability",
+    fitted: bool = False,
+    exact: bool = False,
+    names: tuple[str, str] = ("y_true", "y_pred"),
+) -> Panel:
+    """Judge predictions against their outcomes.
+
+    Args:
+        y_true: the outcomes, as a list, an array, or a pandas or Polars column. Binary ones are
+            0/1, true/false, t/f, yes/no or y/n. Missing ones are counted and left out.
+        y_pred: the predictions, in the same order.
+        kind: `binary` for risks, `regression` for quantities.
+        thresholds: the risks at or above which someone would act.
+        event: the outcome that is the event, for other labels such as `died` and `alive`.
+        scale: `probability`, `percent` or `logit`.
+        fitted: the model was fitted on these rows, so Hosmer-Lemeshow has g - 2 degrees of freedom.
+        exact: do not group a sample of over 50,000 rows on a fine grid. Slower.
+        names: what error messages call the outcomes and the predictions.
+
+    Raises:
+        InputError: for values that cannot be used as they are. It is a `ValueError`.
+
+    >>> panel = measure([0, 0, 1, 0, 1, None], [0.1, 0.3, 0.4, 0.5, 0.7, 0.2])
+    >>> panel.rows, panel.events, panel.missing_outcomes
+    (5, 2, 1)
+    >>> round(panel.metrics["auc"].value, 3)
+    0.833
+    """
+    family = family_for(kind, scale, event)
+    has_events, written = family.has_events, family.scales[scale]
+    thresholds = _checked_thresholds(thresholds) if has_events else ()
+    outcomes, scores = as_column(y_true, names[0]), as_column(y_pred, names[1])
+    _check_pairing(y_true, y_pred, len(outcomes), len(scores))
+    outcome = as_events(outcomes, event, names[0]) if has_events else as_numbers(outcomes, names[0])
+    prediction = as_numbers(scores, names[1])
+
+    unknown = np.isnan(outcome)
+    if missing := int(np.count_nonzero(unknown)):
+        outcome, prediction = outcome[~unknown], prediction[~unknown]
+    if not len(outcome):
+        raise InputError(f"{names[0]}: no row has an outcome ({missing:,} are missing).")
+    _check_finite(outcome, names[0])
+    _check_finite(prediction, names[1])
+    prediction = as_predictions(prediction, written, names[1])
+    if scores.dtype == np.float32:
+        _move_onto(thresholds, prediction, written.unit)
+
+    if exact or len(outcome) <= EXACT_LIMIT:
+        tally = Tally.of(prediction, outcome, sums=family.sums)
+    else:
+        fitting = family.grids(len(prediction), float(prediction.mean()), float(prediction.std()))
+        grids = [
+            replace(grid, cells=max(grid.cells, fewest))
+            for grid, fewest in zip(fitting, family.memory_cells, strict=True)
+        ]
+        tally = on_grid(prediction, outcome, family.cuts, grids, thresholds, family.sums)
+    panel = family.panel(tally, thresholds, fitted=fitted)
+    if not has_events and len(outcome) <= MAX_POINTS:
+        order = np.lexsort((outcome, prediction))
+        panel.tables["points"] = {
+            "predicted": rounded(prediction[order], DRAWN_DIGITS),
+            "observed": rounded(outcome[order], DRAWN_DIGITS),
+        }
+    notes = list(panel.notes)
+    if missing and panel.events == panel.rows:
+        notes.append("Every known outcome is an event. If empty means no event, fill in 0 there.")
+    if scale == "percent" and prediction.max() <= 0.01:
+        notes.append("No risk is above 1%. If the scores are probabilities, do not set scale.")
+    return replace(panel, missing_outcomes=missing, notes=tuple(notes))
+
+
+def family_for(kind: str, scale: str, event: object) -> Family:
+    scales = dict.fromkeys(name for family in FAMILIES.values() for name in family.scales)
+    for key, given, known in (("kind", kind, tuple(FAMILIES)), ("scale", scale, tuple(scales))):
+        if given not in known:
+            raise InputError(f"{key}: {given!r} is unknown. {suggest(str(given), known)}")
+    family = FAMILIES[kind]
+    if scale not in family.scales or (event is not None and not family.has_events):
+        raise InputError(f"event and scale do not apply to a {kind} model. Remove them.")
+    return family
+
+
+def _checked_thresholds(given: Sequence[float]) -> list[float]:
+    thresholds = np.unique(as_numbers(np.ravel(given), "thresholds"))
+    if len(thresholds) > MAX_THRESHOLDS:
+        raise InputError(f"thresholds: give at most {MAX_THRESHOLDS}, not {len(thresholds):,}.")
+    for threshold in thresholds:
+        if not 0 < threshold < 1:
+            raise InputError(
+                f"thresholds: {threshold:g} is not a risk between 0 and 1. Write 20% as 0.2."
+            )
+    return [float(threshold) for threshold in thresholds]
+
+
+def _check_pairing(y_true: Any, y_pred: Any, outcomes: int, predictions: int) -> None:
+    if outcomes != predictions:
+        raise InputError(
+            f"y_true has {outcomes:,} values and y_pred has {predictions:,}. They must pair up."
+        )
+    left, right = getattr(y_true, "index", None), getattr(y_pred, "index", None)
+    if left is None or right is None or not (hasattr(left, "isin") and hasattr(right, "isin")):
+        return
+    if not left.equals(right) and left.isin(right).all():
+        raise InputError(
+            "y_true and y_pred have the same index in different orders. Pair them by label with "
+            "y_pred.loc[y_true.index], or by position with y_pred.to_numpy()."
+        )
+
+
+def _check_finite(values: Floats, name: str) -> None:
+    # Squares of larger values, and their squares, would overflow.
+    if values.min() > -1e70 and values.max() < 1e70:
+        return
+    unusable = np.count_nonzero(~(np.abs(values) < 1e70))
+    raise InputError(
+        f"{name}: {unusable:,} of {len(values):,} values are missing, infinite or beyond 1e70. "
+        "Correct or remove those rows."
+    )
+
+
+def _move_onto(thresholds: Sequence[float], widened: Floats, unit: float) -> None:
+    """In single precision 0.7 is 0.69999999, which would fall short of a threshold of 0.7."""
+    for threshold in thresholds:
+        widened[widened == float(np.float32(threshold * unit)) / unit] = threshold

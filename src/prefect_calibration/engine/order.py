@@ -1,0 +1,190 @@
+"""The order of a run's steps. A flow runs them as tasks, and a plain run calls them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from datetime import UTC, date, datetime
+from typing import Any
+
+from prefect_calibration.core.errors import CalibrationError, UnfinishedError, reason_for
+from prefect_calibration.core.windows import midnight
+from prefect_calibration.engine.check import check_quality
+from prefect_calibration.engine.deliver import deliver_alerts, report_outage
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.judge import judge_windows
+from prefect_calibration.engine.plan import Plan, plan_reads
+from prefect_calibration.engine.read import read_windows, store_windows
+from prefect_calibration.engine.recalibrate import (
+    advance_recalibration,
+    approve_version,
+    is_recalibration_due,
+    roll_back_version,
+)
+from prefect_calibration.engine.report import write_report
+from prefect_calibration.engine.runs import finish_run, note_health, publish_summary, start_run
+from prefect_calibration.recalibration.approval import day_and_actor
+from prefect_calibration.recalibration.lifecycle import Request
+from prefect_calibration.recalibration.register import Register
+from prefect_calibration.storage.runs import Run
+from prefect_calibration.storage.status import Status
+
+
+def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) -> Status:
+    """Judge every mature window that the store lacks, and tell people what changed."""
+    monitor, step = job.monitor, job.host.step
+    now = datetime.now(UTC)
+    moment = min(midnight(as_of, monitor.zone), now) if as_of else now
+    with _outage_reported(job):
+        job.host.admit(monitor)
+        run = step(start_run)(job, moment)
+    notes: list[str] = []
+    try:
+        notes += catch_up(job, moment, since)
+        if step(is_recalibration_due)(job):
+            day = moment.astimezone(monitor.zone).date()
+            job.host.nest(job, day, recalibrate)
+    except Exception as error:
+        _conclude(job, run, notes, failure=reason_for(error))
+        raise
+    status, faults = _conclude(job, run, notes)
+    if job.alerts:
+        job.host.checked(monitor, status)
+    _raise_any(faults)
+    return status
+
+
+def catch_up(job: Job, as_of: datetime, since: date | None) -> list[str]:
+    """Plan, read, check and judge. Returns what the user should know about the source."""
+    step, log = job.host.step, job.host.log
+    plan = step(plan_reads)(job, as_of, since)
+    saved, purged = read_planned(job, plan, since)
+    notes = list(plan.extent.notes())
+    if purged:
+        notes.append(
+            f"The source has lost rows of windows from {purged[0]} to {purged[-1]}, so their "
+            f"stored results are kept. If that was a correction, run with --since {purged[0]}."
+        )
+    for note in notes:
+        log.warning(note)
+    log.info(f"New or changed windows: {len(saved)}.")
+    # Once is enough, unless another run changes a window between the check and the verdict.
+    while plan.start and (checks := step(check_quality)(job, plan.start, plan.extent.last_event)):
+        findings = step(judge_windows)(job, checks)
+        for finding in findings or ():
+            details = finding.details
+            log.warning(f"Incident {finding.event} ({details['segment']}): {details['text']}")
+        if findings is not None:
+            break
+    return notes
+
+
+def read_planned(job: Job, plan: Plan, since: date | None) -> tuple[list[date], list[date]]:
+    """Returns the starts of the windows that got a revision, and of those that were purged."""
+
+    def calls() -> Iterator[dict[str, Any]]:
+        total, started = sum(map(len, plan.batches)), 0
+        for batch in plan.batches:
+            started += len(batch)
+            span = f"{batch[0].window.start} to {batch[-1].window.end}"
+            job.host.log.info(f"Reading {span} (windows: {started} of {total}).")
+            yield {"source": job.source, "batch": batch, "shortcut": plan.shortcut}
+
+    saved: list[date] = []
+    purged: list[date] = []
+    if plan.batches:
+        with closing(job.host.map(job.monitor, read_windows, calls())) as batches:
+            for batch in batches:
+                new, lost = job.host.step(store_windows)(job, batch, plan.extent.first_day, since)
+                saved, purged = saved + new, purged + lost
+    return saved, purged
+
+
+def recalibrate(
+    job: Job, as_of: date | None = None, request: Request | None = None, *, deliver: bool = True
+) -> Register:
+    """Move recalibration on. Unless `deliver`, alerts and the report are left to the caller."""
+    today = min(as_of or date.max, datetime.now(job.monitor.zone).date())
+    job.host.admit(job.monitor)
+    job.host.step(advance_recalibration)(job, today, request)
+    register = job.store.recalibrations()
+    if register.note:
+        job.host.log.info(f"Recalibration: {register.note}")
+    if deliver:
+        _raise_any(_announce(job) + _report(job, "This is recorded, but the"))
+    return register
+
+
+def approve_map(job: Job, version: int | None, day: date | None, by: str | None) -> Register:
+    job.host.admit(job.monitor)
+    job.host.step(approve_version)(job, version, *day_and_actor(job.monitor, day, by))
+    _raise_any(_report(job, "This is recorded, but the"))
+    return job.store.recalibrations()
+
+
+def roll_back_map(job: Job, day: date | None, by: str | None) -> Register:
+    job.host.admit(job.monitor)
+    job.host.step(roll_back_version)(job, *day_and_actor(job.monitor, day, by))
+    _raise_any(_report(job, "This is recorded, but the"))
+    return job.store.recalibrations()
+
+
+def abandon(job: Job, failure: str) -> None:
+    """Record and tell that a run could not start, or died, as far as the store allows."""
+    with suppress(CalibrationError):
+        finish_run(job, start_run(job, datetime.now(UTC)), failure, [])
+        note_health(job, failure)
+        deliver_alerts(job)
+
+
+def _conclude(
+    job: Job, run: Run, notes: list[str], failure: str | None = None
+) -> tuple[Status, list[str]]:
+    """Write the report, tell people and record the run's end. Also returns what went wrong."""
+    step = job.host.step
+    faults = [failure] if failure else _report(job)
+    if job.alerts:
+        with _outage_reported(job):
+            step(note_health)(job, failure)
+    faults += _announce(job)
+    step(finish_run)(job, run, " ".join(faults) or None, notes)
+    if faults:
+        # Whoever opens the report must see that the run failed.
+        _report(job)
+    return step(publish_summary)(job), faults
+
+
+def _announce(job: Job) -> list[str]:
+    """Deliver what has been found, and what still waits. Returns its fault, if any."""
+    if not job.alerts or not (waiting := job.host.step(deliver_alerts)(job)):
+        return []
+    job.host.undelivered(job.monitor, waiting)
+    oldest = {each.destination: each for each in reversed(waiting)}
+    sentences = [each.sentence for each in reversed(oldest.values())]
+    return [*sentences, "The results are stored, and the next run will try again."]
+
+
+def _report(job: Job, opening: str = "The") -> list[str]:
+    """Returns its fault, if any: a report that cannot be written must not stop the alerts."""
+    try:
+        if job.monitor.report:
+            job.host.step(write_report)(job)
+    except Exception as error:
+        if not isinstance(error, CalibrationError):
+            job.host.log.exception("The report failed.")
+        return [f"{opening} report was not written. {reason_for(error)}"]
+    return []
+
+
+def _raise_any(faults: Sequence[str]) -> None:
+    if faults:
+        raise UnfinishedError(" ".join(faults))
+
+
+@contextmanager
+def _outage_reported(job: Job) -> Iterator[None]:
+    """Inside is a step without which the outbox cannot be used."""
+    try:
+        yield
+    except Exception as error:
+        if job.alerts and job.monitor.alerts:
+            job.host.step(report_outage)(job, reason_for(error))
+        raise

@@ -1,0 +1,88 @@
+"""Storing what recalibration decides. Each decision commits with its verdicts and its news."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import date, timedelta
+
+from prefect_calibration.core.windows import EVERY_DAY
+from prefect_calibration.drift.news import replaced_openings
+from prefect_calibration.engine.history import History
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.judge import judge_from
+from prefect_calibration.recalibration.approval import approve, roll_back
+from prefect_calibration.recalibration.lifecycle import Request, advance, without_deciding
+from prefect_calibration.recalibration.news import version_news
+from prefect_calibration.recalibration.register import Register
+from prefect_calibration.storage.database import Stored
+
+LONGEST_WINDOW = timedelta(days=92)
+"""A quarter. Under other settings, the window that holds a day may start this long before it."""
+
+
+def is_recalibration_due(job: Job) -> bool:
+    """Whether there is anything to decide. If not, the windows count as examined."""
+    with job.writing() as stored:
+        history = _history(job, stored)
+        if examined := without_deciding(history.register, job.monitor, history):
+            stored.decisions.extend(history.register, examined)
+        return examined is None
+
+
+def advance_recalibration(job: Job, today: date, request: Request | None) -> None:
+    with _deciding(job) as stored:
+        has_switched = True
+        while has_switched:
+            history = _history(job, stored)
+            decided = advance(history.register, job.monitor, history, today, request)
+            has_switched = _apply(job, stored, history.register, decided)
+
+
+def approve_version(job: Job, version: int | None, day: date, actor: str) -> None:
+    with _deciding(job) as stored:
+        register = stored.decisions.register()
+        _apply(job, stored, register, approve(register, job.monitor, version, day, actor))
+
+
+def roll_back_version(job: Job, day: date, actor: str) -> None:
+    with _deciding(job) as stored:
+        register = stored.decisions.register()
+        _apply(job, stored, register, roll_back(register, job.monitor, day, actor))
+
+
+def _history(job: Job, stored: Stored) -> History:
+    return History(job, stored, stored.judgements.checks())
+
+
+@contextmanager
+def _deciding(job: Job) -> Iterator[Stored]:
+    job.store.require_a_run()
+    with job.writing() as stored:
+        before = stored.decisions.register()
+        yield stored
+        after = stored.decisions.register()
+        states = {version.number: version.state for version in before.versions}
+        for version in after.versions:
+            stored.outbox.add(
+                version_news(version, states.get(version.number)), muted=not job.alerts
+            )
+    for each in after.decisions[len(before.decisions) :]:
+        job.host.log.info(f"Recalibration {each.version} is now {each.kind}. {each.reason}")
+
+
+def _apply(job: Job, stored: Stored, before: Register, after: Register) -> bool:
+    """Store what was decided. If another map is live, judge its windows again and return True."""
+    stored.decisions.extend(before, after)
+    new = after.decisions[len(before.decisions) :]
+    if not (day := next((each.day for each in new if each.kind in ("active", "retired")), None)):
+        return False
+    stored.judgements.outdate_other_settings(day - LONGEST_WINDOW)
+    history, reference = _history(job, stored), stored.judgements.reference()
+    affected = [item.window for item in history.within(EVERY_DAY) if item.window.end > day]
+    if not history.is_checked:
+        # Another run is at work, or was killed. Whichever judges next starts from the reference.
+        stored.judgements.outdate()
+    elif reference and affected:
+        judge_from(job, history, reference, affected[0].start)
+        corrections = replaced_openings(stored.judgements.incidents(), stored.outbox.told())
+        stored.outbox.add(corrections, muted=not job.alerts)
+    return True

@@ -1,0 +1,80 @@
+"""Settling a monitor's reference, and what windows are called until it is settled."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.series import EVERYONE, Series
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.verdicts import Call, Verdict
+from prefect_calibration.core.windows import Window
+from prefect_calibration.drift.case import Period, Rule
+from prefect_calibration.drift.reference import choose_reference, reference_problem
+from prefect_calibration.engine.history import History
+
+
+def settle_reference(monitor: Monitor, history: History, pinned: Window | None) -> Window | None:
+    """The reference, or None while it is still filling. Raises if it cannot be used."""
+    rule = Rule.for_monitor(monitor, segments=1)
+    span = (
+        Window(monitor.reference.start, monitor.reference.before) if monitor.reference else pinned
+    )
+    if span is None:
+        periods = history.periods(EVERYONE, history.span)
+        chosen = choose_reference(rule, periods)
+        if chosen is None and (reason := why_most_failed(periods)):
+            raise InputError(reason)
+        return chosen
+    if history.span.end < span.end:
+        return None
+    periods = history.periods(EVERYONE, span)
+    if problem := reference_problem(rule, periods):
+        raise InputError(why_most_failed(periods) or problem)
+    return span
+
+
+def why_most_failed(periods: Sequence[Period]) -> str | None:
+    """The gate's commonest reason, where it stopped most windows: that is what needs curing."""
+    filled = [period for period in periods if len(period.tally) or period.problems]
+    failed = {period.window.start: period.problems for period in filled if period.problems}
+    if 2 * len(failed) <= len(filled):
+        return None
+    keys = Counter(reasons[0].partition(":")[0] for reasons in failed.values())
+    commonest = keys.most_common(1)[0][0]
+    start = next(start for start, reasons in failed.items() if reasons[0].startswith(commonest))
+    return (
+        f"There is no usable reference: {len(failed)} of {len(filled)} windows failed the "
+        f"quality gate. In the one from {start}: {' '.join(failed[start])}"
+    )
+
+
+def reference_panels(monitor: Monitor, history: History, span: Window) -> dict[str, Panel]:
+    """The panel of each series that has rows in the reference."""
+    panels = {}
+    for series in history.first_seen:
+        tally = Tally.sum(p.tally for p in history.periods(series, span) if not p.problems)
+        if len(tally):
+            panels[series.name] = monitor.family.panel(tally, monitor.thresholds)
+    return panels
+
+
+def unjudged(monitor: Monitor, history: History, series: Series, span: Window) -> list[Verdict]:
+    """Verdicts for windows that have no reference to be compared with."""
+    waiting = "There is no usable reference to compare this window with."
+    if monitor.reference is None:
+        waiting += " One will be chosen once enough outcomes have arrived."
+    verdicts = []
+    for item in history.within(span):
+        window, profile = item.window, item.profile
+        status: Call = "too_few_events"
+        reasons = [waiting]
+        if problems := history.problems(window.start, series):
+            status, reasons = "bad_data", problems
+        elif not (profile.predictions if series.is_whole else series.name in profile.segments):
+            status, reasons = "no_data", ["There are no predictions in this window."]
+        elif monitor.reference and window.end <= monitor.reference.before:
+            status, reasons = "reference", ["This window is part of the reference."]
+        verdicts.append(Verdict(window, status, reasons))
+    return verdicts

@@ -1,0 +1,123 @@
+"""From the store to a report's file."""
+
+import hashlib
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, timedelta
+from importlib.metadata import version
+from pathlib import Path
+
+from cronsim import CronSim
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.verdicts import Result
+from prefect_calibration.core.windows import Window, midnight, window_of
+from prefect_calibration.engine.job import Job
+from prefect_calibration.report.contents import Contents, Pooled
+from prefect_calibration.report.file import has_stamp, save
+from prefect_calibration.storage.status import Status
+from prefect_calibration.storage.store import Store
+
+
+def write_report(job: Job) -> None:
+    """Keep the monitor's `report` current."""
+    path = job.monitor.folder / str(job.monitor.report)
+    if save_report(job.store, path, unless_current=True):
+        job.host.log.info(f"Wrote the report {path}")
+
+
+def save_report(store: Store, path: Path, *, unless_current: bool = False) -> bool:
+    """Write the monitor's report. Returns whether it was written."""
+    # Taken first: if a run changes the store meanwhile, the stamp is old and the next one redraws.
+    status = store.status()
+    stamp = _stamp(store, status)
+    if unless_current and has_stamp(path, stamp):
+        return False
+    from prefect_calibration.report.monitor import monitor_page
+
+    save(monitor_page(gather(store, status), stamp).html(), path)
+    return True
+
+
+def gather(store: Store, status: Status) -> Contents:
+    history = store.history(ALL)
+    reference = store.reference().get(ALL)
+    now = _now(store, history, status)
+    due, is_overdue = _due(store.monitor, status)
+    with store.open() as stored:
+        profiles = {start: item.profile for start, item in stored.readings.windows().items()}
+    return Contents(
+        monitor=store.monitor,
+        history=history,
+        latest=status.latest,
+        standings=store.standings(),
+        incidents=store.incidents(),
+        profiles=profiles,
+        reference=Pooled(status.reference, reference) if status.reference and reference else None,
+        now=now,
+        features=store.features(now.span) if now else [],
+        reference_features=store.features(status.reference) if status.reference else [],
+        recalibrations=status.recalibrations,
+        due=due,
+        is_overdue=is_overdue,
+        warnings=_warnings(status),
+    )
+
+
+def _stamp(store: Store, status: Status) -> str:
+    """A digest that changes whenever the report would."""
+    with store.open() as stored:
+        checks = stored.judgements.checks()
+    shown = (
+        version("prefect-calibration"),
+        store.monitor.model_dump_json(exclude={"source", "store", "alerts", "folder"}),
+        checks,
+        [result.verdict for result in status.latest],
+        store.incidents(),
+        (status.recalibrations.decisions, status.recalibrations.note),
+        _due(store.monitor, status),
+        _warnings(status),
+    )
+    return hashlib.sha256(repr(shown).encode()).hexdigest()[:32]
+
+
+def _now(store: Store, history: Sequence[Result], status: Status) -> Pooled | None:
+    """The latest sound windows, back to where they suffice or the model was in another state."""
+    sound = [r for r in history if r.panel.rows and r.verdict.status != "bad_data"]
+    if not sound:
+        return None
+    last = sound[-1].verdict.window
+    began = [incident.since for incident in status.open_incidents if incident.segment == ALL]
+    began += [min(s.day, last.start) for s in status.recalibrations.switches if s.day < last.end]
+    began += [status.reference.end] if status.reference else []
+    earliest = max((day for day in began if day <= last.start), default=date.min)
+    family = store.monitor.family
+    rows = events = 0
+    for result in reversed([each for each in sound if each.verdict.window.start >= earliest]):
+        rows, events = rows + result.panel.rows, events + (result.panel.events or 0)
+        if family.count(rows, events)[0] >= family.enough_to_draw:
+            break
+    span = Window(result.verdict.window.start, last.end)
+    return Pooled(span, result.judged if span == last else store.pooled(span))
+
+
+def _due(monitor: Monitor, status: Status) -> tuple[date | None, bool]:
+    """When the schedule will judge the next window, and whether that was over a day ago."""
+    if not status.latest:
+        return None, False
+    end = window_of(status.latest[0].verdict.window.end, monitor.window).end
+    if monitor.until and end > monitor.until:
+        return None, False
+    ripe = (midnight(end, monitor.zone) + monitor.outcomes.delay).astimezone(monitor.zone)
+    due = next(CronSim(monitor.schedule, ripe - timedelta(seconds=1)), ripe)
+    return due.date(), datetime.now(UTC) > due + timedelta(days=1)
+
+
+def _warnings(status: Status) -> list[str]:
+    """Causes can name hosts and quote values, so they stay out of a file that is passed on."""
+    warnings = []
+    if status.last_run and status.last_run.state == "failed":
+        warnings.append("The monitor's last run failed, so these results may be incomplete.")
+    if any(alert.attempts for alert in status.waiting):
+        warnings.append("An alert could not be delivered, so some people have not been told.")
+    return [f"{' '.join(warnings)} The command “status” gives the cause."] if warnings else []

@@ -1,0 +1,54 @@
+"""Recording that a run began and how it ended."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from prefect_calibration.core.decisions import Decision
+from prefect_calibration.drift.news import health_news
+from prefect_calibration.engine.deliver import remembered_outage
+from prefect_calibration.engine.job import Job
+from prefect_calibration.storage.runs import Run, shown_settings
+from prefect_calibration.storage.scope import has_same_extras
+from prefect_calibration.storage.status import Status
+
+
+def start_run(job: Job, as_of: datetime) -> Run:
+    """Create or migrate the store, and enter the run."""
+    monitor = job.monitor
+    job.database.enter(monitor)
+    outage = remembered_outage(job)
+    with job.writing() as stored:
+        if stored.runs.latest() is None:
+            job.host.log.info(
+                "The store has no earlier run of this monitor: its history starts here."
+            )
+        before = stored.runs.enter_settings()
+        if before and not has_same_extras(before, monitor):
+            # The series share the false alarms, and the reference is measured at each threshold.
+            stored.judgements.outdate()
+        if (settings := shown_settings(monitor)) != stored.decisions.latest_details("settings"):
+            today, reason = datetime.now(monitor.zone).date(), "A run first saw these settings."
+            stored.decisions.add(Decision("settings", today, reason, details=settings))
+        run = stored.runs.start(job.host.run_id(), as_of)
+        if outage:
+            stored.outbox.adopt(outage.alert, outage.errors)
+    if outage:
+        job.host.keep_outage(monitor, None)
+    return run
+
+
+def note_health(job: Job, failure: str | None) -> None:
+    """Queue the news that the monitor cannot run, or that it runs again."""
+    with job.writing() as stored:
+        stored.outbox.add(health_news(failure, stored.outbox.told()), muted=False)
+
+
+def finish_run(job: Job, run: Run, failure: str | None, notes: Sequence[str]) -> None:
+    with job.writing() as stored:
+        stored.runs.finish(run, failure, notes)
+
+
+def publish_summary(job: Job) -> Status:
+    status = job.store.status()
+    job.host.publish(job.store, status)
+    return status

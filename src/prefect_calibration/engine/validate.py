@@ -1,0 +1,130 @@
+"""`validate`: a real run up to the end of the reference, on a store that is thrown away."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, date, datetime, time
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from prefect_calibration.alerts.destinations import open_channel
+from prefect_calibration.config import Monitor
+from prefect_calibration.config.routes import routes
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.windows import Window
+from prefect_calibration.drift.reference import LEAST_WINDOWS
+from prefect_calibration.engine.check import run_suite, suite_of
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.order import catch_up
+from prefect_calibration.engine.plan import mature_windows
+from prefect_calibration.engine.runs import start_run
+from prefect_calibration.report.file import require_html
+from prefect_calibration.sources.indexes import missing_indexes
+from prefect_calibration.storage.database import Database
+from prefect_calibration.storage.store import Store
+from prefect_calibration.text.verdicts import versus
+
+
+def validate_monitor(monitor: Monitor) -> Iterator[str]:
+    """Lines on what was found. Raises what a first run would raise."""
+    _try_destinations(monitor)
+    if monitor.report:
+        require_html(monitor.folder / monitor.report)
+        _try_writing("report", monitor.folder / monitor.report)
+    suite, store = suite_of(monitor), Store(monitor)
+    state = "found" if store.database.exists() else "will be created by the first run"
+    if file := store.database.connector.file:
+        _try_writing("store", file)
+    yield f"Store: {store.database.connector} ({state})."
+
+    with Job(monitor, alerts=False, database=Database.in_memory()) as job:
+        extent = job.source.extent()
+        yield f"Source: {job.source.connector} has every table and column."
+        yield from extent.notes()
+        yield from missing_indexes(job.source)
+        start = monitor.reference.start if monitor.reference else extent.first_day
+        windows = mature_windows(monitor, start, datetime.now(UTC)) if start else []
+        yield f"Windows old enough to be judged: {len(windows):,}."
+        if not windows:
+            yield "So no rows were checked. See reference, until and outcomes.delay."
+        elif _has_stored_before(store, extent.first_day):
+            yield "The store holds rows that the source has purged, so the reference was not tried."
+            failures = run_suite(job.source, suite, windows[-1:])[windows[-1]] if suite else []
+            yield from (f"The window from {windows[-1].start}: {text}" for text in failures)
+        else:
+            _run_up_to_the_reference(job, windows, extent.first_day)
+            yield from _what_it_found(job)
+
+
+def _run_up_to_the_reference(job: Job, windows: Sequence[Window], first_day: date | None) -> None:
+    """A reference that is not set is looked for in twice as many windows each time."""
+    monitor, count = job.monitor, LEAST_WINDOWS[job.monitor.window]
+    if monitor.reference:
+        windows = [window for window in windows if window.end <= monitor.reference.before]
+        count = len(windows)
+    start_run(job, datetime.now(UTC))
+    while True:
+        last = windows[:count][-1]
+        try:
+            catch_up(
+                job, datetime.combine(last.end, time(), monitor.zone) + monitor.outcomes.delay, None
+            )
+        except InputError as error:
+            if last == windows[-1]:
+                is_late = first_day and first_day >= windows[0].end
+                hint = f" The source's first prediction is from {first_day}." if is_late else ""
+                raise InputError(f"{error}{hint}") from None
+        if last == windows[-1] or job.store.status().reference:
+            return
+        count *= 2
+
+
+def _what_it_found(job: Job) -> Iterator[str]:
+    family, store = job.monitor.family, job.store
+    reference, results = store.status().reference, store.history(ALL)
+    results = [r for r in results if not reference or r.verdict.window.end <= reference.end]
+    span = Window(results[0].verdict.window.start, results[-1].verdict.window.end)
+    yield (
+        f"The first {len(results):,}, from {span.start} before {span.end}, hold "
+        f"{sum(result.panel.rows for result in results):,} predictions with an outcome."
+    )
+    # A wrong event, scale or column passes every check, but shows here.
+    if (pooled := store.pooled(span)).rows:
+        means = (pooled.metrics[name].value or 0 for name in ("mean_prediction", "mean_outcome"))
+        yield f"On average the model {versus(family, *means)}."
+    panels = store.reference()
+    sizes = {name: family.count(p.rows, p.events or 0)[0] for name, p in panels.items()}
+    if not reference:
+        yield "They do not complete a reference, so nothing will be judged until more arrive."
+    elif small := sorted(name for name in store.standings() if sizes.get(name, 0) < family.least):
+        yield f"These segments need a longer reference to be judged: {', '.join(small)}."
+    with job.reading() as stored:
+        checks = stored.judgements.checks()
+    for start, check in checks.items():
+        problems = check.problems.get(ALL, ()) if start < span.end else ()
+        yield from (f"The window from {start}: {text}" for text in problems)
+
+
+def _try_destinations(monitor: Monitor) -> None:
+    for route in routes(monitor):
+        # The others exist only on a Prefect server. `alerts test` tries them.
+        if route.medium in ("url", "webhook") and (fault := open_channel(route).fault):
+            raise InputError(f"{route.setting}: {fault}")
+
+
+def _try_writing(key: str, path: Path) -> None:
+    try:
+        folder = next(folder for folder in path.resolve().parents if folder.exists())
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"{key}: cannot write {path}: {error.strerror}. Choose another folder."
+        ) from None
+
+
+def _has_stored_before(store: Store, first_day: date | None) -> bool:
+    """Whether rows older than the source's first were stored under the present settings."""
+    with store.open() as stored:
+        items = stored.readings.windows().values()
+    return any(
+        item.profile.predictions and item.window.end <= (first_day or date.max) for item in items
+    )

@@ -1,0 +1,219 @@
+"""What a kind of model must say about itself. Everything above derives from that."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from math import sqrt
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.families.scales import Link, Scale
+from prefect_calibration.stats.draft import Draft
+from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
+from prefect_calibration.stats.logistic import NO_ROWS
+from prefect_calibration.stats.step import Step
+
+Mapper = Callable[[Floats], Floats]
+
+
+class Metric(NamedTuple):
+    """How a metric is shown.
+
+    Attributes:
+        heading: its short name, if it is a column in tables of results.
+        chart: the title and caption, if it is drawn over time.
+    """
+
+    label: str
+    ideal: int | None = None
+    heading: str | None = None
+    chart: tuple[str, str] | None = None
+
+
+class Words(NamedTuple):
+    """A family's terms in sentences."""
+
+    subject: str
+    level: str
+    ranking: str
+    loss: str
+    mean_outcome: str
+    top_tenth: str
+
+
+MEANS = {"mean_prediction": Metric("Mean prediction"), "mean_outcome": Metric("Mean outcome")}
+LINE = {
+    "slope": Metric(
+        "Calibration slope",
+        1,
+        "Slope",
+        (
+            "Spread: the calibration slope",
+            "Below 1 the predictions are too extreme; above 1, not extreme enough.",
+        ),
+    ),
+    "joint_intercept": Metric("Intercept of that line", 0),
+}
+
+
+class Family(ABC):
+    """A generalised linear model of the outcome, given the prediction.
+
+    Attributes:
+        scales: by the value of `predictions.scale` that names each. Unset, that is `probability`.
+        has_events: the outcome is yes or no. Otherwise it is an amount.
+        sums: the tally's further columns, which the database is asked for.
+        stored_cells: the most cells on each axis of a stored day.
+        memory_cells: the fewest on each axis for rows in memory, where cells cost next to nothing.
+        metrics: all that are measured, in order.
+        shown: those that tables and charts show.
+        level, ranking, loss: the metrics that stand for these.
+        level_sign: +1 if the level's metric rises with the outcome.
+        loss_factor: turns the negative log-likelihood into the loss that people know.
+        curvature: a change d of level alone moves slope and shape by at most this times d².
+        least: how many of what `count` counts a reference needs.
+        enough_to_draw: how many of them the report pools.
+    """
+
+    name: ClassVar[str]
+    link: ClassVar[Link]
+    scales: ClassVar[Mapping[str, Scale]]
+    has_events: ClassVar[bool] = False
+    sums: ClassVar[tuple[str, ...]] = ()
+    stored_cells: ClassVar[tuple[int, ...]]
+    memory_cells: ClassVar[tuple[int, ...]]
+    metrics: ClassVar[tuple[str, ...]]
+    shown: ClassVar[Mapping[str, Metric]]
+    words: ClassVar[Words]
+    level: ClassVar[str]
+    ranking: ClassVar[str]
+    loss: ClassVar[str]
+    level_sign: ClassVar[int] = 1
+    loss_factor: ClassVar[float] = 1.0
+    curvature: ClassVar[float]
+    least: ClassVar[int]
+    enough_to_draw: ClassVar[int]
+
+    @abstractmethod
+    def grids(self, rows: float, mean: float, sd: float) -> tuple[Grid, ...]:
+        """A grid for each axis, fine enough for `rows` predictions of this mean and SD."""
+
+    @abstractmethod
+    def axes(self, prediction: Any, outcome: Any, line: Any) -> tuple[Any, ...]:
+        """What the grids cut, as arrays or SQL. `line` takes a prediction through the link."""
+
+    @abstractmethod
+    def measure(
+        self, draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool
+    ) -> None:
+        """Add the metrics and tables of a tally that is not empty."""
+
+    @abstractmethod
+    def information(self, mean: Floats) -> Floats:
+        """Of one row."""
+
+    @abstractmethod
+    def third_moment(self, mean: Floats) -> Floats: ...
+
+    @abstractmethod
+    def squared_errors(self, tally: Tally, expected: Floats) -> Floats | None:
+        """Of each cell; None where the mean fixes the variance."""
+
+    @abstractmethod
+    def losses(self, tally: Tally) -> Floats:
+        """Each cell's negative log-likelihood."""
+
+    @abstractmethod
+    def fit(self, design: Floats, tally: Tally, offset: Floats, ridge: float = 0.0) -> Floats:
+        """The coefficients, or a `FitError`. The ridge spares the first term."""
+
+    @abstractmethod
+    def updates(self, tally: Tally) -> list[Step]:
+        """The best intercept, line and cubic, as far as the data and the family allow."""
+
+    @abstractmethod
+    def ranks(self, tally: Tally) -> Estimate:
+        """How well predictions order outcomes. The cells' predictions are distinct and ascend."""
+
+    def tolerances(self, error_sd: float, prediction_sd: float, size: float) -> dict[str, float]:
+        """The smallest changes of level, slope and shape that matter, unless a monitor sets them.
+
+        Args:
+            size: the mean prediction if none is negative, or else infinity.
+        """
+        return {"level": 0.2, "slope": 0.15, "shape": 0.15}
+
+    def count(self, rows: float, total: float) -> tuple[float, str]:
+        """What limits the precision: how many, and of what."""
+        if not self.has_events:
+            return rows, "rows"
+        return (total, "events") if total <= rows - total else (rows - total, "non-events")
+
+    def size_of(self, tally: Tally) -> float:
+        return self.count(float(tally.rows.sum()), float(tally.total.sum()))[0]
+
+    def line(self, tally: Tally) -> Floats:
+        """Each cell's prediction, through the link."""
+        line: Floats = self.link.line(tally.prediction)
+        return line
+
+    def mapped(self, tally: Tally, curve: Mapper) -> Tally:
+        """The tally as it would be had its predictions gone through a map."""
+        return replace(tally, prediction=self.link.mean(curve(self.line(tally))))
+
+    def unit_information(self, tally: Tally) -> Floats:
+        """Of one row in each cell, if the predictions are right."""
+        return self.information(self.link.mean(self.line(tally)))
+
+    def variance(self, tally: Tally) -> Floats:
+        """Of each cell's total, if the predictions are right."""
+        squares = self.squared_errors(tally, tally.prediction)
+        return tally.squared_weight * self.unit_information(tally) if squares is None else squares
+
+    def cuts(self, prediction: Floats, outcome: Floats) -> tuple[Floats, ...]:
+        return self.axes(prediction, outcome, self.link.line)
+
+    def coarsened(self, tally: Tally, thresholds: Sequence[float] = ()) -> Tally:
+        """The tally at the bounded size in which it is stored. No cell straddles a threshold."""
+        if not len(tally):
+            return tally
+        mean = float(np.average(tally.prediction, weights=tally.weight))
+        sd = sqrt(np.average((tally.prediction - mean) ** 2, weights=tally.weight))
+        grids = self.grids(tally.rows.sum(), mean, sd)
+        axes = self.cuts(tally.prediction, tally.outcome)
+        keys = [
+            np.floor(Grid(grid.centre, grid.reach, cells).position(axis))
+            for grid, axis, cells in zip(grids, axes, self.stored_cells, strict=True)
+        ]
+        side = np.searchsorted(sorted(thresholds), tally.prediction + THRESHOLD_SLACK, "right")
+        return tally.merged(*keys, side)
+
+    def panel(self, tally: Tally, thresholds: Sequence[float], *, fitted: bool = False) -> Panel:
+        """Measure a tally. What it cannot define is null with a reason; nothing raises or warns.
+
+        Args:
+            fitted: the model was fitted on these rows, which costs tests of fit some freedom.
+        """
+        if not tally.rows.all():
+            tally = tally[tally.rows > 0]
+        draft = Draft(unfitted=None if len(tally) else NO_ROWS)
+        if len(tally):
+            # Draft turns the NaN of a degenerate sample into a null.
+            with np.errstate(all="ignore"):
+                self.measure(draft, tally, thresholds, fitted)
+        return Panel(
+            kind=self.name,
+            rows=round(tally.rows.sum()),
+            events=round(tally.total.sum()) if self.has_events else None,
+            metrics={
+                name: draft.metrics.get(name) or Estimate(reason=draft.unfitted)
+                for name in self.metrics
+            },
+            tables=draft.tables,
+            notes=tuple(draft.notes),
+            auc_band=draft.auc_band,
+            clipped=draft.clipped,
+        )

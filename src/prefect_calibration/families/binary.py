@@ -1,0 +1,201 @@
+"""Risks of an event."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from math import log, log2, sqrt
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.families.base import LINE, MEANS, Family, Metric, Words
+from prefect_calibration.families.scales import Logit, Scale
+from prefect_calibration.stats.calibration import (
+    add_curve,
+    add_mean_calibration,
+    add_scores,
+    add_weak_calibration,
+)
+from prefect_calibration.stats.discrimination import add_discrimination, add_distribution, auc
+from prefect_calibration.stats.draft import Draft
+from prefect_calibration.stats.grid import Grid, steady
+from prefect_calibration.stats.hosmer_lemeshow import (
+    add_deciles,
+    add_equal_events,
+    cubic_adjustment,
+)
+from prefect_calibration.stats.logistic import LOGIT_CLIP, FitError, fit_logistic, logit
+from prefect_calibration.stats.step import Step, fit_logit_step
+from prefect_calibration.stats.thresholds import add_decision_curve, add_thresholds
+
+_LOGIT = Logit()
+_CORRECT = "as predictions.scale says. Correct these rows"
+_SCALES = (
+    Scale(
+        "probability",
+        _LOGIT,
+        0.0,
+        1.0,
+        "a probability from 0 to 1. If scores are percentages or logits, set predictions.scale; "
+        "if they are amounts, set kind: regression; otherwise correct these rows",
+    ),
+    Scale("percent", _LOGIT, 0.0, 100.0, f"a percentage from 0 to 100, {_CORRECT}", unit=100.0),
+    Scale("logit", _LOGIT, -300.0, 300.0, f"a finite logit, {_CORRECT}", is_line=True),
+)
+_LEVEL = (
+    "Level: calibration-in-the-large",
+    "In log odds. Below 0 the model overstates risk; above 0 it understates it.",
+)
+_FIT = (
+    "Fit: the Hosmer-Lemeshow test",
+    "Below the dotted line the misfit is more than chance. Even a perfect model dips there one "
+    "time in twenty. The lowest row is 1e-6 or less.",
+)
+_RANKING = (
+    "Ranking: the AUC",
+    "1 is a perfect ranking and 0.5 a coin toss. Recalibration cannot raise it.",
+)
+_SHOWN = {
+    **MEANS,
+    "oe_ratio": Metric("Observed / expected", 1, "O/E"),
+    "citl": Metric("Calibration-in-the-large", 0, "Intercept", _LEVEL),
+    **LINE,
+    "hl_p": Metric("p-value", chart=_FIT),
+    "ici": Metric("Mean calibration error (ICI)", 0),
+    "e50": Metric("Median error (E50)", 0),
+    "e90": Metric("90th percentile (E90)", 0),
+    "emax": Metric("Largest error (Emax)", 0),
+    "brier": Metric("Brier score"),
+    "log_loss": Metric("Log loss"),
+    "auc": Metric("AUC", None, "AUC", _RANKING),
+    "average_precision": Metric("Average precision"),
+}
+
+
+class Binary(Family):
+    name = "binary"
+    link = _LOGIT
+    scales = MappingProxyType({scale.name: scale for scale in _SCALES})
+    has_events = True
+    stored_cells, memory_cells = (256,), (8192,)
+    shown = _SHOWN
+    words = Words(
+        subject="risk",
+        level="calibration-in-the-large",
+        ranking="AUC",
+        loss="log loss",
+        mean_outcome="Event rate",
+        top_tenth="the highest-risk tenth",
+    )
+    level, ranking, loss = "citl", "auc", "log_loss"
+    curvature = 0.25
+    least, enough_to_draw = 100, 200
+    metrics = (
+        "mean_prediction",
+        "mean_outcome",
+        "oe_ratio",
+        "citl",
+        "slope",
+        "joint_intercept",
+        "lrt_2df_statistic",
+        "lrt_2df_p",
+        "hl_statistic",
+        "hl_p",
+        "hl_large_sample_p",
+        "hl_equal_events_statistic",
+        "hl_equal_events_p",
+        "hl_adjusted_statistic",
+        "hl_adjusted_p",
+        "ici",
+        "e50",
+        "e90",
+        "emax",
+        "brier",
+        "log_loss",
+        "spiegelhalter_z",
+        "spiegelhalter_p",
+        "auc",
+        "average_precision",
+    )
+
+    def grids(self, rows: float, mean: float, sd: float) -> tuple[Grid, ...]:
+        mean = min(max(mean, 1e-9), 1 - 1e-9)
+        variance = mean * (1 - mean)
+        centre, spread = steady(log(mean / (1 - mean)), min(max(sd / variance, 1e-4), 2.0))
+        # Grouping moves the slope by a fixed share of its standard error, so an uncertain
+        # slope needs a finer grid to stay within 1e-3 of its exact value.
+        slope_se = 1 / (spread * sqrt(rows * variance))
+        # Rows in one cell tie. Where most crowd into a few cells that moves the AUC, and the
+        # more so the fewer the rows and the events.
+        for_ties = min(max(1e8 / rows, 4e6 / (rows * variance)), 16_384)
+        cells = 2 ** round(log2(min(max(30_000 * slope_se, for_ties, 512), 131_072)))
+        return (Grid(centre, 4 * spread, cells),)
+
+    def axes(self, prediction: Any, outcome: Any, line: Any) -> tuple[Any, ...]:
+        return (line(prediction),)
+
+    def measure(
+        self, draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool
+    ) -> None:
+        cells = tally.by_prediction()
+        logits = logit(cells.prediction)
+        extreme = np.minimum(cells.prediction, 1 - cells.prediction) < LOGIT_CLIP
+        draft.clipped = round(cells.rows[extreme].sum())
+        if draft.clipped:
+            draft.notes.append(
+                f"Predictions of 0 or 1 ({draft.clipped:,}) were moved inwards by {LOGIT_CLIP:g} "
+                "for the logit. They weigh heavily on the slope and the log loss."
+            )
+        add_mean_calibration(draft, cells, logits)
+        add_scores(draft, cells, logits)
+        add_deciles(draft, cells, fitted=fitted)
+        try:
+            line = add_weak_calibration(draft, cells, logits)
+            add_curve(draft, cells, logits, line)
+            adjusted = cubic_adjustment(cells, logits, line)
+        except FitError as error:
+            # Each of these fits extends the line, and fails where the one before it did.
+            draft.unfitted, adjusted = str(error), None
+        add_equal_events(draft, cells, adjusted, fitted=fitted)
+        add_discrimination(draft, cells)
+        add_distribution(draft, cells)
+        add_thresholds(draft, cells, thresholds)
+        add_decision_curve(draft, cells, thresholds)
+
+    def information(self, mean: Floats) -> Floats:
+        return mean * (1 - mean)
+
+    def third_moment(self, mean: Floats) -> Floats:
+        return mean * (1 - mean) * (1 - 2 * mean)
+
+    def squared_errors(self, tally: Tally, expected: Floats) -> None:
+        return None
+
+    def losses(self, tally: Tally) -> Floats:
+        x = self.line(tally)
+        losses: Floats = tally.weight * np.logaddexp(0, x) - tally.total * x
+        return losses
+
+    def fit(self, design: Floats, tally: Tally, offset: Floats, ridge: float = 0.0) -> Floats:
+        penalty = ridge * (np.arange(design.shape[1]) > 0)
+        fit = fit_logistic(design, tally.weight, tally.total, offset=offset, ridge=penalty)
+        return fit.coefficients
+
+    def updates(self, tally: Tally) -> list[Step]:
+        cells = self.coarsened(tally.without_days())
+        x, weights = self.line(cells), cells.weight * self.unit_information(cells)
+        centre = float(np.average(x, weights=weights))
+        spread = float(np.sqrt(np.average((x - centre) ** 2, weights=weights)))
+        steps = [fit_logit_step(cells, x, centre, 1.0, terms=1)]
+        # Scores that are constant, or that separate the outcomes, allow an intercept only.
+        if spread > 1e-6:
+            with suppress(FitError):
+                steps.append(fit_logit_step(cells, x, centre, spread, terms=2))
+                steps.append(fit_logit_step(cells, x, centre, spread, terms=4))
+        return steps
+
+    def ranks(self, tally: Tally) -> Estimate:
+        with np.errstate(all="ignore"):
+            return auc(tally)

@@ -1,0 +1,144 @@
+"""Amounts, with errors that add."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import sqrt
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.core.tally import SCATTER, Floats, Tally
+from prefect_calibration.families.base import LINE, MEANS, Family, Mapper, Metric, Words
+from prefect_calibration.families.scales import LARGEST, Link, Scale
+from prefect_calibration.stats.draft import Draft
+from prefect_calibration.stats.grid import Grid, steady
+from prefect_calibration.stats.regression import add_regression
+from prefect_calibration.stats.step import LEAST_SLOPE, Step
+
+_IDENTITY = Link()
+_SCALES = {
+    "probability": Scale(
+        "amount", _IDENTITY, -LARGEST, LARGEST, "a finite number. Correct these rows"
+    )
+}
+_LEVEL = (
+    "Level: the bias",
+    "Above 0 the model predicts too much on average; below 0, too little.",
+)
+_ERROR = ("Typical error: the RMSE", "In the outcome's own units. Lower is better.")
+_EXPLAINED = (
+    "Variation explained: R²",
+    "1 is perfect; 0 is no better than predicting the window's mean for everyone.",
+)
+_SHOWN = {
+    **MEANS,
+    "bias": Metric("Bias (prediction - outcome)", 0, "Bias", _LEVEL),
+    **LINE,
+    "rmse": Metric("RMSE", None, "RMSE", _ERROR),
+    "r2": Metric("R²", None, "R²", _EXPLAINED),
+    "mae": Metric("MAE"),
+}
+
+
+class Regression(Family):
+    name = "regression"
+    link = _IDENTITY
+    scales = _SCALES
+    sums = SCATTER
+    stored_cells, memory_cells = (32, 16), (256, 32)
+    shown = _SHOWN
+    words = Words(
+        subject="the outcome",
+        level="bias",
+        ranking="correlation",
+        loss="mean squared error",
+        mean_outcome="Mean outcome",
+        top_tenth="the tenth with the highest predictions",
+    )
+    level, ranking, loss = "bias", "r2", "rmse"
+    level_sign, loss_factor = -1, 2.0
+    curvature = 0.0
+    # With fewer rows to draw, much of the density is in squares too small to be shown.
+    least, enough_to_draw = 200, 5000
+    metrics = (
+        "mean_prediction",
+        "mean_outcome",
+        "r2",
+        "rmse",
+        "mae",
+        "bias",
+        "slope",
+        "joint_intercept",
+    )
+
+    def grids(self, rows: float, mean: float, sd: float) -> tuple[Grid, ...]:
+        centre, spread = steady(mean, sd if sd > 1e-9 * abs(mean) else abs(mean) or 1.0)
+        return Grid(centre, 2 * spread, 256), Grid(0.0, spread, 32)
+
+    def axes(self, prediction: Any, outcome: Any, line: Any) -> tuple[Any, ...]:
+        return prediction, outcome - prediction
+
+    def measure(
+        self, draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool
+    ) -> None:
+        add_regression(draft, tally)
+
+    def information(self, mean: Floats) -> Floats:
+        return np.ones_like(mean)
+
+    def third_moment(self, mean: Floats) -> Floats:
+        # Skewed errors are met by taking the larger of two variances instead.
+        return np.zeros_like(mean)
+
+    def squared_errors(self, tally: Tally, expected: Floats) -> Floats:
+        xx, xy, yy = tally.scatter
+        squares: Floats = tally.weight * (tally.outcome - expected) ** 2 + xx - 2 * xy + yy
+        return np.maximum(squares, 0)
+
+    def losses(self, tally: Tally) -> Floats:
+        return self.variance(tally) / 2
+
+    def fit(self, design: Floats, tally: Tally, offset: Floats, ridge: float = 0.0) -> Floats:
+        root = np.sqrt(tally.weight)
+        fit = np.linalg.lstsq(design * root[:, None], (tally.outcome - offset) * root)
+        return fit[0].astype(np.float64)
+
+    def updates(self, tally: Tally) -> list[Step]:
+        whole = tally.without_days().merged()
+        x, y = float(whole.prediction[0]), float(whole.outcome[0])
+        xx, xy, _ = whole.scatter[:, 0].tolist()
+        if xx <= whole.weight[0] * (1e-9 * x) ** 2:
+            return [Step(y - x)]
+        slope = max(xy / xx, LEAST_SLOPE)
+        return [Step(y - x), Step(y - slope * x, slope)]
+
+    def ranks(self, tally: Tally) -> Estimate:
+        rows = tally.weight.sum()
+        x, y = (v - tally.weight @ v / rows for v in (tally.prediction, tally.outcome))
+        xx, xy, yy = tally.scatter.sum(axis=1) + np.array([x * x, x * y, y * y]) @ tally.weight
+        if rows < 4 or xx <= 0 or yy <= 0:
+            return Estimate(reason="the predictions or the outcomes do not vary")
+        correlation = xy / sqrt(xx) / sqrt(yy)
+        return Estimate.wald(correlation, (1 - correlation**2) / sqrt(rows - 3))
+
+    def tolerances(self, error_sd: float, prediction_sd: float, size: float) -> dict[str, float]:
+        """A tenth of the errors' SD, but no laxer than for risks: the errors of insurance claims
+        are so large that a tenth can be half the mean.
+
+        >>> Regression().tolerances(error_sd=1400, prediction_sd=190, size=200)
+        {'level': 40.0, 'slope': 0.15, 'shape': 30.0}
+        """
+        shares, tenth = super().tolerances(error_sd, prediction_sd, size), error_sd / 10
+        return {
+            "level": min(tenth, shares["level"] * size),
+            "slope": min(tenth / prediction_sd, shares["slope"]),
+            "shape": min(tenth, shares["shape"] * size),
+        }
+
+    def mapped(self, tally: Tally, curve: Mapper) -> Tally:
+        # The map is a line. Its slope stretches the scatter's xx and xy, but not yy.
+        at_zero, at_one = curve(np.array([0.0, 1.0]))
+        slope = at_one - at_zero
+        stretched = {"xx": tally.column("xx") * slope**2, "xy": tally.column("xy") * slope}
+        return replace(super().mapped(tally, curve), sums={**tally.sums, **stretched})

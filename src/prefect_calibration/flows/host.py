@@ -1,0 +1,141 @@
+"""Prefect as the host of a run: tasks, the run's log, events, an artifact and a variable."""
+
+import sys
+from collections.abc import Callable, Generator, Iterable, Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, cast
+from uuid import UUID
+
+from prefect import get_run_logger
+from prefect.artifacts import create_markdown_artifact
+from prefect.context import FlowRunContext
+from prefect.runtime import flow_run
+from prefect.task_runners import ThreadPoolTaskRunner
+from prefect.variables import Variable
+
+from prefect_calibration.alerts.summary import summary_page
+from prefect_calibration.config import Monitor
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.findings import Alert, Waiting
+from prefect_calibration.core.series import ALL
+from prefect_calibration.dialects import dialect_for
+from prefect_calibration.engine.host import Host, Log, in_turn
+from prefect_calibration.flows.cluster import dask_runner
+from prefect_calibration.flows.events import emit_checked, emit_findings, emit_undelivered
+from prefect_calibration.server.client import api
+from prefect_calibration.storage.database import store_url
+from prefect_calibration.storage.status import Status
+from prefect_calibration.storage.store import Store
+from prefect_calibration.tasks import as_task
+from prefect_calibration.text.markup import slug
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class FlowHost(Host):
+    """For use inside a flow.
+
+    Args:
+        subflow: runs recalibration as a flow of its own, given the job and the day.
+    """
+
+    def __init__(self, subflow: Callable[[Any, date], object]) -> None:
+        self.subflow = subflow
+
+    @property
+    def log(self) -> Log:
+        """A child of Prefect's run logger, so that the command can show these lines alone."""
+        return get_run_logger().getChild("calibration")  # type: ignore[union-attr]
+
+    def run_id(self) -> str:
+        return str(flow_run.id)
+
+    def admit(self, monitor: Monitor) -> None:
+        """A worker's disk may be thrown away after each run, and a store in its folders with it."""
+        if not (pool := _work_pool()):
+            return
+        url = store_url(monitor, folder=Path())
+        if (file := dialect_for(url.get_backend_name()).file(url)) and not file.is_absolute():
+            raise InputError(
+                f"store: this run is on the work pool {pool!r}, whose disk may not outlast it. Set "
+                "store to a database server, or to a SQLite file by its absolute path on a disk "
+                "that is kept, as in sqlite:////data/calibration.db."
+            )
+
+    def step(self, function: Callable[P, R]) -> Callable[P, R]:
+        return cast(Callable[P, R], as_task(function))
+
+    def map(
+        self, monitor: Monitor, function: Callable[..., R], calls: Iterable[dict[str, Any]]
+    ) -> Generator[R, None, None]:
+        reads, task = monitor.reads, as_task(function)
+        if not reads.dask:
+            yield from in_turn((task.submit(**call) for call in calls), reads.concurrency)
+            return
+        with dask_runner(reads.dask) as runner:
+            futures = (runner.submit(task, call) for call in calls)
+            # A cluster without workers would hold the run for ever.
+            yield from in_turn(futures, reads.concurrency, reads.timeout.total_seconds())
+
+    def nest(self, job: Any, day: date, recalibrate: Callable[..., object]) -> None:
+        self.subflow(job, day)
+
+    def found(self, monitor: Monitor, alert: Alert) -> None:
+        emit_findings(monitor, alert)
+
+    def undelivered(self, monitor: Monitor, waiting: Sequence[Waiting]) -> None:
+        emit_undelivered(monitor, waiting)
+
+    def checked(self, monitor: Monitor, status: Status) -> None:
+        emit_checked(monitor, status)
+
+    def publish(self, store: Store, status: Status) -> None:
+        failure = status.last_run.message if status.last_run else None
+        reference = store.reference().get(ALL)
+        page = summary_page(store.monitor, status.latest, reference, status.open_incidents, failure)
+        create_markdown_artifact(page, key=f"calibration-{slug(store.monitor.name)}")
+
+    def recall_outage(self, monitor: Monitor) -> Any:
+        return Variable.get(_variable(monitor))
+
+    def keep_outage(self, monitor: Monitor, outage: dict[str, Any] | None) -> None:
+        if outage is None:
+            Variable.unset(_variable(monitor))
+        else:
+            Variable.set(_variable(monitor), outage, overwrite=True)
+
+
+def _variable(monitor: Monitor) -> str:
+    return f"calibration-outage-{slug(monitor.name)}"
+
+
+def _work_pool() -> str | None:
+    context = FlowRunContext.get()
+    run = context.flow_run if context else None
+    if run and run.parent_task_run_id and not run.deployment_id:
+        with api() as client:
+            # A subflow runs wherever the nearest deployed flow above it does.
+            while run.parent_task_run_id and not run.deployment_id:
+                parent: UUID | None = client.read_task_run(run.parent_task_run_id).flow_run_id
+                if parent is None:
+                    break
+                run = client.read_flow_run(parent)
+    return run.work_pool_name if run else None
+
+
+class Threads(ThreadPoolTaskRunner[Any]):
+    """Lets a run that is stopped end without waiting for its queries, which may take minutes."""
+
+    def cancel_all(self) -> None:
+        if not _is_stop(sys.exception()):
+            super().cancel_all()
+
+    def __exit__(self, exc_type: Any, exc_value: Any, traceback: Any) -> None:
+        if not _is_stop(exc_value):
+            super().__exit__(exc_type, exc_value, traceback)
+
+
+def _is_stop(error: BaseException | None) -> bool:
+    return error is not None and not isinstance(error, Exception)

@@ -1,0 +1,64 @@
+"""Everything that a monitor's report shows. It is plain data, gathered from the store."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.readings import Profile
+from prefect_calibration.core.verdicts import Incident, Result, Standing
+from prefect_calibration.core.windows import Window
+from prefect_calibration.recalibration.register import Register
+from prefect_calibration.report import privacy
+from prefect_calibration.stats.features import Contrast
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """The sound windows of a span, taken together."""
+
+    span: Window
+    panel: Panel
+
+
+@dataclass(frozen=True)
+class Contents:
+    """
+    Attributes:
+        history: the segment `all`, oldest first.
+        latest: each segment's result in the latest window.
+        now: the latest windows, pooled until they hold enough to draw.
+        due: the day on which the next window can be judged; None if there is no next one.
+        is_overdue: a scheduled run should have judged that window by now.
+        warnings: sentences on the running of the monitor itself.
+    """
+
+    monitor: Monitor
+    history: Sequence[Result]
+    latest: Sequence[Result]
+    standings: Mapping[str, Sequence[Standing]]
+    incidents: Sequence[Incident]
+    profiles: Mapping[date, Profile]
+    reference: Pooled | None
+    now: Pooled | None
+    features: Sequence[Contrast]
+    reference_features: Sequence[Contrast]
+    recalibrations: Register
+    due: date | None
+    is_overdue: bool
+    warnings: Sequence[str]
+
+    @property
+    def reference_panel(self) -> Panel | None:
+        return self.reference.panel if self.reference else None
+
+    @property
+    def open_incidents(self) -> list[Incident]:
+        return [incident for incident in self.incidents if incident.closed is None]
+
+    def finding(self, incident: Incident) -> str:
+        """What the incident found, unless that describes too few people."""
+        standings = self.standings.get(incident.segment, ())
+        cases = sum(each.cases for each in standings if each.window.start == incident.opened)
+        return " ".join(privacy.sentences([incident.summary], incident.details, cases))

@@ -1,0 +1,102 @@
+"""Grids, and rows held in memory grouped on one, as the database does for a large window."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import log2
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.core.tally import SCATTER, Floats, Ints, Tally
+
+Cuts = Callable[[Floats, Floats], tuple[Floats, ...]]
+"""From predictions and outcomes, the values that the grids cut."""
+CHUNK = 32_768
+"""Rows handled at a time, so that the intermediate arrays stay in the processor's cache."""
+
+
+EXACT_LIMIT = 50_000
+"""Samples of up to this many rows are grouped by their exact values."""
+
+THRESHOLD_SLACK = 1e-12
+"""A prediction this near to a decision threshold is on it: 12.3 / 100 is not exactly 0.123."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """At most `cells` cells over the whole line, finest near `centre`, which is an edge.
+
+    Half of the cells lie within `reach` of the centre.
+    """
+
+    centre: float
+    reach: float
+    cells: int
+
+    def position(self, value: Any, absolute: Any = np.abs) -> Any:
+        """A number whose floor names the cell. Works on arrays and on SQL expressions."""
+        distance = value - self.centre
+        return distance * (self.cells / 2) / (absolute(distance) + self.reach)
+
+
+def steady(centre: float, spread: float) -> tuple[float, float]:
+    """Round a grid's frame, so that the last bits of a database's sums cannot move it."""
+    spread = 2.0 ** round(log2(spread))
+    return round(centre / spread * 4) * spread / 4, spread
+
+
+def on_grid(
+    prediction: Floats,
+    outcome: Floats,
+    axes: Cuts,
+    grids: Sequence[Grid],
+    thresholds: Sequence[float] = (),
+    further: Sequence[str] = (),
+) -> Tally:
+    """The rows' tally, without sorting them. No cell straddles a threshold.
+
+    Args:
+        further: the names of the tally's further columns.
+    """
+    cell = np.empty(len(prediction), dtype=np.int64)
+    for start in range(0, len(cell), CHUNK):
+        part = slice(start, start + CHUNK)
+        cell[part] = _cell(prediction[part], outcome[part], axes, grids, thresholds)
+    rows = np.bincount(cell).astype(np.float64)
+    divisor = np.maximum(rows, 1)
+
+    # Averaging offsets from one of a cell's own rows keeps equal predictions exactly equal.
+    anchor = np.zeros(len(rows))
+    anchor[cell] = prediction
+    dx = anchor.take(cell)
+    np.subtract(prediction, dx, out=dx)
+    shift = np.bincount(cell, dx) / divisor
+    total = np.bincount(cell, outcome).astype(np.float64)
+    sums = {}
+    if SCATTER[0] in further:
+        dx -= shift.take(cell)
+        dy = outcome - (total / divisor).take(cell)
+        products = zip(SCATTER, ((dx, dx), (dx, dy), (dy, dy)), strict=True)
+        sums = {name: np.bincount(cell, a * b).astype(np.float64) for name, (a, b) in products}
+    return Tally(np.zeros(len(rows), np.int64), anchor + shift, rows, total, sums)[rows > 0]
+
+
+def _cell(
+    prediction: Floats,
+    outcome: Floats,
+    axes: Cuts,
+    grids: Sequence[Grid],
+    thresholds: Sequence[float],
+) -> Ints:
+    first, *others = (
+        np.floor(grid.position(axis)).astype(np.int64) + grid.cells // 2
+        for grid, axis in zip(grids, axes(prediction, outcome), strict=True)
+    )
+    # The first axis and the count of thresholds passed both rise with the prediction, so their
+    # sum changes wherever either does.
+    cell: Ints = first
+    for threshold in thresholds:
+        cell += prediction >= threshold - THRESHOLD_SLACK
+    for grid, index in zip(grids[1:], others, strict=True):
+        cell = cell * (grid.cells + 1) + index
+    return cell

@@ -1,0 +1,112 @@
+"""The log of decisions, and the maps. They belong to the monitor's name, not to its settings."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from prefect_calibration.core.decisions import Decision, Evidence
+from prefect_calibration.core.plain import from_plain, to_plain
+from prefect_calibration.core.windows import Window, span_json, utc_now
+from prefect_calibration.recalibration.map import Recalibration
+from prefect_calibration.recalibration.register import Register, Version
+from prefect_calibration.stats.step import Step
+from prefect_calibration.storage.scope import Scope
+from prefect_calibration.storage.tables import (
+    decisions,
+    recalibration_changes,
+    recalibration_progress,
+    recalibrations,
+)
+
+
+class Decisions(Scope):
+    def register(self) -> Register:
+        """Every version, with its map on the scale that the monitor has now."""
+        scale, versions = self.monitor.scale.name, []
+        query = self._select(recalibrations).order_by(recalibrations.c.version)
+        for row in self.connection.execute(query):
+            steps = tuple(Step(**step) for step in row.steps)
+            version = Version(
+                number=row.version,
+                method=row.method,
+                map=Recalibration(steps, scale, row.version),
+                update=Step(**row.fitted_step),
+                parent=row.parent,
+                fitted_on=Window(row.fit_start, row.fit_end),
+                rows=row.row_count,
+                events=row.events,
+                subject=row.subject,
+                incident=row.incident,
+                is_forced=row.is_forced,
+            )
+            versions.append(version)
+        register = Register(scale, versions).after(*self._on_maps())
+        progress = self.connection.execute(self._select(recalibration_progress)).first()
+        return (
+            replace(register, examined=progress.examined, note=progress.note)
+            if progress
+            else register
+        )
+
+    def log(self) -> list[Decision]:
+        """Every decision, in the order in which they were made."""
+        c = decisions.c
+        query = self._select(decisions, c.kind, c.day, c.reason, c.actor, c.details, c.recorded_at)
+        rows = self.connection.execute(query.order_by(c.sequence))
+        every = [*(Decision(**row._asdict()) for row in rows), *self._on_maps()]
+        return sorted(every, key=lambda decision: decision.recorded_at or datetime.max)
+
+    def latest_details(self, kind: str) -> Any:
+        query = self._select(decisions, decisions.c.details).where(decisions.c.kind == kind)
+        return self.connection.scalar(query.order_by(decisions.c.sequence.desc()).limit(1))
+
+    def add(self, decision: Decision) -> None:
+        row = {"day": decision.day, "reason": decision.reason, "actor": decision.actor}
+        own: dict[str, Any] = {"kind": decision.kind, "details": dict(decision.details)}
+        table = decisions
+        if decision.version:
+            table, evidence = recalibration_changes, decision.evidence
+            own = {"state": decision.kind, "version": decision.version, "logged": decision.logged}
+            own["evidence"] = evidence and {**to_plain(evidence), "span": span_json(evidence.span)}
+        place = {"sequence": self._next(table.c.sequence), "recorded_at": utc_now()}
+        self._insert(table, [{**row, **own, **place}])
+
+    def extend(self, before: Register, after: Register) -> None:
+        """Add what `after` has beyond a register that was read in this transaction."""
+        self._insert(recalibrations, map(_version_row, after.versions[len(before.versions) :]))
+        for decision in after.decisions[len(before.decisions) :]:
+            self.add(decision)
+        if (before.examined, before.note) != (after.examined, after.note):
+            self._delete(recalibration_progress)
+            self._insert(recalibration_progress, [{"examined": after.examined, "note": after.note}])
+
+    def _on_maps(self) -> Iterator[Decision]:
+        query = self._select(recalibration_changes).order_by(recalibration_changes.c.sequence)
+        for row in self.connection.execute(query).all():
+            evidence = None
+            if row.evidence:
+                span = {
+                    "start": row.evidence["span"]["from"],
+                    "end": row.evidence["span"]["before"],
+                }
+                evidence = from_plain(Evidence, {**row.evidence, "span": span})
+            said = row.state, row.day, row.reason, row.actor, row.version, row.logged
+            yield Decision(*said, evidence, recorded_at=row.recorded_at)
+
+
+def _version_row(version: Version) -> dict[str, object]:
+    return {
+        "version": version.number,
+        "method": version.method,
+        "steps": version.map.to_dict()["steps"],
+        "fitted_step": dict(vars(version.update)),
+        "parent": version.parent,
+        "fit_start": version.fitted_on.start,
+        "fit_end": version.fitted_on.end,
+        "row_count": version.rows,
+        "events": version.events,
+        "subject": version.subject,
+        "incident": version.incident,
+        "is_forced": version.is_forced,
+    }

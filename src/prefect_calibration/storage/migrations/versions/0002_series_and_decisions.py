@@ -1,0 +1,171 @@
+"""Series that are revised one by one, decisions, incidents with ids, and claims on sends.
+
+MySQL commits each change to a table, so those come first and are skipped where they are done.
+All changes to rows follow, and commit together with the new format's number.
+"""
+
+import hashlib
+import json
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+from sqlalchemy.dialects import mysql
+
+revision = "0002"
+down_revision = "0001"
+
+MOMENT = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
+PROSE = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
+NEW_COLUMNS: dict[str, dict[str, Any]] = {
+    "settings": {"judged_by": sa.String(16), "read_by": sa.String(16), "last_run_at": MOMENT},
+    "readings": {"asked": sa.JSON},
+    "tallies": {"cell_columns": sa.JSON, "is_current": sa.Boolean},
+    "incidents": {"id": sa.String(16), "found_at": MOMENT, "withdrawn": PROSE},
+    "deliveries": {"claimed_until": MOMENT},
+}
+JSON_COLUMNS = ("settings", "profile", "signature", "asked", "cell_columns", "details")
+
+# The settings of format 0001 that shape results. A fingerprint leaves out their defaults.
+READ_BY = {
+    "kind": "binary",
+    "predictions": {"id": [], "scale": "probability"},
+    "outcomes": {"id": [], "missing": "unknown"},
+    "window": "week",
+    "timezone": "UTC",
+}
+JUDGED_BY = READ_BY | {
+    "reference": {},
+    "quality": {"max_missing_outcomes": 0.1, "min_volume": 0.25},
+    "drift": {"false_alarms_per_year": 0.05},
+}
+SUMS_OF_A_SEGMENT = 7
+
+
+def upgrade() -> None:
+    change_tables()
+    histories = {}
+    for row in rows("settings", "monitor", "fingerprint", "data_fingerprint", "settings"):
+        name_history(row)
+        histories[row.monitor, row.data_fingerprint] = row.settings
+    series: dict[tuple[str, str], str | None] = {}
+    for (monitor, data_fingerprint), settings in histories.items():
+        for name in split_readings(settings, monitor=monitor, data_fingerprint=data_fingerprint):
+            cut_by = [column for column in settings["segments"] if is_cut_by(name, column)]
+            series[monitor, name] = max(cut_by, key=len, default=None)
+    for (monitor, name), column in series.items():
+        values = {"monitor": monitor, "segment": name, "slice": name, "slice_column": column}
+        op.execute(table("series", *values).insert().values(values))
+    identify_incidents()
+
+
+def change_tables() -> None:
+    create(
+        "decisions",
+        sa.Column("sequence", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("kind", sa.String(20), nullable=False),
+        sa.Column("day", sa.Date, nullable=False),
+        sa.Column("reason", PROSE, nullable=False),
+        sa.Column("actor", PROSE),
+        sa.Column("details", sa.JSON, nullable=False),
+        sa.Column("recorded_at", MOMENT, nullable=False),
+    )
+    create(
+        "series",
+        sa.Column("segment", sa.String(200), primary_key=True),
+        *(sa.Column(name, PROSE) for name in ("model", "target", "slice", "slice_column")),
+    )
+    for name, columns in NEW_COLUMNS.items():
+        present = sa.inspect(op.get_bind()).get_columns(f"calibration_{name}")
+        for column, holds in columns.items():
+            if column not in [each["name"] for each in present]:
+                op.add_column(f"calibration_{name}", sa.Column(column, holds))
+
+
+def create(name: str, *columns: sa.Column[Any]) -> None:
+    if not sa.inspect(op.get_bind()).has_table(f"calibration_{name}"):
+        monitor = sa.Column("monitor", sa.String(100), primary_key=True)
+        exact: dict[str, Any] = dict.fromkeys(("mysql_collate", "mariadb_collate"), "utf8mb4_bin")
+        op.create_table(f"calibration_{name}", monitor, *columns, **exact)
+
+
+def name_history(row: Any) -> None:
+    """Segments, features and thresholds no longer tell one history from another."""
+    settings = {**row.settings, "outcomes": {**row.settings["outcomes"], "delay": None}}
+    if span := settings["reference"]:
+        settings["reference"] = {"start": span["from"], "before": span["before"]}
+    values = {}
+    for name, defaults in (("read_by", READ_BY), ("judged_by", JUDGED_BY)):
+        shaping = without_defaults({key: settings[key] for key in defaults}, defaults)
+        values[name] = hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:16]
+    own = {"monitor": row.monitor, "fingerprint": row.fingerprint}
+    last = max((run.started_at for run in rows("runs", "started_at", **own)), default=None)
+    update("settings", own, **values, last_run_at=last)
+
+
+def without_defaults(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    kept = {
+        key: without_defaults(value, defaults.get(key, {})) if isinstance(value, dict) else value
+        for key, value in given.items()
+    }
+    return {key: value for key, value in kept.items() if value not in (None, {}, defaults.get(key))}
+
+
+def split_readings(settings: dict[str, Any], **own: str) -> set[str]:
+    """Give each series its part of each window's signature. Returns the names of the series."""
+    is_binary = settings["kind"] == "binary"
+    thresholds = sorted(set(settings["decision_thresholds"])) if is_binary else []
+    asked = {key: settings[key] for key in ("segments", "features")} | {"thresholds": thresholds}
+    columns = ["day", "prediction", "rows", "total", *([] if is_binary else ["xx", "xy", "yy"])]
+    update("tallies", own, cell_columns=columns, is_current=False)
+    names: set[str] = set()
+    wanted = ("window_start", "revision", "is_current", "profile", "signature")
+    for row in rows("readings", *wanted, **own):
+        missing = {name: counts[1] for name, counts in row.profile["segments"].items()}
+        missing["all"] = row.profile["no_outcome"]
+        sums = iter(row.signature)
+        signature = {
+            name: [*(next(sums) for _ in range(SUMS_OF_A_SEGMENT)), missing[name], *thresholds]
+            for name in sorted(missing)
+        }
+        revision = {**own, "window_start": row.window_start, "revision": row.revision}
+        update("readings", revision, signature=signature, asked=asked)
+        if row.is_current:
+            update("tallies", revision, is_current=True)
+        names |= missing.keys()
+    return names
+
+
+def is_cut_by(name: str, column: str) -> bool:
+    printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in column.lstrip())
+    return name.startswith(f"{printable}="[:189])
+
+
+def identify_incidents() -> None:
+    found_at: dict[tuple[str, str, str], Any] = {}
+    for row in rows("findings", "monitor", "topic", "details", "found_at", event="opened"):
+        told = row.monitor, row.topic, row.details["opened"]
+        found_at[told] = min(row.found_at, found_at.get(told, row.found_at))
+    for row in rows(
+        "incidents", "monitor", "fingerprint", "segment", "kind", "indicator", "opened"
+    ):
+        topic = f"{row.indicator if row.indicator.startswith('limit:') else row.kind} {row.segment}"
+        digest = hashlib.sha256(f"{row.monitor} {topic} {row.opened} 0".encode()).hexdigest()
+        when = found_at.get((row.monitor, topic, str(row.opened)))
+        update("incidents", row._asdict(), id=digest[:8], found_at=when)
+
+
+def table(name: str, *columns: str) -> sa.TableClause:
+    typed = (sa.column(each, sa.JSON if each in JSON_COLUMNS else None) for each in columns)
+    return sa.table(f"calibration_{name}", *typed)
+
+
+def rows(name: str, *columns: str, **where: Any) -> list[Any]:
+    source = table(name, *{*columns, *where})
+    query = sa.select(*(source.c[each] for each in columns))
+    return list(op.get_bind().execute(query.where(*(source.c[k] == v for k, v in where.items()))))
+
+
+def update(name: str, where: dict[str, Any], **values: Any) -> None:
+    target = table(name, *where, *values)
+    op.execute(target.update().where(*(target.c[k] == v for k, v in where.items())).values(values))

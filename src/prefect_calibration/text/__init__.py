@@ -1,0 +1,1 @@
+"""Labels, number formats, verdicts in sentences, and advice. All of it is plain text."""

@@ -1,0 +1,85 @@
+"""What each verdict means, and what to do about it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from prefect_calibration.core.verdicts import ALARMS
+
+HEADLINES = {
+    "drift": "The model has drifted",
+    "miscalibrated": "The model's predictions do not match what happens",
+    "bad_data": "The latest data cannot be trusted",
+    "no_data": "There are no new predictions to judge",
+    "watch": "There are early signs of drift",
+    "too_few_events": "There is too little data to judge yet",
+    "ok": "There is no evidence of drift",
+    "reference": "Nothing has been judged yet",
+}
+
+WARN = "Tell those who act on the predictions, and review any threshold that rests on them."
+RECALIBRATE = "If the cause is here to stay, recalibrate the model."
+RETRAIN = "Plan to retrain the model: its ranking has fallen, which recalibration cannot mend."
+_NO_ALL_CLEAR = "This is not an all-clear: the model has not been checked"
+ADVICE: dict[str, list[str]] = {
+    "failed": [
+        "Nothing is being watched until this is put right. Further failures are not sent. "
+        "The first run that succeeds catches up by itself."
+    ],
+    "drift": [
+        WARN,
+        "Ask what changed at that time: the population, the inputs, practice, or how outcomes "
+        "are recorded.",
+    ],
+    "miscalibrated": [WARN],
+    "bad_data": [
+        "Have the data corrected at their source; later runs read and judge them again. Until "
+        "then, nothing is known about the model in those windows."
+    ],
+    "no_data": ["Check that the model is still scoring, and that its predictions are being saved."],
+    "watch": [
+        "Nothing yet. Look again after the next window: such signs often fade by themselves."
+    ],
+    "too_few_events": [f"Wait for more outcomes. {_NO_ALL_CLEAR}."],
+    "reference": [f"Wait for the first window after the reference. {_NO_ALL_CLEAR} for drift."],
+    "ok": [],
+    "ready": [
+        "Review it with 'prefect-calibration recalibration list', and put it to use with "
+        "'prefect-calibration recalibration approve'."
+    ],
+    "active": [
+        "Serve the new map: 'prefect-calibration recalibration export' prints it, and "
+        "'prefect-calibration recalibration rollback' withdraws it."
+    ],
+}
+"""By a window's status, or by what an alert is about."""
+SAMPLE_VERDICTS = {
+    "miscalibrated": (
+        "Miscalibrated",
+        "The predictions do not match what happened",
+        "Do not take them at face value. Recalibrate the model, and check it on other cases.",
+    ),
+    "watch": (
+        "Small misfit",
+        "The predictions are somewhat off",
+        "Look at the curve below, and judge whether the misfit matters where you act.",
+    ),
+    "too_few_events": (
+        "Too little data",
+        "There is too little data to judge",
+        "Collect more outcomes. This is not an all-clear.",
+    ),
+    "ok": (
+        "No misfit found",
+        "There is no evidence of miscalibration",
+        "Nothing for now. One sample cannot show drift, so go on checking.",
+    ),
+}
+"""The label, headline and advice for one sample, which has no reference."""
+
+
+def advice_for(subject: str, details: Mapping[str, Any]) -> list[str]:
+    """`details` are the figures of the verdict or incident."""
+    is_limit = str(details.get("indicator")).startswith("limit:")
+    if subject not in ALARMS or is_limit:
+        return list(ADVICE[subject])
+    return [*ADVICE[subject], RETRAIN if details.get("ranking_fell") else RECALIBRATE]

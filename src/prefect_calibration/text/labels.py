@@ -1,0 +1,91 @@
+"""The names of metrics, tests, statuses and maps."""
+
+from prefect_calibration.core.decisions import Evidence, MapState
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.families.base import Metric
+
+COMPARED = ("mean_prediction", "mean_outcome", "citl", "bias", "slope", "ici", "brier", "mae")
+
+TESTS = (
+    ("Intercept 0 and slope 1", "lrt_2df_statistic", "lrt_2df_p"),
+    ("Spiegelhalter's z", "spiegelhalter_z", "spiegelhalter_p"),
+    ("Hosmer-Lemeshow, by decile", "hl_statistic", "hl_p"),
+    ("  large-sample version", "hl_statistic", "hl_large_sample_p"),
+    ("  equal expected events", "hl_equal_events_statistic", "hl_equal_events_p"),
+    ("  after a cubic adjustment", "hl_adjusted_statistic", "hl_adjusted_p"),
+)
+
+RIVALS = {"worse_than_all": "treating everyone", "worse_than_none": "treating nobody"}
+
+STATUSES = {
+    "drift": "Drift",
+    "miscalibrated": "Miscalibrated",
+    "bad_data": "Bad data",
+    "no_data": "No data",
+    "watch": "Watch",
+    "too_few_events": "Too little data",
+    "ok": "No drift",
+    "reference": "Reference",
+}
+"""Worst first."""
+
+METHODS: dict[str, str] = {
+    "intercept": "a new intercept",
+    "intercept_and_slope": "a new intercept and slope",
+    "cubic": "an increasing cubic",
+}
+
+MAP_STATES: dict[MapState, str] = {
+    "shadow": "on trial",
+    "ready": "ready for approval",
+    "rejected": "rejected",
+    "active": "live",
+    "retired": "retired",
+}
+
+FAULT_LABELS = {
+    "no_outcome": "No outcome",
+    "no_score": "No score",
+    "bad_score": "An impossible score",
+    "bad_outcome": "An unreadable outcome",
+    "conflicting": "Outcomes that disagree",
+    "untimed": "An event without a time",
+    "repeated": "A repeated id",
+    "no_id": "No id",
+}
+
+# Most urgent first.
+SUBJECTS = {
+    "failed": "The monitor cannot run",
+    "drift": "Calibration drift",
+    "miscalibrated": "Miscalibration",
+    "bad_data": "Bad data",
+    "no_data": "No data",
+    "ready": "A recalibration is ready",
+}
+
+
+def measures(panel: Panel) -> dict[str, Metric]:
+    """The metrics for a table of measures. Tests have a table of their own."""
+    tests = {p for _, _, p in TESTS}
+    return {name: each for name, each in FAMILIES[panel.kind].shown.items() if name not in tests}
+
+
+def compared(evidence: Evidence) -> dict[str, str]:
+    """The labels of the metrics that are shown before and after a recalibration."""
+    shown = measures(evidence.after)
+    return {name: shown[name].label for name in (*COMPARED, evidence.loss) if name in shown}
+
+
+def in_sentence(label: str) -> str:
+    """
+    >>> in_sentence("Log loss"), in_sentence("RMSE")
+    ('log loss', 'RMSE')
+    """
+    return label if label.isupper() else label[0].lower() + label[1:]
+
+
+def undefined(panel: Panel) -> list[str]:
+    reasons = dict.fromkeys(each.reason for each in panel.metrics.values() if each.reason)
+    return [f"A value shown as - is undefined: {reason}." for reason in reasons]

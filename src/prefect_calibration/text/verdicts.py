@@ -1,0 +1,139 @@
+"""A verdict's figures as sentences for a clinician."""
+
+from collections.abc import Mapping
+from datetime import date
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.core.windows import Cadence
+from prefect_calibration.families.base import Family
+from prefect_calibration.text.figures import amount, side_by_side, window_name
+
+Figures = Mapping[str, Any]
+
+
+def versus(family: Family, predicted: float, observed: float) -> str:
+    return "predicts {} where {} is observed".format(*side_by_side(family, predicted, observed))
+
+
+def level_claim(family: Family, predicted: float, observed: float) -> str:
+    verb = "overstates" if predicted > observed else "understates"
+    return f"the model {verb} {family.words.subject}: it {versus(family, predicted, observed)}"
+
+
+def slope_claim(is_steep: bool) -> str:
+    fault = "not extreme enough" if is_steep else "too extreme"
+    return f"the model's high and low predictions are {fault}"
+
+
+class Wording:
+    def __init__(self, family: Family, cadence: Cadence) -> None:
+        self.cadence, self.family = cadence, family
+
+    def drift(self, found: Figures) -> list[str]:
+        return [
+            f"Since {self._since(found)} {self._claim(found)}.",
+            *self._groups(found),
+            self._movement(found),
+            *self._ranking(found),
+        ]
+
+    def miscalibrated(self, found: Figures, *, from_start: bool) -> list[str]:
+        opening = "From the reference on" if from_start else f"Since {self._since(found)}"
+        return [
+            f"{opening}, {self._claim(found)}.",
+            *self._groups(found),
+            self._movement(found),
+            "This is not drift: it is not clearly worse than in the reference.",
+        ]
+
+    def watch(self, found: Figures) -> list[str]:
+        return [
+            f"Worth watching, but not yet drift: since {self._since(found)} it seems that "
+            f"{self._claim(found)}.",
+            self._movement(found),
+        ]
+
+    def ok(self, found: Figures) -> list[str]:
+        return [
+            f"No evidence of drift: since {self._since(found)} the model {self._versus(found)}.",
+            self._detectable(found),
+        ]
+
+    def recovered(self, found: Figures) -> str:
+        return (
+            f"The fault is no longer seen: since {self._since(found)} the model "
+            f"{self._versus(found)}."
+        )
+
+    def _since(self, found: Figures) -> str:
+        return window_name(date.fromisoformat(found["since"]), self.cadence)
+
+    def _versus(self, found: Figures) -> str:
+        return versus(self.family, found["predicted"], found["observed"])
+
+    def _claim(self, found: Figures) -> str:
+        subject = self.family.words.subject
+        if found["indicator"] == "level":
+            return level_claim(self.family, found["predicted"], found["observed"])
+        if found["indicator"] == "slope":
+            # A slope without a finite estimate is steep if the ranking is perfect.
+            is_steep = found["change"] > 0 if found["change"] else found["ranking"] == 1
+            return slope_claim(is_steep)
+        return f"the model overstates {subject} at some scores and understates it at others"
+
+    def _groups(self, found: Figures) -> list[str]:
+        groups = found["groups"]
+        if found["indicator"] == "level" or len(groups) < 2:
+            return []
+        named = [("at the low end", groups[0]), ("at the high end", groups[-1])]
+        if found["indicator"] == "shape" and len(groups) == 3:
+            named.insert(1, ("in the middle", groups[1]))
+        return [sentence("; ".join(f"{name} it {self._versus(group)}" for name, group in named))]
+
+    def _movement(self, found: Figures) -> str:
+        indicator = found["indicator"]
+        name = {
+            "level": f"The level ({self.family.words.level})",
+            "slope": "The calibration slope",
+            "shape": "The shape of the calibration curve",
+        }[indicator]
+        against = "the reference" if found["against"] == "reference" else "perfect calibration"
+        if found["change"] is None:
+            return f"{name} differs from {against} by too much to estimate: {found['reason']}."
+        change = amount(found["change"], signed=indicator != "shape")
+        if found["lower"] is not None:
+            change += f" (95% interval {amount(found['lower'])} to {amount(found['upper'])})"
+        rows = f"{found['rows']:,} rows"
+        if found["measured_from"] != found["since"]:
+            rows = f"the latest {rows}"
+        return (
+            f"{name} differs from {against} by {change} over {rows}; "
+            f"the tolerance is {amount(found['tolerance'][indicator])}."
+        )
+
+    def _ranking(self, found: Figures) -> list[str]:
+        if found["ranking_fell"] is None:
+            return []
+        figures = (
+            f"{self.family.words.ranking} {found['ranking']:.2f}, against "
+            f"{found['reference_ranking']:.2f} in the reference"
+        )
+        if found["ranking_fell"]:
+            return [f"Ranking fell too ({figures}), so recalibration will not be enough."]
+        return [f"Ranking has not clearly fallen ({figures})."]
+
+    def _detectable(self, found: Figures) -> str:
+        smallest = found["detectable"]
+        predicted = np.array([found["predicted"]])
+        moved = self.family.link.mean(self.family.link.line(predicted) + smallest["level"])
+        start, end = side_by_side(self.family, predicted[0], moved[0])
+        parts = [f"{amount(smallest['level'])} in level (as from {start} to {end})"]
+        parts += [f"{amount(smallest[n])} in {n}" for n in ("slope", "shape") if smallest[n]]
+        listed = " or ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+        return f"The smallest lasting change that could have been detected is about {listed}."
+
+
+def sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."

@@ -1,0 +1,68 @@
+"""The flows on Prefect's engine, with the temporary server."""
+
+import subprocess
+import sys
+from importlib.metadata import entry_points
+
+import httpx
+import pytest
+
+from prefect_calibration.flows import monitor_calibration
+from prefect_calibration.server import temporary
+from prefect_calibration.server.client import api, home
+from tests.site import history, shift, stream
+
+
+def test_the_flow_gives_what_a_plain_run_gives_and_leaves_its_tasks(site):
+    site.load(stream(10, 1500, truth=shift(-1, 5)))
+    site.set(segments=["site"])
+    plain = site.run()
+    expected = history(site.config)
+    site.set(name="flow")
+    status = monitor_calibration(site.config)
+    assert history(site.config) == expected
+    assert status.recalibrations.candidate.map == plain.recalibrations.candidate.map
+    with api() as client:
+        names = [run.name for run in client.read_flow_runs()]
+        assert client.read_flow_run(status.last_run.run_id).state.is_completed()
+    assert sum(name.startswith("flow as of") for name in names) == 2
+
+
+def test_the_temporary_server_asks_for_its_password():
+    url, password = temporary.started(home())
+    blocks = f"{url}/block_documents/filter"
+    assert httpx.post(blocks, json={"include_secrets": True}).status_code == 401
+    assert httpx.post(blocks, json={}, auth=tuple(password.split(":"))).status_code == 200
+
+
+def test_a_plain_run_loads_neither_prefect_nor_great_expectations(site):
+    site.load(stream(5))
+    code = (
+        "import sys; from prefect_calibration.cli import main\n"
+        "try: main(['run', sys.argv[1]])\n"
+        "finally: print({'prefect', 'great_expectations', 'pandas'} & sys.modules.keys())"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, site.config], cwd=site.folder, capture_output=True, text=True
+    )
+    assert done.stdout.splitlines()[0].startswith("mortality: ok")
+    assert done.stdout.splitlines()[-1] == "set()"
+
+
+@pytest.mark.parametrize(
+    ("settings", "needs"),
+    [
+        ({"alerts": [{"webhook": "${HOOK}"}, {"url": "${URL}"}]}, False),
+        ({"alerts": [{"url": {"block": "secret/url"}}]}, True),
+        ({"alerts": [{"block": "slack-webhook/on-call"}]}, True),
+        ({"alerts": [{"deployment": "retrain/prod"}]}, True),
+        ({"store": {"block": "secret/store"}}, True),
+    ],
+)
+def test_which_monitors_need_prefect(site, settings, needs):
+    site.settings |= settings
+    assert site.monitor.needs_prefect == needs
+
+
+def test_prefect_finds_the_collection():
+    assert "prefect_calibration" in entry_points(group="prefect.collections").names

@@ -1,0 +1,94 @@
+"""The frozen store of format 0001 on each database, also when its migration is cut short."""
+
+import json
+import signal
+from contextlib import suppress
+from functools import partial
+from itertools import count
+
+import pytest
+import sqlalchemy as sa
+import yaml
+from alembic import command
+from alembic.config import Config
+
+from prefect_calibration import Store
+from tests.faults.processes import PROCESSES, kill_at
+from tests.site import run
+from tests.storage.test_frozen import assert_holds, contents, folder  # noqa: F401
+
+
+@pytest.fixture
+def old(any_site, folder):  # noqa: F811
+    """The frozen monitors, on a copy of their store in the site's database."""
+    frozen = sa.create_engine(f"sqlite:///{folder}/store.db", poolclass=sa.NullPool)
+    if any_site.engine.name != "sqlite":
+        config = Config()
+        config.set_main_option("script_location", "prefect_calibration.storage:migrations")
+        tables = sa.MetaData()
+        tables.reflect(frozen, only=lambda name, _: name != "calibration_version")
+        with any_site.engine.begin() as target, frozen.connect() as source:
+            config.attributes["connection"] = target
+            command.upgrade(config, "0001")
+            for table in tables.sorted_tables:
+                if rows := source.execute(table.select()).mappings().all():
+                    target.execute(table.insert(), rows)
+        for file in folder.glob("*.yml"):
+            settings = yaml.safe_load(file.read_text()) | {"store": any_site.settings["store"]}
+            file.write_text(yaml.safe_dump(settings))
+    return folder
+
+
+def assert_whole(folder):  # noqa: F811
+    frozen = json.loads((folder / "contents.json").read_text())
+    assert_holds({name: contents(folder / name) for name in frozen}, frozen)
+
+
+def opened_with(config, before_each):
+    numbers = count()
+
+    def hook(statement, **_):
+        before_each(next(numbers), statement)
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", hook, named=True)
+    try:
+        return Store(config)
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", hook)
+
+
+def fail_at(chosen, number, statement):
+    if number == chosen:
+        raise InterruptedError
+
+
+def test_it_is_whole_however_often_the_migration_is_cut_short(old):
+    for tries, chosen in enumerate(count(3, 7)):  # noqa: B007
+        with suppress(InterruptedError):
+            opened_with(old / "mortality.yml", partial(fail_at, chosen))
+            break
+    assert tries > 10
+    assert_whole(old)
+
+
+@pytest.mark.slow
+def test_it_is_whole_after_a_kill(old):
+    for chosen in (15, 40, 80):
+        kill = partial(kill_at, chosen, 0)
+        process = PROCESSES.Process(target=opened_with, args=(old / "mortality.yml", kill))
+        process.start()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    assert_whole(old)
+
+
+def test_nothing_is_revised_or_announced_again(old):
+    store = Store(old / "mortality.yml")
+    before = store.history(), store.incidents(), store.recalibrations()
+    with store.open() as stored:
+        told = stored.outbox.told()
+    run(store.monitor, as_of=before[0][-1].verdict.window.end)
+    assert (store.history(), store.incidents(), store.recalibrations()) == before
+    assert len({incident.id for incident in before[1]}) == len(before[1]) > 0
+    with store.open() as stored:
+        assert stored.outbox.told() == told
