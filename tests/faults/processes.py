@@ -13,6 +13,7 @@ from itertools import count
 import sqlalchemy as sa
 
 from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.engine.host import RETRY_SECONDS
 from tests.live.server import PATIENCE
 from tests.site import run, shift, stream
 
@@ -76,6 +77,8 @@ def completed(site):
 def _run(monitor, before_each, first, says):
 
     logging.disable()
+    # Each fault is to end the run, so that the next has to finish its work.
+    RETRY_SECONDS.clear()
     if first:
         first()
     numbers = count()

@@ -74,7 +74,6 @@ def test_the_command_is_killed_and_the_next_one_outlasts_a_restart(
         with command(site, env) as killed:
             eventually(waiting, killed)
             killed.kill()
-            # Its temporary server is still there.
             with command(site, env) as second:
                 eventually(lambda: len(waiting()) == 2, second)
                 servers.restart("postgresql")

@@ -54,7 +54,7 @@ def test_a_scheduled_run_tells_everyone_and_starts_retraining_once(
     assert server.get("deployments/name/recalibrate-model/scheduled")["schedules"] == []
 
     # As if the run had been killed after it started the job, and before it could note that.
-    with drifting.store.database.writing() as connection:
+    with drifting.store.database.connector.engine.begin() as connection:
         connection.exec_driver_sql("UPDATE calibration_outbox SET done_at = NULL")
         connection.exec_driver_sql("DELETE FROM calibration_deliveries WHERE destination LIKE 'd%'")
     again = server.command("run", drifting.config)

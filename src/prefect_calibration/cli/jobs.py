@@ -15,13 +15,13 @@ from datetime import date
 from multiprocessing.process import BaseProcess
 from queue import SimpleQueue
 from threading import Thread
+from typing import cast
 
-from prefect_calibration.cli.process import prepare_process, progress, uses_prefect
+from prefect_calibration.cli.process import hosted, prepare_process
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import CalibrationError, ServerError, UnfinishedError
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import abandon, run_monitor
-from prefect_calibration.server.client import connected
 from prefect_calibration.storage.status import Status
 from prefect_calibration.storage.store import Store
 
@@ -46,8 +46,7 @@ class Options:
 
     def run(self, monitor: Monitor) -> Ending:
         try:
-            with progress(f"{monitor.name}: "):
-                return Ending(monitor, self._status(monitor))
+            return Ending(monitor, self._status(monitor))
         except UnfinishedError as error:
             return Ending(monitor, Store(monitor).status(), error)
         except ServerError as error:
@@ -66,12 +65,11 @@ class Options:
         return Ending(monitor, error=error)
 
     def _status(self, monitor: Monitor) -> Status:
-        if uses_prefect(monitor, self.prefect):
-            from prefect_calibration.flows import monitor_calibration
-
-            with connected():
-                return monitor_calibration(monitor, self.as_of, self.since, self.alerts)
-        with Job(monitor, alerts=self.alerts) as job:
+        with hosted(monitor, self.prefect) as flows, Job(monitor, alerts=self.alerts) as job:
+            if flows:
+                return cast(
+                    Status, flows.monitor_calibration(monitor, self.as_of, self.since, self.alerts)
+                )
             return run_monitor(job, self.as_of, self.since)
 
 

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Timer
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from prefect_calibration.server.client import configured_url, stop_usage_reports
+from prefect_calibration.server.client import configured_url, connected, stop_usage_reports
 
 if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
@@ -33,13 +33,28 @@ def prepare_process() -> None:
 
 
 @contextmanager
-def progress(prefix: str) -> Iterator[None]:
-    """Show our own log lines on standard error. Enter it before Prefect is imported."""
+def hosted(monitor: "Monitor", prefect: bool) -> Iterator[Any]:
+    """Show a run's progress. Gives the module of the flows if Prefect is to run it, or None."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    prefix = f"{monitor.name}: "
     click.echo(f"{prefix}Starting.", err=True)
-    logging.getLogger(LOGGERS[0]).setLevel(logging.INFO)
+    if prefect or monitor.needs_prefect or configured_url():
+        # Before any handler is added, since Prefect sets its loggers up as it is imported.
+        from prefect_calibration import flows
+
+        with _shown(prefix), connected():
+            yield flows
+    else:
+        with _shown(prefix):
+            yield None
+
+
+@contextmanager
+def _shown(prefix: str) -> Iterator[None]:
+    """Our own log lines, on standard error."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(prefix)s%(message)s", defaults={"prefix": prefix}))
+    logging.getLogger(LOGGERS[0]).setLevel(logging.INFO)
     for name in LOGGERS:
         logging.getLogger(name).addHandler(handler)
     try:
@@ -47,11 +62,6 @@ def progress(prefix: str) -> Iterator[None]:
     finally:
         for name in LOGGERS:
             logging.getLogger(name).removeHandler(handler)
-
-
-def uses_prefect(monitor: "Monitor", asked: bool = False) -> bool:
-    """Whether a command runs the monitor's flows, or calls their steps itself."""
-    return asked or monitor.needs_prefect or bool(configured_url())
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from prefect_calibration.cli.process import progress, uses_prefect
+from prefect_calibration.cli.process import hosted
 from prefect_calibration.cli.terminal import (
     DATE,
     config_argument,
@@ -15,7 +15,6 @@ from prefect_calibration.cli.terminal import (
     prefect_option,
     print_json,
 )
-from prefect_calibration.server.client import connected
 
 if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
@@ -173,11 +172,5 @@ def _decide(
     """`as_flow` takes the module of the flows, which is imported only where it is used."""
     from prefect_calibration.engine.job import Job
 
-    with progress(f"{monitor.name}: "):
-        if uses_prefect(monitor, prefect):
-            from prefect_calibration import flows
-
-            with connected():
-                return as_flow(flows)
-        with Job(monitor, alerts=alerts) as job:
-            return plainly(job)
+    with hosted(monitor, prefect) as flows, Job(monitor, alerts=alerts) as job:
+        return as_flow(flows) if flows else plainly(job)
