@@ -36,8 +36,7 @@ from prefect_calibration.drift.case import Basis, Case, Period, Rule
 from prefect_calibration.drift.detector import Memory
 from prefect_calibration.recalibration.lifecycle import advance
 from prefect_calibration.recalibration.past import Samples
-from prefect_calibration.recalibration.register import Register, Version
-from prefect_calibration.recalibration.served import as_served
+from prefect_calibration.recalibration.register import Register, Version, as_served
 
 QUIET = 4
 

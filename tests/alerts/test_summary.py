@@ -9,8 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from prefect_calibration import measure
-from prefect_calibration.alerts.sketch import curve_image
-from prefect_calibration.alerts.summary import summary_page
+from prefect_calibration.alerts.summary import curve_image, summary_page
 from prefect_calibration.core.verdicts import Result, Verdict
 from prefect_calibration.core.windows import Window
 from tests.alerts.samples import HOSTILE

@@ -15,8 +15,7 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.approval import approve, roll_back
 from prefect_calibration.recalibration.lifecycle import advance
-from prefect_calibration.recalibration.register import Register
-from prefect_calibration.recalibration.served import as_served
+from prefect_calibration.recalibration.register import Register, as_served
 from tests.site import week
 
 FIT = [100, 100]

@@ -22,8 +22,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import CalibrationError, ServerError, UnfinishedError
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import abandon, run_monitor
-from prefect_calibration.storage.status import Status
-from prefect_calibration.storage.store import Store
+from prefect_calibration.storage.store import Status, Store
 
 _DIED = "The run's process died, perhaps for lack of memory. The next run will catch up."
 

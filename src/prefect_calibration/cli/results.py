@@ -39,7 +39,7 @@ def status(config: Path, as_json: bool) -> None:
 @click.option("--tables", is_flag=True, help="With --json, add the curves and tables.")
 def history(config: Path, segment: str | None, as_json: bool, as_csv: bool, tables: bool) -> None:
     """Show every window's metrics and verdict."""
-    from prefect_calibration.cli.verdicts import NOTHING_YET, print_results
+    from prefect_calibration.cli.verdicts import NOTHING_YET, print_csv, print_results
 
     if as_json and as_csv:
         raise click.UsageError("Choose one of --json and --csv.")
@@ -48,8 +48,6 @@ def history(config: Path, segment: str | None, as_json: bool, as_csv: bool, tabl
     if as_json:
         print_json([result.to_dict(tables=tables) for result in results])
     elif as_csv:
-        from prefect_calibration.cli.spreadsheet import print_csv
-
         print_csv(results, store.monitor.family.metrics)
     elif results:
         print_results(results, with_window=True)

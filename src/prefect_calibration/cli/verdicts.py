@@ -1,6 +1,10 @@
-"""Printing a monitor's status, and tables of its results."""
+"""Printing a monitor's status, and its results as tables or CSV."""
 
+import csv
+import re
+import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from prefect_calibration.cli.terminal import console, print_table
 from prefect_calibration.config import Monitor
@@ -8,7 +12,7 @@ from prefect_calibration.core.verdicts import Result
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.news import title
 from prefect_calibration.recalibration.register import Register
-from prefect_calibration.storage.status import Status
+from prefect_calibration.storage.store import Status
 from prefect_calibration.text.figures import first_sentence, in_window, ratio
 
 NOTHING_YET = "No window has been judged with these settings yet."
@@ -79,3 +83,25 @@ def print_results(results: Sequence[Result], *, with_window: bool) -> None:
 def _figures(result: Result, metric: str) -> str:
     judged, raw = (ratio(panel.metrics[metric].value) for panel in (result.judged, result.panel))
     return judged if judged == raw else f"{judged} ({raw})"
+
+
+def print_csv(results: Sequence["Result"], metrics: Sequence[str]) -> None:
+    shown = ["window_start", "window_end", "segment", "status", "reasons", "rows", "events"]
+    shown += ["missing_outcomes", "recalibration"]
+    parts = {"": "value", "_se": "se", "_lower": "lower", "_upper": "upper"}
+    names = [name + suffix for name in metrics for suffix in parts]
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow([*shown, *names, *(f"corrected_{name}" for name in metrics)])
+    for result in results:
+        row = result.to_dict()
+        row["reasons"] = " ".join(row["reasons"])
+        figures = [row["metrics"][name][part] for name in metrics for part in parts.values()]
+        corrected = [result.corrected and result.corrected.metrics[name].value for name in metrics]
+        writer.writerow([*(_as_text(row[key]) for key in shown), *figures, *corrected])
+
+
+def _as_text(cell: Any) -> Any:
+    """Keep a spreadsheet from taking text for a formula, also one that splits it elsewhere."""
+    if not isinstance(cell, str):
+        return cell
+    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])", r"\1'", cell)

@@ -15,7 +15,7 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.case import Basis, Period
 from prefect_calibration.engine.job import Job
 from prefect_calibration.recalibration.past import Samples
-from prefect_calibration.recalibration.served import as_served, is_corrected
+from prefect_calibration.recalibration.register import as_served, is_corrected
 from prefect_calibration.storage.database import Stored
 
 

@@ -19,8 +19,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import TransientError
 from prefect_calibration.core.findings import Alert, Waiting
 from prefect_calibration.server.client import home
-from prefect_calibration.storage.status import Status
-from prefect_calibration.storage.store import Store
+from prefect_calibration.storage.store import Status, Store
 from prefect_calibration.text.markup import slug
 
 P = ParamSpec("P")

@@ -25,7 +25,7 @@ from prefect_calibration.recalibration.approval import day_and_actor
 from prefect_calibration.recalibration.lifecycle import Request
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.storage.runs import Run
-from prefect_calibration.storage.status import Status
+from prefect_calibration.storage.store import Status
 
 
 def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) -> Status:

@@ -15,8 +15,7 @@ from prefect_calibration.core.windows import Window, midnight, window_of
 from prefect_calibration.engine.job import Job
 from prefect_calibration.report.contents import Contents, Pooled
 from prefect_calibration.report.file import has_stamp, save
-from prefect_calibration.storage.status import Status
-from prefect_calibration.storage.store import Store
+from prefect_calibration.storage.store import Status, Store
 
 
 def write_report(job: Job) -> None:

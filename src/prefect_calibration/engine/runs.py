@@ -9,7 +9,7 @@ from prefect_calibration.engine.deliver import remembered_outage
 from prefect_calibration.engine.job import Job
 from prefect_calibration.storage.runs import Run, shown_settings
 from prefect_calibration.storage.scope import has_same_extras
-from prefect_calibration.storage.status import Status
+from prefect_calibration.storage.store import Status
 
 
 def start_run(job: Job, as_of: datetime) -> Run:

@@ -18,7 +18,7 @@ from prefect_calibration.flows.host import FlowHost, Threads
 from prefect_calibration.recalibration.lifecycle import Request
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.server.client import some_server
-from prefect_calibration.storage.status import Status
+from prefect_calibration.storage.store import Status
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -13,10 +13,9 @@ from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.recalibration.approval import approve, check_settings
+from prefect_calibration.recalibration.candidate import follow, propose
 from prefect_calibration.recalibration.doubts import ONE_SEGMENT
 from prefect_calibration.recalibration.past import Past, alarms
-from prefect_calibration.recalibration.proof import follow
-from prefect_calibration.recalibration.proposal import propose
 from prefect_calibration.recalibration.register import Register
 
 BY_HAND = "An incident is open. `recalibration propose` fits a map for it."

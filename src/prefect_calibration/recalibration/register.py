@@ -1,12 +1,17 @@
 """The versions of a monitor's map, and which was live when. Nothing is ever taken out."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from typing import Any, Literal, NamedTuple, Self, cast
 
+import numpy as np
+
 from prefect_calibration.core.decisions import Decision, Evidence, Logged, MapState
 from prefect_calibration.core.plain import to_plain
+from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window, span_json
+from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.map import Recalibration
 from prefect_calibration.stats.step import Step
 
@@ -172,3 +177,26 @@ class Register:
         """The map that is live now, or was on a day. With none, one that changes nothing."""
         version = self.live_on(on or date.max)
         return version.map if version else Recalibration(scale=self.scale)
+
+
+def as_served(family: Family, switches: Sequence[Switch], tally: Tally) -> Tally:
+    """Each day's cells through the map that was live, where the table holds raw scores."""
+    if not is_corrected(switches, tally):
+        return tally
+    return Tally.sum(
+        family.mapped(cells, version.map.on_line) if version else cells
+        for cells, version in _by_map(switches, tally)
+    )
+
+
+def is_corrected(switches: Sequence[Switch], tally: Tally) -> bool:
+    """Whether the monitor applies a map on any of the tally's days."""
+    return bool(switches) and any(version for _, version in _by_map(switches, tally))
+
+
+def _by_map(switches: Sequence[Switch], tally: Tally) -> Iterator[tuple[Tally, Version | None]]:
+    """The cells of each spell between two switches, and the map that the monitor applies in it."""
+    applied = [None, *(s.version if s.logged == "raw" else None for s in switches)]
+    spell = np.searchsorted([switch.day.toordinal() for switch in switches], tally.day, "right")
+    for index in np.unique(spell):
+        yield tally[spell == index], applied[index]

@@ -6,7 +6,7 @@ import numpy as np
 
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.report import privacy
-from prefect_calibration.report.blocks import Table
+from prefect_calibration.report.page import Table
 from prefect_calibration.report.privacy import Columns
 from prefect_calibration.text.figures import Show, counted, number, people, ratio
 

@@ -2,11 +2,10 @@
 
 from datetime import timedelta
 
-from prefect_calibration.report.blocks import Section
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases
 from prefect_calibration.report.over_time import over_time
-from prefect_calibration.report.page import Page
+from prefect_calibration.report.page import Page, Section
 from prefect_calibration.report.provenance import provenance
 from prefect_calibration.report.recalibration import recalibration
 from prefect_calibration.report.sample import panel_sections

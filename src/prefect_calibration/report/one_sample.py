@@ -5,9 +5,8 @@ from dataclasses import replace
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.drift.sample import judge_sample
 from prefect_calibration.report import privacy
-from prefect_calibration.report.blocks import Chart, Fact, Section, Summary
 from prefect_calibration.report.figures import cases
-from prefect_calibration.report.page import TEMPLATES, Page
+from prefect_calibration.report.page import TEMPLATES, Chart, Fact, Page, Section, Summary
 from prefect_calibration.report.sample import metrics_table, panel_sections
 from prefect_calibration.report.verdict import headline_figures
 from prefect_calibration.text.advice import SAMPLE_VERDICTS

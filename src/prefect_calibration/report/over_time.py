@@ -7,8 +7,8 @@ from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, Result
 from prefect_calibration.core.windows import Window
 from prefect_calibration.report import privacy, timeline
-from prefect_calibration.report.blocks import Block, Chart, Key, Section, Table
 from prefect_calibration.report.contents import Contents
+from prefect_calibration.report.page import Block, Chart, Key, Section, Table
 from prefect_calibration.text.figures import (
     Show,
     chance,

@@ -1,16 +1,25 @@
-"""A report as one HTML file that needs nothing else."""
+"""A report as one HTML file, and the blocks it is made of. The templates escape all their text."""
 
-from collections.abc import Sequence
+import re
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
+from io import StringIO
+from threading import Lock
 
+import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from matplotlib.figure import Figure
 
-from prefect_calibration.report.blocks import Section, Summary
 from prefect_calibration.text.figures import day
 from prefect_calibration.text.labels import STATUSES
 
+_WIDTH = 4.6
+# Matplotlib's settings are global, and flows run in threads.
+_ONE_CHART = Lock()
 TEMPLATES = Environment(
     loader=PackageLoader("prefect_calibration.report"),
     autoescape=True,
@@ -20,6 +29,131 @@ TEMPLATES = Environment(
 )
 TEMPLATES.globals |= {"STATUSES": STATUSES, "day": day}
 TEMPLATES.filters["kind"] = lambda block: type(block).__name__
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`caption` says how to read it; `alternative` says what it shows to one who cannot see it."""
+
+    title: str
+    caption: str
+    alternative: str
+    draw: Callable[..., object]
+    """Takes the keyword `ax`."""
+    height: float = 3.3
+    left: float = 0.72
+
+    def svg(self) -> Markup:
+        with _ONE_CHART, matplotlib.rc_context(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            matplotlib.rcdefaults()
+            # The browser sets the text, so it has every script that the reader's fonts have.
+            matplotlib.rc("svg", fonttype="none", hashsalt=self.title + self.alternative)
+            matplotlib.rc("font", size=9)
+            figure = Figure((_WIDTH, self.height))
+            ax = figure.add_subplot()
+            self.draw(ax=ax)
+            # Fixed margins line the charts up, and spare a layout pass for each.
+            below, above = 0.45 if ax.get_xlabel() else 0.26, 0.27 if ax.get_legend() else 0.1
+            figure.subplots_adjust(
+                self.left / _WIDTH, below / self.height, 0.955, 1 - above / self.height
+            )
+            file = StringIO()
+            figure.savefig(file, format="svg", transparent=True)
+        drawing = file.getvalue().partition("</style>")[2]
+        # Names that every chart has would clash in one page.
+        drawing = re.sub(r'<g id="[^"]*"', "<g", drawing)
+        drawing = re.sub(r"font-family: [^;\"]*;? ?(?=[^<>]*>)", "", drawing)
+        opening = Markup(
+            '<svg viewBox="0 0 {:g} {:g}" role="img" aria-label="{}" stroke-linejoin="round"><defs>'
+        ).format(_WIDTH * 72, self.height * 72, f"{self.title}. {self.alternative}")
+        return opening + Markup(re.sub(r"\s+", " ", drawing))
+
+
+@dataclass(frozen=True)
+class Table:
+    """A heading that starts with `>` is set to the right. A wide table takes the whole row."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
+    is_wide: bool = False
+
+    @property
+    def is_prose(self) -> bool:
+        """Whether it ends in sentences, which a phone sets below the other cells."""
+        return self.is_wide and not self.headings[-1].startswith(">")
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Topic:
+    """A heading within a section, and its paragraph."""
+
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Key:
+    """What the marks of the next blocks mean, by their class in the style sheet."""
+
+    marks: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A segment's statuses as runs of (status, windows, description)."""
+
+    segment: str
+    status: str
+    summary: str
+    runs: Sequence[tuple[str, int, str]]
+
+
+@dataclass(frozen=True)
+class Strips:
+    strips: Sequence[Strip]
+    windows: int
+    first: str
+    last: str
+
+
+Block = Chart | Table | Note | Topic | Key | Strips
+
+
+@dataclass(frozen=True)
+class Section:
+    anchor: str
+    title: str
+    lead: str
+    blocks: Sequence[Block] = ()
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    value: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The top of the page. `status` picks the colour, and `label` says the same in words."""
+
+    status: str
+    label: str
+    headline: str
+    reasons: Sequence[str]
+    advice: Sequence[str]
+    facts: Sequence[Fact] = ()
+    warnings: Sequence[str] = ()
+    footnote: str = ""
 
 
 @dataclass(frozen=True)

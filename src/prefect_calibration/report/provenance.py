@@ -9,8 +9,8 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import Relation
 from prefect_calibration.core.windows import Window
 from prefect_calibration.report import privacy
-from prefect_calibration.report.blocks import Block, Section, Table
 from prefect_calibration.report.contents import Contents
+from prefect_calibration.report.page import Block, Section, Table
 from prefect_calibration.text.figures import counted, days, people, percent
 from prefect_calibration.text.labels import FAULT_LABELS, STATUSES
 

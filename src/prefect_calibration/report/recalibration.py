@@ -7,10 +7,10 @@ from prefect_calibration.core.panel import Estimate
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.register import Version
 from prefect_calibration.report import privacy
-from prefect_calibration.report.blocks import Block, Chart, Section, Table, Topic
 from prefect_calibration.report.charts import plot_correction
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases, value
+from prefect_calibration.report.page import Block, Chart, Section, Table, Topic
 from prefect_calibration.text.figures import days, interval, number, people, percent
 from prefect_calibration.text.labels import MAP_STATES, METHODS, compared, in_sentence
 

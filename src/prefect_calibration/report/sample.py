@@ -2,15 +2,15 @@
 
 from functools import partial
 
+import numpy as np
+
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import charts, privacy
-from prefect_calibration.report.blocks import Block, Chart, Note, Section, Table
-from prefect_calibration.report.figures import JOINED, column_table, value, whole
-from prefect_calibration.report.goodness import hosmer_lemeshow
-from prefect_calibration.report.usefulness import usefulness
-from prefect_calibration.text.figures import Show, interval, number, percent
-from prefect_calibration.text.labels import measures, undefined
+from prefect_calibration.report.figures import JOINED, column_table, tenths, value, whole
+from prefect_calibration.report.page import Block, Chart, Note, Section, Table
+from prefect_calibration.text.figures import Show, chance, interval, number, percent, ratio
+from prefect_calibration.text.labels import RIVALS, TESTS, measures, undefined
 
 
 def panel_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
@@ -117,3 +117,122 @@ def _calibration(panel: Panel, reference: Panel | None, show: Show, height: floa
         partial(charts.plot_calibration, panel, reference),
         height,
     )
+
+
+def hosmer_lemeshow(panel: Panel) -> list[Block]:
+    found = privacy.metrics(panel)
+    tests = Table(
+        "Tests of calibration",
+        ["Test", ">Statistic", ">p"],
+        [
+            [
+                name.replace("  ", "Hosmer-Lemeshow, "),
+                number(found[s].value),
+                chance(found[p].value),
+            ]
+            for name, s, p in TESTS
+        ],
+        "A small p says that chance does not explain the misfit, not that the misfit matters. "
+        "With many cases, trivial ones are significant too. The tests take the cases as "
+        "independent.",
+    )
+    shared: dict[str, tuple[str, Show]] = {
+        "highest": ("Risk up to", percent),
+        "rows": ("Cases", whole),
+        "events": ("Events", whole),
+        "expected": ("Expected", tenths),
+    }
+    deciles = column_table(
+        "Hosmer-Lemeshow, by decile of risk",
+        privacy.table(panel, "deciles"),
+        {**shared, "observed": ("Event rate", percent)},
+        "Events should be close to those expected in every row." + JOINED,
+    )
+    groups = privacy.table(panel, "equal_events")
+    for key in {"expected", "adjusted"} & groups.keys():
+        groups[f"{key}_ratio"] = groups[key] / np.where(groups["events"], groups["events"], np.nan)
+    equal_events = column_table(
+        "Hosmer-Lemeshow, by equal expected events",
+        groups,
+        {**shared, "expected_ratio": ("Before", ratio), "adjusted_ratio": ("After", ratio)},
+        "Before and After are predicted / observed, without and with the cubic adjustment."
+        + JOINED,
+    )
+    adjustment = Chart(
+        "Before and after a cubic adjustment",
+        "Above 1 the model predicts too many events. The cubic is fitted on these same cases, "
+        "so it flatters what recalibration would do.",
+        f"The test's statistic is {value(panel, 'hl_equal_events_statistic', number)} before the "
+        f"adjustment and {value(panel, 'hl_adjusted_statistic', number)} after it.",
+        partial(charts.plot_adjustment, panel),
+    )
+    after = column_table(
+        "Hosmer-Lemeshow, after the adjustment",
+        privacy.table(panel, "adjusted"),
+        shared,
+        "The groups are cut afresh by the adjusted risks." + JOINED,
+    )
+    return [tests, *deciles, *equal_events, adjustment, *after]
+
+
+def usefulness(panel: Panel, reference: Panel | None) -> Section:
+    auc = privacy.metrics(panel)["auc"].value
+    lead = "The ranking cannot be measured on these cases."
+    if auc is not None:
+        before = f", against {value(reference, 'auc')} in the reference" if reference else ""
+        lead = (
+            f"Given one case with the event and one without, the model ranks them rightly "
+            f"{auc:.0%} of the time: an AUC of {auc:.2f} ({panel.auc_band}){before}."
+        )
+    worse = _rivals(panel)
+    blocks: list[Block] = [
+        Chart(
+            "ROC curve",
+            "The nearer to the top left corner, the better the ranking.",
+            lead,
+            partial(charts.plot_roc, panel, reference),
+        ),
+        Chart(
+            "Precision and recall",
+            "Higher is better. It also falls when the event becomes rarer.",
+            f"Average precision is {value(panel, 'average_precision')}.",
+            partial(charts.plot_precision_recall, panel, reference),
+        ),
+        Chart(
+            "Decision curve",
+            "The model is worth acting on at thresholds where its line is above both others.",
+            " ".join(worse) or "No blanket policy was found to beat the model at any threshold.",
+            partial(charts.plot_decision_curve, panel),
+        ),
+        *column_table(
+            "At the decision thresholds",
+            privacy.table(panel, "thresholds"),
+            {
+                "threshold": ("Threshold", percent),
+                "share_flagged": ("Flagged", percent),
+                "sensitivity": ("Sens.", percent),
+                "specificity": ("Spec.", percent),
+                "ppv": ("PPV", percent),
+                "net_benefit": ("Benefit", lambda share: tenths(share and share * 1000)),
+            },
+            "Benefit is true positives per 1,000 cases, net of the harm of false ones. "
+            f"A threshold that sets apart {privacy.TOO_FEW} is left out. " + " ".join(worse),
+        ),
+    ]
+    return Section("ranking", "Ranking and usefulness", lead, blocks)
+
+
+def _rivals(panel: Panel) -> list[str]:
+    """Where a blanket policy beats the model, among the thresholds that are drawn."""
+    drawn = privacy.table(panel, "decision_curve").get("threshold", np.empty(0))
+    said = []
+    for name, rival in RIVALS.items():
+        spans = privacy.table(panel, name)
+        listed = [
+            " to ".join(f"{at * 100:g}%" for at in np.unique(inside[[0, -1]]))
+            for low, high in zip(spans.get("lowest", ()), spans.get("highest", ()), strict=True)
+            if len(inside := drawn[(drawn >= low) & (drawn <= high)])
+        ]
+        if listed:
+            said.append(f"On these cases the model does worse than {rival} at {', '.join(listed)}.")
+    return said

@@ -10,10 +10,10 @@ from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, Standing
 from prefect_calibration.core.windows import Window
 from prefect_calibration.report import privacy
-from prefect_calibration.report.blocks import Block, Chart, Key, Note, Section, Strip, Strips, Table
 from prefect_calibration.report.charts import feature_name, plot_features
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import value
+from prefect_calibration.report.page import Block, Chart, Key, Note, Section, Strip, Strips, Table
 from prefect_calibration.text.figures import (
     counted,
     day,

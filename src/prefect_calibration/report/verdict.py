@@ -8,9 +8,9 @@ from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.news import lost_benefit
 from prefect_calibration.report import privacy
-from prefect_calibration.report.blocks import Fact, Summary
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import value
+from prefect_calibration.report.page import Fact, Summary
 from prefect_calibration.text.advice import ADVICE, HEADLINES, RECALIBRATE, WARN, advice_for
 from prefect_calibration.text.figures import (
     counted,
