@@ -35,6 +35,10 @@ def validate(config: Path) -> None:
     from prefect_calibration.engine.validate import validate_monitor
 
     monitor = Monitor.from_file(config)
+    if "schedule" in monitor.model_fields_set:
+        from prefect_calibration.server.schedule import prefect_schedule
+
+        prefect_schedule(monitor.schedule, monitor.timezone)
     if monitor.reads.dask:
         from prefect_calibration.flows.cluster import dask_runner
 

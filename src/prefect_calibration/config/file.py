@@ -1,5 +1,8 @@
 """Reading a monitor file, and saying what is wrong with it without quoting a secret."""
 
+import re
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ MAX_VALUES = 10_000
 
 # Filled in when used, so that `status` and `report` work without the source's password.
 _SECRET_KEYS = {"source", "store", "url", "webhook", "dask"}
+_NO_BREAK_SPACES = dict.fromkeys(map(ord, "\u00a0\u2007\u202f"), " ")
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -44,11 +48,35 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def legible_settings(path: Path, keys: Collection[str]) -> dict[str, Any]:
+    """Those of `keys` that can be read, in a file that cannot be as a whole."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES)
+    except OSError:
+        return {}
+    found: dict[str, Any] = {}
+    # A setting begins at the start of a line, so each can be read without the others.
+    for part in (content, *re.split(rb"(?m)^(?=\w)", content)):
+        with suppress(yaml.YAMLError, ValueError):
+            if isinstance(written := yaml.load(part, _Loader), dict):
+                found = written | found
+    legible: dict[str, Any] = {}
+    for key in found.keys() & keys:
+        try:
+            legible |= _filled({key: found[key]}, "")
+        except InputError:
+            legible[key] = None
+    return legible
+
+
 class _Loader(yaml.SafeLoader):
     """Refuses repeated keys, deep nesting, and aliases that unfold into too many values."""
 
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
+        # Text copied from a web page or a chat has them, and they look like any other space.
+        self.buffer: str = self.buffer.translate(_NO_BREAK_SPACES)
         self.depth, self.values = 0, 0
         self.sizes: dict[yaml.Node | None, int] = {}
 
@@ -103,6 +131,8 @@ def explain(error: ValidationError) -> str:
             text = "give a URL, or a block such as {block: secret/warehouse}."
         elif problem["type"] == "value_error":
             text = problem["msg"].removeprefix("Value error, ")
+        elif problem["type"].startswith("date_"):
+            text = f"give a date as year-month-day, such as 2025-01-31, not '{problem['input']}'."
         elif problem["type"] == "model_type":
             text = "expected keys and values, as in {key: value}."
         elif problem["type"] == "literal_error":

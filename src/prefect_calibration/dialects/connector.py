@@ -13,11 +13,13 @@ from sqlalchemy import exc
 from prefect_calibration.core.errors import CalibrationError, InputError, TransientError
 from prefect_calibration.dialects import UTC_ZONE, dialect_for
 
+# Prefect's connector blocks often name an async driver. SQLAlchemy's `mysql` asks the server which
+# of the two it is, while its `mariadb` refuses MySQL.
 _DRIVERS = {
-    "postgres": "postgresql+psycopg",
-    "postgresql": "postgresql+psycopg",
-    "mysql": "mysql+pymysql",
-    "mariadb": "mariadb+pymysql",
+    **dict.fromkeys(("postgres", "postgresql"), "postgresql+psycopg"),
+    **dict.fromkeys(("postgresql+asyncpg", "postgresql+psycopg_async"), "postgresql+psycopg"),
+    **dict.fromkeys(("mysql", "mysql+aiomysql", "mysql+asyncmy"), "mysql+pymysql"),
+    "sqlite+aiosqlite": "sqlite",
 }
 
 _EXTRAS = {"psycopg": "postgres", "pymysql": "mysql"}
@@ -34,8 +36,13 @@ def database_url(text: str, key: str, folder: Path) -> sa.URL:
         ) from None
     if "@" in f"{url.host}" or (url.host and "@" in f"{url.database}"):
         raise InputError(f"{key}: write an @ in the password as %40, and a / as %2F.")
-    url = url.set(drivername=_DRIVERS.get(url.drivername, url.drivername))
+    name = re.sub("^mariadb", "mysql", url.drivername)
+    url = url.set(drivername=_DRIVERS.get(name, name))
     return dialect_for(url.get_backend_name()).located(url, key, folder)
+
+
+def _quotes(error: Exception, name: str) -> bool:
+    return f"'{name}'" in str(error).replace('"', "'")
 
 
 class Connector:
@@ -57,6 +64,11 @@ class Connector:
             "pool_pre_ping": True,
         }
         try:
+            if url.get_dialect().is_async:
+                raise InputError(
+                    f"{key}: {url.get_driver_name()} is an async driver. Name a plain one, or "
+                    f"start the URL with {url.get_backend_name()}://."
+                )
             self.engine = sa.create_engine(
                 url,
                 hide_parameters=True,
@@ -86,8 +98,19 @@ class Connector:
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
-        with self.explained(self.key), self.engine.connect() as connection:
+        with self.explained(self.key), self._opened() as connection:
             yield connection
+
+    def _opened(self) -> sa.Connection:
+        try:
+            return self.engine.connect()
+        except (TypeError, exc.ProgrammingError) as error:
+            if not (unknown := [name for name in self.url.query if _quotes(error, name)]):
+                raise
+            raise InputError(
+                f"{self.key}: the driver {self.url.get_driver_name()} has no option "
+                f"{unknown[0]!r}. Remove it from the URL, or give the driver's own name for it."
+            ) from None
 
     @contextmanager
     def explained(self, key: str) -> Iterator[None]:

@@ -61,6 +61,11 @@ _REFUSED_LOGIN = re.compile(r"authentication failed|no password supplied|does no
 class PostgreSQL(Dialect):
     joins_without_index = enforces_keys = True
 
+    def connect_args(self, url: sa.URL) -> dict[str, Any]:
+        # Behind a transaction pooler, a prepared statement is gone by the next transaction.
+        unprepared = {"prepare_threshold": None} if url.get_driver_name() == "psycopg" else {}
+        return super().connect_args(url) | unprepared
+
     def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
         code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
         if code:

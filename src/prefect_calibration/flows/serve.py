@@ -6,7 +6,6 @@ from typing import cast
 
 from prefect import serve
 from prefect.deployments.runner import RunnerDeployment
-from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
 from prefect_calibration.alerts.destinations import open_channel
@@ -16,6 +15,7 @@ from prefect_calibration.config.secrets import reveal
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.flows.entry import monitor_calibration, recalibrate_model
 from prefect_calibration.server.client import configured_url, connected
+from prefect_calibration.server.schedule import prefect_schedule
 from prefect_calibration.text.markup import slug
 
 _NO_SERVER = """\
@@ -29,7 +29,7 @@ def monitor_deployments(configs: Iterable[str | Path]) -> list[RunnerDeployment]
     """For each monitor file, a deployment on its schedule and one that recalibrates on demand."""
     deployments = []
     for path, monitor in _monitors(configs).items():
-        schedule = Cron(monitor.schedule, timezone=monitor.timezone)
+        schedule = prefect_schedule(monitor.schedule, monitor.timezone)
         for flow, schedules in ((monitor_calibration, [schedule]), (recalibrate_model, [])):
             deployment = flow.to_deployment(
                 slug(monitor.name),
