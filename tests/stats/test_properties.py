@@ -87,7 +87,7 @@ def test_degenerate_tallies_give_values_or_reasons(kind):
         total = np.floor(outcome * rows) if kind == "binary" else outcome * rows
         panel = panel_of(Tally.of(prediction, total, rows=rows, sums=FAMILIES[kind].sums), kind)
         json.dumps(panel.to_dict(), allow_nan=False)
-        assert tuple(panel.metrics) == FAMILIES[kind].metrics
+        assert list(panel.metrics) == FAMILIES[kind].metrics_at((0.1, 0.2))
         for name, each in panel.metrics.items():
             assert (each.value is None) == bool(each.reason), name
             if each.lower is not None:

@@ -152,6 +152,6 @@ def test_a_panel_is_small_and_survives_json(kind):
     sample = binary_sample if kind == "binary" else regression_sample
     panel = measure(*sample(8, 200_000), kind=kind)
     text = json.dumps(panel.to_dict(), allow_nan=False)
-    assert len(text) < 12_000
+    assert len(text) < 15_000
     assert from_plain(Panel, {**json.loads(text), "status": "ok"}) == panel
     assert all(panel.metrics[name].value is not None for name in FAMILIES[kind].metrics)

@@ -95,8 +95,10 @@ def print_csv(results: Sequence["Result"], metrics: Sequence[str]) -> None:
     for result in results:
         row = result.to_dict()
         row["reasons"] = " ".join(row["reasons"])
-        figures = [row["metrics"][name][part] for name in metrics for part in parts.values()]
-        corrected = [result.corrected and result.corrected.metrics[name].value for name in metrics]
+        # A window whose rows were purged lacks the figures at a threshold that was added later.
+        own, mapped = row["metrics"], row["corrected"]["metrics"] if row["corrected"] else {}
+        figures = [own.get(name, {}).get(part) for name in metrics for part in parts.values()]
+        corrected = [mapped.get(name, {}).get("value") for name in metrics]
         writer.writerow([*(_as_text(row[key]) for key in shown), *figures, *corrected])
 
 

@@ -205,7 +205,7 @@ class Monitor(Settings):
     @model_validator(mode="after")
     def _settings_suit_kind(self) -> Self:
         family, tolerance = self.family, self.drift.tolerance
-        metrics = family.metrics
+        metrics = family.metrics_at(self.thresholds)
         for name in self.drift.limits:
             if name not in metrics:
                 raise ValueError(f"drift.limits: unknown metric {name!r}. {suggest(name, metrics)}")

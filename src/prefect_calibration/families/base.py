@@ -15,6 +15,7 @@ from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
 from prefect_calibration.stats.logistic import NO_ROWS
 from prefect_calibration.stats.step import Step
+from prefect_calibration.stats.thresholds import metric_at
 
 Mapper = Callable[[Floats], Floats]
 
@@ -69,6 +70,7 @@ class Family(ABC):
         stored_cells: the most cells on each axis of a stored day.
         memory_cells: the fewest on each axis for rows in memory, where cells cost next to nothing.
         metrics: all that are measured, in order.
+        at_thresholds: the figures that are also measured at each decision threshold.
         shown: those that tables and charts show.
         level, ranking, loss: the metrics that stand for these.
         level_sign: +1 if the level's metric rises with the outcome.
@@ -86,6 +88,7 @@ class Family(ABC):
     stored_cells: ClassVar[tuple[int, ...]]
     memory_cells: ClassVar[tuple[int, ...]]
     metrics: ClassVar[tuple[str, ...]]
+    at_thresholds: ClassVar[tuple[str, ...]] = ()
     shown: ClassVar[Mapping[str, Metric]]
     words: ClassVar[Words]
     level: ClassVar[str]
@@ -137,6 +140,16 @@ class Family(ABC):
     @abstractmethod
     def ranks(self, tally: Tally) -> Estimate:
         """How well predictions order outcomes. The cells' predictions are distinct and ascend."""
+
+    @property
+    def headline_metrics(self) -> list[str]:
+        """Those that other tools are given."""
+        return [*MEANS, *(name for name, metric in self.shown.items() if metric.heading)]
+
+    def metrics_at(self, thresholds: Sequence[float]) -> list[str]:
+        """`metrics`, and then the figures at each decision threshold."""
+        cuts = sorted(set(thresholds))
+        return [*self.metrics, *(metric_at(f, at) for at in cuts for f in self.at_thresholds)]
 
     def tolerances(self, error_sd: float, prediction_sd: float, size: float) -> dict[str, float]:
         """The smallest changes of level, slope and shape that matter, unless a monitor sets them.
@@ -210,7 +223,7 @@ class Family(ABC):
             events=round(tally.total.sum()) if self.has_events else None,
             metrics={
                 name: draft.metrics.get(name) or Estimate(reason=draft.unfitted)
-                for name in self.metrics
+                for name in self.metrics_at(thresholds)
             },
             tables=draft.tables,
             notes=tuple(draft.notes),

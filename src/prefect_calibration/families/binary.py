@@ -28,7 +28,7 @@ from prefect_calibration.stats.hosmer_lemeshow import (
 )
 from prefect_calibration.stats.logistic import LOGIT_CLIP, FitError, fit_logistic, logit
 from prefect_calibration.stats.step import Step, fit_logit_step
-from prefect_calibration.stats.thresholds import add_decision_curve, add_thresholds
+from prefect_calibration.stats.thresholds import AT_THRESHOLDS, add_decision_curve, add_thresholds
 
 _LOGIT = Logit()
 _CORRECT = "as predictions.scale says. Correct these rows"
@@ -81,6 +81,7 @@ class Binary(Family):
     has_events = True
     stored_cells, memory_cells = (256,), (8192,)
     shown = _SHOWN
+    at_thresholds = AT_THRESHOLDS
     words = Words(
         subject="risk",
         level="calibration-in-the-large",

@@ -1,18 +1,29 @@
 """What follows from treating everyone whose risk is at or above a threshold."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.stats.draft import DRAWN_DIGITS, Draft
 from prefect_calibration.stats.grid import THRESHOLD_SLACK
-from prefect_calibration.stats.weighted import quantiles
+from prefect_calibration.stats.weighted import quantiles, wilson
 
 DEFAULT_THRESHOLDS = (0.05, 0.1, 0.2, 0.3)
 POINTS = 40
 SPACINGS = np.outer(10.0 ** np.arange(-6, -1), [1, 2, 2.5, 5]).ravel()[:-1]
 """Round distances between the curve's thresholds, up to the one that reaches a risk of 1."""
+AT_THRESHOLDS = ("share_flagged", "sensitivity", "specificity", "ppv", "net_benefit")
+
+
+def metric_at(figure: str, threshold: float) -> str:
+    """
+    >>> metric_at("ppv", 0.1)
+    'ppv_at_0.1'
+    """
+    return f"{figure}_at_{np.format_float_positional(threshold, 12)}"
 
 
 def add_thresholds(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> None:
@@ -34,6 +45,18 @@ def add_thresholds(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> N
         net_benefit=_net_benefit(flagged, caught, at) / rows,
         treat_all=_net_benefit(rows, events, at) / rows,
     )
+    for threshold, above, hits in zip(at, flagged, caught, strict=True):
+        benefit = _net_benefit(above, hits, threshold) / rows
+        squares = (hits + (above - hits) * (threshold / (1 - threshold)) ** 2) / rows
+        estimates = (
+            _share(above, rows, "there are no rows"),
+            _share(hits, events, "there are no events"),
+            _share(rows - events - (above - hits), rows - events, "there are only events"),
+            _share(hits, above, "nobody is flagged"),
+            Estimate.wald(float(benefit), np.sqrt((squares - benefit**2) / rows)),
+        )
+        for figure, estimate in zip(AT_THRESHOLDS, estimates, strict=True):
+            draft.metric(metric_at(figure, threshold), estimate)
 
 
 def add_decision_curve(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> None:
@@ -59,6 +82,13 @@ def add_decision_curve(draft: Draft, cells: Tally, thresholds: Sequence[float]) 
         if is_worse.any():
             turns = np.diff(is_worse.astype(int), prepend=0, append=0)
             draft.table(name, lowest=at[turns[:-1] == 1], highest=at[turns[1:] == -1])
+
+
+def _share(part: Any, whole: Any, if_none: str) -> Estimate:
+    if not whole:
+        return Estimate(reason=if_none)
+    share, (lower, upper) = part / whole, wilson(part, whole)
+    return Estimate(share, np.sqrt(share * (1 - share) / whole), float(lower), float(upper))
 
 
 def _flagged(cells: Tally, thresholds: Floats) -> tuple[Floats, Floats]:

@@ -13,7 +13,7 @@ from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.findings import Waiting
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.plain import to_plain
-from prefect_calibration.core.series import ALL, EVERYONE
+from prefect_calibration.core.series import ALL
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident, Result, Standing
 from prefect_calibration.core.windows import EVERY_DAY, Window, span_json, window_of
@@ -139,10 +139,13 @@ class Store:
         with self.open() as stored:
             return contrasts(_sound(stored, stored.readings.features(span)))
 
-    def pooled(self, span: Window) -> Panel:
-        """One panel of all the rows in the windows of `span` that are sound, as served."""
+    def pooled(self, span: Window, segment: str = ALL) -> Panel:
+        """One panel of a segment's rows in the windows of `span` that are sound, as served."""
         with self.open() as stored:
-            tally = Tally.sum(_sound(stored, stored.readings.tallies(span, EVERYONE)))
+            if segment not in (known := stored.readings.series):
+                raise InputError(f"There is no segment {segment!r}. {suggest(segment, known)}")
+            tallies = stored.readings.tallies(span, known[segment])
+            tally = Tally.sum(_sound(stored, tallies, segment))
             switches = stored.decisions.register().switches
         family = self.monitor.family
         return family.panel(as_served(family, switches, tally), self.monitor.thresholds)
@@ -167,7 +170,7 @@ def _results(stored: Stored, start: date | None = None, segment: str | None = No
     windows, panels = readings.windows(span), readings.panels(span, segment)
     references, corrected = judgements.reference_panels(), judgements.corrected(start)
     register = stored.decisions.register()
-    empty = stored.monitor.family.panel(Tally.of([], []), ())
+    empty = stored.monitor.family.panel(Tally.of([], []), stored.monitor.thresholds)
     empty = replace(empty, metrics=dict.fromkeys(empty.metrics, Estimate(reason="no rows")))
     results = []
     for name in verdicts if segment is None else verdicts.keys() & {segment}:
@@ -187,7 +190,8 @@ def _results(stored: Stored, start: date | None = None, segment: str | None = No
     return sorted(results, key=lambda r: (r.verdict.window, r.segment != ALL, r.segment))
 
 
-def _sound(stored: Stored, by_start: Mapping[date, T]) -> list[T]:
+def _sound(stored: Stored, by_start: Mapping[date, T], segment: str = ALL) -> list[T]:
     """Of the windows that passed the quality gate."""
     checks = stored.judgements.checks()
-    return [item for k, item in by_start.items() if k in checks and ALL not in checks[k].problems]
+    passed = {k for k, check in checks.items() if check.problems.keys().isdisjoint({ALL, segment})}
+    return [item for start, item in by_start.items() if start in passed]

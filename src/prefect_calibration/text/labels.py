@@ -87,5 +87,6 @@ def in_sentence(label: str) -> str:
 
 
 def undefined(panel: Panel) -> list[str]:
-    reasons = dict.fromkeys(each.reason for each in panel.metrics.values() if each.reason)
+    listed = (panel.metrics[name] for name in FAMILIES[panel.kind].metrics)
+    reasons = dict.fromkeys(each.reason for each in listed if each.reason)
     return [f"A value shown as - is undefined: {reason}." for reason in reasons]

@@ -6,11 +6,17 @@ All changes to rows follow, and commit together with the new format's number.
 
 import hashlib
 import json
+import zlib
+from collections.abc import Iterator
+from math import sqrt
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
 from alembic import op
 from sqlalchemy.dialects import mysql
+
+from prefect_calibration.storage.views import create_views
 
 revision = "0002"
 down_revision = "0001"
@@ -40,10 +46,12 @@ JUDGED_BY = READ_BY | {
     "drift": {"false_alarms_per_year": 0.05},
 }
 SUMS_OF_A_SEGMENT = 7
+Z_95 = 1.959963984540054
 
 
 def upgrade() -> None:
     change_tables()
+    create_views(op.get_bind())
     histories = {}
     for row in rows("settings", "monitor", "fingerprint", "data_fingerprint", "settings"):
         name_history(row)
@@ -57,6 +65,10 @@ def upgrade() -> None:
         values = {"monitor": monitor, "segment": name, "slice": name, "slice_column": column}
         op.execute(table("series", *values).insert().values(values))
     identify_incidents()
+    reading = ("data_fingerprint", "window_start", "revision", "is_current")
+    add_threshold_metrics("tallies", "metrics", *reading, is_current=True)
+    add_threshold_metrics("reference_panels", "reference_metrics", "fingerprint")
+    add_threshold_metrics("corrected_panels", "corrected_metrics", "fingerprint", "window_start")
 
 
 def change_tables() -> None:
@@ -153,6 +165,51 @@ def identify_incidents() -> None:
         digest = hashlib.sha256(f"{row.monitor} {topic} {row.opened} 0".encode()).hexdigest()
         when = found_at.get((row.monitor, topic, str(row.opened)))
         update("incidents", row._asdict(), id=digest[:8], found_at=when)
+
+
+def add_threshold_metrics(panels: str, metrics: str, *key: str, **where: Any) -> None:
+    """From the counts in each panel's table of thresholds."""
+    parts = ("value", "se", "ci_lower", "ci_upper", "reason")
+    for place in rows(panels, "monitor", "segment", *key, **where):
+        own = place._asdict()
+        panel = json.loads(zlib.decompress(rows(panels, "panel", **own)[0].panel))
+        added = []
+        for name, figures in threshold_metrics(panel):
+            keys = ("value", "se", "lower", "upper", "reason")
+            panel["metrics"][name] = dict(zip(keys, figures, strict=True))
+            added.append({**own, "metric": name, **dict(zip(parts, figures, strict=True))})
+        if added:
+            update(panels, own, panel=zlib.compress(json.dumps(panel).encode(), 3))
+            op.get_bind().execute(table(metrics, *added[0]).insert(), added)
+
+
+def threshold_metrics(panel: dict[str, Any]) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    counts, size, events = panel["tables"].get("thresholds", {}), panel["rows"], panel["events"]
+    columns = (counts.get(key, ()) for key in ("threshold", "flagged", "true_positives"))
+    for threshold, flagged, hits in zip(*columns, strict=True):
+        at, odds = f"_at_{np.format_float_positional(threshold, 12)}", threshold / (1 - threshold)
+        wrong = flagged - hits
+        yield f"share_flagged{at}", share(flagged, size, "there are no rows")
+        yield f"sensitivity{at}", share(hits, events, "there are no events")
+        yield (
+            f"specificity{at}",
+            share(size - events - wrong, size - events, "there are only events"),
+        )
+        yield f"ppv{at}", share(hits, flagged, "nobody is flagged")
+        gain = (hits - wrong * odds) / size
+        se = sqrt(max((hits + wrong * odds**2) / size - gain**2, 0) / size)
+        spread = (se, gain - Z_95 * se, gain + Z_95 * se) if se else (None, None, None)
+        yield f"net_benefit{at}", (gain, *spread, None)
+
+
+def share(part: float, whole: float, if_none: str) -> tuple[Any, ...]:
+    """With Wilson's interval."""
+    if not whole:
+        return None, None, None, None, if_none
+    variance = part * (whole - part) / whole
+    centre, half = part + Z_95**2 / 2, Z_95 * sqrt(variance + Z_95**2 / 4)
+    lower, upper = ((centre + side * half) / (whole + Z_95**2) for side in (-1, 1))
+    return part / whole, sqrt(variance) / whole or None, max(lower, 0), min(upper, 1), None
 
 
 def table(name: str, *columns: str) -> sa.TableClause:
