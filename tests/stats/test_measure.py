@@ -97,7 +97,7 @@ def test_other_scales_must_be_named(scale, scores):
         ([0, 1], [0.1, None], {}, "1 of 2 values are missing"),
         ([0, 1], [0.1, np.inf], {}, "infinite"),
         ([0, np.inf], [1, 2], {"kind": "regression"}, "y_true: 1 of 2"),
-        ([0, 1], [0.1, "high"], {}, "'high' is not a number"),
+        ([0, 1], [0.1, "high"], {}, "1 of 2 values are not numbers.*first is in row 2"),
         ([0, 1], [-1, 999], {}, "from -1 to 999"),
         ([0, 1], [[0.9, 0.1], [0.2, 0.8]], {}, r"pass \[:, 1\]"),
         ([0, 1], pd.Series([[0.9, 0.1], [0.2, 0.8]]), {}, "nested"),

@@ -10,6 +10,7 @@ from rich.text import Text
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.text.figures import chance, interval, number
 from prefect_calibration.text.labels import RIVALS, TESTS, measures, undefined
+from prefect_calibration.text.left_out import left_out
 
 TABLES = {
     "deciles": {
@@ -54,7 +55,7 @@ def _counts(panel: Panel) -> Text:
         counts += f" Events: {panel.events:,}."
     if panel.missing_outcomes:
         counts += f" Left out for want of an outcome: {panel.missing_outcomes:,}."
-    return Text(counts, style="bold")
+    return Text(f"{counts} {left_out(panel.left_out)}".strip(), style="bold")
 
 
 def _table(first: str, *others: str) -> Table:

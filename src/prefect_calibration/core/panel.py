@@ -65,6 +65,8 @@ class Panel:
         auc_band: the conventional name for an AUC of this size.
         missing_outcomes: rows that `measure` left out for want of an outcome.
         clipped: rows whose prediction of 0 or 1 was moved inwards to take its logit.
+        bad_rows: rows that were left out for a fault, such as a missing score.
+        left_out: those by reason, and the scores that came after their event.
     """
 
     kind: str
@@ -76,6 +78,8 @@ class Panel:
     auc_band: str | None = None
     missing_outcomes: int = 0
     clipped: int = 0
+    bad_rows: int = 0
+    left_out: dict[str, int] = field(default_factory=dict)
 
     drawn_by: ClassVar[Callable[["Panel"], str]]
     """Set by the package, so that a result need not import any drawing."""

@@ -9,9 +9,11 @@ import numpy as np
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.engine.sample_rows import usable_rows
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
-from prefect_calibration.sources.columns import as_column, as_events, as_numbers, as_predictions
+from prefect_calibration.quality.bad_rows import MAX_BAD_ROWS
+from prefect_calibration.sources.columns import as_column, as_numbers
 from prefect_calibration.stats.draft import DRAWN_DIGITS, rounded
 from prefect_calibration.stats.grid import EXACT_LIMIT, on_grid
 from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
@@ -31,7 +33,9 @@ def measure(
     scale: str = "probability",
     fitted: bool = False,
     exact: bool = False,
+    max_bad_rows: float = MAX_BAD_ROWS,
     names: tuple[str, str] = ("y_true", "y_pred"),
+    lines: Sequence[int] | None = None,
 ) -> Panel:
     """Judge predictions against their outcomes.
 
@@ -45,7 +49,10 @@ def measure(
         scale: `probability`, `percent` or `logit`.
         fitted: the model was fitted on these rows, so Hosmer-Lemeshow has g - 2 degrees of freedom.
         exact: do not group a sample of over 50,000 rows on a fine grid. Slower.
+        max_bad_rows: the share of rows that may be left out, and counted, for a missing or
+            impossible score or a stray outcome.
         names: what error messages call the outcomes and the predictions.
+        lines: each row's line in a file, for those messages.
 
     Raises:
         InputError: for values that cannot be used as they are. It is a `ValueError`.
@@ -61,17 +68,19 @@ def measure(
     thresholds = _checked_thresholds(thresholds) if has_events else ()
     outcomes, scores = as_column(y_true, names[0]), as_column(y_pred, names[1])
     _check_pairing(y_true, y_pred, len(outcomes), len(scores))
-    outcome = as_events(outcomes, event, names[0]) if has_events else as_numbers(outcomes, names[0])
-    prediction = as_numbers(scores, names[1])
-
-    unknown = np.isnan(outcome)
-    if missing := int(np.count_nonzero(unknown)):
-        outcome, prediction = outcome[~unknown], prediction[~unknown]
-    if not len(outcome):
-        raise InputError(f"{names[0]}: no row has an outcome ({missing:,} are missing).")
-    _check_finite(outcome, names[0])
-    _check_finite(prediction, names[1])
-    prediction = as_predictions(prediction, written, names[1])
+    if not 0 <= max_bad_rows <= 1:
+        raise InputError(f"max_bad_rows: {max_bad_rows:g} is not a share. Write 5% as 0.05.")
+    usable = usable_rows(
+        outcomes,
+        scores,
+        family,
+        written,
+        event=event,
+        max_bad_rows=max_bad_rows,
+        names=names,
+        lines=lines,
+    )
+    outcome, prediction, missing = usable.outcome, usable.prediction, usable.missing_outcomes
     if scores.dtype == np.float32:
         _move_onto(thresholds, prediction, written.unit)
 
@@ -96,7 +105,13 @@ def measure(
         notes.append("Every known outcome is an event. If empty means no event, fill in 0 there.")
     if scale == "percent" and prediction.max() <= 0.01:
         notes.append("No risk is above 1%. If the scores are probabilities, do not set scale.")
-    return replace(panel, missing_outcomes=missing, notes=tuple(notes))
+    return replace(
+        panel,
+        missing_outcomes=missing,
+        bad_rows=sum(usable.left_out.values()),
+        left_out=usable.left_out,
+        notes=tuple(notes),
+    )
 
 
 def family_for(kind: str, scale: str, event: object) -> Family:
@@ -111,11 +126,11 @@ def family_for(kind: str, scale: str, event: object) -> Family:
 
 
 def _checked_thresholds(given: Sequence[float]) -> list[float]:
-    thresholds = np.unique(as_numbers(np.ravel(given), "thresholds"))
+    thresholds = np.unique(as_numbers(np.ravel(given)))
     if len(thresholds) > MAX_THRESHOLDS:
         raise InputError(f"thresholds: give at most {MAX_THRESHOLDS}, not {len(thresholds):,}.")
     for threshold in thresholds:
-        if not 0 < threshold < 1:
+        if not 0 <= threshold < 1:
             raise InputError(
                 f"thresholds: {threshold:g} is not a risk between 0 and 1. Write 20% as 0.2."
             )
@@ -135,17 +150,6 @@ def _check_pairing(y_true: Any, y_pred: Any, outcomes: int, predictions: int) ->
             "y_true and y_pred have the same index in different orders. Pair them by label with "
             "y_pred.loc[y_true.index], or by position with y_pred.to_numpy()."
         )
-
-
-def _check_finite(values: Floats, name: str) -> None:
-    # Squares of larger values, and their squares, would overflow.
-    if values.min() > -1e70 and values.max() < 1e70:
-        return
-    unusable = np.count_nonzero(~(np.abs(values) < 1e70))
-    raise InputError(
-        f"{name}: {unusable:,} of {len(values):,} values are missing, infinite or beyond 1e70. "
-        "Correct or remove those rows."
-    )
 
 
 def _move_onto(thresholds: Sequence[float], widened: Floats, unit: float) -> None:

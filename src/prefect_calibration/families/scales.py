@@ -11,6 +11,8 @@ from prefect_calibration.stats.logistic import LARGEST_LOGIT, LOGIT_CLIP
 
 LARGEST = 1e100
 """Of an amount, so that it can be squared."""
+_ROUNDING_ERROR = 1e-6
+"""A few steps of single precision, by which a sum of probabilities can miss 0 or 1."""
 
 
 class Maths(NamedTuple):
@@ -64,6 +66,11 @@ class Scale:
     valid: str
     unit: float = 1.0
     is_line: bool = False
+
+    def allows(self, written: Any) -> Any:
+        """Whether a score is in range, or off it by no more than a rounding error."""
+        slack = _ROUNDING_ERROR * self.unit
+        return (written >= self.low - slack) & (written <= self.high + slack)
 
     def prediction(self, written: Any, maths: Maths = ARRAYS) -> Any:
         if self.is_line:

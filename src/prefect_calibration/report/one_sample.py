@@ -12,6 +12,7 @@ from prefect_calibration.report.verdict import headline_figures
 from prefect_calibration.text.advice import SAMPLE_VERDICTS
 from prefect_calibration.text.figures import people
 from prefect_calibration.text.labels import undefined
+from prefect_calibration.text.left_out import left_out
 
 
 def sample_page(panel: Panel, name: str) -> Page:
@@ -22,6 +23,7 @@ def sections(panel: Panel) -> list[Section]:
     lead = f"From {cases(panel)}."
     if panel.missing_outcomes:
         lead += f" Left out for want of an outcome: {people(panel.missing_outcomes)}."
+    lead = f"{lead} {left_out(panel.left_out, people)}".strip()
     return panel_sections(panel, None, "Calibration", lead)
 
 

@@ -1,5 +1,6 @@
 """Turns the columns that a user passes into numbers, or says what is wrong with them."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -8,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.families.scales import Scale
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "."})
 """How a missing value is written, in lower case."""
@@ -17,6 +18,11 @@ MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "."}
 YES = ("1", "1.0", "true", "t", "yes", "y")
 NO = ("0", "0.0", "false", "f", "no", "n")
 """How an event and its absence are written, in lower case. The SQL reads the same lists."""
+
+PREDICTED_CLASSES = (
+    "every score is 0 or 1, so these are predicted classes, not risks. Use the model's "
+    "probabilities, as from predict_proba."
+)
 
 
 def as_column(given: Any, name: str) -> NDArray[Any]:
@@ -41,8 +47,8 @@ def as_column(given: Any, name: str) -> NDArray[Any]:
     return column
 
 
-def as_numbers(column: NDArray[Any], name: str) -> Floats:
-    """Floats, with NaN for what is missing."""
+def as_numbers(column: NDArray[Any]) -> Floats:
+    """Floats, with NaN for what is missing and infinity for what is no number."""
     if column.dtype.kind in "biuf":
         return column.astype(np.float64, copy=False)
 
@@ -50,57 +56,56 @@ def as_numbers(column: NDArray[Any], name: str) -> Floats:
         try:
             return float(value) if _text(value) else np.nan
         except (TypeError, ValueError):
-            raise InputError(
-                f"{name}: {str(value)[:40]!r} is not a number. Correct it or leave it empty."
-            ) from None
+            return np.inf
 
     return _translated(column, number)
 
 
-def as_events(column: NDArray[Any], event: object, name: str) -> Floats:
-    """1 for an event, 0 for none, and NaN for a missing outcome."""
+def as_events(column: NDArray[Any], event: object) -> Floats:
+    """1 for an event, 0 for none, NaN for a missing outcome and infinity for a stray one.
+
+    Beside `event`, the commonest other label is the non-event.
+    """
     if column.dtype.kind in "biuf" and event is None:
         values = column.astype(np.float64, copy=False)
-        if ((values == 0) | (values == 1) | np.isnan(values)).all():
-            return values
-    written = sorted({_text(value) for value in set(column.tolist())} - {""})
-    labels, wanted = set(map(plain_label, written)), plain_label(_text(event) or "1")
-    found = ", ".join(repr(text[:40]) for text in written[:6]) + ", ..." * (len(written) > 6)
-    if len(labels) > 2:
-        raise InputError(
-            f"{name}: a binary outcome has two values, but there are {len(labels):,}: {found}. "
-            "Leave unknown outcomes empty. If the outcome is a quantity, set kind to regression. "
-            "If these are the predictions, swap the two."
-        )
-    if not _text(event) and not labels <= {"0", "1"}:
-        raise InputError(
-            f"{name}: the outcomes are {found}, not 0/1, true/false or yes/no. "
-            "Set event to the one that is the event."
-        )
-    if wanted not in labels and len(labels) == 2:
-        raise InputError(f"event: {event!r} is not among the outcomes, which are {found}.")
-    meanings = {"": np.nan} | {text: float(plain_label(text) == wanted) for text in written}
-    return _translated(column, lambda value: meanings[_text(value)])
+        is_plain = (values == 0) | (values == 1) | np.isnan(values)
+        return values if is_plain.all() else np.where(is_plain, values, np.inf)
+    wanted, other = "1", "0"
+    if _text(event):
+        wanted = plain_label(_text(event))
+        other = next((label for label, _ in _labels(column) if label != wanted), wanted)
+    meanings = {"": np.nan, other: 0.0, wanted: 1.0}
+    return _translated(column, lambda value: meanings.get(plain_label(_text(value)), np.inf))
 
 
-def as_predictions(scores: Floats, scale: Scale, name: str) -> Floats:
-    """Finite scores as mean outcomes. The scale is never guessed."""
-    low, high = scores.min(), scores.max()
-    if scale.is_line or (low >= scale.low and high <= scale.high):
-        predictions: Floats = scale.prediction(scores)
-        return predictions
-    outside = np.count_nonzero((scores < scale.low) | (scores > scale.high))
-    if scale.name == "probability" and low >= 0 and high <= 100:
-        cure = "If they are percentages, set scale to percent."
-    else:
-        cure = (
-            "If they are log-odds, set scale to logit; if they are quantities, set kind to "
-            "regression; if they are codes for a missing score, remove those rows."
-        )
-    raise InputError(
-        f"{name}: predictions lie between {scale.low:g} and {scale.high:g}, but {outside:,} of "
-        f"{len(scores):,} do not; they run from {low:.10g} to {high:.10g}. {cure}"
+def stray_outcomes(column: NDArray[Any], event: object) -> str:
+    """What the outcomes that `as_events` cannot place are not, and the cure. None is quoted."""
+    labels = _labels(column)
+    if _text(event) and plain_label(_text(event)) not in dict(labels):
+        shared = [repr(label[:40]) for label, count in labels if count >= LEAST_GROUP]
+        named = f", which are {' and '.join(shared)}" if len(shared) == len(labels) == 2 else ""
+        return f"cannot be placed: the event {event!r} is not among the outcomes{named}."
+    if len(labels) <= 2:
+        return "are not 0/1, true/false or yes/no. Set event to the one that is the event."
+    return (
+        f"are stray: a binary outcome has two values, but there are {len(labels):,}. Leave unknown "
+        "outcomes empty. For labels other than 0/1, true/false or yes/no, set event. If the "
+        "outcome is a quantity, set kind to regression. If these are the predictions, swap the two."
     )
+
+
+def are_classes(risks: Floats) -> bool:
+    """Whether they are all 0 or 1, with some of each."""
+    return bool(len(risks) and np.ptp(risks) == 1 and np.isin(risks, (0, 1)).all())
+
+
+def _labels(column: NDArray[Any]) -> list[tuple[str, int]]:
+    """Each label with its count, the commonest first."""
+    counts: Counter[str] = Counter()
+    for value, count in Counter(column.tolist()).items():
+        if text := _text(value):
+            counts[plain_label(text)] += count
+    return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
 
 
 def plain_label(text: str) -> str:

@@ -1,0 +1,40 @@
+"""How many rows may be left out of a sample for their faults, in monitors and in `measure`."""
+
+from dataclasses import dataclass
+
+MAX_BAD_ROWS = 0.01
+UNKNOWN_OUTCOME = 0.5
+"""The part of an event that a bad row counts for, where its outcome cannot be known."""
+# Leaving out a share of the events moves the level by about that share.
+_PART_OF_THE_TOLERANCE = 0.25
+# One or two are the luck of a sample with few events.
+_FEWEST_AT_STAKE = 3
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """`share` is of the rows; `key` is the setting that raises it; `tolerance` is of the level."""
+
+    key: str
+    share: float
+    tolerance: float
+
+    def too_many(self, bad: int, rows: int, room: float = 0.0) -> str | None:
+        if bad <= rows * self.share + room + 1e-9:
+            return None
+        return f"Bad rows are {bad / rows:.1%} of all, and {self.key} allows {self.share * 100:g}%."
+
+    def too_telling(self, bad: float, bad_events: float, rows: float, events: float) -> str | None:
+        """Whether the `bad` rows take so much of one outcome that the other `rows` mislead."""
+        taken = {
+            "events": (bad_events, events),
+            "non-events": (bad - bad_events, rows - events),
+        }
+        for name, (lost, kept) in taken.items():
+            if lost < _FEWEST_AT_STAKE:
+                continue
+            # Rows that go bad at random take their own share of both.
+            excess = lost / (lost + kept) - bad / (bad + rows)
+            if excess > _PART_OF_THE_TOLERANCE * self.tolerance:
+                return f"The bad rows may hold enough of the {name} to change the verdict."
+        return None
