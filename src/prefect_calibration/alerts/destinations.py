@@ -2,18 +2,16 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import httpx
 
 from prefect_calibration.alerts.message import Message
-from prefect_calibration.alerts.sending import SEND_SECONDS, Sender, SendError, attempt, guarded
+from prefect_calibration.alerts.sending import REPLY_SECONDS, Sender, SendError, attempt, guarded
 from prefect_calibration.config.routes import Medium, Route
 from prefect_calibration.config.secrets import reveal
 from prefect_calibration.server.client import api
-
-_REPLY_SECONDS = SEND_SECONDS - 1
 
 
 @dataclass(frozen=True)
@@ -21,59 +19,42 @@ class Channel:
     """A destination that is ready to be sent to, or the reason why it is not."""
 
     sender: Sender | None
-    fault: str | None
+    fault: str | None = None
+    is_pager: bool = False
+
+    def parts(self, message: Message) -> Sequence[Message]:
+        """What it takes a request each to send."""
+        return (self.is_pager and message.pages) or [message]
 
     def send(self, message: Message) -> str | None:
         """Returns why the message did not arrive, or None if it did."""
-        return attempt(self.sender, message) if self.sender else self.fault
+        if not (sender := self.sender):
+            return self.fault
+        return next(filter(None, (attempt(sender, part) for part in self.parts(message))), None)
 
 
 def open_channel(route: Route) -> Channel:
     """Do beforehand whatever is slow: imports, and reading secrets and blocks."""
-    senders: list[Sender] = []
+    opened: list[Channel] = []
 
     def prepare() -> None:
         address = route.address
         text = address if isinstance(address, str) else reveal(address, route.setting)
-        senders.append(_MEDIA[route.medium](text))
+        opened.append(_MEDIA[route.medium](text))
 
-    fault = guarded(prepare)
-    return Channel(
-        senders[0] if senders else None, fault and fault.removeprefix(f"{route.setting}: ")
-    )
-
-
-def _apprise(url: str) -> Sender:
-    import apprise
-
-    # Without these, messages would load pictures from Apprise's own site.
-    asset = apprise.AppriseAsset(
-        app_id="prefect-calibration",
-        app_desc="prefect-calibration",
-        app_url="",
-        image_url_mask="",
-        image_url_logo="",
-    )
-    services = apprise.Apprise(asset=asset)
-    if not services.add(url):
-        raise SendError("not a URL that Apprise knows, such as slack://... or mailto://...")
-    if len(services) > 1:
-        raise SendError("this holds several URLs. Give each its own entry under alerts.")
-    service = services[0]
-    # Apprise gives up after four seconds, so a slower service would get an alert over and over.
-    service.socket_connect_timeout = service.socket_read_timeout = _REPLY_SECONDS
-    if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
-        # A service that refuses a long message would refuse it for ever.
-        service.overflow_mode = apprise.OverflowMode.TRUNCATE
-
-    def send(message: Message) -> None:
-        if not services.notify(message.body, message.title, message.severity, body_format="text"):
-            raise RuntimeError
-
-    return send
+    if fault := guarded(prepare):
+        return Channel(None, fault.removeprefix(f"{route.setting}: "))
+    return opened[0]
 
 
-def _webhook(url: str) -> Sender:
+def _apprise(url: str) -> Channel:
+    from prefect_calibration.alerts.services import open_service
+
+    sender, is_pager = open_service(url)
+    return Channel(sender, is_pager=is_pager)
+
+
+def _webhook(url: str) -> Channel:
     if not url.lower().startswith(("http://", "https://")):
         raise SendError("give a URL that starts with https:// or http://.")
 
@@ -81,17 +62,19 @@ def _webhook(url: str) -> Sender:
         headers = {"Idempotency-Key": message.id, "User-Agent": "prefect-calibration"}
         # The status is the receipt, so the reply's body is not waited for.
         with httpx.stream(
-            "POST", url, json=message.payload, headers=headers, timeout=_REPLY_SECONDS
+            "POST", url, json=message.payload, headers=headers, timeout=REPLY_SECONDS
         ) as reply:
             if not reply.is_success:
                 raise SendError(f"it answered with status {reply.status_code}.")
 
-    return send
+    return Channel(send)
 
 
-def _block(name: str) -> Sender:
+def _block(name: str) -> Channel:
     from prefect.blocks.abstract import NotificationBlock
     from prefect.blocks.core import Block
+
+    from prefect_calibration.alerts.services import BLOCK_URLS
 
     try:
         with api():
@@ -108,6 +91,8 @@ def _block(name: str) -> Sender:
             f"{name} is not a notification block. For a secret that holds an Apprise URL, "
             f"write url: {{block: {name}}}."
         )
+    if as_url := BLOCK_URLS.get(block.get_block_type_slug()):
+        return _apprise(as_url(block))
 
     def send(message: Message) -> None:
         with block.raise_on_failure():
@@ -115,10 +100,10 @@ def _block(name: str) -> Sender:
             if inspect.iscoroutine(sending):
                 asyncio.run(sending)
 
-    return send
+    return Channel(send)
 
 
-def _deployment(name: str) -> Sender:
+def _deployment(name: str) -> Channel:
     from prefect.exceptions import ObjectNotFound
 
     try:
@@ -148,10 +133,10 @@ def _deployment(name: str) -> Sender:
                 idempotency_key=f"{message.id}:{deployment.id}",
             )
 
-    return send
+    return Channel(send)
 
 
-_MEDIA: dict[Medium, Callable[[str], Sender]] = {
+_MEDIA: dict[Medium, Callable[[str], Channel]] = {
     "url": _apprise,
     "webhook": _webhook,
     "block": _block,

@@ -1,10 +1,11 @@
 """An alert as people read it, and as the JSON that programs get."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, Literal
 
+from prefect_calibration.alerts.wording import Wording
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.findings import Alert, Finding
 from prefect_calibration.core.series import ALL
@@ -12,7 +13,7 @@ from prefect_calibration.core.verdicts import ALARMS
 from prefect_calibration.text.advice import advice_for
 from prefect_calibration.text.figures import first_sentence, in_window
 from prefect_calibration.text.labels import SUBJECTS
-from prefect_calibration.text.markup import inert
+from prefect_calibration.text.markup import inert, slug
 
 PAYLOAD_VERSION = 1
 MOST_IN_FULL = 3
@@ -24,16 +25,45 @@ Severity = Literal["failure", "warning", "info", "success"]
 
 @dataclass(frozen=True)
 class Message:
-    """`title` and `body` are plain text. `payload` is documented in docs/alerts.md."""
+    """`title` and `body` are plain text. `payload` is documented in docs/alerts.md.
+
+    `pages` is the same news for a paging service: a message for each incident, whose `id` is the
+    same when it opens and when it ends.
+    """
 
     id: str
     title: str
-    body: str
+    wording: Wording
     severity: Severity
     payload: dict[str, Any]
+    pages: Sequence["Message"] = ()
+
+    @property
+    def body(self) -> str:
+        return self.wording.whole
+
+    @property
+    def is_ending(self) -> bool:
+        return self.severity == "success"
 
 
 def compose(monitor: Monitor, alert: Alert) -> Message:
+    # Nobody is woken for what has come and gone.
+    standing = {_page_key(monitor, finding): finding for finding in alert.findings}
+    pages = [
+        replace(_composed(monitor, replace(alert, findings=[finding])), id=key)
+        for key, finding in standing.items()
+    ]
+    return replace(_composed(monitor, alert), pages=pages)
+
+
+def _page_key(monitor: Monitor, finding: Finding) -> str:
+    if incident := finding.details.get("announced_as") or finding.details.get("id"):
+        return str(incident)
+    return slug(f"{monitor.name} {finding.topic}{' live' if _is_live(finding) else ''}")
+
+
+def _composed(monitor: Monitor, alert: Alert) -> Message:
     # Where a topic both opened and ended, its latest finding is how things stand.
     standing = sorted({each.topic: each for each in alert.findings}.values(), key=_urgency)
     place = {finding.topic: number for number, finding in enumerate(standing)}
@@ -42,23 +72,35 @@ def compose(monitor: Monitor, alert: Alert) -> Message:
     more = f" (and {len(standing) - 1} more)" if len(standing) > 1 else ""
     title = f"{monitor.name}: {_heading(lead)}{more}"
     advice = dict.fromkeys(_advice(finding) for finding in standing if not finding.is_ending)
-    paragraphs = [
-        *_paragraphs(monitor, findings),
-        *(f"What to do: {text}" for text in advice or ["Nothing."]),
-    ]
-    return _message(monitor, alert, title, paragraphs, _severity(lead))
+    steps = [f"What to do: {text}" for text in advice or ["Nothing."]]
+    news = list(_paragraphs(monitor, findings))
+    return _message(monitor, alert, title, news, steps, _severity(lead))
 
 
 def trial_message(monitor: Monitor, alert: Alert) -> Message:
     text = "This is a test. Alerts about this model will arrive here. There is nothing to do."
-    return _message(monitor, alert, f"{monitor.name}: Test message", [text], "info")
+    message = _message(monitor, alert, f"{monitor.name}: Test message", [text], [], "info")
+    return replace(message, pages=[message, replace(message, severity="success")])
 
 
 def _message(
-    monitor: Monitor, alert: Alert, title: str, paragraphs: Sequence[str], severity: Severity
+    monitor: Monitor,
+    alert: Alert,
+    title: str,
+    news: Sequence[str],
+    advice: Sequence[str],
+    severity: Severity,
 ) -> Message:
-    footer = f"Monitor {monitor.name}, {alert.created_at:%Y-%m-%d %H:%M} UTC, alert {alert.id}"
-    title, body = inert(title), "\n\n".join(map(inert, [*paragraphs, footer]))
+    incidents = [*filter(None, dict.fromkeys(each.details.get("id") for each in alert.findings))]
+    named = [f"incident {each}" for each in incidents if len(incidents) <= MOST_IN_FULL]
+    wording = Wording(
+        [inert(text) for text in news],
+        [inert(text) for text in advice],
+        monitor.report_url,
+        inert(f"Monitor {monitor.name}, {alert.created_at:%Y-%m-%d %H:%M} UTC"),
+        ", ".join([*named, f"alert {alert.id}"]),
+    )
+    title = inert(title)
     payload = {
         "version": PAYLOAD_VERSION,
         "id": alert.id,
@@ -67,10 +109,11 @@ def _message(
         "test": not alert.findings,
         "severity": severity,
         "title": title,
-        "text": body,
+        "text": wording.whole,
+        "report_url": monitor.report_url,
         "findings": [finding.to_dict() for finding in alert.findings],
     }
-    return Message(alert.id, title, body, severity, payload)
+    return Message(alert.id, title, wording, severity, payload)
 
 
 def _paragraphs(monitor: Monitor, findings: Sequence[Finding]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from prefect_calibration.alerts.message import Message
 from prefect_calibration.core.errors import CalibrationError
 
 SEND_SECONDS = 15.0
+REPLY_SECONDS = SEND_SECONDS - 1
 
 Sender = Callable[[Message], None]
 

@@ -4,16 +4,16 @@ import shlex
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from prefect_calibration.cli.process import stopped_by_signals
+from prefect_calibration.cli.process import hosted, stopped_by_signals
 from prefect_calibration.cli.terminal import DATE, complain, configs_argument, prefect_option
-from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.core.errors import CalibrationError, InputError, ServerError
 
 if TYPE_CHECKING:
     from prefect_calibration.cli.jobs import Ending, Options
@@ -59,17 +59,39 @@ def run_monitors(configs: Sequence[Path], options: "Options", processes: int = 1
     from prefect_calibration.cli.jobs import endings
     from prefect_calibration.config import Monitor
 
-    codes, monitors = set(), []
+    codes, monitors, broken = set(), [], []
     for config in configs:
         try:
             monitors.append(Monitor.from_file(config))
         except CalibrationError as error:
             codes.add(complain(error))
+            broken.append((config, str(error)))
         except Exception:
             traceback.print_exc()
             codes.add(complain(CalibrationError(f"{config}: failed unexpectedly.")))
     with stopped_by_signals(), closing(endings(monitors, options, processes)) as ended:
+        for config, failure in broken if options.alerts else ():
+            _tell_of_broken_file(config, failure, options.prefect)
         return codes | {_print(ending) for ending in ended}
+
+
+def _tell_of_broken_file(config: Path, failure: str, prefect: bool) -> None:
+    """Under the host that its runs have, so that the first good one knows who was told."""
+    from prefect_calibration.config.addressee import addressee
+    from prefect_calibration.engine.broken import report_broken_file
+    from prefect_calibration.engine.host import Host
+
+    if not (found := addressee(config)):
+        return
+    try:
+        with hosted(found.monitor, prefect) as flows:
+            if not flows:
+                report_broken_file(found, Host(), failure)
+                return
+            with suppress(InputError):
+                flows.monitor_calibration(config)
+    except ServerError:
+        report_broken_file(found, Host(), failure)
 
 
 def _print(ending: "Ending") -> int:

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from datetime import date, datetime
+import re
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Self
 from zoneinfo import ZoneInfo, available_timezones
 
-from cronsim import CronSim, CronSimError
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
 from prefect_calibration.config.file import explain, read_settings
+from prefect_calibration.config.schedule import checked_schedule
 from prefect_calibration.config.sections import (
     Destination,
     Drift,
@@ -33,6 +34,7 @@ from prefect_calibration.config.values import (
 )
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.readings import Extras
+from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import Cadence, window_of
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
@@ -70,8 +72,10 @@ class Monitor(Settings):
     alerts: Annotated[tuple[Destination, ...], OneOrMore] = ()
     recalibration: RecalibrationPolicy = RecalibrationPolicy()
     reads: Reads = Reads()
-    schedule: str = "0 6 * * *"
+    schedule: Annotated[str, AfterValidator(checked_schedule)] = "0 6 * * *"
     report: Place | None = None
+    report_url: str | None = Field(None, exclude=True)
+    """Where people open the report. It may hold a token, so it is never dumped."""
     folder: Path = Field(default_factory=Path.cwd)
     """Where relative paths start: the folder of the monitor's file."""
 
@@ -164,16 +168,27 @@ class Monitor(Settings):
             raise ValueError(f"unknown time zone {name!r}. {suggest(name, zones)}") from None
         return name
 
-    @field_validator("schedule")
+    @field_validator("report_url")
     @classmethod
-    def _valid_cron(cls, schedule: str) -> str:
-        try:
-            CronSim(schedule, datetime(2000, 1, 1))
-        except CronSimError as error:
+    def _plain_link(cls, url: str | None) -> str | None:
+        if url and not re.fullmatch(r"https?://[^\s@/<>\[\]]+(/[^\s<>\[\]]*)?", url):
             raise ValueError(
-                f"{schedule!r} is not a cron schedule such as '0 6 * * *' ({error})"
-            ) from None
-        return schedule
+                "give a link such as https://example.org/models/, with no user or password. "
+                "Write a space as %20"
+            )
+        return url
+
+    @model_validator(mode="after")
+    def _alerts_name_segments(self) -> Self:
+        columns = [column.lower() for column in self.segments]
+        for number, destination in enumerate(self.alerts):
+            for name in destination.segments:
+                if name != ALL and not name.lower().startswith(tuple(f"{c}=" for c in columns)):
+                    raise ValueError(
+                        f"alerts.{number}.segments: {name!r} is neither 'all' nor COLUMN=VALUE "
+                        f"for a column in segments. {suggest(name.split('=')[0], self.segments)}"
+                    )
+        return self
 
     @model_validator(mode="after")
     def _ids_fit(self) -> Self:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
@@ -9,7 +10,8 @@ from typing import Literal
 from pydantic import SecretStr
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.config.values import Secret
+from prefect_calibration.config.values import Secret, substitute
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Alert, Finding
 
 Medium = Literal["url", "webhook", "block", "deployment"]
@@ -17,6 +19,35 @@ MEDIA: tuple[Medium, ...] = ("url", "webhook", "block", "deployment")
 
 # A retraining job should not start because a feed was late, or because drift has ended.
 _WORTH_RETRAINING = ("drift", "miscalibrated")
+
+PAGING = {
+    **dict.fromkeys(("pagerduty", "goalert", "goalerts", "incidentio", "squadcast"), "dedup"),
+    **dict.fromkeys(("opsimate", "opsimates"), "dedup"),
+    **dict.fromkeys(("opsgenie", "jira"), "alias"),
+    **dict.fromkeys(("splunk", "victorops"), "entity_id"),
+    "signl4": "external_id",
+    "pagertree": "thirdparty",
+}
+"""The schemes of the services that keep a page open, and Apprise's name for the page's key."""
+_PAGING_BLOCKS = ("pager-duty-webhook/", "opsgenie-webhook/")
+
+
+@dataclass(frozen=True)
+class Interest:
+    """The findings that one entry of `alerts` asks for. What is empty admits all."""
+
+    when: tuple[str, ...]
+    segments: tuple[str, ...]
+
+    def covers(self, finding: Finding) -> bool:
+        return self._covers_segment(finding) and _covers(self.when, finding)
+
+    def _covers_segment(self, finding: Finding) -> bool:
+        if not self.segments:
+            return True
+        if "segment" not in finding.details:
+            return finding.subject in self.when
+        return any(names_segment(each, finding.details["segment"]) for each in self.segments)
 
 
 @dataclass(frozen=True)
@@ -26,14 +57,14 @@ class Route:
     Attributes:
         key: stands for it in the store, without giving its address away.
         setting: where the monitor names it, such as `alerts.0.url`.
-        whens: a `when` for each time that the monitor lists it.
+        interests: one for each time that the monitor lists it.
     """
 
     key: str
     setting: str
     medium: Medium
     address: Secret | str
-    whens: tuple[tuple[str, ...], ...]
+    interests: tuple[Interest, ...]
 
     def share_of(self, alert: Alert, latest: Mapping[str, Finding]) -> Alert | None:
         """The alert with only the findings that this destination wants, if it wants any.
@@ -47,7 +78,7 @@ class Route:
         # People get the whole story. A job is not started for what is over by now.
         if self.medium == "deployment" and not finding.is_ending and finding != latest:
             return False
-        return any(_covers(when, finding) for when in self.whens)
+        return any(interest.covers(finding) for interest in self.interests)
 
 
 def routes(monitor: Monitor) -> list[Route]:
@@ -59,9 +90,25 @@ def routes(monitor: Monitor) -> list[Route]:
         written = address.get_secret_value() if isinstance(address, SecretStr) else address
         key = f"{medium}:{_digest(getattr(written, 'block', written), monitor.name)}"
         when = destination.when or (_WORTH_RETRAINING if medium == "deployment" else ())
+        if when and _pages(written):
+            when = (*when, "closed")
+        interest = Interest(when, destination.segments)
         route = found.get(key) or Route(key, f"alerts.{number}.{medium}", medium, address, ())
-        found[key] = replace(route, whens=(*route.whens, when))
+        found[key] = replace(route, interests=(*route.interests, interest))
     return list(found.values())
+
+
+def names_segment(written: str, series: str) -> bool:
+    """A series' name ends with its segment."""
+    return f" / {series}".casefold().endswith(f" / {written}".casefold())
+
+
+def _pages(address: object) -> bool:
+    """Whether it is seen to be a paging service, without asking a server."""
+    with suppress(InputError):
+        text = substitute(str(address), "alerts").strip().lower()
+        return text.partition("://")[0] in PAGING or text.startswith(_PAGING_BLOCKS)
+    return False
 
 
 def _covers(when: Sequence[str], finding: Finding) -> bool:

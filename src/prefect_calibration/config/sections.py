@@ -148,10 +148,16 @@ class Destination(Settings):
     block: str | None = None
     deployment: str | None = None
     when: Annotated[tuple[When, ...], OneOrMore] = ()
+    segments: Names = ()
+
+    @field_validator("segments")
+    @classmethod
+    def _without_padding(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple("=".join(part.strip() for part in name.split("=", 1)) for name in names)
 
     @model_validator(mode="after")
     def _one_address(self) -> Self:
-        if len(self.model_dump(exclude_none=True, exclude={"when"})) != 1:
+        if len(self.model_dump(exclude_none=True, exclude={"when", "segments"})) != 1:
             raise ValueError("give exactly one of url, webhook, block and deployment")
         if self.block is not None and not re.fullmatch(BLOCK_NAME, self.block):
             raise ValueError("name the block by its type and name, as in slack-webhook/on-call")

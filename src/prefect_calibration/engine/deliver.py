@@ -1,5 +1,6 @@
 """Sealing a run's findings into one alert, and sending what the outbox holds."""
 
+import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,9 +8,9 @@ from datetime import datetime
 from uuid import uuid4
 
 from prefect_calibration.alerts.destinations import Channel, open_channel
-from prefect_calibration.alerts.message import compose
+from prefect_calibration.alerts.message import Message, compose
 from prefect_calibration.alerts.sending import SEND_SECONDS
-from prefect_calibration.config.routes import Route, routes
+from prefect_calibration.config.routes import Route, names_segment, routes
 from prefect_calibration.core.findings import Alert, Waiting
 from prefect_calibration.core.windows import utc_now
 from prefect_calibration.drift.news import health_news
@@ -24,6 +25,7 @@ def deliver_alerts(job: Job) -> list[Waiting]:
     """Returns what could not be delivered, which the next run tries again."""
     with job.writing() as stored:
         alert, waiting = stored.outbox.seal(), stored.outbox.settle()
+    _warn_of_unknown_segments(job)
     if alert:
         job.host.found(job.monitor, alert)
     for pause in (0, *BACK_OFF_SECONDS):
@@ -37,6 +39,21 @@ def deliver_alerts(job: Job) -> list[Waiting]:
         with job.writing() as stored:
             waiting = stored.outbox.settle()
     return waiting
+
+
+def _warn_of_unknown_segments(job: Job) -> None:
+    """It may be a hospital that has yet to start, so this is no error."""
+    asked = [(n, name) for n, each in enumerate(job.monitor.alerts) for name in each.segments]
+    if not asked:
+        return
+    with job.reading() as stored:
+        known = stored.readings.series
+    for number, name in asked:
+        if not any(names_segment(name, each) for each in known):
+            job.host.log.warning(
+                f"alerts.{number}.segments: there is no segment {name!r} so far, so nothing is "
+                "sent about it. 'prefect-calibration history' shows those that there are."
+            )
 
 
 def _send_owed(
@@ -59,7 +76,7 @@ def _send_owed(
             time.sleep(0.2)
             continue
         message = compose(job.monitor, alert)
-        error = channel.send(message)
+        error = _send(job, route, channel, message)
         with job.writing() as stored:
             stored.outbox.record(alert.id, route.key, error)
         if error:
@@ -68,9 +85,25 @@ def _send_owed(
         job.host.log.info(f"Sent to {route.setting}: {message.title}")
 
 
+def _send(job: Job, route: Route, channel: Channel, message: Message) -> str | None:
+    """Of several pages, each is recorded, so that a retry goes on where this attempt stopped."""
+    if len(pages := channel.parts(message)) == 1:
+        return channel.send(message)
+    for page in pages:
+        key = f"{route.key}/{hashlib.sha256(page.id.encode()).hexdigest()[:16]}"
+        with job.writing() as stored:
+            if stored.outbox.has_arrived(message.id, key):
+                continue
+        if error := channel.send(page):
+            return error
+        with job.writing() as stored:
+            stored.outbox.record(message.id, key, None)
+    return None
+
+
 @dataclass(frozen=True)
 class Outage:
-    """That the store, and so its outbox, is out of reach. The host remembers it meanwhile.
+    """That the store, and so its outbox, is out of reach or unknown. The host remembers it.
 
     `errors` has how the last send to each destination ended: None if it arrived.
     """

@@ -12,6 +12,9 @@ from prefect.runtime import flow_run
 from pydantic import InstanceOf, WithJsonSchema
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.addressee import addressee
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.engine.broken import report_broken_file
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import approve_map, recalibrate, roll_back_map, run_monitor
 from prefect_calibration.flows.host import FlowHost, Threads
@@ -90,6 +93,12 @@ def monitor_calibration(
         since: also read again every window from this day on.
         alerts: if false, nothing is sent, and what this run finds never will be.
     """
+    try:
+        monitor = as_monitor(monitor)
+    except InputError as error:
+        if alerts and (found := addressee(Path(str(monitor)))):
+            report_broken_file(found, FlowHost(_subflow), str(error))
+        raise
     with _job(monitor, alerts) as job:
         return run_monitor(job, as_of, since)
 

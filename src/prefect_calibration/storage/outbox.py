@@ -1,6 +1,7 @@
 """Findings, kept from the transaction that makes them until everyone has been told."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import uuid4
@@ -30,7 +31,7 @@ class Outbox(Scope):
         for finding in news:
             if finding.is_correction and self._take_back(finding.topic):
                 continue
-            self._append(finding, utc_now(), is_muted=muted)
+            self._append(self._as_announced(finding), utc_now(), is_muted=muted)
 
     def seal(self) -> Alert | None:
         """Make one alert of the findings that are in none yet."""
@@ -80,6 +81,10 @@ class Outbox(Scope):
             return False
         self._set_delivery(alert_id, key, claimed_until=until)
         return True
+
+    def has_arrived(self, alert_id: str, key: str) -> bool:
+        row = self._delivery(alert_id, key)
+        return bool(row and row.sent_at)
 
     def record(self, alert_id: str, key: str, error: str | None) -> None:
         """Count an attempt to send to the destination `key`. Without an error, it arrived."""
@@ -143,10 +148,21 @@ class Outbox(Scope):
         }
         self._insert(findings, [row | state])
 
+    def _last_on(self, topic: str) -> Any:
+        query = self._select(findings).where(findings.c.topic == topic)
+        return self.connection.execute(query.order_by(findings.c.sequence.desc()).limit(1)).first()
+
+    def _as_announced(self, finding: Finding) -> Finding:
+        """Judging again can replace the incident that people were told of. Its page must end."""
+        last = self._last_on(finding.topic) if finding.is_ending else None
+        told = last.details.get("id") if last and last.event == "opened" else None
+        if told in (None, finding.details.get("id")):
+            return finding
+        return replace(finding, details={**finding.details, "announced_as": told})
+
     def _take_back(self, topic: str) -> bool:
         """Remove the topic's latest finding, if it is in no alert yet."""
-        query = self._select(findings).where(findings.c.topic == topic)
-        last = self.connection.execute(query.order_by(findings.c.sequence.desc()).limit(1)).first()
+        last = self._last_on(topic)
         if last is None or last.alert_id or last.is_muted:
             return False
         self._delete(findings, findings.c.sequence == last.sequence)
