@@ -1,6 +1,8 @@
 """Files as people and spreadsheets save them: the same values, or the cause named."""
 
+import csv
 import gzip
+import io
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +12,8 @@ from pyarrow.parquet import write_table
 
 from prefect_calibration import measure
 from prefect_calibration.core.errors import InputError
-from prefect_calibration.sources import file_columns
-from prefect_calibration.sources.files import read_sample
+from prefect_calibration.sources.files import sample
+from prefect_calibration.sources.files.sample import read_sample
 
 CLEAN = "prediction,outcome\n0.123,1\n0.5,0\n0.07,\n"
 FROM_R = '"ward" "prediction" "outcome"\n"1" "A, east" 0.123 1\n"2" "B" 0.5 0\n"9" "B" 0.07 NA\n'
@@ -28,7 +30,7 @@ def read(tmp_path):
 
 
 def panel(sample):
-    return measure(sample.outcomes, sample.predictions)
+    return measure(sample.outcomes, sample.predictions, lines=sample.lines)
 
 
 def workbook(path, **sheets):
@@ -50,6 +52,9 @@ def workbook(path, **sheets):
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\r\n", 2),
+        ('"A title\nof two lines"\n\n\n' + CLEAN).replace("\n", "\r\n"),
+        ("\n\nTitle\n\n" + CLEAN).replace("\n", "\r"),
         CLEAN.replace("\n", "\n\n,\n  \n"),
         CLEAN.replace("0.07,", "0.07"),
         CLEAN.replace("0.07,", "0.07,NULL"),
@@ -70,6 +75,32 @@ def workbook(path, **sheets):
 )
 def test_text_gives_the_clean_result(read, content):
     assert panel(read(content)) == EXPECTED
+
+
+@pytest.mark.parametrize("score", ["", "NA", "#DIV/0!"])
+def test_a_bad_row_is_passed_on_with_its_line(read, score):
+    top = f'Audit\nprediction,outcome,note\n0.1,1,"a\nb"\n\n{score},0\n'
+    with pytest.raises(InputError, match="on line 6"):
+        panel(read(top))
+    assert panel(read(top + "0.2,0\n0.3,1\n" * 100)).bad_rows == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_table_that_the_csv_module_writes(read, seed):
+    random = np.random.default_rng(seed)
+    notes = ["", "a", 'say "b"', "c,d;e|f\tg", "two\nlines", " ", "Zoë"]
+    risk, died = random.random(30), random.integers(2, size=30)
+    rows = [["Title"], []] * random.integers(3) + [["note", "outcome", "prediction"]]
+    for row in zip(random.choice(notes[: 2 + seed % 6], 30), died, risk, strict=True):
+        rows += [row, *[[]] * random.integers(2)]
+    csv.writer(
+        text := io.StringIO(),
+        delimiter=random.choice([*",;|\t"]),
+        lineterminator=random.choice(["\n", "\r\n"]),
+        quoting=seed % 2,
+    ).writerows(rows)
+    sample = read(text.getvalue(), "it's [a]*.csv")
+    assert np.array_equal([sample.predictions, sample.outcomes], [risk, died])
 
 
 def test_gzip(read):
@@ -146,14 +177,17 @@ def test_a_point_beside_decimal_commas_is_not_taken_for_the_decimal_mark(read):
         (FROM_R.replace('"B"', "2024-01-01 10:00"), "line 3 has 5 fields.*date and time"),
         (FROM_R.replace("prediction", "predicted"), "Did you mean 'predicted'"),
         ("Audit of prediction and outcome\npredicton,outcome\n", "Did you mean 'predicton'"),
-        ("prediction,outcome\n0.1,1\n,0\n", "line 3: prediction is missing"),
-        ("prediction,outcome\n0.1,1\n\n#DIV/0!,0\n", "line 4: prediction is '#DIV/0!'"),
         ("prediction;outcome\n0,1;1\n0.2;0\n", "line 3"),
         ("prediction;outcome\n12%;1\n0,2;0\n", "line 3.*percent sign"),
         ("prediction;outcome\n1.250;1\n", "1.25 or 1250.*--decimal"),
         ('prediction,outcome\n"1,250",1\n', "1250 or 1.25.*--decimal"),
         ('prediction,outcome,note\n0.1,1,"open\n0.2,0,b\n', "line 2.*quotation"),
         ("id,prediction,outcome\n1,0.1,1\n2,0.2,0\nTotal,0.3,1\n", "line 4 is a summary"),
+        ('prediction,outcome,note\r\n0.1,1,5" "\n0.2,0,"open\n0.3,0,b\n', "line 3.*quotation"),
+        ('prediction,outcome,a,b\n0.1,1,5" pipe,"open\n0.3,0,a,b\n', "line 2.*quot"),
+        ("prediction,outcome\r\n0.1,1\n\n0,2,0\n", "line 4 has 3 fields"),
+        ("prediction,outcome\n0.1,1\n0.2,0,,,,,x\n", "line 3.*more fields"),
+        ("prediction,outcome\n0.1,décès\n".encode("cp1252"), "line 2.*not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         pytest.param("x" * 2_000_000, "a line has", id="endless line"),
     ],
@@ -170,6 +204,6 @@ def test_a_file_that_is_not_what_its_name_says(read, name):
 
 
 def test_too_many_rows(read, monkeypatch):
-    monkeypatch.setattr(file_columns, "MAX_ROWS", 2)
+    monkeypatch.setattr(sample, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="over 2 rows"):
         read(CLEAN)

@@ -74,7 +74,7 @@ def measure(
     """
     from prefect_calibration.engine.measure import family_for
     from prefect_calibration.engine.measure import measure as measure_sample
-    from prefect_calibration.sources.files import read_sample
+    from prefect_calibration.sources.files.sample import read_sample
     from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 
     pass
@@ -94,6 +94,7 @@ def measure(
         fitted=fitted,
         exact=exact,
         names=(outcome, prediction),
+        lines=sample.lines,
     )
     if report:
         from prefect_calibration.report.file import save

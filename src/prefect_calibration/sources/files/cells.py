@@ -1,0 +1,131 @@
+"""What cells of text mean, in DuckDB's SQL: 0,125 or 12.5% or $1,250.00, or no case at all."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prefect_calibration.core.embedded import literal
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.sources.columns import MISSING
+from prefect_calibration.sources.files.header import Header
+
+_COULD_BE_THOUSANDS = r"[+-]?[1-9]\d{0,2}\.\d{3}"
+_PARTS = "['sign', 'whole', 'fraction', 'power', 'percent']"
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How a column writes its numbers. Without a `mark`, it writes them as SQL does."""
+
+    mark: str | None = None
+    has_percent_signs: bool = False
+
+    def number(self, cell: str, *, in_percent: bool = False) -> str:
+        """SQL for the cell's value, or NULL. 12.5% is 0.125, or 12.5 if `in_percent`."""
+        if self.mark is None:
+            return f"TRY_CAST({cell} AS DOUBLE)"
+        other = ".,".replace(self.mark, "")
+        pattern = (
+            rf"^([+-]?) ?(\d*|[1-9]\d{{0,2}}(?:[{other} ']\d{{3}})+)(?:[{self.mark}](\d*))?"
+            r"(?:[eE]([+-]?\d{1,3}))? ?(%?)$"
+        )
+        # Typographic minus, spaces and apostrophe become plain ones, and currency signs go.
+        tidy = f"trim(translate({cell}, '\u2212\u00a0\u202f\u2009\u2019$€£¥', '-   '''))"
+        parts = f"regexp_extract({tidy}, {literal(pattern)}, {_PARTS})"
+        # Moving the point, not dividing, makes 12.3% the very same number as 0.123.
+        power = f"coalesce(TRY_CAST(p.power AS INT), 0) - {2 * (not in_percent)} * len(p.percent)"
+        digits = f"""p.sign || translate(p.whole, '{other} ''', '') || '.' || p.fraction"""
+        value = f"TRY_CAST({digits} || 'e' || {power} AS DOUBLE)"
+        return f"list_transform([{parts}], lambda p: {value})[1]"
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Columns of text in a DuckDB table, whose `ordinality` numbers the rows.
+
+    Attributes:
+        ask: runs a query, and gives its one row.
+        place: says where the row of a number is, such as `line 12`.
+        prefers_point: 1.234 is not in the thousands.
+    """
+
+    table: str
+    ask: Callable[[str], Sequence[Any]]
+    place: Callable[[int], str]
+    prefers_point: bool
+
+    def has_labels(self, cell: str, notation: Notation) -> bool:
+        """Whether some cell is neither a number nor missing."""
+        is_label = f"{notation.number('cell')} IS NULL AND {is_present('cell')}"
+        return bool(self.ask(f"SELECT bool_or({is_label}) FROM {self._distinct(cell)}")[0])
+
+    def _distinct(self, cell: str) -> str:
+        return f"(SELECT {cell} AS cell, min(ordinality) AS row FROM {self.table} GROUP BY ALL)"
+
+    def notations(self, names: dict[str, str], decimal: str | None, cure: str) -> list[Notation]:
+        """For each cell's SQL in `names`. `cure` is for a column that can be read both ways."""
+        tests = ", ".join(
+            f"[bool_or(CASE WHEN TRY_CAST({c} AS DOUBLE) IS NULL THEN {is_present(c)} END), "
+            f"bool_or(contains({c}, ',')), "
+            f"bool_and(CASE WHEN contains({c}, '.') AND {c} != '.' THEN "
+            f"CASE WHEN prefix({c}, '0') THEN false "
+            f"ELSE regexp_full_match({c}, '{_COULD_BE_THOUSANDS}') END END)]"
+            for c in names
+        )
+        found = self.ask(f"SELECT {tests} FROM {self.table}") if names else []
+        # Beside a column with decimal commas, 1.250 may well be in the thousands.
+        prefers_point = self.prefers_point and not any(commas for _, commas, _ in found)
+        return [
+            self._notation(cell, name, decimal, None if prefers_point else cure)
+            if is_odd or decimal == "," or (may_be_thousands and not prefers_point)
+            else Notation()
+            for (cell, name), (is_odd, _, may_be_thousands) in zip(
+                names.items(), found, strict=True
+            )
+        ]
+
+    def _notation(self, cell: str, name: str, decimal: str | None, cure: str | None) -> Notation:
+        """The decimal mark is the one that reads whatever the other reads."""
+        point, comma = (Notation(mark).number("cell") for mark in ".,")
+        point_only, comma_only, differing, percent, bare = self.ask(
+            f"WITH read AS (SELECT *, {point} AS point, {comma} AS comma "
+            f"FROM {self._distinct(cell)}) "
+            "SELECT min((row, cell)) FILTER (comma IS NULL), "
+            "min((row, cell)) FILTER (point IS NULL), "
+            "min((row, cell, point, comma)) FILTER (point != comma), bool_or('%' IN cell), "
+            "min((row, cell)) FILTER ('%' NOT IN cell AND coalesce(point, comma) != 0) "
+            "FROM read WHERE coalesce(point, comma) IS NOT NULL"
+        )
+
+        def refusal(at: Sequence[Any], fault: str) -> InputError:
+            return InputError(f"{self.place(at[0])}: {name} is {at[1][:40]!r}, {fault}")
+
+        if not decimal and point_only and comma_only:
+            fault = "with another decimal mark than those above it. Write them all alike."
+            raise refusal(max(point_only, comma_only), fault)
+        if cure and differing and not (decimal or point_only or comma_only):
+            raise refusal(differing, f"which could be {differing[2]:g} or {differing[3]:g}. {cure}")
+        if percent and bare:
+            raise refusal(bare, "but others have a percent sign. Write them all alike.")
+        return Notation(decimal or ("," if comma_only else "."), bool(percent))
+
+
+def is_present(cell: str) -> str:
+    return f"lower({cell}) NOT IN ({', '.join(map(literal, sorted(MISSING)))})"
+
+
+def trimmed(position: int) -> str:
+    # Looking first is several times quicker.
+    cell = f"c{position}"
+    return f"if(prefix({cell}, ' ') OR suffix({cell}, ' '), nullif(trim({cell}), ''), {cell})"
+
+
+def is_a_case(header: Header) -> str:
+    """SQL that leaves out empty rows, and the header where joined files repeat it."""
+    positions = header.positions
+    cells = [(f"c{i}", literal(header.cells[i].strip())) for i in positions]
+    is_header = " AND ".join(f"trim({cell}, ' \"\ufeff') = {name}" for cell, name in cells)
+    return (
+        f"CASE WHEN contains({', '.join(cells[0])}) THEN ({is_header}) IS NOT TRUE "
+        f"ELSE coalesce({', '.join(map(trimmed, positions))}) IS NOT NULL END"
+    )

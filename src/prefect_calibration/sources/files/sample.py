@@ -1,0 +1,218 @@
+"""The columns of one text, Parquet or Excel file, in memory for `measure`."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import duckdb
+import numpy as np
+from numpy.typing import NDArray
+
+from prefect_calibration.core import embedded
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.sources.columns import as_column
+from prefect_calibration.sources.files.cells import Cells, is_a_case, is_present, trimmed
+from prefect_calibration.sources.files.header import Header, Wanted, find_header, no_header
+from prefect_calibration.sources.files.text import PARQUET, find_form, listed, parsing_fault
+from prefect_calibration.sources.files.workbook import WORKBOOKS, read_workbook
+
+MAX_ROWS = 10_000_000
+MAX_PARQUET_ROWS = 100_000_000
+_GIVE_THE_MARK = "Give the decimal mark: --decimal . or --decimal ,"
+
+Session = duckdb.DuckDBPyConnection
+Loaded = tuple[Header, Callable[[int], int], bool]
+"""The header, the line of a row's number, and whether 1.234 is not in the thousands."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Lines(Sequence[int]):
+    """A line is looked for only when a message needs it."""
+
+    numbers: NDArray[Any]
+    line_of: Callable[[int], int]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.line_of(int(self.numbers[at]))
+
+
+@dataclass(frozen=True, eq=False)
+class FileColumns:
+    """Each option's column. A missing number is NaN, and what is no number is infinity.
+
+    Attributes:
+        lines: each row's line, unless the file is Parquet.
+        in_percent: the options in whose columns 12.5% was read as 0.125.
+    """
+
+    columns: dict[str, NDArray[Any]]
+    lines: Sequence[int] | None = None
+    in_percent: Collection[str] = ()
+
+    @property
+    def predictions(self) -> NDArray[Any]:
+        return self.columns["--prediction"]
+
+    @property
+    def outcomes(self) -> NDArray[Any]:
+        return self.columns["--outcome"]
+
+    @property
+    def had_percent_signs(self) -> bool:
+        return "--prediction" in self.in_percent
+
+
+def read_sample(
+    path: Path,
+    prediction: str = "prediction",
+    outcome: str = "outcome",
+    *,
+    has_events: bool = True,
+    decimal: str | None = None,
+    sheet: str | None = None,
+) -> FileColumns:
+    """A prediction and an outcome column. If `has_events`, the outcomes may be labels."""
+    wanted = [("--prediction", prediction), ("--outcome", outcome)]
+    labels = ["--outcome"] if has_events else []
+    found = read_columns(path, wanted, labels, decimal=decimal, sheet=sheet)
+    if not has_events and len(found.in_percent) == 1:
+        raise InputError(
+            f"{path}: only one of the two columns has percent signs. Write both alike."
+        )
+    return found
+
+
+def read_columns(
+    path: Path,
+    wanted: Wanted,
+    labels: Collection[str] = (),
+    *,
+    decimal: str | None = None,
+    sheet: str | None = None,
+) -> FileColumns:
+    """Read named columns. The file's suffix gives its format.
+
+    Args:
+        labels: the options whose columns stay text unless they hold only numbers.
+        decimal: `.` or `,`, for a file whose numbers could be read either way.
+        sheet: for a workbook in which several sheets have the columns.
+    """
+    suffix = path.suffix.lower()
+    with _session(path) as session:
+        if suffix in PARQUET:
+            return _read_parquet(session, path, wanted)
+        if suffix in WORKBOOKS:
+            header, line_of, prefers_point = _load_workbook(session, path, wanted, sheet)
+        else:
+            header, line_of, prefers_point = _load_text(session, path, wanted)
+        cells = Cells(
+            "cases", partial(_ask, session), lambda n: f"line {line_of(n)}", prefers_point
+        )
+        _refuse_one_column_twice(header, wanted)
+        names = {f"c{i}": name for i, (_, name) in zip(header.positions, wanted, strict=True)}
+        notations = cells.notations(names, decimal, _GIVE_THE_MARK)
+        chosen, in_percent = [], []
+        for (option, _), cell, notation in zip(wanted, names, notations, strict=True):
+            number = notation.number(cell)
+            if notation.mark and option in labels and cells.has_labels(cell, notation):
+                number = f"coalesce({cell}, '')"
+            elif notation.mark:
+                number = f"coalesce({number}, if({is_present(cell)}, 'infinity'::DOUBLE, NULL))"
+            chosen.append(number)
+            in_percent += [option] * notation.has_percent_signs
+        numbers, *columns = _fetch(session, f"SELECT ordinality, {', '.join(chosen)} FROM cases")
+    if not len(numbers):
+        raise InputError(f"{path}: there are no rows below the header.")
+    by_option = {option: column for (option, _), column in zip(wanted, columns, strict=True)}
+    return FileColumns(by_option, _Lines(numbers, line_of), in_percent)
+
+
+@contextmanager
+def _session(path: Path) -> Iterator[Session]:
+    try:
+        with TemporaryDirectory() as scratch, embedded.connect(Path(scratch)) as session:
+            yield session
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except duckdb.Error as error:
+        raise InputError(f"{path}: {parsing_fault(error, path)}") from None
+
+
+def _load_text(session: Session, path: Path, wanted: Wanted) -> Loaded:
+    form = find_form(path, wanted)
+    header = form.header
+    _load(
+        session,
+        f"(FROM {form.rows([path], numbered=True)} LIMIT {MAX_ROWS + 1})",
+        header,
+        form.is_misshapen,
+    )
+    last, misshapen = _ask(session, "SELECT max(ordinality), min(misshapen) FROM cases")
+    if last and last > MAX_ROWS:
+        raise InputError(f"has over {MAX_ROWS:,} rows. Save it as Parquet.")
+    if misshapen:
+        _, line, fields = form.find([path], misshapen)
+        raise form.misshapen(f"line {line}", fields)
+    return header, lambda number: form.find([path], number)[1], form.prefers_point
+
+
+def _load_workbook(session: Session, path: Path, wanted: Wanted, sheet: str | None) -> Loaded:
+    header, rows = read_workbook(path, wanted, sheet)
+    columns = {f"c{i}": np.array([row[i] for row in rows], object) for i in set(header.positions)}
+    session.register("sheet", {"ordinality": np.arange(len(rows)) + 1, **columns})
+    cells = "(SELECT ordinality, nullif(COLUMNS('^c')::VARCHAR, '') FROM sheet)"
+    _load(session, cells, header, "false")
+    return header, lambda number: header.row + number, True
+
+
+def _load(session: Session, rows: str, header: Header, is_misshapen: str) -> None:
+    """Parse once, into a table of the wanted cells."""
+    cells = ", ".join(f"{trimmed(i)} AS c{i}" for i in set(header.positions))
+    session.execute(
+        f"CREATE TABLE cases AS SELECT ordinality, {cells}, "
+        f"CASE WHEN {is_misshapen} THEN ordinality END AS misshapen "
+        f"FROM {rows} WHERE {is_a_case(header)}"
+    )
+
+
+def _read_parquet(session: Session, path: Path, wanted: Wanted) -> FileColumns:
+    table = f"read_parquet({listed([path])}, hive_partitioning = false)"
+    if _ask(session, f"SELECT count(*) FROM {table}")[0] > MAX_PARQUET_ROWS:
+        raise InputError(f"has over {MAX_PARQUET_ROWS:,} rows. Measure a part of it.")
+    stored = [session.sql(f"FROM {table}").columns]
+    if (header := find_header(stored, wanted)) is None:
+        raise no_header(stored, wanted)
+    _refuse_one_column_twice(header, wanted)
+    found = _fetch(
+        session, f"SELECT {', '.join(f'#{i + 1}' for i in header.positions)} FROM {table}"
+    )
+    return FileColumns(
+        {key: as_column(column, name) for (key, name), column in zip(wanted, found, strict=True)},
+    )
+
+
+def _refuse_one_column_twice(header: Header, wanted: Wanted) -> None:
+    for (option, _), position in zip(wanted, header.positions, strict=True):
+        if (first := wanted[header.positions.index(position)][0]) != option:
+            raise InputError(f"{first} and {option} name the same column.")
+
+
+def _ask(session: Session, query: str) -> tuple[Any, ...]:
+    return session.execute(query).fetchall()[0]
+
+
+def _fetch(session: Session, query: str) -> list[Any]:
+    columns: list[Any] = list(session.execute(query).fetchnumpy().values())
+    return [
+        np.ma.filled(column.astype(np.result_type(column, np.float32)), np.nan)
+        if np.ma.isMaskedArray(column) and column.dtype.kind in "biuf"
+        else column
+        for column in columns
+    ]

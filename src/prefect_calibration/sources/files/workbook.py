@@ -1,0 +1,70 @@
+"""The wanted columns of a workbook. DuckDB would have to download its own reader."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, ZipFile
+
+from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.sources.files.header import (
+    HEADER_ROWS,
+    Header,
+    Wanted,
+    find_header,
+    no_header,
+)
+from prefect_calibration.sources.files.text import refuse_summary
+
+WORKBOOKS = (".xlsx", ".xlsm")
+MAX_UNPACKED_BYTES = 1_000_000_000
+
+Sheet = tuple[Header, list[list[str]]]
+"""The rows below a header, each cut to its first cell and then the wanted ones."""
+
+
+def read_workbook(path: Path, wanted: Wanted, title: str | None) -> Sheet:
+    from openpyxl import load_workbook
+
+    try:
+        with ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise InputError("unpacks to over 1 GB. Save the columns as CSV or Parquet.")
+        with (
+            warnings.catch_warnings(action="ignore"),  # They concern styles, which are not read.
+            closing(load_workbook(path, read_only=True, data_only=True)) as book,
+        ):
+            return _read_sheets({sheet.title: sheet for sheet in book.worksheets}, wanted, title)
+    except InputError:
+        raise
+    except (BadZipFile, OSError, KeyError, ValueError, SyntaxError) as error:
+        raise InputError(f"is not a readable workbook ({error}). Save it again.") from None
+
+
+def _read_sheets(sheets: dict[str, Any], wanted: Wanted, title: str | None) -> Sheet:
+    if title is not None:
+        if title not in sheets:
+            raise InputError(f"--sheet: there is no sheet {title!r}. {suggest(title, sheets)}")
+        sheets = {title: sheets[title]}
+    heads = {name: list(islice(_cells(sheet), HEADER_ROWS)) for name, sheet in sheets.items()}
+    headers = {name: found for name, rows in heads.items() if (found := find_header(rows, wanted))}
+    if not headers:
+        raise no_header(chain.from_iterable(heads.values()), wanted)
+    if len(headers) > 1:
+        raise InputError(f"the sheets {list(headers)} all have the columns. Pick one with --sheet.")
+    [(title, header)] = headers.items()
+    headings, *rows = (
+        ["".join(row[i : i + 1]) for i in (0, *header.positions)]
+        for row in islice(_cells(sheets[title]), header.row - 1, None)
+    )
+    header = Header(header.row, tuple(headings), tuple(range(1, len(headings))))
+    refuse_summary(rows, header, header.row + len(rows))
+    return header, rows
+
+
+def _cells(sheet: Any) -> Iterator[list[str]]:
+    sheet.reset_dimensions()  # Some programs record too small a size, which would drop rows.
+    for row in sheet.iter_rows(values_only=True):
+        yield ["" if value is None else str(value) for value in row]
