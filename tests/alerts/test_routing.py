@@ -111,7 +111,8 @@ def test_the_store_remembers_a_broken_file_where_the_disk_is_thrown_away(any_sit
     assert any_site.stored("settings").equals(before)
 
 
-def test_one_bad_destination_loses_nothing_and_the_others_hear(site, receiver):
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_one_bad_destination_loses_nothing_and_the_others_hear(site, receiver, is_hidden):
     site.load(stream(5))
     good, bad = {"webhook": receiver.url()}, {"webhook": receiver.url("/other")}
     site.set(alerts=[good, bad])
@@ -119,9 +120,9 @@ def test_one_bad_destination_loses_nothing_and_the_others_hear(site, receiver):
     receiver.script["/other"] = [500]
     queue(site, finding())
     deliver(site)
-    site.set(alerts=[good, bad | {"when": ["drft"]}])
-    run_broken(site, "")
-    run_broken(site, "")
+    site.set(alerts=[good] if is_hidden else [good, bad | {"when": ["drft"]}])
+    for _ in range(2):
+        run_broken(site, f"alerts: [{bad}]" if is_hidden else "")
     assert receiver.events() == [["opened"], ["failed"]]
     site.set(alerts=[good, bad])
     assert [each.destination for each in waiting(site)] == ["alerts.1.webhook"]

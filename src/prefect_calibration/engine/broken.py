@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from prefect_calibration.config.addressee import Addressee
 from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.core.findings import MONITOR
 from prefect_calibration.engine.deliver import deliver_alerts, remembered_outage, report_outage
 from prefect_calibration.engine.host import Host
 from prefect_calibration.engine.job import Job
@@ -13,17 +14,17 @@ from prefect_calibration.engine.runs import note_health
 def report_broken_file(addressee: Addressee, host: Host, failure: str) -> None:
     """Once: the store remembers it or, where the file does not say which that is, the host."""
     with Job(addressee.monitor, host) as job:
-        # The outbox would drop what waits for a destination that could not be read.
         with suppress(CalibrationError):
-            if addressee.is_whole and not remembered_outage(job) and _has_run(job):
+            if addressee.is_whole and not remembered_outage(job) and _can_use_outbox(job):
                 note_health(job, failure)
                 deliver_alerts(job)
                 return
         report_outage(job, failure)
 
 
-def _has_run(job: Job) -> bool:
+def _can_use_outbox(job: Job) -> bool:
     if not job.database.exists():
         return False
     with job.reading() as stored:
-        return stored.runs.latest() is not None
+        # It would drop what waits for a destination that the mistake has hidden.
+        return stored.runs.latest() is not None and stored.outbox.topics_waiting() <= {MONITOR}

@@ -103,6 +103,11 @@ class Outbox(Scope):
                 found.append(Waiting(None, unsealed.created_at, route.setting))
         return found
 
+    def topics_waiting(self) -> set[str]:
+        """What the alerts that are not done are about, whoever waits for them."""
+        alerts = filter(None, [*self._undone(), self._unsealed()])
+        return {finding.topic for alert in alerts for finding in alert.findings}
+
     def settle(self) -> list[Waiting]:
         """Mark as done the alerts that nobody waits for. Returns what still waits."""
         waiting = [each for each in self.waiting() if each.alert_id]
