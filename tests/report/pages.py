@@ -25,19 +25,18 @@ class Report(HTMLParser):
             self._rows = self.tables[dict(attributes)["aria-label"]] = []
         elif tag == "tr":
             self._rows.append([])
-        self._cell = tag in ("td", "th")
+        elif tag in ("td", "th"):
+            self._cell = True
+            self._rows[-1].append("")
 
     def handle_endtag(self, tag):
-        if self._cell:
-            self._rows[-1].append("")
-        self._cell = False
+        self._cell = self._cell and tag not in ("td", "th")
 
     def handle_data(self, data):
         if self.lasttag != "style":
             self._texts.append(data)
         if self._cell:
-            self._rows[-1].append(data)
-            self._cell = False
+            self._rows[-1][-1] += data
 
     def all(self, tag):
         return [attributes for name, attributes in self.elements if name == tag]

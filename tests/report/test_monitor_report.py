@@ -27,12 +27,13 @@ def record_of(site):
 
 def test_sections_come_in_order(report):
     assert [section["id"] for section in report.all("section")] == [
-        *("verdict", "time", "calibration", "ranking", "segments", "recalibration", "quality")
+        *("verdict", "time", "calibration", "ranking", "segments", "fairness"),
+        *("recalibration", "quality"),
     ]
 
 
 def test_every_chart_has_a_caption_and_a_text_alternative(report):
-    assert len(report.all("svg")) == len(report.all("figcaption")) == 14
+    assert len(report.all("svg")) == len(report.all("figcaption")) == 21
     assert all(len(chart["aria-label"]) > 30 for chart in report.all("svg"))
 
 
@@ -47,13 +48,11 @@ def test_nothing_points_outside_the_file(report):
 
 def test_users_text_stays_text(report):
     assert not report.all("script")
-    assert {f"site={name}" for name in NAMES} < set(report.table("In the latest week").Segment)
+    assert all(f"site={name}" in report.text for name in NAMES)
     assert ">ward = $x$ 集中 &lt;b&gt;</text>" in report.html
 
 
 def test_small_groups_are_withheld(report):
-    latest = report.table("In the latest week").set_index("Segment")
-    assert list(latest.loc["site=tiny"]) == ["<10", "-", "-", "-", "-"]
     assert "rare disease" not in report.html
     assert "Not shown: 1 segment of fewer than ten people" in report.text
 
@@ -131,7 +130,8 @@ def test_drift_in_one_segment_leads_and_comes_first_in_the_grid(site):
     report = report_of(site)
     assert site.statuses()[-1] != "drift"
     assert "The model has drifted in 1 segment In site=z: since" in report.text
-    assert list(report.table("In the latest week").Segment) == ["site=z", "site=a"]
+    strips = [each["aria-label"] for each in report.all("div") if each.get("class") == "strip"]
+    assert [label.split(":")[0] for label in strips] == ["All cases", "site=z", "site=a"]
 
 
 def test_before_anything_is_judged_there_is_no_all_clear(site):

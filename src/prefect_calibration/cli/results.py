@@ -1,14 +1,26 @@
 """`status`, `history`, `incidents` and `report`: reading the store."""
 
+import sys
+from collections.abc import Sequence
+from datetime import date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from prefect_calibration.cli.terminal import config_argument, json_option, print_json, print_table
+from prefect_calibration.cli.terminal import (
+    DATE,
+    config_argument,
+    configs_argument,
+    json_option,
+    print_json,
+    print_table,
+)
 
 if TYPE_CHECKING:
     from prefect_calibration.storage.store import Store
+
+SITE = "calibration-site"
 
 
 def _open(config: Path) -> "Store":
@@ -18,13 +30,20 @@ def _open(config: Path) -> "Store":
 
 
 @click.command()
-@config_argument
+@configs_argument
 @json_option
-def status(config: Path, as_json: bool) -> None:
-    """Show the latest verdict and the open incidents."""
+@click.option("--prometheus", is_flag=True, help="Print Prometheus's text format.")
+def status(configs: Sequence[Path], as_json: bool, prometheus: bool) -> None:
+    """Show the latest verdict and the open incidents; of several monitors, a line for each."""
+    if as_json and prometheus:
+        raise click.UsageError("Choose one of --json and --prometheus.")
+    if len(configs) > 1 or prometheus:
+        from prefect_calibration.cli.team import print_team
+
+        sys.exit(print_team(configs, as_json, prometheus))
     from prefect_calibration.cli.verdicts import print_status
 
-    store = _open(config)
+    store = _open(configs[0])
     if as_json:
         print_json({"monitor": store.monitor.name, **store.status().to_dict()})
     else:
@@ -85,21 +104,48 @@ def incidents(config: Path, as_json: bool) -> None:
 
 
 @click.command()
-@config_argument
+@configs_argument
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE",
-    help="Where to write it.  [default: the monitor's `report`, or CONFIG with .html]",
+    type=click.Path(path_type=Path),
+    metavar="FILE|DIR",
+    help="A file for one monitor's report, or a folder for a site.  [default: the monitor's "
+    f"`report`, or CONFIG with .html; for several, {SITE}]",
 )
-def report(config: Path, output: Path | None) -> None:
-    """Write the HTML report from the store, and print its path."""
+@click.option("--from", "start", type=DATE, metavar="DATE", help="Review from this day on.")
+@click.option("--before", type=DATE, metavar="DATE", help="Review up to the day before this.")
+def report(
+    configs: Sequence[Path], output: Path | None, start: datetime | None, before: datetime | None
+) -> None:
+    """Write an HTML report from the store, or a site of several, and print its path."""
+    from prefect_calibration.core.windows import Window
     from prefect_calibration.engine.report import save_report
-    from prefect_calibration.storage.store import Store
 
-    store = Store(config)
+    period, suffix = None, ""
+    if start or before:
+        period = Window(start.date() if start else date.min, before.date() if before else date.max)
+        if period.start >= period.end:
+            raise click.UsageError("--from must be earlier than --before.")
+        # A review does not take the place of the current report.
+        edges = {"from": start, "before": before}
+        suffix = "".join(f"-{key}-{day.date()}" for key, day in edges.items() if day)
+    if len(configs) > 1 or (output and _is_folder(output)):
+        from prefect_calibration.cli.site import write_site
+
+        folder = output or Path(SITE + suffix)
+        if folder.is_file() or (not folder.is_dir() and folder.suffix.lower() in (".html", ".htm")):
+            raise click.UsageError(f"-o: a site needs a folder, and {folder} is a file's name.")
+        code = write_site(configs, folder, period)
+        click.echo(folder / "index.html")
+        sys.exit(code)
+    store = _open(configs[0])
     named = store.monitor.report and store.monitor.folder / store.monitor.report
-    path = output or named or config.with_suffix(".html")
-    save_report(store, path)
+    usual = named or configs[0].with_suffix(".html")
+    path = output or usual.with_stem(usual.stem + suffix)
+    save_report(store, path, period)
     click.echo(path)
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() or not (path.suffix or path.exists())

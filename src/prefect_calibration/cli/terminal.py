@@ -25,11 +25,16 @@ DATE = click.DateTime(["%Y-%m-%d"])
 
 _STYLES = {"ok": "green", "watch": "yellow", "drift": "bold red", "miscalibrated": "bold red"}
 _STYLES |= dict.fromkeys(("no_data", "bad_data"), "magenta")
+_STYLES |= dict.fromkeys(("unreadable", "failed", "stopped"), "bold reverse")
 
 
 def complain(error: CalibrationError, about: str = "") -> int:
     """Print the error, and return the exit code that it calls for."""
     click.echo(f"Error: {about}{error}", err=True)
+    return exit_code(error)
+
+
+def exit_code(error: CalibrationError) -> int:
     return 2 if isinstance(error, InputError) else 1
 
 
@@ -47,16 +52,31 @@ def console() -> "Console":
     return plain
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A heading that starts with `>` is set to the right."""
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], *, one_line: bool = False
+) -> None:
+    """A heading that starts with `>` is set to the right. `one_line` leaves long rows unfolded."""
     from rich import box
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table = Table(
+        box=None if one_line else box.SIMPLE_HEAD,
+        pad_edge=False,
+        show_edge=False,
+        collapse_padding=True,
+    )
     for heading in headings:
         justify: Any = "right" if heading.startswith(">") else "left"
         table.add_column(heading.removeprefix(">"), justify=justify, overflow="fold")
     for row in rows:
         table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
-    console().print(table, soft_wrap=False)
+    out = console()
+    if one_line:
+        out.width = 10_000
+        for line in out.render_lines(table, pad=False):
+            text = Text.assemble(*((part.text, part.style or "") for part in line))
+            text.rstrip()
+            out.print(text)
+    else:
+        out.print(table, soft_wrap=False)

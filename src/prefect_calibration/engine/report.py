@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from importlib.metadata import version
 from pathlib import Path
@@ -9,13 +10,16 @@ from pathlib import Path
 from cronsim import CronSim
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import ALL
-from prefect_calibration.core.verdicts import Result
-from prefect_calibration.core.windows import Window, midnight, window_of
+from prefect_calibration.core.verdicts import Incident, Result
+from prefect_calibration.core.windows import EVERY_DAY, Window, midnight, window_of
 from prefect_calibration.engine.job import Job
-from prefect_calibration.report.contents import Contents, Pooled
+from prefect_calibration.report.contents import Compared, Contents, Pooled
 from prefect_calibration.report.file import has_stamp, save
 from prefect_calibration.storage.store import Status, Store
+
+_QUARTER = timedelta(days=92)
 
 
 def write_report(job: Job) -> None:
@@ -25,45 +29,109 @@ def write_report(job: Job) -> None:
         job.host.log.info(f"Wrote the report {path}")
 
 
-def save_report(store: Store, path: Path, *, unless_current: bool = False) -> bool:
-    """Write the monitor's report. Returns whether it was written."""
+def save_report(
+    store: Store,
+    path: Path,
+    period: Window | None = None,
+    *,
+    home: str | None = None,
+    unless_current: bool = False,
+) -> bool:
+    """Write the monitor's report, or its review of a period. Returns whether it was written."""
+    if period:
+        require_whole_windows(store.monitor, period)
     # Taken first: if a run changes the store meanwhile, the stamp is old and the next one redraws.
     status = store.status()
-    stamp = _stamp(store, status)
+    stamp = stamp_of(store, status, period, home)
     if unless_current and has_stamp(path, stamp):
         return False
     from prefect_calibration.report.monitor import monitor_page
 
-    save(monitor_page(gather(store, status), stamp).html(), path)
+    save(monitor_page(gather(store, status, period), stamp, home).html(), path)
     return True
 
 
-def gather(store: Store, status: Status) -> Contents:
-    history = store.history(ALL)
+def require_whole_windows(monitor: Monitor, period: Window) -> None:
+    for key, edge in (("--from", period.start), ("--before", period.end)):
+        if edge not in (date.min, date.max):
+            window = window_of(edge, monitor.window)
+            if window.start != edge:
+                raise InputError(
+                    f"{key}: {edge} is in the middle of a {monitor.window} of {monitor.name}, and "
+                    f"only whole windows are stored. Use {window.start} or {window.end}."
+                )
+
+
+def gather(store: Store, status: Status, period: Window | None = None) -> Contents:
+    contents = outline(store, status, period)
+    now, span = contents.now, period or EVERY_DAY
+    return replace(
+        contents,
+        features=store.features(now.span) if now else [],
+        reference_features=store.features(status.reference) if status.reference else [],
+        compared=_compared(store, contents),
+        decisions=[each for each in store.decisions() if span.start <= each.day < span.end],
+    )
+
+
+def outline(store: Store, status: Status, period: Window | None) -> Contents:
+    """Without what only the monitor's own page shows."""
+    span = period or EVERY_DAY
+    history = [r for r in store.history(ALL) if span.start <= r.verdict.window.start < span.end]
+    standings = {
+        name: within
+        for name, every in store.standings().items()
+        if (within := [each for each in every if span.start <= each.window.start < span.end])
+    }
     reference = store.reference().get(ALL)
-    now = _now(store, history, status)
-    due, is_overdue = _due(store.monitor, status)
+    due, is_overdue = next_due(store.monitor, status)
     with store.open() as stored:
         profiles = {start: item.profile for start, item in stored.readings.windows().items()}
     return Contents(
         monitor=store.monitor,
         history=history,
         latest=status.latest,
-        standings=store.standings(),
-        incidents=store.incidents(),
+        standings=standings,
+        incidents=[i for i in store.incidents() if _was_open(i, span)],
         profiles=profiles,
         reference=Pooled(status.reference, reference) if status.reference and reference else None,
-        now=now,
-        features=store.features(now.span) if now else [],
-        reference_features=store.features(status.reference) if status.reference else [],
+        now=_whole(store, history) if period else _now(store, history, status),
         recalibrations=status.recalibrations,
         due=due,
         is_overdue=is_overdue,
         warnings=_warnings(status),
+        period=period,
     )
 
 
-def _stamp(store: Store, status: Status) -> str:
+def _was_open(incident: Incident, span: Window) -> bool:
+    """It was over by the window in which it closed."""
+    ends = max(incident.closed or date.max, incident.opened + timedelta(days=1))
+    return incident.opened < span.end and ends > span.start
+
+
+def _whole(store: Store, history: Sequence[Result]) -> Pooled | None:
+    if not history:
+        return None
+    span = Window(history[0].verdict.window.start, history[-1].verdict.window.end)
+    return Pooled(span, panel) if (panel := store.pooled(span)).rows else None
+
+
+def _compared(store: Store, contents: Contents) -> Compared | None:
+    """A segment needs more windows than all cases together do, so this reaches back a quarter."""
+    if not contents.now or len(contents.standings) < 2:
+        return None
+    span = contents.now.span
+    starts = (result.verdict.window.start for result in contents.history)
+    span = Window(min([span.start, *(s for s in starts if s >= span.end - _QUARTER)]), span.end)
+    with store.open() as stored:
+        series = [
+            each for each in stored.readings.series.values() if each.name in contents.standings
+        ]
+    return Compared(span, {each: store.pooled(span, each.name) for each in series})
+
+
+def stamp_of(store: Store, status: Status, period: Window | None, home: str | None) -> str:
     """A digest that changes whenever the report would."""
     with store.open() as stored:
         checks = stored.judgements.checks()
@@ -74,7 +142,8 @@ def _stamp(store: Store, status: Status) -> str:
         [result.verdict for result in status.latest],
         store.incidents(),
         (status.recalibrations.decisions, status.recalibrations.note),
-        _due(store.monitor, status),
+        (period, home),
+        next_due(store.monitor, status),
         _warnings(status),
     )
     return hashlib.sha256(repr(shown).encode()).hexdigest()[:32]
@@ -100,7 +169,7 @@ def _now(store: Store, history: Sequence[Result], status: Status) -> Pooled | No
     return Pooled(span, result.judged if span == last else store.pooled(span))
 
 
-def _due(monitor: Monitor, status: Status) -> tuple[date | None, bool]:
+def next_due(monitor: Monitor, status: Status) -> tuple[date | None, bool]:
     """When the schedule will judge the next window, and whether that was over a day ago."""
     if not status.latest:
         return None, False

@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from typing import NamedTuple
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Profile
+from prefect_calibration.core.series import Series
 from prefect_calibration.core.verdicts import Incident, Result, Standing
 from prefect_calibration.core.windows import Window
 from prefect_calibration.recalibration.register import Register
@@ -22,16 +25,25 @@ class Pooled:
     panel: Panel
 
 
+class Compared(NamedTuple):
+    """The same for each series."""
+
+    span: Window
+    panels: Mapping[Series, Panel]
+
+
 @dataclass(frozen=True)
 class Contents:
     """
     Attributes:
         history: the segment `all`, oldest first.
         latest: each segment's result in the latest window.
-        now: the latest windows, pooled until they hold enough to draw.
+        now: the latest windows, pooled until they hold enough to draw; or the whole period.
         due: the day on which the next window can be judged; None if there is no next one.
         is_overdue: a scheduled run should have judged that window by now.
         warnings: sentences on the running of the monitor itself.
+        period: the span under review, to which all else is then cut.
+        decisions: those that took effect in the period.
     """
 
     monitor: Monitor
@@ -42,12 +54,15 @@ class Contents:
     profiles: Mapping[date, Profile]
     reference: Pooled | None
     now: Pooled | None
-    features: Sequence[Contrast]
-    reference_features: Sequence[Contrast]
     recalibrations: Register
     due: date | None
     is_overdue: bool
     warnings: Sequence[str]
+    period: Window | None = None
+    features: Sequence[Contrast] = ()
+    reference_features: Sequence[Contrast] = ()
+    compared: Compared | None = None
+    decisions: Sequence[Decision] = ()
 
     @property
     def reference_panel(self) -> Panel | None:

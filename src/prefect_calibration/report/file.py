@@ -17,6 +17,15 @@ def has_stamp(path: Path, stamp: str) -> bool:
         return False
 
 
+def is_foreign(path: Path) -> bool:
+    """Whether something that is not a report has this name."""
+    try:
+        with path.open("rb") as file:
+            return b'<meta name="stamp"' not in file.read(1000)
+    except OSError:
+        return path.is_dir()
+
+
 def require_html(path: Path) -> None:
     """A slip of the hand must not overwrite the data, the store or the monitor."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():

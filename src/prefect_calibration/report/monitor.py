@@ -3,37 +3,45 @@
 from datetime import timedelta
 
 from prefect_calibration.report.contents import Contents
+from prefect_calibration.report.fairness import fairness
 from prefect_calibration.report.figures import cases
 from prefect_calibration.report.over_time import over_time
 from prefect_calibration.report.page import Page, Section
 from prefect_calibration.report.provenance import provenance
 from prefect_calibration.report.recalibration import recalibration
+from prefect_calibration.report.review import period_name, record, summarise_period
 from prefect_calibration.report.sample import panel_sections
 from prefect_calibration.report.segments import segments
 from prefect_calibration.report.verdict import summarise
 from prefect_calibration.text.figures import days
 
 
-def monitor_page(contents: Contents, stamp: str = "") -> Page:
+def monitor_page(contents: Contents, stamp: str = "", home: str | None = None) -> Page:
     sections = []
     if contents.history:
-        sections = [over_time(contents), *_now(contents), segments(contents)]
+        sections = [over_time(contents), *_now(contents), segments(contents), *fairness(contents)]
+    name = contents.monitor.name
+    if contents.period:
+        sections = [record(contents), *sections, provenance(contents)]
+        subject = f"Review {period_name(contents.period)}"
+        return Page(name, summarise_period(contents), sections, stamp, subject, home)
     if contents.history or contents.recalibrations.versions:
         sections.append(recalibration(contents))
     sections.append(provenance(contents))
-    return Page(contents.monitor.name, summarise(contents), sections, stamp)
+    return Page(name, summarise(contents), sections, stamp, home=home)
 
 
 def _now(contents: Contents) -> list[Section]:
     now, reference = contents.now, contents.reference
     if now is None:
         return []
-    lead = f"Now is {days(now.span)}: {cases(now.panel)}."
+    when = "in the period" if contents.period else "now"
+    lead = f"{'The period' if contents.period else 'Now'} is {days(now.span)}: {cases(now.panel)}."
     if reference:
         lead += f" The reference is {days(reference.span)}: {cases(reference.panel)}."
     if version := contents.recalibrations.live_on(now.span.end - timedelta(days=1)):
         lead += (
             f" Predictions are as corrected by recalibration {version.number}, while it was live."
         )
-    title = "Calibration now, against the reference" if reference else "Calibration now"
+    title = f"Calibration {when}{', against the reference' if reference else ''}"
     return panel_sections(now.panel, contents.reference_panel, title, lead)

@@ -9,6 +9,7 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.report import privacy, timeline
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Block, Chart, Key, Section, Table
+from prefect_calibration.stats.thresholds import metric_at
 from prefect_calibration.text.figures import (
     Show,
     chance,
@@ -19,10 +20,16 @@ from prefect_calibration.text.figures import (
     number,
     outcome_format,
     people,
+    percent,
 )
 from prefect_calibration.text.labels import STATUSES
 
 MOST_INCIDENTS = 10
+MOST_THRESHOLDS = 4
+_FLAGS = {
+    "share_flagged": ("Alert burden", "The share of cases at or above each decision threshold."),
+    "sensitivity": ("Events caught", "The share of events at or above each decision threshold."),
+}
 _HEIGHT = 2.2
 
 
@@ -80,8 +87,26 @@ def over_time(contents: Contents) -> Section:
         lead += "The reference is not complete yet, so there is nothing to compare them with."
     if small := sum(map(privacy.is_small, sizes)):
         lead += f" Not drawn: {counted(small, unit)} of {privacy.TOO_FEW}."
-    blocks: list[Block] = [_key(contents, marks), *charts, *_incidents(contents)]
+    blocks: list[Block] = [_key(contents, marks), *charts, *_flags(contents, marks)]
+    if not contents.period:
+        blocks += incident_table(contents, MOST_INCIDENTS)
     return Section("time", "Over time", lead, blocks)
+
+
+def _flags(contents: Contents, marks: timeline.Marks) -> list[Chart]:
+    """Of many thresholds, those with a limit are drawn first."""
+    monitor, charts = contents.monitor, []
+    for figure in filter(monitor.family.at_thresholds.__contains__, _FLAGS):
+        limits = {at: monitor.drift.limits.get(metric_at(figure, at)) for at in monitor.thresholds}
+        chosen = sorted(sorted(limits, key=lambda at: not limits[at])[:MOST_THRESHOLDS])
+        bounds = {at: [limit.min, limit.max] if (limit := limits[at]) else [] for at in chosen}
+        title, caption = _FLAGS[figure]
+        caption += " A dotted line is a limit." if any(bounds.values()) else ""
+        last = contents.history[-1].judged
+        latest = (f"{percent(privacy.estimate(last, figure, at).value)} at {at:g}" for at in chosen)
+        draw = partial(timeline.plot_thresholds, contents.history, figure, bounds, marks)
+        charts.append(Chart(title, caption, f"Most recently {', '.join(latest)}.", draw, _HEIGHT))
+    return charts if monitor.thresholds else []
 
 
 def _key(contents: Contents, marks: timeline.Marks) -> Key:
@@ -110,14 +135,14 @@ def _course(history: Sequence[Result], metric: str, show: Show) -> str:
     return f"From {show(min(values))} to {show(max(values))}; most recently {show(values[-1])}."
 
 
-def _incidents(contents: Contents) -> list[Table]:
+def incident_table(contents: Contents, most: int) -> list[Table]:
     ordered = sorted(
         contents.incidents,
         key=lambda i: (i.closed is None, i.segment == ALL, i.opened),
         reverse=True,
     )
     rows = []
-    for incident in ordered[:MOST_INCIDENTS]:
+    for incident in ordered[:most]:
         finding = contents.finding(incident)
         if incident.segment != ALL:
             finding = first_sentence(finding)

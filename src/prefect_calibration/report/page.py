@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from io import StringIO
@@ -14,8 +14,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from prefect_calibration.report.sketches import Curves, Forest
 from prefect_calibration.text.figures import day
-from prefect_calibration.text.labels import STATUSES
+from prefect_calibration.text.labels import STATES, STATUSES
 
 _WIDTH = 4.6
 # Matplotlib's settings are global, and flows run in threads.
@@ -27,7 +28,7 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.globals |= {"STATUSES": STATUSES, "day": day}
+TEMPLATES.globals |= {"STATES": STATES, "STATUSES": STATUSES, "day": day}
 TEMPLATES.filters["kind"] = lambda block: type(block).__name__
 
 
@@ -50,6 +51,8 @@ class Chart:
             # The browser sets the text, so it has every script that the reader's fonts have.
             matplotlib.rc("svg", fonttype="none", hashsalt=self.title + self.alternative)
             matplotlib.rc("font", size=9)
+            # Left unset, a place is worked out for a title that no chart has.
+            matplotlib.rc("axes", titley=1)
             figure = Figure((_WIDTH, self.height))
             ax = figure.add_subplot()
             self.draw(ax=ax)
@@ -124,7 +127,7 @@ class Strips:
     last: str
 
 
-Block = Chart | Table | Note | Topic | Key | Strips
+Block = Chart | Table | Note | Topic | Key | Strips | Forest | Curves
 
 
 @dataclass(frozen=True)
@@ -164,8 +167,14 @@ class Page:
     summary: Summary
     sections: Sequence[Section]
     stamp: str = ""
-    written_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    subject: str = "Calibration report"
+    home: str | None = None
+    """The index of the site that it is part of."""
 
     def html(self) -> str:
-        template = TEMPLATES.get_template("page.html")
-        return template.render(vars(self), version=version("prefect-calibration"))
+        return render("page.html", **vars(self))
+
+
+def render(template: str, **values: object) -> str:
+    made = {"version": version("prefect-calibration"), "written_at": datetime.now(UTC)}
+    return TEMPLATES.get_template(template).render(values | made)

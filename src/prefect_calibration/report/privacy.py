@@ -9,6 +9,7 @@ from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Ints
 from prefect_calibration.stats.features import Contrast
+from prefect_calibration.stats.thresholds import metric_at
 from prefect_calibration.stats.weighted import wilson
 
 TOO_FEW = "fewer than ten people"
@@ -33,6 +34,19 @@ def table(panel: Panel, name: str) -> Columns:
         return {}
     columns = {key: np.array(column, dtype=float) for key, column in panel.tables[name].items()}
     return _GUARDS[name](columns, panel.rows) if name in _GUARDS else columns
+
+
+def estimate(panel: Panel, metric: str, threshold: float | None = None) -> Estimate:
+    """A metric, or a figure at a threshold, if the table of thresholds may show that."""
+    if threshold is None:
+        return metrics(panel)[metric]
+    shown = table(panel, "thresholds")
+    if (
+        not shown
+        or np.isnan(shown[metric][np.isclose(shown["threshold"], threshold, atol=0)]).all()
+    ):
+        return Estimate(reason=f"it would set apart {TOO_FEW}")
+    return panel.metrics.get(metric_at(metric, threshold), Estimate(reason="it was not measured"))
 
 
 def scores(panel: Panel, outcome: str) -> tuple[Floats, Floats] | None:

@@ -12,15 +12,12 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.report import privacy
 from prefect_calibration.report.charts import feature_name, plot_features
 from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.figures import value
 from prefect_calibration.report.page import Block, Chart, Key, Note, Section, Strip, Strips, Table
 from prefect_calibration.text.figures import (
     counted,
     day,
     days,
     number,
-    outcome_format,
-    people,
     percent,
     ratio,
 )
@@ -38,8 +35,8 @@ def segments(contents: Contents) -> Section:
     )
     shown = ranked[:MOST_SEGMENTS]
     windows = [standing.window for standing in contents.standings[ALL]]
-    strips = [_strip(name, contents.standings[name], windows) for name in (ALL, *shown)]
-    used = {status for strip in strips for status, _, _ in strip.runs}
+    strips = [strip(name, contents.standings[name], windows) for name in (ALL, *shown)]
+    used = {status for each in strips for status, _, _ in each.runs}
     blocks: list[Block] = [
         Key({f"cell {status}": label for status, label in STATUSES.items() if status in used}),
         Strips(
@@ -52,13 +49,14 @@ def segments(contents: Contents) -> Section:
         blocks.append(Note(f"These are the worst {len(shown)} of {len(ranked):,} segments."))
     lead = "This monitor has no segments, so a fault in one group could be hidden by the others."
     if others:
-        alarmed = len({i.segment for i in contents.open_incidents if i.kind in ALARMS} - {ALL})
+        found = contents.incidents if contents.period else contents.open_incidents
+        alarmed = len({i.segment for i in found if i.kind in ALARMS and not i.withdrawn} - {ALL})
         lead = (
             f"Each segment is judged on its own, {contents.monitor.window} by "
-            f"{contents.monitor.window}; the worst come first. Drift or miscalibration is open in "
-            f"{alarmed or 'none'} of the {len(others):,}."
+            f"{contents.monitor.window}; the worst come first. Drift or miscalibration "
+            f"{'was' if contents.period else 'is'} open in {alarmed or 'none'} "
+            f"of the {len(others):,}."
         )
-        blocks.append(_latest(contents, shown))
     return Section("segments", "Segments", lead, [*blocks, *_features(contents)])
 
 
@@ -69,7 +67,7 @@ def _badness(standings: Sequence[Standing]) -> tuple[int, ...]:
     return list(STATUSES).index(standings[-1].status), -alarms, -counts["watch"]
 
 
-def _strip(name: str, standings: Sequence[Standing], windows: Sequence[Window]) -> Strip:
+def strip(name: str, standings: Sequence[Standing], windows: Sequence[Window]) -> Strip:
     statuses: dict[Window, str] = {standing.window: standing.status for standing in standings}
     runs = []
     for status, group in groupby(windows, lambda window: statuses.get(window, "absent")):
@@ -79,39 +77,6 @@ def _strip(name: str, standings: Sequence[Standing], windows: Sequence[Window]) 
     counts = Counter(statuses.values())
     summary = "; ".join(f"{STATUSES[s]} in {counted(n, 'window')}" for s, n in counts.items())
     return Strip("All cases" if name == ALL else name, standings[-1].status, summary, runs)
-
-
-def _latest(contents: Contents, names: Sequence[str]) -> Table:
-    family = contents.monitor.family
-    results = {result.segment: result for result in contents.latest}
-    shown = {
-        "mean_prediction": ("Predicted", outcome_format(family)),
-        "mean_outcome": ("Observed", outcome_format(family)),
-        "slope": ("Slope", ratio),
-        family.ranking: (family.shown[family.ranking].label, ratio),
-    }
-    rows = [
-        [
-            name,
-            people(results[name].panel.rows),
-            *(
-                "-"
-                if results[name].verdict.status == "bad_data"
-                else value(results[name].judged, metric, show)
-                for metric, (_, show) in shown.items()
-            ),
-        ]
-        for name in names
-        if name in results
-    ]
-    return Table(
-        f"In the latest {contents.monitor.window}",
-        ["Segment", ">Cases", *(f">{heading}" for heading, _ in shown.values())],
-        rows,
-        f"One {contents.monitor.window} of a segment is noisy; its status rests on more. Figures "
-        f"are withheld for bad data, and for {privacy.TOO_FEW}.",
-        is_wide=True,
-    )
 
 
 def _features(contents: Contents) -> list[Block]:

@@ -1,9 +1,9 @@
 """Charts over time. Each takes one segment's `Store.history`, draws on `ax` and returns it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from itertools import groupby, pairwise
+from itertools import cycle, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ from prefect_calibration.report.style import (
     legend,
     nothing,
 )
+from prefect_calibration.text.labels import AT_THRESHOLD
 
 _MARKERS = (
     (("reference", "too_few_events"), "o", MUTED, "white", "Reference, or too little data"),
@@ -141,6 +142,34 @@ def plot_volume(
     _frame(ax, results, marks)
     ax.set_ylim(0, (known + missing).max() * 1.12)
     as_amount(ax.yaxis)
+    return ax
+
+
+def plot_thresholds(
+    results: Sequence[Result],
+    figure: str,
+    limits: Mapping[float, Sequence[float | None]],
+    marks: Marks | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
+    """A figure such as `share_flagged` by window, at each threshold, with its `limits`."""
+    ax = axes(ax, y=AT_THRESHOLD.get(figure, figure))
+    for (at, bounds), colour in zip(limits.items(), cycle((BLUE, AMBER, GREEN, PURPLE))):
+        found = (privacy.estimate(result.judged, figure, at).value for result in results)
+        values = np.array(list(found), dtype=float)
+        values[[result.verdict.status == "bad_data" for result in results]] = np.nan
+        if not np.isnan(values).all():
+            look: dict[str, Any] = {"color": colour, "lw": 0.9, "ms": _marker_size(results) * 0.8}
+            ax.plot(_middles(results), values, "o-", mew=0, label=f"At {at * 100:g}%", **look)
+            for bound in filter(None, bounds):
+                ax.axhline(bound, **{**IDEAL, "color": colour})
+    if not ax.lines:
+        return nothing(ax)
+    legend(ax)
+    _frame(ax, results, marks)
+    ax.set_ylim(0, min(ax.get_ylim()[1] * 1.08, 1.04))
+    as_percent(ax.yaxis)
     return ax
 
 

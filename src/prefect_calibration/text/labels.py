@@ -30,6 +30,18 @@ STATUSES = {
 }
 """Worst first."""
 
+STATES = {
+    "unreadable": "Cannot be read",
+    "failed": "Run failed",
+    "stopped": "Stopped",
+    **{status: label for status, label in STATUSES.items() if status not in ("ok", "reference")},
+    "new": "Not judged",
+    **{status: STATUSES[status] for status in ("reference", "ok")},
+}
+"""Of a monitor as a whole, worst first."""
+
+AT_THRESHOLD = {"share_flagged": "Share flagged", "sensitivity": "Sensitivity", "ppv": "PPV"}
+
 METHODS: dict[str, str] = {
     "intercept": "a new intercept",
     "intercept_and_slope": "a new intercept and slope",

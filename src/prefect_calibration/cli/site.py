@@ -1,0 +1,46 @@
+"""Writing a site for a command, with a process for each core while there is much to draw."""
+
+import multiprocessing
+import os
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
+
+import click
+
+from prefect_calibration.cli.jobs import _start_process
+from prefect_calibration.cli.process import stopped_by_signals
+from prefect_calibration.cli.terminal import complain
+from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.core.windows import Window
+from prefect_calibration.engine.site import Drawing, save_site
+from prefect_calibration.engine.team import team
+from prefect_calibration.text.figures import counted
+
+MOST_PROCESSES = 8
+PAGES_FOR_A_PROCESS = 4
+"""With fewer, starting it takes longer than it saves."""
+
+
+def write_site(configs: Sequence[Path], folder: Path, period: Window | None = None) -> int:
+    """Returns the exit code."""
+    with stopped_by_signals(), team(configs) as members:
+        drawn, failed = save_site(members, folder, period, _draw)
+    codes = [complain(each.error, f"{each.glance.name}: ") for each in failed if each.error]
+    click.echo(f"Drew {drawn:,} of {counted(len(members) - len(failed), 'page')}.", err=True)
+    return min(codes, default=0)
+
+
+def _draw(drawings: Sequence[Drawing]) -> list[Exception | None]:
+    processes = min(len(drawings) // PAGES_FOR_A_PROCESS, os.cpu_count() or 1, MOST_PROCESSES)
+    if processes <= 1:
+        return [drawing.draw() for drawing in drawings]
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_process)
+    try:
+        return list(pool.map(Drawing.draw, drawings))
+    except BrokenExecutor:
+        raise CalibrationError(
+            "report: a process died, perhaps for lack of memory. Run it again to draw the rest."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,201 @@
+"""The section that sets the segments side by side, over a span of windows."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import NamedTuple
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
+from prefect_calibration.families.base import Family
+from prefect_calibration.report import privacy
+from prefect_calibration.report.contents import Contents
+from prefect_calibration.report.figures import cases, value
+from prefect_calibration.report.page import Block, Key, Note, Section
+from prefect_calibration.report.sketches import Curves, Forest, Mark, Ruler, Tree, curves
+from prefect_calibration.stats.differences import outliers
+from prefect_calibration.text.figures import (
+    amount,
+    counted,
+    days,
+    interval,
+    outcome_format,
+    percent,
+)
+from prefect_calibration.text.labels import AT_THRESHOLD
+
+MOST_SEGMENTS = 60
+_FLAGS = ("share_flagged", "sensitivity", "ppv")
+_KEY = {
+    "dot": "Estimate and 95% interval",
+    "diamond apart": "Differs beyond chance",
+    "hollow": "Too small to tell",
+    "upright dashed": "All cases",
+    "upright dotted": "Ideal",
+}
+
+
+class Measure(NamedTuple):
+    metric: str
+    threshold: float | None = None
+
+
+Estimates = Mapping[Series, Mapping[Measure, Estimate]]
+Apart = set[tuple[Series, Measure]]
+
+
+def fairness(contents: Contents) -> list[Section]:
+    if not contents.compared:
+        return []
+    monitor, (span, every) = contents.monitor, contents.compared
+    panels = {s: panel for s, panel in every.items() if panel.rows >= LEAST_GROUP}
+    if EVERYONE not in panels or len(panels) < 2:
+        return []
+    estimates, apart = compare(monitor, panels)
+    differing = {series for series, _ in apart}
+    ranked = sorted(
+        panels.keys() - {EVERYONE}, key=lambda s: (s not in differing, -panels[s].rows, s.name)
+    )
+    shown = [EVERYONE, *sorted(ranked[:MOST_SEGMENTS], key=lambda series: series.name)]
+    drawn = {series: panels[series] for series in shown}
+    # The threshold nearest to the event rate stands for the others, until they are opened.
+    rate = panels[EVERYONE].metrics["mean_outcome"].value or 0
+    main = min(monitor.thresholds, key=lambda at: abs(at - rate), default=None)
+    blocks: list[Block] = [Key(_KEY)]
+    for at, measures in sorted(_measures(monitor).items(), key=lambda m: m[0] not in (None, main)):
+        is_folded = at not in (None, main) and not contents.period
+        blocks.append(_forest(monitor.family, measures, drawn, estimates, apart, is_folded))
+    notes = [
+        "Each segment is compared with the others of its column, and a 5% chance of any false "
+        "finding is shared between all the comparisons. The cases are taken as independent."
+    ]
+    if len(blocks) > 2:
+        notes.append(
+            "Segments with different risks are flagged at different rates even by a perfect "
+            f"model. A threshold that sets apart {privacy.TOO_FEW} is withheld."
+        )
+    if hidden := sum(privacy.is_small(panel.rows) for panel in every.values()):
+        notes.append(f"Not shown: {counted(hidden, 'segment')} of {privacy.TOO_FEW}.")
+    if len(ranked) > MOST_SEGMENTS:
+        notes.append(
+            f"Shown: {MOST_SEGMENTS} of {len(ranked):,}; those that differ, then the largest."
+        )
+    blocks += [Note(" ".join(notes)), _curves(monitor.family, drawn)]
+    small = [s for s in ranked if s not in differing and not _suffices(monitor.family, panels[s])]
+    lead = f"{days(span)}: {cases(panels[EVERYONE])}. {_findings(monitor.family, apart)}"
+    lead += f" Too small to tell: {_listed(small)}." if small else ""
+    return [Section("fairness", "Segments compared", lead, blocks)]
+
+
+def compare(monitor: Monitor, panels: Mapping[Series, Panel]) -> tuple[Estimates, Apart]:
+    """Each segment's estimates, and those that differ from the rest of its column."""
+    measures = [each for group in _measures(monitor).values() for each in group]
+    estimates = {
+        series: {each: privacy.estimate(panel, *each) for each in measures}
+        for series, panel in panels.items()
+    }
+    # With fewer events than this, the intervals are too rough to test with.
+    tested = [
+        s for s, panel in panels.items() if s.column and _suffices(monitor.family, panel, 0.25)
+    ]
+    level, apart = 0.05 / max(len(tested) * len(measures), 1), set()
+    for column, each in product({series.column for series in tested}, measures):
+        peers = {s: (estimates[s][each], panels[s].rows) for s in tested if s.column == column}
+        apart |= {(series, each) for series in outliers(peers, level)}
+    return estimates, apart
+
+
+def _measures(monitor: Monitor) -> dict[float | None, list[Measure]]:
+    family = monitor.family
+    flags = [name for name in _FLAGS if name in family.at_thresholds]
+    return {
+        None: [Measure(name) for name in dict.fromkeys((family.level, "slope", family.ranking))],
+        **{at: [Measure(name, at) for name in flags] for at in monitor.thresholds if flags},
+    }
+
+
+def _suffices(family: Family, panel: Panel, share: float = 1) -> bool:
+    return family.count(panel.rows, panel.events or 0)[0] >= family.least * share
+
+
+def _label(family: Family, measure: Measure) -> str:
+    return AT_THRESHOLD[measure.metric] if measure.threshold else family.shown[measure.metric].label
+
+
+def _forest(
+    family: Family,
+    measures: Sequence[Measure],
+    panels: Mapping[Series, Panel],
+    estimates: Estimates,
+    apart: Apart,
+    is_folded: bool,
+) -> Forest:
+    at = measures[0].threshold
+
+    def show(figure: float | None) -> str:
+        return percent(figure) if at or figure is None else amount(figure)
+
+    trees = []
+    for series, panel in panels.items():
+        own = estimates[series]
+        marks = [
+            Mark(own[m], show(own[m].value), interval(own[m], show), (series, m) in apart)
+            for m in measures
+        ]
+        finding, tone = "No clear difference", ""
+        if series.is_whole:
+            finding, tone = "", "whole"
+        elif any(mark.is_apart for mark in marks):
+            finding, tone = "Differs beyond chance", "apart"
+        elif not _suffices(family, panel) or not any(mark.interval for mark in marks):
+            finding, tone = "Too small to tell", "small"
+        trees.append(Tree(_name(series), cases(panel), finding, tone, marks))
+    columns = []
+    for index, measure in enumerate(measures):
+        ideal = None if at else family.shown[measure.metric].ideal
+        # A small segment's interval must not flatten all the others.
+        found = [(tree.marks[index].estimate, tree.tone == "small") for tree in trees]
+        shown = [
+            v for e, is_small in found for v in (e.value, *([] if is_small else [e.lower, e.upper]))
+        ]
+        ruler = Ruler.over([v for v in (*shown, ideal) if v is not None], bool(at))
+        columns.append((_label(family, measure), ruler, ideal))
+    title = f"Flagged at a risk of {at * 100:g}% or more" if at else "Calibration and ranking"
+    return Forest(title, columns, trees, is_folded)
+
+
+def _curves(family: Family, panels: Mapping[Series, Panel]) -> Curves:
+    show = outcome_format(family)
+    drawn = [
+        (
+            _name(series),
+            f"{value(panel, 'mean_prediction', show)} predicted, "
+            f"{value(panel, 'mean_outcome', show)} observed",
+            curve,
+        )
+        for (series, panel), curve in zip(panels.items(), curves([*panels.values()]), strict=True)
+    ]
+    caption = (
+        "Observed (up) against predicted (across), by decile, with 95% intervals. Below the dotted "
+        "diagonal the model predicts too much for that segment; above it, too little."
+    )
+    return Curves("Each segment's calibration", drawn, caption)
+
+
+def _findings(family: Family, apart: Apart) -> str:
+    by_label: dict[str, set[Series]] = {}
+    for series, measure in sorted(
+        apart, key=lambda each: (bool(each[1].threshold), each[1].metric)
+    ):
+        by_label.setdefault(_label(family, measure), set()).add(series)
+    said = [f"{label} differs beyond chance in {_listed([*of])}." for label, of in by_label.items()]
+    return " ".join(said) or "No segment was found to differ from the others beyond chance."
+
+
+def _listed(segments: Sequence[Series]) -> str:
+    names = sorted(series.name for series in segments)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _name(series: Series) -> str:
+    return "All cases" if series == EVERYONE else series.name

@@ -1,0 +1,35 @@
+"""One monitor in a line, as `status` and a site's index give it. This module is cheap to import."""
+
+from dataclasses import dataclass
+from datetime import date, datetime
+
+from prefect_calibration.core.windows import Window
+from prefect_calibration.text.labels import STATES
+
+
+@dataclass(frozen=True)
+class Glance:
+    """
+    Attributes:
+        name: the monitor's, with its file's where two share one.
+        state: a key of `STATES`.
+        cause: a sentence that is fit to publish.
+        error: why it cannot be read or run. It may name hosts, so it stays out of pages.
+        latest: the latest window that was judged.
+        ready: the recalibration that awaits a decision.
+    """
+
+    name: str
+    state: str
+    cause: str
+    since: date | None = None
+    error: str | None = None
+    latest: Window | None = None
+    last_run: datetime | None = None
+    ready: int | None = None
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """Worst first, and then the one that has waited longest."""
+        rank = list(STATES).index(self.state)
+        return rank, not self.ready, self.since or date.max, self.name.casefold()

@@ -1,0 +1,112 @@
+"""A site's index: every monitor, with those that need attention first."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.verdicts import ALARMS, Standing
+from prefect_calibration.core.windows import Window
+from prefect_calibration.report.contents import Contents
+from prefect_calibration.report.figures import value
+from prefect_calibration.report.glance import Glance
+from prefect_calibration.report.page import Strip, render
+from prefect_calibration.report.review import period_name, summarise_period
+from prefect_calibration.report.segments import strip
+from prefect_calibration.report.sketches import Curve, curves
+from prefect_calibration.text.figures import counted, day, outcome_format
+from prefect_calibration.text.labels import STATES, STATUSES
+
+MOST_WINDOWS = 52
+MOST_INCIDENTS = 3
+_RANK = list(STATES).index
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A monitor's row. One that cannot be read has nothing but its glance."""
+
+    glance: Glance
+    page: str | None = None
+    incidents: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    strip: Strip | None = None
+    ends: Sequence[str] = ()
+    curve: Curve | None = None
+    figures: Sequence[tuple[str, str]] = ()
+
+    @property
+    def group(self) -> str:
+        glance = self.glance
+        if _RANK(glance.state) < _RANK("watch") or glance.ready or self.warnings:
+            return "attention"
+        return "calm" if glance.state == "ok" else "unsure"
+
+
+def entry(glance: Glance, page: str, contents: Contents) -> Entry:
+    incidents = contents.open_incidents
+    if contents.period:
+        summary = summarise_period(contents)
+        state = summary.status if contents.history else "new"
+        glance = replace(glance, state=state, cause=summary.reasons[0], since=None, ready=None)
+        incidents = [each for each in contents.incidents if not each.withdrawn]
+    incidents.sort(key=lambda each: (_RANK(each.kind), each.segment != ALL, each.opened))
+    listed = [
+        f"{STATUSES[each.kind]} in {'all cases' if each.segment == ALL else each.segment}"
+        for each in incidents[:MOST_INCIDENTS]
+    ]
+    if len(incidents) > len(listed):
+        listed.append(f"{len(incidents) - len(listed):,} more")
+    is_told = glance.state == "failed" or contents.period
+    found = Entry(glance, page, listed, () if is_told else contents.warnings)
+    if standings := _worst(contents):
+        windows = [standing.window for standing in standings]
+        ends = day(windows[0].start), day(windows[-1].end - timedelta(days=1))
+        found = replace(found, strip=strip(ALL, standings, windows), ends=ends)
+    if contents.now:
+        panel, family = contents.now.panel, contents.monitor.family
+        figures = [
+            ("Predicted", value(panel, "mean_prediction", outcome_format(family))),
+            ("Observed", value(panel, "mean_outcome", outcome_format(family))),
+            (family.shown[family.ranking].label, value(panel, family.ranking)),
+        ]
+        found = replace(found, curve=curves([panel])[0], figures=figures)
+    return found
+
+
+def _worst(contents: Contents) -> list[Standing]:
+    """The latest statuses of all cases together, or of a segment that had a worse alarm."""
+    worst = {each.window: each for each in contents.standings.get(ALL, ())[-MOST_WINDOWS:]}
+    for standings in contents.standings.values():
+        for each in standings:
+            own = worst.get(each.window)
+            if own and each.status in ALARMS and _RANK(each.status) < _RANK(own.status):
+                worst[each.window] = each
+    return list(worst.values())
+
+
+def index_html(entries: Sequence[Entry], period: Window | None, stamp: str) -> str:
+    ordered = sorted(entries, key=lambda each: each.glance.order)
+    titles = {
+        "attention": "With an incident or a fault" if period else "Needs attention",
+        "unsure": "To watch, or not judged",
+        "calm": "No evidence of drift",
+    }
+    groups = {name: [each for each in ordered if each.group == name] for name in titles}
+    urgent, total = len(groups["attention"]), counted(len(entries), "monitor")
+    verb = "had an incident or a fault" if period else f"need{'s' * (urgent == 1)} attention"
+    counts = Counter(each.glance.state for each in ordered)
+    used = {status for each in entries if each.strip for status, _, _ in each.strip.runs}
+    return render(
+        "index.html",
+        name="Model calibration",
+        stamp=stamp,
+        period=period and period_name(period),
+        headline=f"{urgent or 'None'} of {total} {verb}",
+        counts=counts,
+        first={state: next(e for e in ordered if e.glance.state == state) for state in counts},
+        ready=sum(bool(each.glance.ready) for each in entries),
+        groups=[(name, titles[name], rows) for name, rows in groups.items() if rows],
+        marks={f"cell {status}": label for status, label in STATUSES.items() if status in used},
+    )

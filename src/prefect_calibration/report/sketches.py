@@ -1,0 +1,116 @@
+"""Small drawings that the templates set themselves, since a page can hold hundreds of them.
+
+A place runs from 0 to 100.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.report import privacy
+from prefect_calibration.report.style import short
+from prefect_calibration.text.figures import outcome_format
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """An axis between round values."""
+
+    values: Sequence[float]
+    is_share: bool
+
+    @classmethod
+    def over(cls, shown: Sequence[float], is_share: bool) -> "Ruler":
+        low, high = min(shown, default=0.0), max(shown, default=1.0)
+        ticks = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low, high)
+        return cls([float(tick) for tick in ticks], is_share)
+
+    def place(self, value: float) -> float:
+        low, high = self.values[0], self.values[-1]
+        return round(min(max(float(value - low) / (high - low), 0), 1) * 100, 1)
+
+    def holds(self, value: float) -> bool:
+        return self.values[0] <= value <= self.values[-1]
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        return [
+            (self.place(v), f"{short(v * 100)}%" if self.is_share else short(v))
+            for v in self.values
+        ]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Deciles as the places of (predicted, observed, lower, upper)."""
+
+    points: Sequence[tuple[float, ...]]
+    ruler: Ruler
+    alternative: str
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Curves side by side, each with a name and a line below it."""
+
+    title: str
+    curves: Sequence[tuple[str, str, Curve]]
+    caption: str
+
+
+@dataclass(frozen=True)
+class Mark:
+    """An estimate in a forest plot. `is_apart`: it differs from its peers beyond chance."""
+
+    estimate: Estimate
+    value: str
+    interval: str
+    is_apart: bool
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A row of a forest plot. `tone` is its class in the style sheet."""
+
+    name: str
+    size: str
+    finding: str
+    tone: str
+    marks: Sequence[Mark]
+
+
+@dataclass(frozen=True)
+class Forest:
+    """A table whose cells also draw their intervals. Its first row is that of all cases.
+
+    Attributes:
+        columns: the heading, the axis and the ideal value of each.
+    """
+
+    title: str
+    columns: Sequence[tuple[str, Ruler, float | None]]
+    trees: Sequence[Tree]
+    is_folded: bool = False
+
+
+def curves(panels: Sequence[Panel]) -> list[Curve]:
+    """A calibration curve for each, all on one scale."""
+    tables = [privacy.table(panel, "deciles") for panel in panels]
+    family = FAMILIES[panels[0].kind]
+    shown = [v for t in tables if t for key in ("predicted", "observed") for v in t[key]]
+    shown = [*filter(np.isfinite, shown), *([0.0] if family.has_events else [])]
+    ruler, show = Ruler.over(shown, family.has_events), outcome_format(family)
+    drawn = []
+    for table in tables:
+        rows = np.array([table.get(k, []) for k in ("predicted", "observed", "lower", "upper")]).T
+        rows = rows[np.isfinite(rows[:, 1])]
+        rows = np.where(np.isnan(rows), rows[:, [1]], rows)
+        said = "Too little data to draw."
+        if len(rows):
+            said = "The highest group is predicted {} and has {}.".format(*map(show, rows[-1, :2]))
+        drawn.append(Curve([tuple(map(ruler.place, row)) for row in rows], ruler, said))
+    return drawn
