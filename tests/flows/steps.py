@@ -10,7 +10,7 @@ from tests.site import created
 def read_without_judging(site):
     """Store what has changed, as a run does that has yet to check and judge it."""
     with created(site.monitor) as job:
-        read_planned(job, plan_reads(job, datetime.now(UTC), None), None)
+        read_planned(job, plan_reads(job, datetime.now(UTC), None))
 
 
 def told(site):

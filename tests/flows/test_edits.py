@@ -133,7 +133,7 @@ def test_the_log_has_each_decision_once(site, frame):
     site.set(schedule="0 7 * * *")
     site.run()
     kinds = [decision.kind for decision in site.store.decisions()]
-    assert kinds == ["settings", "reference", "shadow", "ready", "active", "settings"]
+    assert kinds == ["settings", "source", "reference", "shadow", "ready", "active", "settings"]
 
 
 def test_a_run_opens_each_database_once_and_loads_no_window_twice(site, frame, monkeypatch):

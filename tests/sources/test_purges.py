@@ -28,8 +28,10 @@ def catch_up(site, since=None, *, apart=False):
         if apart:
             # Read apart, a window's neighbours are not at hand.
             plan = replace(plan, batches=[[size] for batch in plan.batches for size in batch])
-        found = read_planned(job, plan, since)
-    return [[(start - START).days // 7 for start in starts] for starts in found]
+        found = read_planned(job, plan)
+    return [
+        [(start - START).days // 7 for start in starts] for starts in (found.saved, found.purged)
+    ]
 
 
 def usable(site):

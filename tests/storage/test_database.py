@@ -139,7 +139,7 @@ def test_windows_are_unbroken_only_up_to_the_first_gap(site):
     for number in (0, 1, 3):
         add(site, replace(reading(2), window=Window(week(number), week(number + 1))))
     with site.store.open() as stored:
-        found = stored.readings.unbroken(START)
+        found = stored.readings.unbroken(Window(START, week(99)))
     assert [item.window.start for item in found] == [week(0), week(1)]
 
 

@@ -47,7 +47,7 @@ class Options:
         try:
             return Ending(monitor, self._status(monitor))
         except UnfinishedError as error:
-            return Ending(monitor, Store(monitor).status(), error)
+            return Ending(monitor, Store(monitor, as_of=self.as_of).status(), error)
         except ServerError as error:
             return self.abandoned(monitor, error)
         except CalibrationError as error:

@@ -41,8 +41,8 @@ class Decision:
     """Something that was settled about a monitor, by a person or by a run.
 
     Attributes:
-        kind: the state that a map entered; `reference`, when one was pinned; or `settings`, when
-            a run first saw them.
+        kind: the state that a map entered; `reference`, when one was pinned; or `settings` or
+            `source`, when a run first saw them.
         day: the first day on which it holds. For a map that is not going live or being retired,
             the day after the last window that was known.
         actor: who approved or rolled back.
@@ -52,7 +52,7 @@ class Decision:
         recorded_at: UTC; None until it is stored.
     """
 
-    kind: MapState | Literal["reference", "settings"]
+    kind: MapState | Literal["reference", "settings", "source"]
     day: date
     reason: str
     actor: str | None = None

@@ -120,10 +120,13 @@ class Extras:
 
 @dataclass(frozen=True)
 class StoredWindow:
-    """The current revision of a window, and what was asked for when it was last read."""
+    """The current revision of a window, and what was asked for when it was last read.
+
+    `asked` is None while the window is in doubt, and must be read again.
+    """
 
     window: Window
     revision: int
     profile: Profile
     last_read_at: datetime
-    asked: Extras
+    asked: Extras | None

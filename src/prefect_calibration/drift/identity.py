@@ -58,6 +58,15 @@ def _new_id(monitor: str, incident: Incident, in_use: set[str]) -> str:
     return next(each for each in ids if each not in in_use)
 
 
+def cut_off(incident: Incident, before: date) -> Incident:
+    """The incident as it stands if only the windows before a day are judged."""
+    if incident.withdrawn or (incident.closed or incident.opened) < before:
+        return incident
+    if incident.opened >= before:
+        return _withdrawn(incident)
+    return replace(incident, closed=None, ending=None)
+
+
 def _withdrawn(incident: Incident) -> Incident:
     closed, ending = incident.closed or incident.opened, incident.ending or WITHDRAWN
     return replace(incident, closed=closed, ending=ending, withdrawn=WITHDRAWN)

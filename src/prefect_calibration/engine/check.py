@@ -9,6 +9,7 @@ from prefect_calibration.config.values import from_home
 from prefect_calibration.core.readings import Check, StoredWindow
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import Window
+from prefect_calibration.engine.history import to_judge
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.purge import has_lost_rows
 from prefect_calibration.quality.gate import find_problems
@@ -20,10 +21,10 @@ SuiteResult = Mapping[str, Sequence[str]]
 """The suite's digest, with its failures. Empty without a suite."""
 
 
-def check_quality(job: Job, start: date, last_event: date | None) -> dict[date, Check]:
-    """A check for every window from `start`; none if the verdicts already rest on these."""
+def check_quality(job: Job, span: Window, last_event: date | None) -> dict[date, Check]:
+    """A check for every window of `span`; none if the verdicts already rest on these."""
     with job.reading() as stored:
-        windows, judged = stored.readings.unbroken(start), stored.judgements.checks()
+        windows, judged = to_judge(stored, span), stored.judgements.checks(with_set_aside=True)
     suites = _suite_results(job.source, windows, judged)
     checks = {
         item.window.start: Check(item.revision, suite=suites[item.window.start]) for item in windows

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import date
+from datetime import date, timedelta
 from functools import cached_property
 from itertools import takewhile
 
@@ -19,6 +19,12 @@ from prefect_calibration.recalibration.register import as_served, is_corrected
 from prefect_calibration.storage.database import Stored
 
 
+def to_judge(stored: Stored, span: Window) -> list[StoredWindow]:
+    """The windows of `span`, and later ones that have verdicts, since those rest on them."""
+    judged_before = (stored.judgements.latest_start() or date.min) + timedelta(days=1)
+    return stored.readings.unbroken(Window(span.start, max(span.end, judged_before)))
+
+
 class History:
     """Consecutive windows, with the gate's check of each and the decisions that bear on them.
 
@@ -27,7 +33,8 @@ class History:
 
     def __init__(self, job: Job, stored: Stored, checks: Mapping[date, Check]) -> None:
         self.monitor, self.stored, self.checks = job.monitor, stored, checks
-        self.items = stored.readings.unbroken(min(checks)) if checks else []
+        span = Window(min(checks), max(checks) + timedelta(days=1)) if checks else None
+        self.items = to_judge(stored, span) if span else []
         self.register = stored.decisions.register()
         self._tallies, self._switches = job.tallies, self.register.switches
         self._served: dict[Window, Tally] = {}

@@ -1,8 +1,10 @@
 """Judging the windows that changed. Verdicts and the news of them are committed together."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 
+from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Finding
@@ -59,6 +61,22 @@ def judge_windows(job: Job, checks: Mapping[date, Check]) -> list[Finding] | Non
         return judge_from(job, history, reference, history.span.start, is_first=not pinned)
 
 
+def set_aside_immature(job: Job) -> None:
+    """Take back the verdicts that `until`, `outcomes.delay` or the date no longer allow."""
+    with job.writing() as stored:
+        before, judgements = mature_before(job.monitor), stored.judgements
+        if (judgements.latest_start() or date.min) < before:
+            return
+        judgements.set_aside(before)
+        register = stored.decisions.register()
+        if (register.examined or date.min) >= before:
+            examined = replace(register, examined=judgements.latest_start(), note=None)
+            stored.decisions.extend(register, examined)
+        findings = news(judgements.incidents(), stored.outbox.told(), date.max)
+        stored.outbox.add(findings, muted=not job.alerts)
+    job.host.log.warning(f"The windows from {before} on are no longer judged.")
+
+
 def _save_unjudged(history: History) -> None:
     judgements = history.stored.judgements
     judgements.drop_other_segments([series.name for series in history.first_seen])
@@ -102,10 +120,14 @@ def judge_from(
         judgements.replace_verdicts(name, after, verdicts)
         judgements.replace_corrected(name, after, corrected)
         found += incidents
+    # One that was over when its windows were set aside is no news when they come back.
+    over = {(each.id, each.closed) for each in judgements.incidents() if each.withdrawn}
     _save_incidents(history.stored, found, judged_after)
 
-    reached = judgements.latest_start() or date.max
-    findings = news(judgements.incidents(), outbox.told(), known, reached)
+    is_caught_up = history.span.end >= mature_before(monitor)
+    reached = date.max if is_caught_up else history.items[-1].window.start
+    incidents = [each for each in judgements.incidents() if (each.id, each.closed) not in over]
+    findings = news(incidents, outbox.told(), known, reached)
     outbox.add(findings, muted=not job.alerts)
     return findings
 

@@ -5,14 +5,15 @@ from contextlib import closing, contextmanager, suppress
 from datetime import UTC, date, datetime
 from typing import Any
 
+from prefect_calibration.config.maturity import mature_before, moment_of
 from prefect_calibration.core.errors import CalibrationError, UnfinishedError, reason_for
-from prefect_calibration.core.windows import midnight
+from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.check import check_quality
 from prefect_calibration.engine.deliver import deliver_alerts, report_outage
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judge import judge_windows
-from prefect_calibration.engine.plan import Plan, plan_reads
-from prefect_calibration.engine.read import read_windows, store_windows
+from prefect_calibration.engine.plan import Plan, plan_doubtful, plan_reads
+from prefect_calibration.engine.read import Intake, read_windows, store_windows, waiting_note
 from prefect_calibration.engine.recalibrate import (
     advance_recalibration,
     approve_version,
@@ -31,8 +32,7 @@ from prefect_calibration.storage.store import Status
 def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) -> Status:
     """Judge every mature window that the store lacks, and tell people what changed."""
     monitor, step = job.monitor, job.host.step
-    now = datetime.now(UTC)
-    moment = min(midnight(as_of, monitor.zone), now) if as_of else now
+    moment = moment_of(monitor, as_of)
     with _outage_reported(job):
         job.host.admit(monitor)
         run = step(start_run)(job, moment)
@@ -43,9 +43,9 @@ def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) 
             day = moment.astimezone(monitor.zone).date()
             job.host.nest(job, day, recalibrate)
     except Exception as error:
-        _conclude(job, run, notes, failure=reason_for(error))
+        _conclude(job, run, as_of, notes, failure=reason_for(error))
         raise
-    status, faults = _conclude(job, run, notes)
+    status, faults = _conclude(job, run, as_of, notes)
     if job.alerts:
         job.host.checked(monitor, status)
     _raise_any(faults)
@@ -56,18 +56,23 @@ def catch_up(job: Job, as_of: datetime, since: date | None) -> list[str]:
     """Plan, read, check and judge. Returns what the user should know about the source."""
     step, log = job.host.step, job.host.log
     plan = step(plan_reads)(job, as_of, since)
-    saved, purged = read_planned(job, plan, since)
+    intake = read_planned(job, plan)
+    if intake.has_doubts and not intake.waits_for:
+        intake += read_planned(job, step(plan_doubtful)(job, plan))
     notes = list(plan.extent.notes())
-    if purged:
+    if intake.waits_for:
+        notes.append(waiting_note(job, intake.waits_for))
+    elif purged := sorted(intake.purged):
         notes.append(
             f"The source has lost rows of windows from {purged[0]} to {purged[-1]}, so their "
             f"stored results are kept. If that was a correction, run with --since {purged[0]}."
         )
     for note in notes:
         log.warning(note)
-    log.info(f"New or changed windows: {len(saved)}.")
+    log.info(f"New or changed windows: {len(intake.saved)}.")
+    span = plan.start and Window(plan.start, intake.waits_for or mature_before(job.monitor, as_of))
     # Once is enough, unless another run changes a window between the check and the verdict.
-    while plan.start and (checks := step(check_quality)(job, plan.start, plan.extent.last_event)):
+    while span and (checks := step(check_quality)(job, span, plan.extent.last_event)):
         findings = step(judge_windows)(job, checks)
         for finding in findings or ():
             details = finding.details
@@ -77,9 +82,7 @@ def catch_up(job: Job, as_of: datetime, since: date | None) -> list[str]:
     return notes
 
 
-def read_planned(job: Job, plan: Plan, since: date | None) -> tuple[list[date], list[date]]:
-    """Returns the starts of the windows that got a revision, and of those that were purged."""
-
+def read_planned(job: Job, plan: Plan) -> Intake:
     def calls() -> Iterator[dict[str, Any]]:
         total, started = sum(map(len, plan.batches)), 0
         for batch in plan.batches:
@@ -88,14 +91,14 @@ def read_planned(job: Job, plan: Plan, since: date | None) -> tuple[list[date], 
             job.host.log.info(f"Reading {span} (windows: {started} of {total}).")
             yield {"source": job.source, "batch": batch, "shortcut": plan.shortcut}
 
-    saved: list[date] = []
-    purged: list[date] = []
+    intake = Intake()
     if plan.batches:
         with closing(job.host.map(job.monitor, read_windows, calls())) as batches:
             for batch in batches:
-                new, lost = job.host.step(store_windows)(job, batch, plan.extent.first_day, since)
-                saved, purged = saved + new, purged + lost
-    return saved, purged
+                intake += job.host.step(store_windows)(job, batch, plan.terms)
+                if intake.waits_for:
+                    break
+    return intake
 
 
 def recalibrate(
@@ -136,7 +139,7 @@ def abandon(job: Job, failure: str) -> None:
 
 
 def _conclude(
-    job: Job, run: Run, notes: list[str], failure: str | None = None
+    job: Job, run: Run, as_of: date | None, notes: list[str], failure: str | None = None
 ) -> tuple[Status, list[str]]:
     """Write the report, tell people and record the run's end. Also returns what went wrong."""
     step = job.host.step
@@ -149,7 +152,7 @@ def _conclude(
     if faults:
         # Whoever opens the report must see that the run failed.
         _report(job)
-    return step(publish_summary)(job), faults
+    return step(publish_summary)(job, as_of), faults
 
 
 def _announce(job: Job) -> list[str]:

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import date, datetime
+from datetime import UTC, date, datetime, timedelta
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.readings import StoredWindow
-from prefect_calibration.core.windows import Window, window_of, windows_between
+from prefect_calibration.core.windows import Window, utc_now, window_of, windows_between
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.judge import set_aside_immature
+from prefect_calibration.engine.origin import admit_source, earlier_sources
+from prefect_calibration.engine.purge import Terms
 from prefect_calibration.sources.extent import Extent
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.survey import Size
@@ -25,23 +29,35 @@ MAX_WINDOWS = 20_000
 
 @dataclass(frozen=True)
 class Plan:
-    """`start` is the first window that the monitor judges; None while the source is empty."""
+    """What a run reads.
+
+    Attributes:
+        start: of the first window that the monitor judges; None while the source is empty.
+        known: the stored windows that the source may still hold.
+    """
 
     extent: Extent
     start: date | None
     batches: list[list[Size]]
     shortcut: Layout | None
+    terms: Terms
+    known: list[Window]
 
 
 def plan_reads(job: Job, as_of: datetime, since: date | None) -> Plan:
     monitor, source, extras = job.monitor, job.source, job.monitor.extras
-    extent = _with_last_event(job, source.extent())
+    extent = source.extent()
+    admit_source(job, extent.first_day, since)
+    set_aside_immature(job)
+    extent, now = _with_last_event(job, extent), utc_now()
     with job.reading() as stored:
         by_start, judgements = stored.readings.windows(), stored.judgements
-        checks, is_pinned = judgements.checks(), judgements.reference() is not None
+        checks, pinned = judgements.checks(with_set_aside=True), judgements.reference()
+        latest, (foreign, replaced_from) = judgements.latest_start(), earlier_sources(stored)
+    replaced_from = min(replaced_from, since or date.max)
     if monitor.reference:
         start: date | None = monitor.reference.start
-    elif is_pinned:
+    elif pinned:
         start = min(checks)
     else:
         first = [window_of(extent.first_day, monitor.window).start] if extent.first_day else []
@@ -52,21 +68,44 @@ def plan_reads(job: Job, as_of: datetime, since: date | None) -> Plan:
         for window in mature
         # A window older than the source's first row was purged: there is nothing to read.
         if window.start in by_start and extent.first_day and extent.first_day < window.end
+        if window.start not in foreign or replaced_from < window.end
     ]
     failed = {start for start, check in checks.items() if check.problems}
     wanted = {
         *(window for window in mature if window.start not in by_start),
         *(item.window for item in known if since and since < item.window.end),
-        *(item.window for item in known if not item.asked.covers(extras)),
-        *_read_again(monitor, known, failed),
+        *(item.window for item in known if not (item.asked and item.asked.covers(extras))),
+        *(item.window for item in known if item.window.start in foreign),
+        *(item.window for item in known if _was_read_too_soon(monitor, item, now)),
+        *_read_again(monitor, known, failed, pinned),
     }
-    if not is_pinned:
+    if not pinned:
         # Whatever kept the reference from being used may have been put right in the source.
         before = monitor.reference.before if monitor.reference else date.max
         wanted.update(item.window for item in known if item.window.end <= before)
     batches = source.batches(sorted(wanted))
     shortcut = source.shortcut() if _is_most_of_the_source(wanted, extent) else None
-    return Plan(extent, start, batches, shortcut)
+    new = (w for w in mature if w.start not in by_start or (latest and w.start > latest))
+    recent = known[-ALWAYS_READ_AGAIN[monitor.window] :]
+    settled_before = recent[0].window.start if recent else date.min
+    terms = Terms(extent.first_day, since, foreign, next(new, None), settled_before, now)
+    return Plan(extent, start, batches, shortcut, terms, [item.window for item in known])
+
+
+def plan_doubtful(job: Job, plan: Plan) -> Plan:
+    """The windows that the first reads have put in doubt."""
+    with job.reading() as stored:
+        by_start = stored.readings.windows()
+    wanted = [window for window in plan.known if not by_start[window.start].asked]
+    terms = replace(plan.terms, first_new=None, settled_before=date.min)
+    return replace(plan, batches=job.source.batches(wanted), shortcut=None, terms=terms)
+
+
+def _was_read_too_soon(monitor: Monitor, item: StoredWindow, now: datetime) -> bool:
+    """Under a shorter `outcomes.delay`, or by a clock that was ahead."""
+    then = item.last_read_at
+    was_mature = item.window.end <= mature_before(monitor, then.replace(tzinfo=UTC))
+    return not was_mature or then > now + timedelta(hours=1)
 
 
 def _is_most_of_the_source(windows: set[Window], extent: Extent) -> bool:
@@ -89,19 +128,28 @@ def _with_last_event(job: Job, extent: Extent) -> Extent:
 
 
 def _read_again(
-    monitor: Monitor, known: Sequence[StoredWindow], failed: set[date]
+    monitor: Monitor, known: Sequence[StoredWindow], failed: set[date], reference: Window | None
 ) -> Iterator[Window]:
     always = ALWAYS_READ_AGAIN[monitor.window]
     yield from (item.window for item in known[-always:])
-    incomplete, complete = [], []
+    incomplete, complete, of_reference, old = [], [], [], []
     for age, item in enumerate(reversed(known[:-always]), always):
         is_near = age < READ_AGAIN_IN_TURN
         is_unusable = item.window.start in failed or not item.profile.predictions
         if is_unusable or (is_near and item.profile.no_outcome):
             incomplete.append(item)
+        elif reference and reference.start <= item.window.start < reference.end:
+            of_reference.append(item)
         elif is_near:
             complete.append(item)
-    for items, rows_left in ((incomplete, ROWS_FOR_INCOMPLETE), (complete, ROWS_FOR_COMPLETE)):
+        else:
+            old.append(item)
+    for items, rows_left in (
+        (incomplete, ROWS_FOR_INCOMPLETE),
+        (of_reference, ROWS_FOR_COMPLETE),
+        (complete, ROWS_FOR_COMPLETE),
+        (old, ROWS_FOR_COMPLETE),
+    ):
         for item in sorted(items, key=lambda item: item.last_read_at):
             if rows_left > 0:
                 yield item.window
@@ -110,9 +158,8 @@ def _read_again(
 
 def mature_windows(monitor: Monitor, start: date, as_of: datetime) -> list[Window]:
     """The windows from `start` whose outcomes have had `outcomes.delay` to arrive."""
-    before = (as_of.astimezone(monitor.zone) - monitor.outcomes.delay).date()
     windows = []
-    for window in windows_between(start, min(before, monitor.until or before), monitor.window):
+    for window in windows_between(start, mature_before(monitor, as_of), monitor.window):
         windows.append(window)
         if len(windows) > MAX_WINDOWS:
             raise InputError(

@@ -1,19 +1,45 @@
 """Reading the planned windows from the source, measuring them, and storing what has changed."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from datetime import date
+from dataclasses import dataclass, field, replace
+from datetime import date, timedelta
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.panel import Panel
-from prefect_calibration.core.readings import Reading
-from prefect_calibration.core.series import Series
+from prefect_calibration.core.readings import Reading, StoredWindow
+from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.purge import Purges
+from prefect_calibration.engine.likeness import was_loaded_twice
+from prefect_calibration.engine.origin import require_own_source
+from prefect_calibration.engine.purge import Purges, Terms
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.survey import Size
+
+LONGEST_LOAD = timedelta(days=2)
+
+
+@dataclass
+class Intake:
+    """What became of the windows that were read. Dates are their starts.
+
+    Attributes:
+        saved: those that got a revision.
+        purged: those that were kept, though the source has lost their rows.
+        has_doubts: an old one changed so much that all others must be read again.
+        waits_for: the first one that was left for a later run, as the source is half loaded.
+    """
+
+    saved: list[date] = field(default_factory=list)
+    purged: list[date] = field(default_factory=list)
+    has_doubts: bool = False
+    waits_for: date | None = None
+
+    def __add__(self, later: "Intake") -> "Intake":
+        saved, purged = self.saved + later.saved, self.purged + later.purged
+        return Intake(saved, purged, self.has_doubts or later.has_doubts, later.waits_for)
 
 
 def read_windows(source: Source, batch: Sequence[Size], shortcut: Layout | None) -> list[Reading]:
@@ -21,35 +47,67 @@ def read_windows(source: Source, batch: Sequence[Size], shortcut: Layout | None)
     return source.read(batch, shortcut)
 
 
-def store_windows(
-    job: Job, readings: Sequence[Reading], first_day: date | None, since: date | None
-) -> tuple[list[date], list[date]]:
-    """Each window is stored in a transaction of its own, so a killed run keeps what it did.
-
-    Returns:
-        The starts of the windows that got a revision, and of those whose rows the source has lost.
-    """
+def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake:
+    """Each window is stored in a transaction of its own, so a killed run keeps what it did."""
     with job.reading() as stored:
+        require_own_source(job, stored)
         known = stored.readings.windows()
-        changes = [(r, change) for r in readings if (change := stored.readings.change(r))]
-    purges = Purges(job.source, known, {r.window: r.profile for r in readings}, first_day, since)
-    saved, purged = [], []
-    for reading, change in changes:
-        start = reading.window.start
-        if start in known and purges.explain(reading.window):
-            purged.append(start)
+        changes = {r.window: change for r in readings if (change := stored.readings.change(r))}
+    own = {start: item for start, item in known.items() if start not in terms.foreign}
+    purges = Purges(job.source, own, {r.window: r.profile for r in readings}, terms)
+    intake, read_again = Intake(), []
+    for reading in readings:
+        window, start = reading.window, reading.window.start
+        if window == terms.first_new and purges.is_loading(window):
+            intake.waits_for = start
+            break
+        read_again += [start] if start in known else []
+        if (change := changes.get(window)) is None:
+            continue
+        if start in own and purges.explain(window) and not _is_repair(job, own[start], reading):
+            intake.purged.append(start)
             continue
         measured = {series: _measured(job.monitor, reading, series) for series in change.series}
         with job.writing() as stored:
+            require_own_source(job, stored)
             is_added = stored.readings.add(reading, change, measured)
+            if not intake.has_doubts and start in own and purges.casts_doubt(window):
+                stored.readings.mark_doubtful(terms.planned_at)
+                intake.has_doubts = True
+        if start in own:
+            own[start] = replace(own[start], profile=reading.profile)
         if is_added:
-            saved.append(start)
+            intake.saved.append(start)
             for series, (tally, _) in measured.items():
                 job.tallies.keep(series, start, change.revision + 1, tally)
-    if read_again := [r.window.start for r in readings if r.window.start in known]:
+    if read_again:
         with job.writing() as stored:
             stored.readings.mark_read(read_again)
-    return saved, purged
+    return intake
+
+
+def waiting_note(job: Job, start: date) -> str:
+    """Raises instead once it has lasted too long for a load, so that people are told."""
+    waiting = f"The window from {start} is waiting"
+    note = (
+        f"{waiting}: the latest stored windows have lost rows, as in a table that is still being "
+        f"loaded. If the load is complete, run with --since {start} to go on, or with an earlier "
+        "day to take in the loss."
+    )
+    with job.reading() as stored:
+        run = stored.runs.latest(ago=LONGEST_LOAD)
+    if run and any(waiting in text for text in (run.message or "", *run.notes)):
+        raise CalibrationError(f"source: {note}")
+    return note
+
+
+def _is_repair(job: Job, item: StoredWindow, reading: Reading) -> bool:
+    """Whether the rows that have gone were loaded by mistake."""
+    if not reading.profile.usable or reading.profile.predictions >= item.profile.predictions:
+        return False
+    with job.reading() as stored:
+        (tally,) = job.tallies.get(stored, EVERYONE, [item])
+    return was_loaded_twice(tally, reading.tallies[EVERYONE])
 
 
 def _measured(monitor: Monitor, reading: Reading, series: Series) -> tuple[Tally, Panel]:

@@ -1,7 +1,7 @@
 """Recording that a run began and how it ended."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import date, datetime
 
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.drift.news import health_news
@@ -9,7 +9,7 @@ from prefect_calibration.engine.deliver import remembered_outage
 from prefect_calibration.engine.job import Job
 from prefect_calibration.storage.runs import Run, shown_settings
 from prefect_calibration.storage.scope import has_same_extras
-from prefect_calibration.storage.store import Status
+from prefect_calibration.storage.store import Status, Store
 
 
 def start_run(job: Job, as_of: datetime) -> Run:
@@ -48,7 +48,8 @@ def finish_run(job: Job, run: Run, failure: str | None, notes: Sequence[str]) ->
         stored.runs.finish(run, failure, notes)
 
 
-def publish_summary(job: Job) -> Status:
-    status = job.store.status()
-    job.host.publish(job.store, status)
+def publish_summary(job: Job, as_of: date | None) -> Status:
+    store = Store(job.monitor, job.database, as_of=as_of)
+    status = store.status()
+    job.host.publish(store, status)
     return status

@@ -15,6 +15,7 @@ from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.engine.check import run_suite, suite_of
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import catch_up
+from prefect_calibration.engine.origin import source_refusal
 from prefect_calibration.engine.plan import mature_windows
 from prefect_calibration.engine.runs import start_run
 from prefect_calibration.report.file import require_html
@@ -39,6 +40,10 @@ def validate_monitor(monitor: Monitor) -> Iterator[str]:
     with Job(monitor, alerts=False, database=Database.in_memory()) as job:
         extent = job.source.extent()
         yield f"Source: {job.source.connector} has every table and column."
+        if store.database.exists():
+            with Job(monitor) as real:
+                if refusal := source_refusal(real, extent.first_day):
+                    raise InputError(refusal)
         yield from extent.notes()
         yield from missing_indexes(job.source)
         start = monitor.reference.start if monitor.reference else extent.first_day

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple, Self, cast
 
 import numpy as np
@@ -140,6 +141,15 @@ class Register:
             for own in [[decision for decision in decisions if decision.version == each.number]]
         ]
         return replace(self, versions=versions, decisions=[*self.decisions, *decisions])
+
+    def as_of(self, day: date | None) -> Self:
+        """Without the decisions that came after a day."""
+        made = list(takewhile(lambda each: each.day <= (day or date.max), self.decisions))
+        if len(made) == len(self.decisions):
+            return self
+        count = max((each.version or 0 for each in made), default=0)
+        versions = [replace(each, decisions=()) for each in self.versions[:count]]
+        return type(self)(self.scale, versions).after(*made)
 
     def noting(self, note: str | None) -> Self:
         return replace(self, note=note)

@@ -51,11 +51,17 @@ class Decisions(Scope):
 
     def log(self) -> list[Decision]:
         """Every decision, in the order in which they were made."""
+        every = [*self.of_kind(), *self._on_maps()]
+        return sorted(every, key=lambda decision: decision.recorded_at or datetime.max)
+
+    def of_kind(self, kind: str | None = None) -> list[Decision]:
+        """In order. Without a kind, all that are not about a map."""
         c = decisions.c
         query = self._select(decisions, c.kind, c.day, c.reason, c.actor, c.details, c.recorded_at)
-        rows = self.connection.execute(query.order_by(c.sequence))
-        every = [*(Decision(**row._asdict()) for row in rows), *self._on_maps()]
-        return sorted(every, key=lambda decision: decision.recorded_at or datetime.max)
+        query = query.where(c.kind == kind) if kind else query
+        return [
+            Decision(**r._asdict()) for r in self.connection.execute(query.order_by(c.sequence))
+        ]
 
     def latest_details(self, kind: str) -> Any:
         query = self._select(decisions, decisions.c.details).where(decisions.c.kind == kind)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from datetime import date
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -11,6 +12,7 @@ from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Check
 from prefect_calibration.core.verdicts import Call, Incident, Verdict
 from prefect_calibration.core.windows import Window
+from prefect_calibration.drift.identity import cut_off
 from prefect_calibration.storage import packing
 from prefect_calibration.storage.scope import Condition, Scope
 from prefect_calibration.storage.tables import (
@@ -24,11 +26,20 @@ from prefect_calibration.storage.tables import (
     verdicts,
 )
 
+_SET_ASIDE = -1
+"""The revision in the check of a window that is no longer judged."""
+_STANDS = checks.c.revision != _SET_ASIDE
+
 
 class Judgements(Scope):
-    def checks(self) -> dict[date, Check]:
+    before = date.max
+    """Verdicts on the windows from this day on are not shown, nor what followed from them."""
+
+    def checks(self, *, with_set_aside: bool = False) -> dict[date, Check]:
         """The revisions that the stored verdicts rest on, by window start."""
         query = self._select(checks).order_by(checks.c.window_start)
+        if not with_set_aside:
+            query = query.where(_STANDS, checks.c.window_start < self.before)
         return {
             row.window_start: Check(row.revision, row.problems, row.suite)
             for row in self.connection.execute(query)
@@ -40,7 +51,17 @@ class Judgements(Scope):
 
     def outdate(self) -> None:
         """Have every window judged again."""
-        self._update(checks, revision=0)
+        self._update(checks, _STANDS, revision=0)
+
+    def set_aside(self, start: date) -> None:
+        """Take back the verdicts from a window on. Its readings stay, to be judged again."""
+        for table in (verdicts, corrected_panels, corrected_metrics):
+            self._delete(table, table.c.window_start >= start)
+        # A check stays too: after a purge, the user's suite cannot be run again.
+        self._update(checks, checks.c.window_start >= start, revision=_SET_ASIDE)
+        # The gate looks at later windows, so it must look again.
+        self._update(checks, checks.c.window_start == self.latest_start(), revision=0)
+        self.save_incidents([cut_off(each, start) for each in self.incidents()])
 
     def outdate_other_settings(self, start: date) -> None:
         """Have the windows from `start` judged again, should earlier settings come back."""
@@ -48,6 +69,7 @@ class Judgements(Scope):
             checks.c.monitor == self.monitor.name,
             checks.c.fingerprint != self._owner["fingerprint"],
             checks.c.window_start >= start,
+            _STANDS,
         )
         self.connection.execute(elsewhere.values(revision=0))
 
@@ -55,7 +77,7 @@ class Judgements(Scope):
         """The reference, once it is complete and usable. From then on it is pinned."""
         span = self._select(settings, settings.c.reference_start, settings.c.reference_end)
         row = self.connection.execute(span).first()
-        return Window(*row) if row and row[0] else None
+        return Window(*row) if row and row[0] and row[1] <= self.before else None
 
     def reference_panels(self) -> dict[str, Panel]:
         rows = self.connection.execute(self._select(reference_panels))
@@ -73,7 +95,7 @@ class Judgements(Scope):
 
     def verdicts(self, start: date | None = None) -> dict[str, list[Verdict]]:
         """Each segment's verdicts in order: all of them, or those of one window."""
-        query = self._select(verdicts).order_by(verdicts.c.window_start)
+        query = self._verdicts().order_by(verdicts.c.window_start)
         if start is not None:
             query = query.where(verdicts.c.window_start == start)
         found: dict[str, list[Verdict]] = {}
@@ -107,13 +129,13 @@ class Judgements(Scope):
 
     def latest_start(self) -> date | None:
         """The start of the latest window with a verdict."""
-        latest = self._select(verdicts, sa.func.max(verdicts.c.window_start))
+        latest = self._verdicts(sa.func.max(verdicts.c.window_start))
         start: date | None = self.connection.scalar(latest)
         return start
 
     def incidents(self) -> list[Incident]:
         """Oldest first, with those that were withdrawn."""
-        return self._incidents(*self._own(incidents))
+        return [cut_off(each, self.before) for each in self._incidents(*self._own(incidents))]
 
     def incidents_elsewhere(self) -> list[Incident]:
         """Those under the monitor's other settings."""
@@ -128,8 +150,11 @@ class Judgements(Scope):
     def statuses(self) -> Iterable[tuple[str, date, date, Call]]:
         """Every verdict's series, window and status, without the cost of its reasons."""
         c = verdicts.c
-        query = self._select(verdicts, c.segment, c.window_start, c.window_end, c.status)
+        query = self._verdicts(c.segment, c.window_start, c.window_end, c.status)
         return [tuple(row) for row in self.connection.execute(query.order_by(c.window_start))]
+
+    def _verdicts(self, *columns: Any) -> "sa.Select[*tuple[Any, ...]]":
+        return self._select(verdicts, *columns).where(verdicts.c.window_start < self.before)
 
     def _incidents(self, *where: Condition) -> list[Incident]:
         query = sa.select(*(incidents.c[field.name] for field in fields(Incident))).where(*where)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import date
+from datetime import date, datetime
 from functools import cached_property
 from math import isclose, sqrt
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import EVERY_DAY, Window, utc_now
 from prefect_calibration.storage import packing, tables
-from prefect_calibration.storage.scope import Scope
+from prefect_calibration.storage.scope import Condition, Scope
 from prefect_calibration.storage.tables import metrics, readings, settings, tallies
 
 
@@ -51,13 +51,13 @@ class Readings(Scope):
                 row.revision,
                 Profile(**{**row.profile, "segments": listed}),
                 row.last_read_at,
-                from_plain(Extras, row.asked),
+                row.asked and from_plain(Extras, row.asked),
             )
         return found
 
-    def unbroken(self, start: date) -> list[StoredWindow]:
-        """The windows from `start` up to the first that is not stored yet."""
-        stored, found = self.windows(Window(start, date.max)), []
+    def unbroken(self, span: Window) -> list[StoredWindow]:
+        """The windows of `span` up to the first that is not stored yet."""
+        stored, start, found = self.windows(span), span.start, []
         while start in stored:
             found.append(stored[start])
             start = stored[start].window.end
@@ -159,9 +159,16 @@ class Readings(Scope):
             readings, *is_read, last_read_at=utc_now(), asked=to_plain(self.monitor.extras)
         )
 
+    def mark_doubtful(self, read_before: datetime) -> None:
+        """Have the windows that were last read before a moment read again."""
+        self._update(
+            readings, readings.c.is_current, readings.c.last_read_at < read_before, asked=None
+        )
+
     def unchanged_since(self, outcome_rows: int, today: date) -> date:
         """Record how many outcomes the source has. Returns the day that number was first seen."""
-        has_changed = settings.c.outcome_rows.is_distinct_from(outcome_rows)
+        has_changed: Condition = settings.c.outcome_rows.is_distinct_from(outcome_rows)
+        has_changed |= settings.c.outcome_rows_since > today
         self._update(settings, has_changed, outcome_rows=outcome_rows, outcome_rows_since=today)
         since: date = self.connection.scalar(self._select(settings, settings.c.outcome_rows_since))
         return since

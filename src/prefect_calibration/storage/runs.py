@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from typing import Any, Literal, cast
 
@@ -65,7 +65,11 @@ class Runs(Scope):
             notes=list(notes),
         )
 
-    def latest(self) -> Run | None:
+    def latest(self, ago: timedelta = timedelta(hours=-1)) -> Run | None:
+        """The last to start that long ago. Those of a clock that was far ahead count as first."""
         query = self._select(runs, *(runs.c[field.name] for field in fields(Run)))
-        row = self.connection.execute(query.order_by(runs.c.started_at.desc()).limit(1)).first()
+        query = query.order_by(runs.c.started_at.desc()).limit(1)
+        row = self.connection.execute(query.where(runs.c.started_at <= utc_now() - ago)).first()
+        if row is None and ago <= timedelta():
+            row = self.connection.execute(query).first()
         return Run(*row) if row else None

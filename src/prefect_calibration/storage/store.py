@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.maturity import mature_before, moment_of
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.findings import Waiting
@@ -62,9 +63,19 @@ class Status:
 
 
 class Store:
-    """A view of one monitor's stored results, under its present settings. Needs no source."""
+    """A view of one monitor's stored results, under its present settings. Needs no source.
 
-    def __init__(self, monitor: Monitor | str | Path, database: Database | None = None) -> None:
+    It shows the windows that are mature now or, with `as_of`, were at the start of that day.
+    """
+
+    def __init__(
+        self,
+        monitor: Monitor | str | Path,
+        database: Database | None = None,
+        *,
+        as_of: date | None = None,
+    ) -> None:
+        self.as_of = as_of
         self.monitor = monitor if isinstance(monitor, Monitor) else Monitor.from_file(monitor)
         self.database = database or Database.of(self.monitor)
         # A store that cannot be used is refused at once.
@@ -77,17 +88,23 @@ class Store:
             database = self.database
             if not database.exists():
                 database = stack.enter_context(closing(Database.in_memory()))
-            yield stack.enter_context(database.reading(self.monitor))
+            stored = stack.enter_context(database.reading(self.monitor))
+            moment = moment_of(self.monitor, self.as_of)
+            stored.judgements.before = mature_before(self.monitor, moment)
+            yield stored
 
     def status(self) -> Status:
         with self.open() as stored:
             start = stored.judgements.latest_start()
+            register = stored.decisions.register().as_of(self.as_of)
+            if (register.examined or date.min) >= stored.judgements.before:
+                register = register.noting(None)
             return Status(
                 latest=_results(stored, start) if start else [],
                 open_incidents=[i for i in stored.judgements.incidents() if i.closed is None],
                 reference=stored.judgements.reference(),
                 last_run=stored.runs.latest(),
-                recalibrations=stored.decisions.register(),
+                recalibrations=register,
                 waiting=stored.outbox.waiting(),
             )
 
