@@ -68,10 +68,10 @@ def test_a_source_and_a_store_work_behind_a_transaction_pooler(pooled, tmp_path)
 
 def test_an_async_drivers_url_is_opened_with_the_plain_driver(any_site):
     any_site.load(stream(5))
-    drivers = {"sqlite": "aiosqlite", "postgresql": "asyncpg", "mariadb": "aiomysql"}
+    drivers = {"sqlite": "aiosqlite", "postgresql": "asyncpg"}
     for key in ("source", "store"):
         url = sa.make_url(any_site.settings[key])
-        name = f"{url.get_backend_name()}+{drivers[url.get_backend_name()]}"
+        name = f"{url.get_backend_name()}+{drivers.get(url.get_backend_name(), 'aiomysql')}"
         any_site.set(**{key: url.set(drivername=name).render_as_string(False)})
     assert any_site.run().latest[0].panel.rows == 400
 

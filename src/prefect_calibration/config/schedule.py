@@ -23,6 +23,11 @@ def checked_schedule(schedule: str) -> str:
         )
     if _NOT_IN_PREFECT.search(schedule):
         raise ValueError(f"Prefect does not take the R or W of {schedule!r}. Give a plain number")
+    if len(fields) == 5 and fields[2] not in "*?" and re.search("[#L]", fields[4].upper()):
+        raise ValueError(
+            f"{schedule!r} names both a day of the month and a certain weekday of it, which "
+            "parsers read differently. Put * for one of them"
+        )
     # Prefect finds no day in `31 2 1`, though February has Mondays.
     on_any_weekday = " ".join([*fields[:4], "*"]) if len(fields) == 5 else schedule
     try:

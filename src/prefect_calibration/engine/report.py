@@ -7,9 +7,8 @@ from datetime import UTC, date, datetime, timedelta
 from importlib.metadata import version
 from pathlib import Path
 
-from cronsim import CronSim
-
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.schedule import next_run
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident, Result
@@ -177,7 +176,7 @@ def next_due(monitor: Monitor, status: Status) -> tuple[date | None, bool]:
     if monitor.until and end > monitor.until:
         return None, False
     ripe = (midnight(end, monitor.zone) + monitor.outcomes.delay).astimezone(monitor.zone)
-    due = next(CronSim(monitor.schedule, ripe - timedelta(seconds=1)), ripe)
+    due = next_run(monitor.schedule, ripe - timedelta(seconds=1))
     return due.date(), datetime.now(UTC) > due + timedelta(days=1)
 
 
