@@ -6,6 +6,8 @@ python -m benchmarks.alarms [--runs 1000] [--drift-runs 300] [--seed 2027]
 import argparse
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from datetime import date
 from zlib import crc32
 
 import numpy as np
@@ -17,8 +19,10 @@ from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.drift.calibration import Calibration
-from prefect_calibration.drift.case import Case, Rule
+from prefect_calibration.drift.case import Basis, Case, Rule
 from prefect_calibration.drift.detector import Memory
+from prefect_calibration.drift.population import Population
+from prefect_calibration.drift.ranking import Ranking
 
 SIZES = (200, 2_000, 100_000)
 Stream = dict[str, Floats]
@@ -34,14 +38,21 @@ def incidents(scenario: Scenario, stream: Stream) -> list[Incident]:
 
     This is `judge_series` without the sentences of each verdict, which take most of its time.
     """
-    rule, found = Rule(scenario.kind, scenario.cadence, segments=len(stream)), []
-    for segment, cells in stream.items():
-        periods, memory = as_periods(scenario, cells), Memory(segment)
+    newcomers = [calendar(scenario).windows[scenario.reference].start] * scenario.late
+    rule = Rule(scenario.kind, scenario.cadence, segments=len(stream) - len(newcomers))
+    rule, cases, found = replace(rule, newcomers=newcomers, thresholds=(0.1, 0.2)), {}, []
+    every = [EVERYONE if name == ALL else Series.of(*name.split("=")) for name in stream]
+    population = Population(every, cases.__getitem__)
+    for series, cells in zip(every, stream.values(), strict=True):
+        periods = as_periods(scenario, cells)
         reference, later = periods[: scenario.reference], periods[scenario.reference :]
-        series = EVERYONE if segment == ALL else Series.of("segment", segment)
-        check = Calibration(Case(rule, series, reference, later), memory)
-        for now, period in enumerate(later):
-            if period.is_usable:
+        bases = [] if reference else [Basis(date.min, periods[:1], is_stated=True)]
+        cases[series] = Case(rule, series, reference, later, bases=bases)
+    for series, case in cases.items():
+        memory = Memory(series.name)
+        checks = Ranking(case, memory), Calibration(case, memory, population)
+        for now, period in enumerate(case.periods):
+            for check in checks if period.is_usable else ():
                 check.advance(now)
         found += memory.incidents
     return found

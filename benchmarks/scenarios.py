@@ -86,6 +86,7 @@ class Scenario:
     segments: int = 0
     scores: tuple[float, ...] = ()
     skewed: bool = False
+    late: int = 0
 
     @property
     def checks(self) -> int:

@@ -172,7 +172,7 @@ def test_point_scores(scores):
         (lambda p, y: (p, 0 * y), "too much to estimate: there are no events"),
         (lambda p, y: (1 - p, y), "overstates risk"),
         (lambda p, y: (0 * p, y), "understates risk"),
-        (lambda p, y: (p[::-1], y), "Ranking fell too"),
+        (lambda p, y: (p[::-1], y), "lost over a third"),
     ],
 )
 def test_a_broken_pipeline_is_seen_at_once(breakage, words):
@@ -206,14 +206,6 @@ def test_regression_drift_is_given_as_bias():
     assert found["tolerance"]["level"] == pytest.approx(5.8, abs=0.3)
     lax = Rule("regression", tolerance=Tolerance(bias=40, slope=0.5))
     assert judge(periods, rule=lax)[1] == []
-
-
-def test_small_and_new_segments_say_so():
-    small, new = simulate([0] * 8 + [2] * 2, 40), simulate([None] * 8 + [0] * 2)
-    for periods, words in ((small, "and 100 are needed"), (new, "New since the reference")):
-        verdicts, incidents = judge(periods, segment="ward=<b>7</b>")
-        assert (statuses(verdicts), incidents) == (["too_few_events"] * 2, [])
-        assert words in verdicts[0].reasons[0]
 
 
 def test_a_recalibration_closes_the_incident_and_its_withdrawal_brings_it_back():

@@ -15,6 +15,8 @@ Call = Literal[
 IncidentKind = Literal["drift", "miscalibrated", "no_data", "bad_data"]
 CalibrationKind = Literal["drift", "miscalibrated"]
 ALARMS: tuple[CalibrationKind, ...] = ("drift", "miscalibrated")
+RANKING = "ranking"
+"""The indicator of scores that have stopped ranking the outcomes."""
 UNJUDGED = ("bad_data", "no_data", "too_few_events")
 
 
@@ -40,7 +42,7 @@ class Incident:
     """A stretch of windows in which something was wrong. Dates are window starts.
 
     Attributes:
-        indicator: `level`, `slope`, `shape`, `limit:METRIC`, `volume` or `quality`.
+        indicator: `level`, `slope`, `shape`, `ranking`, `limit:METRIC`, `volume` or `quality`.
         since: the window in which the change seems to have begun.
         summary: the finding when it opened, as sentences for a clinician.
         ending: how it ended, likewise.
@@ -65,7 +67,7 @@ class Incident:
     @property
     def topic(self) -> str:
         """What people are told about. A topic has at most one open incident."""
-        subject = self.indicator if self.indicator.startswith("limit:") else self.kind
+        subject = self.indicator if self.indicator.startswith(("limit:", RANKING)) else self.kind
         return f"{subject} {self.segment}"
 
 

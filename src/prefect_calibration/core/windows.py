@@ -6,9 +6,15 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Literal
 from zoneinfo import ZoneInfo
 
-Cadence = Literal["day", "week", "month", "quarter"]
+Cadence = Literal["day", "week", "month", "quarter", "year"]
 
-WINDOWS_PER_YEAR: dict[Cadence, int] = {"day": 365, "week": 52, "month": 12, "quarter": 4}
+WINDOWS_PER_YEAR: dict[Cadence, int] = {
+    "day": 365,
+    "week": 52,
+    "month": 12,
+    "quarter": 4,
+    "year": 1,
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -29,7 +35,7 @@ def window_of(day: date, cadence: Cadence) -> Window:
     if cadence == "week":
         monday = day - timedelta(days=day.weekday())
         return Window(monday, monday + timedelta(days=7))
-    length = 1 if cadence == "month" else 3
+    length = 12 // WINDOWS_PER_YEAR[cadence]
     first = (day.year * 12 + day.month - 1) // length * length
     start, end = (date(month // 12, month % 12 + 1, 1) for month in (first, first + length))
     return Window(start, end)
@@ -41,6 +47,15 @@ def windows_between(first: date, before: date, cadence: Cadence) -> Iterator[Win
     while window.end <= before:
         yield window
         window = window_of(window.end, cadence)
+
+
+def is_same_season(one: date, other: date) -> bool:
+    """Whether they lie within ten days of each other in the year, as Easter and term dates move.
+
+    >>> is_same_season(date(2024, 12, 30), date(2027, 1, 4))
+    True
+    """
+    return ((one - other).days + 10) % 365.2425 <= 20
 
 
 def midnight(day: date, zone: ZoneInfo) -> datetime:

@@ -11,6 +11,9 @@ from scipy.special import chdtri
 from prefect_calibration.core.tally import Floats, Ints, Tally
 from prefect_calibration.drift.case import Period, Rule
 from prefect_calibration.drift.curve import INDICATORS, TERMS, Curve, Days, quotient, sum_days
+from prefect_calibration.drift.reference import spans_a_year
+from prefect_calibration.drift.seasons import fit_seasons
+from prefect_calibration.stats.repeats import Repeats, design_effect
 
 CALM_DAYS = 10
 """The extra degrees of freedom of a reference whose days vary no more than their rows explain.
@@ -21,6 +24,12 @@ three degrees of freedom and see nothing.
 
 LEAST_FREEDOM = 10
 """Of a reference with shocks, if it has that many days. Fewer would blind a short reference."""
+
+LONGEST_REACH = 120
+"""In days. Outcomes that are shared for longer blur seasons, and their noise passes for one."""
+
+STATED_FREEDOM = 60
+"""Where no reference shows how days vary, and the windows that are judged must show it."""
 
 
 class Shocks(NamedTuple):
@@ -50,6 +59,9 @@ class Baseline:
             reference has too few distinct scores to measure.
         gap: how far the curve is from perfect calibration, in those units.
         against: what the curve stands for.
+        is_stated: the curve is the stated risks themselves, and has no error.
+        is_chosen: the scores were picked by what came after them, so that even a perfect model
+            would not match its outcomes.
     """
 
     periods: Sequence[Period]
@@ -62,39 +74,67 @@ class Baseline:
     tolerance: Floats
     gap: Floats
     against: Literal["reference", "perfect"] = "reference"
+    is_stated: bool = False
+    is_chosen: bool = False
 
     @property
     def as_perfect(self) -> Self:
         """Perfect calibration in place of the curve, and no more certain than the curve was."""
-        return replace(self, curve=self.curve.perfect, gap=0 * self.gap, against="perfect")
+        curve = replace(self.curve, coefficients=np.zeros(TERMS))
+        return replace(self, curve=curve, gap=0 * self.gap, against="perfect")
+
+    @property
+    def as_stated(self) -> Self:
+        return replace(self.as_perfect, periods=(), error=0 * self.error, is_stated=True)
 
 
-def fit_baseline(rule: Rule, periods: Sequence[Period], shocks: Shocks | None = None) -> Baseline:
-    """Fit usable `periods` that suffice. `shocks` are estimated unless they are carried over."""
-    family = rule.family
+def fit_baseline(
+    rule: Rule, periods: Sequence[Period], earlier: Baseline | None = None
+) -> Baseline:
+    """Fit usable `periods` that suffice. Shocks and seasons are those of `earlier`, if given."""
     tally = Tally.sum(period.tally for period in periods)
-    curve = Curve.fit(family, tally)
+    curve = Curve.stated(rule.family, tally).fitted(
+        tally, earlier.curve.seasons if earlier else None
+    )
     (days,) = sum_days([curve], [tally])
-    mixing, information = days.mixing[..., 0], days.information.sum(axis=1)
+    if earlier:
+        return _baseline(rule, periods, tally, curve, days, earlier.shocks)
+    strays = days
+    if spans_a_year(periods):
+        curve, days, strays = _with_seasons(curve, tally, days)
+    starts = [period.window.start.toordinal() for period in periods]
+    is_by_week = rule.cadence in ("day", "year")
+    runs = days.day // 7 if is_by_week else np.searchsorted(starts, days.day, "right")
+    shocks = _estimate_shocks(strays, runs - runs[0], _dispersion(curve, days))
+    return _baseline(rule, periods, tally, curve, days, shocks)
 
+
+def stated_baseline(rule: Rule, periods: Sequence[Period]) -> Baseline:
+    """The stated risks, on the scale of the scores in `periods`."""
+    tally = Tally.sum(period.tally for period in periods)
+    curve = Curve.stated(rule.family, tally)
+    if not rule.family.has_events:
+        # The tolerances rest on the spread of the errors, and a bias is no part of that.
+        curve = curve.fitted(tally)
+    (days,) = sum_days([curve], [tally])
+    calm = Shocks(np.zeros(TERMS), np.ones(TERMS), np.full(TERMS, STATED_FREEDOM))
+    return _baseline(rule, periods, tally, curve, days, calm).as_stated
+
+
+def _baseline(
+    rule: Rule, periods: Sequence[Period], tally: Tally, curve: Curve, days: Days, shocks: Shocks
+) -> Baseline:
+    family, dispersion = rule.family, _dispersion(curve, days)
+    mixing, information = days.mixing[..., 0], days.information.sum(axis=1)
     score = family.line(tally)
     terms = curve.terms(score)
-    expected = family.link.mean(curve.corrected(score, terms))
+    expected = family.link.mean(curve.corrected(score, terms, tally.day))
     orthogonal = mixing @ terms
     third = (orthogonal * orthogonal * orthogonal) @ (tally.weight * family.third_moment(expected))
-    dispersion = np.ones(TERMS)
-    if family.squared_errors(tally, expected) is not None:
-        # A reference without errors must not make drift of rounding.
-        measured = quotient(days.scatter.sum(axis=1), information)
-        dispersion = np.maximum(measured, (1e-6 * curve.spread) ** 2)
-    if shocks is None:
-        starts = [period.window.start.toordinal() for period in periods]
-        runs = (
-            days.day // 7 if rule.cadence == "day" else np.searchsorted(starts, days.day, "right")
-        )
-        shocks = _estimate_shocks(days, runs - runs[0], dispersion)
 
     variance = dispersion * information + shocks.variance * (days.information**2).sum(axis=1)
+    repeated = design_effect(tally) * dispersion * information
+    variance = np.maximum(variance, repeated / shocks.persistence)
     unit = np.sqrt(information / information[0])
     unit[1] = 1 / curve.spread if information[1] else 0
     size = curve.centre if score.min() >= 0 and curve.centre > 0 else np.inf
@@ -109,7 +149,35 @@ def fit_baseline(rule: Rule, periods: Sequence[Period], shocks: Shocks | None = 
         unit,
         np.array([tolerances[name] for name in INDICATORS]),
         unit * quotient(days.overlap.sum(axis=2) @ curve.coefficients, information),
+        is_chosen=Repeats.of(tally).is_chosen,
     )
+
+
+def _dispersion(curve: Curve, days: Days) -> Floats:
+    if curve.family.has_events:
+        return np.ones(TERMS)
+    # A reference without errors must not make drift of rounding.
+    measured = quotient(days.scatter.sum(axis=1), days.information.sum(axis=1))
+    return np.maximum(measured, (1e-6 * curve.spread) ** 2)
+
+
+def _with_seasons(curve: Curve, tally: Tally, days: Days) -> tuple[Curve, Days, Days]:
+    """The curve with any seasons; its days; and those days as the other weeks foretold them, since
+    a fit's own residuals would hide the shocks."""
+    repeats = Repeats.of(tally)
+    if repeats.reach > LONGEST_REACH:
+        return curve, days, days
+    plain, level = (curve, days, days), np.zeros(len(days.day))
+    # The second pass corrects the first for the bend of the link.
+    for _ in range(2):
+        noise = _dispersion(curve, days)[0] * (1 + repeats.level_repeats)
+        excess = days.excess[0] + level * days.information[0]
+        if not (fit := fit_seasons(days.day, excess, days.information[0], noise)):
+            return plain
+        unforeseen = excess - fit.unforeseen * days.information[0]
+        curve, level = curve.fitted(tally, fit.seasons), fit.seasons.on(days.day)
+        (days,) = sum_days([curve], [tally])
+    return curve, days, days._replace(excess=np.array([unforeseen, *days.excess[1:]]))
 
 
 def _estimate_shocks(days: Days, runs: Ints, dispersion: Floats) -> Shocks:

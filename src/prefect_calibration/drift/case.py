@@ -1,5 +1,6 @@
 """What the detectors are given: the rule, a series' windows, and what those are compared with."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
@@ -22,7 +23,9 @@ class Rule:
     Attributes:
         tolerance: as the monitor set it; `tolerances` fills in the defaults.
         false_alarms_per_year: the chance of any false incident in a year, over all segments.
-        segments: how many segments share that chance, `all` included.
+        segments: how many segments share that chance from the start, `all` included.
+        newcomers: for each other segment, the day from which it shares it too, in order.
+        thresholds: the decision thresholds, above which people may be treated.
     """
 
     kind: str = "binary"
@@ -31,9 +34,13 @@ class Rule:
     false_alarms_per_year: float = 0.05
     limits: Mapping[str, Limit] = field(default_factory=dict)
     segments: int = 1
+    newcomers: Sequence[date] = ()
+    thresholds: Sequence[float] = ()
 
     @classmethod
-    def for_monitor(cls, monitor: Monitor, *, segments: int) -> Self:
+    def for_monitor(
+        cls, monitor: Monitor, *, segments: int, newcomers: Sequence[date] = ()
+    ) -> Self:
         drift = monitor.drift
         return cls(
             monitor.kind,
@@ -42,6 +49,8 @@ class Rule:
             drift.false_alarms_per_year,
             drift.limits,
             max(segments, 1),
+            sorted(newcomers),
+            monitor.thresholds,
         )
 
     @property
@@ -57,15 +66,16 @@ class Rule:
             "shape": given.shape or usual["shape"],
         }
 
-    def budget(self, series: Series) -> float:
+    def budget(self, series: Series, day: date = date.max) -> float:
         """A series' part of the false alarms. `all` keeps half, however many others there are.
 
         >>> Rule(segments=11).budget(Series()), Rule(segments=11).budget(Series.of("ward", "3"))
         (0.025, 0.0025)
         """
-        if self.segments == 1:
+        segments = self.segments + bisect_right(self.newcomers, day)
+        if segments == 1:
             return self.false_alarms_per_year
-        return self.false_alarms_per_year / 2 / (1 if series.is_whole else self.segments - 1)
+        return self.false_alarms_per_year / 2 / (1 if series.is_whole else segments - 1)
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,7 @@ class Period:
         problems: why the window failed the quality gate; empty when it passed.
         others_have_rows: whether the segment `all` has rows in this window. Only then is an empty
             segment's silence its own.
+        treated_share: of the rows, those left out because someone set out to change their outcome.
     """
 
     window: Window
@@ -84,6 +95,7 @@ class Period:
     problems: Sequence[str] = ()
     metrics: Mapping[str, Estimate] = field(default_factory=dict)
     others_have_rows: bool = False
+    treated_share: float = 0.0
 
     @property
     def is_usable(self) -> bool:
@@ -98,11 +110,14 @@ class Basis:
         periods: the windows that take the reference's place, such as a map's own as it would have
             scored them. Empty where the reference itself holds.
         cause: the decision, as the start of a sentence.
+        is_stated: outcomes are compared with the stated risks. `periods` then give only the scale
+            of the scores, and no window before the last of them is judged.
     """
 
     start: date
     periods: Sequence[Period] = ()
     cause: str = "The reference changed"
+    is_stated: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,6 +129,7 @@ class Case:
         periods: consecutive windows after the reference.
         reference_metrics: of the whole reference, for limits on a metric's change.
         bases: the decisions that bear on `periods`.
+        first_periods: where there is no reference, the windows that show how many rows are usual.
     """
 
     rule: Rule
@@ -122,3 +138,4 @@ class Case:
     periods: Sequence[Period]
     reference_metrics: Mapping[str, Estimate] = field(default_factory=dict)
     bases: Sequence[Basis] = ()
+    first_periods: Sequence[Period] = ()

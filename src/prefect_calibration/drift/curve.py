@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core.tally import Floats, Ints, Tally
+from prefect_calibration.drift.seasons import Seasons
 from prefect_calibration.families.base import Family
 
 INDICATORS = ("level", "slope", "shape", "shape")
@@ -31,26 +32,34 @@ class Curve:
     centre: float
     spread: float
     coefficients: Floats
+    seasons: Seasons | None = None
 
     @classmethod
-    def fit(cls, family: Family, tally: Tally) -> Self:
+    def stated(cls, family: Family, tally: Tally) -> Self:
+        """Perfect calibration, with its terms scaled to the scores of `tally`."""
         score = family.line(tally)
         weights = tally.weight * family.information(family.link.mean(score))
         centre = float(np.average(score, weights=weights))
         spread = sqrt(np.average((score - centre) ** 2, weights=weights))
         is_constant = spread <= 1e-9 * abs(centre)
-        curve = cls(family, centre, 1.0 if is_constant else spread, np.zeros(TERMS))
-        terms = curve.terms(score)
-        if is_constant:
+        return cls(family, centre, 1.0 if is_constant else spread, np.zeros(TERMS))
+
+    def fitted(self, tally: Tally, seasons: Seasons | None = None) -> Self:
+        family = self.family
+        score = family.line(tally)
+        weights = tally.weight * family.information(family.link.mean(score))
+        terms = self.terms(score)
+        if np.ptp(score) <= 1e-9 * abs(self.centre):
             terms[1:] = 0
         mixing, norms = orthogonalise((terms * weights) @ terms.T / weights.sum())
         orthonormal = mixing[norms > 0] / np.sqrt(norms[norms > 0, None])
-        fitted = family.fit((orthonormal @ terms).T, tally, score, ridge=1.0)
-        return replace(curve, coefficients=fitted @ orthonormal)
+        offset = score + seasons.on(tally.day) if seasons else score
+        fitted = family.fit((orthonormal @ terms).T, tally, offset, ridge=1.0)
+        return replace(self, coefficients=fitted @ orthonormal, seasons=seasons)
 
     @property
     def perfect(self) -> Self:
-        return replace(self, coefficients=np.zeros(TERMS))
+        return replace(self, coefficients=np.zeros(TERMS), seasons=None)
 
     def terms(self, score: Floats) -> Floats:
         # Clipping keeps a few extreme scores from deciding the slope or the shape.
@@ -59,12 +68,12 @@ class Curve:
         square = inner * inner
         return np.array([np.ones_like(z), z, square, square * inner])
 
-    def corrected(self, score: Floats, terms: Floats) -> Floats:
+    def corrected(self, score: Floats, terms: Floats, day: Ints) -> Floats:
         """The score that the curve puts in place of the model's."""
         for coefficient, term in zip(self.coefficients, terms, strict=True):
             if coefficient:
                 score = score + coefficient * term
-        return score
+        return score + self.seasons.on(day) if self.seasons else score
 
 
 class Days(NamedTuple):
@@ -109,7 +118,7 @@ def sum_days(curves: Sequence[Curve], blocks: Sequence[Tally]) -> list[Days]:
     terms = curves[0].terms(score)
     sums = []
     for curve in curves:
-        expected = family.link.mean(curve.corrected(score, terms))
+        expected = family.link.mean(curve.corrected(score, terms, tally.day))
         errors = np.add.reduceat(terms * (tally.total - tally.weight * expected), firsts, axis=1)
         products = _products(terms, tally.weight * family.information(expected), firsts)
         mixing, norms = orthogonalise(np.add.reduceat(products, np.flatnonzero(is_first_day), -1))

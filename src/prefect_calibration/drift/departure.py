@@ -5,15 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.drift.baseline import Baseline
 from prefect_calibration.drift.curve import TERMS, Days, quotient, sum_days
+from prefect_calibration.drift.seasons import knot
+from prefect_calibration.stats import repeats
 
 FITTED, PERFECT = 0, 1
 """The curves that outcomes are compared with."""
 
-INFORMATION, DAYS, _SUMS = 1, 6, 7 + TERMS
-"""Two places in what `_daily_sums` stacks, and how many there are."""
+INFORMATION, DAYS, SEASON, _TOTAL, ROWS = 1, 6, 7, 8, 9
+_REPEATS = slice(ROWS, ROWS + repeats.SUMS)
+_LOADINGS = slice(_REPEATS.stop, None)
+"""Places in what `window_sums` stacks."""
+
+LEAST_FOR_A_CURVE = 25.0
+"""About this many expected events are needed to test slope and shape against stated risks."""
 
 
 class Departure(NamedTuple):
@@ -39,19 +47,62 @@ class Departure(NamedTuple):
 
 def window_sums(baseline: Baseline, tallies: Sequence[Tally]) -> Floats:
     """Sums that add up over windows. The axes are sum, curve, window, term."""
-    sums = np.zeros((_SUMS, 2, len(tallies), TERMS))
+    seasons = baseline.curve.seasons
+    errors = TERMS + (len(seasons.errors) if seasons else 0)
+    sums = np.zeros((_LOADINGS.start + errors, 2, len(tallies), TERMS))
     if any(len(tally) for tally in tallies):
         for curve, days in enumerate(sum_days([baseline.curve, baseline.curve.perfect], tallies)):
             blocks, firsts = np.unique(days.block, return_index=True)
             by_window = np.add.reduceat(_daily_sums(baseline, days), firsts, axis=-1)
             sums[:, curve, blocks] = by_window.transpose(0, 2, 1)
+        if baseline.is_stated or any(
+            tally.sums.keys() & repeats.Repeats._fields for tally in tallies
+        ):
+            counts = np.array(
+                [[tally.total.sum(), *repeats.repeat_sums(tally)] for tally in tallies]
+            )
+            sums[_TOTAL : _REPEATS.stop] = counts.T[:, None, :, None]
     return sums
 
 
 def _daily_sums(baseline: Baseline, days: Days) -> Floats:
     u, i = days.excess, days.information
     loadings = (baseline.error[:, None, :, None] * days.overlap).sum(axis=2)
-    return np.array([u, i, days.scatter, u * u, u * i, i * i, i > 0, *loadings])
+    season = none = np.zeros_like(i)
+    if seasons := baseline.curve.seasons:
+        season = days.overlap[:, 0] * seasons.on(days.day)
+        # The shocks' persistence will multiply every error, and these have it in them already.
+        errors = seasons.errors[:, None, knot(days.day)] / np.sqrt(baseline.shocks.persistence[0])
+        loadings = np.concatenate([loadings, errors * days.overlap[:, 0]])
+    counts = [none] * (_REPEATS.stop - _TOTAL)
+    return np.array([u, i, days.scatter, u * u, u * i, i * i, i > 0, season, *counts, *loadings])
+
+
+def expected_variance(baseline: Baseline, sums: Floats) -> Floats:
+    """Of each window's excess, as the reference foretells it."""
+    _, information, scatter, _, _, ii = sums[:6]
+    rows = np.maximum(baseline.dispersion * information, scatter)
+    shocked = (rows + baseline.shocks.variance * ii) * baseline.shocks.persistence
+    variance: Floats = np.maximum(shocked, rows * _inflation(sums))
+    return variance
+
+
+def linear_sums(baseline: Baseline, sums: Floats) -> Floats:
+    """Each window's excess, information and variance, and what the reference's error adds to the
+    excess. All are in the term's unit, so that they add up over segments too."""
+    rows = np.maximum(baseline.dispersion * sums[INFORMATION], sums[2])
+    lasting = 1 + quotient(sums[ROWS + 2], sums[ROWS])
+    variance = np.maximum(expected_variance(baseline, sums), rows * lasting)
+    error = np.sqrt((sums[_LOADINGS] ** 2).sum(axis=0) * baseline.shocks.persistence)
+    error[PERFECT] = 0
+    per_unit = quotient(1.0, baseline.unit)
+    parts = sums[0], sums[INFORMATION] * per_unit, variance * per_unit, error
+    return np.array([part * per_unit for part in parts])
+
+
+def _inflation(sums: Floats) -> Floats | float:
+    counts = sums[_REPEATS, ..., :1]
+    return repeats.inflation(counts) if counts[1:3].any() else 1.0
 
 
 def departure(baseline: Baseline, sums: Floats) -> Departure:
@@ -75,8 +126,28 @@ def departure(baseline: Baseline, sums: Floats) -> Departure:
     few = quotient(1.0, days - 1)
     shown += 16 * few * np.maximum(shown - predicted * (1 + 2.5 * np.sqrt(2 * few)), 0)
     scale = np.sqrt(baseline.shocks.persistence) * baseline.unit * per_information
-    se = np.where(scale > 0, np.sqrt(np.maximum(predicted, shown)) * scale, np.inf)
+    # People who repeat and shocks that last show alike, so the larger counts and not both.
+    repeated = rows * _inflation(sums) / baseline.shocks.persistence
+    variance = np.maximum(np.maximum(predicted, shown), repeated)
+    se = np.where(scale > 0, np.sqrt(variance) * scale, np.inf)
+    if baseline.is_stated:
+        se = _with_few_events(baseline, sums, np.abs(value), se)
 
     level = np.maximum(np.abs(step[..., :1]), np.abs(value[..., :1]))
     slack = baseline.curve.family.curvature * level * level * (np.arange(TERMS) > 0)
-    return Departure(value * baseline.unit, se, sums[7:] * scale, slack)
+    return Departure(value * baseline.unit, se, sums[_LOADINGS] * scale, slack)
+
+
+def _with_few_events(baseline: Baseline, sums: Floats, size: Floats, se: Floats) -> Floats:
+    """Errors by which a level is no surer than its exact tail, and nothing else is said of a few
+    events. No reference vouches for the size of a series that is judged by its stated risks."""
+    effective = sums[[0, INFORMATION, _TOTAL, ROWS]] / _inflation(sums)
+    excess, information, total, rows = effective[..., 0]
+    se = se.copy()
+    is_tested = size[..., 0] > 2 * se[..., 0]
+    exact = baseline.curve.family.surprise(*(x[is_tested] for x in (rows, total - excess, total)))
+    level = se[..., 0]
+    level[is_tested] = np.maximum(level[is_tested], size[..., 0][is_tested] / np.maximum(exact, 2))
+    se[information < LEAST_FOR_A_CURVE, 1:] = np.inf
+    se[rows < LEAST_GROUP] = np.inf
+    return se

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple, Self
 from prefect_calibration.core.plain import from_plain, to_plain
 from prefect_calibration.core.verdicts import Call, Incident
 from prefect_calibration.drift.case import Case
+from prefect_calibration.drift.population import Population
 from prefect_calibration.text.figures import window_name
 
+POOL_FROM = "pool_from"
+"""The note that holds the first day which look-backs may reach."""
 _GIVEN_BY_THE_STORE = {"id", "found_at", "withdrawn"}
 
 
@@ -62,8 +65,9 @@ class Memory:
 class Detector(ABC):
     """Looks for one sort of fault. Whatever it must remember between runs goes in `memory`."""
 
-    def __init__(self, case: Case, memory: Memory) -> None:
+    def __init__(self, case: Case, memory: Memory, population: Population | None = None) -> None:
         self.case, self.rule, self.memory = case, case.rule, memory
+        self.population = population or Population([case.series], lambda _: case)
 
     @abstractmethod
     def step(self, now: int, so_far: Judgement) -> Judgement:

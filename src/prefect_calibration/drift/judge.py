@@ -5,19 +5,24 @@ from prefect_calibration.drift.calibration import Calibration
 from prefect_calibration.drift.case import Case, Period, Rule
 from prefect_calibration.drift.detector import Detector, Judgement, Memory
 from prefect_calibration.drift.limits import Limits
+from prefect_calibration.drift.population import Population
+from prefect_calibration.drift.ranking import Ranking
 from prefect_calibration.drift.silence import BadData, Silence
 from prefect_calibration.text.figures import window_name
 
-DETECTORS: tuple[type[Detector], ...] = (Silence, BadData, Calibration, Limits)
+DETECTORS: tuple[type[Detector], ...] = (Silence, BadData, Ranking, Calibration, Limits)
 """Each takes every window, in this order."""
 
 
-def judge_series(case: Case, resume: Verdict | None = None) -> tuple[list[Verdict], list[Incident]]:
+def judge_series(
+    case: Case, resume: Verdict | None = None, population: Population | None = None
+) -> tuple[list[Verdict], list[Incident]]:
     """No verdict depends on a later window, and resuming changes nothing.
 
     Args:
         resume: the verdict of an earlier call on a window after the reference. The case's periods
             then need to start only `HISTORY` windows before the first one to judge.
+        population: the series that are judged beside this one, over the same windows.
 
     Returns:
         The verdicts of the reference and of the periods, or only those after `resume`; and the
@@ -26,7 +31,7 @@ def judge_series(case: Case, resume: Verdict | None = None) -> tuple[list[Verdic
     memory = Memory.recall(case.series.name, resume.memory if resume else {})
     first = sum(period.window <= resume.window for period in case.periods) if resume else 0
     verdicts = [] if resume else [_reference_verdict(period) for period in case.reference]
-    detectors = [detector(case, memory) for detector in DETECTORS]
+    detectors = [detector(case, memory, population) for detector in DETECTORS]
     for now, period in enumerate(case.periods[first:], first):
         judgement = Judgement("too_few_events", [], {})
         for detector in detectors:

@@ -20,7 +20,8 @@ class Limits(Detector):
         if not (self.rule.limits and period.is_usable):
             return so_far
         # The metrics of a tiny segment would cross any limit every other window.
-        if not (case.series.is_whole or so_far.details) and shortfall(self.rule, [period]):
+        has_reference = so_far.details and not so_far.details.get("stated")
+        if not (case.series.is_whole or has_reference) and shortfall(self.rule, [period]):
             return so_far
         status, reasons, details = so_far
         findings, unchecked, crossed = _check(

@@ -14,14 +14,16 @@ from prefect_calibration.drift.departure import (
     FITTED,
     INFORMATION,
     PERFECT,
+    SEASON,
     Departure,
     departure,
+    expected_variance,
 )
 
 Flags = NDArray[np.bool_]
 
 LOOK_BACKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
-"""In windows. The step between neighbours is itself a look-back, which `_pool` relies on."""
+"""In windows. The step between neighbours is itself a look-back, which `pool` relies on."""
 
 TERM_SHARES = np.array([0.4, 0.3, 0.22, 0.08])
 """Of the false-alarm budget: level and slope are what usually moves."""
@@ -55,25 +57,33 @@ class LookBacks:
     Attributes:
         change: from the reference.
         gap: from perfect calibration.
+        steady_gap: the same, without what the season adds.
         strength: the evidence of a change, in standard errors.
         drift: a change that matters, that chance does not explain, and that is for the worse.
         watch: suggestive of that.
         may_drift: the same, and beyond the tolerance.
         improved: a clear change that is not for the worse.
         wrong: surely beyond the tolerance of perfect calibration, though that is no change.
+        creeping: the same, where it may yet prove to be a change.
         may_be_wrong: suggestive of that, changed or not.
         detectable: the least change that any look-back would flag, by window and term.
     """
 
-    def __init__(self, baseline: Baseline, sums: Floats, budget: float, checks_a_year: int) -> None:
-        pooled = _pool(sums)
+    def __init__(
+        self, baseline: Baseline, sums: Floats, budgets: Floats, checks_a_year: int
+    ) -> None:
+        pooled = pool(sums)
         self.change = departure(baseline, pooled[:, FITTED])
         self.change_se = self.change.full_se
         self.gap = _gap(baseline, departure(baseline, pooled[:, PERFECT]), self.change)
+        season = quotient(pooled[SEASON, PERFECT], pooled[INFORMATION, PERFECT]) * baseline.unit
+        self.steady_gap = self.gap.value - season
         self.information = pooled[INFORMATION, FITTED, :, -1, 0]
         # The longest look-backs also overlap each other, so their part stops growing.
         lengths = np.minimum(np.add(LOOK_BACKS, 2), min(24, checks_a_year / 2))[:, None]
-        critical = critical_values(baseline, budget * lengths / (OVERLAP * checks_a_year))
+        distinct, place = np.unique(budgets, return_inverse=True)
+        chance = distinct[:, None, None] * lengths / (OVERLAP * checks_a_year)
+        critical = critical_values(baseline, chance)[place]
         self._critical = critical * np.sqrt(_unrest(baseline, sums[:, [FITTED]]))
         self._tolerance = baseline.tolerance
         # A look-back that reaches no further data than a shorter one is not another check.
@@ -82,6 +92,11 @@ class LookBacks:
         earlier = departure(baseline, pooled[:, FITTED, :, -1:] - pooled[:, FITTED])
         self._test_change(earlier)
         self._test_gap(is_longest=days == days[:, -1:])
+        if baseline.is_stated:
+            # There is no reference to have left, so any fault is one of the stated risks.
+            self.wrong, self.drift = self.wrong | self.drift, np.zeros_like(self.drift)
+        if baseline.is_chosen:
+            self.wrong = self.creeping = np.zeros_like(self.wrong)
 
     def _test_change(self, earlier: Departure) -> None:
         """`earlier` is of the windows that the longest look-back adds to each."""
@@ -104,26 +119,31 @@ class LookBacks:
 
     def _test_gap(self, is_longest: Flags) -> None:
         gap, critical, tolerance = self.gap, self._critical, self._tolerance
-        size = np.abs(gap.value)
+        # A fault must show both in the windows as they are, and with their season taken out.
+        size = np.clip(np.sign(gap.value) * self.steady_gap, 0, np.abs(gap.value))
         beyond = np.where(self._is_new, size - gap.slack - tolerance, -np.inf)
         evidence = size / gap.se / critical
         self.may_be_wrong = (beyond > 0) & (evidence > SUGGESTIVE)
-        self.wrong = (beyond > np.where(is_longest, 2, critical) * gap.se) & (evidence > 1)
+        self.creeping = (beyond > np.where(is_longest, 2, critical) * gap.se) & (evidence > 1)
         # What may be drift in the making is left to that test, so that it is reported once.
         worsening = np.sign(gap.value) * self.change.value
-        self.wrong &= (worsening < tolerance / 2) | (size - worsening > tolerance)
+        is_no_drift = (worsening < tolerance / 2) | (worsening + 2 * self.change_se < tolerance)
+        self.wrong = self.creeping & (is_no_drift | (size - worsening > tolerance))
 
 
 def _gap(baseline: Baseline, direct: Departure, change: Departure) -> Departure:
     """The distance from perfect calibration. A level that is far off blurs the direct measure of
     slope and shape, which are then better known as the reference's plus the change."""
+    if baseline.is_chosen:
+        # Only the reference can say what such scores look like when the model is right.
+        return change._replace(se=change.full_se)
     blur = baseline.curve.family.curvature * baseline.gap[0] ** 2
     is_blurred = (blur > baseline.tolerance / 3) & (change.slack < direct.slack)
     indirect = change._replace(value=baseline.gap + change.value, se=change.full_se)
     return Departure(*(np.where(is_blurred, *pair) for pair in zip(indirect, direct, strict=True)))
 
 
-def _pool(sums: Floats) -> Floats:
+def pool(sums: Floats) -> Floats:
     """Add each window's sums over each look-back, as a new axis after the window's."""
     pooled = {1: sums}
     for shorter, length in pairwise(LOOK_BACKS):
@@ -138,11 +158,9 @@ def _unrest(baseline: Baseline, sums: Floats) -> Floats:
     A short reference can miss slow swings. They show later, between the windows of a look-back
     and between those before it. Drift in progress shows there too, hence the cap.
     """
-    excess, information, scatter, _, _, ii = sums[:6]
-    expected = np.maximum(baseline.dispersion * information, scatter)
-    expected = (expected + baseline.shocks.variance * ii) * baseline.shocks.persistence
+    excess, information, expected = sums[0], sums[INFORMATION], expected_variance(baseline, sums)
     parts = np.array([excess * excess, excess * information, information * information])
-    recent = _pool(np.concatenate([quotient(parts, expected), [information > 0]]))[:, 0]
+    recent = pool(np.concatenate([quotient(parts, expected), [information > 0]]))[:, 0]
     squares = freedom = np.zeros_like(recent[0])
     for uu, ui, ii, windows in (recent, recent[:, :, -1:] - recent):
         squares = squares + np.where(windows > 1, uu - quotient(ui * ui, ii), 0)

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
-from prefect_calibration.core.tally import Tally
+import numpy as np
+
 from prefect_calibration.core.windows import Cadence, Window
 from prefect_calibration.drift.case import Period, Rule
+from prefect_calibration.drift.seasons import FULL_YEAR
+from prefect_calibration.stats.repeats import SUMS, inflation, repeat_sums
 from prefect_calibration.text.figures import window_name
 
-LEAST_WINDOWS: dict[Cadence, int] = {"day": 28, "week": 8, "month": 4, "quarter": 2}
+LEAST_WINDOWS: dict[Cadence, int] = {"day": 28, "week": 8, "month": 4, "quarter": 2, "year": 1}
 """A chosen reference is long enough to show how much days and windows vary by themselves."""
 
 
@@ -15,12 +18,19 @@ def choose_reference(rule: Rule, periods: Sequence[Period]) -> Window | None:
     """The span of the first usable windows that suffice, or None until they do."""
     usable = [period for period in periods if period.is_usable]
     # Counting needs only each window's totals, which keeps a long wait cheap.
-    totals = []
-    for period in usable:
-        totals.append(Tally.of([0], [period.tally.total.sum()], rows=period.tally.rows.sum()))
-        if len(totals) >= LEAST_WINDOWS[rule.cadence] and not _lack(rule, totals):
+    rows, total, repeats = 0.0, 0.0, np.zeros(SUMS)
+    for windows, period in enumerate(usable, 1):
+        rows, total = rows + period.tally.rows.sum(), total + period.tally.total.sum()
+        repeats += repeat_sums(period.tally)
+        # An event that is counted in twelve windows is still one event.
+        count = rule.family.count(rows, total)[0] / inflation(repeats)
+        if windows >= LEAST_WINDOWS[rule.cadence] and count >= rule.family.least:
             return Window(usable[0].window.start, period.window.end)
     return None
+
+
+def spans_a_year(periods: Sequence[Period]) -> bool:
+    return bool(periods) and (periods[-1].window.end - periods[0].window.start).days >= FULL_YEAR
 
 
 def reference_problem(rule: Rule, periods: Sequence[Period]) -> str | None:
@@ -28,7 +38,10 @@ def reference_problem(rule: Rule, periods: Sequence[Period]) -> str | None:
     lacking = shortfall(rule, periods)
     if not lacking:
         return None
-    cure = "Lengthen or move it, or leave reference unset to have it chosen."
+    cure = (
+        "Lengthen or move it, leave reference unset to have it chosen, or set reference: perfect "
+        "to judge the model against its stated risks."
+    )
     failed = [period for period in periods if period.problems]
     if failed:
         name = window_name(failed[0].window.start, rule.cadence)
@@ -42,12 +55,9 @@ def reference_problem(rule: Rule, periods: Sequence[Period]) -> str | None:
 
 def shortfall(rule: Rule, periods: Sequence[Period]) -> str | None:
     """Such as '37 events, and 100 are needed'; None when the usable windows suffice."""
-    return _lack(rule, [period.tally for period in periods if period.is_usable])
-
-
-def _lack(rule: Rule, tallies: Sequence[Tally]) -> str | None:
-    family, tally = rule.family, Tally.sum(tallies)
-    count, noun = family.count(float(tally.rows.sum()), float(tally.total.sum()))
+    family, tallies = rule.family, [period.tally for period in periods if period.is_usable]
+    rows = sum(float(tally.rows.sum()) for tally in tallies)
+    count, noun = family.count(rows, sum(float(tally.total.sum()) for tally in tallies))
     if count >= family.least:
         return None
     noun = noun.removesuffix("s") if count == 1 else noun

@@ -2,14 +2,22 @@
 
 from collections import defaultdict
 from datetime import date
+from functools import cached_property
+from itertools import groupby
 from statistics import fmean
 
 from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.core.windows import WINDOWS_PER_YEAR, is_same_season
 from prefect_calibration.drift.case import Case, Period
 from prefect_calibration.drift.detector import Detector, Judgement, Memory
+from prefect_calibration.drift.population import Population
+from prefect_calibration.drift.reference import spans_a_year
 
 LEAST_MISSED = 20
 """Rows that should have come. Fewer can stay away by chance."""
+
+MOST_OFF_SEASONS = 3
+"""In a year. More gaps than this are a rhythm of scoring, and no seasons."""
 
 BAD_WINDOWS = 2
 """One bad window is reported. This many, with no good one between, are an incident."""
@@ -18,16 +26,17 @@ BAD_WINDOWS = 2
 class Silence(Detector):
     """Knows from the reference how many rows to expect, and which gaps are usual."""
 
-    def __init__(self, case: Case, memory: Memory) -> None:
-        super().__init__(case, memory)
+    def __init__(self, case: Case, memory: Memory, population: Population | None = None) -> None:
+        super().__init__(case, memory, population)
+        self.known = [p for p in case.reference or case.first_periods if not p.problems]
+        self.has_seasons = spans_a_year(case.reference)
         volumes = defaultdict(list)
-        for period in case.reference:
-            if not period.problems:
-                volumes[self._slot(period)].append(float(period.tally.rows.sum()))
+        for period in self.known:
+            volumes[self._slot(period)].append(float(period.tally.rows.sum()))
         self.usual = {slot: fmean(rows) for slot, rows in volumes.items()}
         run = longest = 0
-        for period in case.reference:
-            run = 0 if len(period.tally) or period.problems else run + (self._due(period) > 0)
+        for period in self.known:
+            run = 0 if len(period.tally) else run + (self._due(period) > 0)
             longest = max(longest, run)
         # One empty day is a holiday.
         self.patience = max(2 * longest + 1, 2 if self.rule.cadence == "day" else 1)
@@ -45,8 +54,15 @@ class Silence(Detector):
     def _empty(self, period: Period) -> list[str]:
         memory, day, due = self.memory, period.window.start, self._due(period)
         reasons = [f"There are no predictions for {self._name(day)}."]
+        if self.known and day <= self.known[-1].window.start:
+            return reasons
         if not due:
-            usual = ["The reference had none on this day of the week either."]
+            when = (
+                "at this time of year"
+                if self.usual.get(self._slot(period))
+                else "on this day of the week"
+            )
+            usual = [f"The reference had none {when} either."]
             return reasons + (usual if any(self.usual.values()) else [])
         if not self.case.series.is_whole and not period.others_have_rows:
             return reasons
@@ -73,7 +89,23 @@ class Silence(Detector):
     def _due(self, period: Period) -> float:
         """The rows to expect. A weekday that the reference lacks is taken for a usual day."""
         slot = self._slot(period)
+        if self._is_off_season(period):
+            return 0.0
         return self.usual[slot] if slot in self.usual else fmean(self.usual.values() or [0])
+
+    def _is_off_season(self, period: Period) -> bool:
+        day = period.window.start
+        return any(is_same_season(day, quiet) for quiet in self._off_season)
+
+    @cached_property
+    def _off_season(self) -> list[date]:
+        """The empty windows of a year's reference, unless gaps are how this model is scored."""
+        due = [period for period in self.known if self.usual[self._slot(period)]]
+        gaps = [list(run) for is_empty, run in groupby(due, lambda p: not len(p.tally)) if is_empty]
+        years = len(self.case.reference) / WINDOWS_PER_YEAR[self.rule.cadence]
+        if not self.has_seasons or len(gaps) > MOST_OFF_SEASONS * years:
+            return []
+        return [period.window.start for gap in gaps for period in gap]
 
 
 class BadData(Detector):

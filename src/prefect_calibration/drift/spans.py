@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from math import sqrt
@@ -13,8 +14,9 @@ from scipy.special import stdtrit
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.core.windows import WINDOWS_PER_YEAR
 from prefect_calibration.drift.baseline import Baseline
-from prefect_calibration.drift.case import Period
+from prefect_calibration.drift.case import Period, Rule
 from prefect_calibration.drift.curve import INDICATORS, Curve
 from prefect_calibration.drift.departure import (
     FITTED,
@@ -30,7 +32,10 @@ from prefect_calibration.drift.look_backs import (
     LookBacks,
     critical_values,
 )
+from prefect_calibration.drift.reference import spans_a_year
+from prefect_calibration.stats.grid import THRESHOLD_SLACK
 from prefect_calibration.stats.logistic import FitError
+from prefect_calibration.stats.patterns import looks_reversed, overstated_above
 
 RANKING_DROP = 0.02
 """A smaller fall in the AUC, or in a regression's correlation, is not worth a warning."""
@@ -44,8 +49,8 @@ HISTORY = LOOK_BACKS[-1]
 class Describer:
     """Measures spans of windows against a baseline."""
 
-    def __init__(self, baseline: Baseline) -> None:
-        self.baseline, self.family = baseline, baseline.curve.family
+    def __init__(self, baseline: Baseline, thresholds: Sequence[float]) -> None:
+        self.baseline, self.family, self.thresholds = baseline, baseline.curve.family, thresholds
         self.quantile = stdtrit(baseline.shocks.freedom, 0.975).tolist()
         self.tolerance = self.by_indicator(baseline.tolerance.tolist())
 
@@ -84,21 +89,41 @@ class Describer:
             interval = dict.fromkeys(("change", "lower", "upper"))
             interval |= {"indicator": INDICATORS[term], "reason": str(error)}
         rows, weight, ordered = tally.rows.sum(), tally.weight.sum(), tally.by_prediction()
+        means = float(tally.weight @ tally.prediction / weight), float(tally.total.sum() / weight)
+        ranking = self.family.ranks(ordered)
+        causes = {}
+        if self.family.has_events:
+            causes = self._likely_causes(ordered, curve, ranking, means, float(rough.se[0]))
         return interval | {
             "against": self.baseline.against if is_change else "perfect",
             "since": since.isoformat(),
             "rows": round(rows),
-            "predicted": float(tally.weight @ tally.prediction / weight),
-            "observed": float(tally.total.sum() / weight),
+            "predicted": means[0],
+            "observed": means[1],
             "groups": _groups(ordered),
-            **self._ranking(ordered),
+            **self._ranking(ranking),
+            **causes,
         }
 
+    def _likely_causes(
+        self, cells: Tally, curve: Curve, ranking: Estimate, means: tuple[float, float], se: float
+    ) -> dict[str, Any]:
+        """`se` is of the level, and tells by how much shocks and repeats inflate a variance."""
+        if looks_reversed(ranking, *means):
+            return {"reversed": True}
+        score, curve = self.family.line(cells), replace(curve, seasons=None)
+        expected = self.family.link.mean(curve.corrected(score, curve.terms(score), cells.day))
+        inflation = max(se**2 * float(cells.weight @ self.family.information(expected)), 1)
+        above = overstated_above(cells, score, expected, self.thresholds, inflation)
+        return {} if above is None else {"overstated_above": above}
+
     def pooled(self, tally: Tally) -> Tally:
-        """A window without its days, in few enough cells to refit many windows often."""
+        """A window without its exact days, in few enough cells to refit many windows often."""
         curve = self.baseline.curve
         z = (self.family.line(tally) - curve.centre) / curve.spread
-        return tally.without_days().merged(np.floor(z * POOLING_CELLS))
+        days = tally.day // 14 * 14 + 7 if curve.seasons else 0 * tally.day
+        side = np.searchsorted(self.thresholds, tally.prediction + THRESHOLD_SLACK, "right")
+        return replace(tally, day=days).merged(np.floor(z * POOLING_CELLS), side)
 
     @cached_property
     def reference(self) -> Tally:
@@ -106,10 +131,25 @@ class Describer:
 
     @cached_property
     def _reference_ranking(self) -> Estimate:
-        return self.family.ranks(self.reference)
+        if self.baseline.is_stated:
+            return Estimate(reason="there is no reference")
+        return self.family.ranks(self.reference.by_prediction())
 
-    def _ranking(self, tally: Tally) -> dict[str, Any]:
-        now, before = self.family.ranks(tally), self._reference_ranking
+    @cached_property
+    def circumstances(self) -> dict[str, Any]:
+        """What every verdict under this baseline should be read with."""
+        baseline = self.baseline
+        found: dict[str, Any] = {"chosen": True} if baseline.is_chosen else {}
+        if baseline.is_stated:
+            found["stated"] = True
+        if seasons := baseline.curve.seasons:
+            found["seasons"] = seasons.figures()
+        elif not (baseline.is_stated or spans_a_year(baseline.periods)):
+            found["seasons"] = None
+        return found
+
+    def _ranking(self, now: Estimate) -> dict[str, Any]:
+        before = self._reference_ranking
         change, fell = now.change_from(before), None
         if change.value is not None and change.se is not None:
             chance = 2 * change.se * sqrt(self.baseline.shocks.persistence[1])
@@ -120,7 +160,7 @@ class Describer:
 def _exact_change(curve: Curve, tally: Tally, term: int) -> float:
     """The maximum-likelihood shift of level, or of slope with the level free."""
     score = curve.family.line(tally)
-    offset = curve.corrected(score, curve.terms(score))
+    offset = curve.corrected(score, curve.terms(score), tally.day)
     design: Floats = np.array([np.ones_like(score), (score - curve.centre) / curve.spread])
     coefficients = curve.family.fit(design[: term + 1].T, tally, offset)
     return float(coefficients[term]) / (curve.spread if term else 1)
@@ -148,17 +188,22 @@ class Spans:
     """
 
     def __init__(
-        self, baseline: Baseline, periods: Sequence[Period], start: date, budget: float, checks: int
+        self,
+        rule: Rule,
+        baseline: Baseline,
+        periods: Sequence[Period],
+        start: date,
+        budgets: Floats,
     ) -> None:
-        self.baseline, self.start, self.budget = baseline, start, budget
-        self.describer = Describer(baseline)
+        self.baseline, self.start, self.budgets = baseline, start, budgets
+        self.describer = Describer(baseline, rule.thresholds)
         self.starts = [period.window.start for period in periods]
         self.tallies = [
             period.tally if period.is_usable and period.window.start >= start else period.tally[:0]
             for period in periods
         ]
         self.sums = window_sums(baseline, self.tallies)
-        self.looks = LookBacks(baseline, self.sums, budget, checks)
+        self.looks = LookBacks(baseline, self.sums, budgets, WINDOWS_PER_YEAR[rule.cadence])
         self._totals = [
             (float(t.rows.sum()), float((t.expected).sum()), float(t.total.sum()))
             for t in self.tallies
@@ -202,6 +247,7 @@ class Spans:
             tallies, sums = [self.describer.reference, *tallies], sums + self._reference_sums
         rough = departure(self.baseline, sums)
         found = self.describer.finding(tallies, since, term, rough, is_change=is_change)
+        found |= self.describer.circumstances
         return found | {"measured_from": first.isoformat(), "tolerance": self.describer.tolerance}
 
     @cached_property
@@ -210,15 +256,19 @@ class Spans:
         sums: Floats = window_sums(self.baseline, tallies)[:, PERFECT].sum(axis=1)
         return sums
 
-    def reference_fault(self) -> tuple[int, float, float] | None:
+    def reference_fault(self, now: int) -> tuple[int, float, float] | None:
         """The term in which the reference is clearly miscalibrated, its size and its error."""
-        if self._reference_sums[INFORMATION, 0] < 1e-3:
+        if self.baseline.is_chosen or not self.baseline.periods:
+            return None
+        if self._reference_sums[INFORMATION, 0] < 1e-3 and not self.baseline.is_stated:
             # Risks of only 0 and 1, such as logged labels, leave the test nothing to weigh.
-            ranking = self.baseline.curve.family.ranks(self.describer.reference)
+            ranking = self.baseline.curve.family.ranks(self.describer.reference.by_prediction())
             return None if ranking.value == 1 else (1, -1.0, 0.01)
         gap = departure(self.baseline, self._reference_sums)
         size = np.abs(gap.value)
-        evidence = size / gap.se / critical_values(self.baseline, self.budget * REFERENCE_SHARE)
+        evidence = (
+            size / gap.se / critical_values(self.baseline, self.budgets[now] * REFERENCE_SHARE)
+        )
         evidence[size - gap.slack <= self.baseline.tolerance] = 0
         term = int(evidence.argmax())
         return (term, float(gap.value[term]), float(gap.se[term])) if evidence[term] > 1 else None

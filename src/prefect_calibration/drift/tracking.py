@@ -11,7 +11,8 @@ from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.verdicts import CalibrationKind, Incident
 from prefect_calibration.drift.detector import Memory
 from prefect_calibration.drift.look_backs import LOOK_BACKS, Flags
-from prefect_calibration.drift.spans import Spans
+from prefect_calibration.drift.population import Blame, Fault, Population
+from prefect_calibration.drift.spans import HISTORY, Spans
 from prefect_calibration.text.verdicts import Wording
 
 FALL = 4.0
@@ -19,6 +20,11 @@ FALL = 4.0
 
 INSIDE = 3.0
 """Or by which it must lie inside the tolerance, over at least four windows."""
+
+PATIENCE = 4
+"""For this many windows in a row, a fault that may yet prove to be drift is left to that test."""
+
+_CREEPING = "creeping"
 
 
 class Followed(NamedTuple):
@@ -43,8 +49,15 @@ class Tracker:
     """Follows one kind of incident through one window."""
 
     def __init__(
-        self, kind: CalibrationKind, spans: Spans, now: int, memory: Memory, say: Wording
+        self,
+        kind: CalibrationKind,
+        spans: Spans,
+        now: int,
+        memory: Memory,
+        say: Wording,
+        population: Population,
     ) -> None:
+        self.population = population
         self.kind, self.spans, self.now, self.memory, self.say = kind, spans, now, memory, say
         self.day = spans.starts[now]
         looks = spans.looks
@@ -53,15 +66,27 @@ class Tracker:
         self.likely: Flags = (looks.may_drift if self.is_drift else looks.may_be_wrong)[now]
 
     def open_for_reference(self) -> None:
-        if found := self.spans.reference_fault():
+        if found := self.spans.reference_fault(self.now):
             term, gap, se = found
             since = self.spans.baseline.periods[0].window.start.isoformat()
             before = (self.day - timedelta(days=1)).isoformat()
             self._open(Followed(term, copysign(1, gap), since, abs(gap), se, before, True))
 
-    def open_if_sure(self) -> None:
-        if self.kind not in self.memory.open and self.sure.any():
-            self._open(self._strongest(self.sure))
+    def open_if_sure(self) -> Followed | None:
+        """Returns a fault that is sure, but opens nothing because it follows from another's."""
+        sure, notes = self.sure, self.memory.notes
+        if self.kind in self.memory.open:
+            return None
+        if not self.is_drift:
+            waited, creeping = notes.pop(_CREEPING, 0), self.spans.looks.creeping[self.now]
+            if not sure.any() and creeping.any():
+                notes[_CREEPING] = min(waited + 1, PATIENCE)
+                sure = creeping & (waited >= PATIENCE)
+        if not sure.any():
+            return None
+        fault = self._strongest(sure)
+        self._open(fault)
+        return None if self.kind in self.memory.open else fault
 
     def follow(self) -> date | None:
         """Close the open incident if its fault is gone, and say since when it has been gone."""
@@ -81,13 +106,17 @@ class Tracker:
             self._keep(self._strongest(self.sure & recent))
         if (self.likely & recent).any():
             return None
-        means = self.spans.means(self.now, LOOK_BACKS[look_back])
-        self.memory.close(self.kind, self.day, self.say.recovered(means))
-        return date.fromisoformat(means["since"])
+        gone = date.fromisoformat(self.spans.means(self.now, LOOK_BACKS[look_back])["since"])
+        # Drift is gone at the reference and at perfect calibration. Quote whichever is nearer.
+        looks, place = self.spans.looks, np.s_[self.now, look_back, fault.term]
+        is_change = self.is_drift and abs(looks.change.value[place]) <= abs(looks.gap.value[place])
+        found = self.spans.finding(self.now, gone, fault.term, is_change=bool(is_change))
+        self.memory.close(self.kind, self.day, self.say.recovered(found))
+        return gone
 
-    def explain(self) -> tuple[list[str], dict[str, Any]]:
-        """The open incident as it stands now."""
-        fault = Followed(*self.memory.notes[self.kind])
+    def explain(self, fault: Followed | None = None) -> tuple[list[str], dict[str, Any]]:
+        """A fault as it stands now; by default, that of the open incident."""
+        fault = fault or Followed(*self.memory.notes[self.kind])
         found = self.spans.finding(
             self.now,
             date.fromisoformat(fault.since),
@@ -95,11 +124,29 @@ class Tracker:
             is_change=self.is_drift,
             with_reference=fault.with_reference,
         )
+        name, blame = self.memory.segment, self._blame(fault)
+        if self.kind not in self.memory.open and name in blame.follows:
+            found["follows"] = blame.follows[name]
+            return self.say.follows(found), found
+        is_whole = self.population.series[0].name == name
+        if is_whole and blame.sources:
+            found["confined_to"] = blame.sources
+        guilty = set(blame.sources if is_whole else [name])
+        if followers := [k for k, sources in blame.follows.items() if guilty.intersection(sources)]:
+            found["followers"] = followers
         if self.is_drift:
             return self.say.drift(found), found
         return self.say.miscalibrated(found, from_start=fault.with_reference), found
 
+    def _blame(self, fault: Followed) -> Blame:
+        since = date.fromisoformat(fault.since)
+        if self.spans.windows_from(since, self.now) > HISTORY:
+            since = self.spans.starts[self.now + 1 - HISTORY]
+        return self.population.blame(Fault(since, self.day, fault.term, fault.sign, self.is_drift))
+
     def _open(self, fault: Followed) -> None:
+        if self.memory.segment in self._blame(fault).follows:
+            return
         self._keep(fault)
         reasons, found = self.explain()
         self.memory.open[self.kind] = Incident(
@@ -128,9 +175,10 @@ class Tracker:
     def _size(self, fault: Followed) -> tuple[Floats, Floats]:
         """Over each look-back. Drift is gone at the reference, and at perfect calibration."""
         looks, place = self.spans.looks, np.s_[self.now, :, fault.term]
-        gap = fault.sign * looks.gap.value[place]
         if not self.is_drift:
-            return gap, looks.gap.se[place]
+            return fault.sign * looks.steady_gap[place], looks.gap.se[place]
+        # A fault is not gone while a season merely hides it.
+        gap = np.maximum(fault.sign * looks.gap.value[place], fault.sign * looks.steady_gap[place])
         return np.minimum(gap, fault.sign * looks.change.value[place]), looks.change.se[place]
 
     def _gone(self, fault: Followed, size: Floats, se: Floats) -> int | None:

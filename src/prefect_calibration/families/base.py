@@ -14,6 +14,7 @@ from prefect_calibration.families.scales import Link, Scale
 from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
 from prefect_calibration.stats.logistic import NO_ROWS
+from prefect_calibration.stats.repeats import allow_for_repeats, design_effect, thinned
 from prefect_calibration.stats.step import Step
 from prefect_calibration.stats.thresholds import metric_at
 
@@ -141,6 +142,15 @@ class Family(ABC):
     def ranks(self, tally: Tally) -> Estimate:
         """How well predictions order outcomes. The cells' predictions are distinct and ascend."""
 
+    def ranking_lead(self, tally: Tally) -> tuple[float, float]:
+        """By how much the ranking beats a coin toss, and one over the variance of that if it were
+        one. Both are 0 where a family has no such measure that a single outlier cannot undo."""
+        return 0.0, 0.0
+
+    def surprise(self, rows: Floats, expected: Floats, total: Floats) -> Floats:
+        """The most standard errors that the exact tail of `total` allows; infinite if unknown."""
+        return np.full_like(total, np.inf)
+
     @property
     def headline_metrics(self) -> list[str]:
         """Those that other tools are given."""
@@ -217,6 +227,10 @@ class Family(ABC):
             # Draft turns the NaN of a degenerate sample into a null.
             with np.errstate(all="ignore"):
                 self.measure(draft, tally, thresholds, fitted)
+                if (factor := design_effect(tally)) > 1:
+                    fewer = Draft()
+                    self.measure(fewer, thinned(tally, factor), thresholds, fitted)
+                    allow_for_repeats(draft, fewer, tally)
         return Panel(
             kind=self.name,
             rows=round(tally.rows.sum()),

@@ -200,3 +200,27 @@ class Binary(Family):
     def ranks(self, tally: Tally) -> Estimate:
         with np.errstate(all="ignore"):
             return auc(tally)
+
+    def ranking_lead(self, tally: Tally) -> tuple[float, float]:
+        rows, events = tally.weight.sum(), tally.total.sum()
+        if not 0 < events < rows:
+            return 0.0, 0.0
+        order = np.argsort(tally.prediction, kind="stable")
+        risk, ends = tally.prediction[order], np.append(0, np.cumsum(tally.weight[order]))
+        ranks = ends[risk.searchsorted(risk, "left")] + ends[risk.searchsorted(risk, "right")]
+        pairs = events * (rows - events)
+        # Mann and Whitney's statistic, and its variance.
+        lead = (tally.total[order] * (ranks - rows)).sum() / 2 / pairs
+        return float(lead), float(12 * pairs / (rows + 1))
+
+    def surprise(self, rows: Floats, expected: Floats, total: Floats) -> Floats:
+        # Serving a map imports this module, and must need only NumPy.
+        from scipy.special import betainc, ndtri
+
+        # Rows of unequal risks have tails no heavier than the binomial's at their mean risk.
+        risk = np.clip(expected / rows, 1e-12, 1 - 1e-12)
+        is_more = total > expected
+        count, chance = np.where(is_more, total, rows - total), np.where(is_more, risk, 1 - risk)
+        tail = betainc(count, rows - count + 1, chance)
+        limit: Floats = -ndtri(tail)
+        return limit

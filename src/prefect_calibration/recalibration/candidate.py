@@ -1,7 +1,7 @@
 """A candidate: fitted on the data since a change began, then tried on windows it never saw."""
 
 from dataclasses import replace
-from datetime import date
+from datetime import date, timedelta
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.approval import subject_of
 from prefect_calibration.recalibration.comparison import choose_update, gain, gather_evidence
-from prefect_calibration.recalibration.doubts import harmed_group, wrongly_logged
+from prefect_calibration.recalibration.doubts import harmed_group, other_cause, wrongly_logged
 from prefect_calibration.recalibration.past import Amount, Past, Samples, latest, span_of
 from prefect_calibration.recalibration.register import Register, Version
+from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.stats.step import LEAST_SLOPE
 from prefect_calibration.text.figures import precise
 from prefect_calibration.text.labels import in_sentence
@@ -50,9 +51,12 @@ def propose(
     if Amount.of(family, samples).reaches(TO_FIT):
         samples = _since_the_change(family, samples)
     start = min(samples).start if samples else start
+    tally = Tally.sum(samples.values())
+    if samples and not force and (cause := other_cause(family, tally, monitor.thresholds)):
+        return f"Declined. {cause}"
     if lacking := Amount.of(family, samples).lacks(TO_FIT, family):
         return f"Waiting for enough data to fit a map: there are {lacking} since {start}."
-    tally, fitted_on = Tally.sum(samples.values()), span_of(samples)
+    fitted_on = span_of(samples)
     update = choose_update(family, tally)
     if update is None:
         return f"No update is needed: none fits the data since {start} clearly better."
@@ -118,7 +122,8 @@ def follow(
 ) -> Decision | str | None:
     """The decision on the candidate as of `window`, or what it waits for. None: it stays ready."""
     family = monitor.family
-    samples = past.samples(Window(candidate.own_span.end, window.end))
+    start = candidate.own_span.end if candidate.evidence else _proof_start(past, candidate)
+    samples = past.samples(Window(start, window.end))
     tally = Tally.sum(samples.values())
 
     def decide(state: MapState, reason: str, *, with_evidence: bool = True) -> Decision:
@@ -147,13 +152,17 @@ def follow(
     elif lacking := amount.lacks(TO_PROVE, family):
         return (
             f"Waiting for later data to prove version {candidate.number} on: there are {lacking} "
-            f"since {candidate.fitted_on.end}."
+            f"since {start}."
         )
     elif (found := gain(family, tally, candidate.update)).value <= 0:
         return decide("rejected", "It did no better on later data.")
     elif found.value > MARGIN * found.se:
         segments = past.segments(Window(candidate.fitted_on.start, window.end))
-        doubt = None if candidate.is_forced else harmed_group(family, segments, candidate.update)
+        doubt = None
+        if not candidate.is_forced:
+            both = Tally.sum(past.samples(Window(candidate.fitted_on.start, window.end)).values())
+            doubt = other_cause(family, both, monitor.thresholds)
+            doubt = doubt or harmed_group(family, segments, candidate.update)
         return decide("rejected" if doubt else "ready", doubt or "It did better on later data.")
     elif amount.reaches(TO_GIVE_UP):
         return decide("rejected", "It did not do clearly better on later data.")
@@ -163,6 +172,15 @@ def follow(
             "by no more than chance explains."
         )
     return None
+
+
+def _proof_start(past: Past, candidate: Version) -> date:
+    """The first day whose rows share next to no outcomes with those of the fit."""
+    fitted = past.samples(candidate.fitted_on)
+    repeats = Repeats.of(Tally.sum(fitted.values()))
+    shared = timedelta(days=int(repeats.reach - repeats.gap))
+    is_brief = all(2 * shared < window.end - window.start for window in fitted)
+    return candidate.fitted_on.end + (timedelta() if is_brief else shared)
 
 
 def _figures(family: Family, evidence: Evidence) -> str:

@@ -15,6 +15,7 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.register import Method
 from prefect_calibration.stats.grid import THRESHOLD_SLACK
+from prefect_calibration.stats.repeats import design_effect
 from prefect_calibration.stats.step import Step
 
 ALPHA = 0.05
@@ -80,10 +81,10 @@ def gain(family: Family, tally: Tally, update: Step) -> Gain:
 def error_variance(family: Family, tally: Tally, weights: Floats) -> float:
     """The variance of the weighted sum of errors.
 
-    It is what the rows imply or what the days show, whichever is more: real outcomes move
-    together within a day.
+    It is what the rows and their repeats imply or what the days show, whichever is more: real
+    outcomes move together within a day.
     """
-    by_rows = float(weights**2 @ family.variance(tally))
+    by_rows = float(weights**2 @ family.variance(tally)) * design_effect(tally)
     days, day = np.unique(tally.day, return_inverse=True)
     if len(days) < 2 or not by_rows:
         return by_rows

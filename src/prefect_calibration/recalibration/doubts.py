@@ -1,7 +1,7 @@
 """Reasons not to trust an update, however much it lowers the loss."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import sqrt
 from typing import NamedTuple
 
@@ -12,10 +12,13 @@ from prefect_calibration.core.decisions import Logged
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.families.base import Family
-from prefect_calibration.recalibration.comparison import Gain, gain
+from prefect_calibration.recalibration.comparison import Gain, error_variance, gain
 from prefect_calibration.recalibration.register import Version
+from prefect_calibration.stats.patterns import looks_reversed, overstated_above
+from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.stats.step import Step
 from prefect_calibration.stats.weighted import quantiles
+from prefect_calibration.text.verdicts import CHOSEN, REVERSED, like_treatment
 
 LEAST_SHARE = 0.1
 """Of the rows. A smaller group does not hold back an update that everyone else needs."""
@@ -29,6 +32,28 @@ class _Group(NamedTuple):
     where: str
     share: float
     gain: Gain
+
+
+def other_cause(family: Family, tally: Tally, thresholds: Sequence[float]) -> str | None:
+    """Sentences, if the misfit looks like something that is no fault of the model."""
+    if Repeats.of(tally).is_chosen:
+        return CHOSEN
+    if not family.has_events:
+        return None
+    cells, weight = tally.by_prediction(), tally.weight.sum()
+    if looks_reversed(
+        family.ranks(cells), cells.expected.sum() / weight, cells.total.sum() / weight
+    ):
+        return REVERSED
+    by_rows = max(family.variance(tally).sum(), 1e-200)
+    inflation = max(error_variance(family, tally, np.ones(len(tally))) / by_rows, 1)
+    above = overstated_above(cells, family.line(cells), cells.prediction, thresholds, inflation)
+    if above is None:
+        return None
+    return (
+        f"{like_treatment(above)} A map would then take the flag from those whom it helps. If "
+        "nobody is treated, `recalibration propose --force` fits one."
+    )
 
 
 def harmed_group(family: Family, segments: Mapping[Series, Tally], update: Step) -> str | None:

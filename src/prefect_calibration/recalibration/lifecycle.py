@@ -15,9 +15,11 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.recalibration.approval import approve, check_settings
 from prefect_calibration.recalibration.candidate import follow, propose
 from prefect_calibration.recalibration.doubts import ONE_SEGMENT
-from prefect_calibration.recalibration.past import Past, alarms
+from prefect_calibration.recalibration.past import Past, alarms, lost_ranking
 from prefect_calibration.recalibration.register import Register
+from prefect_calibration.text.verdicts import REVERSED
 
+NO_RANKING = "The scores have stopped ranking the outcomes, which no map can mend."
 BY_HAND = "An incident is open. `recalibration propose` fits a map for it."
 
 
@@ -60,7 +62,10 @@ def without_deciding(register: Register, monitor: Monitor, past: Past) -> Regist
     check_settings(register, monitor)
     if not (windows := _to_examine(register, past)):
         return register
-    candidate, is_alarmed = register.candidate, any(alarms(past, window) for window in windows)
+    candidate, is_alarmed = (
+        register.candidate,
+        any(alarms(past, window) or lost_ranking(past, window) for window in windows),
+    )
     if not candidate and not is_alarmed:
         return replace(register, examined=windows[-1].start, note=None)
     if windows[-1].start != register.examined:
@@ -80,6 +85,8 @@ def _to_examine(register: Register, past: Past) -> list[Window]:
 
 
 def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -> Register:
+    if lost := lost_ranking(past, window):
+        return _without_ranking(register, monitor, past, window, lost)
     found, alarm = alarms(past, window), _for_everyone(past, window)
     register = _followed(register, monitor, past, window, is_alarmed=bool(alarm))
     if register.candidate or not found or _is_overtaken(register, window):
@@ -93,6 +100,19 @@ def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -
     if monitor.recalibration.propose == "manual":
         return register.noting(BY_HAND)
     return _proposed(register, monitor, past, Window(alarm.since, window.end), alarm)
+
+
+def _without_ranking(
+    register: Register, monitor: Monitor, past: Past, window: Window, lost: Incident
+) -> Register:
+    """A map would flatten the scores to the event rate, and pass that off as a gain."""
+    why = REVERSED if lost.details.get("reversed") else NO_RANKING
+    if candidate := register.candidate:
+        if candidate.is_forced:
+            return _followed(register, monitor, past, window, is_alarmed=True)
+        reason = f"Withdrawn. {why}"
+        register = register.after(Decision("rejected", window.end, reason, None, candidate.number))
+    return register.noting(f"Declined. {why}")
 
 
 def _on_request(register: Register, monitor: Monitor, past: Past, request: Request) -> Register:
@@ -111,6 +131,8 @@ def _on_request(register: Register, monitor: Monitor, past: Past, request: Reque
             return register
         reason = "Withdrawn: another fit was asked for."
         register = register.after(Decision("rejected", window.end, reason, None, candidate.number))
+    if not request.force and (lost := lost_ranking(past, window)):
+        return _without_ranking(register, monitor, past, window, lost)
     alarm = _for_everyone(past, window)
     since = request.since or (alarm.since if alarm else past.windows[0].start)
     return _proposed(register, monitor, past, Window(since, window.end), alarm, request.force)

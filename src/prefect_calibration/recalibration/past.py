@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import NamedTuple, Protocol
 
-from prefect_calibration.core.series import Series
+from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.core.verdicts import ALARMS, Incident
+from prefect_calibration.core.verdicts import ALARMS, RANKING, Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.families.base import Family
+from prefect_calibration.stats.repeats import design_effect
 
-_RANKING = ("limit:auc", "limit:average_precision")
+_RANKING = (RANKING, "limit:auc", "limit:average_precision")
 Samples = Mapping[Window, Tally]
 """Served scores in order, without the windows that are empty or failed the quality gate."""
 
@@ -35,16 +36,27 @@ class Past(Protocol):
 
 def alarms(past: Past, window: Window) -> list[Incident]:
     """The incidents that were open in a window, and that a map could mend."""
+    return [each for each in _open(past, window) if each.indicator not in _RANKING]
+
+
+def lost_ranking(past: Past, window: Window) -> Incident | None:
+    """The incident, if in this window the scores of all cases together had stopped ranking."""
+    return next(
+        (i for i in _open(past, window) if (i.indicator, i.segment) == (RANKING, ALL)), None
+    )
+
+
+def _open(past: Past, window: Window) -> list[Incident]:
     return [
         each
         for each in past.incidents
-        if each.kind in ALARMS and each.indicator not in _RANKING and not each.withdrawn
+        if each.kind in ALARMS and not each.withdrawn
         if each.opened <= window.start < (each.closed or date.max)
     ]
 
 
 class Amount(NamedTuple):
-    """`size` is in events or rows. `days` keeps daily windows from taking a blip for a change."""
+    """`size` is in distinct events or rows. `days` tells a blip from a change."""
 
     size: float
     windows: int
@@ -53,7 +65,8 @@ class Amount(NamedTuple):
     @classmethod
     def of(cls, family: Family, samples: Samples) -> "Amount":
         days = sum((window.end - window.start).days for window in samples)
-        return cls(family.size_of(Tally.sum(samples.values())), len(samples), days)
+        tally = Tally.sum(samples.values())
+        return cls(family.size_of(tally) / design_effect(tally), len(samples), days)
 
     def reaches(self, needed: "Amount") -> bool:
         return all(have >= need for have, need in zip(self, needed, strict=True))
@@ -81,5 +94,7 @@ def latest(family: Family, samples: Samples, enough: Amount) -> Samples:
             days + (window.end - window.start).days,
         )
         if Amount(count, taken, days).reaches(enough):
-            return {window: samples[window] for window in windows[-taken:]}
+            found = {window: samples[window] for window in windows[-taken:]}
+            if Amount.of(family, found).reaches(enough):
+                return found
     return samples

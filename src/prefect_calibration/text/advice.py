@@ -19,6 +19,13 @@ HEADLINES = {
 WARN = "Tell those who act on the predictions, and review any threshold that rests on them."
 RECALIBRATE = "If the cause is here to stay, recalibrate the model."
 RETRAIN = "Plan to retrain the model: its ranking has fallen, which recalibration cannot mend."
+_CURES = {
+    "reversed": "Correct the column or the event's label. Do not recalibrate.",
+    "overstated_above": "Find out whether those people are treated, before you recalibrate.",
+    "ranking_fell": RETRAIN,
+    "chosen": "Set predictions.repeats to first or all, before you recalibrate.",
+}
+"""In place of a recalibration, by the figure that calls for each."""
 _NO_ALL_CLEAR = "This is not an all-clear: the model has not been checked"
 ADVICE: dict[str, list[str]] = {
     "failed": [
@@ -82,4 +89,5 @@ def advice_for(subject: str, details: Mapping[str, Any]) -> list[str]:
     is_limit = str(details.get("indicator")).startswith("limit:")
     if subject not in ALARMS or is_limit:
         return list(ADVICE[subject])
-    return [*ADVICE[subject], RETRAIN if details.get("ranking_fell") else RECALIBRATE]
+    cures = (cure for key, cure in _CURES.items() if details.get(key))
+    return [*ADVICE[subject], next(cures, RECALIBRATE)]

@@ -91,6 +91,7 @@ def window_name(start: date, cadence: Cadence) -> str:
         "week": f"the week of {day}",
         "month": f"{start:%B %Y}",
         "quarter": f"Q{(start.month + 2) // 3} {start.year}",
+        "year": str(start.year),
     }[cadence]
 
 

@@ -1,6 +1,7 @@
 """A verdict's figures as sentences for a clinician."""
 
-from collections.abc import Mapping
+from calendar import month_name
+from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
@@ -8,9 +9,39 @@ import numpy as np
 
 from prefect_calibration.core.windows import Cadence
 from prefect_calibration.families.base import Family
-from prefect_calibration.text.figures import amount, side_by_side, window_name
+from prefect_calibration.text.figures import amount, percent, side_by_side, window_name
 
 Figures = Mapping[str, Any]
+
+REVERSED = (
+    "The scores look like the risk of the other class, 1 - p: they rank the outcomes backwards. "
+    "Check predictions.value, and which outcome counts as the event."
+)
+CHOSEN = (
+    "predictions.repeats picks each id's score by what came after it, so even a perfect model "
+    "would not match these outcomes, and only a change from the reference is judged. To judge "
+    "the risks themselves, set repeats to first or all."
+)
+MOST_NAMED = 6
+_NOT_DRIFT = "This is not drift: it is not clearly worse than in the reference by the tolerance."
+_MAY_BE_A_SEASON = "The reference is shorter than a year, so a season cannot be ruled out."
+
+
+def like_treatment(risk: float) -> str:
+    return (
+        f"Risk is overstated only from about {percent(risk)} up. Treatment of those above a "
+        "threshold would look like this: if so, name the treated in predictions.treated."
+    )
+
+
+def listed(names: Sequence[str]) -> str:
+    """
+    >>> listed(["a"]), listed(list("abc")), listed(list("abcdefgh"))
+    ('a', 'a, b and c', 'a, b, c, d, e, f and 2 more')
+    """
+    if len(names) > MOST_NAMED:
+        names = [*names[:MOST_NAMED], f"{len(names) - MOST_NAMED} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def versus(family: Family, predicted: float, observed: float) -> str:
@@ -34,18 +65,46 @@ class Wording:
     def drift(self, found: Figures) -> list[str]:
         return [
             f"Since {self._since(found)} {self._claim(found)}.",
+            *_causes(found),
             *self._groups(found),
             self._movement(found),
+            *_circumstances(found),
+            *([_MAY_BE_A_SEASON] if found.get("seasons", True) is None else []),
             *self._ranking(found),
         ]
+
+    def follows(self, found: Figures) -> list[str]:
+        return [
+            f"Since {self._since(found)} {self._claim(found)}.",
+            f"That follows from the fault in {listed(found['follows'])}, so it has no incident of "
+            "its own.",
+        ]
+
+    def ranking_lost(self, found: Figures) -> list[str]:
+        means = found["predicted"], found["observed"]
+        is_far = max(means) > 1.5 * min(means)
+        level = level_claim(self.family, *means) if is_far else f"the model {self._versus(found)}"
+        return [
+            f"Since {self._since(found)} the scores have lost over a third of their power to rank "
+            f"the outcomes: {self._ranks(found)}.",
+            REVERSED if found["reversed"] else "No recalibration can mend that.",
+            f"On average {level}.",
+        ]
+
+    def ranking_back(self, found: Figures) -> str:
+        return (
+            f"The scores rank the outcomes again since {self._since(found)}: {self._ranks(found)}."
+        )
 
     def miscalibrated(self, found: Figures, *, from_start: bool) -> list[str]:
         opening = "From the reference on" if from_start else f"Since {self._since(found)}"
         return [
             f"{opening}, {self._claim(found)}.",
+            *_causes(found),
             *self._groups(found),
             self._movement(found),
-            "This is not drift: it is not clearly worse than in the reference.",
+            *([] if found.get("stated") else [_NOT_DRIFT]),
+            *_circumstances(found),
         ]
 
     def watch(self, found: Figures) -> list[str]:
@@ -53,18 +112,20 @@ class Wording:
             f"Worth watching, but not yet drift: since {self._since(found)} it seems that "
             f"{self._claim(found)}.",
             self._movement(found),
+            *_circumstances(found),
         ]
 
     def ok(self, found: Figures) -> list[str]:
         return [
             f"No evidence of drift: since {self._since(found)} the model {self._versus(found)}.",
             self._detectable(found),
+            *_circumstances(found),
         ]
 
     def recovered(self, found: Figures) -> str:
         return (
             f"The fault is no longer seen: since {self._since(found)} the model "
-            f"{self._versus(found)}."
+            f"{self._versus(found)}. {self._movement(found)}"
         )
 
     def _since(self, found: Figures) -> str:
@@ -116,13 +177,16 @@ class Wording:
     def _ranking(self, found: Figures) -> list[str]:
         if found["ranking_fell"] is None:
             return []
-        figures = (
-            f"{self.family.words.ranking} {found['ranking']:.2f}, against "
-            f"{found['reference_ranking']:.2f} in the reference"
-        )
+        figures = self._ranks(found)
         if found["ranking_fell"]:
             return [f"Ranking fell too ({figures}), so recalibration will not be enough."]
         return [f"Ranking has not clearly fallen ({figures})."]
+
+    def _ranks(self, found: Figures) -> str:
+        return (
+            f"{self.family.words.ranking} {found['ranking']:.2f}, against "
+            f"{found['reference_ranking']:.2f} in the reference"
+        )
 
     def _detectable(self, found: Figures) -> str:
         smallest = found["detectable"]
@@ -131,8 +195,32 @@ class Wording:
         start, end = side_by_side(self.family, predicted[0], moved[0])
         parts = [f"{amount(smallest['level'])} in level (as from {start} to {end})"]
         parts += [f"{amount(smallest[n])} in {n}" for n in ("slope", "shape") if smallest[n]]
-        listed = " or ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-        return f"The smallest lasting change that could have been detected is about {listed}."
+        sizes = " or ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+        return f"The smallest lasting change that could have been detected is about {sizes}."
+
+
+def _causes(found: Figures) -> list[str]:
+    causes = [REVERSED] if found.get("reversed") else []
+    if "confined_to" in found:
+        causes.append(f"The fault lies in {listed(found['confined_to'])}.")
+    if "followers" in found:
+        causes.append(f"What is seen in {listed(found['followers'])} follows from it.")
+    if "overstated_above" in found:
+        causes.append(like_treatment(found["overstated_above"]))
+    return causes
+
+
+def _circumstances(found: Figures) -> list[str]:
+    said = [CHOSEN] if found.get("chosen") else []
+    if found.get("stated"):
+        said.append("With no reference of its own, it is judged against its stated risks.")
+    if seasons := found.get("seasons"):
+        highest, lowest = month_name[seasons["highest"]], month_name[seasons["lowest"]]
+        said.append(
+            f"The reference shows a seasonal swing of {amount(seasons['swing'])} in level, with "
+            f"outcomes highest in {highest} and lowest in {lowest}. That is allowed for."
+        )
+    return said
 
 
 def sentence(text: str) -> str:

@@ -1,0 +1,62 @@
+"""Faults that have a likely cause, which a recalibration would hide."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.stats.grid import THRESHOLD_SLACK
+
+SURE = 3.0
+"""In standard errors."""
+
+
+def looks_reversed(auc: Estimate, predicted: float, observed: float) -> bool:
+    """Whether risks look like those of the other class: they rank backwards, and either surely
+    so, or with a mean that fits the other class far better.
+
+    >>> [looks_reversed(Estimate(0.47, 0.02), predicted, 0.11) for predicted in (0.9, 0.3)]
+    [True, False]
+    """
+    if auc.value is None or auc.value >= 0.5:
+        return False
+    is_mirrored = abs(1 - predicted - observed) < abs(predicted - observed) / 10
+    return is_mirrored or auc.value + SURE * (auc.se or 0.5 * bool(auc.value)) < 0.45
+
+
+def overstated_above(
+    cells: Tally, line: Floats, expected: Floats, thresholds: Sequence[float], inflation: float
+) -> float | None:
+    """The risk from which on events are fewer than `expected`, if those below it are as expected
+    and that step fits better than a change of level and slope. Treatment looks like this.
+
+    Args:
+        cells: in ascending order of their predictions, whose logits are `line`.
+        thresholds: tried beside every twentieth of the information.
+        inflation: of the rows' variance.
+    """
+    excess = (cells.total - cells.weight * expected) / inflation
+    information = cells.weight * expected * (1 - expected) / inflation
+    total, below = information.sum(), np.cumsum(information) - information
+    firsts = np.append(
+        np.searchsorted(cells.prediction, np.subtract(thresholds, THRESHOLD_SLACK)),
+        np.searchsorted(below, total * np.arange(2, 20) / 20),
+    )
+    firsts = firsts[firsts < len(cells)]
+    firsts = firsts[(below[firsts] >= total / 10) & (below[firsts] <= total * 0.97)]
+    if not len(firsts) or total <= 0:
+        return None
+    upper = np.cumsum(excess[::-1])[::-1][firsts]
+    evidence = -upper / np.sqrt(total - below[firsts])
+    best = int(evidence.argmax())
+    first, step = firsts[best], evidence[best] ** 2
+    centred = line - information @ line / total
+    level = excess.sum() ** 2 / total
+    slope = (centred @ excess) ** 2 / (centred**2 @ information)
+    rest, fall = excess[:first].sum(), upper[best] / (total - below[first])
+    is_rest_right = abs(rest) < max(SURE * np.sqrt(below[first]), abs(fall) / 4 * below[first])
+    # A line has had two tries at the data and the step many, so a tie says little either way.
+    if evidence[best] > SURE and is_rest_right and step > max(level + 4, level + slope - 2):
+        return float(cells.prediction[first])
+    return None
