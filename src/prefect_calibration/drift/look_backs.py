@@ -69,6 +69,9 @@ class LookBacks:
         detectable: the least change that any look-back would flag, by window and term.
     """
 
+    drift: Flags
+    wrong: Flags
+
     def __init__(
         self, baseline: Baseline, sums: Floats, budgets: Floats, checks_a_year: int
     ) -> None:
