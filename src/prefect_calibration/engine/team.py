@@ -8,9 +8,9 @@ from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
 import sqlalchemy as sa
-from cronsim import CronSim
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.schedule import next_run
 from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import window_of
@@ -130,9 +130,8 @@ def _missed(monitor: Monitor, status: Status) -> date | None:
     began = status.last_run.started_at.replace(tzinfo=UTC).astimezone(monitor.zone)
     # The default schedule says nothing of a monitor that something else runs, perhaps weekly.
     if "schedule" in monitor.model_fields_set:
-        expected = next(CronSim(monitor.schedule, began), None)
-        late = expected and datetime.now(UTC) > expected + timedelta(days=1)
-        return expected.date() if expected and late else None
+        expected = next_run(monitor.schedule, began)
+        return expected.date() if datetime.now(UTC) > expected + timedelta(days=1) else None
     if status.latest:
         return None
     end = window_of(began.date(), monitor.window).end
