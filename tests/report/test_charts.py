@@ -4,7 +4,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from prefect_calibration import measure
-from prefect_calibration.report import charts, timeline
+from prefect_calibration.report import charts, privacy, timeline
 from tests.real_data import real_data
 
 
@@ -35,7 +35,7 @@ def test_the_band_stops_where_there_are_no_events(ax):
 def test_a_rare_outcome_fills_the_axes(ax):
     panel = measured("flights_rare_large")
     assert charts.plot_calibration(panel, ax=ax) is ax
-    deciles = panel.tables["deciles"]
+    deciles = privacy.table(panel, "deciles")
     assert drawn(ax, "Deciles").get_ydata() == pytest.approx(deciles["observed"])
     assert ax.get_xlim() == ax.get_ylim()
     assert 0.7 < deciles["predicted"][-1] / ax.get_xlim()[1] < 1

@@ -82,7 +82,7 @@ def test_a_calibrated_model_is_seldom_faulted():
         ([0, 1], [0.2, 0.6], "binary"),
         ([0] * 30, np.linspace(0, 0.3, 30), "binary"),
         ([0, 1] * 15, [0.5] * 30, "binary"),
-        ([0] * 15 + [1] * 15, [0] * 15 + [1] * 15, "binary"),
+        ([0] * 15 + [1] * 15, [0] * 15 + [0.99] * 15, "binary"),
         ([1, 2, 3], [1, 2, 4], "regression"),
         ([7] * 600, [7] * 600, "regression"),
     ],

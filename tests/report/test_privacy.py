@@ -20,9 +20,17 @@ def has_no_small(counts):
 
 @pytest.mark.parametrize("panel", list(samples()), ids=lambda panel: str(panel.rows))
 def test_no_table_has_a_small_group_and_none_loses_a_row(panel):
+    if not has_no_small([panel.events, panel.rows - panel.events]):
+        assert not any(privacy.table(panel, name) for name in panel.tables)
+        assert {estimate.value for estimate in privacy.metrics(panel).values()} == {None}
+        assert privacy.in_a_series(panel, "mean_outcome").value is None
+        return
+    cuts = privacy.table(panel, "thresholds").get("true_positives", [])
+    assert has_no_small(np.diff(sorted([0, *cuts, panel.events])))
     for name in {"deciles", "equal_events", "adjusted"} & panel.tables.keys():
         groups = privacy.table(panel, name)
         assert groups["rows"].min() >= 10
+        assert has_no_small([groups["events"], groups["rows"] - groups["events"]])
         assert (groups["rows"].sum(), groups["events"].sum()) == (panel.rows, panel.events)
     deciles = privacy.table(panel, "deciles")
     assert deciles["observed"] == pytest.approx(deciles["events"] / deciles["rows"])
@@ -38,9 +46,16 @@ def test_no_table_has_a_small_group_and_none_loses_a_row(panel):
 
 
 def test_large_groups_are_left_as_they_are():
-    panel = list(samples())[-1]
+    risk = np.linspace(0.1, 0.9, 3000)
+    panel = measure(np.random.default_rng(0).random(3000) < risk, risk)
     shown = privacy.table(panel, "deciles")
     assert all(shown[key] == pytest.approx(was) for key, was in panel.tables["deciles"].items())
+
+
+def test_a_finding_does_not_give_a_few_events_away():
+    said = ["The model predicts 10% where 1% occur."]
+    assert privacy.sentences(said, {"rows": 300, "observed": 0.01}, 300) == [privacy.WITHHELD]
+    assert privacy.sentences(said, {"rows": 3000, "observed": 0.01}, 300) == said
 
 
 def test_nine_people_show_nothing():

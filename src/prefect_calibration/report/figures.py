@@ -10,7 +10,7 @@ from prefect_calibration.report.page import Table
 from prefect_calibration.report.privacy import Columns
 from prefect_calibration.text.figures import Show, counted, number, people, ratio
 
-JOINED = f" A group of {privacy.TOO_FEW} is joined to its neighbour."
+JOINED = f" Groups are joined until no count in them is of {privacy.TOO_FEW}."
 
 
 def value(panel: Panel, metric: str, show: Show = ratio) -> str:
@@ -18,7 +18,7 @@ def value(panel: Panel, metric: str, show: Show = ratio) -> str:
 
 
 def cases(panel: Panel) -> str:
-    has_events = panel.events is not None and not privacy.is_small(panel.rows)
+    has_events = panel.events is not None and not privacy.is_withheld(panel)
     events = f" with {counted(panel.events or 0, 'event')}" if has_events else ""
     return f"{people(panel.rows)} cases{events}"
 

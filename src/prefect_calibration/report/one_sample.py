@@ -29,7 +29,7 @@ def sections(panel: Panel) -> list[Section]:
 
 def summarise(panel: Panel) -> Summary:
     status, reasons = judge_sample(replace(panel, metrics=privacy.metrics(panel)))
-    reasons += panel.notes if not privacy.is_small(panel.rows) else []
+    reasons += panel.notes if not privacy.is_withheld(panel) else []
     label, headline, advice = SAMPLE_VERDICTS[status]
     facts = [Fact("Cases", people(panel.rows)), *headline_figures(panel)]
     return Summary(status, label, headline, reasons, [advice], facts)

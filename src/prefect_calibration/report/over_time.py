@@ -129,7 +129,7 @@ def _key(contents: Contents, marks: timeline.Marks) -> Key:
 
 def _course(history: Sequence[Result], metric: str, show: Show) -> str:
     sound = [result for result in history if result.verdict.status != "bad_data"]
-    found = (privacy.metrics(result.judged)[metric].value for result in sound)
+    found = (privacy.in_a_series(result.judged, metric).value for result in sound)
     if not (values := [each for each in found if each is not None]):
         return "There is too little data to draw."
     return f"From {show(min(values))} to {show(max(values))}; most recently {show(values[-1])}."

@@ -1,6 +1,7 @@
 """Keeping groups of fewer than ten people out of tables and charts."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,25 +23,39 @@ def is_small(people: float) -> bool:
     return 0 < people < LEAST_GROUP
 
 
+def is_withheld(panel: Panel) -> bool:
+    """Whether it has few people, or few with the event, or few without."""
+    events = panel.events or 0
+    return is_small(panel.rows) or is_small(events) or is_small(panel.rows - events)
+
+
 def metrics(panel: Panel) -> dict[str, Estimate]:
-    if is_small(panel.rows):
-        return dict.fromkeys(panel.metrics, Estimate(reason=f"there are {TOO_FEW}"))
+    if is_withheld(panel):
+        whom = "" if is_small(panel.rows) else " with one of the two outcomes"
+        return dict.fromkeys(panel.metrics, Estimate(reason=f"there are {TOO_FEW}{whom}"))
     return panel.metrics
+
+
+def in_a_series(panel: Panel, metric: str) -> Estimate:
+    """A metric that is drawn alone, of which only the event rate gives a count of events away."""
+    is_safe = metric != "mean_outcome" and not is_small(panel.rows)
+    return (panel.metrics if is_safe else metrics(panel))[metric]
 
 
 def table(panel: Panel, name: str) -> Columns:
     """One of a panel's tables, fit to be shown; empty if nothing of it is. Undefined is NaN."""
-    if panel.rows < LEAST_GROUP or name not in panel.tables:
+    if not panel.rows or is_withheld(panel) or name not in panel.tables:
         return {}
     columns = {key: np.array(column, dtype=float) for key, column in panel.tables[name].items()}
-    return _GUARDS[name](columns, panel.rows) if name in _GUARDS else columns
+    return _GUARDS[name](columns, panel) if name in _GUARDS else columns
 
 
 def estimate(panel: Panel, metric: str, threshold: float | None = None) -> Estimate:
     """A metric, or a figure at a threshold, if the table of thresholds may show that."""
     if threshold is None:
         return metrics(panel)[metric]
-    shown = table(panel, "thresholds")
+    # The share that is flagged says nothing of outcomes.
+    shown = table(replace(panel, events=None) if metric == "share_flagged" else panel, "thresholds")
     if (
         not shown
         or np.isnan(shown[metric][np.isclose(shown["threshold"], threshold, atol=0)]).all()
@@ -54,7 +69,7 @@ def scores(panel: Panel, outcome: str) -> tuple[Floats, Floats] | None:
     bins = table(panel, "distribution")
     if not bins or bins[outcome].sum() < LEAST_GROUP:
         return None
-    starts = _starts(bins[outcome])
+    starts = _starts(bins[outcome][:, None])
     edges = np.append(bins["lowest"][starts], bins["highest"][-1])
     return edges, np.add.reduceat(bins[outcome], starts)
 
@@ -81,25 +96,36 @@ def contrasts(found: Sequence[Contrast]) -> list[Contrast]:
 
 def sentences(said: Sequence[str], details: Mapping[str, Any], people: int) -> list[str]:
     """A finding's sentences. It rests on `details["rows"]`, or else on one window's `people`."""
-    return [WITHHELD] if is_small(details.get("rows") or people) else list(said)
+    rows = details.get("rows") or people
+    is_telling = is_small(rows) or _is_small_share(details.get("observed") or 0, rows)
+    return [WITHHELD] if is_telling else list(said)
+
+
+def _any_small(people: Floats) -> bool:
+    return any(map(is_small, people.round()))
+
+
+def _by_outcome(rows: Floats, events: Floats | None) -> Floats:
+    """For each group, the counts of which none may be small."""
+    return rows[:, None] if events is None else np.column_stack([rows, events, rows - events])
 
 
 def _starts(people: Floats) -> Ints:
     """Where groups begin once each small one has joined a neighbour. Empty ones may stand."""
-    starts, held = [], 0.0
-    for index, size in enumerate(people):
-        if not is_small(held):
+    starts, held = [], np.zeros(people.shape[1])
+    for index, counts in enumerate(people):
+        if not _any_small(held):
             starts.append(index)
-            held = 0.0
-        held += size
-    while len(starts) > 1 and is_small(people[starts[-1] :].sum()):
+            held = np.zeros_like(held)
+        held += counts
+    while len(starts) > 1 and _any_small(people[starts[-1] :].sum(axis=0)):
         starts.pop()
     return np.array(starts)
 
 
-def _joined(groups: Columns, _: int) -> Columns:
+def _joined(groups: Columns, _: Panel) -> Columns:
     """Joining, unlike blanking, leaves nothing to recover by subtraction from the total."""
-    starts = _starts(groups["rows"])
+    starts = _starts(_by_outcome(groups["rows"], groups.get("events")))
     sizes = np.diff(starts, append=len(groups["rows"]))
     joined = {key: np.add.reduceat(column, starts) for key, column in groups.items()}
     joined["lowest"] = groups["lowest"][starts]
@@ -114,34 +140,40 @@ def _joined(groups: Columns, _: int) -> Columns:
     return joined
 
 
-def _safe_cuts(flagged: Floats, rows: int) -> list[int]:
+def _safe_cuts(flagged: Floats, everyone: Floats) -> list[int]:
     """The thresholds that leave no small group above, below or between them."""
-    kept, last = [], 0.0
-    for index in np.argsort(flagged, kind="stable"):
-        if not is_small(flagged[index] - last) and not is_small(rows - flagged[index]):
+    kept, last = [], np.zeros_like(everyone)
+    for index in np.argsort(flagged[:, 0], kind="stable"):
+        if not _any_small(flagged[index] - last) and not _any_small(everyone - flagged[index]):
             kept.append(int(index))
             last = flagged[index]
     return sorted(kept)
 
 
-def _thinned(points: Columns, rows: int) -> Columns:
-    kept = _safe_cuts(points["flagged"], rows)
+def _thinned(points: Columns, panel: Panel) -> Columns:
+    rows, events, flagged = panel.rows, panel.events or 0, points["flagged"]
+    if "sensitivity" in points:
+        caught = np.nan_to_num(points["sensitivity"]) * events
+    else:
+        at = points["threshold"]
+        caught = points["net_benefit"] * rows * (1 - at) + flagged * at
+    kept = _safe_cuts(_by_outcome(flagged, caught.round()), np.array([rows, events, rows - events]))
     return {key: column[kept] for key, column in points.items()} if kept else {}
 
 
+def _is_small_share(mean: float, rows: int) -> bool:
+    """A mean of values that are 0 or 1 is a share, and gives away how many have each."""
+    holders = round(mean * rows)
+    is_share = 0 <= mean <= 1 and abs(mean * rows - holders) < 1e-6
+    return is_share and (is_small(holders) or is_small(rows - holders))
+
+
 def _singles_out(contrast: Contrast) -> bool:
-    for mean, rows in ((contrast.top, contrast.top_rows), (contrast.rest, contrast.rest_rows)):
-        if mean is None:
-            continue
-        # A numeric feature that is 0 or 1 is a share as well.
-        holders = round(mean * rows)
-        is_share = 0 <= mean <= 1 and abs(mean * rows - holders) < 1e-6
-        if is_small(rows) or (is_share and (is_small(holders) or is_small(rows - holders))):
-            return True
-    return False
+    groups = (contrast.top, contrast.top_rows), (contrast.rest, contrast.rest_rows)
+    return any(is_small(n) or _is_small_share(mean, n) for mean, n in groups if mean is not None)
 
 
-_GUARDS: dict[str, Callable[[Columns, int], Columns]] = {
+_GUARDS: dict[str, Callable[[Columns, Panel], Columns]] = {
     **dict.fromkeys(("deciles", "equal_events", "adjusted"), _joined),
     **dict.fromkeys(("ranking", "thresholds", "decision_curve"), _thinned),
 }

@@ -95,7 +95,7 @@ def metrics_table(panel: Panel, reference: Panel | None = None) -> Table:
 
 
 def _notes(panel: Panel) -> list[Note]:
-    if privacy.is_small(panel.rows):
+    if privacy.is_withheld(panel):
         return [Note(privacy.WITHHELD)]
     return [Note(text) for text in (*panel.notes, *undefined(panel))]
 

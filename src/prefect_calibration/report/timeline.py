@@ -178,7 +178,7 @@ def _series(results: Sequence[Result], metric: str) -> Floats:
     figures = np.full((3, len(results)), np.nan)
     for index, result in enumerate(results):
         if result.verdict.status != "bad_data":
-            estimate = privacy.metrics(result.judged)[metric]
+            estimate = privacy.in_a_series(result.judged, metric)
             figures[:, index] = estimate.value, estimate.lower, estimate.upper
     return figures
 
