@@ -128,6 +128,16 @@ def test_a_load_that_was_doubled_and_repaired_heals(any_site, large, span):
     assert sizes(any_site) == true_sizes(frame)
 
 
+def test_a_repair_is_seen_though_outcomes_came_meanwhile(site):
+    frame = stream(6, 400)
+    early = frame.assign(died=frame.died.where(frame.id % 20 > 0))
+    one_table(site, pd.concat([early, early]))
+    site.run()
+    one_table(site, frame)
+    site.run()
+    assert sizes(site) == true_sizes(frame)
+
+
 def test_losing_exactly_half_of_each_day_is_no_repair(site):
     frame = stream(6, 420).sort_values("id")
     frame["at"] = pd.Timestamp(week(0)) + pd.to_timedelta(frame.index // 60, unit="D")

@@ -12,10 +12,10 @@ _FARTHEST = 0.25
 """About the share of rows that may differ. Other rows from the same population are at 2."""
 _LATE_EVENTS = 0.1
 
-Version = tuple[Profile, Tally]
+WindowSums = tuple[Profile, Tally]
 
 
-def are_same_rows(pairs: Sequence[tuple[Version, Version]]) -> bool:
+def are_same_rows(pairs: Sequence[tuple[WindowSums, WindowSums]]) -> bool:
     """Whether windows as stored and as read hold the same rows, but for late outcomes and slips."""
     gaps, spreads = np.zeros(3), np.zeros(3)
     for (had, stored), (has, read) in pairs:
@@ -37,11 +37,22 @@ def are_same_rows(pairs: Sequence[tuple[Version, Version]]) -> bool:
     return bool((gaps <= _FARTHEST * spreads).all())
 
 
-def was_loaded_twice(stored: Tally, read: Tally) -> bool:
-    """Whether the rows that have gone were copies of those that remain.
+def was_loaded_twice(stored: WindowSums, read: WindowSums) -> bool:
+    """Whether the rows that have gone were copies of those that remain."""
+    (had, tally), (has, present) = stored, read
+    if _has_repeated_days(tally, present):
+        return True
+    # Outcomes that came since have changed the sums, but not the number of predictions.
+    copies, rest = divmod(had.predictions, has.predictions)
+    if rest or had.usable % copies or has.no_outcome * copies >= had.no_outcome:
+        return False
+    counts = Profile(usable=had.usable // copies, no_outcome=had.no_outcome // copies)
+    single = Tally(tally.day, tally.prediction, tally.weight / copies, tally.total / copies)
+    return are_same_rows([((counts, single), read)])
 
-    Whole days then had an exact multiple of their present sums, which no purge leaves.
-    """
+
+def _has_repeated_days(stored: Tally, read: Tally) -> bool:
+    """Whether whole days had an exact multiple of their present sums, which no purge leaves."""
     before, after = _daily(stored, read)
     if not after[0].all():
         return False

@@ -103,7 +103,7 @@ class Purges:
         before, after = self.stored[window.start].profile, self.present[window]
         return window.start < self.terms.settled_before and any(
             abs(amount(after) - amount(before)) > max(_FEW, _LARGEST_SLIP * amount(before))
-            for amount in _AMOUNTS
+            for amount in (*_AMOUNTS, lambda each: each.predictions)
         )
 
     def _is_asked_for(self, window: Window) -> bool:

@@ -107,7 +107,7 @@ def _is_repair(job: Job, item: StoredWindow, reading: Reading) -> bool:
         return False
     with job.reading() as stored:
         (tally,) = job.tallies.get(stored, EVERYONE, [item])
-    return was_loaded_twice(tally, reading.tallies[EVERYONE])
+    return was_loaded_twice((item.profile, tally), (reading.profile, reading.tallies[EVERYONE]))
 
 
 def _measured(monitor: Monitor, reading: Reading, series: Series) -> tuple[Tally, Panel]:
