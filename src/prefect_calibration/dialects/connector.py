@@ -119,6 +119,10 @@ class Connector:
             yield
         except exc.DBAPIError as error:
             raise self._translated(error, key) from None
+        except Exception as error:
+            if not any(each.__name__ in self.dialect.other_errors for each in type(error).__mro__):
+                raise
+            raise self._translated(exc.DBAPIError(None, None, error), key) from None
 
     def _translated(self, error: exc.DBAPIError, key: str) -> CalibrationError:
         trouble, cause = self.dialect.diagnose(error)

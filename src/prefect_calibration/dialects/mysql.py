@@ -60,7 +60,7 @@ _TROUBLES: dict[int, Trouble] = {
 
 
 class MySQL(Dialect):
-    enforces_keys = True
+    enforces_keys = is_known = True
 
     def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
         code = next(iter(getattr(error.orig, "args", ())), None)
@@ -163,7 +163,7 @@ class MySQL(Dialect):
         """CONVERT_TZ without the server's time zone tables."""
         if self.is_utc:
             return moment
-        starts, offsets = _offsets(self.zone, date.today().year + 2)
+        starts, offsets = zone_offsets(self.zone, date.today().year + 2)
         seconds = sa.func.timestampdiff(_SECOND, "1970-01-01", moment)
         place = sa.func.interval(seconds, _listed(starts))
         return sa.func.timestampadd(_SECOND, sa.func.elt(place, _listed(offsets)), moment)
@@ -174,7 +174,7 @@ def _listed(numbers: Sequence[int]) -> Expression:
 
 
 @cache
-def _offsets(zone: ZoneInfo, last_year: int) -> tuple[list[int], list[int]]:
+def zone_offsets(zone: ZoneInfo, last_year: int) -> tuple[list[int], list[int]]:
     """Each Unix time from which the zone's clocks show a new offset, and that offset in seconds."""
 
     def offset(second: int) -> int:

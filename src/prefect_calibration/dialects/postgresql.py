@@ -28,7 +28,7 @@ from prefect_calibration.dialects.standard import (
     withheld,
 )
 
-_HOLDS_BY_OID: dict[int, Holds] = {
+HOLDS_BY_OID: dict[int, Holds] = {
     16: "boolean",
     20: "integer",
     21: "integer",
@@ -59,7 +59,7 @@ _REFUSED_LOGIN = re.compile(r"authentication failed|no password supplied|does no
 
 
 class PostgreSQL(Dialect):
-    joins_without_index = enforces_keys = True
+    joins_without_index = enforces_keys = is_known = True
 
     def connect_args(self, url: sa.URL) -> dict[str, Any]:
         # Behind a transaction pooler, a prepared statement is gone by the next transaction.
@@ -109,7 +109,7 @@ class PostgreSQL(Dialect):
         connection.execute(sa.select(sa.func.set_config("enable_hashjoin", "off", True)))
 
     def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
-        return _HOLDS_BY_OID.get(type_code, "other")
+        return HOLDS_BY_OID.get(type_code, "other")
 
     id_holds = holds
 

@@ -53,7 +53,7 @@ _CALLBACK_FAILED = ("interrupted", "user-defined function raised exception")
 
 
 class SQLite(Dialect):
-    joins_without_index = enforces_keys = finds_tables_in_any_case = True
+    joins_without_index = enforces_keys = finds_tables_in_any_case = is_known = True
 
     def __init__(self, zone: ZoneInfo) -> None:
         super().__init__(zone)

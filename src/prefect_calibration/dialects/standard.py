@@ -99,6 +99,10 @@ class Dialect:
     """Some warehouses accept keys without enforcing them."""
     finds_tables_in_any_case = False
     """If so, a table's exact name, under which its keys are kept, must be looked up."""
+    is_known = False
+    """If not, what a setting needs of the database is tried before it is relied on."""
+    other_errors: tuple[str, ...] = ()
+    """Classes of error that its driver does not derive from the standard one."""
 
     def __init__(self, zone: ZoneInfo) -> None:
         self.zone = zone
@@ -232,25 +236,3 @@ class Dialect:
         choices = [(day, sa.literal_column(str(day.toordinal()), sa.Integer)) for day in edges]
         chosen: Expression = self.by_day(column, choices)
         return chosen
-
-
-class SQLServer(Dialect):
-    def number(self, column: Typed) -> Expression:
-        return sa.try_cast(column.sql, sa.Double)
-
-    def ln(self, value: Expression) -> Expression:
-        return sa.func.log(value, type_=sa.Double)
-
-    def clip(self, value: Expression, low: float, high: float) -> Expression:
-        # LEAST and GREATEST came only in 2022.
-        bounds = (value < double(low), double(low)), (value > double(high), double(high))
-        return as_double(sa.case(*bounds, else_=value))
-
-    def milliseconds(self, column: Typed) -> Expression:
-        return sa.func.datediff_big(sa.literal_column("ms"), "1970-01-01", self.clock(column))
-
-
-class Oracle(Dialect):
-    def milliseconds(self, column: Typed) -> Expression:
-        days = sa.cast(self.clock(column), sa.Date).op("-", return_type=sa.Double)(date(1970, 1, 1))
-        return sa.func.round(days * 86_400_000)

@@ -1,0 +1,48 @@
+"""Databricks, whose SQL is Spark's."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+
+from prefect_calibration.dialects.standard import Expression, Holds
+from prefect_calibration.dialects.warehouse import Warehouse
+
+
+class Databricks(Warehouse):
+    types: ClassVar[Mapping[str, Holds]] = {
+        "tinyint|smallint|int|bigint": "integer",
+        "decimal.*": "decimal",
+        "float": "float4",
+        "double": "float8",
+        "boolean": "boolean",
+        "string.*|(var)?char.*": "text",
+        "date": "date",
+        "timestamp": "aware",
+        "timestamp_ntz": "naive",
+    }
+    session = ("SET TIME ZONE 'ZONE'", "SET STATEMENT_TIMEOUT = SECONDS")
+    to_text = "CAST({0} AS STRING)"
+    is_like = "{0} RLIKE {1}"
+    text_to_naive = "TRY_CAST({0} AS TIMESTAMP_NTZ)"
+    text_to_aware = "TRY_CAST({0} || {1} AS TIMESTAMP)"
+    to_wall = "CAST({0} AS TIMESTAMP_NTZ)"
+    naive_to_milliseconds = (
+        "TIMESTAMPDIFF(MILLISECOND, TIMESTAMP_NTZ '1970-01-01', CAST({0} AS TIMESTAMP_NTZ))"
+    )
+    aware_to_milliseconds = "UNIX_MILLIS({0})"
+    to_days = "UNIX_DATE(CAST({0} AS DATE))"
+    edges: ClassVar[Mapping[str, str]] = {**Warehouse.edges, "naive": "TIMESTAMP_NTZ '{0}'"}
+
+    def sqlstate(self, error: Any) -> str | None:
+        found = re.search(r"SQLSTATE: (\w{5})", str(error))
+        return found[1] if found else None
+
+    def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
+        if type_code == "timestamp":
+            # The driver gives both sorts this name. The query reads no row.
+            type_code = connection.scalar(
+                sa.select(sa.func.typeof(sa.func.max(column))).where(sa.false())
+            )
+        return super().holds(connection, column, type_code)

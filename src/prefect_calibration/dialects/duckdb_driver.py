@@ -1,0 +1,98 @@
+"""As much of an SQLAlchemy dialect for DuckDB as reading needs. It cannot write to a file."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from uuid import uuid4
+
+import duckdb
+import sqlalchemy as sa
+from sqlalchemy.engine.default import DefaultDialect
+from sqlalchemy.sql import compiler
+
+from prefect_calibration.core import embedded
+
+
+class Session:
+    """A connection that is its own cursor. DuckDB's cursors do not share its settings."""
+
+    def __init__(self, database: duckdb.DuckDBPyConnection, scratch: object) -> None:
+        self.database, self._scratch = database, scratch
+
+    def cursor(self) -> "Cursor":
+        return Cursor(self.database)
+
+    def commit(self) -> None: ...
+
+    def rollback(self) -> None: ...
+
+    def close(self) -> None:
+        self.database.close()
+
+
+class Cursor:
+    def __init__(self, database: duckdb.DuckDBPyConnection) -> None:
+        self._database = database
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._database, name)
+
+    def close(self) -> None: ...
+
+
+class Preparer(compiler.IdentifierPreparer):
+    def _requires_quotes(self, value: str) -> bool:
+        # Each release reserves more words.
+        return True
+
+
+class Driver(DefaultDialect):
+    name, driver = "duckdb", "embedded"
+    preparer = Preparer
+    supports_statement_cache = supports_native_boolean = supports_native_decimal = True
+    supports_multivalues_insert = True
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # Only its owner can read this folder, and it goes with the last connection.
+        self._scratch, self._name = TemporaryDirectory(prefix="calibration-"), uuid4().hex
+
+    @classmethod
+    def import_dbapi(cls) -> Any:
+        return duckdb
+
+    def connect(self, *_: Any, database: str = "", folder: str = "", **__: Any) -> Any:
+        session = embedded.connect(Path(self._scratch.name), self._name)
+        session.execute(f"SET file_search_path = {embedded.literal(folder)}")
+        if database:
+            alias = embedded.quoted(f"{Path(database).stem}_file")
+            session.execute(
+                f"ATTACH IF NOT EXISTS {embedded.literal(database)} AS {alias} "
+                f"(READ_ONLY, TYPE duckdb); USE {alias}"
+            )
+        return Session(session, self._scratch)
+
+    def is_disconnect(self, e: Any, connection: Any, cursor: Any) -> bool:
+        return isinstance(e, duckdb.FatalException)
+
+    def get_schema_names(self, connection: sa.Connection, **_: Any) -> list[str]:
+        query = "SELECT schema_name FROM duckdb_schemas() WHERE database_name = current_database()"
+        return list(connection.scalars(sa.text(query)))
+
+    def get_table_names(
+        self, connection: sa.Connection, schema: str | None = None, **_: Any
+    ) -> list[str]:
+        query = sa.text(
+            "SELECT table_name FROM information_schema.tables WHERE table_schema = :schema "
+            "AND table_catalog IN (current_database(), 'temp')"
+        )
+        return list(connection.scalars(query, {"schema": schema or "main"}))
+
+    def get_view_names(self, *_: Any, **__: Any) -> list[str]:
+        """They are among the tables."""
+        return []
+
+    def has_table(
+        self, connection: sa.Connection, table_name: str, schema: str | None = None, **_: Any
+    ) -> bool:
+        return table_name in self.get_table_names(connection, schema)

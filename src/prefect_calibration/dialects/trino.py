@@ -1,0 +1,59 @@
+"""Trino."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from sqlalchemy import exc
+
+from prefect_calibration.dialects.standard import Diagnosis, Holds, Trouble, withheld
+from prefect_calibration.dialects.warehouse import Warehouse
+
+# By the error's name. The text of these errors quotes only names.
+_TROUBLES: dict[str, Trouble] = {
+    "EXCEEDED_TIME_LIMIT": "timeout",
+    "PERMISSION_DENIED": "refused",
+    **dict.fromkeys(("SYNTAX_ERROR", "TYPE_MISMATCH", "AMBIGUOUS_NAME"), "input"),
+    **dict.fromkeys(("MISSING_SCHEMA_NAME", "MISSING_CATALOG_NAME"), "input"),
+    **{
+        f"{each}_NOT_FOUND": "input"
+        for each in ("CATALOG", "SCHEMA", "TABLE", "COLUMN", "FUNCTION")
+    },
+    **dict.fromkeys(("SERVER_STARTING_UP", "SERVER_SHUTTING_DOWN", "QUERY_QUEUE_FULL"), "passing"),
+    **dict.fromkeys(("NO_NODES_AVAILABLE", "REMOTE_HOST_GONE", "CLUSTER_OUT_OF_MEMORY"), "passing"),
+}
+
+
+class Trino(Warehouse):
+    other_errors = ("HttpError",)
+    types: ClassVar[Mapping[str, Holds]] = {
+        "tinyint|smallint|integer|bigint": "integer",
+        "decimal.*": "decimal",
+        "real": "float4",
+        "double": "float8",
+        "boolean": "boolean",
+        "(var)?char.*": "text",
+        "date": "date",
+        "timestamp.* with time zone": "aware",
+        "timestamp.*": "naive",
+    }
+    session = ("SET SESSION query_max_run_time = 'SECONDSs'",)
+    float_to_text = "FORMAT('%s', {0})"
+    is_like = "REGEXP_LIKE({0}, {1})"
+    text_to_naive = "TRY_CAST({0} AS TIMESTAMP(6))"
+    text_to_aware = "TRY_CAST({0} || ' ' || {1} AS TIMESTAMP(6) WITH TIME ZONE)"
+    to_wall = "CAST({0} AT TIME ZONE 'ZONE' AS TIMESTAMP(9))"
+    naive_to_milliseconds = "DATE_DIFF('millisecond', TIMESTAMP '1970-01-01 00:00:00.000', {0})"
+    aware_to_milliseconds = "DATE_DIFF('millisecond', TIMESTAMP '1970-01-01 00:00:00.000 UTC', {0})"
+    to_days = "DATE_DIFF('day', DATE '1970-01-01', CAST({0} AS DATE))"
+
+    def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
+        cause = error.orig
+        if name := getattr(cause, "error_name", None):
+            if trouble := _TROUBLES.get(name):
+                return Diagnosis(trouble, getattr(cause, "message", name))
+            is_input = getattr(cause, "error_type", None) == "USER_ERROR"
+            return Diagnosis("input" if is_input else "broken", withheld(name))
+        if str(cause).startswith(("error 401", "error 403")) or "Auth" in type(cause).__name__:
+            return Diagnosis("refused", "the login was refused")
+        # It speaks HTTP, so the first query is what finds that the server is away.
+        return Diagnosis("passing", f"the server did not answer ({type(cause).__name__})")

@@ -1,0 +1,79 @@
+"""Sites whose source is an engine that pandas cannot write to."""
+
+from datetime import date
+from typing import ClassVar
+
+import duckdb
+import pandas as pd
+import sqlalchemy as sa
+
+from prefect_calibration.dialects.duckdb import DRIVER
+from prefect_calibration.dialects.duckdb_driver import Session
+from tests.site import Site
+
+ROW, FIELD, NULL = "\x1e", "\x1f", "\x1d"
+
+
+class LoadedSite(Site):
+    """A table is sent as one text, which the engine splits and casts."""
+
+    rows: str
+    text, naive, aware = "VARCHAR", "TIMESTAMP", "TIMESTAMP WITH TIME ZONE"
+    escapes: ClassVar = {"'": "''"}
+
+    def write(self, name, frame, **types):
+        quote = self.engine.dialect.identifier_preparer.quote
+        columns = ", ".join(
+            f"CAST(NULLIF(split_part(r, '{FIELD}', {i}), '{NULL}') "
+            f"AS {self._type(frame[column], types.get(column))}) AS {quote(column)}"
+            for i, column in enumerate(frame, 1)
+        )
+        cells = frame.astype(object).where(frame.notna(), NULL).itertuples(index=False)
+        text = ROW.join(FIELD.join(map(str, row)) for row in cells)
+        rows = self.rows.format(f"'{text.translate(str.maketrans(self.escapes))}'", f"'{ROW}'")
+        self.sql(f"DROP TABLE IF EXISTS {quote(name)}")
+        self.sql(f"CREATE TABLE {quote(name)} AS SELECT {columns} FROM {rows} WHERE r != ''")
+
+    def _type(self, column, given):
+        if given is None:
+            found = pd.api.types.infer_dtype(column, skipna=True)
+            if isinstance(next(iter(column.dropna()), None), date) and found != "date":
+                return self.aware if getattr(column.dtype, "tz", None) else self.naive
+            names = {
+                "integer": "BIGINT",
+                "floating": "DOUBLE",
+                "boolean": "BOOLEAN",
+                "date": "DATE",
+            }
+            return names.get(found, self.text)
+        given = given() if isinstance(given, type) else given
+        if isinstance(given, sa.DateTime):
+            return self.aware if given.timezone else self.naive
+        if isinstance(given, sa.Float):
+            return "REAL" if given.precision == 24 else "DOUBLE"
+        if isinstance(given, sa.Numeric):
+            return f"DECIMAL({given.precision}, {given.scale})"
+        return self.text if isinstance(given, sa.String) else str(given)
+
+
+class DuckDBSite(LoadedSite):
+    rows = "unnest(string_split({}, {})) AS t(r)"
+
+    def __init__(self, folder, source, store):
+        super().__init__(folder, source.replace("duckdb", DRIVER, 1), store)
+        self.settings["source"] = source
+        url = self.engine.url
+        self.engine = sa.create_engine(
+            url, creator=lambda: Session(duckdb.connect(url.database), None), poolclass=sa.NullPool
+        )
+
+
+class TrinoSite(LoadedSite):
+    rows = "UNNEST(split({}, {})) AS t(r)"
+    naive, aware = "TIMESTAMP(6)", "TIMESTAMP(6) WITH TIME ZONE"
+
+
+class SparkSite(LoadedSite):
+    rows = "explode(split({}, {})) AS t(r)"
+    text, naive, aware = "STRING", "TIMESTAMP_NTZ", "TIMESTAMP"
+    escapes: ClassVar = {"'": r"\'", "\\": r"\\"}

@@ -1,0 +1,126 @@
+"""Databases with no server here. sqlglot parses their SQL, and DuckDB runs its translation."""
+
+import re
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+
+import pandas as pd
+import pytest
+import sqlglot
+from sqlglot import exp
+
+from prefect_calibration.core.windows import windows_between
+from prefect_calibration.dialects import dialect_for
+from prefect_calibration.sources import survey
+from prefect_calibration.sources.source import Source
+from tests.engines.sites import DuckDBSite
+from tests.site import START, needs, stream, week
+from tests.sources.reading import cells
+
+# For each: its own SQLAlchemy dialect, and sqlglot's name for it.
+VENDORS = {
+    "mssql": ("sqlalchemy.dialects.mssql.pyodbc:dialect", "tsql"),
+    "oracle": ("sqlalchemy.dialects.oracle.oracledb:dialect", "oracle"),
+    "snowflake": ("snowflake.sqlalchemy:dialect", "snowflake"),
+    "bigquery": ("sqlalchemy_bigquery:dialect", "bigquery"),
+    "redshift": ("sqlalchemy_redshift.dialect:RedshiftDialect_psycopg2", "redshift"),
+}
+BUILT_IN = ("mssql", "oracle")
+# What either would refuse, although sqlglot reads it.
+FOREIGN = re.compile(r"\bLIMIT\b|(?<!')\b(true|false)\b|::|epoch|GROUP BY [^)]*CASE")
+NOT_IN_SQLGLOT = {"SWITCHOFFSET", "SYS_EXTRACT_UTC", "FROM_TZ", "TRUNC"}
+NOT_IN_SQLGLOT |= {"TRY_TO_TIMESTAMP_NTZ", "TRY_TO_TIMESTAMP_TZ"}
+WITHIN = {"time": "noted", "within": "3 days", "delay": "3 days"}
+SETTINGS = {
+    "plain": {"outcomes": {"value": "flag"}},
+    "regression": {"kind": "regression", "segments": ["site"], "predictions": {"time": "zoned"}},
+    "everything": {
+        "predictions": {"repeats": "highest", "scale": "logit", "value": "written"},
+        "outcomes": {**WITHIN, "id": "code", "value": "label", "event": "died"},
+        "segments": ["site", "ward"],
+        "features": ["site", "ward"],
+    },
+    "zones": {"predictions": {"time": "zoned"}, "outcomes": WITHIN},
+    "text times": {"predictions": {"time": "stamp"}, "outcomes": WITHIN},
+}
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unrun")
+    site, frame = DuckDBSite(folder, f"duckdb:///{folder}/a.duckdb", None), stream(2, 60)
+    zoned = frame["at"].dt.tz_localize("UTC")
+    stamps = [str(at)[: (10, 16, 19, 25)[i % 4]] for i, at in enumerate(zoned)]
+    frame = frame.assign(zoned=zoned, stamp=stamps, written=frame.risk.astype(str))
+    site.write("scores", frame.assign(ward=frame.id % 3 * 1.0))
+    noted = frame["at"] + pd.to_timedelta(frame.id % 5 * 24 + 1, unit="h")
+    labels = {"label": frame.died.map({0: "alive", 1: "Died"}), "flag": frame.died == 1}
+    site.write(
+        "results", frame[["id", "died"]].assign(noted=noted, code=frame.id.map(str), **labels)
+    )
+    return site.settings["source"]
+
+
+class Relay(Source):
+    """A source in DuckDB, whose queries all go through `execute`."""
+
+    def __init__(self, monitor, dialect, execute):
+        super().__init__(monitor)
+        self.real, self._dialect, self._execute = Source(monitor), dialect, execute
+        self.layout = self.real.layout
+
+    @property
+    def dialect(self):
+        return dialect_for(self._dialect, self.monitor.zone)
+
+    @contextmanager
+    def connect(self):
+        with self.real.connect() as self.connection:
+            yield self
+
+    def execute(self, query):
+        return self._execute(self.connection, query)
+
+    def scalar(self, query):
+        return self.execute(query).scalar()
+
+    def everything(self):
+        extent = self.extent()
+        batches = self.batches(list(windows_between(START, week(2), "week")))
+        readings = [reading for batch in batches for reading in self.read(batch)]
+        rows = [(day, round(risk, 9), outcome) for day, risk, outcome in cells(readings)]
+        return extent, rows, [(each.profile, each.features) for each in readings]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("name", VENDORS)
+def test_every_query_of_a_run(tables, tmp_path, monkeypatch, name, settings):
+    path, language = VENDORS[name]
+    module, _, attribute = path.partition(":")
+    needs(find_spec(module.partition(".")[0]), f"no {module}; install the extra `engines`")
+    vendor = getattr(import_module(module), attribute)(paramstyle="named")
+    site = DuckDBSite(tmp_path, tables, None)
+    site.set(timezone="America/New_York", **SETTINGS[settings])
+    if settings != "plain":
+        monkeypatch.setattr(survey, "EXACT_LIMIT", 55)
+    answers = []
+
+    def record(connection, query):
+        answers.append(connection.execute(query).freeze())
+        return answers[-1]()
+
+    def parse(connection, query):
+        text = str(query.compile(dialect=vendor, compile_kwargs={"literal_binds": True}))
+        tree = sqlglot.parse_one(text, language)
+        assert {each.name.upper() for each in tree.find_all(exp.Anonymous)} <= NOT_IN_SQLGLOT
+        assert not (name in BUILT_IN and FOREIGN.search(text))
+        if name in BUILT_IN or (name, settings) == ("snowflake", "text times"):
+            # sqlglot cannot translate these, so they get DuckDB's answers to its own SQL.
+            return answers.pop(0)()
+        return connection.exec_driver_sql(tree.sql("duckdb", identify=True))
+
+    expected = Relay(site.monitor, "duckdb", record).everything()
+    assert Relay(site.monitor, name, parse).everything() == expected
+    assert len(expected[1]) > 100
