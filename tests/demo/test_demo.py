@@ -80,5 +80,8 @@ def test_the_regression_is_judged(demo):
     assert latest.panel.metrics["r2"].value > 0.7
 
 
-def test_it_ends_with_the_way_to_ones_own_data(demo):
-    assert demo[1].splitlines()[-1].strip() == "prefect-calibration run monitor.yml"
+def test_it_ends_with_the_way_to_ones_own_data_and_to_its_site(demo):
+    index = demo[0] / "site" / "index.html"
+    assert "  prefect-calibration run monitor.yml\n" in demo[1]
+    assert demo[1].splitlines()[-1].strip() == str(index)
+    assert 'href="covid-test.html"' in index.read_text("utf-8")

@@ -19,7 +19,7 @@ def fleet(folder: Path, size: int, weeks: int = 12, rows: int = 900) -> list[Pat
 def _member(folder, number, weeks, rows):
     state = STATES[number % len(STATES)]
     site = Site(folder, f"sqlite:///{folder}/source-{number}.db", f"sqlite:///{folder}/store.db")
-    truth = shift(-0.8 * (state == "drift"), weeks - 6)
+    truth = shift(-0.8 * (state == "drift"), max(weeks - 6, 4))
     data = stream(weeks, rows, truth=truth, seed=number)
     random = np.random.default_rng(number)
     data["site"] = random.choice(

@@ -109,10 +109,10 @@ def endings(
 
 def _one_process() -> ProcessPoolExecutor:
     """A process that dies fails all the work in its pool, so each has a pool to itself."""
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_process)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_process)
 
 
-def _start_process() -> None:
+def start_process() -> None:
     prepare_process()
     # Ctrl-C reaches every process. The command decides what becomes of this one.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -120,6 +120,7 @@ def serve(configs: Sequence[Path]) -> None:
 def demo(folder: Path) -> None:
     """Build three monitors on real data in DIR, and run them."""
     from prefect_calibration.cli.jobs import Options
+    from prefect_calibration.cli.site import write_site
     from prefect_calibration.cli.versions import print_recalibration
     from prefect_calibration.demo import build_demo
     from prefect_calibration.storage.store import Store
@@ -129,11 +130,9 @@ def demo(folder: Path) -> None:
         sys.exit(min(failures))
     print_recalibration(configs[0], Store(configs[0]).recalibrations())
     covid = shlex.quote(str(configs[0]))
-    reports = "\n  ".join(str(config.with_suffix(".html")) for config in configs)
+    if code := write_site(configs, folder / "site"):
+        sys.exit(code)
     click.echo(f"""
-Open the reports:
-  {reports}
-
 Look closer:
   prefect-calibration history {covid}
   prefect-calibration incidents {covid}
@@ -141,4 +140,7 @@ Look closer:
 Do the same on your own data:
   prefect-calibration init monitor.yml       # then name your tables and columns in it
   prefect-calibration validate monitor.yml
-  prefect-calibration run monitor.yml""")
+  prefect-calibration run monitor.yml
+
+Open the overview of all three, with a report on each:
+  {folder / "site" / "index.html"}""")

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import click
 
-from prefect_calibration.cli.jobs import _start_process
+from prefect_calibration.cli.jobs import start_process
 from prefect_calibration.cli.process import stopped_by_signals
 from prefect_calibration.cli.terminal import complain
 from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.site import Drawing, save_site
-from prefect_calibration.engine.team import team
+from prefect_calibration.engine.team import Member, team
 from prefect_calibration.text.figures import counted
 
 MOST_PROCESSES = 8
@@ -26,16 +26,21 @@ def write_site(configs: Sequence[Path], folder: Path, period: Window | None = No
     """Returns the exit code."""
     with stopped_by_signals(), team(configs) as members:
         drawn, failed = save_site(members, folder, period, _draw)
-    codes = [complain(each.error, f"{each.glance.name}: ") for each in failed if each.error]
+    codes = [complain(each.error, _about(each)) for each in failed if each.error]
     click.echo(f"Drew {drawn:,} of {counted(len(members) - len(failed), 'page')}.", err=True)
     return min(codes, default=0)
+
+
+def _about(member: Member) -> str:
+    """An error in a file begins with the file's name already."""
+    return "" if str(member.error).startswith(str(member.config)) else f"{member.config}: "
 
 
 def _draw(drawings: Sequence[Drawing]) -> list[Exception | None]:
     processes = min(len(drawings) // PAGES_FOR_A_PROCESS, os.cpu_count() or 1, MOST_PROCESSES)
     if processes <= 1:
         return [drawing.draw() for drawing in drawings]
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_process)
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), start_process)
     try:
         return list(pool.map(Drawing.draw, drawings))
     except BrokenExecutor:

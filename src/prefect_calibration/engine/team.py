@@ -58,7 +58,8 @@ def team(configs: Sequence[Path]) -> Iterator[list[Member]]:
             name = config.name
             try:
                 monitor = Monitor.from_file(config)
-                name, store = monitor.name, store_of(monitor)
+                name = monitor.name
+                store = store_of(monitor)
                 status = store.status()
                 members.append(Member(config, glance(store, status), store, status))
             except Exception as error:
@@ -90,9 +91,11 @@ def glance(store: Store, status: Status) -> Glance:
     )
     before = f" Its last status: {STATES[found.state].lower()}." if status.latest else ""
     if run and run.state == "failed":
-        cause = f"Its last run failed.{before} The command “status” gives the cause."
+        cause = f"Its last run failed, and the command “status” says why.{before}"
         error = f"{run.message}{before}"
-        return replace(found, state="failed", since=None, cause=cause, error=error)
+        with store.open() as stored:
+            since = (stored.runs.failing_since() or run.started_at).date()
+        return replace(found, state="failed", since=since, cause=cause, error=error)
     if missed := _missed(monitor, status):
         cause = f"A run was due on {day(missed)}, and nothing has been judged since.{before}"
         return replace(found, state="stopped", since=missed, cause=cause)
@@ -119,7 +122,9 @@ def _finding(store: Store, status: Status) -> Glance:
     verdict = latest.verdict
     cause = privacy.sentences(verdict.reasons, verdict.details, latest.cases)[0]
     cause = cause.removeprefix("No evidence of drift: ")
-    return Glance(monitor.name, verdict.status, cause[0].upper() + cause[1:])
+    with store.open() as stored:
+        since = stored.judgements.held_since(ALL, verdict.status)
+    return Glance(monitor.name, verdict.status, cause[0].upper() + cause[1:], since)
 
 
 def _missed(monitor: Monitor, status: Status) -> date | None:

@@ -49,7 +49,8 @@ def entry(glance: Glance, page: str, contents: Contents) -> Entry:
     if contents.period:
         summary = summarise_period(contents)
         state = summary.status if contents.history else "new"
-        glance = replace(glance, state=state, cause=summary.reasons[0], since=None, ready=None)
+        cause = " ".join([summary.reasons[0], *summary.warnings])
+        glance = replace(glance, state=state, cause=cause, since=None, ready=None)
         incidents = [each for each in contents.incidents if not each.withdrawn]
     incidents.sort(key=lambda each: (_RANK(each.kind), each.segment != ALL, each.opened))
     listed = [
@@ -96,6 +97,9 @@ def index_html(entries: Sequence[Entry], period: Window | None, stamp: str) -> s
     groups = {name: [each for each in ordered if each.group == name] for name in titles}
     urgent, total = len(groups["attention"]), counted(len(entries), "monitor")
     verb = "had an incident or a fault" if period else f"need{'s' * (urgent == 1)} attention"
+    headline = f"{urgent or 'None'} of {total} {verb}"
+    if groups["unsure"] and not urgent:
+        headline = f"No incident, but {len(groups['unsure'])} of {total} without an all-clear"
     counts = Counter(each.glance.state for each in ordered)
     used = {status for each in entries if each.strip for status, _, _ in each.strip.runs}
     return render(
@@ -103,7 +107,7 @@ def index_html(entries: Sequence[Entry], period: Window | None, stamp: str) -> s
         name="Model calibration",
         stamp=stamp,
         period=period and period_name(period),
-        headline=f"{urgent or 'None'} of {total} {verb}",
+        headline=headline,
         counts=counts,
         first={state: next(e for e in ordered if e.glance.state == state) for state in counts},
         ready=sum(bool(each.glance.ready) for each in entries),

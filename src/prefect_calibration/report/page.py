@@ -14,6 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from prefect_calibration.report.rulers import take_rulers
 from prefect_calibration.report.sketches import Curves, Forest
 from prefect_calibration.text.figures import day
 from prefect_calibration.text.labels import STATES, STATUSES
@@ -61,6 +62,7 @@ class Chart:
             figure.subplots_adjust(
                 self.left / _WIDTH, below / self.height, 0.955, 1 - above / self.height
             )
+            rulers = take_rulers(ax, _WIDTH * 72, self.height * 72)
             file = StringIO()
             figure.savefig(file, format="svg", transparent=True)
         drawing = file.getvalue().partition("</style>")[2]
@@ -68,9 +70,9 @@ class Chart:
         drawing = re.sub(r'<g id="[^"]*"', "<g", drawing)
         drawing = re.sub(r"font-family: [^;\"]*;? ?(?=[^<>]*>)", "", drawing)
         opening = Markup(
-            '<svg viewBox="0 0 {:g} {:g}" role="img" aria-label="{}" stroke-linejoin="round"><defs>'
+            '<svg viewBox="0 0 {:g} {:g}" role="img" aria-label="{}" stroke-linejoin="round">'
         ).format(_WIDTH * 72, self.height * 72, f"{self.title}. {self.alternative}")
-        return opening + Markup(re.sub(r"\s+", " ", drawing))
+        return opening + rulers + Markup(re.sub(r"\s+", " ", f"<defs>{drawing}"))
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def summarise_period(contents: Contents) -> Summary:
     facts = [Fact("Period", days(span), cases(contents.now.panel) if contents.now else "")]
     if contents.now:
         facts += headline_figures(contents.now.panel, contents.reference_panel)
-    warnings = list(contents.warnings)
+    warnings = []
     if contents.period and not {*astuple(contents.period)} <= {*astuple(span), date.min, date.max}:
         warnings.append(f"Only part of the period that was asked for is stored: {days(span)}.")
     return Summary(status, STATUSES[status], headline, reasons, [], facts, warnings)
@@ -59,8 +59,8 @@ def summarise_period(contents: Contents) -> Summary:
 
 def record(contents: Contents) -> Section:
     lead = (
-        f"{counted(len(contents.incidents), 'incident')} open at some time in the period, and "
-        f"{counted(len(contents.decisions), 'decision')} that took effect in it."
+        f"Incidents open at some time in the period: {len(contents.incidents) or 'none'}. "
+        f"Decisions that took effect in it: {len(contents.decisions) or 'none'}."
     )
     blocks: list[Block] = [*incident_table(contents, len(contents.incidents))]
     if rows := [_row(decision) for decision in contents.decisions]:

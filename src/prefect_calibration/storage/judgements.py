@@ -133,6 +133,15 @@ class Judgements(Scope):
         start: date | None = self.connection.scalar(latest)
         return start
 
+    def held_since(self, segment: str, status: str) -> date | None:
+        """The end of the last window in which a series had another status."""
+        c = verdicts.c
+        query = self._select(verdicts, sa.func.max(c.window_end))
+        end: date | None = self.connection.scalar(
+            query.where(c.segment == segment, c.status != status)
+        )
+        return end
+
     def incidents(self) -> list[Incident]:
         """Oldest first, with those that were withdrawn."""
         return [cut_off(each, self.before) for each in self._incidents(*self._own(incidents))]

@@ -6,6 +6,8 @@ from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from typing import Any, Literal, cast
 
+import sqlalchemy as sa
+
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.plain import Moment
 from prefect_calibration.core.windows import utc_now
@@ -64,6 +66,17 @@ class Runs(Scope):
             message=failure,
             notes=list(notes),
         )
+
+    def failing_since(self) -> datetime | None:
+        """When the first run to fail since the last that completed began."""
+        began = runs.c.started_at
+        completed = self._select(runs, sa.func.max(began)).where(runs.c.state == "completed")
+        failed = self._select(runs, sa.func.min(began)).where(runs.c.state == "failed")
+        last = self.connection.scalar(completed)
+        since: datetime | None = self.connection.scalar(
+            failed.where(began > last) if last else failed
+        )
+        return since
 
     def latest(self, ago: timedelta = timedelta(hours=-1)) -> Run | None:
         """The last to start that long ago. Those of a clock that was far ahead count as first."""
