@@ -144,3 +144,12 @@ def test_a_run_opens_each_database_once_and_loads_no_window_twice(site, frame, m
     monkeypatch.setattr(packing, "unpack_tally", loaded)
     site.run()
     assert (engines.call_count, loaded.call_count) == (2, 15)
+
+
+def test_undoing_an_edit_tells_people_at_once_how_things_stand(site, frame):
+    site.run()
+    site.set(drift={"tolerance": {"citl": 5, "slope": 5, "shape": 5}})
+    site.run()
+    site.set(drift=None)
+    site.run()
+    assert [event for _, event in told(site)] == ["opened", "closed", "opened"]

@@ -3,6 +3,7 @@
 import json
 import signal
 from contextlib import suppress
+from datetime import date, timedelta
 from functools import partial
 from itertools import count
 
@@ -13,6 +14,8 @@ from alembic import command
 from alembic.config import Config
 
 from prefect_calibration import Store
+from prefect_calibration.storage.scope import history_keys
+from prefect_calibration.storage.tables import metadata
 from tests.faults.processes import PROCESSES, kill_at
 from tests.site import run
 from tests.storage.test_frozen import assert_holds, contents, folder  # noqa: F401
@@ -92,3 +95,24 @@ def test_nothing_is_revised_or_announced_again(old):
     assert len({incident.id for incident in before[1]}) == len(before[1]) > 0
     with store.open() as stored:
         assert stored.outbox.told() == told
+
+
+@pytest.mark.parametrize(("reference_start", "carries_on"), [("01", "latest"), ("08", "own")])
+def test_of_two_histories_the_latest_carries_on_unless_it_lost_the_reference(
+    folder,  # noqa: F811
+    reference_start,
+    carries_on,
+):
+    store = Store(folder / "mortality.yml")
+    settings = metadata.tables["calibration_settings"]
+    with store.database.connector.engine.begin() as connection:
+        own = connection.execute(settings.select().filter_by(monitor="mortality")).one()._asdict()
+        latest = own | {
+            "fingerprint": "latest",
+            "settings": own["settings"] | {"segments": []},
+            "reference_start": date.fromisoformat(f"2024-01-{reference_start}"),
+            "last_run_at": own["last_run_at"] + timedelta(days=1),
+        }
+        connection.execute(settings.insert(), latest)
+        found = history_keys(connection, store.monitor)["fingerprint"]
+    assert found == {"own": own["fingerprint"], "latest": "latest"}[carries_on]

@@ -22,6 +22,8 @@ def start_run(job: Job, as_of: datetime) -> Run:
             job.host.log.info(
                 "The store has no earlier run of this monitor: its history starts here."
             )
+        if stored.runs.follows_other_settings():
+            stored.judgements.outdate_latest()
         before = stored.runs.enter_settings()
         if before and not has_same_extras(before, monitor):
             # The series share the false alarms, and the reference is measured at each threshold.

@@ -53,6 +53,16 @@ class Judgements(Scope):
         """Have every window judged again."""
         self._update(checks, _STANDS, revision=0)
 
+    def outdate_latest(self) -> None:
+        """Have the latest window judged again, and with that what people must be told."""
+        self._update(checks, checks.c.window_start == self.latest_start(), revision=0)
+
+    def references_elsewhere(self) -> list[Window]:
+        """Those that were pinned under the monitor's other settings."""
+        c = settings.c
+        query = sa.select(c.reference_start, c.reference_end).where(c.monitor == self.monitor.name)
+        return [Window(*row) for row in self.connection.execute(query) if row[0]]
+
     def set_aside(self, start: date) -> None:
         """Take back the verdicts from a window on. Its readings stay, to be judged again."""
         for table in (verdicts, corrected_panels, corrected_metrics):
@@ -60,7 +70,7 @@ class Judgements(Scope):
         # A check stays too: after a purge, the user's suite cannot be run again.
         self._update(checks, checks.c.window_start >= start, revision=_SET_ASIDE)
         # The gate looks at later windows, so it must look again.
-        self._update(checks, checks.c.window_start == self.latest_start(), revision=0)
+        self.outdate_latest()
         self.save_incidents([cut_off(each, start) for each in self.incidents()])
 
     def outdate_other_settings(self, start: date) -> None:

@@ -37,6 +37,11 @@ def shown_settings(monitor: Monitor) -> dict[str, Any]:
 
 
 class Runs(Scope):
+    def follows_other_settings(self) -> bool:
+        """Whether the last run had other settings than these."""
+        last = self.connection.scalar(self._select(monitors, monitors.c.fingerprint))
+        return bool(last != self._owner["fingerprint"])
+
     def enter_settings(self) -> dict[str, Any] | None:
         """Make these the monitor's present settings. Returns them as they were last run here."""
         monitor, keys = self.monitor, self._owner

@@ -1,7 +1,7 @@
 """Selecting and writing only the rows that belong to one monitor's present settings."""
 
 from collections.abc import Iterable, Mapping
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -18,12 +18,20 @@ def history_keys(connection: sa.Connection, monitor: Monitor) -> dict[str, str]:
     judged_by, read_by = monitor.fingerprint, monitor.data_fingerprint
     fitting = connection.execute(query.where(settings.c.read_by == read_by)).all()
 
-    def preference(row: Any) -> tuple[bool, bool, datetime]:
-        # Format 0001 began another history for each list of segments, features or thresholds.
-        is_alike = has_same_extras(row.settings, monitor)
-        return row.judged_by == judged_by, is_alike, row.last_run_at or row.created_at
+    def recency(row: Any) -> tuple[bool, datetime]:
+        return row.judged_by == judged_by, row.last_run_at or row.created_at
 
-    best = max(fitting, key=preference, default=None)
+    best = max(fitting, key=recency, default=None)
+    # Format 0001 began another history for each list of segments, features or thresholds. The
+    # latest carries on, unless this list's own still has a reference that the latest has lost.
+    for row in fitting:
+        is_own = row.judged_by == judged_by and has_same_extras(row.settings, monitor)
+        if (
+            best
+            and is_own
+            and (row.reference_start or date.max) < (best.reference_start or date.max)
+        ):
+            best = row
     return {
         "monitor": monitor.name,
         "fingerprint": best.fingerprint if best and best.judged_by == judged_by else judged_by,
