@@ -146,7 +146,7 @@ class Judgements(Scope):
     def held_since(self, segment: str, status: str) -> date | None:
         """The end of the last window in which a series had another status."""
         c = verdicts.c
-        query = self._select(verdicts, sa.func.max(c.window_end))
+        query = self._verdicts(sa.func.max(c.window_end))
         end: date | None = self.connection.scalar(
             query.where(c.segment == segment, c.status != status)
         )
