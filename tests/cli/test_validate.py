@@ -76,7 +76,7 @@ def test_it_finds_the_reference_that_a_run_chooses(site):
     output = validate(site)
     chosen = site.run().reference
     assert f"from {chosen.start} before {chosen.end}" in output
-    assert "longer reference to be judged: site=north, site=south." in output
+    assert "for want of a reference: site=north, site=south." in output
 
 
 def test_an_unfinished_reference_is_named(site):

@@ -75,7 +75,7 @@ def test_an_unset_variable_is_named(read, monkeypatch):
         ("windw: day", "unknown key 'windw'. Did you mean 'window'"),
         ("drift: {tolerance: {slop: 1}}", "drift.tolerance: .*Did you mean 'slope'"),
         ("name: again", "line 6: 'name' is given twice"),
-        ("window: fortnight", "window: .*'quarter', not 'fortnight'"),
+        ("window: fortnight", "window: .*'year', not 'fortnight'"),
         ("window: month", "2025-01-06 is in the middle of a month. Use 2025-01-01 or 2025-02-01"),
         ("timezone: Europe/Londn", "Did you mean 'Europe/London'"),
         ("schedule: daily", "not a cron schedule"),

@@ -12,6 +12,7 @@ from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS
 from prefect_calibration.text.advice import advice_for
 from prefect_calibration.text.figures import first_sentence, in_window
+from prefect_calibration.text.headline import Headline
 from prefect_calibration.text.labels import SUBJECTS
 from prefect_calibration.text.markup import inert, slug
 
@@ -54,7 +55,21 @@ def compose(monitor: Monitor, alert: Alert) -> Message:
         replace(_composed(monitor, replace(alert, findings=[finding])), id=key)
         for key, finding in standing.items()
     ]
-    return replace(_composed(monitor, alert), pages=pages)
+    return replace(_composed(monitor, alert, _still_open(alert)), pages=pages)
+
+
+def _still_open(alert: Alert) -> str | None:
+    """The monitor's worst open incident, where this alert would not otherwise lead with it."""
+    known = [each.details["headline"] for each in alert.findings if "headline" in each.details]
+    if not (known and known[-1]) or any(each.event == "failed" for each in alert.findings):
+        return None
+    status, segment = Headline(**known[-1])
+    is_told = any((each.subject, each.event) == (status, "opened") for each in alert.findings)
+    return None if is_told else f"{SUBJECTS[status]}{_where(segment)}"
+
+
+def _where(segment: str) -> str:
+    return "" if segment == ALL else f" in {segment}"
 
 
 def _page_key(monitor: Monitor, finding: Finding) -> str:
@@ -63,16 +78,18 @@ def _page_key(monitor: Monitor, finding: Finding) -> str:
     return slug(f"{monitor.name} {finding.topic}{' live' if _is_live(finding) else ''}")
 
 
-def _composed(monitor: Monitor, alert: Alert) -> Message:
+def _composed(monitor: Monitor, alert: Alert, still_open: str | None = None) -> Message:
     # Where a topic both opened and ended, its latest finding is how things stand.
     standing = sorted({each.topic: each for each in alert.findings}.values(), key=_urgency)
     place = {finding.topic: number for number, finding in enumerate(standing)}
     findings = sorted(alert.findings, key=lambda finding: place[finding.topic])
     lead = standing[0]
     more = f" (and {len(standing) - 1} more)" if len(standing) > 1 else ""
-    title = f"{monitor.name}: {_heading(lead)}{more}"
+    standing_news = f"{still_open} is still open. " if still_open else ""
+    title = f"{monitor.name}: {standing_news}{_heading(lead)}{more}"
     advice = dict.fromkeys(_advice(finding) for finding in standing if not finding.is_ending)
-    steps = [f"What to do: {text}" for text in advice or ["Nothing."]]
+    otherwise = "See to the incident that is still open." if still_open else "Nothing."
+    steps = [f"What to do: {text}" for text in advice or [otherwise]]
     news = list(_paragraphs(monitor, findings))
     return _message(monitor, alert, title, news, steps, _severity(lead))
 
@@ -135,8 +152,7 @@ def _heading(finding: Finding) -> str:
         return "A recalibration is withdrawn"
     if _is_live(finding):
         return "A recalibration is live"
-    segment = finding.details.get("segment", ALL)
-    where = "" if segment == ALL else f" in {segment}"
+    where = _where(finding.details.get("segment", ALL))
     return f"{SUBJECTS[finding.subject]}{where}{' has ended' if finding.is_ending else ''}"
 
 

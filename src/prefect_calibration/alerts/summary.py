@@ -13,7 +13,8 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.verdicts import Incident, Result
-from prefect_calibration.text.figures import in_window, interval, number, people
+from prefect_calibration.text.figures import interval, number, people
+from prefect_calibration.text.headline import opening_lines
 from prefect_calibration.text.labels import measures
 from prefect_calibration.text.markup import inert
 
@@ -34,9 +35,8 @@ def summary_page(
     if not latest:
         return "\n\n".join([f"# {_text(monitor.name)}", *parts, "No window has been judged yet."])
     whole, *segments = latest
-    when = in_window(whole.verdict.window.start, monitor.window)
-    parts.insert(0, f"# {_text(f'{monitor.name}: {whole.verdict.status} {when}')}")
-    parts.append(_text(" ".join(whole.verdict.reasons)))
+    title, reasons = opening_lines(monitor.name, monitor.window, latest, incidents)
+    parts = [f"# {_text(title)}", *parts, _text(reasons)]
     if whole.corrected:
         parts.append(f"This window is shown after recalibration {whole.recalibration}.")
     if image := curve_image(whole.judged, reference):

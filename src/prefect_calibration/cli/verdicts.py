@@ -13,7 +13,8 @@ from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.news import title
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.storage.store import Status
-from prefect_calibration.text.figures import first_sentence, in_window, ratio
+from prefect_calibration.text.figures import first_sentence, ratio
+from prefect_calibration.text.headline import opening_lines
 
 NOTHING_YET = "No window has been judged with these settings yet."
 
@@ -21,10 +22,11 @@ NOTHING_YET = "No window has been judged with these settings yet."
 def print_status(monitor: Monitor, status: Status) -> None:
     out = console()
     if status.latest:
-        verdict = status.latest[0].verdict
-        when = in_window(verdict.window.start, monitor.window)
-        out.print(f"{monitor.name}: {verdict.status} {when}", style="bold")
-        out.print(" ".join(verdict.reasons), end="\n\n")
+        title_line, reasons = opening_lines(
+            monitor.name, monitor.window, status.latest, status.open_incidents
+        )
+        out.print(title_line, style="bold")
+        out.print(reasons, end="\n\n")
         print_results(status.latest, with_window=False)
     else:
         out.print(f"{monitor.name}: {NOTHING_YET}", style="bold")

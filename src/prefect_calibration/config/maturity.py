@@ -3,7 +3,7 @@
 from datetime import UTC, date, datetime
 
 from prefect_calibration.config.monitor import Monitor
-from prefect_calibration.core.windows import midnight, window_of
+from prefect_calibration.core.windows import midnight, moved, window_of
 
 
 def moment_of(monitor: Monitor, as_of: date | None = None) -> datetime:
@@ -14,5 +14,6 @@ def moment_of(monitor: Monitor, as_of: date | None = None) -> datetime:
 
 def mature_before(monitor: Monitor, moment: datetime | None = None) -> date:
     """The start of the first window that is within `outcomes.delay`, or ends after `until`."""
-    day = ((moment or moment_of(monitor)).astimezone(monitor.zone) - monitor.outcomes.delay).date()
+    now = (moment or moment_of(monitor)).astimezone(monitor.zone)
+    day = moved(now, monitor.outcomes.delay, -1).date()
     return window_of(min(day, monitor.until or day), monitor.window).start

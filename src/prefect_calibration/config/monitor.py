@@ -16,6 +16,7 @@ from prefect_calibration.config.sections import (
     Destination,
     Drift,
     Outcomes,
+    Perfect,
     Predictions,
     Quality,
     Reads,
@@ -60,7 +61,7 @@ class Monitor(Settings):
     outcomes: Outcomes
     window: Cadence = "week"
     timezone: str = "UTC"
-    reference: Reference | None = None
+    reference: Reference | Perfect | None = None
     until: date | None = None
     segments: Annotated[Names, Field(max_length=10)] = ()
     features: Annotated[Names, Field(max_length=50)] = ()
@@ -158,6 +159,15 @@ class Monitor(Settings):
             raise ValueError(f"{kind!r} is unknown. {suggest(kind, FAMILIES)}")
         return kind
 
+    @field_validator("reference", mode="before")
+    @classmethod
+    def _span_or_perfect(cls, given: object) -> object:
+        if given is None or given in ("perfect", Perfect.PERFECT):
+            return given
+        if isinstance(given, str):
+            raise ValueError(f"give from and before, or the word perfect, not {given!r}")
+        return Reference.model_validate(given)
+
     @field_validator("timezone")
     @classmethod
     def _known_zone(cls, name: str) -> str:
@@ -206,7 +216,7 @@ class Monitor(Settings):
 
     @model_validator(mode="after")
     def _reference_is_whole_windows(self) -> Self:
-        if self.reference is None:
+        if not self.reference:
             return self
         for key, day in (("from", self.reference.start), ("before", self.reference.before)):
             window = window_of(day, self.window)

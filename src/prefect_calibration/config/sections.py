@@ -3,6 +3,7 @@
 import hashlib
 import re
 from datetime import date
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -100,6 +101,18 @@ class Reference(Settings):
         if self.start >= self.before:
             raise ValueError(f"from ({self.start}) must be earlier than before ({self.before})")
         return self
+
+
+class Perfect(Enum):
+    """In place of a reference. It is false, as `None` is: the settings name no span of days."""
+
+    PERFECT = "perfect"
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+
+PERFECT = Perfect.PERFECT
 
 
 class Quality(Settings):

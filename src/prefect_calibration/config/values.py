@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.core.windows import Months
 
 BLOCK_NAME = r"^[a-z0-9-]+/[a-z0-9-]+$"
 
@@ -56,10 +57,19 @@ def _duration(given: Any) -> timedelta:
         return given
     if str(given) == "0":
         return timedelta()
-    match = re.fullmatch(r"(\d{1,5}) *(second|minute|hour|day|week)s?", str(given).strip().lower())
+    match = re.fullmatch(
+        r"(\d{1,5}) *(second|minute|hour|day|week|month|year)s?", str(given).strip().lower()
+    )
     if not match:
-        raise ValueError(f"give a number and a unit, such as '30 days' or '6 hours', not {given!r}")
-    return timedelta(**{f"{match[2]}s": int(match[1])})
+        raise ValueError(
+            f"give a number and a unit, such as '30 days' or '12 months', not {given!r}"
+        )
+    count, unit = int(match[1]), match[2]
+    if months := count * {"month": 1, "year": 12}.get(unit, 0):
+        if months > 1188:
+            raise ValueError(f"give at most 99 years, not {given!r}")
+        return Months.of(months)
+    return timedelta(**{f"{unit}s": count}) if count else timedelta()
 
 
 def _share(given: Any) -> float:

@@ -1,5 +1,6 @@
 """Calendar windows: half-open spans of whole days in the monitor's time zone."""
 
+from calendar import monthrange
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
@@ -26,6 +27,37 @@ class Window:
 
 
 EVERY_DAY = Window(date.min, date.max)
+
+
+class Months(timedelta):
+    """Whole months. As a plain duration it is the longest that they can be.
+
+    >>> [Months.of(count).days for count in (1, 6, 12, 24)]
+    [31, 184, 366, 731]
+    """
+
+    @classmethod
+    def of(cls, count: int) -> "Months":
+        starts = [date(2023 + month // 12, month % 12 + 1, 1) for month in range(48 + count)]
+        return cls(
+            max(end - start for start, end in zip(starts, starts[count:], strict=False)).days
+        )
+
+    @property
+    def count(self) -> int:
+        return round(self.days * 12 / 365.2425)
+
+
+def moved(moment: datetime, duration: timedelta, direction: int = 1) -> datetime:
+    """Later by a duration or, with -1, earlier. Months follow the calendar.
+
+    >>> moved(datetime(2023, 3, 31), Months.of(1), -1).date()
+    datetime.date(2023, 2, 28)
+    """
+    if not isinstance(duration, Months):
+        return moment + direction * duration
+    year, month = divmod(moment.year * 12 + moment.month - 1 + direction * duration.count, 12)
+    return moment.replace(year, month + 1, min(moment.day, monthrange(year, month + 1)[1]))
 
 
 def window_of(day: date, cadence: Cadence) -> Window:

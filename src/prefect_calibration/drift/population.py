@@ -32,6 +32,7 @@ class Fault(NamedTuple):
     term: int
     sign: float
     is_change: bool
+    tolerance: float
 
 
 class Blame(NamedTuple):
@@ -40,10 +41,12 @@ class Blame(NamedTuple):
     Attributes:
         sources: the segments that stand out, and outside which nothing is wrong.
         follows: for each segment whose fault comes from others, those others.
+        shared: the segments that are no further off than everyone, where everyone is too far off.
     """
 
     sources: list[str]
     follows: dict[str, list[str]]
+    shared: list[str]
 
 
 class Population:
@@ -63,7 +66,7 @@ class Population:
 
     def blame(self, fault: Fault) -> Blame:
         if not self._columns:
-            return Blame([], {})
+            return Blame([], {}, [])
         starts, sums = self._sums
         span = slice(bisect_left(starts, fault.since), bisect_right(starts, fault.last))
         pooled = sums[:, :, FITTED if fault.is_change else PERFECT, span].sum(axis=2)
@@ -89,14 +92,16 @@ class Population:
                 sources = names
             # A segment can be worse than everyone by having more of the guilty's rows. If it had
             # a fault of its own instead, its surplus would show outside the guilty too.
-            is_explained = is_clean | (rest[0] < surplus * own[1] / 2)
+            is_explained = is_clean | (rest[0] < surplus * own[1] / 10)
             is_explained &= size < worst + SURE * np.hypot(se, worst_se)
             is_explained |= surplus < SURE * se
             is_explained &= (strength > SURE - 1) & (strength < evidence)
             is_explained[[0, *column]] = False
             for place in np.flatnonzero(is_explained):
                 follows.setdefault(self.series[place].name, names)
-        return Blame(sources, follows)
+        is_shared = (surplus < SURE * se) & (strength <= strength[0]) & (size[0] > fault.tolerance)
+        shared = [self.series[place].name for place in np.flatnonzero(is_shared) if place]
+        return Blame(sources, follows, shared)
 
     @cached_property
     def _sums(self) -> tuple[list[date], Floats]:

@@ -33,7 +33,6 @@ from prefect_calibration.drift.look_backs import (
     critical_values,
 )
 from prefect_calibration.drift.reference import spans_a_year
-from prefect_calibration.stats.grid import THRESHOLD_SLACK
 from prefect_calibration.stats.logistic import FitError
 from prefect_calibration.stats.patterns import looks_reversed, overstated_above
 
@@ -122,8 +121,7 @@ class Describer:
         curve = self.baseline.curve
         z = (self.family.line(tally) - curve.centre) / curve.spread
         days = tally.day // 14 * 14 + 7 if curve.seasons else 0 * tally.day
-        side = np.searchsorted(self.thresholds, tally.prediction + THRESHOLD_SLACK, "right")
-        return replace(tally, day=days).merged(np.floor(z * POOLING_CELLS), side)
+        return replace(tally, day=days).merged(np.floor(z * POOLING_CELLS))
 
     @cached_property
     def reference(self) -> Tally:

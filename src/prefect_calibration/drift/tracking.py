@@ -142,7 +142,15 @@ class Tracker:
         since = date.fromisoformat(fault.since)
         if self.spans.windows_from(since, self.now) > HISTORY:
             since = self.spans.starts[self.now + 1 - HISTORY]
-        return self.population.blame(Fault(since, self.day, fault.term, fault.sign, self.is_drift))
+        baseline, name = self.spans.baseline, self.memory.segment
+        tolerance = baseline.tolerance[fault.term]
+        blame = self.population.blame(
+            Fault(since, self.day, fault.term, fault.sign, self.is_drift, tolerance)
+        )
+        if baseline.is_stated and name in blame.shared:
+            # Or a model that is wrong for everyone would open an incident in every small segment.
+            blame.follows.setdefault(name, [self.population.series[0].name])
+        return blame
 
     def _open(self, fault: Followed) -> None:
         if self.memory.segment in self._blame(fault).follows:

@@ -6,6 +6,7 @@ from datetime import date, timedelta
 from functools import cached_property
 from itertools import takewhile
 
+from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Check, StoredWindow
 from prefect_calibration.core.series import ALL, EVERYONE, Series
@@ -13,10 +14,14 @@ from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.case import Basis, Period
+from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.engine.job import Job
 from prefect_calibration.recalibration.past import Samples
 from prefect_calibration.recalibration.register import as_served, is_corrected
 from prefect_calibration.storage.database import Stored
+
+ROWS_FOR_A_SCALE = 50
+"""With no reference, so many rows show where the scores lie."""
 
 
 def to_judge(stored: Stored, span: Window) -> list[StoredWindow]:
@@ -102,17 +107,37 @@ class History:
         # A reference that was set on days after a map went live takes the place of the map's own.
         switches = [switch for switch in self._switches if switch.day >= reference.end]
         in_force = max(sum(switch.day <= start for switch in switches) - 1, 0)
-        bases = []
+        is_stated = self.monitor.reference is PERFECT
+        bases = [Basis(date.min, self._scale, is_stated=True)] if is_stated else []
         for day, version, _ in switches[in_force:]:
-            if version is None:
-                bases.append(Basis(day, (), "The recalibration was withdrawn"))
+            cause = "A recalibration went live" if version else "The recalibration was withdrawn"
+            if version is None or is_stated:
+                bases.append(Basis(day, self._scale if is_stated else (), cause, is_stated))
                 continue
             periods = [
                 replace(period, tally=self.monitor.family.mapped(period.tally, version.update))
                 for period in self.periods(series, version.own_span)
             ]
-            bases.append(Basis(day, periods, "A recalibration went live"))
+            bases.append(Basis(day, periods, cause))
         return bases
+
+    def first_periods(self, series: Series) -> list[Period]:
+        """With `reference: perfect`, as many windows as a reference would have had."""
+        if self.monitor.reference is not PERFECT:
+            return []
+        items = self.within(Window(self.first_seen[series], date.max))
+        last = items[: LEAST_WINDOWS[self.monitor.window]][-1]
+        return self.periods(series, Window(items[0].window.start, last.window.end))
+
+    @cached_property
+    def _scale(self) -> list[Period]:
+        """The first windows that hold `ROWS_FOR_A_SCALE` sound rows, once they do."""
+        rows = 0
+        for item in self._checked:
+            rows += 0 if self.problems(item.window.start, EVERYONE) else item.profile.usable
+            if rows >= ROWS_FOR_A_SCALE:
+                return self.periods(EVERYONE, Window(self.span.start, item.window.end))
+        return []
 
     # The rest is what recalibration knows as `Past`.
 

@@ -5,16 +5,19 @@ from dataclasses import replace
 from datetime import date
 
 from prefect_calibration.config.maturity import mature_before
+from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.readings import Check
+from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window, span_json, utc_now
 from prefect_calibration.drift.case import Case, Rule
 from prefect_calibration.drift.identity import identified
 from prefect_calibration.drift.judge import judge_series
 from prefect_calibration.drift.news import news
+from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
@@ -22,6 +25,7 @@ from prefect_calibration.engine.reference import reference_panels, settle_refere
 from prefect_calibration.recalibration.approval import check_settings
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.text.figures import days
+from prefect_calibration.text.headline import worst_open
 
 
 def judge_windows(job: Job, checks: Mapping[date, Check]) -> list[Finding] | None:
@@ -54,7 +58,8 @@ def judge_windows(job: Job, checks: Mapping[date, Check]) -> list[Finding] | Non
             return []
         judgements.save_reference(reference, reference_panels(monitor, history, reference))
         if reference != pinned:
-            reason = f"The reference is {days(reference)}."
+            named = "the stated risks" if monitor.reference is PERFECT else days(reference)
+            reason = f"The reference is {named}."
             stored.decisions.add(
                 Decision("reference", reference.end, reason, details=span_json(reference))
             )
@@ -93,27 +98,35 @@ def judge_from(
     # To a first run, all of history is the past: only what is open now is news.
     known = date.max if is_first else judgements.latest_start() or date.max
     panels = judgements.reference_panels()
-    rule = Rule.for_monitor(monitor, segments=len(panels))
+    later = [day for each, day in history.first_seen.items() if each.name not in (ALL, *panels)]
+    rule = Rule.for_monitor(monitor, segments=len(panels), newcomers=later)
     earlier = [item.window for item in history.within(Window(reference.end, start))][-HISTORY - 1 :]
     resumes = judgements.verdicts(earlier[-1].start) if earlier else {}
     judgements.drop_other_segments([series.name for series in history.first_seen])
+
+    pooled = Window(earlier[0].start if earlier else reference.end, date.max)
+
+    def case_of(series: Series, span: Window = pooled) -> Case:
+        return Case(
+            rule,
+            series,
+            history.periods(series, reference),
+            history.periods(series, span),
+            panels[series.name].metrics if series.name in panels else {},
+            history.bases(series, reference, span.start),
+            history.first_periods(series),
+        )
+
+    population = Population(list(history.first_seen), case_of)
     found: list[Incident] = []
     judged_after: dict[str, date] = {}
     for series, first in history.first_seen.items():
         name = series.name
         resume = resumes[name][0] if name in resumes else None
         after = judged_after[name] = resume.window.start if resume else date.min
-        span = Window(earlier[0].start if resume else reference.end, date.max)
-        periods, corrected = history.measured(series, history.periods(series, span), after)
-        case = Case(
-            rule,
-            series,
-            history.periods(series, reference),
-            periods,
-            panels[name].metrics if name in panels else {},
-            history.bases(series, reference, after),
-        )
-        verdicts, incidents = judge_series(case, resume)
+        case = case_of(series, pooled if resume else Window(reference.end, date.max))
+        periods, corrected = history.measured(series, case.periods, after)
+        verdicts, incidents = judge_series(replace(case, periods=periods), resume, population)
         if resume is None:
             before = unjudged(monitor, history, series, Window(first, reference.start))
             verdicts = before + [verdict for verdict in verdicts if verdict.window.start >= first]
@@ -128,6 +141,9 @@ def judge_from(
     reached = date.max if is_caught_up else history.items[-1].window.start
     incidents = [each for each in judgements.incidents() if (each.id, each.closed) not in over]
     findings = news(incidents, outbox.told(), known, reached)
+    worst = worst_open(incidents)
+    standing = {"headline": worst and worst._asdict()}
+    findings = [replace(each, details={**each.details, **standing}) for each in findings]
     outbox.add(findings, muted=not job.alerts)
     return findings
 

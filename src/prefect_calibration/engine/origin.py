@@ -14,7 +14,7 @@ from prefect_calibration.engine.likeness import are_same_rows
 from prefect_calibration.sources.source import Source
 from prefect_calibration.storage.database import Stored
 
-_COMPARED = {"day": 28, "week": 4, "month": 2, "quarter": 1}
+_COMPARED = {"day": 28, "week": 4, "month": 2, "quarter": 1, "year": 1}
 # Only these options of a URL say where the rows are. Any other may be a secret.
 _PLACES = {"host", "port", "unix_socket", "service", "dbname", "database", "schema", "options"}
 

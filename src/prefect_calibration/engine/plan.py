@@ -17,7 +17,7 @@ from prefect_calibration.sources.extent import Extent
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.survey import Size
 
-ALWAYS_READ_AGAIN = {"day": 14, "week": 4, "month": 3, "quarter": 2}
+ALWAYS_READ_AGAIN = {"day": 14, "week": 4, "month": 3, "quarter": 2, "year": 2}
 READ_AGAIN_IN_TURN = 52
 # Rows that a run spends on older windows, longest unread first.
 ROWS_FOR_INCOMPLETE = 500_000

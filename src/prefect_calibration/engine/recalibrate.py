@@ -15,8 +15,8 @@ from prefect_calibration.recalibration.news import version_news
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.storage.database import Stored
 
-LONGEST_WINDOW = timedelta(days=92)
-"""A quarter. Under other settings, the window that holds a day may start this long before it."""
+LONGEST_WINDOW = timedelta(days=366)
+"""Under other settings, the window that holds a day may start this long before it."""
 
 
 def is_recalibration_due(job: Job) -> bool:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import EVERYONE, Series
@@ -16,7 +17,14 @@ from prefect_calibration.engine.history import History
 
 
 def settle_reference(monitor: Monitor, history: History, pinned: Window | None) -> Window | None:
-    """The reference, or None while it is still filling. Raises if it cannot be used."""
+    """The reference, or None while it is still filling. Raises if it cannot be used.
+
+    With `reference: perfect` it is a span of no days, before the first window.
+    """
+    if monitor.reference is PERFECT:
+        if not pinned and (reason := why_most_failed(history.periods(EVERYONE, history.span))):
+            raise InputError(reason)
+        return Window(history.span.start, history.span.start)
     rule = Rule.for_monitor(monitor, segments=1)
     span = (
         Window(monitor.reference.start, monitor.reference.before) if monitor.reference else pinned

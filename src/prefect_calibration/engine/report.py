@@ -12,7 +12,7 @@ from prefect_calibration.config.schedule import next_run
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident, Result
-from prefect_calibration.core.windows import EVERY_DAY, Window, midnight, window_of
+from prefect_calibration.core.windows import EVERY_DAY, Window, midnight, moved, window_of
 from prefect_calibration.engine.job import Job
 from prefect_calibration.report.contents import Compared, Contents, Pooled
 from prefect_calibration.report.file import has_stamp, save
@@ -175,7 +175,7 @@ def next_due(monitor: Monitor, status: Status) -> tuple[date | None, bool]:
     end = window_of(status.latest[0].verdict.window.end, monitor.window).end
     if monitor.until and end > monitor.until:
         return None, False
-    ripe = (midnight(end, monitor.zone) + monitor.outcomes.delay).astimezone(monitor.zone)
+    ripe = moved(midnight(end, monitor.zone).astimezone(monitor.zone), monitor.outcomes.delay)
     due = next_run(monitor.schedule, ripe - timedelta(seconds=1))
     return due.date(), datetime.now(UTC) > due + timedelta(days=1)
 

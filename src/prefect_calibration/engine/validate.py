@@ -8,9 +8,11 @@ from tempfile import TemporaryFile
 from prefect_calibration.alerts.destinations import open_channel
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.routes import routes
+from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.errors import InputError
-from prefect_calibration.core.series import ALL
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.series import ALL, EVERYONE
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.windows import EVERY_DAY, Window
 from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.engine.check import run_suite, suite_of
 from prefect_calibration.engine.job import Job
@@ -20,9 +22,11 @@ from prefect_calibration.engine.plan import mature_windows
 from prefect_calibration.engine.runs import start_run
 from prefect_calibration.report.file import require_html
 from prefect_calibration.sources.indexes import missing_indexes
+from prefect_calibration.stats.patterns import looks_reversed
+from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.store import Store
-from prefect_calibration.text.verdicts import versus
+from prefect_calibration.text.verdicts import CHOSEN, REVERSED, versus
 
 
 def validate_monitor(monitor: Monitor) -> Iterator[str]:
@@ -80,6 +84,8 @@ def _run_up_to_the_reference(job: Job, windows: Sequence[Window], first_day: dat
                 raise InputError(f"{error}{hint}") from None
         if last == windows[-1] or job.store.status().reference:
             return
+        if monitor.reference is PERFECT and job.store.pooled(EVERY_DAY).rows:
+            return
         count *= 2
 
 
@@ -94,19 +100,30 @@ def _what_it_found(job: Job) -> Iterator[str]:
     )
     # A wrong event, scale or column passes every check, but shows here.
     if (pooled := store.pooled(span)).rows:
-        means = (pooled.metrics[name].value or 0 for name in ("mean_prediction", "mean_outcome"))
+        means = [pooled.metrics[name].value or 0 for name in ("mean_prediction", "mean_outcome")]
         yield f"On average the model {versus(family, *means)}."
+        if family.has_events and looks_reversed(pooled.metrics[family.ranking], *means):
+            yield REVERSED
+    if _is_chosen(job, span):
+        yield CHOSEN
     panels = store.reference()
     sizes = {name: family.count(p.rows, p.events or 0)[0] for name, p in panels.items()}
-    if not reference:
+    if job.monitor.reference is PERFECT:
+        yield "There is no reference: every window is judged against its stated risks."
+    elif not reference:
         yield "They do not complete a reference, so nothing will be judged until more arrive."
     elif small := sorted(name for name in store.standings() if sizes.get(name, 0) < family.least):
-        yield f"These segments need a longer reference to be judged: {', '.join(small)}."
+        yield f"Judged by their stated risks, for want of a reference: {', '.join(small)}."
     with job.reading() as stored:
         checks = stored.judgements.checks()
     for start, check in checks.items():
         problems = check.problems.get(ALL, ()) if start < span.end else ()
         yield from (f"The window from {start}: {text}" for text in problems)
+
+
+def _is_chosen(job: Job, span: Window) -> bool:
+    with job.reading() as stored:
+        return Repeats.of(Tally.sum(stored.readings.tallies(span, EVERYONE).values())).is_chosen
 
 
 def _try_destinations(monitor: Monitor) -> None:

@@ -11,7 +11,7 @@ from prefect_calibration.core.decisions import AUTOMATIC, Decision
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import Window, moved
 from prefect_calibration.recalibration.approval import approve, check_settings
 from prefect_calibration.recalibration.candidate import follow, propose
 from prefect_calibration.recalibration.doubts import ONE_SEGMENT
@@ -50,7 +50,7 @@ def advance(
         was_on_trial = before is not None and before.state == "shadow"
         # Raw scores can be judged as if the map had gone live as soon as it could have.
         if monitor.recalibration.logged == "raw" and was_on_trial and _awaits(register, monitor):
-            matured = datetime.combine(window.end, time()) + monitor.outcomes.delay
+            matured = moved(datetime.combine(window.end, time()), monitor.outcomes.delay)
             return _approved(register, monitor, min(matured.date(), today))
     if _awaits(register, monitor):
         return _approved(register, monitor, today)

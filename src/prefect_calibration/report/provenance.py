@@ -6,8 +6,8 @@ from importlib.metadata import version
 from itertools import groupby
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.config.sections import Relation
-from prefect_calibration.core.windows import Window
+from prefect_calibration.config.sections import PERFECT, Relation
+from prefect_calibration.core.windows import Months, Window
 from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Block, Section, Table
@@ -88,6 +88,8 @@ def _settings(contents: Contents) -> Iterator[tuple[str, str]]:
     yield "Window", f"A {monitor.window} ({monitor.timezone}), judged {when} it ends"
     if reference := contents.reference:
         yield "Reference", f"{days(reference.span)}, {counted(reference.panel.rows, 'case')}"
+    elif monitor.reference is PERFECT:
+        yield "Reference", "None: the model is judged against its stated risks"
     tolerances = (result.verdict.details.get("tolerance") for result in reversed(contents.history))
     if tolerance := next(filter(None, tolerances), None):
         listed = (f"{name} {float(f'{size:.3g}'):,g}" for name, size in tolerance.items() if size)
@@ -115,4 +117,6 @@ def _source(relation: Relation, column: str | None) -> str:
 
 
 def _long(span: timedelta) -> str:
+    if isinstance(span, Months):
+        return counted(span.count, "month")
     return f"{span / timedelta(hours=1):g} h" if span.seconds else counted(span.days, "day")

@@ -11,7 +11,7 @@ from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import value
 from prefect_calibration.report.page import Fact, Summary
-from prefect_calibration.text.advice import ADVICE, HEADLINES, RECALIBRATE, WARN, advice_for
+from prefect_calibration.text.advice import ADVICE, HEADLINES, RECALIBRATE, advice_for
 from prefect_calibration.text.figures import (
     counted,
     day,
@@ -21,6 +21,7 @@ from prefect_calibration.text.figures import (
     outcome_format,
     ratio,
 )
+from prefect_calibration.text.headline import headline_of
 from prefect_calibration.text.labels import STATUSES
 
 _NOTHING_STORED = Summary(
@@ -62,8 +63,6 @@ def _of_all_cases(contents: Contents) -> Summary:
         headline = "The model has crossed a limit that was set for it"
     elif status in ALARMS:
         advice = advice_for(status, latest.verdict.details)
-    elif own:
-        advice = [*advice, f"An earlier incident is still open. {WARN}"]
     footnote = ""
     if contents.now and contents.now.span != latest.verdict.window:
         footnote = (
@@ -74,21 +73,26 @@ def _of_all_cases(contents: Contents) -> Summary:
 
 
 def _with_segments(contents: Contents, summary: Summary) -> Summary:
-    """A calm verdict on all cases together must not hide a segment in trouble."""
+    """The latest verdict on all cases together must not hide an incident that is worse."""
     found = [incident for incident in contents.open_incidents if incident.segment != ALL]
     alarms = [incident for incident in found if incident.kind in ALARMS]
     reasons, advice = list(summary.reasons), list(summary.advice)
-    if alarms and summary.status in ("ok", "watch", "too_few_events"):
-        first = min(alarms, key=lambda incident: ALARMS.index(incident.kind))
+    worst = headline_of(contents.history[-1], contents.open_incidents) if contents.history else None
+    if worst and worst != (summary.status, ALL):
+        alike = [each for each in contents.open_incidents if each.kind == worst.status]
+        first = next(each for each in alike if each.segment == worst.segment)
         finding = first_sentence(contents.finding(first))
-        reasons = [
-            f"In {first.segment}: {finding[0].lower()}{finding[1:]}",
-            f"All cases together: {summary.label.lower()}.",
-            reasons[0],
-        ]
-        advice = ADVICE[first.kind]
-        where = counted(len({i.segment for i in alarms if i.kind == first.kind}), "segment")
-        headline = f"{HEADLINES[first.kind]} in {where}"
+        headline, steps = HEADLINES[first.kind], advice_for(first.kind, first.details)
+        if first.segment == ALL:
+            reasons, advice = [finding, *reasons], [*steps, *advice]
+        else:
+            reasons = [
+                f"In {first.segment}: {finding[0].lower()}{finding[1:]}",
+                f"All cases together: {summary.label.lower()}.",
+                reasons[0],
+            ]
+            advice = [step for step in steps if step != RECALIBRATE]
+            headline += f" in {counted(len({each.segment for each in alike}), 'segment')}"
         summary = replace(summary, status=first.kind, label=STATUSES[first.kind], headline=headline)
     if alarms:
         reasons.append(f"An incident is open in {_listed(alarms)}.")

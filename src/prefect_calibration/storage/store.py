@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before, moment_of
+from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.findings import Waiting
@@ -23,6 +24,7 @@ from prefect_calibration.recalibration.register import Register, as_served
 from prefect_calibration.stats.features import Contrast, contrasts
 from prefect_calibration.storage.database import Database, Stored
 from prefect_calibration.storage.runs import Run
+from prefect_calibration.text.headline import headline_of
 
 _HEADLINE = ("status", "reasons", "window_start", "window_end")
 T = TypeVar("T")
@@ -49,6 +51,9 @@ class Status:
         span, run, maps = self.reference, self.last_run, self.recalibrations
         return {
             **{key: latest[0][key] if latest else None for key in _HEADLINE},
+            "headline": headline_of(self.latest[0], self.open_incidents)._asdict()
+            if latest
+            else None,
             "segments": latest,
             "open_incidents": [to_plain(incident) for incident in self.open_incidents],
             "reference": span and span_json(span),
@@ -102,7 +107,9 @@ class Store:
             return Status(
                 latest=_results(stored, start) if start else [],
                 open_incidents=[i for i in stored.judgements.incidents() if i.closed is None],
-                reference=stored.judgements.reference(),
+                reference=None
+                if self.monitor.reference is PERFECT
+                else stored.judgements.reference(),
                 last_run=stored.runs.latest(),
                 recalibrations=register,
                 waiting=stored.outbox.waiting(),

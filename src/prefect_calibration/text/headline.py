@@ -1,0 +1,47 @@
+"""The one thing to say first about a monitor, wherever it is shown."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.verdicts import Call, Incident, Result
+from prefect_calibration.core.windows import Cadence
+from prefect_calibration.text.figures import in_window
+from prefect_calibration.text.labels import STATUSES
+
+
+class Headline(NamedTuple):
+    """The worst of the open incidents, and of the latest verdict on all cases together."""
+
+    status: Call
+    segment: str = ALL
+
+    @property
+    def rank(self) -> tuple[int, bool, str]:
+        return list(STATUSES).index(self.status), self.segment != ALL, self.segment
+
+
+def worst_open(incidents: Iterable[Incident]) -> Headline | None:
+    found = (Headline(each.kind, each.segment) for each in incidents if each.closed is None)
+    return min(found, key=lambda each: each.rank, default=None)
+
+
+def headline_of(whole: Result, incidents: Iterable[Incident]) -> Headline:
+    latest = Headline(whole.verdict.status)
+    return min(latest, worst_open(incidents) or latest, key=lambda each: each.rank)
+
+
+def opening_lines(
+    name: str, cadence: Cadence, latest: Sequence[Result], incidents: Iterable[Incident]
+) -> tuple[str, str]:
+    """A title, and the sentences under it. `latest` has each segment's result, `all` first."""
+    whole = latest[0]
+    status, segment = headline_of(whole, incidents)
+    when, reasons = in_window(whole.verdict.window.start, cadence), " ".join(whole.verdict.reasons)
+    if segment == ALL:
+        return f"{name}: {status} {when}", reasons
+    own = [text for each in latest if each.segment == segment for text in each.verdict.reasons]
+    return (
+        f"{name}: {status} in {segment} {when}",
+        " ".join([*own, f"All cases together: {whole.verdict.status}.", whole.verdict.reasons[0]]),
+    )
