@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import sqlalchemy as sa
 
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import EVERY_DAY, Window
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.storage import packing
 from tests.flows.steps import told
 from tests.site import shift, stream, week
@@ -16,8 +18,14 @@ EXTRAS = [{"segments": ["site"]}, {"features": ["risk"]}, {"decision_thresholds"
 
 
 def verdicts(site):
+    """With every metric but those at a threshold."""
     return [
-        (r.verdict.window, r.verdict.status, r.panel.metrics) for r in site.store.history("all")
+        (
+            r.verdict.window,
+            r.verdict.status,
+            [r.panel.metrics[m] for m in FAMILIES["binary"].metrics],
+        )
+        for r in site.store.history("all")
     ]
 
 
@@ -153,3 +161,25 @@ def test_undoing_an_edit_tells_people_at_once_how_things_stand(site, frame):
     site.set(drift=None)
     site.run()
     assert [event for _, event in told(site)] == ["opened", "closed", "opened"]
+
+
+def test_an_edit_after_a_purge_picks_no_other_reference_unasked(site, frame):
+    site.run()
+    site.load(frame[frame["at"] >= str(week(8))])
+    site.set(predictions={"repeats": "first"})
+    with pytest.raises(InputError, match="no longer holds the reference, from 2024-01-01"):
+        site.run()
+    assert ("drift all", "closed") not in told(site)
+    site.set(reference={"from": week(8), "before": week(9)})
+    assert site.run().has_drift
+
+
+def test_a_segment_has_not_gone_silent_in_windows_that_were_not_cut_by_it(site, frame):
+    site.set(segments=["site"])
+    site.run(as_of=week(9))
+    site.set(segments=None)
+    site.run()
+    site.load(frame[frame["at"] >= str(week(14))])
+    site.set(segments=["site"])
+    site.run()
+    assert "no_data" not in [incident.kind for incident in site.store.incidents()]

@@ -43,6 +43,7 @@ class History:
         self.register = stored.decisions.register()
         self._tallies, self._switches = job.tallies, self.register.switches
         self._served: dict[Window, Tally] = {}
+        self._cut_by: dict[Window, set[str | None]] = {}
 
     @property
     def is_checked(self) -> bool:
@@ -69,6 +70,13 @@ class History:
         problems = self.checks[start].problems
         return list(problems.get(ALL) or problems.get(series.name, ()))
 
+    def _columns(self, item: StoredWindow) -> set[str | None]:
+        """Those that the window was cut by. A segment that was not read has not gone silent."""
+        if item.window not in self._cut_by:
+            named = self.stored.readings.series
+            self._cut_by[item.window] = {named[name].column for name in item.profile.segments}
+        return self._cut_by[item.window]
+
     def periods(self, series: Series, span: Window) -> list[Period]:
         """The windows as they were served, without their metrics."""
         items = self.within(span)
@@ -77,7 +85,7 @@ class History:
                 item.window,
                 as_served(self.monitor.family, self._switches, tally),
                 self.problems(item.window.start, series),
-                others_have_rows=not series.is_whole and item.profile.predictions > 0,
+                others_have_rows=series.column in self._columns(item),
             )
             for item, tally in zip(
                 items, self._tallies.get(self.stored, series, items), strict=True

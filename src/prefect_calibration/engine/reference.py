@@ -30,6 +30,7 @@ def settle_reference(monitor: Monitor, history: History, pinned: Window | None) 
         Window(monitor.reference.start, monitor.reference.before) if monitor.reference else pinned
     )
     if span is None:
+        _refuse_a_lost_reference(history)
         periods = history.periods(EVERYONE, history.span)
         chosen = choose_reference(rule, periods)
         if chosen is None and (reason := why_most_failed(periods)):
@@ -41,6 +42,17 @@ def settle_reference(monitor: Monitor, history: History, pinned: Window | None) 
     if problem := reference_problem(rule, periods):
         raise InputError(why_most_failed(periods) or problem)
     return span
+
+
+def _refuse_a_lost_reference(history: History) -> None:
+    """Later windows may have drifted, so none takes a purged reference's place unasked."""
+    for earlier in history.stored.judgements.references_elsewhere():
+        if earlier.end <= history.span.start:
+            raise InputError(
+                f"reference: these settings need the windows read again, and the source no longer "
+                f"holds the reference, from {earlier.start} before {earlier.end}. Undo the edit, "
+                "or set reference to a span that you trust."
+            )
 
 
 def why_most_failed(periods: Sequence[Period]) -> str | None:
