@@ -68,6 +68,17 @@ def test_a_missed_schedule_is_seen_before_any_window_is_due(site, schedule, stat
     assert rows[1]["state"] == state or is_leap_day_near
 
 
+def test_monitors_share_a_store_on_any_database(any_site):
+    any_site.load(stream(5, 700))
+    any_site.run()
+    first = any_site.config
+    any_site.set(name="second", outcomes={"table": "absent"})
+    any_site.command("run", "CONFIG")
+    failed, calm = json.loads(command("status", first, any_site.config, "--json").stdout)
+    assert (failed["state"], failed["since"]) == ("failed", failed["last_run"]["started_at"][:10])
+    assert (calm["state"], calm["since"]) == (calm["status"], str(week(4)))
+
+
 def test_prometheus_has_every_monitor_and_no_small_group(configs):
     result = command("status", *configs, "--prometheus")
     samples = {

@@ -141,7 +141,7 @@ def stamp_of(store: Store, status: Status, period: Window | None, home: str | No
         [result.verdict for result in status.latest],
         store.incidents(),
         (status.recalibrations.decisions, status.recalibrations.note),
-        (period, home),
+        (home, period, period and store.decisions()),
         next_due(store.monitor, status),
         _warnings(status),
     )

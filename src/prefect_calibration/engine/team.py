@@ -16,11 +16,12 @@ from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import window_of
 from prefect_calibration.engine.report import next_due
 from prefect_calibration.report import privacy
-from prefect_calibration.report.glance import Glance
+from prefect_calibration.report.glance import SMALL_SEGMENT, Glance, placed
 from prefect_calibration.storage.database import Database, store_url
 from prefect_calibration.storage.store import Status, Store
 from prefect_calibration.text.advice import HEADLINES
 from prefect_calibration.text.figures import day, first_sentence
+from prefect_calibration.text.headline import headline_of
 from prefect_calibration.text.labels import STATES
 
 
@@ -107,9 +108,9 @@ def _finding(store: Store, status: Status) -> Glance:
     if not status.latest:
         cause = f"{HEADLINES['reference']}." if status.last_run else "It has never run."
         return Glance(monitor.name, "new", cause)
-    latest, rank = status.latest[0], list(STATES).index
-    if status.open_incidents:
-        worst = min(status.open_incidents, key=lambda i: (rank(i.kind), i.segment != ALL, i.opened))
+    latest = status.latest[0]
+    headline = headline_of(latest, status.open_incidents)
+    if worst := next((i for i in status.open_incidents if (i.kind, i.segment) == headline), None):
         cases = next((r.cases for r in status.latest if r.segment == worst.segment), 0)
         if worst.segment == ALL and privacy.is_small(cases):
             # Most rows may be faulty, and a finding on those describes them all.
@@ -117,8 +118,8 @@ def _finding(store: Store, status: Status) -> Glance:
                 (item,) = stored.readings.windows(latest.verdict.window).values()
             cases = item.profile.predictions
         cause = first_sentence(privacy.sentences([worst.summary], worst.details, cases)[0])
-        where = "" if worst.segment == ALL else f"{worst.segment}: "
-        return Glance(monitor.name, worst.kind, where + cause, worst.since)
+        name = SMALL_SEGMENT if worst.segment != ALL and privacy.is_small(cases) else worst.segment
+        return Glance(monitor.name, worst.kind, placed(cause, name), worst.since)
     verdict = latest.verdict
     cause = privacy.sentences(verdict.reasons, verdict.details, latest.cases)[0]
     cause = cause.removeprefix("No evidence of drift: ")

@@ -9,11 +9,12 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Profile
-from prefect_calibration.core.series import Series
+from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.verdicts import Incident, Result, Standing
 from prefect_calibration.core.windows import Window
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.report import privacy
+from prefect_calibration.report.glance import SMALL_SEGMENT
 from prefect_calibration.stats.features import Contrast
 
 
@@ -71,6 +72,11 @@ class Contents:
     @property
     def open_incidents(self) -> list[Incident]:
         return [incident for incident in self.incidents if incident.closed is None]
+
+    def name_of(self, segment: str) -> str:
+        """A segment's name, unless that could point to someone."""
+        cases = sum(each.cases for each in self.standings.get(segment, ()))
+        return SMALL_SEGMENT if segment != ALL and privacy.is_small(cases) else segment
 
     def finding(self, incident: Incident) -> str:
         """What the incident found, unless that describes too few people."""

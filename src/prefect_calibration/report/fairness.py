@@ -76,6 +76,8 @@ def fairness(contents: Contents) -> list[Section]:
         )
     if hidden := sum(privacy.is_small(panel.rows) for panel in every.values()):
         notes.append(f"Not shown: {counted(hidden, 'segment')} of {privacy.TOO_FEW}.")
+    if empty := sum(not panel.rows for panel in every.values()):
+        notes.append(f"Not shown: {counted(empty, 'segment')} with no sound data in this span.")
     if len(ranked) > MOST_SEGMENTS:
         notes.append(
             f"Shown: {MOST_SEGMENTS} of {len(ranked):,}; those that differ, then the largest."

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from datetime import date, datetime
 
+from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import Window
 from prefect_calibration.text.labels import STATES
+
+SMALL_SEGMENT = "a small segment"
 
 
 @dataclass(frozen=True)
@@ -33,3 +36,11 @@ class Glance:
         """Worst first, and then the one that has waited longest."""
         rank = list(STATES).index(self.state)
         return rank, not self.ready, self.since or date.max, self.name.casefold()
+
+
+def placed(finding: str, segment: str) -> str:
+    """
+    >>> placed("Since May it overstates risk.", "ward=3")
+    'In ward=3: since May it overstates risk.'
+    """
+    return finding if segment == ALL else f"In {segment}: {finding[0].lower()}{finding[1:]}"

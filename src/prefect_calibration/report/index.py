@@ -16,6 +16,7 @@ from prefect_calibration.report.review import period_name, summarise_period
 from prefect_calibration.report.segments import strip
 from prefect_calibration.report.sketches import Curve, curves
 from prefect_calibration.text.figures import counted, day, outcome_format
+from prefect_calibration.text.headline import Headline
 from prefect_calibration.text.labels import STATES, STATUSES
 
 MOST_WINDOWS = 52
@@ -52,9 +53,10 @@ def entry(glance: Glance, page: str, contents: Contents) -> Entry:
         cause = " ".join([summary.reasons[0], *summary.warnings])
         glance = replace(glance, state=state, cause=cause, since=None, ready=None)
         incidents = [each for each in contents.incidents if not each.withdrawn]
-    incidents.sort(key=lambda each: (_RANK(each.kind), each.segment != ALL, each.opened))
+    incidents.sort(key=lambda each: Headline(each.kind, each.segment).rank)
     listed = [
-        f"{STATUSES[each.kind]} in {'all cases' if each.segment == ALL else each.segment}"
+        f"{STATUSES[each.kind]} in "
+        + ("all cases" if each.segment == ALL else contents.name_of(each.segment))
         for each in incidents[:MOST_INCIDENTS]
     ]
     if len(incidents) > len(listed):

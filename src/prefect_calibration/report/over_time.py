@@ -151,7 +151,7 @@ def incident_table(contents: Contents, most: int) -> list[Table]:
         state = f"Closed {day(incident.closed)}" if incident.closed else "Still open"
         state = "Withdrawn" if incident.withdrawn else state
         kind = STATUSES[incident.kind]
-        where = "all cases" if incident.segment == ALL else incident.segment
+        where = "all cases" if incident.segment == ALL else contents.name_of(incident.segment)
         rows.append([day(incident.opened), state, f"{kind}: {where}", finding])
     caption = ""
     if len(ordered) > len(rows):

@@ -5,15 +5,16 @@ from dataclasses import astuple
 from datetime import date, timedelta
 
 from prefect_calibration.core.decisions import Decision
-from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import UNJUDGED
 from prefect_calibration.core.windows import Window
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases
+from prefect_calibration.report.glance import placed
 from prefect_calibration.report.over_time import incident_table
 from prefect_calibration.report.page import Block, Fact, Section, Summary, Table
 from prefect_calibration.report.verdict import headline_figures
 from prefect_calibration.text.figures import counted, day, days, first_sentence
+from prefect_calibration.text.headline import Headline
 from prefect_calibration.text.labels import MAP_STATES, STATUSES
 
 
@@ -42,10 +43,10 @@ def summarise_period(contents: Contents) -> Summary:
     status: str = min(judged or counts, key=list(STATUSES).index)
     headline = "No incident in this period" if judged else "Nothing could be judged in this period"
     if standing:
-        worst = min(standing, key=lambda i: (list(STATUSES).index(i.kind), i.segment != ALL))
+        worst = min(standing, key=lambda i: Headline(i.kind, i.segment).rank)
         status, headline = worst.kind, f"{counted(len(standing), 'incident')} in this period"
-        where = "" if worst.segment == ALL else f"{worst.segment}: "
-        reasons.insert(0, where + first_sentence(contents.finding(worst)))
+        finding = first_sentence(contents.finding(worst))
+        reasons.insert(0, placed(finding, contents.name_of(worst.segment)))
         left = sum(each.closed is None or each.closed >= span.end for each in standing)
         reasons.append(f"Still open at its end: {left or 'none'}.")
     facts = [Fact("Period", days(span), cases(contents.now.panel) if contents.now else "")]
