@@ -81,6 +81,8 @@ class DuckDB(Warehouse):
             raise KeyboardInterrupt
         if kind == "OutOfMemoryException":
             return Diagnosis("broken", f"a query needs over {MEMORY}, or the disk is full")
+        if kind == "ResourceInUseException":
+            return Diagnosis("input", "this process has the file open for writing. Close it first")
         if kind in ("IOException", "HTTPException"):
             is_passing = "lock" in cause or kind == "HTTPException"
             return Diagnosis("passing" if is_passing else "input", cause.partition("?")[0])

@@ -10,6 +10,10 @@ from prefect_calibration.sources.columns import MISSING
 from prefect_calibration.sources.files.header import Header
 
 _COULD_BE_THOUSANDS = r"[+-]?[1-9]\d{0,2}\.\d{3}"
+# Typographic minus, spaces and apostrophe and full-width digits become plain ones.
+_ODD = "\u2212\u00a0\u202f\u2009\u2019\t\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A)))
+_PLAIN = "-   ' .0123456789"
+_CURRENCIES = "$€£¥"
 _PARTS = "['sign', 'whole', 'fraction', 'power', 'percent']"
 
 
@@ -29,8 +33,7 @@ class Notation:
             rf"^([+-]?) ?(\d*|[1-9]\d{{0,2}}(?:[{other} ']\d{{3}})+)(?:[{self.mark}](\d*))?"
             r"(?:[eE]([+-]?\d{1,3}))? ?(%?)$"
         )
-        # Typographic minus, spaces and apostrophe become plain ones, and currency signs go.
-        tidy = f"trim(translate({cell}, '\u2212\u00a0\u202f\u2009\u2019$€£¥', '-   '''))"
+        tidy = f"trim(translate({cell}, {literal(_ODD + _CURRENCIES)}, {literal(_PLAIN)}))"
         parts = f"regexp_extract({tidy}, {literal(pattern)}, {_PARTS})"
         # Moving the point, not dividing, makes 12.3% the very same number as 0.123.
         power = f"coalesce(TRY_CAST(p.power AS INT), 0) - {2 * (not in_percent)} * len(p.percent)"

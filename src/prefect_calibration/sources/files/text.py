@@ -115,7 +115,7 @@ def first_rows(path: Path) -> dict[str, list[list[str]]]:
         head = list(islice(iter(lambda: text.readline(MAX_LINE), ""), HEADER_ROWS))
     if any(len(line) == MAX_LINE for line in head):
         raise InputError(f"a line has {MAX_LINE:,} characters or more. Is this a table?")
-    if any("\0" in line for line in head[:2]):
+    if any("\0" in line for line in head[:1]):
         raise InputError("is not UTF-8 text. Save it as CSV UTF-8 or Parquet.")
     found = {each: _split(head, each) for each in DELIMITERS}
     # Spaces part the fields only of a first line, and only if it is not the words of a title.
