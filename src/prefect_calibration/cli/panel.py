@@ -16,7 +16,9 @@ TABLES = {
     "deciles": {
         "highest": "Decile, up to",
         "rows": "Rows",
+        "exposure": "Exposure",
         "events": "Events",
+        "actual": "Actual",
         "expected": "Expected",
         "predicted": "Predicted",
         "observed": "Observed",

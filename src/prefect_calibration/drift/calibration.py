@@ -111,7 +111,12 @@ class Calibration(Detector):
         found = spans.means(now, HISTORY)
         if found["rows"] < LEAST_GROUP:
             return Judgement("too_few_events", [_TOO_FEW], {})
-        if looks.information[now] < LEAST_INFORMATION or looks.detectable[now, 0] == np.inf:
+        # A rate's information grows with the outcome's unit, as its dispersion does.
+        per_event = 1.0 if self.rule.family.has_units else spans.baseline.dispersion[0]
+        if (
+            looks.information[now] < LEAST_INFORMATION * per_event
+            or looks.detectable[now, 0] == np.inf
+        ):
             since_name = window_name(date.fromisoformat(found["since"]), self.rule.cadence)
             reason = f"Too little data to judge yet: {found['rows']:,} rows since {since_name}."
             return Judgement("too_few_events", [reason], found | describer.circumstances)

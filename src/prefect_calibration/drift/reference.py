@@ -20,7 +20,7 @@ def choose_reference(rule: Rule, periods: Sequence[Period]) -> Window | None:
     # Counting needs only each window's totals, which keeps a long wait cheap.
     rows, total, repeats = 0.0, 0.0, np.zeros(SUMS)
     for windows, period in enumerate(usable, 1):
-        rows, total = rows + period.tally.rows.sum(), total + period.tally.total.sum()
+        rows, total = rows + period.tally.rows.sum(), total + rule.family.events(period.tally).sum()
         repeats += repeat_sums(period.tally)
         # An event that is counted in twelve windows is still one event.
         count = rule.family.count(rows, total)[0] / inflation(repeats)
@@ -57,7 +57,7 @@ def shortfall(rule: Rule, periods: Sequence[Period]) -> str | None:
     """Such as '37 events, and 100 are needed'; None when the usable windows suffice."""
     family, tallies = rule.family, [period.tally for period in periods if period.is_usable]
     rows = sum(float(tally.rows.sum()) for tally in tallies)
-    count, noun = family.count(rows, sum(float(tally.total.sum()) for tally in tallies))
+    count, noun = family.count(rows, sum(float(family.events(tally).sum()) for tally in tallies))
     if count >= family.least:
         return None
     noun = noun.removesuffix("s") if count == 1 else noun

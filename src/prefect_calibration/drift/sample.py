@@ -35,7 +35,7 @@ def judge_sample(panel: Panel) -> tuple[Call, list[str]]:
         sizes.append(0)
     if sizes:
         return "miscalibrated" if max(sizes) > 1 else "watch", reasons
-    if family.count(panel.rows, panel.events or 0)[0] < family.least:
+    if family.size_in(panel) < family.least:
         return "too_few_events", [*reasons, "So small a sample can miss even a large fault."]
     if slope.value is None:
         unknown = f"The slope cannot be measured: {slope.reason}."

@@ -170,12 +170,12 @@ def _groups(cells: Tally) -> list[dict[str, float]]:
     group = np.searchsorted([0.2, 0.8], rank)
     group[-1], group[0] = 2, 0
     firsts = np.flatnonzero(np.diff(group, prepend=-1))
-    sums = np.add.reduceat([cells.weight, cells.expected, cells.total], firsts, axis=1)
+    sums = np.add.reduceat([cells.rows, cells.weight, cells.expected, cells.total], firsts, axis=1)
     if np.add.reduceat(cells.people, firsts).min() < LEAST_GROUP:
         return []
     return [
-        {"rows": round(rows), "predicted": expected / rows, "observed": total / rows}
-        for rows, expected, total in sums.T.tolist()
+        {"rows": round(rows), "predicted": expected / weight, "observed": total / weight}
+        for rows, weight, expected, total in sums.T.tolist()
     ]
 
 
@@ -203,7 +203,7 @@ class Spans:
         self.sums = window_sums(baseline, self.tallies)
         self.looks = LookBacks(baseline, self.sums, budgets, WINDOWS_PER_YEAR[rule.cadence])
         self._totals = [
-            (float(t.rows.sum()), float((t.expected).sum()), float(t.total.sum()))
+            tuple(float(column.sum()) for column in (t.rows, t.weight, t.expected, t.total))
             for t in self.tallies
         ]
         self._pooled: dict[int, Tally] = {}
@@ -219,12 +219,13 @@ class Spans:
 
     def means(self, now: int, length: int) -> dict[str, Any]:
         windows = self.filled(now, length)
-        rows, predicted, observed = map(sum, zip(*(self._totals[i] for i in windows), strict=True))
+        totals = zip(*(self._totals[i] for i in windows), strict=True)
+        rows, weight, predicted, observed = map(sum, totals)
         return {
             "since": self.starts[windows[0]].isoformat(),
             "rows": round(rows),
-            "predicted": predicted / rows,
-            "observed": observed / rows,
+            "predicted": predicted / weight,
+            "observed": observed / weight,
         }
 
     def finding(
@@ -258,7 +259,8 @@ class Spans:
         """The term in which the reference is clearly miscalibrated, its size and its error."""
         if self.baseline.is_chosen or not self.baseline.periods:
             return None
-        if self._reference_sums[INFORMATION, 0] < 1e-3 and not self.baseline.is_stated:
+        is_blind = self.describer.family.has_events and self._reference_sums[INFORMATION, 0] < 1e-3
+        if is_blind and not self.baseline.is_stated:
             # Risks of only 0 and 1, such as logged labels, leave the test nothing to weigh.
             ranking = self.baseline.curve.family.ranks(self.describer.reference.by_prediction())
             return None if ranking.value == 1 else (1, -1.0, 0.01)

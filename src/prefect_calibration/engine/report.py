@@ -159,10 +159,10 @@ def _now(store: Store, history: Sequence[Result], status: Status) -> Pooled | No
     began += [status.reference.end] if status.reference else []
     earliest = max((day for day in began if day <= last.start), default=date.min)
     family = store.monitor.family
-    rows = events = 0
+    size = 0.0
     for result in reversed([each for each in sound if each.verdict.window.start >= earliest]):
-        rows, events = rows + result.panel.rows, events + (result.panel.events or 0)
-        if family.count(rows, events)[0] >= family.enough_to_draw:
+        size += family.size_in(result.panel)
+        if size >= family.enough_to_draw:
             break
     span = Window(result.verdict.window.start, last.end)
     return Pooled(span, result.judged if span == last else store.pooled(span))

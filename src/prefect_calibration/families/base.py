@@ -10,9 +10,9 @@ import numpy as np
 
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.tally import Floats, Tally
-from prefect_calibration.families.scales import Link, Scale
+from prefect_calibration.families.scales import ARRAYS, LARGEST, Link, Maths, Scale
 from prefect_calibration.stats.draft import Draft
-from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
+from prefect_calibration.stats.grid import MOST_GRADES, THRESHOLD_SLACK, Grid
 from prefect_calibration.stats.logistic import NO_ROWS
 from prefect_calibration.stats.repeats import allow_for_repeats, design_effect, thinned
 from prefect_calibration.stats.step import Step
@@ -46,6 +46,14 @@ class Words(NamedTuple):
     top_tenth: str
 
 
+class Amounts(NamedTuple):
+    """The outcomes that can be. `valid` follows "an outcome that is not", and gives the cure."""
+
+    low: float
+    high: float
+    valid: str
+
+
 MEANS = {"mean_prediction": Metric("Mean prediction"), "mean_outcome": Metric("Mean outcome")}
 LINE = {
     "slope": Metric(
@@ -67,7 +75,11 @@ class Family(ABC):
     Attributes:
         scales: by the value of `predictions.scale` that names each. Unset, that is `probability`.
         has_events: the outcome is yes or no. Otherwise it is an amount.
-        sums: the tally's further columns, which the database is asked for.
+        has_exposure: the outcome is a total over a row's exposure, and the prediction per unit.
+        has_units: the line is in the outcome's own units. Otherwise a change of unit only moves it.
+        outcomes: the amounts that are valid.
+        counted: what `count` counts, in general.
+        sums: the tally's columns of scatter, which the database is asked for.
         stored_cells: the most cells on each axis of a stored day.
         memory_cells: the fewest on each axis for rows in memory, where cells cost next to nothing.
         metrics: all that are measured, in order.
@@ -85,6 +97,10 @@ class Family(ABC):
     link: ClassVar[Link]
     scales: ClassVar[Mapping[str, Scale]]
     has_events: ClassVar[bool] = False
+    has_exposure: ClassVar[bool] = False
+    has_units: ClassVar[bool] = False
+    outcomes: ClassVar[Amounts] = Amounts(-LARGEST, LARGEST, "a finite number. Correct these rows")
+    counted: ClassVar[str] = "events"
     sums: ClassVar[tuple[str, ...]] = ()
     stored_cells: ClassVar[tuple[int, ...]]
     memory_cells: ClassVar[tuple[int, ...]]
@@ -142,6 +158,10 @@ class Family(ABC):
     def ranks(self, tally: Tally) -> Estimate:
         """How well predictions order outcomes. The cells' predictions are distinct and ascend."""
 
+    def row_sums(self, outcome: Any, weight: Any, maths: Maths = ARRAYS) -> dict[str, Any]:
+        """What a row adds to the tally's further columns, as arrays or SQL."""
+        return {}
+
     def ranking_lead(self, tally: Tally) -> tuple[float, float]:
         """By how much the ranking beats a coin toss, and one over the variance of that if it were
         one. Both are 0 where a family has no such measure that a single outlier cannot undo."""
@@ -169,14 +189,21 @@ class Family(ABC):
         """
         return {"level": 0.2, "slope": 0.15, "shape": 0.15}
 
-    def count(self, rows: float, total: float) -> tuple[float, str]:
+    def events(self, tally: Tally) -> Floats:
+        """What `count` takes, of each cell."""
+        return tally.total
+
+    def count(self, rows: float, events: float) -> tuple[float, str]:
         """What limits the precision: how many, and of what."""
         if not self.has_events:
             return rows, "rows"
-        return (total, "events") if total <= rows - total else (rows - total, "non-events")
+        return (events, "events") if events <= rows - events else (rows - events, "non-events")
 
     def size_of(self, tally: Tally) -> float:
-        return self.count(float(tally.rows.sum()), float(tally.total.sum()))[0]
+        return self.count(float(tally.rows.sum()), float(self.events(tally).sum()))[0]
+
+    def size_in(self, panel: Panel) -> float:
+        return self.count(panel.rows, panel.events or 0)[0]
 
     def line(self, tally: Tally) -> Floats:
         """Each cell's prediction, through the link."""
@@ -211,6 +238,8 @@ class Family(ABC):
             np.floor(Grid(grid.centre, grid.reach, cells).position(axis))
             for grid, axis, cells in zip(grids, axes, self.stored_cells, strict=True)
         ]
+        if len(keys) == 1 and len(np.unique(tally.prediction)) <= MOST_GRADES:
+            keys = [tally.prediction]
         side = np.searchsorted(sorted(thresholds), tally.prediction + THRESHOLD_SLACK, "right")
         return tally.merged(*keys, side)
 

@@ -45,6 +45,8 @@ class Regression(Family):
     name = "regression"
     link = _IDENTITY
     scales = _SCALES
+    has_units = True
+    counted = "rows"
     sums = SCATTER
     stored_cells, memory_cells = (32, 16), (256, 32)
     shown = _SHOWN

@@ -20,8 +20,8 @@ from prefect_calibration.stats.step import Step
 
 ALPHA = 0.05
 NEGLIGIBLE = 0.03
-"""A root mean square in logits, or in standard deviations of a regression's errors. With very
-many rows every test rejects, so an update that is this near to the largest one suffices too."""
+"""A root mean square in logits or log rates, or in standard deviations of a regression's errors.
+With very many rows every test rejects, so an update this near to the largest one suffices too."""
 
 _METHODS: tuple[Method, ...] = ("intercept", "intercept_and_slope", "cubic")
 _TERMS = (0, 1, 2, 4)
@@ -50,10 +50,11 @@ def choose_update(family: Family, tally: Tally) -> Update | None:
         deviance = 2 * max((family.losses(smaller) - family.losses(larger)).sum(), 0)
         variance = max(error_variance(family, largest, move), 1e-200)
         drops.append(deviance * float(move**2 @ information) / variance)
+    yardstick = family.variance(largest) if family.has_units else information
     for index, update in enumerate([None, *updates[:-1]]):
         p = chdtrc(most_terms - _TERMS[index], sum(drops[index:]))
         distance = information @ np.square(family.line(largest) - family.line(fits[index]))
-        if p >= ALPHA or distance <= NEGLIGIBLE**2 * family.variance(largest).sum():
+        if p >= ALPHA or distance <= NEGLIGIBLE**2 * yardstick.sum():
             return update
     return updates[-1]
 

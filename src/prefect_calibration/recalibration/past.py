@@ -73,8 +73,10 @@ class Amount(NamedTuple):
 
     def lacks(self, needed: "Amount", family: Family) -> str:
         """What falls short, such as '74 of 200 events and 1 of 2 windows'."""
-        counted = "events" if family.has_events else "rows"
-        parts = [(self.size, needed.size, counted), (self.windows, needed.windows, "windows")]
+        parts = [
+            (self.size, needed.size, family.counted),
+            (self.windows, needed.windows, "windows"),
+        ]
         if self.windows >= needed.windows:
             parts.append((self.days, needed.days, "days"))
         short = [f"{have:,.0f} of {need:,.0f} {unit}" for have, need, unit in parts if have < need]

@@ -117,7 +117,7 @@ def _measures(monitor: Monitor) -> dict[float | None, list[Measure]]:
 
 
 def _suffices(family: Family, panel: Panel, share: float = 1) -> bool:
-    return family.count(panel.rows, panel.events or 0)[0] >= family.least * share
+    return family.size_in(panel) >= family.least * share
 
 
 def _label(family: Family, measure: Measure) -> str:

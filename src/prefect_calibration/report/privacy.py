@@ -9,6 +9,7 @@ import numpy as np
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Ints
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.features import Contrast
 from prefect_calibration.stats.thresholds import metric_at
 from prefect_calibration.stats.weighted import wilson
@@ -26,7 +27,8 @@ def is_small(people: float) -> bool:
 def is_withheld(panel: Panel) -> bool:
     """Whether it has few people, or few with the event, or few without."""
     events = panel.events or 0
-    return is_small(panel.rows) or is_small(events) or is_small(panel.rows - events)
+    counts = panel.rows, events, panel.rows - events, FAMILIES[panel.kind].size_in(panel)
+    return any(map(is_small, counts))
 
 
 def metrics(panel: Panel) -> dict[str, Estimate]:
@@ -125,14 +127,16 @@ def _starts(people: Floats) -> Ints:
 
 def _joined(groups: Columns, _: Panel) -> Columns:
     """Joining, unlike blanking, leaves nothing to recover by subtraction from the total."""
-    starts = _starts(_by_outcome(groups["rows"], groups.get("events")))
+    counts = _by_outcome(groups["rows"], groups.get("events"))
+    starts = _starts(np.column_stack([counts, groups.get("nonzero_rows", groups["rows"])]))
     sizes = np.diff(starts, append=len(groups["rows"]))
     joined = {key: np.add.reduceat(column, starts) for key, column in groups.items()}
     joined["lowest"] = groups["lowest"][starts]
     joined["highest"] = groups["highest"][starts + sizes - 1]
     if "observed" in groups:
+        weight = "exposure" if "exposure" in groups else "rows"
         for key in ("predicted", "observed"):
-            joined[key] = np.add.reduceat(groups[key] * groups["rows"], starts) / joined["rows"]
+            joined[key] = np.add.reduceat(groups[key] * groups[weight], starts) / joined[weight]
         unknown = np.full((2, len(starts)), np.nan)
         bounds = wilson(joined["events"], joined["rows"]) if "events" in groups else tuple(unknown)
         for key, bound in zip(("lower", "upper"), bounds, strict=True):

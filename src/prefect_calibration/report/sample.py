@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import charts, privacy
 from prefect_calibration.report.figures import JOINED, column_table, tenths, value, whole
@@ -38,7 +38,7 @@ def _risk_sections(panel: Panel, reference: Panel | None, title: str, lead: str)
     return [Section("calibration", title, lead, blocks), usefulness(panel, reference)]
 
 
-def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
+def _scatter(panel: Panel) -> Chart:
     caption = (
         "A fitted line along the dotted diagonal is ideal. Each point is one case, so share this "
         "chart as you would the data."
@@ -50,26 +50,30 @@ def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: st
             f"Squares of {privacy.TOO_FEW} ({hidden:.0%} of cases) are blank, and those at the "
             "edges take what lies beyond."
         )
-    scatter = Chart(
+    return Chart(
         "Actual against predicted",
         caption,
         f"The fitted line has a slope of {value(panel, 'slope')}, and R² is {value(panel, 'r2')}.",
         partial(charts.plot_predicted_actual, panel),
         height=4.0,
     )
+
+
+def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
     deciles = column_table(
         "By decile of the prediction",
         privacy.table(panel, "deciles"),
         {
             "highest": ("Up to", number),
             "rows": ("Cases", whole),
+            "exposure": ("Exposure", number),
             "predicted": ("Predicted", number),
             "observed": ("Actual", number),
         },
         "The mean prediction and the mean outcome of each group." + JOINED,
     )
     blocks: list[Block] = [
-        scatter,
+        *([_scatter(panel)] if FAMILIES[panel.kind].has_units else []),
         _calibration(panel, reference, number, height=4.0),
         metrics_table(panel, reference),
         *deciles,
@@ -85,7 +89,7 @@ def metrics_table(panel: Panel, reference: Panel | None = None) -> Table:
             metric.label,
             number(now[name].value),
             interval(now[name]),
-            *([number(before[name].value)] if before else []),
+            *([number(before.get(name, Estimate()).value)] if before else []),
             "" if metric.ideal is None else str(metric.ideal),
         ]
         for name, metric in measures(panel).items()

@@ -1,6 +1,6 @@
 """Grids, and rows held in memory grouped on one, as the database does for a large window."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import log2
 from typing import Any
@@ -17,6 +17,9 @@ CHUNK = 32_768
 
 EXACT_LIMIT = 50_000
 """Samples of up to this many rows are grouped by their exact values."""
+
+MOST_GRADES = 25
+"""A score with up to this many distinct values keeps them apart, and each is tested."""
 
 THRESHOLD_SLACK = 1e-12
 """A prediction this near to a decision threshold is on it: 12.3 / 100 is not exactly 0.123."""
@@ -52,32 +55,35 @@ def on_grid(
     grids: Sequence[Grid],
     thresholds: Sequence[float] = (),
     further: Sequence[str] = (),
+    row_sums: Mapping[str, Floats] | None = None,
 ) -> Tally:
     """The rows' tally, without sorting them. No cell straddles a threshold.
 
     Args:
-        further: the names of the tally's further columns.
+        further: the names of the tally's columns of scatter.
+        row_sums: what each row adds to other columns, such as `weight`.
     """
     cell = np.empty(len(prediction), dtype=np.int64)
     for start in range(0, len(cell), CHUNK):
         part = slice(start, start + CHUNK)
         cell[part] = _cell(prediction[part], outcome[part], axes, grids, thresholds)
     rows = np.bincount(cell).astype(np.float64)
-    divisor = np.maximum(rows, 1)
+    row_sums = row_sums or {}
+    sums = {name: np.bincount(cell, each).astype(np.float64) for name, each in row_sums.items()}
+    divisor = np.where(rows > 0, sums.get("weight", rows), 1)
 
     # Averaging offsets from one of a cell's own rows keeps equal predictions exactly equal.
     anchor = np.zeros(len(rows))
     anchor[cell] = prediction
     dx = anchor.take(cell)
     np.subtract(prediction, dx, out=dx)
-    shift = np.bincount(cell, dx) / divisor
+    shift = np.bincount(cell, dx * row_sums["weight"] if "weight" in sums else dx) / divisor
     total = np.bincount(cell, outcome).astype(np.float64)
-    sums = {}
     if SCATTER[0] in further:
         dx -= shift.take(cell)
         dy = outcome - (total / divisor).take(cell)
         products = zip(SCATTER, ((dx, dx), (dx, dy), (dy, dy)), strict=True)
-        sums = {name: np.bincount(cell, a * b).astype(np.float64) for name, (a, b) in products}
+        sums |= {name: np.bincount(cell, a * b).astype(np.float64) for name, (a, b) in products}
     return Tally(np.zeros(len(rows), np.int64), anchor + shift, rows, total, sums)[rows > 0]
 
 

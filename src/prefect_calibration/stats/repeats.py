@@ -115,6 +115,7 @@ def allow_for_repeats(draft: Draft, fewer: Draft, tally: Tally) -> None:
     for table in draft.tables.values():
         if {"observed", "lower", "upper"} <= table.keys():
             least, most = (-np.inf, np.inf) if SCATTER[0] in tally.sums else (0, 1)
+            most = np.inf if "exposure" in table else most
             middle = np.array(table["observed"], float)
             for end in ("lower", "upper"):
                 wider = middle + sqrt(factor) * (np.array(table[end], float) - middle)

@@ -1,0 +1,150 @@
+"""Counts and costs, which are never negative and whose errors multiply."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from math import log, log1p, sqrt
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.families.base import LINE, MEANS, Amounts, Family, Metric, Words
+from prefect_calibration.families.scales import ARRAYS, Link, Maths, Scale
+from prefect_calibration.stats.draft import Draft
+from prefect_calibration.stats.grid import Grid, steady
+from prefect_calibration.stats.logistic import FitError
+from prefect_calibration.stats.rates import LEAST_RATE, add_rates, fit_poisson, gini, squares
+from prefect_calibration.stats.step import LEAST_SLOPE, Step
+
+_LARGEST = 1 / LEAST_RATE
+
+
+class Log(Link):
+    limit = log(_LARGEST)
+
+    def line(self, mean: Any, maths: Maths = ARRAYS) -> Any:
+        return maths.ln(maths.clip(mean, LEAST_RATE, _LARGEST))
+
+    def mean(self, line: Any, maths: Maths = ARRAYS) -> Any:
+        return maths.exp(maths.clip(line, -self.limit, self.limit))
+
+
+_LOG = Log()
+_VALID = "a rate of 0 or more. If predictions can be negative, set kind: regression"
+_SCALES = {"probability": Scale("rate", _LOG, 0.0, _LARGEST, _VALID)}
+_LEVEL = (
+    "Level: the log of actual / expected",
+    "0.05 is about 5% more than expected. Below 0 the model predicts too much.",
+)
+_RANKING = (
+    "Ranking: the Gini index",
+    "0 is no better than one rate for everyone. Recalibration cannot raise it.",
+)
+_SHOWN = {
+    **MEANS,
+    "exposure": Metric("Exposure"),
+    "oe_ratio": Metric("Actual / expected", 1, "A/E"),
+    "citl": Metric("Log of actual / expected", 0, "Level", _LEVEL),
+    **LINE,
+    "deviance": Metric("Mean deviance"),
+    "gini": Metric("Gini index", None, "Gini", _RANKING),
+}
+
+
+class Rate(Family):
+    """The prediction is per unit of a row's weight, which is its exposure."""
+
+    name = "rate"
+    link = _LOG
+    scales = _SCALES
+    has_exposure = True
+    counted = "non-zero outcomes"
+    outcomes = Amounts(
+        0.0, _LARGEST, "a number of 0 or more. Net off refunds, or set kind: regression"
+    )
+    stored_cells, memory_cells = (256,), (8192,)
+    shown = _SHOWN
+    words = Words(
+        subject="the rate",
+        level="log of actual / expected",
+        ranking="Gini index",
+        loss="mean deviance",
+        mean_outcome="Actual rate",
+        top_tenth="the tenth with the highest rates",
+    )
+    level, ranking, loss = "citl", "gini", "deviance"
+    loss_factor, curvature = 2.0, 0.0
+    least, enough_to_draw = 100, 1000
+    metrics = (*_SHOWN, "nonzero_rows")
+
+    def grids(self, rows: float, mean: float, sd: float) -> tuple[Grid, ...]:
+        mean = max(mean, LEAST_RATE)
+        centre, spread = steady(log(mean), min(max(sqrt(log1p((sd / mean) ** 2)), 1e-4), 2.0))
+        return (Grid(centre, 4 * spread, 1024),)
+
+    def axes(self, prediction: Any, outcome: Any, line: Any) -> tuple[Any, ...]:
+        return (line(prediction),)
+
+    def row_sums(self, outcome: Any, weight: Any, maths: Maths = ARRAYS) -> dict[str, Any]:
+        return {
+            "squared_total": outcome * outcome,
+            "total_by_weight": outcome * weight,
+            "saturated": outcome * _LOG.line(outcome / weight, maths),
+            "nonzero": maths.clip(outcome / LEAST_RATE, 0.0, 1.0),
+        }
+
+    def measure(
+        self, draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool
+    ) -> None:
+        add_rates(draft, tally)
+
+    def events(self, tally: Tally) -> Floats:
+        return tally.column("nonzero")
+
+    def count(self, rows: float, events: float) -> tuple[float, str]:
+        return events, self.counted
+
+    def size_in(self, panel: Panel) -> float:
+        return panel.metrics["nonzero_rows"].value or 0
+
+    def information(self, mean: Floats) -> Floats:
+        return mean
+
+    def third_moment(self, mean: Floats) -> Floats:
+        return mean
+
+    def squared_errors(self, tally: Tally, expected: Floats) -> Floats:
+        return squares(tally, 1, expected)
+
+    def losses(self, tally: Tally) -> Floats:
+        return tally.expected - tally.total * self.line(tally)
+
+    def fit(self, design: Floats, tally: Tally, offset: Floats, ridge: float = 0.0) -> Floats:
+        # The likelihood grows with the outcome's unit, so the ridge must too.
+        typical = tally.column("squared_total").sum() / (tally.total.sum() or 1)
+        return fit_poisson(design, tally, offset, ridge * typical * (np.arange(len(design.T)) > 0))
+
+    def updates(self, tally: Tally) -> list[Step]:
+        cells = self.coarsened(tally.without_days())
+        cells = cells[cells.prediction > LEAST_RATE]
+        if not cells.total.any():
+            return [Step()]
+        x, actual = self.line(cells), tally.total.sum()
+
+        def balanced(slope: float) -> Step:
+            """With the factor that makes the expected total the actual one."""
+            return Step(log(actual / (tally.weight @ np.exp(slope * self.line(tally)))), slope)
+
+        steps = [balanced(1.0)]
+        if np.ptp(x) > 1e-6:
+            with suppress(FitError):
+                tilt = self.fit(np.array([np.ones_like(x), x - x.mean()]).T, cells, x)[1]
+                steps.append(balanced(max(1 + float(tilt), LEAST_SLOPE)))
+        return steps
+
+    def ranks(self, tally: Tally) -> Estimate:
+        return gini(tally)
+
+    def tolerances(self, error_sd: float, prediction_sd: float, size: float) -> dict[str, float]:
+        return super().tolerances(error_sd, prediction_sd, size) | {"level": log(1.05)}
