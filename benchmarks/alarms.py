@@ -1,6 +1,6 @@
 """The study of the alarm rule: false alarms and delays, as Markdown tables.
 
-python -m benchmarks.alarms [--runs 1000] [--drift-runs 300] [--seed 2027]
+python -m benchmarks.alarms [PART...] [--runs 500] [--drift-runs 200] [--seed 2029]
 """
 
 import argparse
@@ -16,13 +16,14 @@ from benchmarks import scenarios
 from benchmarks.plain_rules import PLAIN_RULES, cusum
 from benchmarks.scenarios import Scenario, as_periods, calendar, draw
 from prefect_calibration.core.series import ALL, EVERYONE, Series
-from prefect_calibration.core.tally import Floats
+from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.drift.calibration import Calibration
 from prefect_calibration.drift.case import Basis, Case, Rule
 from prefect_calibration.drift.detector import Memory
 from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.ranking import Ranking
+from prefect_calibration.recalibration.doubts import other_cause
 
 SIZES = (200, 2_000, 100_000)
 Stream = dict[str, Floats]
@@ -76,8 +77,10 @@ def false_alarms(
     return np.mean(alarms, axis=0)
 
 
-def delays(scenario: Scenario, rows: int, runs: int, seed: int) -> tuple[float, float]:
-    """The median windows from the change to its `drift` incident, where 1 is the first window
+def delays(
+    scenario: Scenario, rows: int, runs: int, seed: int, kind: str = "drift"
+) -> tuple[float, float]:
+    """The median windows from the change to its incident, where 1 is the first window
     affected; and the share of those incidents that close though the drift goes on.
 
     Runs with an incident before the change are left out.
@@ -88,7 +91,7 @@ def delays(scenario: Scenario, rows: int, runs: int, seed: int) -> tuple[float, 
     waits, closed = [], []
     for stream in streams(scenario, rows, runs, seed):
         found = [
-            i for i in incidents(scenario, stream) if (i.kind, i.segment) == ("drift", segment)
+            i for i in incidents(scenario, stream) if i.segment == segment and kind in ("", i.kind)
         ]
         if not found:
             waits.append(np.inf)
@@ -141,6 +144,9 @@ def study_false_alarms(runs: int, seed: int) -> None:
     _table("Other drift-free cases", "Truth", "This rule")
     for scenario in scenarios.DRIFT_FREE_CASES:
         _row(scenario.name, _percent(false_alarms(scenario, n, runs, seed)[0] for n in SIZES))
+
+
+def study_hard_cases(runs: int, seed: int) -> None:
     _table("Other cadences", "Truth", "Rows a window", "This rule")
     for scenario, rows in scenarios.CADENCES:
         _row(scenario.name, f"{rows:,}", _percent(false_alarms(scenario, rows, runs, seed)))
@@ -148,9 +154,9 @@ def study_false_alarms(runs: int, seed: int) -> None:
         ("Wrong from the start: `drift` only", scenarios.WRONG_FROM_THE_START, "drift"),
         ("Where the rule fails", scenarios.HARD_CASES, ""),
     ):
-        _table(f"{title} ({runs // 2:,} runs)", "Truth", "This rule")
+        _table(title, "Truth", "This rule")
         for scenario in cases:
-            shares = [false_alarms(scenario, n, runs // 2, seed, kind=kind)[0] for n in SIZES]
+            shares = [false_alarms(scenario, n, runs, seed, kind=kind)[0] for n in SIZES]
             _row(scenario.name, _percent(shares))
 
 
@@ -166,16 +172,76 @@ def study_delays(runs: int, seed: int) -> None:
         _row(scenario.name, *cells, _percent(closed))
 
 
+def study_populations(runs: int, seed: int) -> None:
+    _table("False alarms on real populations", "Truth", "Rows a window", "This rule")
+    for scenario, sizes in scenarios.POPULATIONS:
+        shares = [false_alarms(scenario, rows, runs, seed)[0] for rows in sizes or SIZES]
+        _row(scenario.name, " / ".join(f"{rows:,}" for rows in sizes or SIZES), _percent(shares))
+
+
+def study_population_delays(runs: int, seed: int) -> None:
+    _table("Median windows to an incident of either kind", "Fault", "Rows a window", "Delay")
+    for scenario, sizes in scenarios.POPULATION_DRIFTS:
+        waits = [delays(scenario, rows, runs // 2, seed, kind="")[0] for rows in sizes or SIZES]
+        named = " / ".join(f"{rows:,}" for rows in sizes or SIZES)
+        _row(scenario.name, named, " / ".join(_delay(scenario, wait) for wait in waits))
+
+
+def named_segments(rows: int, runs: int, seed: int, *, second: bool) -> Floats:
+    """The shares of runs in which the guilty hospital, race=0, and any other segment opens."""
+    rng, shares = np.random.default_rng([seed, rows, second]), []
+    for _ in range(runs):
+        found = incidents(scenarios.HOSPITALS, scenarios.draw_hospitals(rows, rng, second=second))
+        names = {each.segment for each in found} - {ALL}
+        shares.append(["site=0" in names, "race=0" in names, bool(names - {"site=0", "race=0"})])
+    return np.mean(shares, axis=0)
+
+
+def declined_maps(scenario: Scenario, rows: int, runs: int, seed: int) -> float:
+    """The share of runs in which so many rows, after the change, look like something else."""
+    found = []
+    for stream in streams(replace(scenario, reference=0, quiet=0), rows // 52, runs, seed):
+        periods = as_periods(replace(scenario, reference=0, quiet=0), stream[ALL])
+        tally = Tally.sum(period.tally for period in periods)
+        found.append(bool(other_cause(Rule().family, tally, (0.1, 0.2))))
+    return float(np.mean(found))
+
+
+def study_causes(runs: int, seed: int) -> None:
+    header = "site=0 opens", "race=0 opens", "Another segment opens"
+    _table("Whose fault, in percent, at 2,000 / 100,000 rows a window", "Truth", *header)
+    for name, second in (("x + 0.7 in site=0", False), ("And + 0.7 in race=0", True)):
+        shares = [named_segments(rows, runs // 2, seed, second=second) for rows in SIZES[1:]]
+        _row(name, *(_percent(pair, 0) for pair in zip(*shares, strict=True)))
+    _table("Maps declined, in percent, on 3,000 / 30,000 rows", "Truth", "Declined")
+    for scenario in scenarios.CAUSES:
+        _row(
+            scenario.name,
+            _percent((declined_maps(scenario, n, runs, seed) for n in (3000, 30_000)), 0),
+        )
+
+
+PARTS = {
+    "delays": (study_delays, True),
+    "false-alarms": (study_false_alarms, False),
+    "hard-cases": (study_hard_cases, False),
+    "populations": (study_populations, False),
+    "population-delays": (study_population_delays, True),
+    "causes": (study_causes, True),
+}
+"""Each with whether its streams drift."""
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=1000, help="for each drift-free cell")
-    parser.add_argument("--drift-runs", type=int, default=300, help="for each cell with drift")
-    parser.add_argument("--seed", type=int, default=2027)
+    parser.add_argument("--runs", type=int, default=500, help="for each drift-free cell")
+    parser.add_argument("--drift-runs", type=int, default=200, help="for each cell with drift")
+    parser.add_argument("--seed", type=int, default=2029)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
     options = parser.parse_args()
-    if options.drift_runs:
-        study_delays(options.drift_runs, options.seed)
-    if options.runs:
-        study_false_alarms(options.runs, options.seed)
+    for part in options.parts or PARTS:
+        study, has_drift = PARTS[part]
+        study(options.drift_runs if has_drift else options.runs, options.seed)
     print(f"\n{time.process_time() / 60:.1f} CPU-minutes")
 
 

@@ -4,21 +4,23 @@ The model's logit x is normal, with an event rate of 10% and an AUC of 0.78. It 
 0.25, so that a window of 100,000 rows costs no more to draw than one of 200.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache
-from itertools import islice
+from itertools import islice, pairwise, product
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.tally import SCATTER, Floats, Tally
 from prefect_calibration.core.windows import WINDOWS_PER_YEAR, Cadence, Window, windows_between
 from prefect_calibration.drift.case import Period
 from prefect_calibration.stats.logistic import fit_logistic
+from prefect_calibration.stats.repeats import Repeats
 
 MEAN, SD = -2.682, 1.166
 GRID = np.arange(-7.0, 3.01, 0.25)
@@ -69,6 +71,11 @@ class Scenario:
         segments: if set, the truth changes in the first only, and the mix changes in them all.
         scores: if set, the model gives only these points of the grid.
         skewed: a regression's errors are log-normal and proportional to the prediction.
+        late: so many of the segments have no rows in the reference.
+        winter: added to the logit from December to February, in every year.
+        mean: of the model's logit.
+        constant: from the change on, every row has the score of the mean risk.
+        accounts: the same accounts are scored each month for their risk over twelve.
     """
 
     name: str
@@ -87,6 +94,10 @@ class Scenario:
     scores: tuple[float, ...] = ()
     skewed: bool = False
     late: int = 0
+    winter: float = 0.0
+    mean: float = MEAN
+    constant: bool = False
+    accounts: bool = False
 
     @property
     def checks(self) -> int:
@@ -108,6 +119,7 @@ class Calendar:
     firsts: Floats
     share: Floats
     age: Floats
+    is_winter: Floats
 
 
 @cache
@@ -123,17 +135,21 @@ def calendar(scenario: Scenario) -> Calendar:
         np.cumsum(lengths) - lengths,
         np.repeat(1 / lengths, lengths),
         np.repeat(age, lengths)[:, None],
+        np.array([[date.fromordinal(day).month in (12, 1, 2)] for day in np.concatenate(days)]),
     )
 
 
 def draw(scenario: Scenario, rows: int, rng: np.random.Generator) -> dict[str, Floats]:
     """For each segment, its rows, outcome sums and scatter, by day and grid point."""
+    if scenario.accounts:
+        return {ALL: _draw_accounts(scenario, rows, rng)}
     if not scenario.segments:
-        return {ALL: _draw_cells(scenario, rows, MEAN, True, rng)}
+        return {ALL: _draw_cells(scenario, rows, scenario.mean, True, rng)}
     late, parts = calendar(scenario).age[:, 0] > 0, {}
     for number, lean in enumerate(np.linspace(-0.5, 0.5, scenario.segments)):
         # Riskier segments grow at the change, and the others shrink.
         size = rows / scenario.segments * (1 + lean * late * scenario.case_mix)
+        size = size * (number >= scenario.late or calendar(scenario).age[:, 0] > -scenario.quiet)
         parts[f"site={number}"] = _draw_cells(scenario, size, MEAN + lean, number == 0, rng)
     return {ALL: sum(parts.values()), **parts}
 
@@ -147,10 +163,12 @@ def _draw_cells(
     if scenario.scores:
         mix = mix * np.isin(GRID, scenario.scores)
         mix /= mix.sum(axis=1, keepdims=True)
+    if scenario.constant:
+        mix = np.where(days.age > 0, GRID == -2.25, mix)
     counts = rng.poisson(mix * (rows * days.share)[:, None])
     truth = GRID if scenario.kind == "binary" else AMOUNT
     truth = scenario.truth(days.age) if scenario.truth and changes else truth
-    shocks = _shocks(scenario, rng)
+    shocks = _shocks(scenario, rng) + scenario.winter * days.is_winter
     if scenario.kind == "binary":
         return np.array([counts, rng.binomial(counts, expit(truth + shocks))], dtype=float)
     sums, squares = _error_sums(scenario.skewed)
@@ -159,6 +177,25 @@ def _draw_cells(
     scale = ERROR_SD * (AMOUNT / 100 if scenario.skewed else 1)
     scatter = np.maximum(square - total**2 / np.maximum(counts, 1), 0) * scale**2
     return np.array([counts, counts * (truth + shocks * scale) + total * scale, scatter])
+
+
+def _draw_accounts(scenario: Scenario, accounts: int, rng: np.random.Generator) -> Floats:
+    """Rows, events and new accounts. An account that defaults gives way to a new one like it."""
+    age = calendar(scenario).age
+    months, ages = len(age), np.append(age, age[-1] + np.arange(1, 12))[:, None]
+    yearly = expit(scenario.truth(ages) if scenario.truth else GRID + 0 * ages)
+    rows = rng.multinomial(accounts, density(scenario.mean))
+    # The accounts by how many earlier scores they have, up to eleven.
+    held, events, new = np.zeros((12, len(GRID)), int), np.zeros((months + 11, len(GRID))), []
+    held[0] = rows
+    for month, hazard in enumerate(1 - (1 - yearly) ** (1 / 12)):
+        new.append(held[0])
+        defaults = rng.binomial(held, hazard)
+        counted = np.cumsum(defaults[::-1], axis=0)[-month - 1 :]
+        events[month + 1 - len(counted) : month + 1] += counted
+        left = held - defaults
+        held = np.vstack([defaults.sum(axis=0), left[:-2], left[-2:].sum(axis=0)])
+    return np.array([np.tile(rows, (months, 1)), events[:months], new[:months]], dtype=float)
 
 
 def _shocks(scenario: Scenario, rng: np.random.Generator) -> Floats:
@@ -188,10 +225,13 @@ def as_periods(scenario: Scenario, cells: Floats) -> list[Period]:
         prediction, sums = AMOUNT, dict(zip(SCATTER, scatter, strict=True))
     tally = Tally(days.days[day], prediction[point], *cells[:2, day, point], sums)
     edges = np.searchsorted(day, [*days.firsts, len(days.days)]).tolist()
-    return [
-        Period(window, tally[start:end])
-        for window, start, end in zip(days.windows, edges, edges[1:], strict=False)
-    ]
+    tallies = [tally[start:end] for start, end in pairwise(edges)]
+    if scenario.accounts:
+        # What the source's query finds for such a table.
+        new = cells[2].sum(axis=1) / cells[0].sum(axis=1)
+        found = [Repeats(0, 0, 1 / (n + (1 - n) / 12) - 1, 30.4 * (n < 1)) for n in new]
+        tallies = [repeats.added_to(each) for repeats, each in zip(found, tallies, strict=True)]
+    return [Period(*pair) for pair in zip(days.windows, tallies, strict=True)]
 
 
 DRIFT_FREE = [
@@ -246,4 +286,70 @@ HARD_CASES = [
     Scenario("Shocks only after the reference", shocks=0.3, late_shocks=True),
     Scenario("A true shift of 0.1", step(GRID + 0.1)),
     Scenario("Steadily wrong by 0.15", step(GRID + 0.15, GRID + 0.15)),
+]
+
+_MONTHLY = {"cadence": "month", "batch": True, "quiet": 0, "accounts": True, "mean": -4.1}
+_YEARLY = {"cadence": "year", "batch": True, "reference": 0, "quiet": 0, "mean": -4.5}
+_DOUBLED = logit(1 - expit(-GRID) ** 2)
+ACCOUNTS = (1_000, 4_000, 100_000)
+PORTFOLIO = (1_450,)
+"""Accounts that have 30 defaults a year."""
+
+POPULATIONS = [
+    (Scenario("The same accounts monthly, 3% default", **_MONTHLY), ACCOUNTS),
+    (Scenario("The same winter (+0.4) each year", reference=52, winter=0.4), None),
+    (
+        Scenario("A year's reference, lasting shocks", reference=52, shocks=0.3, shock_memory=0.8),
+        None,
+    ),
+    (Scenario("No reference", reference=0), None),
+    (Scenario("No reference, day shocks", reference=0, shocks=0.3), None),
+    (Scenario("No reference, yearly windows", **_YEARLY), PORTFOLIO),
+    (Scenario("Three segments, two of which join later", segments=3, late=2), None),
+]
+
+POPULATION_DRIFTS = [
+    (
+        Scenario("The hazard doubles", lambda age: step(_DOUBLED)(age - 11), years=4, **_MONTHLY),
+        ACCOUNTS,
+    ),
+    (Scenario("x + 0.4 from June, no seasons", step(GRID + 0.4), reference=52, quiet=22), None),
+    (Scenario("x + 0.4 from June", step(GRID + 0.4), reference=52, quiet=22, winter=0.4), None),
+    (Scenario("x - 0.4 from June, no seasons", step(GRID - 0.4), reference=52, quiet=22), None),
+    (Scenario("x - 0.4 from June", step(GRID - 0.4), reference=52, quiet=22, winter=0.4), None),
+    (Scenario("A late segment at x + 0.7", step(GRID + 0.7), quiet=0, segments=3, late=1), None),
+    (Scenario("No reference, the hazard doubled", step(_DOUBLED), years=5, **_YEARLY), PORTFOLIO),
+    (Scenario("A constant score", constant=True), None),
+    (Scenario("x + 0.15, then x + 0.3", step(GRID + 0.3, GRID + 0.15), years=2), None),
+]
+
+HOSPITALS = Scenario("Hospitals", batch=True, quiet=26)
+"""Scored once a window, which keeps ten series quick."""
+
+
+def draw_hospitals(rows: int, rng: np.random.Generator, *, second: bool) -> dict[str, Floats]:
+    """Four sites, two sexes and three races. Site 0 drifts, and half of its people are of race 0,
+    against a tenth elsewhere. With `second`, that race drifts too, wherever it is."""
+    stream: dict[str, Floats] = defaultdict(int)
+    for site, sex, race in product(range(4), range(2), range(3)):
+        share = (0.5, 0.3, 0.2)[race] if site == 0 else (0.1, 0.6, 0.3)[race]
+        shift = 0.7 * (site == 0) + 0.7 * (second and race == 0)
+        scenario = replace(HOSPITALS, truth=_shifted(shift))
+        cells = _draw_cells(scenario, rows * share / 8, MEAN, True, rng)
+        for name in (ALL, f"site={site}", f"sex={sex}", f"race={race}"):
+            stream[name] = stream[name] + cells
+    return stream
+
+
+@cache
+def _shifted(shift: float) -> Truth:
+    return step(GRID + shift)
+
+
+CAUSES = [
+    Scenario("Care halves the odds from 10% up", step(GRID + np.log(0.5) * (expit(GRID) >= 0.1))),
+    Scenario("Care halves the odds from 20% up", step(GRID + np.log(0.5) * (expit(GRID) >= 0.2))),
+    DRIFTS[1],
+    DRIFTS[3],
+    Scenario("Slope 0.7, right at the low end", step(0.7 * GRID - 1.2)),
 ]

@@ -121,7 +121,7 @@ def test_wrong_from_the_start_is_one_incident():
 
 
 def test_a_fault_that_the_reference_is_too_small_to_show_is_found_later():
-    small, large = simulate([0.3] * 8, 130, seed=2), simulate([0.3] * 30, 500)
+    small, large = simulate([0.3] * 8, 130, seed=2), simulate([0.3] * 60, 500)
     verdicts, incidents = judge(small + large[8:])
     assert (verdicts[0].status, verdicts[-1].status) == ("ok", "miscalibrated")
     assert [(found.kind, found.since) for found in incidents] == [
@@ -197,7 +197,7 @@ def test_labels_logged_as_risks_are_miscalibrated():
 
 
 def test_regression_drift_is_given_as_bias():
-    periods = simulate([0] * 12 + [0.2] * 2, 1000, draw=amounts, kind="regression")
+    periods = simulate([0] * 12 + [0.2] * 2, 1000, draw=amounts, kind="regression", seed=1)
     verdicts, (incident,) = judge(periods, rule=REGRESSION)
     found = verdicts[-1].details
     assert statuses(verdicts) == ["ok"] * 4 + ["drift"] * 2

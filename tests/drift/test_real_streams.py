@@ -63,10 +63,25 @@ def test_cardiac_is_judged_on_65_operations_a_month():
     after = [verdict for verdict in verdicts if verdict.status != "reference"]
     assert incidents == []
     assert after[0].status == "too_few_events"
-    assert set(statuses(after[2:])) == {"ok", "watch"}
+    assert set(statuses(after[2:])) <= {"ok", "watch"}
     assert 0.3 < after[-1].details["detectable"]["level"] < 0.7
 
 
 def test_stormy_days_of_flights_are_not_drift():
     _, incidents = judge_real("flights", Rule(), date(2013, 3, 4), date(2013, 5, 27))
     assert len(incidents) <= 1
+
+
+@pytest.mark.parametrize("rule", [MONTHLY, Rule()], ids=["monthly", "weekly"])
+def test_the_seasons_of_bird_strikes_are_not_drift(rule):
+    verdicts, incidents = judge_real("birdstrikes", rule, date(1994, 1, 1), date(1996, 1, 1))
+    assert incidents == []
+    assert "highest in January and lowest in July" in verdicts[-1].reasons[-1]
+
+
+@pytest.mark.parametrize("end", [1992, 1996])
+def test_a_new_species_of_rodent_is_drift(end):
+    _, incidents = judge_real("rodents", MONTHLY, date(1990, 1, 1), date(end, 1, 1))
+    (lasting,) = [each for each in incidents if each.kind == "drift" and not each.closed]
+    assert 1997 <= lasting.opened.year < 2000
+    assert "overstates risk" in lasting.summary

@@ -25,10 +25,14 @@ three degrees of freedom and see nothing.
 LEAST_FREEDOM = 10
 """Of a reference with shocks, if it has that many days. Fewer would blind a short reference."""
 
+LEAST_HINT, MOST_FOR_A_HINT = 0.25, 1.5
+"""Over one standard error of `_lasting` from the first, the level's variance grows by the second.
+Set by simulation."""
+
 LONGEST_REACH = 120
 """In days. Outcomes that are shared for longer blur seasons, and their noise passes for one."""
 
-STATED_FREEDOM = 60
+STATED_FREEDOM = 25
 """Where no reference shows how days vary, and the windows that are judged must show it."""
 
 
@@ -39,11 +43,13 @@ class Shocks(NamedTuple):
         variance: of a day's own coefficient.
         persistence: by how much the likeness of neighbouring days multiplies every variance.
         freedom: the degrees of freedom with which all this is known.
+        hint: the part of the level's persistence that is only suspected, as a factor.
     """
 
     variance: Floats
     persistence: Floats
     freedom: Floats
+    hint: float = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,27 +189,26 @@ def _with_seasons(curve: Curve, tally: Tally, days: Days) -> tuple[Curve, Days, 
 def _estimate_shocks(days: Days, runs: Ints, dispersion: Floats) -> Shocks:
     """`runs` numbers the week or longer window of each day."""
     terms = [
-        _term_shocks(days.excess[term], days.information[term], runs, dispersion[term])
+        _term_shocks(days.excess[term], days.information[term], runs, dispersion[term], not term)
         for term in range(TERMS)
     ]
-    variance, persistence, freedom = np.array(terms).T
+    variance, persistence, freedom, hint = np.array(terms).T
     # Where a few huge errors make up the dispersion, it is known no better than from those few.
     shares = quotient(days.scatter, days.scatter.sum(axis=1, keepdims=True))
     usual = quotient(days.information, days.information.sum(axis=1, keepdims=True))
     doubt = ((shares - usual) ** 2).sum(axis=1) * shares.any(axis=1)
-    return Shocks(
-        variance, persistence, np.maximum(1 / (1 / freedom + 2 * doubt), np.minimum(freedom, 4))
-    )
+    freedom = np.maximum(1 / (1 / freedom + 2 * doubt), np.minimum(freedom, 4))
+    return Shocks(variance, persistence, freedom, float(hint[0]))
 
 
 def _term_shocks(
-    excess: Floats, information: Floats, runs: Ints, dispersion: float
-) -> tuple[float, float, float]:
+    excess: Floats, information: Floats, runs: Ints, dispersion: float, is_level: bool
+) -> tuple[float, float, float, float]:
     seen = information > 0
     excess, information, runs = excess[seen], information[seen], runs[seen]
     days, total = len(excess), information.sum()
     if days < 2:
-        return 0.0, 1.0, CALM_DAYS
+        return 0.0, 1.0, CALM_DAYS, 1.0
     # The moment estimator of a random-effects meta-analysis, with days for studies.
     heterogeneity = (excess**2 / information).sum() / dispersion
     weight = max(total - information @ information / total, 1e-9 * total)
@@ -216,7 +221,7 @@ def _term_shocks(
     by_run = np.bincount(runs, daily)
     others = max(int(np.count_nonzero(by_run)) - 1, 1)
     between = float(quotient(np.bincount(runs, excess) ** 2, by_run).sum()) / others
-    persistence, freedom = 1.0, days - 1.0
+    persistence, freedom, hint = 1.0, days - 1.0, 1.0
     if (
         heterogeneity > chdtri(days - 1, 0.05)
         or between > chdtri(others, 0.05) / others
@@ -227,4 +232,18 @@ def _term_shocks(
         persistence = max(1 + 2 * likeness / (1 - fading), between)
         # Slow swings show only between whole windows, and a reference has few of those.
         freedom = min(freedom, max(min(freedom / persistence, others), LEAST_FREEDOM))
-    return variance, persistence, freedom + CALM_DAYS * calm_share
+    elif is_level:
+        # Few rows cannot prove that shocks last, so a hint of it counts in part.
+        hint += MOST_FOR_A_HINT * float(np.clip(_lasting(standard) - LEAST_HINT, 0, 1))
+    return variance, persistence * hint, freedom + CALM_DAYS * calm_share, hint
+
+
+def _lasting(errors: Floats) -> float:
+    """The score test for shocks that fade by a fifth a day, in standard errors."""
+    count = len(errors)
+    errors = errors / max(errors.std(), 1)
+    lags = np.arange(1, min(count, 30))
+    products = np.array([errors[lag:] @ errors[:-lag] for lag in lags])
+    # Errors that sum to zero are a little unlike each other by that alone.
+    weights, pairs = 0.8**lags, count - lags
+    return float(weights @ (products + pairs / count) / sqrt(weights**2 @ pairs))

@@ -13,6 +13,7 @@ from prefect_calibration.drift.case import Basis, Case
 from prefect_calibration.drift.detector import POOL_FROM, Detector, Judgement, Memory
 from prefect_calibration.drift.look_backs import LOOK_BACKS
 from prefect_calibration.drift.population import Population
+from prefect_calibration.drift.reference import spans_a_year
 from prefect_calibration.drift.spans import HISTORY, Spans
 from prefect_calibration.drift.tracking import Followed, Tracker, strongest
 from prefect_calibration.text.figures import window_name
@@ -23,6 +24,9 @@ _BASIS = "rebase"
 LEAST_INFORMATION = 8.0
 """About this many expected events, or rows of a regression, are needed to say `ok`."""
 _TOO_FEW = "Too little data to judge yet."
+
+YEARS_SHARE = 0.4
+"""Of the budget, under a reference of a year or more. Set by simulation."""
 
 BATCH = 4 * HISTORY
 """Windows whose evidence is reckoned at once. An incident that closes wastes the rest of them."""
@@ -158,5 +162,8 @@ class Calibration(Detector):
             if self._basis and self._basis.periods and not self._basis.is_stated:
                 # A map's own windows were picked for standing out, so they mislead more often.
                 budgets /= 2
+            elif spans_a_year(baseline.periods):
+                # The rest is kept for what one year gets wrong about the seasons.
+                budgets *= YEARS_SHARE
             self._spans = Spans(self.rule, baseline, periods, start, budgets)
         return self._spans, now - self._batch.start

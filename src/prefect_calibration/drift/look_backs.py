@@ -25,8 +25,16 @@ Flags = NDArray[np.bool_]
 LOOK_BACKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 """In windows. The step between neighbours is itself a look-back, which `pool` relies on."""
 
-TERM_SHARES = np.array([0.4, 0.3, 0.22, 0.08])
+TERM_SHARES = np.array([0.42, 0.3, 0.25, 0.03])
 """Of the false-alarm budget: level and slope are what usually moves."""
+
+LONG = 8 / 52
+"""Of a year. Small monitors rely on look-backs this long, whose checks overlap most."""
+LONG_SHARES = np.array([2, 1, 1, 1])
+"""Multiplies the share of a long look-back. Set by simulation."""
+LONG_EASE = np.array([1, 1, 0.93, 1])
+"""Of the critical value, what the change over a long look-back must reach. A reference measures a
+bend poorly, and the distance from perfect calibration must still reach all. Set by simulation."""
 
 OVERLAP = 6.0
 """Each check of a look-back of L windows may spend (L + 2) / (OVERLAP x checks a year) of the
@@ -38,8 +46,12 @@ REFERENCE_SHARE = 0.15
 SUGGESTIVE = 0.8
 """The part of the critical value at which evidence is worth watching."""
 
-CALM_WINDOWS = 12
+CALM_WINDOWS = np.array([2, 12, 12, 12])
 """The reference's word on how much windows vary weighs as much as this many later windows."""
+
+RESTLESS = 1.15
+"""What the level's windows vary beyond this ratio counts three times: shocks that show between
+windows tend to outlast them. Set by simulation."""
 
 MOST_UNREST = 3.0
 """The most that later windows may multiply a variance by."""
@@ -84,6 +96,9 @@ class LookBacks:
         self.information = pooled[INFORMATION, FITTED, :, -1, 0]
         # The longest look-backs also overlap each other, so their part stops growing.
         lengths = np.minimum(np.add(LOOK_BACKS, 2), min(24, checks_a_year / 2))[:, None]
+        is_long = np.array(LOOK_BACKS)[:, None] / checks_a_year >= LONG
+        lengths = lengths * np.where(is_long, LONG_SHARES, 1)
+        self._ease = np.where(is_long, LONG_EASE, 1)
         distinct, place = np.unique(budgets, return_inverse=True)
         chance = distinct[:, None, None] * lengths / (OVERLAP * checks_a_year)
         critical = critical_values(baseline, chance)[place]
@@ -107,11 +122,11 @@ class LookBacks:
         sign, size = np.sign(change.value), np.abs(change.value)
         contrast, contrast_se = _against_all_before(change, earlier)
         self.strength = np.where(self._is_new, sign * contrast / contrast_se, 0)
-        reach = np.maximum(critical * contrast_se, 2 * self.change_se)
+        reach = np.maximum(self._ease * critical * contrast_se, 2 * self.change_se)
         self.detectable = np.maximum(np.where(self._is_new, reach, np.inf).min(axis=1), tolerance)
 
         worse = sign * gap.value
-        evidence = np.minimum(self.strength, worse / gap.se) / critical
+        evidence = np.minimum(self.strength / self._ease, worse / gap.se) / critical
         amount = np.minimum(size - change.slack, worse - gap.slack) / tolerance
         left_reference = size > 2 * self.change_se
         self.drift = (evidence > 1) & (amount > 1) & left_reference
@@ -169,7 +184,18 @@ def _unrest(baseline: Baseline, sums: Floats) -> Floats:
         squares = squares + np.where(windows > 1, uu - quotient(ui * ui, ii), 0)
         freedom = freedom + np.maximum(windows - 1, 0)
     unrest: Floats = (CALM_WINDOWS + squares) / (CALM_WINDOWS + freedom)
-    return unrest.clip(1, MOST_UNREST)
+    unrest[..., 0] = _lasting(unrest[..., 0])
+    unrest = unrest.clip(1, MOST_UNREST)
+    # A mere hint of lasting shocks is taken back, as far as calm windows disprove it.
+    hint, weight = baseline.shocks.hint, CALM_WINDOWS[-1]
+    shown = _lasting(hint * (weight + squares[..., 0]) / (weight + freedom[..., 0]))
+    unrest[..., 0] *= shown.clip(1, hint) / hint
+    return unrest
+
+
+def _lasting(ratio: Floats) -> Floats:
+    counted: Floats = ratio + 2 * np.maximum(ratio - RESTLESS, 0)
+    return counted
 
 
 def _against_all_before(recent: Departure, earlier: Departure) -> tuple[Floats, Floats]:

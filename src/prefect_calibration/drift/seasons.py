@@ -21,9 +21,9 @@ LEAST_WEEKS = 10
 """With rows. Monthly scoring has twelve."""
 MEMORY = 0.25
 """The part of a year over which the likeness of two weeks falls to 1/e."""
-EVIDENCE = 1.0
+EVIDENCE = 0.5
 """The gain in log-likelihood at which seasons are believed. Chance gives it about one time in
-twelve, which costs little: the error of the seasons is carried into every test."""
+six, which costs little: the error of the seasons is carried into every test."""
 _ERRORS = 16
 _HEIGHTS = np.array([0.125, 0.25, 0.5, 1.0, 2.0, 4.0])
 _SHOCKS = np.array([0.0, 0.03, 0.1, 0.3, 0.6, 1.0])
@@ -95,7 +95,9 @@ def fit_seasons(day: Ints, excess: Floats, information: Floats, noise: float) ->
     across = spare * height * (across - share @ alike)
     sizes, shapes = np.linalg.eigh(prior - across @ inverse @ across.T)
     errors = (shapes * np.sqrt(np.maximum(sizes, 0))).T[-_ERRORS:]
-    left_out = level - inverse @ level / np.diag(inverse)
+    # `errors` carries the doubt about the seasons, so some of it is taken off what is left over.
+    discount = np.sqrt(np.maximum((own + spare * shock) * np.diag(inverse), 0.5))
+    left_out = level - discount * (inverse @ level) / np.diag(inverse)
     return Fitted(Seasons(across @ inverse @ level, errors), left_out[week])
 
 

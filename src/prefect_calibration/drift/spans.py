@@ -269,6 +269,8 @@ class Spans:
         evidence = (
             size / gap.se / critical_values(self.baseline, self.budgets[now] * REFERENCE_SHARE)
         )
-        evidence[size - gap.slack <= self.baseline.tolerance] = 0
+        # A season moves the year's mean too, so that must be surely beyond the tolerance.
+        margin = 2 * gap.se if self.baseline.curve.seasons else 0
+        evidence[size - gap.slack - margin <= self.baseline.tolerance] = 0
         term = int(evidence.argmax())
         return (term, float(gap.value[term]), float(gap.se[term])) if evidence[term] > 1 else None
