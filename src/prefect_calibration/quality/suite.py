@@ -55,7 +55,8 @@ def suite_failures(
         relay = _Relay(source.get_execution_engine().engine, prepare)
         try:
             for key, query in queries.items():
-                _refuse_unknown_columns(file, [column.name for column in query.selected_columns])
+                relay.columns = [column.name for column in query.selected_columns]
+                _refuse_unknown_columns(file, relay.columns)
                 relay.rows = str(query.compile(engine, compile_kwargs={"literal_binds": True}))
                 results = whole.get_batch().validate(suite, result_format=_COUNTS_ONLY).results
                 if relay.error:
@@ -76,6 +77,7 @@ class _Relay:
 
     def __init__(self, engine: sa.Engine, prepare: Callable[[sa.Connection], None]) -> None:
         self.rows = ""
+        self.columns: list[str] = []
         self.error: BaseException | None = None
         sa.event.listen(engine, "begin", prepare)
         sa.event.listen(engine, "before_cursor_execute", self._fill_in, retval=True, named=True)
@@ -85,6 +87,9 @@ class _Relay:
         # After one query has timed out, the others need not.
         if self.error:
             raise self.error
+        if "information_schema_columns_table" in statement:
+            # On Trino it looks for a query's columns in the catalog, which has only tables'.
+            return "VALUES " + ", ".join(["('', '', ?, '')"] * len(self.columns)), self.columns
         return statement.replace(_STAND_IN, f"({self.rows}) checked"), parameters
 
     def _keep(self, failure: sa.ExceptionContext) -> None:
