@@ -14,7 +14,7 @@ from prefect_calibration.report.glance import Glance
 from prefect_calibration.report.page import Strip, render
 from prefect_calibration.report.review import period_name, summarise_period
 from prefect_calibration.report.segments import strip
-from prefect_calibration.report.sketches import Curve, curves
+from prefect_calibration.report.sketches import Sketch, curves
 from prefect_calibration.text.figures import counted, day, outcome_format
 from prefect_calibration.text.headline import Headline
 from prefect_calibration.text.labels import STATES, STATUSES
@@ -34,7 +34,7 @@ class Entry:
     warnings: Sequence[str] = ()
     strip: Strip | None = None
     ends: Sequence[str] = ()
-    curve: Curve | None = None
+    curve: Sketch | None = None
     figures: Sequence[tuple[str, str]] = ()
 
     @property

@@ -45,7 +45,7 @@ class Ruler:
 
 
 @dataclass(frozen=True)
-class Curve:
+class Sketch:
     """Deciles as the places of (predicted, observed, lower, upper)."""
 
     points: Sequence[tuple[float, ...]]
@@ -58,7 +58,7 @@ class Curves:
     """Curves side by side, each with a name and a line below it."""
 
     title: str
-    curves: Sequence[tuple[str, str, Curve]]
+    curves: Sequence[tuple[str, str, Sketch]]
     caption: str
 
 
@@ -97,7 +97,7 @@ class Forest:
     is_folded: bool = False
 
 
-def curves(panels: Sequence[Panel]) -> list[Curve]:
+def curves(panels: Sequence[Panel]) -> list[Sketch]:
     """A calibration curve for each, all on one scale."""
     tables = [privacy.table(panel, "deciles") for panel in panels]
     family = FAMILIES[panels[0].kind]
@@ -112,5 +112,5 @@ def curves(panels: Sequence[Panel]) -> list[Curve]:
         said = "Too little data to draw."
         if len(rows):
             said = "The highest group is predicted {} and has {}.".format(*map(show, rows[-1, :2]))
-        drawn.append(Curve([tuple(map(ruler.place, row)) for row in rows], ruler, said))
+        drawn.append(Sketch([tuple(map(ruler.place, row)) for row in rows], ruler, said))
     return drawn
