@@ -20,7 +20,7 @@ def problems(site, profiles):
     return {i: found[window.start] for i, window in enumerate(windows) if window.start in found}
 
 
-def test_one_faulty_row_fails_its_window_alone(site):
+def test_over_one_bad_row_in_a_hundred_fails_its_window_alone(site):
     keys = {
         "no_id": "predictions.id",
         "repeated": "predictions.repeats",
@@ -30,11 +30,13 @@ def test_one_faulty_row_fails_its_window_alone(site):
         "bad_outcome": "outcomes.value",
         "untimed": "outcomes.time",
     }
-    found = problems(site, [*(Profile(usable=999, **{key: 1}) for key in keys), SOUND, Profile()])
+    found = problems(
+        site, [*(Profile(usable=1000 - n, **{key: n}) for n in (11, 10) for key in keys), SOUND]
+    )
     assert list(found) == list(range(len(keys)))
     for key, window in zip(keys.values(), found.values(), strict=True):
         (reason,) = window["all"]
-        assert reason.startswith(f"{key}: 1 of 1,000 predictions ")
+        assert reason.startswith(f"{key}: 11 of 1,000 predictions ")
 
 
 def test_no_windows_and_empty_ones_pass(site):

@@ -191,7 +191,7 @@ def test_sqlite_text_in_another_encoding_shows_no_row_value(site):
 def test_a_stray_byte_in_a_time_is_an_unreadable_time(site):
     site.load(CLEAN)
     site.sql("UPDATE scores SET at = '2024-01-02 f' || CAST(x'e9' AS TEXT) WHERE id = 1")
-    assert Source(site.monitor).extent().undated == 1
+    assert Source(site.monitor).extent().undated.unreadable == 1
     assert sum(reading.profile.usable for reading in read(site)) == len(CLEAN) - 1
 
 

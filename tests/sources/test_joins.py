@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.core.errors import InputError
 from tests.site import stream
-from tests.sources.reading import assert_reads_as, pairs, read, reasons, source_is
+from tests.sources.reading import assert_holds, assert_reads_as, pairs, read, reasons, source_is
 
 CLEAN = stream(2, 100)
 LARGE = CLEAN.id + 2**60
@@ -124,9 +124,9 @@ ENCOUNTER = [
     ("repeats", "within", "expected"),
     [
         ("first", None, [(0.2, 1)]),
-        ("last", None, [(0.3, 1)]),
-        ("highest", None, [(0.9, 1)]),
-        ("all", None, [(0.2, 1), (0.3, 1), (0.4, 1), (0.9, 1)]),
+        ("last", None, [(0.4, 1)]),
+        ("highest", None, [(0.4, 1)]),
+        ("all", None, [(0.2, 1), (0.4, 1)]),
         ("highest", "1 day", [(0.4, 1)]),
         ("all", "1 day", [(0.2, 0), (0.4, 1)]),
         ("all", "28 hours", [(0.2, 1), (0.4, 1)]),
@@ -192,4 +192,8 @@ def test_random_encounters_equal_pandas(db, repeats):
     if repeats != "all":
         kept = kept.sort_values("risk" if repeats == "highest" else "at")
         kept = kept.drop_duplicates("id", keep="first" if repeats == "first" else "last")
-    assert_reads_as(db, kept)
+    readings = read(db)
+    assert_holds(readings, kept)
+    late = (waited < pd.Timedelta(0)).sum()
+    assert sum(each.profile.after_event for each in readings) == late
+    assert sum(each.profile.predictions for each in readings) == len(kept) + late

@@ -115,8 +115,8 @@ def test_unreadable_times_are_counted(db):
     bad += ["1970-01-01 00:00:00", "9999-12-31", "2024-03-05 10:00 CET", "20240305"]
     load_times(db, ["2024-02-29 10:00", *bad])
     extent = Source(db.monitor).extent()
-    assert (extent.first_day, extent.undated) == (date(2024, 2, 29), len(bad))
-    assert f"{len(bad)} predictions have a missing or unreadable time" in next(extent.notes())
+    assert (extent.first_day, extent.undated.count) == (date(2024, 2, 29), len(bad))
+    assert f"{len(bad) - 2} times are missing or unreadable" in next(extent.notes())
     assert cells(read(db, weeks=12)) == [(date(2024, 2, 29), 0.5, 1)]
 
 
@@ -126,7 +126,7 @@ def test_placeholders_in_a_timestamp_column(db):
     is_last = "at BETWEEN '1999-01-01' AND '2001-01-01'"
     db.sql(f"UPDATE scores SET at = '{special[db.engine.name]}' WHERE {is_last}")
     extent = Source(db.monitor).extent()
-    assert (extent.first_day, extent.undated) == (date(2024, 1, 2), 3)
+    assert (extent.first_day, extent.undated.count) == (date(2024, 1, 2), 3)
     assert len(cells(read(db))) == 1
 
 

@@ -61,11 +61,11 @@ def test_other_labels_need_the_event(db, no, yes, event):
 
 def test_a_third_label_and_a_misspelt_event_are_bad_data(db):
     db.set(outcomes={"event": "died"})
-    load(db, died=[*labelled(["alive"], ["died"])[:-1], "moved"])
-    assert "'alive', 'moved'" in reasons(db)
+    load(db, died=[*labelled(["alive"], ["died"])[:-2], "moved", "Moved"])
+    assert "2 of 100 predictions have an outcome that is not 'died' or the one" in reasons(db)
     assert not reasons(db, weeks=1)
     db.set(outcomes={"event": "dead"})
-    assert "'alive', 'died'" in reasons(db, weeks=1)
+    assert "not 'dead' or the one other label. Check the spelling" in reasons(db, weeks=1)
 
 
 @pytest.mark.parametrize("gap", [None, "", " ", "NaN", "NA", "#N/A", "\\N"])

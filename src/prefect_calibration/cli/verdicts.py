@@ -15,6 +15,7 @@ from prefect_calibration.recalibration.register import Register
 from prefect_calibration.storage.store import Status
 from prefect_calibration.text.figures import first_sentence, ratio
 from prefect_calibration.text.headline import opening_lines
+from prefect_calibration.text.left_out import left_out
 
 NOTHING_YET = "No window has been judged with these settings yet."
 
@@ -78,8 +79,11 @@ def print_results(results: Sequence[Result], *, with_window: bool) -> None:
     if any(result.corrected for result in results):
         console().print("Corrected scores are judged; the model's own figures are in brackets.")
     for result in results:
-        if result.verdict.status == "bad_data" and (with_window and result.segment == "all"):
-            console().print(f"{result.verdict.window.start}: {' '.join(result.verdict.reasons)}")
+        said = left_out(result.panel.left_out)
+        if result.verdict.status == "bad_data":
+            said = " ".join(result.verdict.reasons) if with_window else ""
+        if said and result.segment == "all":
+            console().print(f"{result.verdict.window.start}: {said}")
 
 
 def _figures(result: Result, metric: str) -> str:

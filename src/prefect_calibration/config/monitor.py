@@ -66,7 +66,7 @@ class Monitor(Settings):
     segments: Annotated[Names, Field(max_length=10)] = ()
     features: Annotated[Names, Field(max_length=50)] = ()
     decision_thresholds: Annotated[
-        tuple[Annotated[Share, Field(gt=0, lt=1)], ...], OneOrMore, Field(max_length=20)
+        tuple[Annotated[Share, Field(ge=0, lt=1)], ...], OneOrMore, Field(max_length=20)
     ] = (0.05, 0.1, 0.2, 0.3)
     quality: Quality = Quality()
     drift: Drift = Drift()

@@ -18,6 +18,7 @@ from prefect_calibration.config.values import (
     Settings,
     Share,
 )
+from prefect_calibration.core.faults import MAX_BAD_ROWS
 
 When = Literal["drift", "miscalibrated", "no_data", "bad_data", "closed", "ready", "failed"]
 Positive = Annotated[float, Field(gt=0)]
@@ -116,6 +117,7 @@ PERFECT = Perfect.PERFECT
 
 
 class Quality(Settings):
+    max_bad_rows: Share = MAX_BAD_ROWS
     max_missing_outcomes: Share = 0.1
     min_volume: Share = 0.25
     suite: Path | None = None

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypedDict
 
-from prefect_calibration.core.series import Series
+from prefect_calibration.core.faults import BAD_ROWS
+from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window
 
@@ -15,13 +16,19 @@ class Profile:
     """The counts that the quality gate looks at.
 
     Attributes:
-        usable: rows with a valid score and a known outcome. The next seven count the others,
+        usable: rows with a valid score and a known outcome. The next eight count the others,
             each row under the first fault found.
         untimed: events that `within` cannot place, because their time is missing.
         no_id: rows without an id, where one is needed.
-        labels: with `outcomes.event`, the other labels seen.
+        after_event: scores that were made after their event. They are no fault of the table.
+        labels: with `outcomes.event`, a digest of the label for a non-event.
         segments: for each series but `all`, by name, its predictions and how many have no outcome.
         days: with `missing: no_event`, each day's ordinal, events and expected events.
+        segment_faults: `left_out_of` each series but `all` that has such rows.
+        at_stake: for each series with bad rows, those whose outcomes it lacks and the events among
+            them, then its usable rows and their events.
+        are_classes: every score is 0 or 1.
+        is_voided: release 0.1.0 failed it for its bad rows, however few, and that still stands.
     """
 
     usable: int = 0
@@ -31,15 +38,26 @@ class Profile:
     conflicting: int = 0
     bad_outcome: int = 0
     untimed: int = 0
+    after_event: int = 0
     no_outcome: int = 0
     no_id: int = 0
     labels: Sequence[str] = ()
     segments: Mapping[str, Sequence[int]] = field(default_factory=dict)
     days: Sequence[Sequence[float]] = ()
+    segment_faults: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    at_stake: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    are_classes: bool = False
+    is_voided: bool = False
 
     @property
     def predictions(self) -> int:
         return self.usable + self.no_id + sum(getattr(self, fault) for fault in FAULTS)
+
+    def left_out_of(self, name: str) -> dict[str, int]:
+        """The rows of a series that were left out, by reason, apart from missing outcomes."""
+        if name != ALL:
+            return dict(self.segment_faults.get(name, {}))
+        return {why: count for why in LEFT_OUT if (count := getattr(self, why))}
 
     def missing_in(self, series: Series) -> int:
         return self.no_outcome if series.is_whole else self.segments[series.name][1]
@@ -57,8 +75,10 @@ FAULTS = (
     "conflicting",
     "bad_outcome",
     "untimed",
+    "after_event",
     "no_outcome",
 )
+LEFT_OUT = (*BAD_ROWS, "after_event")
 
 
 class FeatureSum(TypedDict):

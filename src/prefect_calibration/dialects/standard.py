@@ -21,8 +21,8 @@ Holds = Literal[Number, "boolean", "text", "mixed", "date", "naive", "aware", "o
 """What a column holds. `naive` and `aware` are timestamps without and with a zone, and `mixed`
 is an SQLite id with both numbers and text."""
 
-EARLIEST, LATEST = date(1970, 1, 3), date(2200, 1, 1)
-"""Times outside these are placeholders, such as the zero of the Unix clock or 9999-12-31."""
+EARLIEST = date(1970, 1, 3)
+"""Earlier times are placeholders, such as the zero of the Unix clock."""
 EARLIEST_MILLISECOND = 2 * 86_400_000
 
 NUMBERS: frozenset[Holds] = frozenset({"integer", "decimal", "float4", "float8"})

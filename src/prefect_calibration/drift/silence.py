@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import groupby
 from statistics import fmean
 
+from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import WINDOWS_PER_YEAR, is_same_season
 from prefect_calibration.drift.case import Case, Period
@@ -38,6 +39,8 @@ class Silence(Detector):
         for period in self.known:
             run = 0 if len(period.tally) else run + (self._due(period) > 0)
             longest = max(longest, run)
+        # An incident would name a segment that only a few people are in.
+        self.is_small = sum(period.tally.people.sum() for period in case.reference) < LEAST_GROUP
         # One empty day is a holiday.
         self.patience = max(2 * longest + 1, 2 if self.rule.cadence == "day" else 1)
 
@@ -64,7 +67,7 @@ class Silence(Detector):
             )
             usual = [f"The reference had none {when} either."]
             return reasons + (usual if any(self.usual.values()) else [])
-        if not self.case.series.is_whole and not period.others_have_rows:
+        if not self.case.series.is_whole and (self.is_small or not period.others_have_rows):
             return reasons
         since, windows, missed = memory.notes.get("no_data", (day.isoformat(), 0, 0.0))
         windows, missed = windows + 1, missed + due

@@ -14,6 +14,7 @@ from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.purge import has_lost_rows
 from prefect_calibration.quality.gate import find_problems
 from prefect_calibration.quality.suite_file import SuiteFile, read_suite
+from prefect_calibration.sources.extent import Extent
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.window_rows import prediction_columns, window_rows
 
@@ -21,7 +22,7 @@ SuiteResult = Mapping[str, Sequence[str]]
 """The suite's digest, with its failures. Empty without a suite."""
 
 
-def check_quality(job: Job, span: Window, last_event: date | None) -> dict[date, Check]:
+def check_quality(job: Job, span: Window, extent: Extent) -> dict[date, Check]:
     """A check for every window of `span`; none if the verdicts already rest on these."""
     with job.reading() as stored:
         windows, judged = to_judge(stored, span), stored.judgements.checks(with_set_aside=True)
@@ -32,7 +33,10 @@ def check_quality(job: Job, span: Window, last_event: date | None) -> dict[date,
     if all(k in judged and replace(judged[k], problems={}) == c for k, c in checks.items()):
         return {}
     problems = find_problems(
-        job.monitor, {item.window: item.profile for item in windows}, last_event
+        job.monitor,
+        {item.window: item.profile for item in windows},
+        extent.last_event,
+        extent.undated,
     )
     for key, check in checks.items():
         found = problems.get(key, {})

@@ -19,7 +19,9 @@ def are_same_rows(pairs: Sequence[tuple[WindowSums, WindowSums]]) -> bool:
     """Whether windows as stored and as read hold the same rows, but for late outcomes and slips."""
     gaps, spreads = np.zeros(3), np.zeros(3)
     for (had, stored), (has, read) in pairs:
-        gaps[0] += abs(has.predictions - had.predictions)
+        # Release 0.1.0 did not count the scores that came after their event, or leave all out.
+        after_event = max(has.after_event - had.after_event, 0)
+        gaps[0] += max(abs(has.predictions - had.predictions) - after_event, 0)
         spreads[0] += had.predictions
         if not len(stored):
             continue
@@ -31,7 +33,9 @@ def are_same_rows(pairs: Sequence[tuple[WindowSums, WindowSums]]) -> bool:
             gap = after[i] - before[i] - mean * (after[0] - before[0])
             if i == 2 and had.events:
                 gap -= np.clip(gap, 0, _LATE_EVENTS * before[i])
-            excused = late * sqrt(variance) + 1e-6 * np.abs(before[i])
+            excused = (
+                late * sqrt(variance) + after_event / before.shape[1] + 1e-6 * np.abs(before[i])
+            )
             gaps[i] += (np.maximum(np.abs(gap) - excused, 0) ** 2).sum()
             spreads[i] += variance * before[0].sum()
     return bool((gaps <= _FARTHEST * spreads).all())

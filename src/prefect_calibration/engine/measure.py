@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.core.faults import MAX_BAD_ROWS
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.engine.sample_rows import usable_rows
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
-from prefect_calibration.quality.bad_rows import MAX_BAD_ROWS
 from prefect_calibration.sources.columns import as_column, as_numbers
 from prefect_calibration.stats.draft import DRAWN_DIGITS, rounded
 from prefect_calibration.stats.grid import EXACT_LIMIT, on_grid

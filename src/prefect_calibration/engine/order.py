@@ -72,7 +72,7 @@ def catch_up(job: Job, as_of: datetime, since: date | None) -> list[str]:
     log.info(f"New or changed windows: {len(intake.saved)}.")
     span = plan.start and Window(plan.start, intake.waits_for or mature_before(job.monitor, as_of))
     # Once is enough, unless another run changes a window between the check and the verdict.
-    while span and (checks := step(check_quality)(job, span, plan.extent.last_event)):
+    while span and (checks := step(check_quality)(job, span, plan.extent)):
         findings = step(judge_windows)(job, checks)
         for finding in findings or ():
             details = finding.details

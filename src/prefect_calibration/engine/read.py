@@ -14,6 +14,7 @@ from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.likeness import was_loaded_twice
 from prefect_calibration.engine.origin import require_own_source
 from prefect_calibration.engine.purge import Purges, Terms
+from prefect_calibration.engine.spellings import respelled
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.survey import Size
@@ -52,7 +53,12 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
     with job.reading() as stored:
         require_own_source(job, stored)
         known = stored.readings.windows()
-        changes = {r.window: change for r in readings if (change := stored.readings.change(r))}
+        readings = list(respelled(readings, stored.readings.series.values()))
+        afresh_after = (terms.since or date.max) if stored.judgements.reference() else date.min
+        changes = {
+            r.window: stored.readings.change(r, is_afresh=r.window.end > afresh_after)
+            for r in readings
+        }
     own = {start: item for start, item in known.items() if start not in terms.foreign}
     purges = Purges(job.source, own, {r.window: r.profile for r in readings}, terms)
     intake, read_again = Intake(), []

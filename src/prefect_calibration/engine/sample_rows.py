@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.faults import UNKNOWN_OUTCOME, Allowance
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
-from prefect_calibration.quality.bad_rows import UNKNOWN_OUTCOME, Allowance
 from prefect_calibration.sources.columns import (
-    PREDICTED_CLASSES,
     are_classes,
     as_events,
     as_numbers,
     stray_outcomes,
 )
+from prefect_calibration.text.left_out import PREDICTED_CLASSES
 
 # Squares of larger values, and their squares, would overflow.
 _LARGEST = 1e70

@@ -112,7 +112,9 @@ def _what_it_found(job: Job) -> Iterator[str]:
         yield "There is no reference: every window is judged against its stated risks."
     elif not reference:
         yield "They do not complete a reference, so nothing will be judged until more arrive."
-    elif small := sorted(name for name in store.standings() if sizes.get(name, 0) < family.least):
+    elif small := [
+        r.segment for r in store.status().latest if sizes.get(r.segment, 0) < family.least
+    ]:
         yield f"Judged by their stated risks, for want of a reference: {', '.join(small)}."
     with job.reading() as stored:
         checks = stored.judgements.checks()

@@ -27,6 +27,7 @@ from prefect_calibration.stats.hosmer_lemeshow import (
     cubic_adjustment,
 )
 from prefect_calibration.stats.logistic import LOGIT_CLIP, FitError, fit_logistic, logit
+from prefect_calibration.stats.rounding import unrounded
 from prefect_calibration.stats.step import Step, fit_logit_step
 from prefect_calibration.stats.thresholds import AT_THRESHOLDS, add_decision_curve, add_thresholds
 
@@ -141,10 +142,15 @@ class Binary(Family):
         self, draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool
     ) -> None:
         cells = tally.by_prediction()
-        logits = logit(cells.prediction)
+        logits = self.line(cells)
         extreme = np.minimum(cells.prediction, 1 - cells.prediction) < LOGIT_CLIP
         draft.clipped = round(cells.rows[extreme].sum())
-        if draft.clipped:
+        if (np.abs(logits[extreme]) < self.link.limit - 1).any():
+            draft.notes.append(
+                f"The risks look rounded, so for the logit those of 0 or 1 ({draft.clipped:,}) "
+                "were taken for the likely mean of the risks that round to them."
+            )
+        elif draft.clipped:
             draft.notes.append(
                 f"Predictions of 0 or 1 ({draft.clipped:,}) were moved inwards by {LOGIT_CLIP:g} "
                 "for the logit. They weigh heavily on the slope and the log loss."
@@ -164,6 +170,9 @@ class Binary(Family):
         add_distribution(draft, cells)
         add_thresholds(draft, cells, thresholds)
         add_decision_curve(draft, cells, thresholds)
+
+    def line(self, tally: Tally) -> Floats:
+        return logit(unrounded(tally.prediction, tally.weight))
 
     def information(self, mean: Floats) -> Floats:
         return mean * (1 - mean)

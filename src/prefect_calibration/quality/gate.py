@@ -3,14 +3,17 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import date
+from itertools import chain
 from math import sqrt
 from statistics import median
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.core.faults import Allowance, Undated, bad_only
 from prefect_calibration.core.readings import Profile
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import Window
 from prefect_calibration.quality.feed import stalled_windows, unmatched_windows
+from prefect_calibration.text.left_out import PREDICTED_CLASSES, without_a_window
 
 _RECENT_WINDOWS = 5
 _FIRST_WINDOWS = 8
@@ -25,12 +28,17 @@ Problem = tuple[Window, str, str]
 
 
 def find_problems(
-    monitor: Monitor, profiles: Mapping[Window, Profile], last_event: date | None = None
+    monitor: Monitor,
+    profiles: Mapping[Window, Profile],
+    last_event: date | None = None,
+    undated: Undated | None = None,
 ) -> dict[date, dict[str, list[str]]]:
     """Reasons by window start and series. `profiles` are consecutive windows in order."""
     filled = {window: profile for window, profile in profiles.items() if profile.predictions}
     found: dict[date, dict[str, list[str]]] = {}
-    for window, series, reason in _problems(monitor, filled, last_event):
+    for window, series, reason in chain(
+        _misdated(monitor, profiles, undated or Undated()), _problems(monitor, filled, last_event)
+    ):
         found.setdefault(window.start, {}).setdefault(series, []).append(reason)
     return found
 
@@ -40,13 +48,15 @@ def _problems(
 ) -> Iterator[Problem]:
     usual_label = _usual_label(profiles)
     for window, profile in profiles.items():
-        yield from ((window, ALL, reason) for reason in _faulty_rows(monitor, profile))
+        yield from _bad_rows(monitor, window, profile)
         yield from _missing_outcomes(monitor, window, profile)
-        if len(labels := sorted({*profile.labels, *usual_label})) > 1:
+        if profile.are_classes:
+            yield window, ALL, f"predictions.value: {PREDICTED_CLASSES}"
+        if len({*profile.labels, *usual_label}) > 1:
             reason = (
                 f"outcomes.event: beside {monitor.outcomes.event!r} there should be one other "
-                f"label, but there are {', '.join(map(repr, labels))}. Check the event's spelling, "
-                "or turn the extra label into NULL in a query."
+                "label, but this window's is not that of the first windows. Check the event's "
+                "spelling, or give the labels one spelling in a query."
             )
             yield window, ALL, reason
     yield from _volumes(monitor, profiles)
@@ -55,13 +65,39 @@ def _problems(
         yield from ((window, ALL, reason) for window, reason in silent)
 
 
-def _faulty_rows(monitor: Monitor, profile: Profile) -> Iterator[str]:
+def _bad_rows(monitor: Monitor, window: Window, profile: Profile) -> Iterator[Problem]:
+    if profile.is_voided:
+        reasons = _faulty_rows(monitor, profile.left_out_of(ALL), profile.predictions)
+        yield from ((window, ALL, reason) for reason in reasons)
+        return
+    share = monitor.quality.max_bad_rows
+    tolerance = monitor.drift.tolerance.citl or monitor.family.tolerances(1, 1, 1)["level"]
+    allowance = Allowance("quality.max_bad_rows", share, tolerance)
+    for name, (scored, _) in {ALL: (profile.predictions, 0), **profile.segments}.items():
+        if not (counts := bad_only(profile.left_out_of(name))):
+            continue
+        # A segment is smaller, so it gets room for chance, but must keep a row.
+        room = min(1 + 3 * sqrt(scored * share), scored * (1 - share) - 1) if name != ALL else 0
+        excess = allowance.too_many(sum(counts.values()), scored, max(room, 0))
+        if not excess and name in profile.at_stake:
+            excess = allowance.too_telling(*profile.at_stake[name])
+        if excess:
+            *others, last = _faulty_rows(monitor, counts, scored)
+            yield from ((window, name, reason) for reason in (*others, f"{last} {excess}"))
+
+
+def _faulty_rows(monitor: Monitor, counts: Mapping[str, int], scored: int) -> Iterator[str]:
     valid_outcome = (
         "0/1, true/false or yes/no. For other labels, such as 1/2 or died/alive, set "
         "outcomes.event to the one that is the event"
     )
     if not monitor.family.has_events:
         valid_outcome = "a finite number. Correct these rows"
+    elif monitor.outcomes.event is not None:
+        valid_outcome = (
+            f"{monitor.outcomes.event!r} or the one other label. Check the spelling of "
+            "outcomes.event, or turn further labels into NULL in a query"
+        )
     tie_break = "with the same time" if monitor.outcomes.time else "and nothing says which is later"
     reasons = {
         "no_id": ("predictions.id", "have no id. Fill it in, or leave them out in a query"),
@@ -87,8 +123,8 @@ def _faulty_rows(monitor: Monitor, profile: Profile) -> Iterator[str]:
         ),
     }
     for fault, (key, text) in reasons.items():
-        if count := getattr(profile, fault):
-            yield f"{key}: {count:,} of {profile.predictions:,} predictions {text}."
+        if count := counts.get(fault):
+            yield f"{key}: {count:,} of {scored:,} predictions {text}."
 
 
 def _missing_outcomes(monitor: Monitor, window: Window, profile: Profile) -> Iterator[Problem]:
@@ -119,13 +155,39 @@ def _usual_label(profiles: Mapping[Window, Profile]) -> list[str]:
     return [label for label, _ in Counter(single[:_FIRST_WINDOWS]).most_common(1)]
 
 
-def _volumes(monitor: Monitor, profiles: Mapping[Window, Profile]) -> Iterator[Problem]:
-    """Volume against the reference. A lasting drop becomes the new normal."""
+def _alike(monitor: Monitor, profiles: Mapping[Window, Profile]) -> list[dict[Window, int]]:
+    """The volumes, in groups that can be compared: days go by their day of the week."""
     alike: dict[int, dict[Window, int]] = {}
     for window, profile in profiles.items():
         weekday = window.start.weekday() if monitor.window == "day" else 0
         alike.setdefault(weekday, {})[window] = profile.predictions
-    for volumes in alike.values():
+    return list(alike.values())
+
+
+def _misdated(
+    monitor: Monitor, profiles: Mapping[Window, Profile], undated: Undated
+) -> Iterator[Problem]:
+    """Windows that lack most of their rows, as far as the rows without a time can be those."""
+    lacking: dict[Window, float] = {}
+    for volumes in _alike(monitor, profiles) if undated.count else ():
+        full: list[int] = []
+        for window, count in volumes.items():
+            usual = median(full[-_RECENT_WINDOWS:] or [0])
+            if count < usual / 2 and (usual >= _STEADY_VOLUME or not count):
+                lacking[window] = usual - count
+            else:
+                full.append(count)
+    lost = 0.0
+    for window in profiles:
+        lost = lost + lacking[window] if window in lacking else 0.0
+        if 0 < lost <= 2 * undated.count:
+            reason = f"This window lacks about {lacking[window]:,.0f}."
+            yield window, ALL, f"{without_a_window(undated)} {reason}"
+
+
+def _volumes(monitor: Monitor, profiles: Mapping[Window, Profile]) -> Iterator[Problem]:
+    """Volume against the reference. A lasting drop becomes the new normal."""
+    for volumes in _alike(monitor, profiles):
         counts = list(volumes.values())
         before = monitor.reference.before if monitor.reference else None
         first = sum(window.end <= before for window in volumes) if before else _FIRST_WINDOWS

@@ -19,11 +19,6 @@ YES = ("1", "1.0", "true", "t", "yes", "y")
 NO = ("0", "0.0", "false", "f", "no", "n")
 """How an event and its absence are written, in lower case. The SQL reads the same lists."""
 
-PREDICTED_CLASSES = (
-    "every score is 0 or 1, so these are predicted classes, not risks. Use the model's "
-    "probabilities, as from predict_proba."
-)
-
 
 def as_column(given: Any, name: str) -> NDArray[Any]:
     """A list, an array, or a pandas or Polars column, as an array of one dimension."""

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
 from prefect_calibration.core.errors import InputError
-from prefect_calibration.dialects.standard import EARLIEST, LATEST, Dialect, Typed
+from prefect_calibration.core.faults import Undated
+from prefect_calibration.dialects.standard import EARLIEST, Dialect, Typed
 from prefect_calibration.sources.layout import outcome_ids
 from prefect_calibration.sources.rows import Rows
+from prefect_calibration.text.left_out import without_a_window
 
+_FURTHEST_AHEAD = timedelta(days=366)
 _EXACT_BITS = {"float4": 24, "float8": 53}
 
 
@@ -21,34 +24,31 @@ class Extent:
 
     Attributes:
         first_day: the day of the earliest prediction, if there is one.
-        undated: predictions whose time is missing or unreadable, and so in no window.
+        undated: predictions whose time is missing, unreadable or impossible.
         last_event: with `missing: no_event` and `outcomes.time`, the day of the newest row.
         outcome_rows: with `missing: no_event` and no such time, how many outcomes there are.
     """
 
     first_day: date | None
-    undated: int
+    undated: Undated
     last_event: date | None = None
     outcome_rows: int | None = None
 
     def notes(self) -> Iterator[str]:
         if self.first_day is None:
             yield "The source holds no predictions."
-        if self.undated:
-            yield (
-                f"predictions.time: {self.undated:,} predictions have a missing or unreadable "
-                "time, and are in no window."
-            )
+        if self.undated.count:
+            yield without_a_window(self.undated)
 
 
 def find_extent(connection: sa.Connection, rows: Rows) -> Extent:
     monitor, dialect, layout = rows.monitor, rows.dialect, rows.layout
     time = layout.predictions.column(layout.predictions.open(), monitor.predictions.time)
     first_day, undated = _extreme_day(connection, dialect, time, sa.func.min)
-    if undated and first_day is None:
+    if undated.count and first_day is None:
         raise InputError(
-            f"predictions.time: none of the {undated:,} values of {monitor.predictions.time!r} "
-            "is a time such as 2025-03-31 or 2025-03-31 14:05:00. Convert it in predictions.query."
+            f"{without_a_window(undated)} That leaves none of the values of "
+            f"{monitor.predictions.time!r}. Convert it in predictions.query."
         )
     if monitor.outcomes.missing != "no_event":
         return Extent(first_day, undated)
@@ -63,22 +63,24 @@ def find_extent(connection: sa.Connection, rows: Rows) -> Extent:
 
 def _extreme_day(
     connection: sa.Connection, dialect: Dialect, time: Typed, extreme: Any
-) -> tuple[date | None, int]:
+) -> tuple[date | None, Undated]:
     """The first or last day, and how many rows have no real time."""
-    earliest, latest = (dialect.edge(day, time.holds) for day in (EARLIEST, LATEST))
+    last = date.today() + _FURTHEST_AHEAD
+    earliest, latest = (dialect.edge(day, time.holds) for day in (EARLIEST, last))
     clock = dialect.clock(time)
     if time.holds == "text":
         # Every row must be parsed, so that is done once for both answers.
         clock = dialect.once(sa.select(clock.label("clock"))).c.clock
+    faults = clock.is_(None), clock < earliest, clock > latest
+    counted = [sa.func.count(sa.case((fault, 1))) for fault in faults]
+    if time.holds == "text":
         real = sa.case((clock.between(earliest, latest), clock))
-        both = sa.select(extreme(real), sa.func.count() - sa.func.count(real))
-        found, undated = connection.execute(both).one()
+        found, *counts = connection.execute(sa.select(extreme(real), *counted)).one()
     else:
         # An index on time answers each of these without a scan.
         found = connection.scalar(sa.select(extreme(clock)).where(clock.between(earliest, latest)))
-        is_undated = clock.is_(None) | (clock < earliest) | (clock > latest)
-        undated = connection.scalar(sa.select(sa.func.count()).where(is_undated))
-    return None if found is None else dialect.day_of(found, time.holds), int(undated)
+        counts = list(connection.execute(sa.select(*counted).where(sa.or_(*faults))).one())
+    return None if found is None else dialect.day_of(found, time.holds), Undated(*map(int, counts))
 
 
 def refuse_rounded_ids(connection: sa.Connection, rows: Rows) -> None:

@@ -9,13 +9,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from prefect_calibration.core.readings import FeatureSums, Reading
-from prefect_calibration.core.series import EVERYONE, plain_text
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, plain_text
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import NUMBERS, Expression
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.values import finite
 from prefect_calibration.stats.features import MAX_LEVELS, top_decile_cut
 
+RARE = "(rare)"
 Sums = dict[tuple[str, str | None], list[list[float]]]
 _count, _sum = sa.func.count, sa.func.sum
 
@@ -87,7 +88,10 @@ def _each_row(rows: Rows, readings: Sequence[Reading], is_numeric: dict[str, boo
 
 
 def _levels(each: sa.CTE, column: Expression) -> "sa.Select[*tuple[Any, ...]]":
-    """Each window's levels with their counts; one row of NULLs where it has too many."""
+    """Each window's levels with their counts; one row of NULLs where it has too many.
+
+    Levels that few people share are not named.
+    """
     counted = (
         sa.select(each.c.start, column.label("level_name"))
         .add_columns(_sum(1 - each.c.rest).label("in_top"), _sum(each.c.rest).label("in_rest"))
@@ -96,5 +100,11 @@ def _levels(each: sa.CTE, column: Expression) -> "sa.Select[*tuple[Any, ...]]":
         .subquery()
     )
     is_few = counted.c.levels <= MAX_LEVELS
-    shown = [sa.case((is_few, counted.c[name])) for name in ("level_name", "in_top", "in_rest")]
-    return sa.select(counted.c.start, *shown).distinct()
+    is_named = counted.c.level_name.is_(None) | (
+        counted.c.in_top + counted.c.in_rest >= LEAST_GROUP
+    )
+    name = sa.case((is_few & is_named, counted.c.level_name), (is_few, RARE))
+    counts = [sa.case((is_few, counted.c[key])).label(key) for key in ("in_top", "in_rest")]
+    shown = sa.select(counted.c.start, name.label("level_name"), *counts).subquery()
+    keys = shown.c.start, shown.c.level_name
+    return sa.select(*keys, _sum(shown.c.in_top), _sum(shown.c.in_rest)).group_by(*keys)

@@ -49,26 +49,45 @@ def all_equal(keys: Sequence[Expression], others: Sequence[Expression]) -> Expre
 
 
 def as_if_keyed(
-    connection: sa.Connection, monitor: Monitor, dialect: Dialect, layout: Layout, is_ranked: bool
+    connection: sa.Connection, monitor: Monitor, dialect: Dialect, layout: Layout, once_each: bool
 ) -> Layout:
-    """The layout, with `ids_are_unique` wherever that holds just now. It scans whole tables."""
-    # A repeat that arrives later shows as a row too many, unless `within` also drops rows.
-    if not dialect.joins_without_index or monitor.outcomes.within is not None:
-        return layout
+    """The layout, with `ids_are_unique` wherever that holds just now. It scans whole tables.
+
+    Args:
+        once_each: an id may have only one score.
+    """
     predictions, outcomes = layout.predictions, layout.outcomes
-    if is_ranked:
+    if once_each and (predictions.ids_are_unique or dialect.joins_without_index):
         predictions = _looked_at(connection, dialect, predictions, monitor.predictions.id)
-    if outcomes and not outcomes.ids_are_unique:
+    if outcomes and not outcomes.ids_are_unique and dialect.joins_without_index:
         outcomes = _looked_at(connection, dialect, outcomes, outcome_ids(monitor))
     return Layout(predictions, outcomes)
 
 
+def with_key_checked(
+    connection: sa.Connection, monitor: Monitor, dialect: Dialect, layout: Layout, span: Window
+) -> Layout:
+    """The layout without the predictions' key, if an id that is scored in `span` belies it."""
+    table, names = layout.predictions, monitor.predictions.id
+    if table.is_looked_at or not table.ids_are_unique:
+        return layout
+    scored = scored_ids(monitor, dialect, table, span, table.holds(names))
+    return replace(layout, predictions=_looked_at(connection, dialect, table, names, scored))
+
+
 def _looked_at(
-    connection: sa.Connection, dialect: Dialect, table: SourceTable, names: Sequence[str]
+    connection: sa.Connection,
+    dialect: Dialect,
+    table: SourceTable,
+    names: Sequence[str],
+    among: sa.Subquery | None = None,
 ) -> SourceTable:
     alias = table.open()
     keys = join_keys(dialect, [table.column(alias, name) for name in names], table.holds(names))
-    ids = sa.select(*numbered(keys)).where(*(key.is_not(None) for key in keys)).subquery()
+    every = sa.select(*numbered(keys)).where(*(key.is_not(None) for key in keys))
+    if among is not None:
+        every = every.select_from(alias.join(among, all_equal(keys, list(among.c))))
+    ids = every.subquery()
     repeated = sa.select(sa.literal(1)).group_by(*ids.c).having(sa.func.count() > 1)
     found = connection.scalar(repeated.select_from(ids).limit(1))
-    return replace(table, ids_are_unique=found is None)
+    return replace(table, ids_are_unique=found is None, is_looked_at=True)

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,7 +23,8 @@ class SourceTable:
 
     Attributes:
         columns: for each column that the monitor names, its exact name and what it holds.
-        ids_are_unique: a key or an index guarantees it, so repeats need not be looked for.
+        ids_are_unique: a key says so, or the rows do. Keys can be wrong, so each read checks it.
+        is_looked_at: the rows were searched for a repeated id, in this run.
         indexed: the first column of each index; None where that cannot be known.
     """
 
@@ -33,6 +34,7 @@ class SourceTable:
     query: str | None = None
     ids_are_unique: bool = False
     indexed: frozenset[str] | None = None
+    is_looked_at: bool = False
 
     def open(self, names: Sequence[str] = ()) -> sa.FromClause:
         """A fresh alias to select from, with `names` or else the monitor's columns."""
@@ -58,6 +60,12 @@ class Layout:
 
     predictions: SourceTable
     outcomes: SourceTable | None
+
+    def without_keys(self) -> "Layout":
+        return Layout(
+            replace(self.predictions, ids_are_unique=False),
+            self.outcomes and replace(self.outcomes, ids_are_unique=False),
+        )
 
 
 def outcome_ids(monitor: Monitor) -> tuple[str, ...]:

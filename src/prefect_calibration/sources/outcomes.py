@@ -1,7 +1,6 @@
 """The outcome of each id, from however many rows the source has for it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -100,16 +99,15 @@ class OutcomeJoin:
             if settings.event is not None:
                 label = values.label(self.dialect, value)
                 observed["label"] = sa.case((observed["outcome"] == 0.0, label))
-        if settings.time and settings.within is not None:
+        if settings.time and self.monitor.family.has_events:
             time = table.column(alias, settings.time)
             moment = self.milliseconds(time)
             is_timed_event = (observed["outcome"] == 1.0) & (moment >= EARLIEST_MILLISECOND)
-            observed["event_time"] = sa.case((is_timed_event, moment))
-            # An event known only by its date may have happened at any time of that day.
-            lasts: Any = _DAY - 1 if time.holds == "date" else 0
-            if time.holds == "text":
-                lasts = sa.case((sa.func.trim(time.sql).like("____-__-__"), _DAY - 1), else_=0)
-            observed["event_end"] = observed["event_time"] + lasts
+            # Midnight stands for a date, and the event may be from any time of that day.
+            lasts = sa.case((sa.cast(moment, sa.BigInteger) % _DAY == 0, _DAY - 1), else_=0)
+            observed["event_end"] = sa.case((is_timed_event, moment + lasts))
+            if settings.within is not None:
+                observed["event_time"] = sa.case((is_timed_event, moment))
         return observed
 
 

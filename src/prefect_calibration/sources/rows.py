@@ -1,6 +1,9 @@
 """The rows of a span of days, each joined to its outcome. They never leave the database."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import date
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -21,16 +24,30 @@ from prefect_calibration.sources.ids import all_equal, join_keys, scored_ids
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.outcomes import OutcomeJoin
 
-STATES = ("usable", *FAULTS)
+PASSED_OVER = "passed_over"
+"""A score other than the one that `repeats` chooses. It is kept so that the counts add up."""
+STATES = ("usable", *FAULTS, PASSED_OVER)
+
+
+class NonEvent(NamedTuple):
+    """A window's commonest label beside `outcomes.event`; None if too few share it to fetch it."""
+
+    label: str | None = None
+    has_rivals: bool = False
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Builds the query that the tally and the feature sums both group."""
+    """Builds the query that the tally and the feature sums both group.
+
+    Attributes:
+        non_events: by the start of each window that is to be read; see `with_non_events`.
+    """
 
     monitor: Monitor
     dialect: Dialect
     layout: Layout
+    non_events: Mapping[date, NonEvent] = field(default_factory=dict)
 
     @property
     def needs_ids(self) -> bool:
@@ -38,11 +55,13 @@ class Rows:
         return bool(self.monitor.predictions.id and (self.layout.outcomes or not may_repeat))
 
     @property
+    def has_one_score_per_id(self) -> bool:
+        return bool(self.monitor.predictions.id) and self.monitor.predictions.repeats != "all"
+
+    @property
     def is_ranked(self) -> bool:
         """Whether each score must be compared with any others of its id."""
-        predictions = self.monitor.predictions
-        all_count = predictions.repeats == "all" or self.layout.predictions.ids_are_unique
-        return bool(predictions.id) and not all_count
+        return self.has_one_score_per_id and not self.layout.predictions.ids_are_unique
 
     def time(self, rows: sa.FromClause) -> Typed:
         """The time column of what `during` returns."""
@@ -57,19 +76,24 @@ class Rows:
         """Columns: time, state (a place in `STATES`), prediction, outcome, label, and carried."""
         rows = self._joined(span)
         conditions: list[Expression] = []
-        faults: dict[str, Expression] = {
-            "no_score": rows.c.prediction.is_(None) & (rows.c.has_score == 0),
-            "bad_score": rows.c.prediction.is_(None),
-        }
+        faults: dict[str, Expression] = {}
+        if "is_after_event" in rows.c:
+            faults["after_event"] = rows.c.is_after_event == 1
+        prediction: Expression = rows.c.prediction
         if self.is_ranked:
             conditions.append(self.dialect.during(self.time(rows), span.start, span.end))
-            if self.monitor.predictions.repeats:
-                conditions.append(rows.c.place == 1)
-            else:
-                faults = {"repeated": rows.c.place > 1, **faults}
+            faults[PASSED_OVER if self.monitor.predictions.repeats else "repeated"] = (
+                rows.c.place > 1
+            )
+            # Without their scores, these rows take one cell a day.
+            prediction = as_double(sa.case((rows.c.place == 1, prediction)))
+        faults["no_score"] = rows.c.prediction.is_(None) & (rows.c.has_score == 0)
+        faults["bad_score"] = rows.c.prediction.is_(None)
         if "other_outcome" in rows.c:
             faults["conflicting"] = rows.c.outcome != rows.c.other_outcome
         faults["bad_outcome"] = rows.c.outcome > LARGEST
+        if any(each.has_rivals for each in self.non_events.values()):
+            faults["bad_outcome"] |= rows.c.label.is_not(None) & self._is_stray(rows)
         outcome: Expression = sa.case((rows.c.outcome <= LARGEST, rows.c.outcome))
         if (within := self.monitor.outcomes.within) is not None:
             waited = rows.c.event_time - rows.c.moment
@@ -82,7 +106,7 @@ class Rows:
         state = sa.case(*((test, STATES.index(name)) for name, test in faults.items()), else_=0)
         kept = [c for c in rows.c if c.name in ("time", "label") or c.name.startswith("carried")]
         return (
-            sa.select(*kept, rows.c.prediction, as_double(outcome).label("outcome"))
+            sa.select(*kept, prediction.label("prediction"), as_double(outcome).label("outcome"))
             .add_columns(state.label("state"))
             .where(*conditions)
             .subquery()
@@ -91,6 +115,19 @@ class Rows:
     @property
     def _carried_names(self) -> list[str]:
         return list(dict.fromkeys(self.monitor.segments + self.monitor.features))
+
+    def _is_stray(self, rows: sa.Subquery) -> Expression:
+        """Whether a label that is not the event's is not its window's non-event either."""
+        no, yes = (sa.literal_column(digit, sa.Integer) for digit in "01")
+        choices: list[tuple[date, Expression]] = []
+        for start, (label, has_rivals) in self.non_events.items():
+            if has_rivals and label is not None:
+                is_usual = values.is_label(self.dialect, Typed(rows.c.label, "text"), label)
+                choices.append((start, sa.case((is_usual, no), else_=yes)))
+            else:
+                choices.append((start, yes if has_rivals else no))
+        is_stray: Expression = self.dialect.by_day(self.time(rows), choices) == 1
+        return is_stray
 
     def _joined(self, span: Window) -> sa.Subquery:
         """Scores beside their outcomes. Where ids may repeat, also each id's other scores."""
@@ -118,15 +155,16 @@ class Rows:
             **{f"carried_{i}": column for i, column in enumerate(carried)},
             **observed,
         }
-        if self.monitor.outcomes.within is not None:
-            columns["moment"] = moment = outcomes.milliseconds(time)
-            is_late = (observed["outcome"] == 1.0) & (moment > observed["event_end"])
-            conditions.append(sa.case((is_late, 1), else_=0) == 0)
+        order = [*self._order(time, prediction), *carried[: len(self.monitor.segments)]]
+        if (event_end := columns.pop("event_end", None)) is not None:
+            moment = outcomes.milliseconds(time)
+            is_late = (observed["outcome"] == 1.0) & (moment > event_end)
+            columns["is_after_event"] = sa.case((is_late, 1), else_=0)
+            order.insert(0, columns["is_after_event"])
+            if "event_time" in columns:
+                columns["moment"] = moment
         if self.is_ranked:
-            columns["place"] = sa.func.row_number().over(
-                partition_by=keys,
-                order_by=[*self._order(time, prediction), *carried[: len(self.monitor.segments)]],
-            )
+            columns["place"] = sa.func.row_number().over(partition_by=keys, order_by=order)
         named = (column.label(name) for name, column in columns.items())
         return self.dialect.once(sa.select(*named).select_from(source).where(*conditions))
 

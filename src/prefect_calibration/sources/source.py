@@ -18,7 +18,8 @@ from prefect_calibration.dialects.standard import Dialect
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.extent import Extent, find_extent, refuse_rounded_ids
 from prefect_calibration.sources.features import with_features
-from prefect_calibration.sources.ids import as_if_keyed
+from prefect_calibration.sources.ids import as_if_keyed, with_key_checked
+from prefect_calibration.sources.labels import with_non_events
 from prefect_calibration.sources.layout import Layout, find_layout, outcome_ids
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import read_tallies
@@ -84,7 +85,7 @@ class Source:
         try:
             with self.connect() as connection:
                 layout = as_if_keyed(
-                    connection, rows.monitor, rows.dialect, rows.layout, rows.is_ranked
+                    connection, rows.monitor, rows.dialect, rows.layout, rows.has_one_score_per_id
                 )
         except CalibrationError:
             # Such as a timeout. The reads do not depend on this.
@@ -92,16 +93,20 @@ class Source:
         return None if layout == self.layout else layout
 
     def read(self, batch: Sequence[survey.Size], shortcut: Layout | None = None) -> list[Reading]:
+        layout, windows = shortcut or self.layout, [size.window for size in batch]
         with self.connect() as connection:
             if self._joins_on_serial_keys:
                 self.dialect.prefer_merge_join(connection)
-            if shortcut:
-                rows = replace(self.rows, layout=shortcut)
-                readings = read_tallies(connection, rows, batch)
-                # Other counts mean that the tables have changed, and may now repeat an id.
-                if [each.profile.predictions for each in readings] == [s.rows for s in batch]:
-                    return with_features(connection, rows, readings)
-            return with_features(connection, self.rows, read_tallies(connection, self.rows, batch))
+            if self.rows.has_one_score_per_id:
+                span = Window(windows[0].start, windows[-1].end)
+                layout = with_key_checked(connection, self.monitor, self.dialect, layout, span)
+            # Other counts than the survey's mean that an id repeats, whatever the keys say.
+            for tried in (layout, layout.without_keys()):
+                rows = with_non_events(connection, replace(self.rows, layout=tried), windows)
+                readings, adds_up = read_tallies(connection, rows, batch)
+                if adds_up or tried == tried.without_keys():
+                    break
+            return with_features(connection, rows, readings)
 
     @property
     def _joins_on_serial_keys(self) -> bool:

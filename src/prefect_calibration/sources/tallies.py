@@ -7,35 +7,45 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from prefect_calibration.core.readings import Profile, Reading
-from prefect_calibration.core.series import EVERYONE, Series, plain_text
+from prefect_calibration.core.faults import UNKNOWN_OUTCOME
+from prefect_calibration.core.readings import LEFT_OUT, Profile, Reading
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
 from prefect_calibration.core.tally import Floats, Tally
-from prefect_calibration.sources.columns import plain_label
-from prefect_calibration.sources.rows import STATES, Rows
+from prefect_calibration.sources.columns import are_classes
+from prefect_calibration.sources.labels import digest
+from prefect_calibration.sources.rows import PASSED_OVER, STATES, NonEvent, Rows
 from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.tally_query import centre_of, tally_query
 
-MAX_LABELS = 5
+_OUTCOME_UNKNOWN = [STATES.index(name) for name in ("conflicting", "bad_outcome")]
+# A repeated id's outcome is counted with its first score.
+_OUTCOME_LOST = [STATES.index(name) for name in ("no_score", "bad_score", "untimed")]
 
 
-def read_tallies(connection: sa.Connection, rows: Rows, batch: Sequence[Size]) -> list[Reading]:
+def read_tallies(
+    connection: sa.Connection, rows: Rows, batch: Sequence[Size]
+) -> tuple[list[Reading], bool]:
+    """Also returns whether each window's join gave as many rows as the survey counted."""
     if not any(size.rows for size in batch):
-        return [Reading(size.window, Profile(), {EVERYONE: Tally.of([], [])}) for size in batch]
+        return [
+            Reading(size.window, Profile(), {EVERYONE: Tally.of([], [])}) for size in batch
+        ], True
     columns = _fetch(connection.execute(tally_query(rows, batch)))
-    readings = []
+    readings, adds_up = [], True
     for size in batch:
         start, end = size.window.start.toordinal(), size.window.end.toordinal()
         inside = np.flatnonzero((columns["day"] >= start) & (columns["day"] < end))
         cells = {name: column[inside] for name, column in columns.items()}
+        adds_up &= cells["size"][cells["part"] == 0].sum() + size.no_id == size.rows
+        chosen = cells["state"] != STATES.index(PASSED_OVER)
+        cells = {name: column[chosen] for name, column in cells.items()}
         readings.append(_reading(rows, size, cells, centre_of(batch)))
-    return readings
+    return readings, bool(adds_up)
 
 
 def _fetch(result: sa.CursorResult[Any]) -> dict[str, NDArray[Any]]:
     """The result's columns. Rows are Python objects only a few thousand at a time."""
-    types = {
-        k: object if k == "segment" or k.endswith("label") else float for k in list(result.keys())
-    }
+    types = {k: object if k == "segment" else float for k in list(result.keys())}
     parts = {name: [np.empty(0, holds)] for name, holds in types.items()}
     for some in result.partitions(5000):
         for (name, holds), column in zip(types.items(), zip(*some, strict=True), strict=True):
@@ -50,21 +60,49 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     members = {EVERYONE: order[cells["part"][order] == 0], **_segments(rows, cells, order)}
     tallies = {name: tally[at[state[at] == 0]] for name, at in members.items()}
     counts = {
-        name: np.bincount(state[at].astype(int), tally.rows[at], len(STATES)).astype(int).tolist()
-        for name, at in members.items()
+        series: {
+            STATES[place]: int(count)
+            for place, count in enumerate(np.bincount(state[at].astype(int), tally.rows[at]))
+            if count
+        }
+        for series, at in members.items()
     }
+    whole, scores = counts.pop(EVERYONE), tallies[EVERYONE]
+    has_events = rows.monitor.family.has_events
+    stakes = {
+        series.name: _at_stake(tally[at], state[at], size.no_id if series.is_whole else 0)
+        for series, at in members.items()
+        if has_events and (size.no_id or state[at].any())
+    }
+    faults = {
+        series.name: {why: n for why, n in count.items() if why in LEFT_OUT}
+        for series, count in counts.items()
+    }
+    label = rows.non_events.get(size.window.start, NonEvent()).label
     days = []
     if rows.monitor.outcomes.missing == "no_event":
         daily = tallies[EVERYONE].merged()
         days = np.column_stack([daily.day, daily.total, daily.expected]).tolist()
     profile = Profile(
-        **dict(zip(STATES, counts.pop(EVERYONE), strict=True)),
+        **whole,  # type: ignore[arg-type]
         no_id=size.no_id,
-        labels=_labels(cells),
-        segments={series.name: [sum(count), count[-1]] for series, count in counts.items()},
+        labels=[] if label is None else [digest(label)],
+        segments={s.name: [sum(n.values()), n.get("no_outcome", 0)] for s, n in counts.items()},
         days=days,
+        segment_faults={name: count for name, count in faults.items() if count},
+        at_stake={name: stake for name, stake in stakes.items() if stake[0]},
+        are_classes=has_events
+        and whole.get("usable", 0) >= LEAST_GROUP
+        and are_classes(scores.prediction),
     )
     return Reading(size.window, profile, tallies)
+
+
+def _at_stake(cells: Tally, state: Floats, no_id: int) -> list[float]:
+    lost, kept = cells[np.isin(state, _OUTCOME_LOST)], cells[state == 0]
+    unknown = no_id + cells.rows[np.isin(state, _OUTCOME_UNKNOWN)].sum()
+    bad = lost.rows.sum() + unknown, np.nansum(lost.total) + UNKNOWN_OUTCOME * unknown
+    return [float(sum_) for sum_ in (*bad, kept.rows.sum(), kept.total.sum())]
 
 
 def _tally(cells: dict[str, Floats], centre: float) -> Tally:
@@ -96,10 +134,3 @@ def _segments(
         places = np.fromiter(map(place_of.get, values), np.int16, len(values))
         members |= {name: at[places == place] for place, name in enumerate(names)}
     return dict(sorted(members.items(), key=lambda member: member[0].name))
-
-
-def _labels(cells: dict[str, NDArray[Any]]) -> list[str]:
-    seen = {*cells.get("first_label", ()), *cells.get("last_label", ())} - {None}
-    labels = sorted({plain_text(plain_label(label))[:40] for label in seen})
-    # So many labels may be free text or identifiers, which are never kept.
-    return labels if len(labels) <= MAX_LABELS else ["(many)", "(others)"]

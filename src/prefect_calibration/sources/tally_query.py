@@ -16,7 +16,7 @@ from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.survey import Size
 from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
 
-_GROUPED_COLUMNS = ("state", "prediction", "outcome", "label")
+_GROUPED_COLUMNS = ("state", "prediction", "outcome")
 
 
 def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
@@ -98,6 +98,4 @@ def _sums(each: sa.FromClause, family: Family, centre: float) -> list[sa.Label[A
         offset, error = prediction - centre, outcome - prediction
         products = {"xx": offset * offset, "xe": offset * error, "ee": error * error}
         sums |= {name: sa.func.sum(product) for name, product in products.items()}
-    if "label" in each.c:
-        sums |= {"first_label": sa.func.min(each.c.label), "last_label": sa.func.max(each.c.label)}
     return [column.label(name) for name, column in sums.items()]

@@ -5,7 +5,14 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.dialects.standard import NUMBERS, Dialect, Expression, Typed, as_double
+from prefect_calibration.dialects.standard import (
+    NUMBERS,
+    Dialect,
+    Expression,
+    Typed,
+    as_double,
+    double,
+)
 from prefect_calibration.families.scales import LARGEST
 from prefect_calibration.sources.columns import MISSING, NO, YES, plain_label
 
@@ -31,7 +38,12 @@ def score(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
     if monitor.family.sums:
         # It will be squared.
         prediction = sa.case((sa.func.abs(number) < SMALLEST, 0.0), else_=prediction)
-    return as_double(sa.case((number.between(scale.low, scale.high), prediction)))
+    end = sa.case(
+        (number < scale.low, double(scale.prediction(scale.low))),
+        else_=double(scale.prediction(scale.high)),
+    )
+    is_inside = number.between(scale.low, scale.high)
+    return as_double(sa.case((is_inside, prediction), (scale.allows(number), end)))
 
 
 def label(dialect: Dialect, column: Typed) -> Expression:
@@ -51,7 +63,7 @@ def outcome(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
     elif monitor.outcomes.event is None:
         cases = [(is_it, sa.literal(value)) for value, is_it in _yes_or_no(dialect, column)]
     else:
-        is_event = _is_label(dialect, column, monitor.outcomes.event)
+        is_event = is_label(dialect, column, monitor.outcomes.event)
         cases = [(is_event, sa.literal(1.0)), (_is_present(dialect, column), sa.literal(0.0))]
     return as_double(sa.case(*cases, (_is_present(dialect, column), INVALID)))
 
@@ -71,7 +83,7 @@ def _yes_or_no(dialect: Dialect, column: Typed) -> list[tuple[float, Expression]
     return [*by_number, *by_text] if is_numeric else [*by_text, *by_number]
 
 
-def _is_label(dialect: Dialect, column: Typed, event: str) -> Expression:
+def is_label(dialect: Dialect, column: Typed, event: str) -> Expression:
     plain = plain_label(event.strip().lower())
     spellings = {"1": YES, "0": NO}.get(plain, ())
     # Lower-cased by the database on both sides, since SQLite folds ASCII letters only.

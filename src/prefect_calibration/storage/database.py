@@ -127,6 +127,10 @@ class Database:
         from alembic import command
         from alembic.config import Config
 
+        if (file := self.connector.file) and not file.exists():
+            # SQLite gives its journal the same mode. If this fails, connecting says why.
+            with suppress(OSError):
+                file.touch(mode=0o600)
         config = Config()
         config.set_main_option("script_location", "prefect_calibration.storage:migrations")
         with (

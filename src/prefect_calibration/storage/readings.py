@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date, datetime
 from functools import cached_property
 from math import isclose, sqrt
@@ -92,8 +93,12 @@ class Readings(Scope):
             start: _only(sums, listed) for start, sums in self.connection.execute(query) if sums
         }
 
-    def change(self, reading: Reading) -> Change | None:
-        """None if the current revision is this reading, apart from rounding."""
+    def change(self, reading: Reading, *, is_afresh: bool = False) -> Change | None:
+        """None if the current revision is this reading, apart from rounding.
+
+        Args:
+            is_afresh: a window that `is_voided` is revised even if its rows are the same.
+        """
         if (stored := self._row(reading.window)) is None:
             return Change(0, list(reading.tallies))
         changed = [
@@ -102,7 +107,10 @@ class Readings(Scope):
             if not _is_close(stored.signature.get(series.name), self._signature(reading, series))
         ]
         profile = self._merged(reading, stored)["profile"]
-        is_counted_alike = {**stored.profile, "days": None} == {**profile, "days": None}
+        before, now = (Profile(**{**each, "days": ()}) for each in (stored.profile, profile))
+        if before.is_voided and not is_afresh:
+            now = replace(now, segment_faults={}, at_stake={}, is_voided=True)
+        is_counted_alike = before == now
         sums = _only(stored.features, self.monitor.features.__contains__)
         if changed or not is_counted_alike or not _is_alike(sums, reading.features):
             return Change(stored.revision, changed)

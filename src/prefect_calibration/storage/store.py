@@ -1,5 +1,6 @@
 """Reading a monitor's results."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -12,10 +13,11 @@ from prefect_calibration.config.maturity import mature_before, moment_of
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.core.faults import bad_only
 from prefect_calibration.core.findings import Waiting
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.plain import to_plain
-from prefect_calibration.core.series import ALL
+from prefect_calibration.core.series import ALL, LEAST_GROUP
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident, Result, Standing
 from prefect_calibration.core.windows import EVERY_DAY, Window, span_json, window_of
@@ -105,7 +107,7 @@ class Store:
             if (register.examined or date.min) >= stored.judgements.before:
                 register = register.noting(None)
             return Status(
-                latest=_results(stored, start) if start else [],
+                latest=_named(stored, _results(stored, start)) if start else [],
                 open_incidents=[i for i in stored.judgements.incidents() if i.closed is None],
                 reference=None
                 if self.monitor.reference is PERFECT
@@ -207,11 +209,23 @@ def _results(stored: Stored, start: date | None = None, segment: str | None = No
                 for metric, estimate in (served or panel).metrics.items()
                 if metric in reference and verdict.status != "reference"
             }
-            revision = windows[verdict.window.start].revision
+            item = windows[verdict.window.start]
+            revision, left_out = item.revision, item.profile.left_out_of(name)
+            panel = replace(panel, bad_rows=sum(bad_only(left_out).values()), left_out=left_out)
             live = register.live_on(verdict.window.end - timedelta(days=1))
             number = live.number if live else None
             results.append(Result(name, verdict, panel, change, revision, served, number))
     return sorted(results, key=lambda r: (r.verdict.window, r.segment != ALL, r.segment))
+
+
+def _named(stored: Stored, results: list[Result]) -> list[Result]:
+    """Without the segments that so few people have ever been in that their name is a disclosure."""
+    if all(result.segment == ALL or result.cases >= LEAST_GROUP for result in results):
+        return results
+    cases: Counter[str] = Counter()
+    for (name, _), size in stored.readings.sizes().items():
+        cases[name] += sum(size)
+    return [each for each in results if each.segment == ALL or cases[each.segment] >= LEAST_GROUP]
 
 
 def _sound(stored: Stored, by_start: Mapping[date, T], segment: str = ALL) -> list[T]:

@@ -65,6 +65,7 @@ FAULT_LABELS = {
     "untimed": "An event without a time",
     "repeated": "A repeated id",
     "no_id": "No id",
+    "after_event": "A score made after the event",
 }
 
 # Most urgent first.

@@ -2,7 +2,14 @@
 
 from collections.abc import Callable, Mapping
 
+from prefect_calibration.core.faults import Undated
+from prefect_calibration.text.figures import counted
 from prefect_calibration.text.labels import FAULT_LABELS
+
+PREDICTED_CLASSES = (
+    "every score is 0 or 1, so these are predicted classes, not risks. Use the model's "
+    "probabilities, as from predict_proba."
+)
 
 
 def left_out(counts: Mapping[str, int], show: Callable[[int], str] = "{:,}".format) -> str:
@@ -13,3 +20,18 @@ def left_out(counts: Mapping[str, int], show: Callable[[int], str] = "{:,}".form
     """
     parts = [f"{show(count)} with {FAULT_LABELS[why].lower()}" for why, count in counts.items()]
     return f"Left out: {'; '.join(parts)}." if parts else ""
+
+
+def without_a_window(undated: Undated) -> str:
+    """The count and the likely cause of each sort of bad time."""
+    reasons = {
+        "missing or unreadable (write them as 2025-03-31 14:05)": undated.unreadable,
+        "before 3 January 1970 (a placeholder, or a Unix time of zero)": undated.early,
+        "over a year ahead (a placeholder, or a wrong century or unit)": undated.late,
+    }
+    found = " and ".join(
+        f"{counted(count, 'time')} {'is' if count == 1 else 'are'} {why}"
+        for why, count in reasons.items()
+        if count
+    )
+    return f"predictions.time: {found}, so those predictions are in no window."

@@ -46,6 +46,7 @@ JUDGED_BY = READ_BY | {
     "drift": {"false_alarms_per_year": 0.05},
 }
 SUMS_OF_A_SEGMENT = 7
+BAD_ROWS = ("no_id", "repeated", "no_score", "bad_score", "conflicting", "bad_outcome", "untimed")
 Z_95 = 1.959963984540054
 
 
@@ -141,7 +142,11 @@ def split_readings(settings: dict[str, Any], **own: str) -> set[str]:
             for name in sorted(missing)
         }
         revision = {**own, "window_start": row.window_start, "revision": row.revision}
-        update("readings", revision, signature=signature, asked=asked)
+        # A label may be stray text from an outcome, so only a digest is kept.
+        labels = [hashlib.sha256(each.encode()).hexdigest()[:8] for each in row.profile["labels"]]
+        profile = {**row.profile, "labels": labels}
+        profile["is_voided"] = len(labels) > 1 or any(profile[fault] for fault in BAD_ROWS)
+        update("readings", revision, signature=signature, asked=asked, profile=profile)
         if row.is_current:
             update("tallies", revision, is_current=True)
         names |= missing.keys()

@@ -1,7 +1,10 @@
-"""How many rows may be left out of a sample for their faults, in monitors and in `measure`."""
+"""Why rows are left out, and how many may be, in monitors and in `measure`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+BAD_ROWS = ("no_id", "repeated", "no_score", "bad_score", "conflicting", "bad_outcome", "untimed")
+"""The faults that `max_bad_rows` limits."""
 MAX_BAD_ROWS = 0.01
 UNKNOWN_OUTCOME = 0.5
 """The part of an event that a bad row counts for, where its outcome cannot be known."""
@@ -9,6 +12,23 @@ UNKNOWN_OUTCOME = 0.5
 _PART_OF_THE_TOLERANCE = 0.25
 # One or two are the luck of a sample with few events.
 _FEWEST_AT_STAKE = 3
+
+
+def bad_only(left_out: Mapping[str, int]) -> dict[str, int]:
+    return {why: count for why, count in left_out.items() if why in BAD_ROWS}
+
+
+@dataclass(frozen=True)
+class Undated:
+    """Predictions that are in no window, by what is wrong with their time."""
+
+    unreadable: int = 0
+    early: int = 0
+    late: int = 0
+
+    @property
+    def count(self) -> int:
+        return self.unreadable + self.early + self.late
 
 
 @dataclass(frozen=True)
