@@ -90,7 +90,8 @@ def test_a_purged_reference_is_a_fault_only_once_it_must_be_read_again(site):
     site.sql(f"DELETE FROM scores WHERE at < '{week(5)}'")
     assert "the reference was not tried" in validate(site)
     site.set(segments=["site"])
-    assert "the reference was not tried" in validate(site)
+    site.sql("UPDATE scores SET risk = risk * 100")
+    assert "predictions.scale" in validate(site)
     site.set(timezone="Asia/Tokyo")
     assert f"first prediction is from {week(5)}" in validate(site, 2)
 

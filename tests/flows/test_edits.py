@@ -76,7 +76,6 @@ def test_a_segment_that_is_taken_out_comes_back_with_its_purged_windows(site, fr
     site.run()
     before = site.statuses("site=north")
     site.set(segments=None)
-    site.sql("UPDATE results SET died = 1 - died WHERE id = 15999")
     site.run()
     assert {result.segment for result in site.store.history()} == {"all"}
     site.load(frame[frame["at"] >= str(week(12))])
@@ -183,3 +182,14 @@ def test_a_segment_has_not_gone_silent_in_windows_that_were_not_cut_by_it(site, 
     site.set(segments=["site"])
     site.run()
     assert "no_data" not in [incident.kind for incident in site.store.incidents()]
+
+
+def test_a_segment_that_comes_back_brings_no_rows_that_were_corrected_since(site, frame):
+    site.set(segments=["site"])
+    site.run()
+    site.set(segments=None)
+    site.load(calm := stream(16, 1000))
+    site.run(since=week(0))
+    site.load(calm[calm["at"] >= str(week(14))])
+    site.set(segments=["site"])
+    assert not site.run().has_drift

@@ -95,6 +95,10 @@ def test_nothing_is_revised_or_announced_again(old):
     assert len({incident.id for incident in before[1]}) == len(before[1]) > 0
     with store.open() as stored:
         assert stored.outbox.told() == told
+    store = Store(old / "regression.yml")
+    with store.open() as stored:
+        announced = {finding.details.get("id") for finding in stored.outbox.told().values()}
+    assert {incident.id for incident in store.status().open_incidents} <= announced
 
 
 @pytest.mark.parametrize(("reference_start", "carries_on"), [("01", "latest"), ("08", "own")])

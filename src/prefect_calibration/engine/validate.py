@@ -20,6 +20,8 @@ from prefect_calibration.engine.order import catch_up
 from prefect_calibration.engine.origin import source_refusal
 from prefect_calibration.engine.plan import mature_windows
 from prefect_calibration.engine.runs import start_run
+from prefect_calibration.quality.gate import find_problems
+from prefect_calibration.quality.suite_file import SuiteFile
 from prefect_calibration.report.file import require_html
 from prefect_calibration.sources.indexes import missing_indexes
 from prefect_calibration.stats.patterns import looks_reversed
@@ -57,11 +59,18 @@ def validate_monitor(monitor: Monitor) -> Iterator[str]:
             yield "So no rows were checked. See reference, until and outcomes.delay."
         elif _has_stored_before(store, extent.first_day):
             yield "The store holds rows that the source has purged, so the reference was not tried."
-            failures = run_suite(job.source, suite, windows[-1:])[windows[-1]] if suite else []
-            yield from (f"The window from {windows[-1].start}: {text}" for text in failures)
+            yield from _try_latest(job, suite, windows[-1])
         else:
             _run_up_to_the_reference(job, windows, extent.first_day)
             yield from _what_it_found(job)
+
+
+def _try_latest(job: Job, suite: SuiteFile | None, window: Window) -> Iterator[str]:
+    (batch,) = job.source.batches([window])
+    found = find_problems(job.monitor, {window: job.source.read(batch)[0].profile})
+    problems = found.get(window.start, {}).get(ALL, [])
+    problems += run_suite(job.source, suite, [window])[window] if suite else []
+    yield from (f"The window from {window.start}: {text}" for text in problems)
 
 
 def _run_up_to_the_reference(job: Job, windows: Sequence[Window], first_day: date | None) -> None:

@@ -13,12 +13,15 @@ import sqlalchemy as sa
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.plain import from_plain, to_plain
 from prefect_calibration.core.readings import Extras, FeatureSums, Profile, Reading, StoredWindow
-from prefect_calibration.core.series import EVERYONE, Series
+from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import EVERY_DAY, Window, utc_now
 from prefect_calibration.storage import packing, tables
 from prefect_calibration.storage.scope import Condition, Scope
 from prefect_calibration.storage.tables import metrics, readings, settings, tallies
+
+_SUMS = 7
+"""The first numbers of a signature, which no setting changes."""
 
 
 class Change(NamedTuple):
@@ -197,11 +200,13 @@ class Readings(Scope):
         signature = {series.name: self._signature(reading, series) for series in reading.tallies}
         features = reading.features
         if stored:
-            unlisted = stored.signature.keys() - self.series.keys()
+            # What was not read again is kept only while the window's rows are as they were.
+            is_same = _is_close(stored.signature[ALL][:_SUMS], signature[ALL][:_SUMS])
+            unlisted = stored.signature.keys() - self.series.keys() if is_same else set()
             signature = {name: stored.signature[name] for name in unlisted} | signature
             counts = {name: stored.profile["segments"][name] for name in unlisted}
             profile["segments"] = counts | profile["segments"]
-            if stored.features:
+            if stored.features and is_same:
                 others = _only(stored.features, lambda name: name not in self.monitor.features)
                 own = features or _NO_FEATURES
                 features = FeatureSums(

@@ -160,16 +160,28 @@ def is_cut_by(name: str, column: str) -> bool:
 
 def identify_incidents() -> None:
     found_at: dict[tuple[str, str, str], Any] = {}
-    for row in rows("findings", "monitor", "topic", "details", "found_at", event="opened"):
+    for row in rows(
+        "findings", "monitor", "sequence", "topic", "details", "found_at", event="opened"
+    ):
+        details = {**row.details, "id": incident_id(row.monitor, row.topic, row.details["opened"])}
+        update("findings", {"monitor": row.monitor, "sequence": row.sequence}, details=details)
         told = row.monitor, row.topic, row.details["opened"]
         found_at[told] = min(row.found_at, found_at.get(told, row.found_at))
     for row in rows(
         "incidents", "monitor", "fingerprint", "segment", "kind", "indicator", "opened"
     ):
         topic = f"{row.indicator if row.indicator.startswith('limit:') else row.kind} {row.segment}"
-        digest = hashlib.sha256(f"{row.monitor} {topic} {row.opened} 0".encode()).hexdigest()
         when = found_at.get((row.monitor, topic, str(row.opened)))
-        update("incidents", row._asdict(), id=digest[:8], found_at=when)
+        update(
+            "incidents",
+            row._asdict(),
+            id=incident_id(row.monitor, topic, row.opened),
+            found_at=when,
+        )
+
+
+def incident_id(monitor: str, topic: str, opened: object) -> str:
+    return hashlib.sha256(f"{monitor} {topic} {opened} 0".encode()).hexdigest()[:8]
 
 
 def add_threshold_metrics(panels: str, metrics: str, *key: str, **where: Any) -> None:
