@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, Literal
 
-from prefect_calibration.alerts.wording import Wording
+from prefect_calibration.alerts.wording import AlertText
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.findings import Alert, Finding
 from prefect_calibration.core.series import ALL
@@ -34,7 +34,7 @@ class Message:
 
     id: str
     title: str
-    wording: Wording
+    wording: AlertText
     severity: Severity
     payload: dict[str, Any]
     pages: Sequence["Message"] = ()
@@ -110,7 +110,7 @@ def _message(
 ) -> Message:
     incidents = [*filter(None, dict.fromkeys(each.details.get("id") for each in alert.findings))]
     named = [f"incident {each}" for each in incidents if len(incidents) <= MOST_IN_FULL]
-    wording = Wording(
+    wording = AlertText(
         [inert(text) for text in news],
         [inert(text) for text in advice],
         monitor.report_url,

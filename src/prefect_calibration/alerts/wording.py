@@ -10,7 +10,7 @@ _LEAST_NEWS = 200
 
 
 @dataclass(frozen=True)
-class Wording:
+class AlertText:
     """Plain text. `origin` names the monitor and the time, and `ids` what can be looked up."""
 
     news: Sequence[str]
