@@ -124,3 +124,13 @@ def test_a_reference_is_a_span_or_the_word_perfect(site):
     assert "or the word perfect" in site.command("status", "CONFIG").output
     site.set(reference={"from": START})
     assert "reference.before" in site.command("status", "CONFIG").output
+
+
+def test_a_quiet_summer_that_the_reference_showed_is_not_bad_data(site):
+    frame = stream(92, 60)
+    number = (frame["at"] - pd.Timestamp(START)).dt.days // 7
+    is_quiet = (number % 52).between(28, 33) | (number >= 91)
+    site.load(frame[~is_quiet | (frame.id % 10 == 0)])
+    site.set(reference={"from": START, "before": week(52)})
+    site.run()
+    assert [status == "bad_data" for status in site.statuses()[52:]] == [False] * 39 + [True]

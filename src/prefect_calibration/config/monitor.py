@@ -212,6 +212,9 @@ class Monitor(Settings):
                 raise ValueError(f"{key}: a column is listed twice")
             if len(ids) == 1 and ids[0].lower() in map(str.lower, columns):
                 raise ValueError(f"{key}: {ids[0]!r} is the id, and ids are never stored")
+            person = self.predictions.person
+            if len(person) == 1 and person[0].lower() in map(str.lower, columns):
+                raise ValueError(f"{key}: {person[0]!r} names people, who are never stored")
         return self
 
     @model_validator(mode="after")

@@ -52,6 +52,13 @@ class Predictions(Relation):
     value: str
     scale: Literal["probability", "percent", "logit"] = "probability"
     repeats: Literal["first", "last", "highest", "all"] | None = None
+    person: Names = ()
+    treated: str | None = None
+
+    @property
+    def people(self) -> tuple[str, ...]:
+        """The columns that say whose rows go together, where a person can have several."""
+        return self.person or (self.id if self.repeats == "all" else ())
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -16,11 +16,12 @@ class Profile:
     """The counts that the quality gate looks at.
 
     Attributes:
-        usable: rows with a valid score and a known outcome. The next eight count the others,
+        usable: rows with a valid score and a known outcome. The next nine count the others,
             each row under the first fault found.
         untimed: events that `within` cannot place, because their time is missing.
         no_id: rows without an id, where one is needed.
         after_event: scores that were made after their event. They are no fault of the table.
+        treated: rows whose outcome someone set out to change. Nor are these.
         labels: with `outcomes.event`, a digest of the label for a non-event.
         segments: for each series but `all`, by name, its predictions and how many have no outcome.
         days: with `missing: no_event`, each day's ordinal, events and expected events.
@@ -39,6 +40,7 @@ class Profile:
     bad_outcome: int = 0
     untimed: int = 0
     after_event: int = 0
+    treated: int = 0
     no_outcome: int = 0
     no_id: int = 0
     labels: Sequence[str] = ()
@@ -76,9 +78,10 @@ FAULTS = (
     "bad_outcome",
     "untimed",
     "after_event",
+    "treated",
     "no_outcome",
 )
-LEFT_OUT = (*BAD_ROWS, "after_event")
+LEFT_OUT = (*BAD_ROWS, "after_event", "treated")
 
 
 class FeatureSum(TypedDict):

@@ -122,6 +122,7 @@ class Result:
             "status": self.verdict.status,
             "reasons": list(self.verdict.reasons),
             **self.panel.to_dict(tables=tables),
+            "treated": self.panel.left_out.get("treated", 0),
             "corrected": self.corrected and self.corrected.to_dict(tables=tables),
             "recalibration": self.recalibration,
             "missing_share": self.panel.missing_outcomes / self.cases if self.cases else None,

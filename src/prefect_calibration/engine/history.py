@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.panel import Panel
-from prefect_calibration.core.readings import Check, StoredWindow
+from prefect_calibration.core.readings import Check, Profile, StoredWindow
 from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import Incident
@@ -28,6 +28,13 @@ def to_judge(stored: Stored, span: Window) -> list[StoredWindow]:
     """The windows of `span`, and later ones that have verdicts, since those rest on them."""
     judged_before = (stored.judgements.latest_start() or date.min) + timedelta(days=1)
     return stored.readings.unbroken(Window(span.start, max(span.end, judged_before)))
+
+
+def _treated_share(profile: Profile, series: Series) -> float:
+    treated = profile.left_out_of(series.name).get("treated", 0)
+    if not treated:
+        return 0.0
+    return treated / (profile.predictions if series.is_whole else profile.segments[series.name][0])
 
 
 class History:
@@ -86,6 +93,7 @@ class History:
                 as_served(self.monitor.family, self._switches, tally),
                 self.problems(item.window.start, series),
                 others_have_rows=series.column in self._columns(item),
+                treated_share=_treated_share(item.profile, series),
             )
             for item, tally in zip(
                 items, self._tallies.get(self.stored, series, items), strict=True

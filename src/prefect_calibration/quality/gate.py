@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from datetime import date
-from itertools import chain
+from itertools import chain, islice
 from math import sqrt
 from statistics import median
 
@@ -11,7 +11,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.core.faults import Allowance, Undated, bad_only
 from prefect_calibration.core.readings import Profile
 from prefect_calibration.core.series import ALL
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import Window, is_same_season
 from prefect_calibration.quality.feed import stalled_windows, unmatched_windows
 from prefect_calibration.text.left_out import PREDICTED_CLASSES, without_a_window
 
@@ -185,6 +185,15 @@ def _misdated(
             yield window, ALL, f"{without_a_window(undated)} {reason}"
 
 
+def _in_season(window: Window, reference: Mapping[Window, int]) -> Iterator[int]:
+    """The volumes at this time of the reference's earlier years."""
+    for earlier, count in reference.items():
+        if (window.start - earlier.start).days > 300 and is_same_season(
+            earlier.start, window.start
+        ):
+            yield count
+
+
 def _volumes(monitor: Monitor, profiles: Mapping[Window, Profile]) -> Iterator[Problem]:
     """Volume against the reference. A lasting drop becomes the new normal."""
     for volumes in _alike(monitor, profiles):
@@ -196,6 +205,8 @@ def _volumes(monitor: Monitor, profiles: Mapping[Window, Profile]) -> Iterator[P
             if not (recent and first):
                 continue
             usual = min(median(counts[: min(first, i)]), median(recent))
+            if count < usual * monitor.quality.min_volume:
+                usual = min([usual, *_in_season(window, dict(islice(volumes.items(), first)))])
             if usual >= _STEADY_VOLUME and count < usual * monitor.quality.min_volume:
                 reason = (
                     f"quality.min_volume: {count:,} predictions where about {usual:,.0f} are "

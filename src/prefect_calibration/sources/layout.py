@@ -79,6 +79,8 @@ def find_layout(connection: sa.Connection, connector: Connector, monitor: Monito
         *(("predictions.id", name) for name in predictions.id),
         ("predictions.time", predictions.time),
         ("predictions.value", predictions.value),
+        *(("predictions.person", name) for name in predictions.person),
+        *(("predictions.treated", name) for name in filter(None, [predictions.treated])),
         *(("segments", name) for name in monitor.segments),
         *(("features", name) for name in monitor.features),
     ]

@@ -68,7 +68,7 @@ class Rows:
         return Typed(rows.c.time, self.layout.predictions.columns[self.monitor.predictions.time][1])
 
     def carried(self, rows: sa.FromClause, name: str) -> Typed:
-        """A segment or feature column of what `during` returns."""
+        """A segment, feature, person or treatment column of what `during` returns."""
         holds = self.layout.predictions.columns[name][1]
         return Typed(rows.c[f"carried_{self._carried_names.index(name)}"], holds)
 
@@ -89,6 +89,8 @@ class Rows:
             prediction = as_double(sa.case((rows.c.place == 1, prediction)))
         faults["no_score"] = rows.c.prediction.is_(None) & (rows.c.has_score == 0)
         faults["bad_score"] = rows.c.prediction.is_(None)
+        if treated := self.monitor.predictions.treated:
+            faults["treated"] = values.is_marked(self.dialect, self.carried(rows, treated))
         if "other_outcome" in rows.c:
             faults["conflicting"] = rows.c.outcome != rows.c.other_outcome
         faults["bad_outcome"] = rows.c.outcome > LARGEST
@@ -114,7 +116,9 @@ class Rows:
 
     @property
     def _carried_names(self) -> list[str]:
-        return list(dict.fromkeys(self.monitor.segments + self.monitor.features))
+        monitor, settings = self.monitor, self.monitor.predictions
+        names = *monitor.segments, *monitor.features, *settings.people, settings.treated
+        return list(dict.fromkeys(filter(None, names)))
 
     def _is_stray(self, rows: sa.Subquery) -> Expression:
         """Whether a label that is not the event's is not its window's non-event either."""

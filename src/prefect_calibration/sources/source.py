@@ -21,6 +21,7 @@ from prefect_calibration.sources.features import with_features
 from prefect_calibration.sources.ids import as_if_keyed, with_key_checked
 from prefect_calibration.sources.labels import with_non_events
 from prefect_calibration.sources.layout import Layout, find_layout, outcome_ids
+from prefect_calibration.sources.people import with_repeats
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import read_tallies
 
@@ -106,7 +107,7 @@ class Source:
                 readings, adds_up = read_tallies(connection, rows, batch)
                 if adds_up or tried == tried.without_keys():
                     break
-            return with_features(connection, rows, readings)
+            return with_features(connection, rows, with_repeats(connection, rows, readings))
 
     @property
     def _joins_on_serial_keys(self) -> bool:

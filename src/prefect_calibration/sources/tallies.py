@@ -13,9 +13,11 @@ from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.sources.columns import are_classes
 from prefect_calibration.sources.labels import digest
+from prefect_calibration.sources.people import noting
 from prefect_calibration.sources.rows import PASSED_OVER, STATES, NonEvent, Rows
 from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.tally_query import centre_of, tally_query
+from prefect_calibration.stats.repeats import Repeats
 
 _OUTCOME_UNKNOWN = [STATES.index(name) for name in ("conflicting", "bad_outcome")]
 # A repeated id's outcome is counted with its first score.
@@ -38,8 +40,12 @@ def read_tallies(
         cells = {name: column[inside] for name, column in columns.items()}
         adds_up &= cells["size"][cells["part"] == 0].sum() + size.no_id == size.rows
         chosen = cells["state"] != STATES.index(PASSED_OVER)
+        passed_over = cells["size"][~chosen & (cells["part"] == 0)].sum() / max(size.rows, 1)
         cells = {name: column[chosen] for name, column in cells.items()}
-        readings.append(_reading(rows, size, cells, centre_of(batch)))
+        reading = _reading(rows, size, cells, centre_of(batch))
+        if rows.monitor.predictions.repeats in ("last", "highest"):
+            reading = noting(reading, Repeats(passed_over=float(passed_over)))
+        readings.append(reading)
     return readings, bool(adds_up)
 
 

@@ -68,6 +68,12 @@ def outcome(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
     return as_double(sa.case(*cases, (_is_present(dialect, column), INVALID)))
 
 
+def is_marked(dialect: Dialect, column: Typed) -> Expression:
+    """Whether it holds anything but a no or nothing: a yes, a date or a programme's name."""
+    cases = [(is_it, int(value)) for value, is_it in _yes_or_no(dialect, column)]
+    return sa.case(*cases, (_is_present(dialect, column), 1), else_=0) == 1
+
+
 def _is_present(dialect: Dialect, column: Typed) -> Expression:
     # Data frames write a missing number as NaN, and tables loaded from R's files have NA.
     # Oracle takes empty text for NULL, which would make every comparison unknown.

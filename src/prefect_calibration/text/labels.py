@@ -66,6 +66,7 @@ FAULT_LABELS = {
     "repeated": "A repeated id",
     "no_id": "No id",
     "after_event": "A score made after the event",
+    "treated": "A treatment",
 }
 
 # Most urgent first.
