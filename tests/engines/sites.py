@@ -77,3 +77,21 @@ class SparkSite(LoadedSite):
     rows = "explode(split({}, {})) AS t(r)"
     text, naive, aware = "STRING", "TIMESTAMP_NTZ", "TIMESTAMP"
     escapes: ClassVar = {"'": r"\'", "\\": r"\\"}
+
+
+class ParquetSite(DuckDBSite):
+    """Each table is a file in the source's folder."""
+
+    suffix = "parquet"
+
+    def __init__(self, folder, source, store):
+        super().__init__(folder, f"duckdb:///{folder}/maker.duckdb", store)
+        self.settings["source"] = source
+
+    def write(self, name, frame, **types):
+        super().write(name, frame, **types)
+        self.sql(f"COPY {name} TO '{self.settings['source']}/{name}.{self.suffix}'")
+
+
+class CsvSite(ParquetSite):
+    suffix = "csv"
