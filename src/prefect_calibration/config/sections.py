@@ -62,8 +62,6 @@ class Predictions(Relation):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if not self.is_set:
-            raise ValueError("give the table, or the query, that holds the predictions")
         if self.repeats not in (None, "all") and not self.id:
             raise ValueError("repeats needs id, the column by which rows repeat")
         return self

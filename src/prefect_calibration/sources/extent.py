@@ -61,6 +61,12 @@ def find_extent(connection: sa.Connection, rows: Rows) -> Extent:
     return Extent(first_day, undated, outcome_rows=count)
 
 
+def find_last_day(connection: sa.Connection, rows: Rows) -> date | None:
+    scores = rows.layout.predictions
+    time = scores.column(scores.open(), rows.monitor.predictions.time)
+    return _extreme_day(connection, rows.dialect, time, sa.func.max)[0]
+
+
 def _extreme_day(
     connection: sa.Connection, dialect: Dialect, time: Typed, extreme: Any
 ) -> tuple[date | None, Undated]:

@@ -13,6 +13,8 @@ from prefect_calibration.config.sections import Relation
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import TIMES, Dialect, Holds, Typed
+from prefect_calibration.sources.files.tables import files_query
+from prefect_calibration.sources.opening import FileConnector
 
 _CLOSING_SEMICOLON = re.compile(r";(?>[\s;]|--[^\n']*|/\*.*?\*/)*$", re.S)
 
@@ -45,6 +47,12 @@ class SourceTable:
         body = re.sub(_CLOSING_SEMICOLON, "", str(self.query))
         # The line end keeps a closing comment from swallowing the bracket after it.
         return sa.text(body.replace(":", r"\:") + "\n").columns(*columns).subquery()
+
+    def type_codes(self, connection: sa.Connection) -> dict[str, Any]:
+        """Every column, with the driver's code for its type. No row is read."""
+        nothing = sa.select(sa.text("*")).select_from(self.open()).where(sa.false())
+        with connection.execute(nothing) as result:
+            return {entry[0]: entry[1] for entry in result.cursor.description}
 
     def column(self, alias: sa.FromClause, name: str) -> Typed:
         exact, holds = self.columns[name]
@@ -90,40 +98,43 @@ def find_layout(connection: sa.Connection, connector: Connector, monitor: Monito
         if name
     ]
     if not outcomes.is_set:
-        table = _find(connection, connector, "predictions", predictions, scored + observed)
+        table = _find(connection, connector, monitor, "predictions", predictions, scored + observed)
         return Layout(table, None)
     observed = [("outcomes.id", name) for name in outcome_ids(monitor)] + observed
     return Layout(
-        _find(connection, connector, "predictions", predictions, scored),
-        _find(connection, connector, "outcomes", outcomes, observed),
+        _find(connection, connector, monitor, "predictions", predictions, scored),
+        _find(connection, connector, monitor, "outcomes", outcomes, observed),
     )
 
 
 def _find(
     connection: sa.Connection,
     connector: Connector,
+    monitor: Monitor,
     section: str,
     relation: Relation,
     wanted: Sequence[tuple[str, str]],
 ) -> SourceTable:
-    where = f"{section}.{'table' if relation.table else 'query'}"
+    where = f"{section}.{'query' if relation.query else 'table'}" if relation.is_set else "source"
     dialect = connector.dialect
     with connector.explained(where):
         inspector = sa.inspect(connection)
-        schema, name = (
-            _locate(inspector, dialect, where, relation.table) if relation.table else (None, None)
-        )
-        bare = SourceTable({}, name, schema, relation.query)
-        nothing = sa.select(sa.text("*")).select_from(bare.open()).where(sa.false())
-        with connection.execute(nothing) as result:
-            type_codes = {entry[0]: entry[1] for entry in result.cursor.description}
+        schema, name, query = None, None, relation.query
+        if isinstance(connector, FileConnector) and not query:
+            query = files_query(connection, monitor, connector.files, where, relation.table, wanted)
+        elif relation.table:
+            schema, name = _locate(inspector, dialect, where, relation.table)
+        elif not query:
+            raise InputError(f"{section}: give the table, or the query, that holds the {section}.")
+        bare = SourceTable({}, name, schema, query)
+        type_codes = bare.type_codes(connection)
         columns = {}
         for key, given in wanted:
             exact = _match(given, list(type_codes))
             if exact is None:
+                owner = "the query" if relation.query else relation.table or connector
                 raise InputError(
-                    f"{key}: {relation.table or 'the query'} has no column {given!r}. "
-                    f"{suggest(given, type_codes)}"
+                    f"{key}: {owner} has no column {given!r}. {suggest(given, type_codes)}"
                 )
             find_holds = dialect.id_holds if key.endswith(".id") else dialect.holds
             holds = find_holds(connection, bare.open([exact]).c[exact], type_codes[exact])
@@ -136,7 +147,7 @@ def _find(
             if given not in columns or key.endswith(".time"):
                 columns[given] = exact, holds
         if name is None:
-            return SourceTable(columns, query=relation.query)
+            return SourceTable(columns, query=query)
         ids = {columns[given][0] for key, given in wanted if key.endswith(".id")}
         keys = _keys(inspector, name, schema) if dialect.enforces_keys else None
         return SourceTable(

@@ -1,8 +1,9 @@
-"""The user's database, which is only ever read."""
+"""The user's database or files, which are only ever read."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -10,17 +11,24 @@ import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.core.errors import CalibrationError, InputError
+from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.windows import Window
-from prefect_calibration.dialects.connector import Connector, database_url
+from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import Dialect
 from prefect_calibration.sources import survey
-from prefect_calibration.sources.extent import Extent, find_extent, refuse_rounded_ids
+from prefect_calibration.sources.abilities import refuse_what_it_lacks
+from prefect_calibration.sources.extent import (
+    Extent,
+    find_extent,
+    find_last_day,
+    refuse_rounded_ids,
+)
 from prefect_calibration.sources.features import with_features
 from prefect_calibration.sources.ids import as_if_keyed, with_key_checked
 from prefect_calibration.sources.labels import with_non_events
 from prefect_calibration.sources.layout import Layout, find_layout, outcome_ids
+from prefect_calibration.sources.opening import open_source
 from prefect_calibration.sources.people import with_repeats
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import read_tallies
@@ -39,11 +47,8 @@ class Source:
     @cached_property
     def connector(self) -> Connector:
         monitor = self.monitor
-        url = database_url(reveal(monitor.source, "source"), "source", monitor.folder)
-        connector = Connector(url, "source", monitor.zone, keeps=self.keeps)
-        if connector.file and not connector.file.is_file():
-            raise InputError(f"source: there is no file {connector.file}.")
-        return connector
+        source = reveal(monitor.source, "source")
+        return open_source(source, monitor.folder, monitor.zone, keeps=self.keeps)
 
     @property
     def dialect(self) -> Dialect:
@@ -72,8 +77,15 @@ class Source:
     def extent(self) -> Extent:
         rows = self.rows
         with self.connect() as connection:
+            refuse_what_it_lacks(connection, self.connector, rows)
             refuse_rounded_ids(connection, rows)
             return find_extent(connection, rows)
+
+    def last_day(self) -> date | None:
+        """That of the latest prediction."""
+        rows = self.rows
+        with self.connect() as connection:
+            return find_last_day(connection, rows)
 
     def batches(self, windows: Sequence[Window]) -> list[list[survey.Size]]:
         """The windows, in groups that `read` takes."""
