@@ -14,17 +14,33 @@ from prefect_calibration.core.windows import utc_now
 
 
 @click.command()
-@click.argument("file", default="monitor.yml", type=click.Path(path_type=Path))
-def init(file: Path) -> None:
-    """Write a starter monitor, by default to monitor.yml."""
-    starter = files(__package__).joinpath("starter.yml").read_text(encoding="utf-8")
+@click.argument("source", required=False)
+@click.option(
+    "-o", "--output", "file", type=click.Path(path_type=Path), help="By default, monitor.yml."
+)
+def init(source: str | None, file: Path | None) -> None:
+    """Write a starter monitor, with guesses at the tables and columns of SOURCE.
+
+    SOURCE is a database's URL, or a Parquet or CSV file or folder. A name that ends in .yml or
+    .yaml is taken as the file to write.
+    """
+    if source and not file and source.lower().endswith((".yml", ".yaml")):
+        source, file = None, Path(source)
+    file = file or Path("monitor.yml")
+    if source:
+        from prefect_calibration.cli.draft import drafted
+
+        starter = drafted(source, file)
+    else:
+        starter = files(__package__).joinpath("starter.yml").read_text(encoding="utf-8")
     try:
         with file.open("x", encoding="utf-8") as new:
-            new.write(starter.replace("FILE", file.name))
+            new.write(starter.replace("FILE", file.name, 2))
     except OSError as error:
         raise InputError(f"{file}: {error.strerror}. Name another file.") from None
     command = f"prefect-calibration validate {shlex.quote(str(file))}"
-    click.echo(f"Wrote {file}. Edit it, then run: {command}")
+    task = "Check its guesses and set outcomes.delay" if source else "Edit it"
+    click.echo(f"Wrote {file}. {task}, then run: {command}")
 
 
 @click.command()

@@ -3,7 +3,8 @@
 #   prefect-calibration run FILE
 name: my-model
 
-# A SQLAlchemy URL, such as postgresql://user:password@host/database or sqlite:///data.db.
+# A SQLAlchemy URL, such as postgresql://user:password@host/database or sqlite:///data.db,
+# or a Parquet or CSV file or folder.
 # An account that can only SELECT is enough.
 source: ${WAREHOUSE_URL}
 

@@ -1,0 +1,74 @@
+"""`init SOURCE`."""
+
+import pytest
+import yaml
+
+from tests.site import stream
+
+FRAME = stream(6, 100).set_axis(["encounterId", "scored_at", "risk", "readmitted", "site"], axis=1)
+FRAME.insert(1, "born", FRAME.scored_at)
+FRAME.insert(2, "weight_kg", 70.5)
+SCORES, RESULTS = FRAME.drop(columns="readmitted"), FRAME[["encounterId", "readmitted"]]
+
+
+def drafted(site, source):
+    """The guesses. With only the delay added, they must be a valid monitor."""
+    file = site.folder / "monitors/new.yml"
+    file.parent.mkdir()
+    assert site.command("init", source, "-o", file).exit_code == 0
+    text = file.read_text()
+    assert "outcomes.delay" in site.command("validate", file).stderr
+    file.write_text(text.replace("# delay:", "delay:"))
+    assert "600 predictions with an outcome" in site.command("validate", file).output
+    settings = yaml.safe_load(text)
+    guessed = {
+        **settings["predictions"],
+        **{f"its {k}": v for k, v in settings["outcomes"].items()},
+    }
+    assert text.count("# a guess") == len(guessed)
+    return guessed
+
+
+COLUMNS = {"time": "scored_at", "value": "risk", "its value": "readmitted"}
+
+
+def test_a_database(any_site, monkeypatch):
+    for name, frame in {"wards": FRAME[["site"]], "no: 1": SCORES, "followup": RESULTS}.items():
+        any_site.write(name, frame)
+    monkeypatch.setenv("WAREHOUSE_URL", any_site.settings["source"])
+    tables = {"table": "no: 1", "id": "encounterId", "its table": "followup"}
+    assert drafted(any_site, any_site.settings["source"]) == COLUMNS | tables
+
+
+def test_one_file(site, monkeypatch):
+    monkeypatch.chdir(site.folder)
+    FRAME.to_csv("a.csv", sep=";", decimal=",", index=False)
+    assert drafted(site, "a.csv") == COLUMNS
+
+
+def test_a_folder_of_parts(site):
+    SCORES[:300].to_parquet(site.folder / "scores-2024-01.parquet")
+    SCORES[300:].to_parquet(site.folder / "scores-2024-02.parquet")
+    RESULTS.to_csv(site.folder / "outcomes.csv", index=False)
+    tables = {"table": "scores-*.parquet", "id": "encounterId", "its table": "outcomes.csv"}
+    assert drafted(site, site.folder) == COLUMNS | tables
+
+
+@pytest.mark.parametrize("any_site", ["postgresql"], indirect=True)
+def test_a_schema_is_found_and_a_password_is_not_written(any_site):
+    any_site.write("scores", FRAME.rename(columns={"readmitted": "x"}))
+    any_site.sql("CREATE SCHEMA ml; ALTER TABLE scores SET SCHEMA ml")
+    url = any_site.engine.url
+    source = url.set(password=url.password or "s3cret").render_as_string(hide_password=False)
+    any_site.command("init", source, "-o", any_site.folder / "a.yml")
+    text = (any_site.folder / "a.yml").read_text()
+    assert "source: ${WAREHOUSE_URL}" in text
+    assert "table: ml.scores" in text
+    assert "# value:  # required: one of encounterId, born" in text
+
+
+def test_a_source_that_is_not_there_writes_nothing(site, monkeypatch):
+    monkeypatch.chdir(site.folder)
+    for source in ("absent.csv", "sqlite:///absent.db", "."):
+        assert site.command("init", source).exit_code == 2
+    assert not list(site.folder.iterdir())
