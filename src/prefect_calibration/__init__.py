@@ -7,19 +7,19 @@ from prefect_calibration.core.panel import Panel
 
 if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
-    from prefect_calibration.recalibration.map import Recalibration
-
-    pass
+    from prefect_calibration.engine.backtest import backtest
     from prefect_calibration.engine.measure import measure
+    from prefect_calibration.recalibration.map import Recalibration
     from prefect_calibration.storage.store import Store
 
-__all__ = ["Monitor", "Recalibration", "Store", "measure"]
+__all__ = ["Monitor", "Recalibration", "Store", "backtest", "measure"]
 
 # Loaded on first use, so that `measure` does not pay for Prefect or SQLAlchemy.
 _HOMES = {
     "Monitor": "config",
     "Recalibration": "recalibration.map",
     "Store": "storage.store",
+    "backtest": "engine.backtest",
     "measure": "engine.measure",
 }
 

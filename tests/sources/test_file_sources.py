@@ -151,3 +151,18 @@ def test_a_database_needs_a_table(site):
     site.set(predictions={"table": None})
     with pytest.raises(InputError, match="predictions: give the table, or the query"):
         read(site)
+
+
+@pytest.mark.parametrize("source", ["{}.parquet", "{}/"])
+def test_another_path_with_other_rows_is_another_source(site, source):
+    other = CLEAN.assign(died=1 - CLEAN.died)
+    for name, frame in {"old": CLEAN, "moved": CLEAN, "other": other}.items():
+        save(frame, site.folder / f"{name}.parquet")
+        save(frame, site.folder / f"{name}/a.parquet")
+    site.set(predictions={"table": None}, outcomes={"table": None}, until=week(2), reference=None)
+    for name in ("old", "moved"):
+        site.set(source=source.format(name))
+        site.run()
+    site.set(source=source.format("other"))
+    with pytest.raises(InputError, match="this is not the source whose results are stored"):
+        site.run()

@@ -17,6 +17,7 @@ from prefect_calibration.storage.database import Stored
 _COMPARED = {"day": 28, "week": 4, "month": 2, "quarter": 1, "year": 1}
 # Only these options of a URL say where the rows are. Any other may be a secret.
 _PLACES = {"host", "port", "unix_socket", "service", "dbname", "database", "schema", "options"}
+_PLACES |= {"folder", "catalog", "http_path"}
 
 
 def admit_source(job: Job, first_day: date | None, since: date | None) -> None:
@@ -104,7 +105,7 @@ def _log(stored: Stored) -> list[Decision]:
 
 
 def _address(source: Source) -> str:
-    """A digest of where the rows are. No password goes into it."""
+    """A digest of where the rows are. It has the path of files, and no password."""
     url = source.connector.url
     options = sorted(item for item in url.query.items() if item[0] in _PLACES)
     place = str(source.connector), url.username, options

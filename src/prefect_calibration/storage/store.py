@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before, moment_of
@@ -27,6 +27,9 @@ from prefect_calibration.stats.features import Contrast, contrasts
 from prefect_calibration.storage.database import Database, Stored
 from prefect_calibration.storage.runs import Run
 from prefect_calibration.text.headline import headline_of
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _HEADLINE = ("status", "reasons", "window_start", "window_end")
 T = TypeVar("T")
@@ -121,6 +124,12 @@ class Store:
         """The current revision of every window, oldest first."""
         with self.open() as stored:
             return _results(stored, segment=segment)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """The history as a tidy table, with a row for each window, segment and metric."""
+        from prefect_calibration.storage.frame import history_frame
+
+        return history_frame(self.history())
 
     def incidents(self) -> list[Incident]:
         """Oldest first, with those that were withdrawn."""

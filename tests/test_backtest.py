@@ -1,0 +1,113 @@
+"""`backtest`, `Store.to_frame` and the example notebook."""
+
+import html
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import polars as pl
+import pytest
+
+from prefect_calibration import backtest
+from prefect_calibration.core.errors import InputError
+from tests.site import START, shift, stream, week
+
+FRAME = stream(7, 400, truth=shift(-1.5, 4))
+NAMES = {"time": "at", "prediction": "risk", "outcome": "died"}
+SETTINGS = {"reference": {"from": START, "before": week(4)}}
+
+
+@pytest.fixture(scope="module")
+def result():
+    return backtest(FRAME, **NAMES, **SETTINGS)
+
+
+def test_it_finds_what_a_monitor_finds(site, result):
+    site.load(FRAME)
+    site.run()
+    found = result.to_frame()
+    pd.testing.assert_frame_equal(found, site.store.to_frame(), rtol=1e-9)
+    assert result.status().has_drift
+    assert "overstates" in repr(result)
+    assert not found.duplicated(["window_start", "segment", "metric"]).any()
+    means = found.query("metric == 'mean_outcome'")
+    assert list(means.value) == pytest.approx(list(FRAME.groupby(FRAME.index // 400).died.mean()))
+    assert list(means.rows) == [400] * 7
+
+
+def test_an_empty_store_gives_the_same_columns(site, result):
+    assert site.store.to_frame().dtypes.equals(result.to_frame().dtypes)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pl.from_pandas(FRAME).lazy(),
+        lambda: FRAME.set_index("at").assign(died=FRAME.died.astype("boolean").array),
+        lambda: FRAME.assign(at=FRAME["at"].dt.to_period("D"), band=pd.cut(FRAME.risk, 3)),
+        lambda: FRAME.to_csv("scores.csv") or "scores.csv",
+        lambda: FRAME.to_parquet("parts", partition_cols=["site"]) or Path("parts"),
+    ],
+    ids=["polars", "index", "periods", "csv", "folder"],
+)
+def test_any_frame_or_path_and_no_file_left(tmp_path, monkeypatch, result, make):
+    monkeypatch.chdir(tmp_path)
+    data = make()
+    before = set(tmp_path.rglob("*"))
+    found = backtest(data, **NAMES, **SETTINGS).to_frame()
+    pd.testing.assert_frame_equal(found, result.to_frame(), rtol=1e-9)
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(("days", "windows"), [(1, 6), (4, 7)])
+def test_a_last_window_is_judged_unless_it_has_barely_begun(days, windows):
+    some = FRAME[FRAME["at"] < pd.Timestamp(week(6)) + pd.Timedelta(days=days)]
+    statuses = [each.verdict.status for each in backtest(some, **NAMES, **SETTINGS).history()]
+    assert (len(statuses), "bad_data" in statuses) == (windows, False)
+
+
+@pytest.mark.parametrize(
+    ("data", "changes", "message"),
+    [
+        (FRAME, {"prediction": "rsik"}, "no column 'rsik'. Did you mean 'risk'"),
+        (FRAME, {"windw": "day"}, "Did you mean 'window'"),
+        (FRAME, {"outcomes": "died"}, "outcomes: .*dictionary"),
+        (FRAME[:0], {}, "no rows"),
+        (FRAME.assign(at="soon"), {}, r"predictions\.time"),
+        (FRAME.rename(columns={"id": "risk"}), {}, "several columns are named 'risk'"),
+        ([1, 2], {}, "not list"),
+        ("absent.csv", {}, "there is no file"),
+    ],
+)
+def test_bad_input(data, changes, message):
+    with pytest.raises(InputError, match=message):
+        backtest(data, **NAMES | changes)
+
+
+@pytest.mark.slow
+def test_it_needs_neither_prefect_nor_pyarrow(tmp_path):
+    FRAME.to_csv(tmp_path / "a.csv")
+    code = (
+        "import sys; sys.modules['prefect'] = sys.modules['pyarrow'] = None\n"
+        "import pandas, polars; from prefect_calibration import backtest\n"
+        "for data in pandas.read_csv('a.csv'), polars.read_csv('a.csv', try_parse_dates=True):\n"
+        f"    assert len(backtest(data, **{NAMES}, segments='site').history()) == 21"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_and_shows_the_report(tmp_path, monkeypatch):
+    notebook = json.loads((Path(__file__).parents[1] / "examples/backtest.ipynb").read_text())
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    shown = names["result"]._repr_html_()
+    assert shown.count("<") == 2
+    assert "overstates" in html.unescape(shown)
+    assert "<svg" in html.unescape(shown)
+    assert not list(tmp_path.iterdir())
