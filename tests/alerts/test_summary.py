@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 
 from prefect_calibration import measure
 from prefect_calibration.alerts.summary import curve_image, summary_page
+from prefect_calibration.core.series import Series
 from prefect_calibration.core.verdicts import Result, Verdict
 from prefect_calibration.core.windows import Window
 from tests.alerts.samples import HOSTILE
@@ -47,7 +48,10 @@ def test_a_regression_is_drawn_and_a_handful_of_people_is_not():
 @pytest.mark.parametrize("value", [*HOSTILE, "a | b"])
 def test_users_text_stays_text(site, value):
     verdict, sample = Verdict(Window(week(0), week(1)), "ok", [f"In {value}."]), panel(5)
-    latest = [Result(name, verdict, sample, {}, 1) for name in ("all", f"ward= {value}")]
+    latest = [
+        Result(each, verdict, sample, {}, 1)
+        for each in (Series(), Series(f"ward= {value}", "ward"))
+    ]
     page = summary_page(site.monitor, latest, None, [], None)
     assert "Against the reference" not in page
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(page)
@@ -56,4 +60,4 @@ def test_users_text_stays_text(site, value):
     # The row keeps its cells, and the value its letters.
     segment, status, rows = (part.content for part in parts[-3:])
     assert (status, rows) == ("ok", "<10")
-    assert re.findall("[a-z]", segment) == re.findall("[a-z]", f"ward{value}")
+    assert re.findall("[a-z]", segment) == re.findall("[a-z]", latest[1].segment)

@@ -35,7 +35,7 @@ from prefect_calibration.config.values import (
 )
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.readings import Extras
-from prefect_calibration.core.series import ALL
+from prefect_calibration.core.series import ALL, Series, plain_text
 from prefect_calibration.core.windows import Cadence, window_of
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
@@ -105,9 +105,24 @@ class Monitor(Settings):
 
     @property
     def extras(self) -> Extras:
+        further = frozenset(whole.name for whole in self.further_scores)
         return Extras(
-            frozenset(self.segments), frozenset(self.features), frozenset(self.thresholds)
+            frozenset(self.segments), frozenset(self.features), frozenset(self.thresholds), further
         )
+
+    @property
+    def further_scores(self) -> dict[Series, "Monitor"]:
+        """The score columns beside that of `all`, each with the settings that read it alone."""
+        return {
+            Series(model=plain_text(column), is_challenger=True): self._scored_by(
+                column, segments=()
+            )
+            for column in self.predictions.challengers
+        }
+
+    def _scored_by(self, column: str, **changes: object) -> "Monitor":
+        predictions = self.predictions.model_copy(update={"value": column, "challengers": ()})
+        return self.model_copy(update={"predictions": predictions, "features": (), **changes})
 
     @property
     def needs_prefect(self) -> bool:
@@ -139,7 +154,7 @@ class Monitor(Settings):
         settings = self.model_dump(
             mode="json",
             include=keys,
-            exclude={"outcomes": {"delay"}},
+            exclude={"predictions": {"challengers"}, "outcomes": {"delay"}},
             exclude_defaults=True,
             exclude_none=True,
         )

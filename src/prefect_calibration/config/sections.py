@@ -54,6 +54,7 @@ class Predictions(Relation):
     repeats: Literal["first", "last", "highest", "all"] | None = None
     person: Names = ()
     treated: str | None = None
+    challengers: Annotated[Names, Field(max_length=10)] = ()
 
     @property
     def people(self) -> tuple[str, ...]:
@@ -64,6 +65,10 @@ class Predictions(Relation):
     def _complete(self) -> Self:
         if self.repeats not in (None, "all") and not self.id:
             raise ValueError("repeats needs id, the column by which rows repeat")
+        if len({name.lower() for name in self.challengers}) < len(self.challengers):
+            raise ValueError("challengers: a column is listed twice")
+        if str(self.value).lower() in map(str.lower, self.challengers):
+            raise ValueError(f"challengers: {self.value!r} is the score itself. List only others")
         return self
 
 

@@ -61,8 +61,11 @@ class Profile:
             return dict(self.segment_faults.get(name, {}))
         return {why: count for why in LEFT_OUT if (count := getattr(self, why))}
 
+    def predictions_in(self, series: Series) -> int:
+        return self.predictions if series.name == ALL else self.segments.get(series.name, [0])[0]
+
     def missing_in(self, series: Series) -> int:
-        return self.no_outcome if series.is_whole else self.segments[series.name][1]
+        return self.no_outcome if series.name == ALL else self.segments[series.name][1]
 
     @property
     def events(self) -> float:
@@ -135,9 +138,11 @@ class Extras:
     segments: frozenset[str]
     features: frozenset[str]
     thresholds: frozenset[float]
+    further: frozenset[str] = frozenset()
 
     def covers(self, wanted: "Extras") -> bool:
         has_columns = self.segments >= wanted.segments and self.features >= wanted.features
+        has_columns &= self.further >= wanted.further
         return has_columns and self.thresholds == wanted.thresholds
 
 

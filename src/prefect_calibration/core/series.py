@@ -1,7 +1,7 @@
 """A series: the rows that are judged together."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 ALL = "all"
@@ -18,14 +18,16 @@ class Series:
 
     Attributes:
         column: the one that the segment is cut by; None for `all`.
-        model: None for the monitor's only model.
+        model: a version's name, or a challenger's column. None for the scores that were served.
         target: None where there is only one outcome to predict.
+        is_challenger: it is measured and compared, and never judged.
     """
 
     segment: str = ALL
     column: str | None = None
     model: str | None = None
     target: str | None = None
+    is_challenger: bool = False
 
     @classmethod
     def of(cls, column: str, value: str | None) -> "Series":
@@ -38,14 +40,26 @@ class Series:
         >>> Series.of("ward", " 3").name, Series(model="v2").name
         ('ward=3', 'v2 / all')
         """
-        return plain_text(" / ".join(filter(None, (self.model, self.target, self.segment))))
+        model = f"challenger {self.model}" if self.is_challenger else self.model
+        return plain_text(" / ".join(filter(None, (model, self.target, self.segment))))
 
     @property
     def is_whole(self) -> bool:
+        """Whether it is the segment `all`, of any model and target."""
         return self.column is None
+
+    @property
+    def whole(self) -> "Series":
+        """The segment `all` of the same model and target."""
+        return replace(self, segment=ALL, column=None)
+
+    def within(self, whole: "Series") -> "Series":
+        """The same segment of another model or target."""
+        return replace(whole, segment=self.segment, column=self.column)
 
 
 EVERYONE = Series()
+"""Every row, with the score that was served. A window's own counts are about it."""
 
 
 def plain_text(value: str | None) -> str:

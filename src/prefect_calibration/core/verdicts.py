@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.plain import Moment
+from prefect_calibration.core.series import Series
 from prefect_calibration.core.windows import Window
 
 Call = Literal[
@@ -97,13 +98,18 @@ class Result:
         recalibration: the version that was live on the window's last day.
     """
 
-    segment: str
+    series: Series
     verdict: Verdict
     panel: Panel
     change: dict[str, Estimate]
     revision: int
     corrected: Panel | None = None
     recalibration: int | None = None
+
+    @property
+    def segment(self) -> str:
+        """The name of the series."""
+        return self.series.name
 
     @property
     def cases(self) -> int:
@@ -118,7 +124,9 @@ class Result:
         return {
             "window_start": self.verdict.window.start.isoformat(),
             "window_end": self.verdict.window.end.isoformat(),
-            "segment": self.segment,
+            "segment": self.series.segment,
+            "version": self.series.model,
+            "class": self.series.target,
             "status": self.verdict.status,
             "reasons": list(self.verdict.reasons),
             **self.panel.to_dict(tables=tables),

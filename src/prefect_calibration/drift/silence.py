@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import groupby
 from statistics import fmean
 
-from prefect_calibration.core.series import LEAST_GROUP
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import WINDOWS_PER_YEAR, is_same_season
 from prefect_calibration.drift.case import Case, Period
@@ -57,6 +57,9 @@ class Silence(Detector):
     def _empty(self, period: Period) -> list[str]:
         memory, day, due = self.memory, period.window.start, self._due(period)
         reasons = [f"There are no predictions for {self._name(day)}."]
+        # Rows that stop are missed once, and not again for each model and target.
+        if self.case.series.whole != EVERYONE:
+            return reasons
         if self.known and day <= self.known[-1].window.start:
             return reasons
         if not due:
@@ -129,7 +132,7 @@ class BadData(Detector):
         headline = f"The data for {self._name(day)} failed the quality checks, so it is not judged."
         since, windows = memory.notes.get("bad_data", (day.isoformat(), 0))
         memory.notes["bad_data"] = [since, windows + 1]
-        if self.case.series.is_whole and windows + 1 >= BAD_WINDOWS:
+        if self.case.series == EVERYONE and windows + 1 >= BAD_WINDOWS:
             start = date.fromisoformat(since)
             headline = (
                 f"Since {self._name(start)} the data has failed the quality checks, so "

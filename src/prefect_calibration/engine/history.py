@@ -32,9 +32,7 @@ def to_judge(stored: Stored, span: Window) -> list[StoredWindow]:
 
 def _treated_share(profile: Profile, series: Series) -> float:
     treated = profile.left_out_of(series.name).get("treated", 0)
-    if not treated:
-        return 0.0
-    return treated / (profile.predictions if series.is_whole else profile.segments[series.name][0])
+    return treated and treated / profile.predictions_in(series)
 
 
 class History:
@@ -63,19 +61,23 @@ class History:
 
     @cached_property
     def first_seen(self) -> dict[Series, date]:
-        """Every series, with the start of the first window that has it."""
+        """Every series that is judged, with the start of the first window that has it."""
         first, named = {ALL: self.span.start}, self.stored.readings.series
         for item in self._checked:
             for name in item.profile.segments:
                 first.setdefault(name, item.window.start)
-        return {named[name]: start for name, start in first.items()}
+        return {
+            named[name]: start for name, start in first.items() if not named[name].is_challenger
+        }
 
     def within(self, span: Window) -> list[StoredWindow]:
         return [item for item in self._checked if span.start <= item.window.start < span.end]
 
     def problems(self, start: date, series: Series) -> list[str]:
         problems = self.checks[start].problems
-        return list(problems.get(ALL) or problems.get(series.name, ()))
+        return list(
+            problems.get(ALL) or problems.get(series.whole.name) or problems.get(series.name, ())
+        )
 
     def _columns(self, item: StoredWindow) -> set[str | None]:
         """Those that the window was cut by. A segment that was not read has not gone silent."""
@@ -124,11 +126,12 @@ class History:
         switches = [switch for switch in self._switches if switch.day >= reference.end]
         in_force = max(sum(switch.day <= start for switch in switches) - 1, 0)
         is_stated = self.monitor.reference is PERFECT
-        bases = [Basis(date.min, self._scale, is_stated=True)] if is_stated else []
+        scale = self._scale(series.whole) if is_stated else []
+        bases = [Basis(date.min, scale, is_stated=True)] if is_stated else []
         for day, version, _ in switches[in_force:]:
             cause = "A recalibration went live" if version else "The recalibration was withdrawn"
             if version is None or is_stated:
-                bases.append(Basis(day, self._scale if is_stated else (), cause, is_stated))
+                bases.append(Basis(day, scale, cause, is_stated))
                 continue
             periods = [
                 replace(period, tally=self.monitor.family.mapped(period.tally, version.update))
@@ -145,14 +148,14 @@ class History:
         last = items[: LEAST_WINDOWS[self.monitor.window]][-1]
         return self.periods(series, Window(items[0].window.start, last.window.end))
 
-    @cached_property
-    def _scale(self) -> list[Period]:
+    def _scale(self, whole: Series) -> list[Period]:
         """The first windows that hold `ROWS_FOR_A_SCALE` sound rows, once they do."""
-        rows = 0
-        for item in self._checked:
-            rows += 0 if self.problems(item.window.start, EVERYONE) else item.profile.usable
+        periods, rows = [], 0.0
+        for item in self.within(Window(self.first_seen[whole], date.max)):
+            periods += self.periods(whole, item.window)
+            rows += periods[-1].tally.rows.sum() if periods[-1].is_usable else 0
             if rows >= ROWS_FOR_A_SCALE:
-                return self.periods(EVERYONE, Window(self.span.start, item.window.end))
+                return periods
         return []
 
     # The rest is what recalibration knows as `Past`.
@@ -178,7 +181,7 @@ class History:
         return {
             series: Tally.sum(p.tally for p in self.periods(series, span) if p.is_usable)
             for series in self.first_seen
-            if not series.is_whole
+            if series.whole == EVERYONE and not series.is_whole
         }
 
     @cached_property

@@ -1,6 +1,6 @@
 """Judging the windows that changed. Verdicts and the news of them are committed together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 
@@ -10,7 +10,7 @@ from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.readings import Check
-from prefect_calibration.core.series import ALL, Series
+from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window, span_json, utc_now
 from prefect_calibration.drift.case import Case, Rule
@@ -98,8 +98,7 @@ def judge_from(
     # To a first run, all of history is the past: only what is open now is news.
     known = date.max if is_first else judgements.latest_start() or date.max
     panels = judgements.reference_panels()
-    later = [day for each, day in history.first_seen.items() if each.name not in (ALL, *panels)]
-    rule = Rule.for_monitor(monitor, segments=len(panels), newcomers=later)
+    rule = _rule(history, panels)
     earlier = [item.window for item in history.within(Window(reference.end, start))][-HISTORY - 1 :]
     resumes = judgements.verdicts(earlier[-1].start) if earlier else {}
     judgements.drop_other_segments([series.name for series in history.first_seen])
@@ -117,7 +116,11 @@ def judge_from(
             history.first_periods(series),
         )
 
-    population = Population(list(history.first_seen), case_of)
+    populations = {
+        whole: Population([each for each in history.first_seen if each.whole == whole], case_of)
+        for whole in history.first_seen
+        if whole.is_whole
+    }
     found: list[Incident] = []
     judged_after: dict[str, date] = {}
     for series, first in history.first_seen.items():
@@ -126,7 +129,9 @@ def judge_from(
         after = judged_after[name] = resume.window.start if resume else date.min
         case = case_of(series, pooled if resume else Window(reference.end, date.max))
         periods, corrected = history.measured(series, case.periods, after)
-        verdicts, incidents = judge_series(replace(case, periods=periods), resume, population)
+        verdicts, incidents = judge_series(
+            replace(case, periods=periods), resume, populations[series.whole]
+        )
         if resume is None:
             before = unjudged(monitor, history, series, Window(first, reference.start))
             verdicts = before + [verdict for verdict in verdicts if verdict.window.start >= first]
@@ -146,6 +151,15 @@ def judge_from(
     findings = [replace(each, details={**each.details, **standing}) for each in findings]
     outbox.add(findings, muted=not job.alerts)
     return findings
+
+
+def _rule(history: History, in_reference: Collection[str]) -> Rule:
+    """Each target gets an equal part of the false alarms, which its segments share."""
+    served = {each.name: day for each, day in history.first_seen.items() if each.whole == EVERYONE}
+    later = [day for name, day in served.items() if name != ALL and name not in in_reference]
+    rule = Rule.for_monitor(history.monitor, segments=len(served) - len(later), newcomers=later)
+    targets = len({each.target for each in history.first_seen})
+    return replace(rule, false_alarms_per_year=rule.false_alarms_per_year / targets)
 
 
 def _save_incidents(

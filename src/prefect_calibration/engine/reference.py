@@ -92,7 +92,7 @@ def unjudged(monitor: Monitor, history: History, series: Series, span: Window) -
         reasons = [waiting]
         if problems := history.problems(window.start, series):
             status, reasons = "bad_data", problems
-        elif not (profile.predictions if series.is_whole else series.name in profile.segments):
+        elif not profile.predictions_in(series):
             status, reasons = "no_data", ["There are no predictions in this window."]
         elif monitor.reference and window.end <= monitor.reference.before:
             status, reasons = "reference", ["This window is part of the reference."]

@@ -9,7 +9,7 @@ from unicodedata import normalize
 import numpy as np
 
 from prefect_calibration.core.readings import Reading
-from prefect_calibration.core.series import Series
+from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 
 # A series' name has its unprintable characters escaped.
@@ -47,7 +47,7 @@ def _renamed(reading: Reading, names: dict[Series, Series]) -> Reading:
     for series, alike in spellings.items():
         name, written = series.name, [each.name for each in alike]
         tallies[series] = Tally.sum(reading.tallies[each] for each in alike)
-        if not series.is_whole:
+        if series != EVERYONE:
             segments[name] = np.sum([profile.segments[each] for each in written], axis=0).tolist()
         counts = (Counter(profile.segment_faults.get(each, {})) for each in written)
         if left_out := sum(counts, Counter[str]()):

@@ -36,10 +36,13 @@ def find_problems(
     """Reasons by window start and series. `profiles` are consecutive windows in order."""
     filled = {window: profile for window, profile in profiles.items() if profile.predictions}
     found: dict[date, dict[str, list[str]]] = {}
+    # A challenger need not score every row.
+    spared = {whole.name for whole in monitor.further_scores if whole.is_challenger}
     for window, series, reason in chain(
         _misdated(monitor, profiles, undated or Undated()), _problems(monitor, filled, last_event)
     ):
-        found.setdefault(window.start, {}).setdefault(series, []).append(reason)
+        if series not in spared:
+            found.setdefault(window.start, {}).setdefault(series, []).append(reason)
     return found
 
 

@@ -87,6 +87,13 @@ def find_layout(connection: sa.Connection, connector: Connector, monitor: Monito
         *(("predictions.id", name) for name in predictions.id),
         ("predictions.time", predictions.time),
         ("predictions.value", predictions.value),
+        *(
+            (
+                f"predictions.{'challengers' if whole.is_challenger else 'value'}",
+                own.predictions.value,
+            )
+            for whole, own in monitor.further_scores.items()
+        ),
         *(("predictions.person", name) for name in predictions.person),
         *(("predictions.treated", name) for name in filter(None, [predictions.treated])),
         *(("segments", name) for name in monitor.segments),

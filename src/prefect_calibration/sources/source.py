@@ -25,6 +25,7 @@ from prefect_calibration.sources.extent import (
     refuse_rounded_ids,
 )
 from prefect_calibration.sources.features import with_features
+from prefect_calibration.sources.further import with_further
 from prefect_calibration.sources.ids import as_if_keyed, with_key_checked
 from prefect_calibration.sources.labels import with_non_events
 from prefect_calibration.sources.layout import Layout, find_layout, outcome_ids
@@ -32,6 +33,13 @@ from prefect_calibration.sources.opening import open_source
 from prefect_calibration.sources.people import with_repeats
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import read_tallies
+
+
+def _read_alone(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> list[Reading]:
+    """Another score column has grids of its own, so it gets its own survey."""
+    sizes = survey.find_sizes(connection, rows, windows)
+    rows = with_non_events(connection, rows, windows)
+    return with_repeats(connection, rows, read_tallies(connection, rows, sizes)[0])
 
 
 class Source:
@@ -119,7 +127,13 @@ class Source:
                 readings, adds_up = read_tallies(connection, rows, batch)
                 if adds_up or tried == tried.without_keys():
                     break
-            return with_features(connection, rows, with_repeats(connection, rows, readings))
+            readings = with_features(connection, rows, with_repeats(connection, rows, readings))
+            for whole, monitor in self.monitor.further_scores.items():
+                others = _read_alone(connection, Rows(monitor, self.dialect, tried), windows)
+                readings = [
+                    with_further(a, whole, b) for a, b in zip(readings, others, strict=True)
+                ]
+            return readings
 
     @property
     def _joins_on_serial_keys(self) -> bool:

@@ -38,10 +38,11 @@ class Readings(Scope):
     def series(self) -> dict[str, Series]:
         """By name."""
         found = (
-            Series(row.slice, row.slice_column, row.model, row.target)
+            Series(row.slice, row.slice_column, row.model, row.target, bool(row.is_challenger))
             for row in self.connection.execute(self._select(tables.series))
         )
-        listed = (each for each in found if each.is_whole or each.column in self.monitor.segments)
+        wholes, columns = {EVERYONE, *self.monitor.further_scores}, {None, *self.monitor.segments}
+        listed = (each for each in found if each.whole in wholes and each.column in columns)
         return {each.name: each for each in (EVERYONE, *listed)}
 
     def windows(self, span: Window = EVERY_DAY) -> dict[date, StoredWindow]:
@@ -236,6 +237,7 @@ class Readings(Scope):
                     "target": each.target,
                     "slice": each.segment,
                     "slice_column": each.column,
+                    "is_challenger": each.is_challenger,
                 }
                 for each in series
                 if each.name not in entered

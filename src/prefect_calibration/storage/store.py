@@ -17,7 +17,7 @@ from prefect_calibration.core.faults import bad_only
 from prefect_calibration.core.findings import Waiting
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.plain import to_plain
-from prefect_calibration.core.series import ALL, LEAST_GROUP
+from prefect_calibration.core.series import ALL, LEAST_GROUP, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident, Result, Standing
 from prefect_calibration.core.windows import EVERY_DAY, Window, span_json, window_of
@@ -210,6 +210,7 @@ def _results(stored: Stored, start: date | None = None, segment: str | None = No
     results = []
     for name in verdicts if segment is None else verdicts.keys() & {segment}:
         reference = references.get(name, empty).metrics
+        series = readings.series.get(name) or Series(name)
         for verdict in verdicts[name]:
             panel = panels[name].get(verdict.window.start, empty)
             served = corrected.get(name, {}).get(verdict.window.start)
@@ -223,7 +224,7 @@ def _results(stored: Stored, start: date | None = None, segment: str | None = No
             panel = replace(panel, bad_rows=sum(bad_only(left_out).values()), left_out=left_out)
             live = register.live_on(verdict.window.end - timedelta(days=1))
             number = live.number if live else None
-            results.append(Result(name, verdict, panel, change, revision, served, number))
+            results.append(Result(series, verdict, panel, change, revision, served, number))
     return sorted(results, key=lambda r: (r.verdict.window, r.segment != ALL, r.segment))
 
 

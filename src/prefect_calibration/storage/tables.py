@@ -94,6 +94,7 @@ series = _table(
     "series",
     _key("segment", sa.String(200)),
     *(sa.Column(name, _PROSE) for name in ("model", "target", "slice", "slice_column")),
+    sa.Column("is_challenger", sa.Boolean),
 )
 
 runs = _table(

@@ -87,6 +87,7 @@ def change_tables() -> None:
         "series",
         sa.Column("segment", sa.String(200), primary_key=True),
         *(sa.Column(name, PROSE) for name in ("model", "target", "slice", "slice_column")),
+        sa.Column("is_challenger", sa.Boolean),
     )
     for name, columns in NEW_COLUMNS.items():
         present = sa.inspect(op.get_bind()).get_columns(f"calibration_{name}")
