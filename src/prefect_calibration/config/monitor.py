@@ -233,6 +233,22 @@ class Monitor(Settings):
         return self
 
     @model_validator(mode="after")
+    def _counted_rows_are_sums(self) -> Self:
+        of_one_case = {
+            "predictions.person": self.predictions.person,
+            "outcomes.event": self.outcomes.event,
+            "outcomes.time": self.outcomes.time,
+        }
+        for key in filter(of_one_case.get, of_one_case) if self.predictions.count else ():
+            raise ValueError(
+                f"predictions.count cannot be combined with {key}, which describes one case. "
+                "Remove it, or use the rows before they are summed"
+            )
+        if self.predictions.count and not self.outcomes.value:
+            raise ValueError("predictions.count needs outcomes.value, the number of events")
+        return self
+
+    @model_validator(mode="after")
     def _reference_is_whole_windows(self) -> Self:
         if not self.reference:
             return self
@@ -257,7 +273,11 @@ class Monitor(Settings):
             for name in {"citl", "bias"} - {family.level}
         }
         unsuited["predictions.scale"] = self.predictions.scale not in family.scales
+        if not family.has_exposure:
+            unsuited["predictions.exposure"] = self.predictions.exposure
         if not family.has_events:
+            # A sum of amounts has lost the spread of its rows.
+            unsuited["predictions.count"] = self.predictions.count
             unsuited["outcomes.event"] = self.outcomes.event
             unsuited["outcomes.missing"] = self.outcomes.missing != "unknown"
             unsuited["outcomes.within"] = self.outcomes.within

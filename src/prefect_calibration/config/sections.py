@@ -54,6 +54,15 @@ class Predictions(Relation):
     repeats: Literal["first", "last", "highest", "all"] | None = None
     person: Names = ()
     treated: str | None = None
+    weight: str | None = None
+    count: str | None = None
+    exposure: str | None = None
+
+    @property
+    def sizes(self) -> dict[str, str]:
+        """The columns that say what a row counts for, by their setting."""
+        return self.model_dump(include={"weight", "count", "exposure"}, exclude_none=True)
+
     challengers: Annotated[Names, Field(max_length=10)] = ()
 
     @property

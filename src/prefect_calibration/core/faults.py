@@ -3,7 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-BAD_ROWS = ("no_id", "repeated", "no_score", "bad_score", "conflicting", "bad_outcome", "untimed")
+BAD_SIZES = ("bad_weight", "bad_count", "bad_exposure", "over_count")
+BAD_ROWS = (
+    "no_id",
+    "repeated",
+    "no_score",
+    "bad_score",
+    "conflicting",
+    "bad_outcome",
+    "untimed",
+    *BAD_SIZES,
+)
 """The faults that `max_bad_rows` limits."""
 MAX_BAD_ROWS = 0.01
 UNKNOWN_OUTCOME = 0.5

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypedDict
 
-from prefect_calibration.core.faults import BAD_ROWS
+from prefect_calibration.core.faults import BAD_ROWS, BAD_SIZES
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window
@@ -16,12 +16,14 @@ class Profile:
     """The counts that the quality gate looks at.
 
     Attributes:
-        usable: rows with a valid score and a known outcome. The next nine count the others,
+        usable: rows with a valid score and a known outcome. The next fields count the others,
             each row under the first fault found.
         untimed: events that `within` cannot place, because their time is missing.
         no_id: rows without an id, where one is needed.
         after_event: scores that were made after their event. They are no fault of the table.
         treated: rows whose outcome someone set out to change. Nor are these.
+        zero_weight: rows with a weight, count or exposure of 0. Nor are these.
+        over_count: rows with more events than their count.
         labels: with `outcomes.event`, a digest of the label for a non-event.
         segments: for each series but `all`, by name, its predictions and how many have no outcome.
         days: with `missing: no_event`, each day's ordinal, events and expected events.
@@ -41,6 +43,11 @@ class Profile:
     untimed: int = 0
     after_event: int = 0
     treated: int = 0
+    bad_weight: int = 0
+    bad_count: int = 0
+    bad_exposure: int = 0
+    over_count: int = 0
+    zero_weight: int = 0
     no_outcome: int = 0
     no_id: int = 0
     labels: Sequence[str] = ()
@@ -82,9 +89,11 @@ FAULTS = (
     "untimed",
     "after_event",
     "treated",
+    *BAD_SIZES,
+    "zero_weight",
     "no_outcome",
 )
-LEFT_OUT = (*BAD_ROWS, "after_event", "treated")
+LEFT_OUT = (*BAD_ROWS, "after_event", "treated", "zero_weight")
 
 
 class FeatureSum(TypedDict):

@@ -15,8 +15,9 @@ SCATTER = ("xx", "xy", "yy")
 """Columns for outcomes that are amounts: the sums of prediction², prediction x outcome and
 outcome², about the cell's own means. Such a cell never mixes errors of both signs, so absolute
 errors add up too."""
-COUNTS = ("weight", "squared_weight", "people")
-"""Columns that equal `rows` where a tally lacks them."""
+COUNTS = ("weight", "squared_weight", "people", "population")
+"""Columns that equal `rows` where a tally lacks them. `population` is whom the rows stand for:
+their sampling weights, without exposure or censoring."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +110,11 @@ class Tally:
     def people(self) -> Floats:
         """What it counts for where small groups are withheld."""
         return self.column("people")
+
+    @property
+    def events(self) -> Floats:
+        """The rows whose outcome is an event, whatever they weigh."""
+        return self.sums.get("nonzero", self.total)
 
     @property
     def outcome(self) -> Floats:

@@ -191,7 +191,7 @@ class Family(ABC):
 
     def events(self, tally: Tally) -> Floats:
         """What `count` takes, of each cell."""
-        return tally.total
+        return tally.events
 
     def count(self, rows: float, events: float) -> tuple[float, str]:
         """What limits the precision: how many, and of what."""
@@ -263,7 +263,7 @@ class Family(ABC):
         return Panel(
             kind=self.name,
             rows=round(tally.rows.sum()),
-            events=round(tally.total.sum()) if self.has_events else None,
+            events=round(tally.events.sum()) if self.has_events else None,
             metrics={
                 name: draft.metrics.get(name) or Estimate(reason=draft.unfitted)
                 for name in self.metrics_at(thresholds)

@@ -13,7 +13,12 @@ from prefect_calibration.core.readings import Profile
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import Window, is_same_season
 from prefect_calibration.quality.feed import stalled_windows, unmatched_windows
-from prefect_calibration.text.left_out import PREDICTED_CLASSES, without_a_window
+from prefect_calibration.text.left_out import (
+    PREDICTED_CLASSES,
+    SIZE_FAULTS,
+    WHOLE_EVENTS,
+    without_a_window,
+)
 
 _RECENT_WINDOWS = 5
 _FIRST_WINDOWS = 8
@@ -96,6 +101,8 @@ def _faulty_rows(monitor: Monitor, counts: Mapping[str, int], scored: int) -> It
     )
     if not monitor.family.has_events:
         valid_outcome = "a finite number. Correct these rows"
+    elif monitor.predictions.count:
+        valid_outcome = WHOLE_EVENTS
     elif monitor.outcomes.event is not None:
         valid_outcome = (
             f"{monitor.outcomes.event!r} or the one other label. Check the spelling of "
@@ -125,6 +132,8 @@ def _faulty_rows(monitor: Monitor, counts: Mapping[str, int], scored: int) -> It
             "have an event without a readable time, so outcomes.within cannot place it",
         ),
     }
+    for fault, (name, text) in SIZE_FAULTS.items():
+        reasons[fault] = f"predictions.{name}", f"have a value that is {text}"
     for fault, (key, text) in reasons.items():
         if count := counts.get(fault):
             yield f"{key}: {count:,} of {scored:,} predictions {text}."

@@ -19,7 +19,7 @@ from prefect_calibration.dialects.standard import (
     as_double,
 )
 from prefect_calibration.families.scales import LARGEST
-from prefect_calibration.sources import values
+from prefect_calibration.sources import values, weights
 from prefect_calibration.sources.ids import all_equal, join_keys, scored_ids
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.outcomes import OutcomeJoin
@@ -72,6 +72,12 @@ class Rows:
         holds = self.layout.predictions.columns[name][1]
         return Typed(rows.c[f"carried_{self._carried_names.index(name)}"], holds)
 
+    def sums(self, rows: sa.FromClause) -> dict[str, Expression]:
+        """What each row of `during` adds to a tally's columns: `total` and, where they are not 1,
+        `rows`, `weight` and `squared_weight`. A query between must keep the `size_` columns."""
+        sizes = {name: rows.c[f"size_{name}"] for name in self.monitor.predictions.sizes}
+        return weights.row_sums(self.monitor.family, rows.c.outcome, sizes, self.dialect.maths)
+
     def during(self, span: Window) -> sa.Subquery:
         """Columns: time, state (a place in `STATES`), prediction, outcome, label, and carried."""
         rows = self._joined(span)
@@ -97,6 +103,8 @@ class Rows:
         if any(each.has_rivals for each in self.non_events.values()):
             faults["bad_outcome"] |= rows.c.label.is_not(None) & self._is_stray(rows)
         outcome: Expression = sa.case((rows.c.outcome <= LARGEST, rows.c.outcome))
+        sizes = {name: rows.c[name] for name in self.monitor.predictions.sizes}
+        faults |= weights.size_faults(sizes, rows.c.outcome)
         if (within := self.monitor.outcomes.within) is not None:
             waited = rows.c.event_time - rows.c.moment
             faults["untimed"] = (rows.c.outcome == 1.0) & waited.is_(None)
@@ -107,6 +115,11 @@ class Rows:
             faults["no_outcome"] = rows.c.outcome.is_(None)
         state = sa.case(*((test, STATES.index(name)) for name, test in faults.items()), else_=0)
         kept = [c for c in rows.c if c.name in ("time", "label") or c.name.startswith("carried")]
+        # A row that is left out for its size is counted as one.
+        kept += [
+            as_double(sa.case((size > 0, size), else_=1.0)).label(f"size_{name}")
+            for name, size in sizes.items()
+        ]
         return (
             sa.select(*kept, prediction.label("prediction"), as_double(outcome).label("outcome"))
             .add_columns(state.label("state"))
@@ -158,6 +171,10 @@ class Rows:
             "has_score": sa.case((value.sql.is_(None), 0), else_=1),
             **{f"carried_{i}": column for i, column in enumerate(carried)},
             **observed,
+            **{
+                key: values.size(self.dialect, table.column(alias, name), is_count=key == "count")
+                for key, name in settings.sizes.items()
+            },
         }
         order = [*self._order(time, prediction), *carried[: len(self.monitor.segments)]]
         if (event_end := columns.pop("event_end", None)) is not None:

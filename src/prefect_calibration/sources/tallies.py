@@ -19,9 +19,11 @@ from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.tally_query import centre_of, tally_query
 from prefect_calibration.stats.repeats import Repeats
 
-_OUTCOME_UNKNOWN = [STATES.index(name) for name in ("conflicting", "bad_outcome")]
+_OUTCOME_UNKNOWN = [STATES.index(name) for name in ("conflicting", "bad_outcome", "over_count")]
 # A repeated id's outcome is counted with its first score.
-_OUTCOME_LOST = [STATES.index(name) for name in ("no_score", "bad_score", "untimed")]
+_OUTCOME_LOST = [
+    STATES.index(name) for name in ("no_score", "bad_score", "untimed", "bad_weight", "bad_count")
+]
 
 
 def read_tallies(
@@ -88,7 +90,8 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     days = []
     if rows.monitor.outcomes.missing == "no_event":
         daily = tallies[EVERYONE].merged()
-        days = np.column_stack([daily.day, daily.total, daily.expected]).tolist()
+        per_weight = daily.rows.sum() / (daily.weight.sum() or 1)
+        days = np.column_stack([daily.day, daily.events, daily.expected * per_weight]).tolist()
     profile = Profile(
         **whole,  # type: ignore[arg-type]
         no_id=size.no_id,
@@ -107,22 +110,23 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
 def _at_stake(cells: Tally, state: Floats, no_id: int) -> list[float]:
     lost, kept = cells[np.isin(state, _OUTCOME_LOST)], cells[state == 0]
     unknown = no_id + cells.rows[np.isin(state, _OUTCOME_UNKNOWN)].sum()
-    bad = lost.rows.sum() + unknown, np.nansum(lost.total) + UNKNOWN_OUTCOME * unknown
-    return [float(sum_) for sum_ in (*bad, kept.rows.sum(), kept.total.sum())]
+    bad = lost.rows.sum() + unknown, np.nansum(lost.events) + UNKNOWN_OUTCOME * unknown
+    return [float(sum_) for sum_ in (*bad, kept.rows.sum(), kept.events.sum())]
 
 
 def _tally(cells: dict[str, Floats], centre: float) -> Tally:
-    size, lowest, highest = cells["size"], cells["lowest"], cells["highest"]
+    sums = {name[4:]: column for name, column in cells.items() if name.startswith("sum_")}
+    rows, total = sums.pop("rows", cells["size"]), sums.pop("total")
+    size, lowest, highest = sums.get("weight", rows), cells["lowest"], cells["highest"]
     # A mean of equal scores can be off in its last digit, which would split a tie.
     prediction = np.clip(cells["predicted"] / size, lowest, highest)
-    sums = {}
     if "xx" in cells:
-        offset, error = prediction - centre, cells["observed"] / size - prediction
+        offset, error = prediction - centre, total / size - prediction
         xx = np.where(lowest < highest, np.maximum(cells["xx"] - size * offset**2, 0), 0)
         xe = np.where(lowest < highest, cells["xe"] - size * offset * error, 0)
-        ee = np.where(size > 1, np.maximum(cells["ee"] - size * error**2, 0), 0)
-        sums = {"xx": xx, "xy": xx + xe, "yy": np.maximum(xx + 2 * xe + ee, 0)}
-    return Tally(cells["day"].astype(np.int64), prediction, size, cells["observed"], sums)
+        ee = np.where(rows > 1, np.maximum(cells["ee"] - size * error**2, 0), 0)
+        sums |= {"xx": xx, "xy": xx + xe, "yy": np.maximum(xx + 2 * xe + ee, 0)}
+    return Tally(cells["day"].astype(np.int64), prediction, rows, total, sums)
 
 
 def _segments(

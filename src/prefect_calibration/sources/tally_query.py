@@ -11,12 +11,12 @@ import sqlalchemy as sa
 from prefect_calibration.core.tally import SCATTER
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import Expression, as_double
-from prefect_calibration.families.base import Family
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.survey import Size
+from prefect_calibration.sources.values import SMALLEST
 from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
 
-_GROUPED_COLUMNS = ("state", "prediction", "outcome")
+_GROUPED_COLUMNS = ("state", "prediction", "outcome", "size_")
 
 
 def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
@@ -45,14 +45,14 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
         dialect.text(rows.carried(joined, name)).label(f"segment_{i}")
         for i, name in enumerate(monitor.segments)
     ]
-    kept = [column for column in joined.c if column.name in _GROUPED_COLUMNS]
+    kept = [column for column in joined.c if column.name.startswith(_GROUPED_COLUMNS)]
     keyed = sa.select(dialect.day(time, days).label("day"), *cell, *segments, *kept)
     each = keyed.cte("calibration_rows") if len(segments) > 1 else dialect.once(keyed)
     keys = [each.c.day, each.c.state, *(each.c[key.name] for key in cell)]
     parts = [
         sa.select(sa.literal_column(str(i)).label("part"), each.c.day, each.c.state)
         .add_columns(*(column.label("segment") for column in segment))
-        .add_columns(*_sums(each, monitor.family, centre_of(batch)))
+        .add_columns(*_sums(rows, each, centre_of(batch)))
         .group_by(*keys, *segment)
         for i, segment in enumerate([[each.c[column.name]] for column in segments] or [[]])
     ]
@@ -84,18 +84,26 @@ def centre_of(batch: Sequence[Size]) -> float:
     return max(batch, key=lambda size: size.rows).mean
 
 
-def _sums(each: sa.FromClause, family: Family, centre: float) -> list[sa.Label[Any]]:
+def _sums(rows: Rows, each: sa.FromClause, centre: float) -> list[sa.Label[Any]]:
     prediction, outcome = each.c.prediction, each.c.outcome
+    added = rows.sums(each)
+    weight = added.get("weight", added.get("rows"))
+
+    def weighted(value: Expression) -> Expression:
+        # PostgreSQL raises an error where a product underflows.
+        is_seen = sa.func.abs(value) > SMALLEST**2
+        return value if weight is None else sa.case((is_seen, value), (~is_seen, 0.0)) * weight
+
     sums = {
         "size": sa.func.count(),
         "lowest": sa.func.min(prediction),
         "highest": sa.func.max(prediction),
-        "predicted": sa.func.sum(prediction),
-        "observed": sa.func.sum(outcome),
+        "predicted": sa.func.sum(weighted(prediction)),
+        **{f"sum_{name}": sa.func.sum(column) for name, column in added.items()},
     }
-    if SCATTER[0] in family.sums:
+    if SCATTER[0] in rows.monitor.family.sums:
         # Squares of small differences keep the digits that squares of large values lose.
         offset, error = prediction - centre, outcome - prediction
         products = {"xx": offset * offset, "xe": offset * error, "ee": error * error}
-        sums |= {name: sa.func.sum(product) for name, product in products.items()}
+        sums |= {name: sa.func.sum(weighted(product)) for name, product in products.items()}
     return [column.label(name) for name, column in sums.items()]

@@ -15,6 +15,7 @@ from prefect_calibration.dialects.standard import (
 )
 from prefect_calibration.families.scales import LARGEST
 from prefect_calibration.sources.columns import MISSING, NO, YES, plain_label
+from prefect_calibration.sources.weights import LEAST, MOST, MOST_COUNTED
 
 SMALLEST = 1e-100
 INVALID = 1e101
@@ -60,12 +61,30 @@ def outcome(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
     cases: list[tuple[Expression, Expression]]
     if not monitor.family.has_events:
         cases = _finite_cases(number)
+    elif monitor.predictions.count:
+        cases = [(_whole(dialect, _in_range(number)) >= 0, number)]
     elif monitor.outcomes.event is None:
         cases = [(is_it, sa.literal(value)) for value, is_it in _yes_or_no(dialect, column)]
     else:
         is_event = is_label(dialect, column, monitor.outcomes.event)
         cases = [(is_event, sa.literal(1.0)), (_is_present(dialect, column), sa.literal(0.0))]
     return as_double(sa.case(*cases, (_is_present(dialect, column), INVALID)))
+
+
+def size(dialect: Dialect, column: Typed, *, is_count: bool) -> Expression:
+    """A weight, count or exposure; -1 if it is not a valid one."""
+    number = _in_range(dialect.number(column))
+    return as_double(_whole(dialect, number) if is_count else number)
+
+
+def _in_range(number: Expression) -> Expression:
+    cases = (number.between(LEAST, MOST), number), (number.between(0.0, LEAST), 0.0)
+    return as_double(sa.case(*cases, else_=-1.0))
+
+
+def _whole(dialect: Dialect, number: Expression) -> Expression:
+    is_whole = sa.cast(dialect.clip(number, -1.0, MOST_COUNTED), sa.BigInteger) == number
+    return sa.case((is_whole, number), else_=-1.0)
 
 
 def is_marked(dialect: Dialect, column: Typed) -> Expression:

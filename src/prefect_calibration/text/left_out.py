@@ -10,6 +10,18 @@ PREDICTED_CLASSES = (
     "every score is 0 or 1, so these are predicted classes, not risks. Use the model's "
     "probabilities, as from predict_proba."
 )
+_NO_SIZE = "missing, negative, infinite or no number"
+SIZE_FAULTS = {
+    "bad_weight": ("weight", f"{_NO_SIZE}. A weight is one over the chance of being sampled"),
+    "bad_count": ("count", "missing, negative or no whole number. For fractions, use weight"),
+    "bad_exposure": ("exposure", f"{_NO_SIZE}. Net off cancellations, or leave those rows out"),
+    "over_count": (
+        "count",
+        "below the number of events. The outcome must be how many of the count had the event",
+    ),
+}
+"""For each fault, its setting, and what the value is, with the cure."""
+WHOLE_EVENTS = "a whole number of events, as count needs. Multiply a share by the count"
 
 
 def left_out(counts: Mapping[str, int], show: Callable[[int], str] = "{:,}".format) -> str:
