@@ -1,0 +1,211 @@
+"""Cutting features into bins, and sums by bin. Each query takes all features in one scan."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from prefect_calibration.core.bins import ABOVE, BELOW, FIRST, MISSING, OTHER, Bins
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.standard import NUMBERS, Dialect, Expression, Typed, double
+from prefect_calibration.sources.rows import PASSED_OVER, STATES, Rows
+from prefect_calibration.sources.values import finite
+
+QUANTILES = 10
+MOST_LEVELS = 20
+
+Counts = dict[Series, dict[str, Floats]]
+"""For each series and feature: its rows, with an axis of periods and one of bins."""
+
+
+def cut_bins(
+    connection: sa.Connection, rows: Rows, span: Window, features: Sequence[str]
+) -> dict[str, Bins]:
+    """From the predictions of `span`. No level is fetched that fewer than ten people share, and
+    a number's range leaves out the nine lowest and highest."""
+    holds = rows.layout.predictions.columns
+    numbers = [name for name in features if holds[name][1] in NUMBERS]
+    texts = [name for name in features if name not in numbers]
+    found: dict[str, Bins] = {}
+    if numbers:
+        cuts = _by_part(connection.execute(_quantiles(rows.dialect, _values(rows, span, numbers))))
+        found |= {name: _bins_at(sorted(cuts[part])) for part, name in enumerate(numbers)}
+    if texts:
+        levels = _by_part(connection.execute(_commonest(_values(rows, span, texts))))
+        for part, name in enumerate(texts):
+            found[name] = Bins(levels=tuple(sorted(level for (level,) in levels[part])))
+    return {name: found[name] for name in features}
+
+
+def count_bins(
+    connection: sa.Connection, rows: Rows, bins: Mapping[str, Bins], days: Sequence[date]
+) -> Counts:
+    """The predictions of every series in each bin, whether or not they have an outcome.
+
+    Args:
+        days: the start of each period, and then the end of the last.
+    """
+    monitor, dialect = rows.monitor, rows.dialect
+    if not bins:
+        return {}
+    joined = rows.during(Window(days[0], days[-1]))
+    segments = [dialect.text(rows.carried(joined, name)) for name in monitor.segments]
+    counted = dialect.once(
+        sa.select(period_of(rows, joined, days).label("period"), *bins_of(rows, joined, bins))
+        .add_columns(*(column.label(f"segment_{i}") for i, column in enumerate(segments)))
+        .where(joined.c.state != STATES.index(PASSED_OVER))
+    )
+    part, cut = parts("part", len(bins)), parts("cut", max(len(segments), 1))
+    columns = list(counted.c)
+    keys = [counted.c.period, part, chosen(part, columns[1 : len(bins) + 1]).label("bin"), cut]
+    if segments:
+        keys.append(chosen(cut, columns[len(bins) + 1 :]).label("segment"))
+    crossed = counted.join(part.table, sa.true()).join(cut.table, sa.true())
+    each = sa.select(*keys).select_from(crossed).subquery()
+    counts: Counts = defaultdict(
+        lambda: {name: np.zeros((len(days) - 1, len(own))) for name, own in bins.items()}
+    )
+    names = list(bins)
+    for count, period, feature, place, column, *value in connection.execute(
+        sa.select(sa.func.count(), *each.c).group_by(*each.c)
+    ):
+        whole = [] if column else [EVERYONE]
+        for series in (*whole, *(Series.of(monitor.segments[column], v) for v in value)):
+            counts[series][names[feature]][period, place] += count
+    return dict(counts)
+
+
+def bins_of(rows: Rows, joined: sa.FromClause, bins: Mapping[str, Bins]) -> list[sa.Label[Any]]:
+    """The bin of each feature, for the rows that `Rows.during` returns."""
+    return [
+        _bin(rows.dialect, rows.carried(joined, name), own).label(f"bin_{i}")
+        for i, (name, own) in enumerate(bins.items())
+    ]
+
+
+def period_of(rows: Rows, joined: sa.FromClause, days: Sequence[date]) -> Expression:
+    choices = [(day, _whole(i)) for i, day in enumerate(days[:-1])]
+    period: Expression = rows.dialect.by_day(rows.time(joined), choices)
+    return period
+
+
+def place_among(value: Expression, edges: Sequence[float], first: int = 0) -> Expression:
+    """`first` plus the number of `edges` that lie below the value, found by halving."""
+    if not edges:
+        return _whole(first)
+    half = len(edges) // 2
+    return sa.case(
+        (value <= double(edges[half]), place_among(value, edges[:half], first)),
+        else_=place_among(value, edges[half + 1 :], first + half + 1),
+    )
+
+
+def parts(name: str, count: int) -> sa.ColumnClause[Any]:
+    """A table of the numbers below `count`. Joined to it, each row stands once for each."""
+    numbers = [sa.select(_whole(i).label(name)) for i in range(count)]
+    column: Any = (sa.union_all(*numbers) if count > 1 else numbers[0]).subquery().c[name]
+    return column  # type: ignore[no-any-return]
+
+
+def chosen(part: Expression, columns: Sequence[Expression]) -> Expression:
+    """The column whose place is `part`."""
+    return sa.case(*((part == _whole(i), column) for i, column in enumerate(columns)))
+
+
+def _whole(number: int) -> Expression:
+    return sa.literal_column(str(number), sa.Integer)
+
+
+def _value(dialect: Dialect, column: Typed, *, is_number: bool) -> Expression:
+    if is_number:
+        return finite(dialect.number(column))
+    return sa.func.nullif(sa.func.trim(dialect.text(column)), "", type_=sa.String)
+
+
+def _bin(dialect: Dialect, column: Typed, bins: Bins) -> Expression:
+    value = _value(dialect, column, is_number=bins.levels is None)
+    cases = [(value == level, _whole(i)) for i, level in enumerate(bins.levels or (), FIRST)]
+    if edges := bins.edges:
+        # Cheaper than `value`, and the same wherever that lies in the range.
+        number = dialect.number(column)
+        is_inside = number.between(double(edges[0]), double(edges[-1]))
+        cases = [
+            (is_inside, place_among(number, edges[1:-1], FIRST)),
+            (value < double(edges[0]), _whole(BELOW)),
+        ]
+    rest = ABOVE if edges else OTHER
+    return sa.case(*cases, (value.is_(None), _whole(MISSING)), else_=_whole(rest))
+
+
+def _values(rows: Rows, span: Window, features: Sequence[str]) -> sa.Subquery:
+    """Columns: a feature's place in `features`, one of its values, and the people who have it."""
+    dialect, table, settings = rows.dialect, rows.layout.predictions, rows.monitor.predictions
+    alias, part = table.open(), parts("part", len(features))
+    columns = [table.column(alias, name) for name in features]
+    values = [_value(dialect, column, is_number=column.holds in NUMBERS) for column in columns]
+    people = [table.column(alias, name).sql for name in settings.people]
+    each = (
+        sa.select(part, chosen(part, values).label("feature_value"))
+        .add_columns(*(column.label(f"person_{i}") for i, column in enumerate(people)))
+        .select_from(alias.join(part.table, sa.true()))
+        .where(dialect.during(table.column(alias, settings.time), span.start, span.end))
+    )
+    single = dialect.once(each.distinct() if people else each)
+    keys = single.c.part, single.c.feature_value
+    counted = sa.select(*keys, sa.func.count().label("people"))
+    return counted.where(single.c.feature_value.is_not(None)).group_by(*keys).subquery()
+
+
+def _quantiles(dialect: Dialect, values: sa.Subquery) -> "sa.Select[*tuple[Any, ...]]":
+    """The values at which bins end, with whether each is the lowest, and whether all are whole."""
+    part, value, people = values.c
+    # A dialect's floor may count from any origin.
+    fraction = sa.case((dialect.floor(value) - dialect.floor(double(0)) == value, 0), else_=1)
+    ranked = sa.select(
+        *values.c,
+        sa.func.sum(people).over(partition_by=part, order_by=value).label("up_to"),
+        sa.func.sum(people).over(partition_by=part).label("everyone"),
+        sa.func.count().over(partition_by=part).label("kinds"),
+        sa.func.max(fraction).over(partition_by=part).label("has_fractions"),
+    ).subquery()
+    c = ranked.c
+    below, least = c.up_to - c.people, _whole(LEAST_GROUP)
+    is_lowest = (below < least) & (c.up_to >= least)
+    is_highest = (c.everyone - c.up_to < least) & (c.everyone - below >= least)
+    is_cut = sa.or_(
+        (c.kinds <= QUANTILES) & (c.people >= least),
+        *(
+            (below * QUANTILES < c.everyone * i) & (c.up_to * QUANTILES >= c.everyone * i)
+            for i in range(1, QUANTILES)
+        ),
+    )
+    ends_a_bin = is_highest | (is_cut & (c.up_to >= least) & (c.everyone - below >= least))
+    flags = (sa.case((test, 1), else_=0) for test in (is_lowest, ends_a_bin))
+    return sa.select(c.part, c.feature_value, *flags, c.has_fractions).where(
+        is_lowest | ends_a_bin, c.everyone >= 2 * LEAST_GROUP
+    )
+
+
+def _bins_at(cuts: Sequence[Sequence[Any]]) -> Bins:
+    low = [float(value) for value, is_lowest, _, _ in cuts if is_lowest]
+    highs = [float(value) for value, _, ends_a_bin, _ in cuts if ends_a_bin]
+    return Bins.at([*low, *highs], is_whole=bool(cuts) and not cuts[0][-1])
+
+
+def _commonest(values: sa.Subquery) -> "sa.Select[*tuple[Any, ...]]":
+    part, value, people = values.c
+    place = sa.func.row_number().over(partition_by=part, order_by=[people.desc(), value])
+    ranked = sa.select(part, value, place.label("place")).where(people >= LEAST_GROUP).subquery()
+    return sa.select(ranked.c.part, ranked.c.feature_value).where(ranked.c.place <= MOST_LEVELS)
+
+
+def _by_part(found: Iterable[Sequence[Any]]) -> dict[int, list[tuple[Any, ...]]]:
+    grouped = defaultdict(list)
+    for part, *rest in found:
+        grouped[int(part)].append(tuple(rest))
+    return grouped
