@@ -15,6 +15,7 @@ from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import utc_now
 from prefect_calibration.dialects.connector import Connector, database_url
 from prefect_calibration.storage import tables
+from prefect_calibration.storage.bins import Binned
 from prefect_calibration.storage.decisions import Decisions
 from prefect_calibration.storage.judgements import Judgements
 from prefect_calibration.storage.outbox import Outbox
@@ -35,6 +36,7 @@ class Stored:
         scope = connection, monitor, history_keys(connection, monitor)
         self.readings, self.judgements = Readings(*scope), Judgements(*scope)
         self.decisions, self.outbox, self.runs = Decisions(*scope), Outbox(*scope), Runs(*scope)
+        self.binned = Binned(*scope)
 
 
 def store_url(monitor: Monitor, folder: Path) -> sa.URL:

@@ -138,6 +138,27 @@ tallies = _table(
 
 metrics = _table("metrics", *_revision_key(), *_estimate(), _required("is_current", sa.Boolean))
 
+
+def _span_key() -> list[sa.Column[Any]]:
+    return [
+        _key("data_fingerprint", sa.String(16)),
+        _key("span_start", sa.Date),
+        _key("span_end", sa.Date),
+    ]
+
+
+bins = _table("bins", *_span_key(), _required("bins", sa.JSON))
+
+binned_tallies = _table(
+    "binned_tallies",
+    *_span_key(),
+    _key("segment", sa.String(200)),
+    _key("cut_by", sa.String(16)),
+    _required("revisions", sa.String(16)),
+    _required("cells", _BYTES),
+    _required("cell_columns", sa.JSON),
+)
+
 checks = _table(
     "checks",
     _key("fingerprint", sa.String(16)),

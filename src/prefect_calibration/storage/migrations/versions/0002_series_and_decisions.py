@@ -89,11 +89,30 @@ def change_tables() -> None:
         *(sa.Column(name, PROSE) for name in ("model", "target", "slice", "slice_column")),
         sa.Column("is_challenger", sa.Boolean),
     )
+    create("bins", *span_key(), sa.Column("bins", sa.JSON, nullable=False))
+    create(
+        "binned_tallies",
+        *span_key(),
+        sa.Column("segment", sa.String(200), primary_key=True),
+        sa.Column("cut_by", sa.String(16), primary_key=True),
+        sa.Column("revisions", sa.String(16), nullable=False),
+        sa.Column(
+            "cells",
+            sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql", "mariadb"),
+            nullable=False,
+        ),
+        sa.Column("cell_columns", sa.JSON, nullable=False),
+    )
     for name, columns in NEW_COLUMNS.items():
         present = sa.inspect(op.get_bind()).get_columns(f"calibration_{name}")
         for column, holds in columns.items():
             if column not in [each["name"] for each in present]:
                 op.add_column(f"calibration_{name}", sa.Column(column, holds))
+
+
+def span_key() -> list[sa.Column[Any]]:
+    days = (sa.Column(name, sa.Date, primary_key=True) for name in ("span_start", "span_end"))
+    return [sa.Column("data_fingerprint", sa.String(16), primary_key=True), *days]
 
 
 def create(name: str, *columns: sa.Column[Any]) -> None:
