@@ -42,6 +42,13 @@ import click
     metavar="RISK",
     help="A decision threshold; repeat for more.  [default: 0.05, 0.1, 0.2, 0.3]",
 )
+@click.option(
+    "--segment",
+    "segments",
+    multiple=True,
+    metavar="COL",
+    help="A column, such as a grade, whose values each get a row; repeat for more.",
+)
 @click.option("--fitted", is_flag=True, help="The model was fitted on these rows.")
 @click.option("--exact", is_flag=True, help="Do not group a large sample on a fine grid.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if ambiguous.")
@@ -61,6 +68,7 @@ def measure(
     event: str | None,
     scale: Literal["probability", "percent", "logit"],
     thresholds: tuple[float, ...],
+    segments: tuple[str, ...],
     fitted: bool,
     exact: bool,
     decimal: str | None,
@@ -77,11 +85,15 @@ def measure(
     from prefect_calibration.sources.files.sample import read_sample
     from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 
-    pass
-
     has_events = family_for(kind, scale, event).has_events
     sample = read_sample(
-        file, prediction, outcome, has_events=has_events, decimal=decimal, sheet=sheet
+        file,
+        prediction,
+        outcome,
+        has_events=has_events,
+        texts=segments,
+        decimal=decimal,
+        sheet=sheet,
     )
     panel = measure_sample(
         sample.outcomes,
@@ -91,6 +103,7 @@ def measure(
         event=event,
         # Percent signs have been applied already.
         scale="probability" if sample.had_percent_signs else scale,
+        segment=sample.texts,
         fitted=fitted,
         exact=exact,
         names=(outcome, prediction),

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.text.figures import chance, interval, number
+from prefect_calibration.text.grades import Grade, by_score, by_segment
 from prefect_calibration.text.labels import RIVALS, TESTS, measures, undefined
 from prefect_calibration.text.left_out import left_out
 
@@ -44,7 +45,9 @@ TABLES = {
 
 def render_panel(panel: Panel) -> RenderableType:
     """Counts, metrics, tests, the main tables and the notes, with a blank line between them."""
-    parts = [_counts(panel), _metrics(panel), _tests(panel), *_tables(panel), _remarks(panel)]
+    parts = [_counts(panel), _metrics(panel), _tests(panel), *_tables(panel)]
+    parts += [_grades("Segment", by_segment(panel.segments)), _grades("Score", by_score(panel))]
+    parts.append(_remarks(panel))
     spaced: list[RenderableType] = []
     for part in filter(None, parts):
         spaced += [part, ""]
@@ -87,7 +90,7 @@ def _tests(panel: Panel) -> Table | None:
     for label, statistic, p in TESTS:
         if p in panel.metrics:
             shown = chance(panel.metrics[p].value)
-            table.add_row(label, number(panel.metrics[statistic].value), shown)
+            table.add_row(label, number(panel.metrics[statistic].value) if statistic else "", shown)
     return table if table.row_count else None
 
 
@@ -99,6 +102,16 @@ def _tables(panel: Panel) -> Iterator[Table]:
             for row in zip(*shown.values(), strict=True):
                 table.add_row(*map(number, row))
             yield table
+
+
+def _grades(first: str, grades: list[Grade]) -> Table | None:
+    if not grades:
+        return None
+    table = _table(first, *grades[0].cells)
+    table.collapse_padding = True
+    for grade in grades:
+        table.add_row(Text(grade.name), *grade.cells.values())
+    return table
 
 
 def _remarks(panel: Panel) -> Text:

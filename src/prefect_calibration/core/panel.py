@@ -67,6 +67,8 @@ class Panel:
         clipped: rows whose prediction of 0 or 1 was moved inwards to take its logit.
         bad_rows: rows that were left out for a fault, such as a missing score.
         left_out: those by reason, and the scores that came after their event.
+        segments: from `measure`, the panel of each segment, in natural order.
+        classes: the panel of each class against the rest, where a model has classes.
     """
 
     kind: str
@@ -80,6 +82,8 @@ class Panel:
     clipped: int = 0
     bad_rows: int = 0
     left_out: dict[str, int] = field(default_factory=dict)
+    segments: dict[str, "Panel"] = field(default_factory=dict, repr=False)
+    classes: dict[str, "Panel"] = field(default_factory=dict, repr=False)
 
     drawn_by: ClassVar[Callable[["Panel"], str]]
     """Set by the package, so that a result need not import any drawing."""
@@ -88,7 +92,11 @@ class Panel:
         """A copy in the types of JSON, with no NaN or infinity."""
         from prefect_calibration.core.plain import to_plain
 
-        plain: dict[str, Any] = to_plain(self, None if tables else {"tables"})
+        parts = {"segments": self.segments, "classes": self.classes}
+        plain: dict[str, Any] = to_plain(self, {*parts} if tables else {*parts, "tables"})
+        for key, panels in parts.items():
+            if panels:
+                plain[key] = {name: each.to_dict(tables=tables) for name, each in panels.items()}
         return plain
 
     def _repr_html_(self) -> str:

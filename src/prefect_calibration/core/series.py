@@ -1,6 +1,7 @@
 """A series: the rows that are judged together."""
 
 import hashlib
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +10,7 @@ ALL = "all"
 NO_VALUE = "(missing)"
 LEAST_GROUP = 10
 """Groups of fewer people are not described."""
+MAX_SEGMENT_VALUES = 200
 _LONGEST_NAME = 200
 
 
@@ -60,6 +62,16 @@ class Series:
 
 EVERYONE = Series()
 """Every row, with the score that was served. A window's own counts are about it."""
+
+
+def natural(name: str) -> tuple[object, ...]:
+    """A key that sorts the numbers within names by value, and a missing value last.
+
+    >>> sorted(["g=10", "g=(missing)", "g=B2", "g=9", "g=-1", "g=0.5", "g=b10"], key=natural)
+    ['g=-1', 'g=0.5', 'g=9', 'g=10', 'g=B2', 'g=b10', 'g=(missing)']
+    """
+    parts = re.split(r"((?:(?<==)-)?[0-9]+(?:\.[0-9]+)?)", name.replace(NO_VALUE, "\U0010ffff"))
+    return [float(part) if i % 2 else part.casefold() for i, part in enumerate(parts)], name
 
 
 def plain_text(value: str | None) -> str:

@@ -11,10 +11,12 @@ from prefect_calibration.core.faults import MAX_BAD_ROWS
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.engine.sample_rows import usable_rows
+from prefect_calibration.engine.sample_segments import segment_rows
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.sources.columns import as_column, as_numbers
 from prefect_calibration.stats.draft import DRAWN_DIGITS, rounded
+from prefect_calibration.stats.grades import as_segment
 from prefect_calibration.stats.grid import EXACT_LIMIT, on_grid
 from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 
@@ -31,6 +33,7 @@ def measure(
     thresholds: Sequence[float] = DEFAULT_THRESHOLDS,
     event: object = None,
     scale: str = "probability",
+    segment: Any = None,
     fitted: bool = False,
     exact: bool = False,
     max_bad_rows: float = MAX_BAD_ROWS,
@@ -47,6 +50,7 @@ def measure(
         thresholds: the risks at or above which someone would act.
         event: the outcome that is the event, for other labels such as `died` and `alive`.
         scale: `probability`, `percent` or `logit`.
+        segment: a column, or several by name. Each of its values gets a panel in `segments`.
         fitted: the model was fitted on these rows, so Hosmer-Lemeshow has g - 2 degrees of freedom.
         exact: do not group a sample of over 50,000 rows on a fine grid. Slower.
         max_bad_rows: the share of rows that may be left out, and counted, for a missing or
@@ -84,16 +88,12 @@ def measure(
     if scores.dtype == np.float32:
         _move_onto(thresholds, prediction, written.unit)
 
-    if exact or len(outcome) <= EXACT_LIMIT:
-        tally = Tally.of(prediction, outcome, sums=family.sums)
-    else:
-        fitting = family.grids(len(prediction), float(prediction.mean()), float(prediction.std()))
-        grids = [
-            replace(grid, cells=max(grid.cells, fewest))
-            for grid, fewest in zip(fitting, family.memory_cells, strict=True)
-        ]
-        tally = on_grid(prediction, outcome, family.cuts, grids, thresholds, family.sums)
-    panel = family.panel(tally, thresholds, fitted=fitted)
+    def panel_of(rows: Any) -> Panel:
+        tally = _tally(family, prediction[rows], outcome[rows], thresholds, exact)
+        return family.panel(tally, thresholds, fitted=fitted)
+
+    panel, members = panel_of(slice(None)), segment_rows(segment, usable.kept)
+    panel.segments.update({name: as_segment(panel_of(rows)) for name, rows in members.items()})
     if not has_events and len(outcome) <= MAX_POINTS:
         order = np.lexsort((outcome, prediction))
         panel.tables["points"] = {
@@ -112,6 +112,19 @@ def measure(
         left_out=usable.left_out,
         notes=tuple(notes),
     )
+
+
+def _tally(
+    family: Family, prediction: Floats, outcome: Floats, thresholds: Sequence[float], exact: bool
+) -> Tally:
+    if exact or len(outcome) <= EXACT_LIMIT:
+        return Tally.of(prediction, outcome, sums=family.sums)
+    fitting = family.grids(len(prediction), float(prediction.mean()), float(prediction.std()))
+    grids = [
+        replace(grid, cells=max(grid.cells, fewest))
+        for grid, fewest in zip(fitting, family.memory_cells, strict=True)
+    ]
+    return on_grid(prediction, outcome, family.cuts, grids, thresholds, family.sums)
 
 
 def family_for(kind: str, scale: str, event: object) -> Family:

@@ -85,6 +85,7 @@ class Family(ABC):
         metrics: all that are measured, in order.
         at_thresholds: the figures that are also measured at each decision threshold.
         shown: those that tables and charts show.
+        by_segment: those that a table of segments shows beside the means.
         level, ranking, loss: the metrics that stand for these.
         level_sign: +1 if the level's metric rises with the outcome.
         loss_factor: turns the negative log-likelihood into the loss that people know.
@@ -107,6 +108,7 @@ class Family(ABC):
     metrics: ClassVar[tuple[str, ...]]
     at_thresholds: ClassVar[tuple[str, ...]] = ()
     shown: ClassVar[Mapping[str, Metric]]
+    by_segment: ClassVar[tuple[str, ...]] = ()
     words: ClassVar[Words]
     level: ClassVar[str]
     ranking: ClassVar[str]

@@ -20,6 +20,7 @@ from prefect_calibration.stats.calibration import (
 )
 from prefect_calibration.stats.discrimination import add_discrimination, add_distribution, auc
 from prefect_calibration.stats.draft import Draft
+from prefect_calibration.stats.grades import add_grades
 from prefect_calibration.stats.grid import Grid, steady
 from prefect_calibration.stats.hosmer_lemeshow import (
     add_deciles,
@@ -71,6 +72,7 @@ _SHOWN = {
     "brier": Metric("Brier score"),
     "log_loss": Metric("Log loss"),
     "auc": Metric("AUC", None, "AUC", _RANKING),
+    "gini": Metric("Gini (2 x AUC - 1)"),
     "average_precision": Metric("Average precision"),
 }
 
@@ -82,6 +84,7 @@ class Binary(Family):
     has_events = True
     stored_cells, memory_cells = (256,), (8192,)
     shown = _SHOWN
+    by_segment = ("jeffreys_p", "binomial_p", "auc")
     at_thresholds = AT_THRESHOLDS
     words = Words(
         subject="risk",
@@ -118,7 +121,10 @@ class Binary(Family):
         "log_loss",
         "spiegelhalter_z",
         "spiegelhalter_p",
+        "jeffreys_p",
+        "binomial_p",
         "auc",
+        "gini",
         "average_precision",
     )
 
@@ -167,6 +173,7 @@ class Binary(Family):
             draft.unfitted, adjusted = str(error), None
         add_equal_events(draft, cells, adjusted, fitted=fitted)
         add_discrimination(draft, cells)
+        add_grades(draft, cells)
         add_distribution(draft, cells)
         add_thresholds(draft, cells, thresholds)
         add_decision_curve(draft, cells, thresholds)

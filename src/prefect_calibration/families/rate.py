@@ -65,6 +65,7 @@ class Rate(Family):
     )
     stored_cells, memory_cells = (256,), (8192,)
     shown = _SHOWN
+    by_segment = ("oe_ratio", "gini")
     words = Words(
         subject="the rate",
         level="log of actual / expected",

@@ -50,6 +50,7 @@ class Regression(Family):
     sums = SCATTER
     stored_cells, memory_cells = (32, 16), (256, 32)
     shown = _SHOWN
+    by_segment = ("bias", "rmse")
     words = Words(
         subject="the outcome",
         level="bias",

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from prefect_calibration.report.back_test import monitor_back_tests
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.fairness import fairness
 from prefect_calibration.report.figures import cases
@@ -20,6 +21,7 @@ def monitor_page(contents: Contents, stamp: str = "", home: str | None = None) -
     sections = []
     if contents.history:
         sections = [over_time(contents), *_now(contents), segments(contents), *fairness(contents)]
+        sections += monitor_back_tests(contents)
     name = contents.monitor.name
     if contents.period:
         sections = [record(contents), *sections, provenance(contents)]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.drift.sample import judge_sample
 from prefect_calibration.report import privacy
+from prefect_calibration.report.back_test import back_tests
 from prefect_calibration.report.figures import cases
 from prefect_calibration.report.page import TEMPLATES, Chart, Fact, Page, Section, Summary
 from prefect_calibration.report.sample import metrics_table, panel_sections
@@ -24,7 +25,7 @@ def sections(panel: Panel) -> list[Section]:
     if panel.missing_outcomes:
         lead += f" Left out for want of an outcome: {people(panel.missing_outcomes)}."
     lead = f"{lead} {left_out(panel.left_out, people)}".strip()
-    return panel_sections(panel, None, "Calibration", lead)
+    return [*panel_sections(panel, None, "Calibration", lead), *back_tests(panel)]
 
 
 def summarise(panel: Panel) -> Summary:

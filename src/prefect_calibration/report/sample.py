@@ -131,10 +131,11 @@ def hosmer_lemeshow(panel: Panel) -> list[Block]:
         [
             [
                 name.replace("  ", "Hosmer-Lemeshow, "),
-                number(found[s].value),
+                number(found[s].value) if s else "",
                 chance(found[p].value),
             ]
             for name, s, p in TESTS
+            if p in found
         ],
         "A small p says that chance does not explain the misfit, not that the misfit matters. "
         "With many cases, trivial ones are significant too. The tests take the cases as "

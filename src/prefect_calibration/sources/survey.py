@@ -12,13 +12,13 @@ import numpy as np
 import sqlalchemy as sa
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.series import MAX_SEGMENT_VALUES
 from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.dialects.standard import Expression
 from prefect_calibration.sources import values
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.grid import EXACT_LIMIT, Grid
 
-MAX_SEGMENT_VALUES = 200
 BATCH_CELLS = 300_000
 """About the most cells that one query returns, unless a single window has more."""
 BATCH_DAYS = 371

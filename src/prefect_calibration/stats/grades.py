@@ -10,6 +10,7 @@ from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grid import MOST_GRADES
 
 _RANKINGS = ("auc", "gini", "average_precision")
+_WEIGHTED = "the Jeffreys and binomial tests count events, and these rows are weighted"
 
 
 def grade_tests(risk: Floats, rows: Floats, events: Floats) -> dict[str, Floats]:
@@ -35,8 +36,9 @@ def grade_tests(risk: Floats, rows: Floats, events: Floats) -> dict[str, Floats]
 def add_grades(draft: Draft, cells: Tally) -> None:
     """The tests of all rows, and of each score if there are few. Follows `add_discrimination`."""
     whole = cells.merged()
+    is_weighted = not np.allclose(cells.squared_weight, cells.rows)
     for name, p in grade_tests(whole.prediction, whole.weight, whole.total).items():
-        draft.metric(name, p[0])
+        draft.metric(name, Estimate(reason=_WEIGHTED) if is_weighted else p[0])
     auc = draft.metrics["auc"]
     value, lower, upper = (x if x is None else 2 * x - 1 for x in (auc.value, auc.lower, auc.upper))
     draft.metric("gini", Estimate(value, auc.se and 2 * auc.se, lower, upper, auc.reason))
@@ -48,7 +50,7 @@ def add_grades(draft: Draft, cells: Tally) -> None:
             rows=cells.rows,
             events=cells.total,
             observed=cells.outcome,
-            **grade_tests(cells.prediction, cells.weight, cells.total),
+            **({} if is_weighted else grade_tests(cells.prediction, cells.weight, cells.total)),
         )
 
 

@@ -17,13 +17,14 @@ from prefect_calibration.core.faults import bad_only
 from prefect_calibration.core.findings import Waiting
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.plain import to_plain
-from prefect_calibration.core.series import ALL, LEAST_GROUP, Series
+from prefect_calibration.core.series import ALL, LEAST_GROUP, Series, natural
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident, Result, Standing
 from prefect_calibration.core.windows import EVERY_DAY, Window, span_json, window_of
 from prefect_calibration.recalibration.map import Recalibration
 from prefect_calibration.recalibration.register import Register, as_served
 from prefect_calibration.stats.features import Contrast, contrasts
+from prefect_calibration.stats.grades import as_segment
 from prefect_calibration.storage.database import Database, Stored
 from prefect_calibration.storage.runs import Run
 from prefect_calibration.text.headline import headline_of
@@ -222,10 +223,11 @@ def _results(stored: Stored, start: date | None = None, segment: str | None = No
             item = windows[verdict.window.start]
             revision, left_out = item.revision, item.profile.left_out_of(name)
             panel = replace(panel, bad_rows=sum(bad_only(left_out).values()), left_out=left_out)
+            panel = panel if series.is_whole else as_segment(panel)
             live = register.live_on(verdict.window.end - timedelta(days=1))
             number = live.number if live else None
             results.append(Result(series, verdict, panel, change, revision, served, number))
-    return sorted(results, key=lambda r: (r.verdict.window, r.segment != ALL, r.segment))
+    return sorted(results, key=lambda r: (r.verdict.window, r.segment != ALL, natural(r.segment)))
 
 
 def _named(stored: Stored, results: list[Result]) -> list[Result]:

@@ -14,6 +14,8 @@ TESTS = (
     ("  large-sample version", "hl_statistic", "hl_large_sample_p"),
     ("  equal expected events", "hl_equal_events_statistic", "hl_equal_events_p"),
     ("  after a cubic adjustment", "hl_adjusted_statistic", "hl_adjusted_p"),
+    ("Risk understated: Jeffreys", "", "jeffreys_p"),
+    ("Risk understated: binomial", "", "binomial_p"),
 )
 
 RIVALS = {"worse_than_all": "treating everyone", "worse_than_none": "treating nobody"}
@@ -88,7 +90,8 @@ SUBJECTS = {
 def measures(panel: Panel) -> dict[str, Metric]:
     """The metrics for a table of measures. Tests have a table of their own."""
     tests = {p for _, _, p in TESTS}
-    return {name: each for name, each in FAMILIES[panel.kind].shown.items() if name not in tests}
+    shown = FAMILIES[panel.kind].shown
+    return {name: shown[name] for name in shown if name in panel.metrics.keys() - tests}
 
 
 def compared(evidence: Evidence) -> dict[str, str]:
@@ -106,6 +109,6 @@ def in_sentence(label: str) -> str:
 
 
 def undefined(panel: Panel) -> list[str]:
-    listed = (panel.metrics[name] for name in FAMILIES[panel.kind].metrics)
+    listed = (panel.metrics[name] for name in FAMILIES[panel.kind].metrics if name in panel.metrics)
     reasons = dict.fromkeys(each.reason for each in listed if each.reason)
     return [f"A value shown as - is undefined: {reason}." for reason in reasons]

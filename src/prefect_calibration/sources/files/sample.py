@@ -1,8 +1,8 @@
 """The columns of one text, Parquet or Excel file, in memory for `measure`."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -50,11 +50,13 @@ class FileColumns:
     Attributes:
         lines: each row's line, unless the file is Parquet.
         in_percent: the options in whose columns 12.5% was read as 0.125.
+        texts: the columns of segments, by name, as they are written.
     """
 
     columns: dict[str, NDArray[Any]]
     lines: Sequence[int] | None = None
     in_percent: Collection[str] = ()
+    texts: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
     @property
     def predictions(self) -> NDArray[Any]:
@@ -75,13 +77,14 @@ def read_sample(
     outcome: str = "outcome",
     *,
     has_events: bool = True,
+    texts: Sequence[str] = (),
     decimal: str | None = None,
     sheet: str | None = None,
 ) -> FileColumns:
     """A prediction and an outcome column. If `has_events`, the outcomes may be labels."""
     wanted = [("--prediction", prediction), ("--outcome", outcome)]
     labels = ["--outcome"] if has_events else []
-    found = read_columns(path, wanted, labels, decimal=decimal, sheet=sheet)
+    found = read_columns(path, wanted, labels, texts=texts, decimal=decimal, sheet=sheet)
     if not has_events and len(found.in_percent) == 1:
         raise InputError(
             f"{path}: only one of the two columns has percent signs. Write both alike."
@@ -94,6 +97,7 @@ def read_columns(
     wanted: Wanted,
     labels: Collection[str] = (),
     *,
+    texts: Sequence[str] = (),
     decimal: str | None = None,
     sheet: str | None = None,
 ) -> FileColumns:
@@ -104,19 +108,19 @@ def read_columns(
         decimal: `.` or `,`, for a file whose numbers could be read either way.
         sheet: for a workbook in which several sheets have the columns.
     """
-    suffix = path.suffix.lower()
+    suffix, every = path.suffix.lower(), [*wanted, *(("--segment", name) for name in texts)]
     with _session(path) as session:
         if suffix in PARQUET:
-            return _read_parquet(session, path, wanted)
+            return _read_parquet(session, path, every, len(wanted))
         if suffix in WORKBOOKS:
-            header, line_of, prefers_point = _load_workbook(session, path, wanted, sheet)
+            header, line_of, prefers_point = _load_workbook(session, path, every, sheet)
         else:
-            header, line_of, prefers_point = _load_text(session, path, wanted)
+            header, line_of, prefers_point = _load_text(session, path, every)
         cells = Cells(
             "cases", partial(_ask, session), lambda n: f"line {line_of(n)}", prefers_point
         )
         _refuse_one_column_twice(header, wanted)
-        names = {f"c{i}": name for i, (_, name) in zip(header.positions, wanted, strict=True)}
+        names = {f"c{i}": name for i, (_, name) in zip(header.positions, wanted, strict=False)}
         notations = cells.notations(names, decimal, _GIVE_THE_MARK)
         chosen, in_percent = [], []
         for (option, _), cell, notation in zip(wanted, names, notations, strict=True):
@@ -127,11 +131,13 @@ def read_columns(
                 number = f"coalesce({number}, if({is_present(cell)}, 'infinity'::DOUBLE, NULL))"
             chosen.append(number)
             in_percent += [option] * notation.has_percent_signs
+        chosen += [f"coalesce(c{i}, '')" for i in header.positions[len(wanted) :]]
         numbers, *columns = _fetch(session, f"SELECT ordinality, {', '.join(chosen)} FROM cases")
     if not len(numbers):
         raise InputError(f"{path}: there are no rows below the header.")
-    by_option = {option: column for (option, _), column in zip(wanted, columns, strict=True)}
-    return FileColumns(by_option, _Lines(numbers, line_of), in_percent)
+    by_option = {option: column for (option, _), column in zip(wanted, columns, strict=False)}
+    written = dict(zip(texts, columns[len(wanted) :], strict=True))
+    return FileColumns(by_option, _Lines(numbers, line_of), in_percent, written)
 
 
 @contextmanager
@@ -182,24 +188,27 @@ def _load(session: Session, rows: str, header: Header, is_misshapen: str) -> Non
     )
 
 
-def _read_parquet(session: Session, path: Path, wanted: Wanted) -> FileColumns:
+def _read_parquet(session: Session, path: Path, wanted: Wanted, plain: int) -> FileColumns:
+    """The columns after the first `plain` are read as text."""
     table = f"read_parquet({listed([path])}, hive_partitioning = false)"
     if _ask(session, f"SELECT count(*) FROM {table}")[0] > MAX_PARQUET_ROWS:
         raise InputError(f"has over {MAX_PARQUET_ROWS:,} rows. Measure a part of it.")
     stored = [session.sql(f"FROM {table}").columns]
     if (header := find_header(stored, wanted)) is None:
         raise no_header(stored, wanted)
-    _refuse_one_column_twice(header, wanted)
-    found = _fetch(
-        session, f"SELECT {', '.join(f'#{i + 1}' for i in header.positions)} FROM {table}"
-    )
+    _refuse_one_column_twice(header, wanted[:plain])
+    chosen = [f"#{i + 1}" for i in header.positions]
+    chosen[plain:] = [f"coalesce({column}::VARCHAR, '')" for column in chosen[plain:]]
+    named = (f"{column} AS c{i}" for i, column in enumerate(chosen))
+    found = [*zip(wanted, _fetch(session, f"SELECT {', '.join(named)} FROM {table}"), strict=True)]
     return FileColumns(
-        {key: as_column(column, name) for (key, name), column in zip(wanted, found, strict=True)},
+        {key: as_column(column, name) for (key, name), column in found[:plain]},
+        texts={name: column for (_, name), column in found[plain:]},
     )
 
 
 def _refuse_one_column_twice(header: Header, wanted: Wanted) -> None:
-    for (option, _), position in zip(wanted, header.positions, strict=True):
+    for (option, _), position in zip(wanted, header.positions, strict=False):
         if (first := wanted[header.positions.index(position)][0]) != option:
             raise InputError(f"{first} and {option} name the same column.")
 

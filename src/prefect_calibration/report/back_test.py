@@ -1,0 +1,86 @@
+"""The back-test: predicted against observed, for each segment and each value of a score."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.series import LEAST_GROUP, natural
+from prefect_calibration.report import privacy
+from prefect_calibration.report.contents import Contents
+from prefect_calibration.report.figures import cases
+from prefect_calibration.report.page import Section, Table
+from prefect_calibration.stats.grades import as_segment
+from prefect_calibration.text.figures import days
+from prefect_calibration.text.grades import TESTED, Grade, by_score, by_segment
+
+_SAFE = ("Cases", "Predicted")
+"""The columns that say nothing of outcomes."""
+
+
+def back_tests(panel: Panel, segments: Mapping[str, Panel] | None = None) -> list[Section]:
+    segments = panel.segments if segments is None else segments
+    few = {name for name, each in segments.items() if privacy.is_withheld(each)}
+    tables = [
+        *_table("By segment", "Segment", by_segment(segments), few),
+        *_table("By score", "Score", by_score(panel), set()),
+    ]
+    if not tables or privacy.is_withheld(panel):
+        return []
+    lead = f"From {cases(panel)}. {TESTED if 'jeffreys_p' in panel.metrics else ''}"
+    return [Section("back-test", "Back-test", lead.strip(), tables)]
+
+
+def monitor_back_tests(contents: Contents) -> list[Section]:
+    if not contents.now:
+        return []
+    span, whole, segments = contents.now.span, contents.now.panel, {}
+    if contents.compared:
+        span, panels = contents.compared
+        plain = [series for series in panels if series.name == series.segment]
+        whole = next((panels[series] for series in plain if series.is_whole), whole)
+        names = sorted((s for s in plain if not s.is_whole), key=lambda s: natural(s.name))
+        segments = {series.name: as_segment(panels[series]) for series in names}
+    return [
+        Section(each.anchor, each.title, f"{days(span)}. {each.lead}", each.blocks)
+        for each in back_tests(whole, segments)
+    ]
+
+
+def _table(title: str, first: str, grades: Sequence[Grade], few: set[str]) -> list[Table]:
+    shown = [grade for grade in grades if grade.rows >= LEAST_GROUP]
+    if not shown:
+        return []
+    hidden = few | _withheld(grades)
+    rows = [
+        [
+            grade.name,
+            *(c if k in _SAFE or grade.name not in hidden else "-" for k, c in grade.cells.items()),
+        ]
+        for grade in shown
+    ]
+    caption = (
+        f"Outcomes are withheld where they would set apart {privacy.TOO_FEW}, and smaller groups "
+        "have no row."
+    )
+    headings = [first, *(f">{heading}" for heading in shown[0].cells)]
+    return [Table(title, headings, rows, caption if hidden else "", is_wide=True)]
+
+
+def _withheld(grades: Sequence[Grade]) -> set[str]:
+    """Those with a small count, and as many more as keep the total from giving that away."""
+    columns: dict[str, list[Grade]] = defaultdict(list)
+    for grade in grades:
+        columns[grade.name.rpartition("=")[0].partition("=")[0]].append(grade)
+    names = set()
+    for column in columns.values():
+        hidden = [grade for grade in column if _is_telling([grade])]
+        for grade in sorted(column, key=lambda each: (not each.events, each.rows)):
+            if _is_telling(hidden) and grade not in hidden:
+                hidden.append(grade)
+        names |= {grade.name for grade in hidden}
+    return names
+
+
+def _is_telling(grades: Sequence[Grade]) -> bool:
+    rows, events = sum(g.rows for g in grades), sum(g.events or 0 for g in grades)
+    return any(map(privacy.is_small, (rows, events, rows - events)))

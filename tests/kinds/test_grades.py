@@ -1,0 +1,85 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+from prefect_calibration import measure
+from prefect_calibration.cli import main
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.report.back_test import back_tests
+from tests.real_data import real_data
+from tests.site import START, stream
+
+LOANS = real_data("loans_grades.csv")
+R = json.loads(real_data("loans_grades.json").read_text())
+
+
+def assert_as_in_r(whole, grades):
+    assert list(grades) == [f"grade={each['grade']}" for each in R["grades"]]
+    for ours, r in zip([whole, *grades.values()], [R["portfolio"], *R["grades"]], strict=True):
+        assert (ours["rows"], ours["events"]) == (r["n"], r["defaults"])
+        for name in ("jeffreys_p", "binomial_p"):
+            assert ours["metrics"][name]["value"] == pytest.approx(r[name], abs=1e-9)
+    assert all(each["metrics"]["auc"]["value"] is None for each in grades.values())
+    assert whole["metrics"]["gini"]["value"] == pytest.approx(2 * R["auc_of_grades"] - 1, abs=1e-9)
+
+
+def test_measure_matches_r(tmp_path):
+    words = ["measure", str(LOANS), "--segment", "grade"]
+    panel = json.loads(CliRunner().invoke(main, [*words, "--json"]).stdout)
+    assert_as_in_r(panel, panel["segments"])
+    shown = CliRunner().invoke(main, [*words, "--report", str(tmp_path / "r.html")]).stdout
+    (row,) = (line.split() for line in shown.splitlines() if "grade=C5" in line)
+    assert row == ["grade=C5", "322", "36", "6.3%", "11.2%", "0.000497", "0.000696", "-"]
+    assert "0.000497" in (tmp_path / "r.html").read_text()
+
+
+def test_sql_matches_r(any_site):
+    frame = pd.read_csv(LOANS).rename(columns={"prediction": "risk", "outcome": "died"})
+    any_site.load(frame.assign(id=frame.index, at=pd.Timestamp(START)))
+    any_site.set(segments="grade", reference=None)
+    any_site.run()
+    whole, *grades = (each.to_dict() for each in any_site.store.history())
+    assert_as_in_r(whole, {each["segment"]: each for each in grades})
+
+
+@pytest.mark.parametrize("values", [25, 26])
+def test_a_score_with_few_values_has_a_row_for_each(values):
+    frame = pd.read_csv(LOANS)
+    frame = frame[frame.grade <= R["grades"][values - 1]["grade"]]
+    table = measure(frame.outcome, frame.prediction).tables.get("scores", {})
+    wanted = [each["jeffreys_p"] for each in R["grades"][:25]] if values == 25 else []
+    assert table.get("jeffreys_p", []) == pytest.approx(wanted, abs=1e-9)
+
+
+def test_near_scores_stay_apart_in_the_store_and_its_report(site):
+    frame = stream(6, 600)
+    site.load(
+        frame.assign(risk=np.select([frame.risk < 0.1, frame.risk < 0.2], [0.1, 0.10001], 0.3))
+    )
+    site.set(report="r.html", segments="site", decision_thresholds=[])
+    site.run()
+    page = (site.folder / "r.html").read_text()
+    assert all(text in page for text in ("By score", "0.10001", "By segment", "Jeffreys p"))
+
+
+def test_segments_come_in_natural_order_with_only_the_rows_that_are_used():
+    grade = pd.Series([10, 9, None, 2, 2], name="grade")
+    panel = measure([0, 1, 0, None, 1], [0.1, 0.2, 0.3, 0.4, 0.5], segment=grade)
+    rows = {name: each.rows for name, each in panel.segments.items()}
+    assert list(rows.items()) == [(f"grade={x}", 1) for x in (2, 9, 10, "(missing)")]
+
+
+def test_too_many_segments_are_refused():
+    with pytest.raises(InputError, match="more than 200 values"):
+        measure([0, 1] * 150, [0.5] * 300, segment=range(300))
+
+
+def test_the_report_withholds_small_grades_and_few_defaults():
+    frame = pd.read_csv(LOANS)
+    (section,) = back_tests(measure(frame.outcome, frame.prediction, segment=frame.grade))
+    rows = {row[0]: list(row[1:]) for row in section.blocks[0].rows}
+    assert rows["grade=A1"] == ["480", "-", "1.2%", "-", "-", "-", "-"]
+    assert list(rows) == [f"grade={each['grade']}" for each in R["grades"] if each["n"] >= 10]
