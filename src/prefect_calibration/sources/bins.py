@@ -61,12 +61,13 @@ def count_bins(
         .where(joined.c.state != STATES.index(PASSED_OVER))
     )
     part, cut = parts("part", len(bins)), parts("cut", max(len(segments), 1))
+    pairs = sa.select(part, cut).join_from(part.table, cut.table, sa.true()).subquery()
+    part, cut = pairs.c.part, pairs.c.cut
     columns = list(counted.c)
     keys = [counted.c.period, part, chosen(part, columns[1 : len(bins) + 1]).label("bin"), cut]
     if segments:
         keys.append(chosen(cut, columns[len(bins) + 1 :]).label("segment"))
-    crossed = counted.join(part.table, sa.true()).join(cut.table, sa.true())
-    each = sa.select(*keys).select_from(crossed).subquery()
+    each = sa.select(*keys).join_from(counted, pairs, sa.true()).subquery()
     counts: Counts = defaultdict(
         lambda: {name: np.zeros((len(days) - 1, len(own))) for name, own in bins.items()}
     )
@@ -105,11 +106,10 @@ def place_among(value: Expression, edges: Sequence[float], first: int = 0) -> Ex
     )
 
 
-def parts(name: str, count: int) -> sa.ColumnClause[Any]:
+def parts(name: str, count: int) -> Any:
     """A table of the numbers below `count`. Joined to it, each row stands once for each."""
     numbers = [sa.select(_whole(i).label(name)) for i in range(count)]
-    column: Any = (sa.union_all(*numbers) if count > 1 else numbers[0]).subquery().c[name]
-    return column  # type: ignore[no-any-return]
+    return (sa.union_all(*numbers) if count > 1 else numbers[0]).subquery().c[name]
 
 
 def chosen(part: Expression, columns: Sequence[Expression]) -> Expression:
