@@ -17,8 +17,8 @@ from prefect_calibration.drift.curve import quotient
 from prefect_calibration.drift.detector import POOL_FROM, Detector, Judgement
 from prefect_calibration.drift.look_backs import LOOK_BACKS, pool
 from prefect_calibration.drift.reference import shortfall
-from prefect_calibration.stats.patterns import looks_reversed
-from prefect_calibration.stats.repeats import inflation, repeat_sums
+from prefect_calibration.stats.patterns import looks_reversed, overstated_above
+from prefect_calibration.stats.repeats import design_effect, inflation, repeat_sums
 from prefect_calibration.text.verdicts import Wording
 
 KEPT = 2 / 3
@@ -94,8 +94,16 @@ class Ranking(Detector):
         ranking = 0.5 + lead / (precision or 1)
         weight = tally.weight.sum()
         means = float(tally.expected.sum() / weight), float(tally.total.sum() / weight)
+        cells, causes = tally.by_prediction(), {}
+        is_reversed = looks_reversed(family.ranks(cells), *means)
+        if family.has_events and not is_reversed and ranking > 0.5 + LEAST_LEAD:
+            line, thresholds = family.line(cells), self.rule.thresholds
+            if above := overstated_above(
+                cells, line, cells.prediction, thresholds, design_effect(tally)
+            ):
+                causes["overstated_above"] = above
         assert self._leads
-        return {
+        return causes | {
             "indicator": RANKING,
             "against": "reference",
             "since": since.isoformat(),
@@ -107,7 +115,7 @@ class Ranking(Detector):
             "reference_ranking": 0.5 + self._leads.reference,
             "change": ranking - 0.5 - self._leads.reference,
             "ranking_fell": True,
-            "reversed": looks_reversed(family.ranks(tally.by_prediction()), *means),
+            "reversed": is_reversed,
         }
 
     @cached_property

@@ -114,7 +114,13 @@ class Describer:
         expected = self.family.link.mean(curve.corrected(score, curve.terms(score), cells.day))
         inflation = max(se**2 * float(cells.weight @ self.family.information(expected)), 1)
         above = overstated_above(cells, score, expected, self.thresholds, inflation)
-        return {} if above is None else {"overstated_above": above}
+        if above is not None:
+            return {"overstated_above": above}
+        # An alert is sent once, and often before a step can be told from a slope.
+        are_few = cells.total.sum() < 0.9 * cells.weight @ expected
+        return (
+            {"may_be_treated": True} if are_few and self._ranking(ranking)["ranking_fell"] else {}
+        )
 
     def pooled(self, tally: Tally) -> Tally:
         """A window without its exact days, in few enough cells to refit many windows often."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, Result
 from prefect_calibration.core.windows import Window
@@ -76,13 +77,16 @@ def over_time(contents: Contents) -> Section:
         "with its 95% interval. "
     )
     if contents.reference:
+        whom = "people" if contents.monitor.predictions.people else "cases"
         lead += (
             f"They are compared with the reference, {days(contents.reference.span)}. These "
-            "intervals take the cases as independent. The verdict also allows for swings that "
+            f"intervals take the {whom} as independent. The verdict also allows for swings that "
             f"move whole days, so {unit}s can lie outside the tolerance without an incident."
         )
         if any(result.recalibration for result in history):
             lead += " A live recalibration is compared with the cases that it was made on instead."
+    elif contents.monitor.reference is PERFECT:
+        lead += "This monitor has no reference, so they are compared with perfect calibration."
     else:
         lead += "The reference is not complete yet, so there is nothing to compare them with."
     if small := sum(map(privacy.is_small, sizes)):

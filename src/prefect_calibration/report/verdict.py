@@ -61,7 +61,7 @@ def _of_all_cases(contents: Contents) -> Summary:
         reasons = ["All data so far belong to the reference, with which later data are compared."]
     elif status in ALARMS and own and all(i.indicator.startswith("limit:") for i in own):
         headline = "The model has crossed a limit that was set for it"
-    elif status in ALARMS:
+    else:
         advice = advice_for(status, latest.verdict.details)
     footnote = ""
     if contents.now and contents.now.span != latest.verdict.window:
@@ -135,6 +135,8 @@ def _with_recalibration(contents: Contents, summary: Summary) -> Summary:
 def _with_ranking(contents: Contents, summary: Summary) -> Summary:
     """A model that cannot rank is not put right by recalibrating it."""
     if not contents.now or not _cannot_rank(contents.now.panel):
+        return summary
+    if contents.history and contents.history[-1].verdict.details.get("reversed"):
         return summary
     auc = contents.now.panel.metrics["auc"]
     bounds = f", 95% interval {interval(auc, ratio)}" if auc.lower is not None else ""

@@ -19,10 +19,17 @@ HEADLINES = {
 WARN = "Tell those who act on the predictions, and review any threshold that rests on them."
 RECALIBRATE = "If the cause is here to stay, recalibrate the model."
 RETRAIN = "Plan to retrain the model: its ranking has fallen, which recalibration cannot mend."
+_LOOK_THERE = "Look for the cause where the fault lies, before you recalibrate for everyone."
 _CURES = {
     "reversed": "Correct the column or the event's label. Do not recalibrate.",
     "overstated_above": "Find out whether those people are treated, before you recalibrate.",
+    "may_be_treated": (
+        "Find out whether those at high risk are treated, which lowers the ranking too. If they "
+        "are not, plan to retrain the model."
+    ),
     "ranking_fell": RETRAIN,
+    "confined_to": _LOOK_THERE,
+    "followers": _LOOK_THERE,
     "chosen": "Set predictions.repeats to first or all, before you recalibrate.",
 }
 """In place of a recalibration, by the figure that calls for each."""
@@ -87,6 +94,8 @@ SAMPLE_VERDICTS = {
 def advice_for(subject: str, details: Mapping[str, Any]) -> list[str]:
     """`details` are the figures of the verdict or incident."""
     is_limit = str(details.get("indicator")).startswith("limit:")
+    if subject == "ok" and details.get("chosen"):
+        return ["To have the risks themselves judged, set predictions.repeats to first or all."]
     if subject not in ALARMS or is_limit:
         return list(ADVICE[subject])
     cures = (cure for key, cure in _CURES.items() if details.get(key))

@@ -87,7 +87,7 @@ class Wording:
         return [
             f"Since {self._since(found)} the scores have lost over a third of their power to rank "
             f"the outcomes: {self._ranks(found)}.",
-            REVERSED if found["reversed"] else "No recalibration can mend that.",
+            *(_causes(found) or ["No recalibration can mend that."]),
             f"On average {level}.",
         ]
 
@@ -105,6 +105,7 @@ class Wording:
             self._movement(found),
             *([] if found.get("stated") else [_NOT_DRIFT]),
             *_circumstances(found),
+            *([_MAY_BE_A_SEASON] if not from_start and found.get("seasons", True) is None else []),
         ]
 
     def watch(self, found: Figures) -> list[str]:
