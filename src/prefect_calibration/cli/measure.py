@@ -42,6 +42,19 @@ import click
     metavar="RISK",
     help="A decision threshold; repeat for more.  [default: 0.05, 0.1, 0.2, 0.3]",
 )
+@click.option("--weight", metavar="COL", help="Sampling weights.")
+@click.option(
+    "--count", metavar="COL", help="The cases in a summed row; the outcome is their events."
+)
+@click.option("--exposure", metavar="COL", help="What a rate is per unit of.")
+@click.option("--follow-up", metavar="COL", help="The time to the event, or to the last contact.")
+@click.option("--horizon", type=float, metavar="N", help="The time by which the risks apply.")
+@click.option(
+    "--competing",
+    multiple=True,
+    metavar="LABEL",
+    help="An outcome that rules the event out; repeat for more.",
+)
 @click.option(
     "--segment",
     "segments",
@@ -68,6 +81,12 @@ def measure(
     event: str | None,
     scale: Literal["probability", "percent", "logit"],
     thresholds: tuple[float, ...],
+    weight: str | None,
+    count: str | None,
+    exposure: str | None,
+    follow_up: str | None,
+    horizon: float | None,
+    competing: tuple[str, ...],
     segments: tuple[str, ...],
     fitted: bool,
     exact: bool,
@@ -86,11 +105,13 @@ def measure(
     from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 
     has_events = family_for(kind, scale, event).has_events
+    named = {"--weight": weight, "--count": count, "--exposure": exposure, "--follow-up": follow_up}
     sample = read_sample(
         file,
         prediction,
         outcome,
         has_events=has_events,
+        numbers=[(option, name) for option, name in named.items() if name],
         texts=segments,
         decimal=decimal,
         sheet=sheet,
@@ -103,6 +124,12 @@ def measure(
         event=event,
         # Percent signs have been applied already.
         scale="probability" if sample.had_percent_signs else scale,
+        weight=sample.columns.get("--weight"),
+        count=sample.columns.get("--count"),
+        exposure=sample.columns.get("--exposure"),
+        follow_up=sample.columns.get("--follow-up"),
+        horizon=horizon,
+        competing=competing,
         segment=sample.texts,
         fitted=fitted,
         exact=exact,

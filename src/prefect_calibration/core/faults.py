@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 BAD_SIZES = ("bad_weight", "bad_count", "bad_exposure", "over_count")
+BAD_ENDS = ("no_end", "early_end")
 BAD_ROWS = (
     "no_id",
     "repeated",
@@ -13,6 +14,7 @@ BAD_ROWS = (
     "bad_outcome",
     "untimed",
     *BAD_SIZES,
+    *BAD_ENDS,
 )
 """The faults that `max_bad_rows` limits."""
 MAX_BAD_ROWS = 0.01

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TypedDict
 
-from prefect_calibration.core.faults import BAD_ROWS, BAD_SIZES
+from prefect_calibration.core.faults import BAD_ENDS, BAD_ROWS, BAD_SIZES
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window
@@ -24,12 +24,14 @@ class Profile:
         treated: rows whose outcome someone set out to change. Nor are these.
         zero_weight: rows with a weight, count or exposure of 0. Nor are these.
         over_count: rows with more events than their count.
+        no_end, early_end: rows whose follow-up has no end, or one before the prediction.
         labels: with `outcomes.event`, a digest of the label for a non-event.
         segments: for each series but `all`, by name, its predictions and how many have no outcome.
         days: with `missing: no_event`, each day's ordinal, events and expected events.
         segment_faults: `left_out_of` each series but `all` that has such rows.
         at_stake: for each series with bad rows, those whose outcomes it lacks and the events among
             them, then its usable rows and their events.
+        out_of_reach: the series in which nobody reached the horizon, with their censored rows.
         are_classes: every score is 0 or 1.
         is_voided: release 0.1.0 failed it for its bad rows, however few, and that still stands.
     """
@@ -47,6 +49,8 @@ class Profile:
     bad_count: int = 0
     bad_exposure: int = 0
     over_count: int = 0
+    no_end: int = 0
+    early_end: int = 0
     zero_weight: int = 0
     no_outcome: int = 0
     no_id: int = 0
@@ -55,6 +59,7 @@ class Profile:
     days: Sequence[Sequence[float]] = ()
     segment_faults: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     at_stake: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    out_of_reach: Mapping[str, int] = field(default_factory=dict)
     are_classes: bool = False
     is_voided: bool = False
 
@@ -90,6 +95,7 @@ FAULTS = (
     "after_event",
     "treated",
     *BAD_SIZES,
+    *BAD_ENDS,
     "zero_weight",
     "no_outcome",
 )

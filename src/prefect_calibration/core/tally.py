@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 
+_NO_WEIGHT = 1e-300
+"""Divides in place of 0, which is the weight of a cell whose rows were all censored."""
 
 SCATTER = ("xx", "xy", "yy")
 """Columns for outcomes that are amounts: the sums of prediction², prediction x outcome and
@@ -119,7 +121,7 @@ class Tally:
     @property
     def outcome(self) -> Floats:
         """The mean outcome of each cell."""
-        return self.total / self.weight
+        return self.total / np.maximum(self.weight, _NO_WEIGHT)
 
     @property
     def expected(self) -> Floats:
@@ -160,6 +162,7 @@ class Tally:
         weight, total = added(cells.weight), added(cells.total)
         # Averaging offsets from the first cell keeps equal predictions exactly equal.
         anchor = cells.prediction[firsts]
+        weight = np.maximum(weight, _NO_WEIGHT)
         prediction = anchor + added(cells.weight * (cells.prediction - anchor[group])) / weight
         sums = dict(cells.sums)
         if SCATTER[0] in sums:

@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from prefect_calibration.core.errors import InputError, suggest
-from prefect_calibration.core.faults import MAX_BAD_ROWS
+from prefect_calibration.core.faults import MAX_BAD_ROWS, bad_only
 from prefect_calibration.core.panel import Panel
-from prefect_calibration.core.tally import Floats, Tally
-from prefect_calibration.engine.sample_rows import usable_rows
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.engine.sample_rows import FollowUp, usable_rows
 from prefect_calibration.engine.sample_segments import segment_rows
+from prefect_calibration.engine.sample_tally import sample_tally
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.sources.columns import as_column, as_numbers
 from prefect_calibration.stats.draft import DRAWN_DIGITS, rounded
 from prefect_calibration.stats.grades import as_segment
-from prefect_calibration.stats.grid import EXACT_LIMIT, on_grid
 from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 
 MAX_THRESHOLDS = 20
@@ -33,6 +34,12 @@ def measure(
     thresholds: Sequence[float] = DEFAULT_THRESHOLDS,
     event: object = None,
     scale: str = "probability",
+    weight: Any = None,
+    count: Any = None,
+    exposure: Any = None,
+    follow_up: Any = None,
+    horizon: float | None = None,
+    competing: Any = None,
     segment: Any = None,
     fitted: bool = False,
     exact: bool = False,
@@ -50,6 +57,12 @@ def measure(
         thresholds: the risks at or above which someone would act.
         event: the outcome that is the event, for other labels such as `died` and `alive`.
         scale: `probability`, `percent` or `logit`.
+        weight: each row's sampling weight: one over its chance of being in the sample.
+        count: how many cases each row stands for. Its outcome is then their number of events.
+        exposure: for a rate, the amount that each prediction is per unit of.
+        follow_up: the time to each row's event or, where it had none, to its last contact.
+        horizon: the time by which the risks apply, in the same unit.
+        competing: the outcome, or several, after which the event cannot happen.
         segment: a column, or several by name. Each of its values gets a panel in `segments`.
         fitted: the model was fitted on these rows, so Hosmer-Lemeshow has g - 2 degrees of freedom.
         exact: do not group a sample of over 50,000 rows on a fine grid. Slower.
@@ -74,6 +87,13 @@ def measure(
     _check_pairing(y_true, y_pred, len(outcomes), len(scores))
     if not 0 <= max_bad_rows <= 1:
         raise InputError(f"max_bad_rows: {max_bad_rows:g} is not a share. Write 5% as 0.05.")
+    sizes = _sizes(family, y_true, weight=weight, count=count, exposure=exposure)
+    followed = _follow_up(family, y_true, follow_up, horizon, competing)
+    if "count" in sizes and (followed or event is not None):
+        raise InputError(
+            f"count cannot be combined with {'follow_up' if followed else 'event'}, which "
+            "describes one case. Remove it, or use the rows before they are summed."
+        )
     usable = usable_rows(
         outcomes,
         scores,
@@ -83,18 +103,20 @@ def measure(
         max_bad_rows=max_bad_rows,
         names=names,
         lines=lines,
+        sizes=sizes,
+        follow_up=followed,
     )
     outcome, prediction, missing = usable.outcome, usable.prediction, usable.missing_outcomes
     if scores.dtype == np.float32:
         _move_onto(thresholds, prediction, written.unit)
 
     def panel_of(rows: Any) -> Panel:
-        tally = _tally(family, prediction[rows], outcome[rows], thresholds, exact)
+        tally = sample_tally(family, usable[rows], thresholds, exact=exact)
         return family.panel(tally, thresholds, fitted=fitted)
 
     panel, members = panel_of(slice(None)), segment_rows(segment, usable.kept)
     panel.segments.update({name: as_segment(panel_of(rows)) for name, rows in members.items()})
-    if not has_events and len(outcome) <= MAX_POINTS:
+    if not (has_events or "exposure" in sizes) and len(outcome) <= MAX_POINTS:
         order = np.lexsort((outcome, prediction))
         panel.tables["points"] = {
             "predicted": rounded(prediction[order], DRAWN_DIGITS),
@@ -108,23 +130,43 @@ def measure(
     return replace(
         panel,
         missing_outcomes=missing,
-        bad_rows=sum(usable.left_out.values()),
+        bad_rows=sum(bad_only(usable.left_out).values()),
         left_out=usable.left_out,
         notes=tuple(notes),
     )
 
 
-def _tally(
-    family: Family, prediction: Floats, outcome: Floats, thresholds: Sequence[float], exact: bool
-) -> Tally:
-    if exact or len(outcome) <= EXACT_LIMIT:
-        return Tally.of(prediction, outcome, sums=family.sums)
-    fitting = family.grids(len(prediction), float(prediction.mean()), float(prediction.std()))
-    grids = [
-        replace(grid, cells=max(grid.cells, fewest))
-        for grid, fewest in zip(fitting, family.memory_cells, strict=True)
-    ]
-    return on_grid(prediction, outcome, family.cuts, grids, thresholds, family.sums)
+def _sizes(family: Family, y_true: Any, **given: Any) -> dict[str, Floats]:
+    suits = {"weight": True, "count": family.has_events, "exposure": family.has_exposure}
+    sizes = {name: _beside(y_true, size, name) for name, size in given.items() if size is not None}
+    for name in sizes:
+        if not suits[name]:
+            raise InputError(f"{name} does not apply to a {family.name} model. Remove it.")
+    return sizes
+
+
+def _follow_up(
+    family: Family, y_true: Any, time: Any, horizon: float | None, competing: Any
+) -> FollowUp | None:
+    labels = [] if competing is None else np.ravel(competing).tolist()
+    if time is None and horizon is None and not labels:
+        return None
+    if not family.has_events:
+        raise InputError(f"follow_up does not apply to a {family.name} model. Remove it.")
+    if time is None or horizon is None:
+        raise InputError(
+            "Censoring and competing events need both follow_up, the time to each row's event or "
+            "last contact, and horizon, the time by which the risk applies, in the same unit."
+        )
+    if not (isinstance(horizon, Real) and 0 < horizon < np.inf):
+        raise InputError(f"horizon: give a number above 0, in follow_up's unit, not {horizon!r}.")
+    return FollowUp(_beside(y_true, time, "follow_up"), float(horizon), labels)
+
+
+def _beside(y_true: Any, given: Any, name: str) -> Floats:
+    column = as_column(given, name)
+    _check_pairing(y_true, given, len(y_true), len(column), name)
+    return as_numbers(column)
 
 
 def family_for(kind: str, scale: str, event: object) -> Family:
@@ -150,18 +192,20 @@ def _checked_thresholds(given: Sequence[float]) -> list[float]:
     return [float(threshold) for threshold in thresholds]
 
 
-def _check_pairing(y_true: Any, y_pred: Any, outcomes: int, predictions: int) -> None:
+def _check_pairing(
+    y_true: Any, y_pred: Any, outcomes: int, predictions: int, name: str = "y_pred"
+) -> None:
     if outcomes != predictions:
         raise InputError(
-            f"y_true has {outcomes:,} values and y_pred has {predictions:,}. They must pair up."
+            f"y_true has {outcomes:,} values and {name} has {predictions:,}. They must pair up."
         )
     left, right = getattr(y_true, "index", None), getattr(y_pred, "index", None)
     if left is None or right is None or not (hasattr(left, "isin") and hasattr(right, "isin")):
         return
     if not left.equals(right) and left.isin(right).all():
         raise InputError(
-            "y_true and y_pred have the same index in different orders. Pair them by label with "
-            "y_pred.loc[y_true.index], or by position with y_pred.to_numpy()."
+            f"y_true and {name} have the same index in different orders. Pair them by label with "
+            f"{name}.loc[y_true.index], or by position with {name}.to_numpy()."
         )
 
 

@@ -1,7 +1,7 @@
 """Which rows of a sample in memory can be used. A few bad ones are left out, and many refused."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core.errors import InputError
-from prefect_calibration.core.faults import UNKNOWN_OUTCOME, Allowance
+from prefect_calibration.core.faults import UNKNOWN_OUTCOME, Allowance, bad_only
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
@@ -17,14 +17,27 @@ from prefect_calibration.sources.columns import (
     are_classes,
     as_events,
     as_numbers,
+    is_among,
     stray_outcomes,
 )
-from prefect_calibration.text.left_out import PREDICTED_CLASSES
+from prefect_calibration.sources.weights import LEAST, MOST, MOST_COUNTED, size_faults
+from prefect_calibration.stats.censoring import Flags, is_out_of_reach
+from prefect_calibration.text.left_out import (
+    END_FAULTS,
+    OUT_OF_REACH,
+    PREDICTED_CLASSES,
+    SIZE_FAULTS,
+    WHOLE_EVENTS,
+)
 
 # Squares of larger values, and their squares, would overflow.
 _LARGEST = 1e70
 _CORRECT = "Correct or remove those rows."
 _NOT_A_NUMBER = f"are not numbers, or are infinite or beyond 1e70. {_CORRECT}"
+_NO_ENDING = (
+    "are neither the event nor the mark of a censored row. Name competing events with competing; "
+    "for labels other than 0/1, true/false or yes/no, set event."
+)
 
 
 class _Fault(NamedTuple):
@@ -33,15 +46,38 @@ class _Fault(NamedTuple):
     describe: Callable[[], str]
 
 
+class FollowUp(NamedTuple):
+    """For how long each row was followed, and the outcomes that rule the event out."""
+
+    time: Floats
+    horizon: float
+    competing: Sequence[object] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class UsableRows:
-    """`kept` is true for each given row that is among them; `left_out` counts the bad ones."""
+    """`kept` is true for each given row that is among them; `left_out` counts the others.
+
+    `follow_up` is when each row left, in horizons, and whether it was censored.
+    """
 
     outcome: Floats
     prediction: Floats
     kept: NDArray[np.bool_]
     missing_outcomes: int
     left_out: dict[str, int]
+    sizes: Mapping[str, Floats] = field(default_factory=dict)
+    follow_up: tuple[Floats, Flags] | None = None
+
+    def __getitem__(self, at: NDArray[Any] | slice) -> "UsableRows":
+        """Some of the rows. The counts stay those of all."""
+        return replace(
+            self,
+            outcome=self.outcome[at],
+            prediction=self.prediction[at],
+            sizes={name: size[at] for name, size in self.sizes.items()},
+            follow_up=self.follow_up and (self.follow_up[0][at], self.follow_up[1][at]),
+        )
 
 
 def usable_rows(
@@ -54,9 +90,19 @@ def usable_rows(
     max_bad_rows: float,
     names: tuple[str, str],
     lines: Sequence[int] | None,
+    sizes: Mapping[str, Floats] | None = None,
+    follow_up: FollowUp | None = None,
 ) -> UsableRows:
     """Raises an `InputError` where too many rows are bad, with their count and the first."""
-    outcome = as_events(outcomes, event) if family.has_events else as_numbers(outcomes)
+    sizes = {name: _size(size, is_count=name == "count") for name, size in (sizes or {}).items()}
+    is_censored = np.zeros(len(outcomes), bool)
+    if follow_up:
+        outcome, is_censored = _at_the_horizon(outcomes, event, follow_up)
+    elif "count" in sizes:
+        outcome = as_numbers(outcomes)
+        outcome = np.where((outcome < 0) | (outcome > np.floor(outcome)), np.inf, outcome)
+    else:
+        outcome = as_events(outcomes, event) if family.has_events else as_numbers(outcomes)
     score = as_numbers(scores)
     is_known = ~np.isnan(outcome)
     if not is_known.any():
@@ -64,6 +110,10 @@ def usable_rows(
     is_stray, is_unscored = np.abs(outcome) >= _LARGEST, np.isnan(score)
     is_valid = (np.abs(score) < _LARGEST) & (scale.is_line | scale.allows(score))
     stray = partial(stray_outcomes, outcomes, event) if family.has_events else _NOT_A_NUMBER.format
+    if "count" in sizes:
+        stray = f"are not {WHOLE_EVENTS}.".format
+    elif follow_up:
+        stray = _NO_ENDING.format
     faults = {
         "bad_outcome": _Fault(is_stray, names[0], stray),
         "no_score": _Fault(
@@ -75,25 +125,78 @@ def usable_rows(
             lambda: _impossible(score[is_known & ~is_unscored], scale),
         ),
     }
-    counts = {why: n for why, fault in faults.items() if (n := int(np.count_nonzero(fault.rows)))}
     kept = is_known & is_valid & ~is_stray
-    if bad := sum(counts.values()):
+    for why, fault in _further_faults(outcome, sizes, follow_up).items():
+        faults[why] = fault._replace(rows=fault.rows & kept)
+        kept &= ~fault.rows
+    # As in a monitor, a summed row counts as the rows that it stands for.
+    count = np.maximum(sizes["count"], 1) if "count" in sizes else np.broadcast_to(1, kept.shape)
+    counts = {
+        why: int(count[fault.rows].sum()) for why, fault in faults.items() if fault.rows.any()
+    }
+    bad = sum(bad_only(counts).values())
+    if bad or not kept.any():
         allowance = Allowance("max_bad_rows", max_bad_rows, family.tolerances(1, 1, 1)["level"])
-        excess = allowance.too_many(bad, len(kept)) or (None if kept.any() else "No row is left.")
+        excess = allowance.too_many(bad, count.sum()) or (None if kept.any() else "No row is left.")
         if family.has_events and not excess:
-            lost = outcome[is_known & ~kept]
+            is_bad = np.logical_or.reduce([faults[why].rows for why in bad_only(counts)])
+            lost = np.minimum(outcome, np.where(np.isinf(outcome), np.inf, count))[is_bad]
             at_stake = float(np.where(np.isinf(lost), UNKNOWN_OUTCOME, lost).sum())
-            excess = allowance.too_telling(bad, at_stake, kept.sum(), outcome[kept].sum())
+            excess = allowance.too_telling(bad, at_stake, count[kept].sum(), outcome[kept].sum())
         if excess:
             raise InputError(" ".join([*(_evidence(faults[why], lines) for why in counts), excess]))
     if not kept.all():
         outcome, score = outcome[kept], score[kept]
+        sizes = {name: size[kept] for name, size in sizes.items()}
     if not scale.is_line:
         score = np.clip(score, scale.low, scale.high)
     prediction = scale.prediction(score)
     if family.has_events and are_classes(prediction):
         raise InputError(f"{names[1]}: {PREDICTED_CLASSES}")
-    return UsableRows(outcome, prediction, kept, int(np.count_nonzero(~is_known)), counts)
+    ends = None
+    if follow_up:
+        time = follow_up.time[kept]
+        ends = np.minimum(time / follow_up.horizon, 1), is_censored[kept]
+        if is_out_of_reach(*ends):
+            evidence = f"it is {follow_up.horizon:g}, and the longest follow-up is {time.max():g}"
+            raise InputError(f"horizon: {evidence}: {OUT_OF_REACH}")
+    return UsableRows(outcome, prediction, kept, int(count[~is_known].sum()), counts, sizes, ends)
+
+
+def _size(given: Floats, *, is_count: bool) -> Floats:
+    """As `sources.values.size` reads it."""
+    is_valid = (given >= 0) & (given <= (MOST_COUNTED if is_count else MOST))
+    if is_count:
+        is_valid &= given == np.floor(given)
+    return np.where(is_valid, np.where(given < LEAST, 0.0, given), -1.0)
+
+
+def _at_the_horizon(
+    outcomes: NDArray[Any], event: object, follow_up: FollowUp
+) -> tuple[Floats, Flags]:
+    """Whether the event came by the horizon, and who was lost before it."""
+    competes = is_among(outcomes, follow_up.competing)
+    outcome = np.zeros(len(outcomes))
+    outcome[~competes] = as_events(outcomes[~competes], event)
+    is_censored = (follow_up.time < follow_up.horizon) & ~competes & ~(outcome > 0)
+    outcome[is_censored | ((follow_up.time > follow_up.horizon) & (outcome == 1))] = 0
+    return outcome, is_censored
+
+
+def _further_faults(
+    outcome: Floats, sizes: Mapping[str, Floats], follow_up: FollowUp | None
+) -> dict[str, _Fault]:
+    faults = {}
+    for why, rows in size_faults(sizes, outcome).items():
+        name, text = SIZE_FAULTS.get(why, (" or ".join(sizes), "0, and count for nothing"))
+        faults[why] = _Fault(rows, name, f"are {text}.".format)
+    if follow_up:
+        found = {"no_end": ~np.isfinite(follow_up.time), "early_end": follow_up.time < 0}
+        faults |= {
+            why: _Fault(rows, "follow_up", f"are {END_FAULTS[why]}.".format)
+            for why, rows in found.items()
+        }
+    return faults
 
 
 def _evidence(fault: _Fault, lines: Sequence[int] | None) -> str:

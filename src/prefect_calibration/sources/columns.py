@@ -1,7 +1,7 @@
 """Turns the columns that a user passes into numbers, or says what is wrong with them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -71,6 +71,12 @@ def as_events(column: NDArray[Any], event: object) -> Floats:
         other = next((label for label, _ in _labels(column) if label != wanted), wanted)
     meanings = {"": np.nan, other: 0.0, wanted: 1.0}
     return _translated(column, lambda value: meanings.get(plain_label(_text(value)), np.inf))
+
+
+def is_among(column: NDArray[Any], labels: Iterable[object]) -> NDArray[np.bool_]:
+    if not (wanted := {plain_label(_text(label)) for label in labels}):
+        return np.zeros(len(column), bool)
+    return _translated(column, lambda value: plain_label(_text(value)) in wanted).astype(bool)
 
 
 def stray_outcomes(column: NDArray[Any], event: object) -> str:

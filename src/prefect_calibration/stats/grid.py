@@ -61,29 +61,32 @@ def on_grid(
 
     Args:
         further: the names of the tally's columns of scatter.
-        row_sums: what each row adds to other columns, such as `weight`.
+        row_sums: what each row adds to columns such as `weight`, `rows` and `total`.
     """
     cell = np.empty(len(prediction), dtype=np.int64)
     for start in range(0, len(cell), CHUNK):
         part = slice(start, start + CHUNK)
         cell[part] = _cell(prediction[part], outcome[part], axes, grids, thresholds)
-    rows = np.bincount(cell).astype(np.float64)
-    row_sums = row_sums or {}
+    row_sums = {"total": outcome, **(row_sums or {})}
     sums = {name: np.bincount(cell, each).astype(np.float64) for name, each in row_sums.items()}
-    divisor = np.where(rows > 0, sums.get("weight", rows), 1)
+    rows = sums.pop("rows") if "rows" in sums else np.bincount(cell).astype(np.float64)
+    total, weight = sums.pop("total"), row_sums.get("weight", row_sums.get("rows"))
+    divisor = np.maximum(sums.get("weight", rows), 1e-300)
+
+    def added(values: Floats) -> Floats:
+        return np.bincount(cell, values if weight is None else values * weight).astype(np.float64)
 
     # Averaging offsets from one of a cell's own rows keeps equal predictions exactly equal.
     anchor = np.zeros(len(rows))
     anchor[cell] = prediction
     dx = anchor.take(cell)
     np.subtract(prediction, dx, out=dx)
-    shift = np.bincount(cell, dx * row_sums["weight"] if "weight" in sums else dx) / divisor
-    total = np.bincount(cell, outcome).astype(np.float64)
+    shift = added(dx) / divisor
     if SCATTER[0] in further:
         dx -= shift.take(cell)
         dy = outcome - (total / divisor).take(cell)
         products = zip(SCATTER, ((dx, dx), (dx, dy), (dy, dy)), strict=True)
-        sums |= {name: np.bincount(cell, a * b).astype(np.float64) for name, (a, b) in products}
+        sums |= {name: added(a * b) for name, (a, b) in products}
     return Tally(np.zeros(len(rows), np.int64), anchor + shift, rows, total, sums)[rows > 0]
 
 

@@ -69,6 +69,8 @@ FAULT_LABELS = {
     "bad_count": "An impossible count",
     "bad_exposure": "An impossible exposure",
     "over_count": "More events than the count",
+    "no_end": "No end of follow-up",
+    "early_end": "Follow-up that ends before the prediction",
     "zero_weight": "A weight, count or exposure of 0",
     "repeated": "A repeated id",
     "no_id": "No id",

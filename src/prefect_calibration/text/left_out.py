@@ -21,6 +21,15 @@ SIZE_FAULTS = {
     ),
 }
 """For each fault, its setting, and what the value is, with the cure."""
+END_FAULTS = {
+    "no_end": "missing or unreadable. For people who are still followed, give the latest contact",
+    "early_end": "before the prediction. Check the dates, or leave out people who had left by then",
+}
+"""What the end of follow-up is, with the cure."""
+OUT_OF_REACH = (
+    "nobody was followed to the horizon, so the risk by then cannot be estimated. Shorten the "
+    "horizon, or check its unit and that follow-up is up to date."
+)
 WHOLE_EVENTS = "a whole number of events, as count needs. Multiply a share by the count"
 
 

@@ -77,15 +77,16 @@ def read_sample(
     outcome: str = "outcome",
     *,
     has_events: bool = True,
+    numbers: Wanted = (),
     texts: Sequence[str] = (),
     decimal: str | None = None,
     sheet: str | None = None,
 ) -> FileColumns:
     """A prediction and an outcome column. If `has_events`, the outcomes may be labels."""
-    wanted = [("--prediction", prediction), ("--outcome", outcome)]
+    wanted = [("--prediction", prediction), ("--outcome", outcome), *numbers]
     labels = ["--outcome"] if has_events else []
     found = read_columns(path, wanted, labels, texts=texts, decimal=decimal, sheet=sheet)
-    if not has_events and len(found.in_percent) == 1:
+    if not has_events and found.had_percent_signs != ("--outcome" in found.in_percent):
         raise InputError(
             f"{path}: only one of the two columns has percent signs. Write both alike."
         )
