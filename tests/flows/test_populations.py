@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from prefect_calibration.text.advice import advice_for
+from tests.report.pages import report_of
 from tests.site import START, history, stream, week
 
 
@@ -86,6 +88,7 @@ def test_the_risk_of_the_other_class_is_named_and_gets_no_map(site):
     status = site.run()
     assert "other class, 1 - p" in status.open_incidents[0].summary
     assert "other class, 1 - p" in status.recalibrations.note
+    assert "no recalibration can mend" not in report_of(site).text
     assert not status.recalibrations.versions
 
 
@@ -94,6 +97,8 @@ def test_what_looks_like_treatment_gets_a_map_only_by_force(site):
     site.load(redrawn(frame, np.log(0.5) * (since(frame, 5) & (frame.risk >= 0.2))))
     status = site.run()
     assert "only from about 20." in " ".join(status.latest[0].verdict.reasons)
+    (incident,) = status.open_incidents
+    assert "are treated" in advice_for(incident.kind, incident.details)[-1]
     assert "Treatment" in status.recalibrations.note
     assert not status.recalibrations.versions
     site.command("recalibration", "propose", "CONFIG", "--force")
@@ -115,6 +120,7 @@ def test_one_hospitals_fault_opens_no_incident_for_sex_or_race(site, second):
     assert segments == ["all", "site=east"] + ["race=a"] * second
     whole, east, *_ = site.store.incidents()
     assert "The fault lies in site=east" in whole.summary
+    assert "where the fault lies" in advice_for(whole.kind, whole.details)[-1]
     assert "race=a" in east.details["followers"]
     assert site.store.history("sex=f")[-1].verdict.status == "watch"
 
@@ -134,3 +140,18 @@ def test_a_quiet_summer_that_the_reference_showed_is_not_bad_data(site):
     site.set(reference={"from": START, "before": week(52)})
     site.run()
     assert [status == "bad_data" for status in site.statuses()[52:]] == [False] * 39 + [True]
+
+
+def test_treatment_that_spoils_the_ranking_is_named(site):
+    frame = stream(7, 3000)
+    site.load(redrawn(frame, np.log(0.3) * (since(frame, 5) & (frame.risk >= 0.2))))
+    (incident,) = site.run().open_incidents
+    assert incident.indicator == "ranking"
+    assert "Treatment of those above" in incident.summary
+
+
+def test_a_report_without_a_reference_does_not_wait_for_one(site):
+    site.load(stream(6, 400))
+    site.set(reference="perfect")
+    site.run()
+    assert "reference is not complete" not in report_of(site).text

@@ -7,6 +7,7 @@ import numpy as np
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.stats.grid import THRESHOLD_SLACK
+from prefect_calibration.stats.logistic import FitError, fit_logistic, log_likelihood, logit
 
 SURE = 3.0
 """In standard errors."""
@@ -50,13 +51,25 @@ def overstated_above(
     upper = np.cumsum(excess[::-1])[::-1][firsts]
     evidence = -upper / np.sqrt(total - below[firsts])
     best = int(evidence.argmax())
-    first, step = firsts[best], evidence[best] ** 2
-    centred = line - information @ line / total
-    level = excess.sum() ** 2 / total
-    slope = (centred @ excess) ** 2 / (centred**2 @ information)
+    first = firsts[best]
     rest, fall = excess[:first].sum(), upper[best] / (total - below[first])
     is_rest_right = abs(rest) < max(SURE * np.sqrt(below[first]), abs(fall) / 4 * below[first])
+    if evidence[best] <= SURE or not is_rest_right:
+        return None
+
+    def fit(*terms: Floats) -> float:
+        """Twice the log-likelihood. A score test would take a deep step for a slope."""
+        # The ridge keeps a fit finite where nobody above the step has an event.
+        found = fit_logistic(
+            np.array(terms).T, cells.weight, cells.total, offset=logit(expected), ridge=1e-3
+        )
+        return 2 * log_likelihood(found.linear, cells.weight, cells.total) / inflation
+
+    ones = np.ones(len(cells))
+    try:
+        step, level = fit(ones * (np.arange(len(cells)) >= first)), fit(ones)
+        sloped = fit(ones, line - information @ line / total)
+    except FitError:
+        return None
     # A line has had two tries at the data and the step many, so a tie says little either way.
-    if evidence[best] > SURE and is_rest_right and step > max(level + 4, level + slope - 2):
-        return float(cells.prediction[first])
-    return None
+    return float(cells.prediction[first]) if step > max(level + 4, sloped - 2) else None
