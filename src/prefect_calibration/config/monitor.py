@@ -113,10 +113,10 @@ class Monitor(Settings):
     @property
     def further_scores(self) -> dict[Series, "Monitor"]:
         """The score columns beside that of `all`, each with the settings that read it alone."""
+        unversioned = self.predictions.model_copy(update={"version": None})
+        uncut = self.model_copy(update={"predictions": unversioned, "segments": ()})
         return {
-            Series(model=plain_text(column), is_challenger=True): self._scored_by(
-                column, segments=()
-            )
+            Series(model=plain_text(column), is_challenger=True): uncut._scored_by(column)
             for column in self.predictions.challengers
         }
 
@@ -222,7 +222,9 @@ class Monitor(Settings):
             raise ValueError("predictions.id is required to join predictions to their outcomes")
         if outcome_ids and len(outcome_ids) != len(ids):
             raise ValueError("outcomes.id must name as many columns as predictions.id")
-        for key, columns in (("segments", self.segments), ("features", self.features)):
+        named = {"segments": self.segments, "features": self.features}
+        named["predictions.version"] = tuple(filter(None, [self.predictions.version]))
+        for key, columns in named.items():
             if len(set(columns)) < len(columns):
                 raise ValueError(f"{key}: a column is listed twice")
             if len(ids) == 1 and ids[0].lower() in map(str.lower, columns):

@@ -54,6 +54,8 @@ class Predictions(Relation):
     repeats: Literal["first", "last", "highest", "all"] | None = None
     person: Names = ()
     treated: str | None = None
+    version: str | None = None
+    challengers: Annotated[Names, Field(max_length=10)] = ()
     weight: str | None = None
     count: str | None = None
     exposure: str | None = None
@@ -62,8 +64,6 @@ class Predictions(Relation):
     def sizes(self) -> dict[str, str]:
         """The columns that say what a row counts for, by their setting."""
         return self.model_dump(include={"weight", "count", "exposure"}, exclude_none=True)
-
-    challengers: Annotated[Names, Field(max_length=10)] = ()
 
     @property
     def people(self) -> tuple[str, ...]:

@@ -55,9 +55,19 @@ class Series:
         """The segment `all` of the same model and target."""
         return replace(self, segment=ALL, column=None)
 
+    @property
+    def version(self) -> str | None:
+        return None if self.is_challenger else self.model
+
+    @property
+    def served(self) -> "Series":
+        """The same segment and target, with the rows of every version."""
+        return replace(self, model=None) if self.version else self
+
     def within(self, whole: "Series") -> "Series":
-        """The same segment of another model or target."""
-        return replace(whole, segment=self.segment, column=self.column)
+        """The same segment of another model or target. A version stays, unless it names one."""
+        model = whole.model or self.model
+        return replace(whole, segment=self.segment, column=self.column, model=model)
 
 
 EVERYONE = Series()

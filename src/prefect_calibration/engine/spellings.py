@@ -25,8 +25,10 @@ def respelled(readings: Sequence[Reading], known: Iterable[Series]) -> Iterator[
     first = {_plain(series): series for series in sorted(names, key=lambda each: each.name)}
     for reading in readings:
         for series, _ in sorted(reading.tallies.items(), key=lambda item: -item[1].rows.sum()):
-            if series not in names:
+            if series not in names and not series.version:
                 names[series] = first.setdefault(_plain(series), series)
+        for series in filter(lambda each: each.version, reading.tallies):
+            names[series] = names[series.served].within(series.whole)
         is_as_known = all(names[series] == series for series in reading.tallies)
         yield reading if is_as_known else _renamed(reading, names)
 

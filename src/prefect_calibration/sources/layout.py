@@ -97,6 +97,7 @@ def find_layout(connection: sa.Connection, connector: Connector, monitor: Monito
         *(("predictions.person", name) for name in predictions.person),
         *(("predictions.treated", name) for name in filter(None, [predictions.treated])),
         *((f"predictions.{key}", name) for key, name in predictions.sizes.items()),
+        *(("predictions.version", name) for name in filter(None, [predictions.version])),
         *(("segments", name) for name in monitor.segments),
         *(("features", name) for name in monitor.features),
     ]

@@ -130,7 +130,13 @@ class Rows:
     @property
     def _carried_names(self) -> list[str]:
         monitor, settings = self.monitor, self.monitor.predictions
-        names = *monitor.segments, *monitor.features, *settings.people, settings.treated
+        names = (
+            *monitor.segments,
+            *monitor.features,
+            *settings.people,
+            settings.treated,
+            settings.version,
+        )
         return list(dict.fromkeys(filter(None, names)))
 
     def _is_stray(self, rows: sa.Subquery) -> Expression:
@@ -177,6 +183,7 @@ class Rows:
             },
         }
         order = [*self._order(time, prediction), *carried[: len(self.monitor.segments)]]
+        order += [table.column(alias, name).sql for name in filter(None, [settings.version])]
         if (event_end := columns.pop("event_end", None)) is not None:
             moment = outcomes.milliseconds(time)
             is_late = (observed["outcome"] == 1.0) & (moment > event_end)

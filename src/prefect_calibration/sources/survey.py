@@ -1,6 +1,6 @@
 """Each window's size, which decides how it is read and with which others."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -24,6 +24,13 @@ BATCH_CELLS = 300_000
 BATCH_DAYS = 371
 
 _SURVEY_WINDOWS = 400
+_TOO_MANY_SEGMENTS = (
+    "segments: {}. Group them into bands in predictions.query, or leave the column out."
+)
+_TOO_MANY_VERSIONS = (
+    "predictions.version: {}. Name the column that changes only when the model does, and not a "
+    "run's id or date. Or group its values in predictions.query."
+)
 
 
 @dataclass(frozen=True)
@@ -76,12 +83,15 @@ def _sizes(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> 
     sums: dict[Window, Any] = defaultdict(lambda: np.zeros(5))
     segments = 0
     for i, name in enumerate(monitor.segments or [None]):
-        groups = _groups(connection, rows, windows, name)
+        groups = _groups(connection, rows, windows, name, _TOO_MANY_SEGMENTS)
         segments += len({group[1] for group in groups})
         for day, _, *numbers in groups if i == 0 else ():
             sums[window_of(date.fromordinal(day), monitor.window)] += [
                 float(number or 0) for number in numbers
             ]
+    if column := monitor.predictions.version:
+        groups = _groups(connection, rows, windows, column, _TOO_MANY_VERSIONS)
+        segments *= max(Counter(group[0] for group in groups).values(), default=1)
     sizes = []
     for window in windows:
         count, no_id, scored, total, squares = sums[window]
@@ -98,7 +108,11 @@ def _sizes(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> 
 
 
 def _groups(
-    connection: sa.Connection, rows: Rows, windows: Sequence[Window], segment: str | None
+    connection: sa.Connection,
+    rows: Rows,
+    windows: Sequence[Window],
+    segment: str | None,
+    refusal: str,
 ) -> Sequence[Sequence[Any]]:
     """Day, segment value, then the count of rows, missing ids and scores, and the scores' sums."""
     monitor, dialect, table = rows.monitor, rows.dialect, rows.layout.predictions
@@ -126,8 +140,6 @@ def _groups(
         .limit((end - start).days * MAX_SEGMENT_VALUES + 1)
     ).all()
     if len({group[1] for group in groups}) > MAX_SEGMENT_VALUES:
-        raise InputError(
-            f"segments: {segment!r} has more than {MAX_SEGMENT_VALUES} values, which is the "
-            "limit. Group them into bands in predictions.query, or leave the column out."
-        )
+        excess = f"{segment!r} has more than {MAX_SEGMENT_VALUES} values, which is the limit"
+        raise InputError(refusal.format(excess))
     return groups

@@ -1,6 +1,7 @@
 """Each window's reading, made from the cells that the tally query returns."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from prefect_calibration.core.faults import UNKNOWN_OUTCOME
 from prefect_calibration.core.readings import LEFT_OUT, Profile, Reading
-from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, plain_text
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.sources.columns import are_classes
 from prefect_calibration.sources.labels import digest
@@ -53,7 +54,7 @@ def read_tallies(
 
 def _fetch(result: sa.CursorResult[Any]) -> dict[str, NDArray[Any]]:
     """The result's columns. Rows are Python objects only a few thousand at a time."""
-    types = {k: object if k == "segment" else float for k in list(result.keys())}
+    types = {k: object if k in ("segment", "version") else float for k in list(result.keys())}
     parts = {name: [np.empty(0, holds)] for name, holds in types.items()}
     for some in result.partitions(5000):
         for (name, holds), column in zip(types.items(), zip(*some, strict=True), strict=True):
@@ -66,6 +67,7 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     # The same cells in the same order, whatever order the database gave them in.
     order = np.lexsort((tally.total, tally.rows, tally.prediction, tally.day))
     members = {EVERYONE: order[cells["part"][order] == 0], **_segments(rows, cells, order)}
+    members |= _versions(cells, members)
     tallies = {name: tally[at[state[at] == 0]] for name, at in members.items()}
     counts = {
         series: {
@@ -78,7 +80,7 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     whole, scores = counts.pop(EVERYONE), tallies[EVERYONE]
     has_events = rows.monitor.family.has_events
     stakes = {
-        series.name: _at_stake(tally[at], state[at], size.no_id if series.is_whole else 0)
+        series.name: _at_stake(tally[at], state[at], size.no_id if series == EVERYONE else 0)
         for series, at in members.items()
         if has_events and (size.no_id or state[at].any())
     }
@@ -127,6 +129,23 @@ def _tally(cells: dict[str, Floats], centre: float) -> Tally:
         ee = np.where(rows > 1, np.maximum(cells["ee"] - size * error**2, 0), 0)
         sums |= {"xx": xx, "xy": xx + xe, "yy": np.maximum(xx + 2 * xe + ee, 0)}
     return Tally(cells["day"].astype(np.int64), prediction, rows, total, sums)
+
+
+def _versions(
+    cells: dict[str, NDArray[Any]], members: dict[Series, NDArray[np.intp]]
+) -> dict[Series, NDArray[np.intp]]:
+    """Each version's part of the cells of each series."""
+    if "version" not in cells:
+        return {}
+    values = cells["version"].tolist()
+    names = sorted({plain_text(value) for value in set(values)})
+    place_of = {value: names.index(plain_text(value)) for value in set(values)}
+    places = np.fromiter(map(place_of.get, values), np.int16, len(values))
+    return {
+        replace(series, model=names[place]): at[places[at] == place]
+        for series, at in members.items()
+        for place in np.unique(places[at])
+    }
 
 
 def _segments(

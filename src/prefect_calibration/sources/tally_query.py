@@ -20,7 +20,7 @@ _GROUPED_COLUMNS = ("state", "prediction", "outcome", "size_")
 
 
 def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
-    """Counts and sums by day, segment, state and cell, for each segment column in turn."""
+    """Counts and sums by day, version, segment, state and cell, for each segment column in turn."""
     monitor, dialect = rows.monitor, rows.dialect
     span = Window(batch[0].window.start, batch[-1].window.end)
     joined = rows.during(span)
@@ -45,6 +45,8 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
         dialect.text(rows.carried(joined, name)).label(f"segment_{i}")
         for i, name in enumerate(monitor.segments)
     ]
+    if name := monitor.predictions.version:
+        cell.append(dialect.text(rows.carried(joined, name)).label("version"))
     kept = [column for column in joined.c if column.name.startswith(_GROUPED_COLUMNS)]
     keyed = sa.select(dialect.day(time, days).label("day"), *cell, *segments, *kept)
     each = keyed.cte("calibration_rows") if len(segments) > 1 else dialect.once(keyed)
@@ -52,6 +54,7 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
     parts = [
         sa.select(sa.literal_column(str(i)).label("part"), each.c.day, each.c.state)
         .add_columns(*(column.label("segment") for column in segment))
+        .add_columns(*(key for key in keys if key.name == "version"))
         .add_columns(*_sums(rows, each, centre_of(batch)))
         .group_by(*keys, *segment)
         for i, segment in enumerate([[each.c[column.name]] for column in segments] or [[]])

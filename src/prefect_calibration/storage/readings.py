@@ -42,8 +42,17 @@ class Readings(Scope):
             for row in self.connection.execute(self._select(tables.series))
         )
         wholes, columns = {EVERYONE, *self.monitor.further_scores}, {None, *self.monitor.segments}
-        listed = (each for each in found if each.whole in wholes and each.column in columns)
+        has_versions = bool(self.monitor.predictions.version)
+        listed = (
+            each
+            for each in found
+            if (each.served if has_versions else each).whole in wholes and each.column in columns
+        )
         return {each.name: each for each in (EVERYONE, *listed)}
+
+    def versions_of(self, series: Series) -> list[Series]:
+        """The series into which versions cut one that holds the rows of all of them."""
+        return [each for each in self.series.values() if each.served == series and each != series]
 
     def windows(self, span: Window = EVERY_DAY) -> dict[date, StoredWindow]:
         """By their start, in order."""
