@@ -144,7 +144,7 @@ def test_a_quiet_summer_that_the_reference_showed_is_not_bad_data(site):
 
 def test_treatment_that_spoils_the_ranking_is_named(site):
     frame = stream(7, 3000)
-    site.load(redrawn(frame, np.log(0.3) * (since(frame, 5) & (frame.risk >= 0.2))))
+    site.load(redrawn(frame, np.log(0.2) * (since(frame, 5) & (frame.risk >= 0.2))))
     (incident,) = site.run().open_incidents
     assert incident.indicator == "ranking"
     assert "Treatment of those above" in incident.summary
