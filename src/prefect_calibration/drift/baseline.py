@@ -14,6 +14,7 @@ from prefect_calibration.drift.curve import INDICATORS, TERMS, Curve, Days, quot
 from prefect_calibration.drift.reference import spans_a_year
 from prefect_calibration.drift.seasons import fit_seasons
 from prefect_calibration.stats.repeats import Repeats, design_effect
+from prefect_calibration.stats.sampling import heft
 
 CALM_DAYS = 10
 """The extra degrees of freedom of a reference whose days vary no more than their rows explain.
@@ -144,7 +145,7 @@ def _baseline(
     unit = np.sqrt(information / information[0])
     unit[1] = 1 / curve.spread if information[1] else 0
     size = curve.centre if score.min() >= 0 and curve.centre > 0 else np.inf
-    tolerances = rule.tolerances(sqrt(dispersion[0]), curve.spread, size)
+    tolerances = rule.tolerances(sqrt(dispersion[0] / heft(tally)), curve.spread, size)
     return Baseline(
         periods,
         curve,
@@ -161,7 +162,9 @@ def _baseline(
 
 def _dispersion(curve: Curve, days: Days) -> Floats:
     if curve.family.has_events:
-        return np.ones(TERMS)
+        # Only weights give events a scatter of their own.
+        measured = quotient(days.scatter.sum(axis=1), days.information.sum(axis=1))
+        return np.where(measured > 0, measured, 1.0)
     # A reference without errors must not make drift of rounding.
     measured = quotient(days.scatter.sum(axis=1), days.information.sum(axis=1))
     return np.maximum(measured, (1e-6 * curve.spread) ** 2)

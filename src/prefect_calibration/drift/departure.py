@@ -142,6 +142,10 @@ def _with_few_events(baseline: Baseline, sums: Floats, size: Floats, se: Floats)
     """Errors by which a level is no surer than its exact tail, and nothing else is said of a few
     events. No reference vouches for the size of a series that is judged by its stated risks."""
     effective = sums[[0, INFORMATION, _TOTAL, ROWS]] / _inflation(sums)
+    if baseline.curve.family.has_events:
+        # Weighted events count as so many plain ones as would be no more precise.
+        effective[:3] /= baseline.dispersion[0]
+        effective[2] = np.minimum(effective[2], effective[3])
     excess, information, total, rows = effective[..., 0]
     se = se.copy()
     is_tested = size[..., 0] > 2 * se[..., 0]

@@ -15,6 +15,7 @@ from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grid import MOST_GRADES, THRESHOLD_SLACK, Grid
 from prefect_calibration.stats.logistic import NO_ROWS
 from prefect_calibration.stats.repeats import allow_for_repeats, design_effect, thinned
+from prefect_calibration.stats.sampling import weights_note
 from prefect_calibration.stats.step import Step
 from prefect_calibration.stats.thresholds import metric_at
 
@@ -258,6 +259,7 @@ class Family(ABC):
             # Draft turns the NaN of a degenerate sample into a null.
             with np.errstate(all="ignore"):
                 self.measure(draft, tally, thresholds, fitted)
+                draft.notes += filter(None, [weights_note(tally)])
                 if (factor := design_effect(tally)) > 1:
                     fewer = Draft()
                     self.measure(fewer, thinned(tally, factor), thresholds, fitted)

@@ -18,6 +18,7 @@ from prefect_calibration.stats.calibration import (
     add_scores,
     add_weak_calibration,
 )
+from prefect_calibration.stats.censoring import censoring_note
 from prefect_calibration.stats.discrimination import add_discrimination, add_distribution, auc
 from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grades import add_grades
@@ -29,6 +30,7 @@ from prefect_calibration.stats.hosmer_lemeshow import (
 )
 from prefect_calibration.stats.logistic import LOGIT_CLIP, FitError, fit_logistic, logit
 from prefect_calibration.stats.rounding import unrounded
+from prefect_calibration.stats.sampling import at_sample_size, is_weighted, squares
 from prefect_calibration.stats.step import Step, fit_logit_step
 from prefect_calibration.stats.thresholds import AT_THRESHOLDS, add_decision_curve, add_thresholds
 
@@ -147,7 +149,8 @@ class Binary(Family):
     def measure(
         self, draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool
     ) -> None:
-        cells = tally.by_prediction()
+        cells = at_sample_size(tally).by_prediction()
+        draft.notes += filter(None, [censoring_note(cells)])
         logits = self.line(cells)
         extreme = np.minimum(cells.prediction, 1 - cells.prediction) < LOGIT_CLIP
         draft.clipped = round(cells.rows[extreme].sum())
@@ -179,7 +182,7 @@ class Binary(Family):
         add_decision_curve(draft, cells, thresholds)
 
     def line(self, tally: Tally) -> Floats:
-        return logit(unrounded(tally.prediction, tally.weight))
+        return logit(unrounded(tally.prediction, tally.rows))
 
     def information(self, mean: Floats) -> Floats:
         return mean * (1 - mean)
@@ -187,8 +190,8 @@ class Binary(Family):
     def third_moment(self, mean: Floats) -> Floats:
         return mean * (1 - mean) * (1 - 2 * mean)
 
-    def squared_errors(self, tally: Tally, expected: Floats) -> None:
-        return None
+    def squared_errors(self, tally: Tally, expected: Floats) -> Floats | None:
+        return squares(tally, 1 - expected, expected) if is_weighted(tally) else None
 
     def losses(self, tally: Tally) -> Floats:
         x = self.line(tally)
@@ -196,12 +199,13 @@ class Binary(Family):
         return losses
 
     def fit(self, design: Floats, tally: Tally, offset: Floats, ridge: float = 0.0) -> Floats:
+        tally = at_sample_size(tally)
         penalty = ridge * (np.arange(design.shape[1]) > 0)
         fit = fit_logistic(design, tally.weight, tally.total, offset=offset, ridge=penalty)
         return fit.coefficients
 
     def updates(self, tally: Tally) -> list[Step]:
-        cells = self.coarsened(tally.without_days())
+        cells = self.coarsened(at_sample_size(tally).without_days())
         x, weights = self.line(cells), cells.weight * self.unit_information(cells)
         centre = float(np.average(x, weights=weights))
         spread = float(np.sqrt(np.average((x - centre) ** 2, weights=weights)))
@@ -227,7 +231,8 @@ class Binary(Family):
         pairs = events * (rows - events)
         # Mann and Whitney's statistic, and its variance.
         lead = (tally.total[order] * (ranks - rows)).sum() / 2 / pairs
-        return float(lead), float(12 * pairs / (rows + 1))
+        spread = squares(tally, 1 / events, 1 / (rows - events)).sum()
+        return float(lead), float(12 / spread / (1 + 1 / tally.rows.sum()))
 
     def surprise(self, rows: Floats, expected: Floats, total: Floats) -> Floats:
         # Serving a map imports this module, and must need only NumPy.

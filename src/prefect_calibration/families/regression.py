@@ -14,6 +14,7 @@ from prefect_calibration.families.scales import LARGEST, Link, Scale
 from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grid import Grid, steady
 from prefect_calibration.stats.regression import add_regression
+from prefect_calibration.stats.sampling import heft
 from prefect_calibration.stats.step import LEAST_SLOPE, Step
 
 _IDENTITY = Link()
@@ -95,12 +96,15 @@ class Regression(Family):
         return np.zeros_like(mean)
 
     def squared_errors(self, tally: Tally, expected: Floats) -> Floats:
+        return self._squares(tally, expected) * (tally.squared_weight / tally.weight)
+
+    def _squares(self, tally: Tally, expected: Floats) -> Floats:
         xx, xy, yy = tally.scatter
         squares: Floats = tally.weight * (tally.outcome - expected) ** 2 + xx - 2 * xy + yy
         return np.maximum(squares, 0)
 
     def losses(self, tally: Tally) -> Floats:
-        return self.variance(tally) / 2
+        return self._squares(tally, tally.prediction) / 2
 
     def fit(self, design: Floats, tally: Tally, offset: Floats, ridge: float = 0.0) -> Floats:
         root = np.sqrt(tally.weight)
@@ -120,6 +124,7 @@ class Regression(Family):
         rows = tally.weight.sum()
         x, y = (v - tally.weight @ v / rows for v in (tally.prediction, tally.outcome))
         xx, xy, yy = tally.scatter.sum(axis=1) + np.array([x * x, x * y, y * y]) @ tally.weight
+        rows /= heft(tally)
         if rows < 4 or xx <= 0 or yy <= 0:
             return Estimate(reason="the predictions or the outcomes do not vary")
         correlation = xy / sqrt(xx) / sqrt(yy)

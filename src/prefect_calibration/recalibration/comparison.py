@@ -16,6 +16,7 @@ from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.register import Method
 from prefect_calibration.stats.grid import THRESHOLD_SLACK
 from prefect_calibration.stats.repeats import design_effect
+from prefect_calibration.stats.sampling import heft
 from prefect_calibration.stats.step import Step
 
 ALPHA = 0.05
@@ -50,7 +51,7 @@ def choose_update(family: Family, tally: Tally) -> Update | None:
         deviance = 2 * max((family.losses(smaller) - family.losses(larger)).sum(), 0)
         variance = max(error_variance(family, largest, move), 1e-200)
         drops.append(deviance * float(move**2 @ information) / variance)
-    yardstick = family.variance(largest) if family.has_units else information
+    yardstick = family.variance(largest) / heft(largest) if family.has_units else information
     for index, update in enumerate([None, *updates[:-1]]):
         p = chdtrc(most_terms - _TERMS[index], sum(drops[index:]))
         distance = information @ np.square(family.line(largest) - family.line(fits[index]))
@@ -100,14 +101,17 @@ def gather_evidence(
 ) -> Evidence:
     mapped = family.mapped(tally, update)
     before, after = (family.panel(t, thresholds) for t in (tally, mapped))
-    found, per_row = gain(family, tally, update), family.loss_factor / before.rows
-    crossings = []
+    found, per_row = (
+        gain(family, tally, update),
+        family.loss_factor / tally.column("population").sum(),
+    )
+    people, crossings = tally.column("population"), []
     for index, threshold in enumerate(thresholds):
         was, will_be = (t.prediction >= threshold - THRESHOLD_SLACK for t in (tally, mapped))
         row = {
             "threshold": threshold,
-            "up": float(tally.rows[will_be & ~was].sum()) / before.rows,
-            "down": float(tally.rows[was & ~will_be].sum()) / before.rows,
+            "up": float(people[will_be & ~was].sum() / people.sum()),
+            "down": float(people[was & ~will_be].sum() / people.sum()),
         }
         for name, panel in (("before", before), ("after", after)):
             table = panel.tables["thresholds"]

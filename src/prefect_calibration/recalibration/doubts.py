@@ -45,8 +45,8 @@ def other_cause(family: Family, tally: Tally, thresholds: Sequence[float]) -> st
         family.ranks(cells), cells.expected.sum() / weight, cells.total.sum() / weight
     ):
         return REVERSED
-    by_rows = max(family.variance(tally).sum(), 1e-200)
-    inflation = max(error_variance(family, tally, np.ones(len(tally))) / by_rows, 1)
+    information = max(tally.weight @ family.unit_information(tally), 1e-200)
+    inflation = max(error_variance(family, tally, np.ones(len(tally))) / information, 1e-200)
     above = overstated_above(cells, family.line(cells), cells.prediction, thresholds, inflation)
     if above is None:
         return None

@@ -134,11 +134,16 @@ def _joined(groups: Columns, _: Panel) -> Columns:
     joined["lowest"] = groups["lowest"][starts]
     joined["highest"] = groups["highest"][starts + sizes - 1]
     if "observed" in groups:
-        weight = "exposure" if "exposure" in groups else "rows"
+        weight = next(name for name in ("exposure", "weight", "rows") if name in groups)
         for key in ("predicted", "observed"):
-            joined[key] = np.add.reduceat(groups[key] * groups[weight], starts) / joined[weight]
+            joined[key] = np.add.reduceat(np.nan_to_num(groups[key]) * groups[weight], starts)
+            joined[key] = np.where(
+                sizes > 1, joined[key] / np.maximum(joined[weight], 1e-300), groups[key][starts]
+            )
         unknown = np.full((2, len(starts)), np.nan)
-        bounds = wilson(joined["events"], joined["rows"]) if "events" in groups else tuple(unknown)
+        size = joined.get("effective_rows", joined["rows"])
+        hits = joined["observed"] * size if "weight" in groups else joined.get("events", size)
+        bounds = wilson(hits, size) if "events" in groups else tuple(unknown)
         for key, bound in zip(("lower", "upper"), bounds, strict=True):
             joined[key] = np.where(sizes > 1, bound, joined[key])
     return joined
@@ -156,7 +161,9 @@ def _safe_cuts(flagged: Floats, everyone: Floats) -> list[int]:
 
 def _thinned(points: Columns, panel: Panel) -> Columns:
     rows, events, flagged = panel.rows, panel.events or 0, points["flagged"]
-    if "sensitivity" in points:
+    if "true_positives" in points:
+        caught = points["true_positives"]
+    elif "sensitivity" in points:
         caught = np.nan_to_num(points["sensitivity"]) * events
     else:
         at = points["threshold"]

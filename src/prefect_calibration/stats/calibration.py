@@ -11,14 +11,13 @@ from prefect_calibration.stats.logistic import (
     FitError,
     LogisticFit,
     expit,
-    fit_logistic,
     log_likelihood,
     logit,
     one_class,
 )
+from prefect_calibration.stats.sampling import fit_cells, is_weighted, squares, variance
 from prefect_calibration.stats.weighted import (
     on_log_scale,
-    positive_mean,
     quantiles,
     standardised,
     wilson,
@@ -31,22 +30,31 @@ POINTS = 30
 
 def add_mean_calibration(draft: Draft, cells: Tally, logits: Floats) -> None:
     """Observed over expected events, and the intercept with the logit as an offset."""
-    rows, events, expected = cells.weight.sum(), cells.total.sum(), cells.weight @ cells.prediction
-    lower, upper = wilson(events, rows)
-    rate_se = np.sqrt(events * (rows - events) / rows) / rows
+    rows, events = cells.weight.sum(), cells.total.sum()
+    # Censored rows have no weight, but their predictions are known.
+    rate, expected = min(events / rows, 1), cells.column("population") @ cells.prediction
+    rate_se = np.sqrt(variance(cells, 1 - rate, -rate)) / rows
+    size = rate * (1 - rate) / rate_se**2 if rate_se else rows**2 / cells.squared_weight.sum()
+    lower, upper = wilson(rate * size, size)
     draft.metric("mean_prediction", expected / rows)
-    draft.metric("mean_outcome", Estimate(events / rows, rate_se, float(lower), float(upper)))
+    draft.metric("mean_outcome", Estimate(rate, rate_se, float(lower), float(upper)))
     try:
-        fit = fit_logistic(np.ones((len(cells), 1)), cells.weight, cells.total, offset=logits)
+        fit = fit_cells(np.ones((len(cells), 1)), cells, logits)
     except FitError as error:
         draft.undefined(["citl"], str(error))
         # With no event to estimate a variance from, the limit is Poisson's.
-        limit = None if events else float(-log(0.025) / expected)
+        limit = None if events else float(-log(0.025) / expected * rows / size)
         draft.metric("oe_ratio", Estimate(events / expected, None, 0.0, limit))
     else:
         draft.metric("citl", Estimate.wald(fit.coefficients[0], fit.se[0]))
         # The intercept's information is the variance of the number of events.
-        draft.metric("oe_ratio", on_log_scale(events / expected, 1 / fit.se[0] / expected))
+        ratio, spread = events / expected, 1 / fit.se[0]
+        if "censored" in cells.sums:
+            spread = rate_se * rows
+        elif is_weighted(cells):
+            due = ratio * cells.prediction
+            spread = np.sqrt(variance(cells, 1 - due, -due))
+        draft.metric("oe_ratio", on_log_scale(ratio, spread / expected))
     if not expected:
         draft.undefined(["oe_ratio"], "every prediction is 0")
 
@@ -63,7 +71,7 @@ def add_weak_calibration(draft: Draft, cells: Tally, logits: Floats) -> Floats:
         raise FitError(CONSTANT)
     z, mean, sd = standardised(logits, cells.weight)
     design = np.array([np.ones_like(z), z]).T
-    fit = fit_logistic(design, cells.weight, cells.total, offset=logits)
+    fit = fit_cells(design, cells, logits)
     draft.metric("slope", Estimate.wald(1 + fit.coefficients[1] / sd, fit.se[1] / sd))
     at_zero = np.array([1, -mean / sd])
     intercept_se = np.sqrt(at_zero @ fit.covariance @ at_zero)
@@ -72,6 +80,12 @@ def add_weak_calibration(draft: Draft, cells: Tally, logits: Floats) -> Floats:
         log_likelihood(each, cells.weight, cells.total) for each in (logits, fit.linear)
     )
     gain = max(after - before, 0.0)
+    if is_weighted(cells):
+        # Rao and Scott's correction: the mean of the two design effects.
+        risk = expit(fit.linear)
+        gain /= (
+            np.trace(design.T * (cells.weight * risk * (1 - risk)) @ design @ fit.covariance) / 2
+        )
     draft.metric("lrt_2df_statistic", 2 * gain)
     draft.metric("lrt_2df_p", np.exp(-gain))
     return fit.linear
@@ -80,19 +94,26 @@ def add_weak_calibration(draft: Draft, cells: Tally, logits: Floats) -> Floats:
 def add_scores(draft: Draft, cells: Tally, logits: Floats) -> None:
     """The Brier score, log loss and Spiegelhalter's z."""
     risk = cells.prediction
-    # Each cell counts twice: with the loss of its events, and with that of its non-events.
-    by_outcome = np.append(cells.total, cells.weight - cells.total)
-    draft.metric("brier", positive_mean(np.append(1 - risk, risk) ** 2, by_outcome))
+    draft.metric("brier", _mean_loss(cells, (1 - risk) ** 2, risk**2))
     shared = np.log1p(np.exp(-np.abs(logits)))
-    losses = np.append(shared + np.maximum(-logits, 0), shared + np.maximum(logits, 0))
-    draft.metric("log_loss", positive_mean(losses, by_outcome))
-    variance = cells.weight @ ((1 - 2 * risk) ** 2 * risk * (1 - risk))
-    if variance > 0:
-        z = float((cells.total - cells.weight * risk) @ (1 - 2 * risk)) / sqrt(variance)
+    losses = shared + np.maximum(-logits, 0), shared + np.maximum(logits, 0)
+    draft.metric("log_loss", _mean_loss(cells, *losses))
+    spread = (
+        squares(cells, 1 - risk, risk) if is_weighted(cells) else cells.weight * risk * (1 - risk)
+    )
+    if (by_chance := spread @ (1 - 2 * risk) ** 2) > 0:
+        z = float((cells.total - cells.weight * risk) @ (1 - 2 * risk)) / sqrt(by_chance)
         draft.metric("spiegelhalter_z", z)
         draft.metric("spiegelhalter_p", erfc(abs(z) / sqrt(2)))
     else:
         draft.undefined(["spiegelhalter_z", "spiegelhalter_p"], "every prediction is 0, 0.5 or 1")
+
+
+def _mean_loss(cells: Tally, of_event: Floats, of_other: Floats) -> Estimate:
+    rows = cells.weight.sum()
+    mean = (cells.total @ of_event + (cells.weight - cells.total) @ of_other) / rows
+    spread = variance(cells, of_event - mean, of_other - mean)
+    return on_log_scale(mean, np.sqrt(spread / (rows - 1) / rows))
 
 
 def add_curve(draft: Draft, cells: Tally, logits: Floats, line: Floats) -> None:
@@ -133,7 +154,7 @@ def add_curve(draft: Draft, cells: Tally, logits: Floats, line: Floats) -> None:
 
 def _fit_spline(z: Floats, cells: Tally, line: Floats) -> tuple[Floats, LogisticFit]:
     def fit(knots: Floats) -> LogisticFit:
-        return fit_logistic(_spline_basis(z, knots), cells.weight, cells.total, offset=line)
+        return fit_cells(_spline_basis(z, knots), cells, line)
 
     for levels in KNOT_LEVELS:
         knots = quantiles(z, cells.weight, levels)

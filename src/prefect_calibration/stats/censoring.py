@@ -67,9 +67,9 @@ def censoring_note(cells: Tally) -> str | None:
     if not (censored := cells.column("censored").sum()):
         return None
     assumed = "that being lost says nothing of the outcome"
-    if "banded" in cells.sums:
+    if cells.column("banded").sum() > cells.rows.sum() / 2:
         assumed += ", given the score: losses depend on it, so each band has its own weights"
-    if "unbanded" in cells.sums:
+    if cells.column("unbanded").sum() > cells.rows.sum() / 2:
         assumed += ". Losses depend on the score, and too few reached the horizon to allow for that"
     return (
         f"{censored / cells.rows.sum():.0%} of the rows were censored before the horizon, and the "

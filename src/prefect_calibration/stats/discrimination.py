@@ -6,6 +6,8 @@ from prefect_calibration.core.panel import Z_95, Estimate
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.stats.draft import DRAWN_DIGITS, Draft
 from prefect_calibration.stats.logistic import one_class
+from prefect_calibration.stats.sampling import is_weighted, variance
+from prefect_calibration.stats.thresholds import people_above
 from prefect_calibration.stats.weighted import quantiles
 
 AUC_BANDS = ((0.9, "outstanding"), (0.8, "excellent"), (0.7, "acceptable"), (0.0, "poor"))
@@ -23,7 +25,11 @@ def auc(cells: Tally) -> Estimate:
     event_places = 1 - np.cumsum(others) / others.sum() + others / others.sum() / 2
     other_places = np.cumsum(events) / events.sum() - events / events.sum() / 2
     area = min(float(events @ event_places / events.sum()), 1.0)
-    se = np.sqrt(_variance(event_places - area, events) + _variance(other_places - area, others))
+    of_event, of_other = event_places - area, other_places - area
+    if is_weighted(cells):
+        se = np.sqrt(variance(cells[::-1], of_event / events.sum(), of_other / others.sum()))
+    else:
+        se = np.sqrt(_variance(of_event, events) + _variance(of_other, others))
     se = se if se > 1e-14 else 0.0
     return Estimate(area, se, max(area - Z_95 * se, 0), min(area + Z_95 * se, 1)).finite()
 
@@ -39,7 +45,7 @@ def add_discrimination(draft: Draft, cells: Tally) -> None:
     flagged, caught = np.cumsum(rows), np.cumsum(events)
     sensitivity = caught / caught[-1]
     false_alarms = (flagged - caught) / (flagged[-1] - caught[-1])
-    ppv = caught / flagged
+    ppv = caught / np.maximum(flagged, 1e-300)
     draft.metric("average_precision", events @ ppv / caught[-1])
 
     # Even steps along the ROC curve keep its corner sharp, however rare the events are.
@@ -49,7 +55,7 @@ def add_discrimination(draft: Draft, cells: Tally) -> None:
         "ranking",
         DRAWN_DIGITS,
         threshold=risk[shown],
-        flagged=flagged[shown],
+        **people_above(cells, len(cells) - 1 - shown),
         sensitivity=sensitivity[shown],
         specificity=1 - false_alarms[shown],
         ppv=ppv[shown],
@@ -67,8 +73,10 @@ def add_distribution(draft: Draft, cells: Tally) -> None:
         DRAWN_DIGITS,
         lowest=edges[:-1],
         highest=edges[1:],
-        events=np.bincount(bins, cells.total, len(edges) - 1),
-        non_events=np.bincount(bins, cells.weight - cells.total, len(edges) - 1),
+        events=np.bincount(bins, cells.events, len(edges) - 1),
+        non_events=np.bincount(
+            bins, cells.rows - cells.events - cells.column("censored"), len(edges) - 1
+        ),
     )
 
 

@@ -48,7 +48,7 @@ def add_grades(draft: Draft, cells: Tally) -> None:
             10,
             predicted=cells.prediction,
             rows=cells.rows,
-            events=cells.total,
+            events=cells.events,
             observed=cells.outcome,
             **({} if is_weighted else grade_tests(cells.prediction, cells.weight, cells.total)),
         )

@@ -1,10 +1,13 @@
 """Hosmer-Lemeshow tests: by decile, for large samples, for rare outcomes, and after a cubic."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from prefect_calibration.core.tally import Floats, Ints, Tally
 from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.logistic import expit, fit_logistic
+from prefect_calibration.stats.sampling import effective_rows, heft, is_weighted, squares
 from prefect_calibration.stats.weighted import (
     GROUPS,
     decile_starts,
@@ -24,16 +27,22 @@ def add_deciles(draft: Draft, cells: Tally, *, fitted: bool) -> None:
     # Imported here, so that serving a map or reading a store needs no SciPy.
     from scipy.special import chdtrc, chdtri, chndtr
 
-    groups = _groups(cells, decile_starts(cells.prediction, cells.weight))
-    rows, events = groups["rows"], groups["events"]
-    lower, upper = wilson(events, rows)
+    population = cells.column("population")
+    starts = decile_starts(cells.prediction, population)
+    groups = _groups(cells, starts)
+    rows = np.add.reduceat(population, starts)
+    # With censoring, each decile shows its own Kaplan-Meier risk.
+    events = np.add.reduceat(cells.sums.get("decile_total", cells.total), starts)
+    observed = np.minimum(events / rows, 1)
+    size = np.nan_to_num(groups.get("effective_rows", rows))
+    lower, upper = wilson(observed * size, size)
     draft.table(
         "deciles",
         **groups,
-        predicted=groups["expected"] / rows,
-        observed=events / rows,
-        lower=lower,
-        upper=upper,
+        predicted=np.add.reduceat(population * cells.prediction, starts) / rows,
+        observed=np.where(size > 0, observed, np.nan),
+        lower=np.where(size > 0, lower, np.nan),
+        upper=np.where(size > 0, upper, np.nan),
     )
     df = _degrees_of_freedom(groups, fitted=fitted)
     _add_test(draft, "hl", groups, df)
@@ -41,7 +50,7 @@ def add_deciles(draft: Draft, cells: Tally, *, fitted: bool) -> None:
     if statistic is None:
         draft.metric("hl_large_sample_p", draft.metrics["hl_p"])
         return
-    noncentrality = rows.sum() * (chdtri(df, 0.05) - df) / LARGE_SAMPLE
+    noncentrality = rows.sum() / heft(cells) * (chdtri(df, 0.05) - df) / LARGE_SAMPLE
     # The subtraction loses what is below 1e-16, where the central test is a lower bound.
     p = max(1 - chndtr(statistic, df, noncentrality), chdtrc(df, statistic))
     draft.metric("hl_large_sample_p", p)
@@ -69,7 +78,7 @@ def add_equal_events(draft: Draft, cells: Tally, adjusted: Floats | None, *, fit
         return
     draft.table("equal_events", **groups, adjusted=np.add.reduceat(cells.weight * adjusted, starts))
     # The cubic need not be increasing, so the rows are ranked afresh.
-    ranked = Tally.of(adjusted, cells.total, rows=cells.weight)[np.argsort(adjusted, kind="stable")]
+    ranked = replace(cells, prediction=adjusted)[np.argsort(adjusted, kind="stable")]
     groups = _groups(ranked, _equal_event_starts(ranked))
     draft.table("adjusted", **groups)
     _add_test(draft, "hl_adjusted", groups, _degrees_of_freedom(groups, fitted=True))
@@ -86,12 +95,25 @@ def _equal_event_starts(cells: Tally) -> Ints:
 
 
 def _groups(cells: Tally, starts: Ints) -> Groups:
-    return {
-        **group_ranges(cells.prediction, starts),
-        "rows": np.add.reduceat(cells.weight, starts),
-        "events": np.add.reduceat(cells.total, starts),
-        "expected": np.add.reduceat(cells.expected, starts),
-    }
+    """`rows` and `events` are people. `expected` is weighted, and goes with `weighted_events`."""
+    columns = {"rows": cells.rows, "events": cells.events, "expected": cells.expected}
+    if is_weighted(cells):
+        columns |= {"weight": cells.weight, "weighted_events": cells.total}
+    groups = {name: np.add.reduceat(column, starts) for name, column in columns.items()}
+    if is_weighted(cells):
+        weight, events = groups["weight"], groups["weighted_events"]
+        parts = (np.add.reduceat(squares(cells, *on), starts) for on in ((1, 0), (0, 1)))
+        groups["effective_rows"] = effective_rows(events / weight, weight, *parts)
+    return group_ranges(cells.prediction, starts) | groups
+
+
+def _precision(groups: Groups) -> Floats:
+    """Effective rows for each unit of weight. A group that lacks an outcome cannot show it, as its
+    rows may weigh far more or less than those it lacks, and takes after its neighbours."""
+    precision = groups["effective_rows"] / groups["weight"]
+    events = groups["weighted_events"]
+    shown = np.flatnonzero((events > 0) & (events < groups["weight"]))
+    return np.interp(range(len(events)), shown, precision[shown]) if len(shown) else precision
 
 
 def _degrees_of_freedom(groups: Groups, *, fitted: bool) -> int:
@@ -101,12 +123,15 @@ def _degrees_of_freedom(groups: Groups, *, fitted: bool) -> int:
 def _add_test(draft: Draft, name: str, groups: Groups, df: int) -> None:
     from scipy.special import chdtrc
 
-    rows, events, expected = groups["rows"], groups["events"], groups["expected"]
+    rows, expected = groups.get("weight", groups["rows"]), groups["expected"]
+    events = groups.get("weighted_events", groups["events"])
     if len(rows) < 2 or df < 1:
         reason = f"the predictions form too few groups ({len(rows)})"
         draft.undefined([f"{name}_statistic", f"{name}_p"], reason)
         return
     terms = (events - expected) ** 2 / (expected * (1 - expected / rows))
+    if "effective_rows" in groups:
+        terms *= _precision(groups)
     statistic = terms[events != expected].sum()
     draft.metric(f"{name}_p", chdtrc(df, statistic))
     draft.metric(f"{name}_statistic", statistic)

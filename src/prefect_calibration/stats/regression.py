@@ -6,6 +6,7 @@ from prefect_calibration.core.panel import Z_95, Estimate
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.stats.calibration import CONSTANT
 from prefect_calibration.stats.draft import Draft
+from prefect_calibration.stats.sampling import at_sample_size, is_weighted
 from prefect_calibration.stats.weighted import (
     decile_starts,
     group_ranges,
@@ -23,7 +24,7 @@ SHUFFLED_LATTICE = LATTICE[np.arange(13) * 5 % 13]
 
 
 def add_regression(draft: Draft, tally: Tally) -> None:
-    cells = tally.without_days().merged(tally.prediction, tally.outcome)
+    cells = at_sample_size(tally).without_days().merged(tally.prediction, tally.outcome)
     _add_errors(draft, cells)
     _add_r2(draft, cells)
     _add_line(draft, cells)
@@ -47,11 +48,11 @@ def _varies(values: Floats, rows: Floats, within: Floats) -> bool:
 def _add_errors(draft: Draft, cells: Tally) -> None:
     rows, error, within = cells.weight, cells.prediction - cells.outcome, _within(cells, 1, -1)
     draft.metric("mean_prediction", rows @ cells.prediction / rows.sum())
-    draft.metric("mean_outcome", mean_estimate(cells.outcome, rows, cells.column("yy").sum()))
-    draft.metric("bias", mean_estimate(error, rows, within.sum()))
-    draft.metric("mae", positive_mean(np.abs(error), rows, within.sum()))
+    draft.metric("mean_outcome", mean_estimate(cells.outcome, cells, cells.column("yy")))
+    draft.metric("bias", mean_estimate(error, cells, within))
+    draft.metric("mae", positive_mean(np.abs(error), cells, within))
     # Cells keep no fourth moments, so the spread of squares within one is taken to first order.
-    mse = mean_estimate(error**2 + within / rows, rows, float(4 * error**2 @ within))
+    mse = mean_estimate(error**2 + within / rows, cells, 4 * error**2 * within)
     rmse = np.sqrt(mse.value or 0.0)
     draft.metric("rmse", on_log_scale(rmse, (mse.se or 0.0) / (2 * rmse)))
 
@@ -65,8 +66,8 @@ def _add_r2(draft: Draft, cells: Tally) -> None:
     unexplained = error**2 + _within(cells, 1, -1) / rows
     total = deviation**2 + cells.column("yy") / rows
     ratio = rows @ unexplained / (rows @ total)
-    within = _within(cells, 2 * error, -2 * error - 2 * ratio * deviation).sum()
-    influence = mean_estimate(unexplained - ratio * total, rows, within)
+    within = _within(cells, 2 * error, -2 * error - 2 * ratio * deviation)
+    influence = mean_estimate(unexplained - ratio * total, cells, within)
     se = (influence.se or 0.0) * rows.sum() / (rows @ total)
     factor = np.exp(Z_95 * se / ratio)
     draft.metric("r2", Estimate(1 - ratio, se, 1 - ratio * factor, 1 - ratio / factor))
@@ -84,10 +85,11 @@ def _add_line(draft: Draft, cells: Tally) -> None:
     sxx = rows @ dx**2 + xx.sum()
     slope = (rows @ (dx * dy) + xy.sum()) / sxx
     dx_squared = dx**2 + xx / rows
-    freedom = 1 - 1 / count - dx_squared / sxx
+    each = cells.squared_weight / rows
+    freedom = 1 - each / count - each * dx_squared / sxx
     residuals = rows * (dy - slope * dx) ** 2 + _within(cells, -slope, 1)
     # A row that alone decides the line leaves no residual to judge its error by.
-    inflated = residuals / np.where(freedom > 1e-10, freedom, np.nan) ** 2
+    inflated = each * residuals / np.where(freedom > 1e-10, freedom, np.nan) ** 2
     slope_variance = inflated @ dx_squared / sxx**2
     intercept_variance = inflated @ (
         (1 / count - mean_x * dx / sxx) ** 2 + (mean_x / sxx) ** 2 * xx / rows
@@ -102,16 +104,18 @@ def _add_deciles(draft: Draft, cells: Tally) -> None:
     from scipy.special import stdtrit
 
     starts = decile_starts(cells.prediction, cells.weight)
-    rows = np.add.reduceat(cells.weight, starts)
-    observed = np.add.reduceat(cells.total, starts) / rows
+    rows, weight = np.add.reduceat([cells.rows, cells.weight], starts, axis=1)
+    observed = np.add.reduceat(cells.total, starts) / weight
     deviation = cells.outcome - np.repeat(observed, np.diff(starts, append=len(cells)))
-    squares = np.add.reduceat(cells.weight * deviation**2 + cells.column("yy"), starts)
-    half = stdtrit(rows - 1, 0.975) * np.sqrt(squares / (rows - 1) / rows)
+    each = deviation**2 + cells.column("yy") / cells.weight
+    squares = np.add.reduceat(cells.squared_weight * each, starts)
+    half = stdtrit(rows - 1, 0.975) * np.sqrt(squares * rows / (rows - 1)) / weight
     draft.table(
         "deciles",
         **group_ranges(cells.prediction, starts),
         rows=rows,
-        predicted=np.add.reduceat(cells.expected, starts) / rows,
+        **({"weight": weight} if is_weighted(cells) else {}),
+        predicted=np.add.reduceat(cells.expected, starts) / weight,
         observed=observed,
         lower=observed - half,
         upper=observed + half,
@@ -149,5 +153,5 @@ def _spread_out(cells: Tally) -> tuple[Floats, Floats, Floats]:
     return (
         np.append(single.prediction, wide.prediction + along),
         np.append(single.outcome, wide.outcome + along + error),
-        np.append(single.weight, np.tile(wide.weight / len(LATTICE), len(LATTICE))),
+        np.append(single.rows, np.tile(wide.rows / len(LATTICE), len(LATTICE))),
     )

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from prefect_calibration.core.panel import Estimate
-from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.core.tally import Floats, Ints, Tally
 from prefect_calibration.stats.draft import DRAWN_DIGITS, Draft
 from prefect_calibration.stats.grid import THRESHOLD_SLACK
+from prefect_calibration.stats.sampling import effective_rows, is_weighted, squares
 from prefect_calibration.stats.weighted import quantiles, wilson
 
 DEFAULT_THRESHOLDS = (0.05, 0.1, 0.2, 0.3)
@@ -32,28 +33,33 @@ def add_thresholds(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> N
         return
     at = np.unique(thresholds)
     rows, events = cells.weight.sum(), cells.total.sum()
-    flagged, caught = _flagged(cells, at)
+    first = _first(cells, at)
+    flagged, caught = _from(cells.weight, first), _from(cells.total, first)
+    reached = _from(cells.column("population"), first)
     draft.table(
         "thresholds",
         threshold=at,
-        flagged=flagged,
-        true_positives=caught,
-        share_flagged=flagged / rows,
+        flagged=_from(cells.rows, first),
+        true_positives=_from(cells.events, first),
+        share_flagged=reached / rows,
         sensitivity=caught / events,
         specificity=1 - (flagged - caught) / (rows - events),
         ppv=caught / flagged,
         net_benefit=_net_benefit(flagged, caught, at) / rows,
         treat_all=_net_benefit(rows, events, at) / rows,
     )
-    for threshold, above, hits in zip(at, flagged, caught, strict=True):
+    of_events, of_others = squares(cells, 1, 0), squares(cells, 0, 1)
+    for threshold, above, hits, share, i in zip(at, flagged, caught, reached, first, strict=True):
+        # The squared weights of true and false positives and negatives.
+        tp, fn, fp, tn = (part.sum() for x in (of_events, of_others) for part in (x[i:], x[:i]))
         benefit = _net_benefit(above, hits, threshold) / rows
-        squares = (hits + (above - hits) * (threshold / (1 - threshold)) ** 2) / rows
+        gains = np.array([1, -threshold / (1 - threshold), 0]) - benefit
         estimates = (
-            _share(above, rows, "there are no rows"),
-            _share(hits, events, "there are no events"),
-            _share(rows - events - (above - hits), rows - events, "there are only events"),
-            _share(hits, above, "nobody is flagged"),
-            Estimate.wald(float(benefit), np.sqrt((squares - benefit**2) / rows)),
+            _share(share, rows, tp + fp, tn + fn, "there are no rows"),
+            _share(hits, events, tp, fn, "there are no events"),
+            _share(rows - events - (above - hits), rows - events, tn, fp, "there are only events"),
+            _share(hits, above, tp, fp, "nobody is flagged"),
+            Estimate.wald(float(benefit), np.sqrt(gains**2 @ [tp, fp, tn + fn]) / rows),
         )
         for figure, estimate in zip(AT_THRESHOLDS, estimates, strict=True):
             draft.metric(metric_at(figure, threshold), estimate)
@@ -66,14 +72,15 @@ def add_decision_curve(draft: Draft, cells: Tally, thresholds: Sequence[float]) 
     step = SPACINGS[np.searchsorted(SPACINGS[:-1], reach / POINTS * (1 - 1e-9))]
     at = np.round(np.arange(1, POINTS + 1) * step, 9)
     at = at[at < 1]
-    flagged, caught = _flagged(cells, at)
+    first = _first(cells, at)
+    flagged, caught = _from(cells.weight, first), _from(cells.total, first)
     model = _net_benefit(flagged, caught, at) / rows
     treat_all = _net_benefit(rows, events, at) / rows
     draft.table(
         "decision_curve",
         DRAWN_DIGITS,
         threshold=at,
-        flagged=flagged,
+        **people_above(cells, first),
         net_benefit=model,
         treat_all=treat_all,
     )
@@ -84,18 +91,29 @@ def add_decision_curve(draft: Draft, cells: Tally, thresholds: Sequence[float]) 
             draft.table(name, lowest=at[turns[:-1] == 1], highest=at[turns[1:] == -1])
 
 
-def _share(part: Any, whole: Any, if_none: str) -> Estimate:
-    if not whole:
+def people_above(cells: Tally, first: Ints) -> dict[str, Floats]:
+    """The rows from each of these cells on and, where weights hide them, their events."""
+    events = {"true_positives": _from(cells.events, first)} if is_weighted(cells) else {}
+    return {"flagged": _from(cells.rows, first), **events}
+
+
+def _share(part: Any, whole: Any, inside: Any, outside: Any, if_none: str) -> Estimate:
+    if not inside + outside:
         return Estimate(reason=if_none)
-    share, (lower, upper) = part / whole, wilson(part, whole)
-    return Estimate(share, np.sqrt(share * (1 - share) / whole), float(lower), float(upper))
+    share = np.clip(part / whole, 0, 1)
+    size = effective_rows(share, whole, inside, outside)
+    lower, upper = wilson(share * size, size)
+    return Estimate(share, np.sqrt(share * (1 - share) / size), float(lower), float(upper))
 
 
-def _flagged(cells: Tally, thresholds: Floats) -> tuple[Floats, Floats]:
-    """The rows, and the events, at or above each threshold."""
-    first = np.searchsorted(cells.prediction, thresholds - THRESHOLD_SLACK)
-    rows, events = np.append(0, np.cumsum(cells.weight)), np.append(0, np.cumsum(cells.total))
-    return rows[-1] - rows[first], events[-1] - events[first]
+def _first(cells: Tally, thresholds: Floats) -> Ints:
+    return np.searchsorted(cells.prediction, thresholds - THRESHOLD_SLACK)
+
+
+def _from(column: Floats, first: Ints) -> Floats:
+    """The column's sum from each of these cells on."""
+    found: Floats = np.append(np.cumsum(column[::-1])[::-1], 0)[first]
+    return found
 
 
 def _net_benefit(flagged: Floats, caught: Floats, thresholds: Floats) -> Floats:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from prefect_calibration.core.panel import Z_95, Estimate
-from prefect_calibration.core.tally import Floats, Ints
+from prefect_calibration.core.tally import Floats, Ints, Tally
 
 GROUPS = 10
 
@@ -41,11 +41,11 @@ def standardised(values: Floats, rows: Floats) -> tuple[Floats, float, float]:
     return (values - mean) / sd, float(mean), float(sd)
 
 
-def mean_estimate(means: Floats, rows: Floats, within: float = 0.0) -> Estimate:
-    """The mean of all rows, given each cell's mean and the sum of squares within cells."""
-    count = rows.sum()
+def mean_estimate(means: Floats, cells: Tally, within: Floats) -> Estimate:
+    """The mean of all rows, given each cell's mean and sum of squares. Weights average 1."""
+    rows, count = cells.weight, cells.weight.sum()
     mean = rows @ means / count
-    squares = rows @ (means - mean) ** 2 + within
+    squares = cells.squared_weight @ ((means - mean) ** 2 + within / rows)
     return Estimate.wald(mean, np.sqrt(squares / (count - 1) / count))
 
 
@@ -55,9 +55,9 @@ def on_log_scale(value: float, se: float) -> Estimate:
     return Estimate(value, se, value / factor, value * factor)
 
 
-def positive_mean(means: Floats, rows: Floats, within: float = 0.0) -> Estimate:
+def positive_mean(means: Floats, cells: Tally, within: Floats) -> Estimate:
     """The mean of a loss, whose interval must stay above 0."""
-    mean = mean_estimate(means, rows, within)
+    mean = mean_estimate(means, cells, within)
     return on_log_scale(mean.value or 0.0, mean.se or 0.0)
 
 
