@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
+from prefect_calibration.config.exclusions import Exclusion
 from prefect_calibration.config.file import explain, read_settings
 from prefect_calibration.config.schedule import checked_schedule
 from prefect_calibration.config.sections import (
@@ -28,6 +29,7 @@ from prefect_calibration.config.values import (
     Names,
     OneOrMore,
     Place,
+    Remark,
     Secret,
     Settings,
     Share,
@@ -36,7 +38,7 @@ from prefect_calibration.config.values import (
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.readings import Extras
 from prefect_calibration.core.series import ALL, Series, plain_text
-from prefect_calibration.core.windows import Cadence, window_of
+from prefect_calibration.core.windows import Cadence, Window, window_of
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
@@ -63,6 +65,8 @@ class Monitor(Settings):
     timezone: str = "UTC"
     reference: Reference | Perfect | None = None
     until: date | None = None
+    exclude: Annotated[tuple[Exclusion, ...], OneOrMore, Field(max_length=200)] = ()
+    notes: dict[date, Remark] = Field(default_factory=dict, max_length=200)
     segments: Annotated[Names, Field(max_length=10)] = ()
     features: Annotated[Names, Field(max_length=50)] = ()
     decision_thresholds: Annotated[
@@ -139,6 +143,9 @@ class Monitor(Settings):
         """The decision thresholds in order. They apply to risks only."""
         return tuple(sorted(set(self.decision_thresholds))) if self.family.has_events else ()
 
+    def excludes_any_of(self, window: Window) -> bool:
+        return any(each.touches(window) for each in self.exclude)
+
     @property
     def data_fingerprint(self) -> str:
         """Names the settings that shape the tallies of every series. `extras` only add to them."""
@@ -147,7 +154,7 @@ class Monitor(Settings):
     @property
     def fingerprint(self) -> str:
         """Names the settings that shape verdicts."""
-        return self._fingerprint(_SHAPES_DATA | {"reference", "quality", "drift"})
+        return self._fingerprint(_SHAPES_DATA | {"reference", "quality", "drift", "exclude"})
 
     def _fingerprint(self, keys: set[str]) -> str:
         # Defaults are left out, so that a release that adds a setting keeps every history.
@@ -213,6 +220,16 @@ class Monitor(Settings):
                         f"alerts.{number}.segments: {name!r} is neither 'all' nor COLUMN=VALUE "
                         f"for a column in segments. {suggest(name.split('=')[0], self.segments)}"
                     )
+        return self
+
+    @model_validator(mode="after")
+    def _exclusions_name_segments(self) -> Self:
+        for number, each in enumerate(self.exclude):
+            if each.segment != ALL and not any(map(each.is_cut_by, self.segments)):
+                raise ValueError(
+                    f"exclude.{number}.segment: {each.segment!r} is not COLUMN=VALUE for a column "
+                    f"in segments. {suggest(each.segment.split('=')[0], self.segments)}"
+                )
         return self
 
     @model_validator(mode="after")

@@ -20,6 +20,7 @@ from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.windows import Months
 
 BLOCK_NAME = r"^[a-z0-9-]+/[a-z0-9-]+$"
+LONGEST_REMARK = 1_000
 
 
 class Settings(BaseModel):
@@ -87,6 +88,17 @@ def _listed(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
+def as_remark(text: str) -> str:
+    """
+    >>> as_remark(" New\\n analyser ")
+    'New analyser'
+    """
+    line = " ".join(text.split())
+    if not 0 < len(line) <= LONGEST_REMARK:
+        raise ValueError(f"give a text of 1 to {LONGEST_REMARK:,} characters, not {len(line):,}")
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
 def from_home(path: Path) -> Path:
     """With a leading `~` filled in, if it names a home folder."""
     try:
@@ -100,6 +112,8 @@ Share = Annotated[float, BeforeValidator(_share)]
 OneOrMore = BeforeValidator(_listed)
 Place = Annotated[Path, AfterValidator(from_home)]
 Names = Annotated[tuple[str, ...], OneOrMore]
+Remark = Annotated[str, AfterValidator(as_remark)]
+"""A person's words, as one printable line."""
 Secret = SecretStr | BlockName
 """A URL that may hold a password. Its variables are filled in only when it is used."""
 

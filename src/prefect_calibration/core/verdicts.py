@@ -11,14 +11,24 @@ from prefect_calibration.core.series import Series
 from prefect_calibration.core.windows import Window
 
 Call = Literal[
-    "reference", "ok", "watch", "drift", "miscalibrated", "too_few_events", "no_data", "bad_data"
+    "reference",
+    "ok",
+    "watch",
+    "drift",
+    "miscalibrated",
+    "too_few_events",
+    "no_data",
+    "bad_data",
+    "excluded",
 ]
 IncidentKind = Literal["drift", "miscalibrated", "no_data", "bad_data"]
 CalibrationKind = Literal["drift", "miscalibrated"]
 ALARMS: tuple[CalibrationKind, ...] = ("drift", "miscalibrated")
 RANKING = "ranking"
 """The indicator of scores that have stopped ranking the outcomes."""
-UNJUDGED = ("bad_data", "no_data", "too_few_events")
+UNSOUND = ("bad_data", "excluded")
+"""The figures of such a window describe a fault in the data, and not the model."""
+UNJUDGED = (*UNSOUND, "no_data", "too_few_events")
 
 
 @dataclass(frozen=True)

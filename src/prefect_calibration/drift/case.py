@@ -84,7 +84,9 @@ class Period:
 
     Attributes:
         tally: daily cells, through the recalibration that was live. Empty when there are none.
-        problems: why the window failed the quality gate; empty when it passed.
+        problems: why the window failed the quality gate, or is excluded; empty when it passed.
+        is_excluded: the monitor's `exclude` leaves nothing of it.
+        left_out: where it leaves a part, a sentence that says so. `tally` is then that part.
         others_have_rows: whether the segment `all` has rows in this window. Only then is an empty
             segment's silence its own.
         treated_share: of the rows, those left out because someone set out to change their outcome.
@@ -96,6 +98,8 @@ class Period:
     metrics: Mapping[str, Estimate] = field(default_factory=dict)
     others_have_rows: bool = False
     treated_share: float = 0.0
+    is_excluded: bool = False
+    left_out: str | None = None
 
     @property
     def is_usable(self) -> bool:

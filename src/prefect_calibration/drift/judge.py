@@ -11,7 +11,7 @@ from prefect_calibration.drift.silence import BadData, Silence
 from prefect_calibration.text.figures import window_name
 
 DETECTORS: tuple[type[Detector], ...] = (Silence, BadData, Ranking, Calibration, Limits)
-"""Each takes every window, in this order."""
+"""Each takes every window that is not excluded, in this order."""
 
 
 def judge_series(
@@ -34,8 +34,12 @@ def judge_series(
     detectors = [detector(case, memory, population) for detector in DETECTORS]
     for now, period in enumerate(case.periods[first:], first):
         judgement = Judgement("too_few_events", [], {})
-        for detector in detectors:
+        if period.is_excluded:
+            judgement = Judgement("excluded", list(period.problems), {})
+        for detector in () if period.is_excluded else detectors:
             judgement = detector.step(now, judgement)
+        if period.left_out:
+            judgement.reasons.append(period.left_out)
         if not period.is_usable:
             judgement.reasons.extend(_still_open(case.rule, memory))
         verdicts.append(Verdict(period.window, *judgement, memory.kept()))
@@ -43,13 +47,17 @@ def judge_series(
 
 
 def _reference_verdict(period: Period) -> Verdict:
+    if period.is_excluded:
+        return Verdict(period.window, "excluded", period.problems)
     if period.problems:
         reason = "Left out of the reference, because the data failed the quality checks."
         return Verdict(period.window, "bad_data", [reason, *period.problems])
     if not len(period.tally):
         reason = "Left out of the reference, because there are no predictions."
         return Verdict(period.window, "no_data", [reason])
-    return Verdict(period.window, "reference", ["Part of the reference."])
+    return Verdict(
+        period.window, "reference", ["Part of the reference.", *filter(None, [period.left_out])]
+    )
 
 
 def _still_open(rule: Rule, memory: Memory) -> list[str]:

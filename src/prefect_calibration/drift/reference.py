@@ -43,7 +43,12 @@ def reference_problem(rule: Rule, periods: Sequence[Period]) -> str | None:
         "to judge the model against its stated risks."
     )
     failed = [period for period in periods if period.problems]
-    if failed:
+    if excluded := sum(bool(period.is_excluded or period.left_out) for period in periods):
+        cure = (
+            f"exclude takes rows out of {excluded} of its {len(periods)} windows. Shorten what is "
+            "excluded, or lengthen or move the reference."
+        )
+    elif failed:
         name = window_name(failed[0].window.start, rule.cadence)
         cure = (
             f"{len(failed)} of its {len(periods)} windows failed the quality checks and are left "

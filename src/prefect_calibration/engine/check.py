@@ -6,17 +6,20 @@ from datetime import date
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.values import from_home
-from prefect_calibration.core.readings import Check, StoredWindow
-from prefect_calibration.core.series import ALL
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.readings import Check, Profile, StoredWindow
+from prefect_calibration.core.series import ALL, EVERYONE
+from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.engine.history import to_judge
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.purge import has_lost_rows
+from prefect_calibration.quality.excluded import without
 from prefect_calibration.quality.gate import find_problems
 from prefect_calibration.quality.suite_file import SuiteFile, read_suite
 from prefect_calibration.sources.extent import Extent
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.window_rows import prediction_columns, window_rows
+from prefect_calibration.storage.database import Stored
+from prefect_calibration.storage.kept import cut_in
 
 SuiteResult = Mapping[str, Sequence[str]]
 """The suite's digest, with its failures. Empty without a suite."""
@@ -26,6 +29,7 @@ def check_quality(job: Job, span: Window, extent: Extent) -> dict[date, Check]:
     """A check for every window of `span`; none if the verdicts already rest on these."""
     with job.reading() as stored:
         windows, judged = to_judge(stored, span), stored.judgements.checks(with_set_aside=True)
+        profiles = _kept_profiles(stored, windows)
     suites = _suite_results(job.source, windows, judged)
     checks = {
         item.window.start: Check(item.revision, suite=suites[item.window.start]) for item in windows
@@ -34,16 +38,34 @@ def check_quality(job: Job, span: Window, extent: Extent) -> dict[date, Check]:
         return {}
     problems = find_problems(
         job.monitor,
-        {item.window: item.profile for item in windows},
+        profiles,
         extent.last_event,
         extent.undated,
     )
     for key, check in checks.items():
         found = problems.get(key, {})
+        if ALL in found and job.monitor.excludes_any_of(window_of(key, job.monitor.window)):
+            # The rows that are excluded are not missing.
+            found[ALL] = [why for why in found[ALL] if not why.startswith("quality.min_volume")]
+            found = {name: reasons for name, reasons in found.items() if reasons}
         if check.suite_failures:
             found[ALL] = [*found.get(ALL, ()), *check.suite_failures]
         checks[key] = replace(check, problems=found)
     return checks
+
+
+def _kept_profiles(stored: Stored, windows: Sequence[StoredWindow]) -> dict[Window, Profile]:
+    """The gate does not see what is excluded."""
+    profiles, named = {}, stored.readings.series
+    for item in windows:
+        if (cut := cut_in(stored.readings, EVERYONE, item)) is None:
+            profiles[item.window] = item.profile
+        elif cut.rest:
+            column, kept = cut.rest[0].column, {each.segment for each in cut.rest}
+            parts = (named[name] for name in item.profile.segments)
+            gone = [each for each in parts if each.column == column and each.segment not in kept]
+            profiles[item.window] = without(item.profile, gone)
+    return profiles
 
 
 def suite_of(monitor: Monitor) -> SuiteFile | None:
@@ -79,6 +101,7 @@ def _suite_results(
         for item in windows
         for check in [checks.get(item.window.start, Check(0))]
         if item.profile.predictions and (check.revision, check.suite) != (item.revision, passed)
+        if not source.monitor.excludes_any_of(item.window)
     }
     if not due:
         return results

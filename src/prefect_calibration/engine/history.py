@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 
+from prefect_calibration.config.exclusions import Cut
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Check, Profile, StoredWindow
@@ -19,6 +20,7 @@ from prefect_calibration.engine.job import Job
 from prefect_calibration.recalibration.past import Samples
 from prefect_calibration.recalibration.register import as_served, is_corrected
 from prefect_calibration.storage.database import Stored
+from prefect_calibration.storage.kept import cut_in, kept_tallies
 
 ROWS_FOR_A_SCALE = 50
 """With no reference, so many rows show where the scores lie."""
@@ -86,20 +88,33 @@ class History:
             self._cut_by[item.window] = {named[name].column for name in item.profile.segments}
         return self._cut_by[item.window]
 
+    def cut(self, series: Series, item: StoredWindow) -> Cut | None:
+        return cut_in(self.stored.readings, series, item)
+
+    def _after_exclusion(self, series: Series, item: StoredWindow, period: Period) -> Period:
+        if (cut := self.cut(series, item)) is None:
+            return period
+        if cut.rest:
+            return replace(period, left_out=cut.reason)
+        return replace(period, problems=[cut.reason], is_excluded=True)
+
     def periods(self, series: Series, span: Window) -> list[Period]:
-        """The windows as they were served, without their metrics."""
-        items = self.within(span)
+        """The windows as they were served, without their metrics or what is excluded."""
+        items, load = self.within(span), partial(self._tallies.get, self.stored)
+        tallies = kept_tallies(self.stored.readings, series, items, load)
         return [
-            Period(
-                item.window,
-                as_served(self.monitor.family, self._switches, tally),
-                self.problems(item.window.start, series),
-                others_have_rows=series.column in self._columns(item),
-                treated_share=_treated_share(item.profile, series),
+            self._after_exclusion(
+                series,
+                item,
+                Period(
+                    item.window,
+                    as_served(self.monitor.family, self._switches, tally),
+                    self.problems(item.window.start, series),
+                    others_have_rows=series.column in self._columns(item),
+                    treated_share=_treated_share(item.profile, series),
+                ),
             )
-            for item, tally in zip(
-                items, self._tallies.get(self.stored, series, items), strict=True
-            )
+            for item, tally in zip(items, tallies, strict=True)
         ]
 
     def measured(
@@ -107,14 +122,14 @@ class History:
     ) -> tuple[list[Period], dict[date, Panel]]:
         """`periods`, with metrics for those that start after a day; and their corrected panels."""
         monitor = self.monitor
-        if not (monitor.drift.limits or self._switches):
+        if not (monitor.drift.limits or self._switches or monitor.exclude):
             return list(periods), {}
         raw = self.stored.readings.panels(Window(after, date.max), series.name)[series.name]
         measured, corrected = [], {}
         for period in periods:
             start = period.window.start
             panel = raw.get(start) if start > after else None
-            if panel and is_corrected(self._switches, period.tally):
+            if panel and (period.left_out or is_corrected(self._switches, period.tally)):
                 fresh = monitor.family.panel(period.tally, monitor.thresholds)
                 panel = corrected[start] = replace(fresh, missing_outcomes=panel.missing_outcomes)
             measured.append(replace(period, metrics=panel.metrics) if panel else period)

@@ -35,6 +35,8 @@ def settle_reference(monitor: Monitor, history: History, pinned: Window | None) 
         chosen = choose_reference(rule, periods)
         if chosen is None and (reason := why_most_failed(periods)):
             raise InputError(reason)
+        if chosen is None:
+            _refuse_an_excluded_reference(rule, history)
         return chosen
     if history.span.end < span.end:
         return None
@@ -55,9 +57,26 @@ def _refuse_a_lost_reference(history: History) -> None:
             )
 
 
+def _refuse_an_excluded_reference(rule: Rule, history: History) -> None:
+    """A monitor that is judged must not fall silent because `exclude` took its reference."""
+    if not history.monitor.exclude:
+        return
+    tallies = history.stored.readings.tallies(history.span, EVERYONE)
+    as_read = [
+        Period(item.window, tallies[start], history.problems(start, EVERYONE))
+        for item in history.within(history.span)
+        if (start := item.window.start) in tallies
+    ]
+    if choose_reference(rule, as_read):
+        raise InputError(
+            "exclude: it leaves too few windows or events for a reference. Shorten what is "
+            "excluded, set reference to a later span and wait for it, or set reference: perfect."
+        )
+
+
 def why_most_failed(periods: Sequence[Period]) -> str | None:
     """The gate's commonest reason, where it stopped most windows: that is what needs curing."""
-    filled = [period for period in periods if len(period.tally) or period.problems]
+    filled = [p for p in periods if (len(p.tally) or p.problems) and not p.is_excluded]
     failed = {period.window.start: period.problems for period in filled if period.problems}
     if 2 * len(failed) <= len(filled):
         return None
@@ -90,7 +109,9 @@ def unjudged(monitor: Monitor, history: History, series: Series, span: Window) -
         window, profile = item.window, item.profile
         status: Call = "too_few_events"
         reasons = [waiting]
-        if problems := history.problems(window.start, series):
+        if (cut := history.cut(series, item)) and not cut.rest:
+            status, reasons = "excluded", [cut.reason]
+        elif problems := history.problems(window.start, series):
             status, reasons = "bad_data", problems
         elif not profile.predictions_in(series):
             status, reasons = "no_data", ["There are no predictions in this window."]

@@ -1,7 +1,8 @@
 """A store with any number of monitors: opening it, bringing it up to date, and its transactions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import date
 from pathlib import Path
 from threading import Lock
 from typing import Self
@@ -12,12 +13,16 @@ from sqlalchemy.exc import IntegrityError
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
 from prefect_calibration.core.errors import InputError
-from prefect_calibration.core.windows import utc_now
+from prefect_calibration.core.readings import StoredWindow
+from prefect_calibration.core.series import Series
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.windows import Window, utc_now
 from prefect_calibration.dialects.connector import Connector, database_url
 from prefect_calibration.storage import tables
 from prefect_calibration.storage.bins import Binned
 from prefect_calibration.storage.decisions import Decisions
 from prefect_calibration.storage.judgements import Judgements
+from prefect_calibration.storage.kept import kept_tallies
 from prefect_calibration.storage.outbox import Outbox
 from prefect_calibration.storage.readings import Readings
 from prefect_calibration.storage.runs import Runs
@@ -37,6 +42,20 @@ class Stored:
         self.readings, self.judgements = Readings(*scope), Judgements(*scope)
         self.decisions, self.outbox, self.runs = Decisions(*scope), Outbox(*scope), Runs(*scope)
         self.binned = Binned(*scope)
+
+    def kept(self, series: Series, span: Window) -> dict[date, Tally]:
+        """A series' tallies by window start, without the rows that `exclude` takes out."""
+        readings = self.readings
+        if not self.monitor.exclude:
+            return readings.tallies(span, series)
+
+        def load(each: Series, items: Sequence[StoredWindow]) -> list[Tally]:
+            found = readings.tallies(items[0].window if len(items) == 1 else span, each)
+            return [found.get(item.window.start) or Tally.of([], []) for item in items]
+
+        items = readings.windows(span)
+        tallies = kept_tallies(readings, series, list(items.values()), load)
+        return {start: tally for start, tally in zip(items, tallies, strict=True) if len(tally)}
 
 
 def store_url(monitor: Monitor, folder: Path) -> sa.URL:

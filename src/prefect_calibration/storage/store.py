@@ -173,14 +173,20 @@ class Store:
     def features(self, span: Window) -> list[Contrast]:
         """What sets the highest-risk tenth apart, over the windows of `span` that are sound."""
         with self.open() as stored:
-            return contrasts(_sound(stored, stored.readings.features(span)))
+            # Features are not stored by segment, so any exclusion takes the whole window.
+            sums = {
+                start: each
+                for start, each in stored.readings.features(span).items()
+                if not self.monitor.excludes_any_of(window_of(start, self.monitor.window))
+            }
+            return contrasts(_sound(stored, sums))
 
     def pooled(self, span: Window, segment: str = ALL) -> Panel:
         """One panel of a segment's rows in the windows of `span` that are sound, as served."""
         with self.open() as stored:
             if segment not in (known := stored.readings.series):
                 raise InputError(f"There is no segment {segment!r}. {suggest(segment, known)}")
-            tallies = stored.readings.tallies(span, known[segment])
+            tallies = stored.kept(known[segment], span)
             tally = Tally.sum(_sound(stored, tallies, segment))
             switches = stored.decisions.register().switches
         family = self.monitor.family

@@ -12,6 +12,7 @@ HEADLINES = {
     "no_data": "There are no new predictions to judge",
     "watch": "There are early signs of drift",
     "too_few_events": "There is too little data to judge yet",
+    "excluded": "The latest data are excluded",
     "ok": "There is no evidence of drift",
     "reference": "Nothing has been judged yet",
 }
@@ -55,6 +56,7 @@ ADVICE: dict[str, list[str]] = {
     ],
     "too_few_events": [f"Wait for more outcomes. {_NO_ALL_CLEAR}."],
     "reference": [f"Wait for the first window after the reference. {_NO_ALL_CLEAR} for drift."],
+    "excluded": [f"Wait for the first window after the excluded span. {_NO_ALL_CLEAR}."],
     "ok": [],
     "ready": [
         "Review it with 'prefect-calibration recalibration list', and put it to use with "

@@ -27,6 +27,7 @@ STATUSES = {
     "no_data": "No data",
     "watch": "Watch",
     "too_few_events": "Too little data",
+    "excluded": "Excluded",
     "ok": "No drift",
     "reference": "Reference",
 }

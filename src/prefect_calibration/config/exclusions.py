@@ -1,0 +1,79 @@
+"""`exclude`: spans that are known to be bad, and what they leave of a series in a window."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from pydantic import field_validator
+
+from prefect_calibration.config.sections import Reference
+from prefect_calibration.config.values import Remark
+from prefect_calibration.core.series import ALL, Series
+from prefect_calibration.core.windows import Window
+
+
+class Exclusion(Reference):
+    """It takes out every window that it touches, since only whole windows are judged."""
+
+    segment: str = ALL
+    why: Remark
+
+    @field_validator("segment")
+    @classmethod
+    def _without_padding(cls, name: str) -> str:
+        return "=".join(part.strip() for part in name.split("=", 1))
+
+    def touches(self, window: Window) -> bool:
+        return self.start < window.end and window.start < self.before
+
+    def is_cut_by(self, column: str | None) -> bool:
+        return column is not None and self.segment.startswith(f"{column}=")
+
+
+class Cut(NamedTuple):
+    """What `exclude` does to one series in one window.
+
+    Attributes:
+        rest: the segments that hold the rows which still count. Empty if none do.
+    """
+
+    reason: str
+    rest: Sequence[Series] = ()
+
+
+def cut_of(
+    exclusions: Sequence[Exclusion], series: Series, window: Window, present: Collection[Series]
+) -> Cut | None:
+    """None if all its rows count. `present` are the series that have rows in the window.
+
+    The segments of one column add up to the whole, so the whole can do without some of them. Those
+    of another column cannot: the store does not know how two columns cross.
+    """
+    touching = [each for each in exclusions if each.touches(window)]
+    if own := [each for each in touching if each.segment in (ALL, series.segment)]:
+        return Cut(f"Excluded: {_why(own)}")
+    parts = [each for each in present if each.whole == series.whole and not each.is_whole]
+    # A segment that is known to have no rows here spoils nothing.
+    foreign = [
+        each
+        for each in touching
+        if not each.is_cut_by(series.column)
+        if any(part.segment == each.segment for part in parts)
+        or not any(each.is_cut_by(part.column) for part in parts)
+    ]
+    if not foreign:
+        return None
+    names = dict.fromkeys(each.segment for each in foreign)
+    rest = [
+        part
+        for part in parts
+        if part.segment not in names and all(each.is_cut_by(part.column) for each in foreign)
+    ]
+    listed = " and ".join(names)
+    if series.is_whole and rest:
+        return Cut(f"This leaves out {listed}, which is excluded: {_why(foreign)}", rest)
+    return Cut(f"Excluded, as its rows cannot be told from those of {listed}: {_why(foreign)}")
+
+
+def _why(exclusions: Sequence[Exclusion]) -> str:
+    reasons = dict.fromkeys(each.why for each in exclusions)
+    return " ".join(why if why.endswith((".", "!", "?")) else f"{why}." for why in reasons)
