@@ -83,6 +83,8 @@ class SimulatedPast:
         self.windows = [period.window for period in periods[reference:]]
         self.judge(register)
 
+    model = None
+
     def samples(self, span: Window) -> Samples:
         within = (p for p in self.served if span.start <= p.window.start < span.end)
         return {period.window: period.tally for period in within if period.is_usable}

@@ -29,6 +29,8 @@ class Weeks:
         self.incidents = [Incident("drift", "all", "level", week(0), week(0), "")]
         self.windows = [Window(week(n), week(n + 1)) for n in range(len(wards[0]))]
 
+    model = None
+
     def samples(self, span):
         within = (n for n, each in enumerate(self.windows) if span.start <= each.start < span.end)
         return {self.windows[n]: Tally.sum(self.tally(w, n) for w in self.wards) for n in within}

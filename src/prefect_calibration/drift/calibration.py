@@ -1,5 +1,6 @@
 """Judging each usable window's calibration against the reference that is in force."""
 
+from collections.abc import Mapping
 from datetime import date
 from typing import Any
 
@@ -30,6 +31,18 @@ YEARS_SHARE = 0.4
 
 BATCH = 4 * HISTORY
 """Windows whose evidence is reckoned at once. An incident that closes wastes the rest of them."""
+
+
+def given_a_reference(kept: Mapping[str, Any]) -> dict[str, Any]:
+    """A series' memory, as it passes from its stated risks to the reference that they became.
+
+    What is open stays open. If nothing has happened yet, the reference gets its own test.
+    """
+    notes, start = dict(kept.get("notes", {})), date.min.isoformat()
+    is_quiet = notes.pop(_BASIS, start) == notes.get(POOL_FROM, start)
+    if not (is_quiet and kept.get("open", {}).keys().isdisjoint(ALARMS)):
+        notes[_BASIS] = start
+    return {**kept, "notes": notes}
 
 
 class Calibration(Detector):

@@ -1,5 +1,7 @@
 """Verdicts and incidents, as a pure function of a series' stored tallies."""
 
+from collections.abc import Sequence
+
 from prefect_calibration.core.verdicts import ALARMS, Incident, Verdict
 from prefect_calibration.drift.calibration import Calibration
 from prefect_calibration.drift.case import Case, Period, Rule
@@ -12,10 +14,15 @@ from prefect_calibration.text.figures import window_name
 
 DETECTORS: tuple[type[Detector], ...] = (Silence, BadData, Ranking, Calibration, Limits)
 """Each takes every window that is not excluded, in this order."""
+OF_THE_FEED: tuple[type[Detector], ...] = (Silence, BadData)
+"""Those for the rows of several versions together, whose calibration is judged apart."""
 
 
 def judge_series(
-    case: Case, resume: Verdict | None = None, population: Population | None = None
+    case: Case,
+    resume: Verdict | None = None,
+    population: Population | None = None,
+    detectors: Sequence[type[Detector]] | None = None,
 ) -> tuple[list[Verdict], list[Incident]]:
     """No verdict depends on a later window, and resuming changes nothing.
 
@@ -31,12 +38,12 @@ def judge_series(
     memory = Memory.recall(case.series.name, resume.memory if resume else {})
     first = sum(period.window <= resume.window for period in case.periods) if resume else 0
     verdicts = [] if resume else [_reference_verdict(period) for period in case.reference]
-    detectors = [detector(case, memory, population) for detector in DETECTORS]
+    steppers = [detector(case, memory, population) for detector in detectors or DETECTORS]
     for now, period in enumerate(case.periods[first:], first):
         judgement = Judgement("too_few_events", [], {})
         if period.is_excluded:
             judgement = Judgement("excluded", list(period.problems), {})
-        for detector in () if period.is_excluded else detectors:
+        for detector in () if period.is_excluded else steppers:
             judgement = detector.step(now, judgement)
         if period.left_out:
             judgement.reasons.append(period.left_out)

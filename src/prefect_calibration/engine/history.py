@@ -1,9 +1,10 @@
 """A monitor's stored windows, in the forms that the detectors and recalibration take."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from datetime import date, timedelta
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import takewhile
 
 from prefect_calibration.config.exclusions import Cut
@@ -16,6 +17,7 @@ from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.case import Basis, Period
 from prefect_calibration.drift.reference import LEAST_WINDOWS
+from prefect_calibration.drift.succession import Share, Spell, holding, spells
 from prefect_calibration.engine.job import Job
 from prefect_calibration.recalibration.past import Samples
 from prefect_calibration.recalibration.register import as_served, is_corrected
@@ -48,7 +50,9 @@ class History:
         span = Window(min(checks), max(checks) + timedelta(days=1)) if checks else None
         self.items = to_judge(stored, span) if span else []
         self.register = stored.decisions.register()
-        self._tallies, self._switches = job.tallies, self.register.switches
+        self._tallies, self._switches = job.tallies, cache(self.register.switches_of)
+        self.model: str | None = None
+        self.spells, self.of = cache(self._spells), cache(self._of)
         self._served: dict[Window, Tally] = {}
         self._cut_by: dict[Window, set[str | None]] = {}
 
@@ -100,15 +104,15 @@ class History:
 
     def periods(self, series: Series, span: Window) -> list[Period]:
         """The windows as they were served, without their metrics or what is excluded."""
-        items, load = self.within(span), partial(self._tallies.get, self.stored)
-        tallies = kept_tallies(self.stored.readings, series, items, load)
+        items = self.within(span)
+        tallies = self._as_served(series, items)
         return [
             self._after_exclusion(
                 series,
                 item,
                 Period(
                     item.window,
-                    as_served(self.monitor.family, self._switches, tally),
+                    tally,
                     self.problems(item.window.start, series),
                     others_have_rows=series.column in self._columns(item),
                     treated_share=_treated_share(item.profile, series),
@@ -117,19 +121,59 @@ class History:
             for item, tally in zip(items, tallies, strict=True)
         ]
 
+    def _as_served(self, series: Series, items: Sequence[StoredWindow]) -> list[Tally]:
+        """A map corrects only the version that it was made for."""
+        parts = self.versions_of(series) if self.register.versions else []
+        load = partial(self._tallies.get, self.stored)
+        each = [
+            [
+                as_served(self.monitor.family, self._switches(part.version), tally)
+                for tally in kept_tallies(self.stored.readings, part, items, load)
+            ]
+            for part in parts or [series]
+        ]
+        return [Tally.sum(tallies) for tallies in zip(*each, strict=True)] if parts else each[0]
+
+    def versions_of(self, series: Series) -> list[Series]:
+        if series.version or not self.monitor.predictions.version:
+            return []
+        return [each for each in self.first_seen if each.version and each.served == series]
+
+    def _spells(self, series: Series) -> list[Spell]:
+        """When a version was in use, in a segment."""
+        whole = None if series.is_whole else self.spells(series.whole)
+        return spells(
+            Share(
+                item.window.start,
+                item.profile.predictions_in(series),
+                item.profile.predictions_in(series.served),
+                not self.problems(item.window.start, EVERYONE),
+                whole is not None and not holding(whole, item.window.start),
+            )
+            for item in self.within(Window(self.first_seen[series], date.max))
+        )
+
+    def serving(self, day: date, segment: Series = EVERYONE) -> list[str]:
+        """The versions that are in use in the window from `day`, that with most rows first."""
+        live = [each for each in self.versions_of(segment) if holding(self.spells(each), day)]
+        for item in self.within(Window(day, day + timedelta(days=1))) if live else ():
+            live.sort(key=lambda each: (-item.profile.predictions_in(each), each.name))
+        return [str(each.version) for each in live]
+
     def measured(
         self, series: Series, periods: Sequence[Period], after: date
     ) -> tuple[list[Period], dict[date, Panel]]:
         """`periods`, with metrics for those that start after a day; and their corrected panels."""
         monitor = self.monitor
-        if not (monitor.drift.limits or self._switches or monitor.exclude):
+        switches = self._switches(series.version) if series.version else self.register.switches
+        if not (monitor.drift.limits or switches or monitor.exclude):
             return list(periods), {}
         raw = self.stored.readings.panels(Window(after, date.max), series.name)[series.name]
         measured, corrected = [], {}
         for period in periods:
             start = period.window.start
             panel = raw.get(start) if start > after else None
-            if panel and (period.left_out or is_corrected(self._switches, period.tally)):
+            if panel and (period.left_out or is_corrected(switches, period.tally)):
                 fresh = monitor.family.panel(period.tally, monitor.thresholds)
                 panel = corrected[start] = replace(fresh, missing_outcomes=panel.missing_outcomes)
             measured.append(replace(period, metrics=panel.metrics) if panel else period)
@@ -138,9 +182,11 @@ class History:
     def bases(self, series: Series, reference: Window, start: date) -> list[Basis]:
         """Which reference and map hold, for the windows from `start` on."""
         # A reference that was set on days after a map went live takes the place of the map's own.
-        switches = [switch for switch in self._switches if switch.day >= reference.end]
+        switches = [
+            switch for switch in self._switches(series.version) if switch.day >= reference.end
+        ]
         in_force = max(sum(switch.day <= start for switch in switches) - 1, 0)
-        is_stated = self.monitor.reference is PERFECT
+        is_stated = reference.start == reference.end
         scale = self._scale(series.whole) if is_stated else []
         bases = [Basis(date.min, scale, is_stated=True)] if is_stated else []
         for day, version, _ in switches[in_force:]:
@@ -183,12 +229,23 @@ class History:
 
     @cached_property
     def incidents(self) -> list[Incident]:
-        return self.stored.judgements.incidents()
+        found, named = self.stored.judgements.incidents(), self.stored.readings.series
+        if self.model is None:
+            return found
+        own = {name: each.served.name for name, each in named.items() if each.version == self.model}
+        return [replace(each, segment=own[each.segment]) for each in found if each.segment in own]
+
+    def _of(self, model: str) -> "History":
+        """The past of one version, as if it were the monitor's only model."""
+        view = copy(self)
+        view.model, view._served = model, {}
+        vars(view).pop("incidents", None)
+        return view
 
     def samples(self, span: Window) -> Samples:
-        windows = [item.window for item in self.within(span)]
+        windows, whole = [item.window for item in self.within(span)], Series(model=self.model)
         if lacking := [window for window in windows if window not in self._served]:
-            for period in self.periods(EVERYONE, Window(lacking[0].start, lacking[-1].end)):
+            for period in self.periods(whole, Window(lacking[0].start, lacking[-1].end)):
                 self._served[period.window] = period.tally if period.is_usable else period.tally[:0]
         return {window: self._served[window] for window in windows if len(self._served[window])}
 
@@ -196,7 +253,7 @@ class History:
         return {
             series: Tally.sum(p.tally for p in self.periods(series, span) if p.is_usable)
             for series in self.first_seen
-            if series.whole == EVERYONE and not series.is_whole
+            if series.whole == Series(model=self.model) and not series.is_whole
         }
 
     @cached_property

@@ -15,13 +15,15 @@ from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window, span_json, utc_now
 from prefect_calibration.drift.case import Case, Rule
 from prefect_calibration.drift.identity import identified
-from prefect_calibration.drift.judge import judge_series
+from prefect_calibration.drift.judge import OF_THE_FEED, judge_series
 from prefect_calibration.drift.news import news
 from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.spans import HISTORY
+from prefect_calibration.drift.succession import holding
 from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.reference import reference_panels, settle_reference, unjudged
+from prefect_calibration.engine.versions import Judged, Versions
 from prefect_calibration.recalibration.approval import check_settings
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.text.figures import days
@@ -87,6 +89,8 @@ def _save_unjudged(history: History) -> None:
     judgements.drop_other_segments([series.name for series in history.first_seen])
     for series, first in history.first_seen.items():
         verdicts = unjudged(history.monitor, history, series, Window(first, date.max))
+        if series.version:
+            verdicts = [v for v in verdicts if holding(history.spells(series), v.window.start)]
         judgements.replace_verdicts(series.name, date.min, verdicts)
 
 
@@ -121,23 +125,31 @@ def judge_from(
         for whole in history.first_seen
         if whole.is_whole
     }
-    found: list[Incident] = []
-    judged_after: dict[str, date] = {}
-    for series, first in history.first_seen.items():
-        name = series.name
-        resume = resumes[name][0] if name in resumes else None
-        after = judged_after[name] = resume.window.start if resume else date.min
+    versions = Versions(history, rule, reference, earlier, resumes)
+
+    def judge(series: Series, first: date) -> Judged:
+        resume = resumes[series.name][0] if series.name in resumes else None
+        after = resume.window.start if resume else date.min
+        detectors = OF_THE_FEED if monitor.predictions.version else None
         case = case_of(series, pooled if resume else Window(reference.end, date.max))
         periods, corrected = history.measured(series, case.periods, after)
         verdicts, incidents = judge_series(
-            replace(case, periods=periods), resume, populations[series.whole]
+            replace(case, periods=periods), resume, populations[series.whole], detectors
         )
         if resume is None:
             before = unjudged(monitor, history, series, Window(first, reference.start))
             verdicts = before + [verdict for verdict in verdicts if verdict.window.start >= first]
-        judgements.replace_verdicts(name, after, verdicts)
-        judgements.replace_corrected(name, after, corrected)
-        found += incidents
+        judged = Judged(after, verdicts, corrected, incidents)
+        return versions.as_served(series, judged) if detectors else judged
+
+    found: list[Incident] = []
+    judged_after: dict[str, date] = {}
+    for series, first in history.first_seen.items():
+        judged = versions.judge(series) if series.version else judge(series, first)
+        judgements.replace_verdicts(series.name, judged.after, judged.verdicts)
+        judgements.replace_corrected(series.name, judged.after, judged.corrected)
+        judged_after[series.name] = judged.after
+        found += judged.incidents
     # One that was over when its windows were set aside is no news when they come back.
     over = {(each.id, each.closed) for each in judgements.incidents() if each.withdrawn}
     _save_incidents(history.stored, found, judged_after)

@@ -44,7 +44,7 @@ def propose(
     force: bool = False,
 ) -> Register | str:
     """The register with a version in the shadow, fitted within `span`; or why there is none."""
-    family, switches = monitor.family, register.switches
+    family, switches = monitor.family, register.switches_of(past.model)
     # Only windows wholly under the map that is live now show what is wrong with it.
     start = max(span.start, switches[-1].day if switches else date.min)
     samples = latest(family, past.samples(Window(start, span.end)), PLENTY)
@@ -85,6 +85,7 @@ def propose(
         subject=subject_of(monitor),
         incident=alarm.opened if alarm else None,
         is_forced=force,
+        model=past.model,
     )
     reason = f"Fitted on {version.rows:,} rows from {start} and before {fitted_on.end}."
     decision = Decision("shadow", span.end, reason + caution(version), version=number)

@@ -17,6 +17,7 @@ from prefect_calibration.recalibration.candidate import follow, propose
 from prefect_calibration.recalibration.doubts import ONE_SEGMENT
 from prefect_calibration.recalibration.past import Past, alarms, lost_ranking
 from prefect_calibration.recalibration.register import Register
+from prefect_calibration.recalibration.succession import past_at_issue, replaced_maps
 from prefect_calibration.text.verdicts import REVERSED
 
 NO_RANKING = "The scores have stopped ranking the outcomes, which no map can mend."
@@ -45,8 +46,12 @@ def advance(
     """
     check_settings(register, monitor)
     for window in _to_examine(register, past):
-        before = register.candidate
-        register = replace(_examine(register, monitor, past, window), examined=window.start)
+        if ends := replaced_maps(register, monitor, past, window):
+            register = replace(register.after(*ends), examined=window.start, note=None)
+            if ends[-1].kind == "retired":
+                return register
+        before, own = register.candidate, past_at_issue(register, monitor, past, window)
+        register = replace(_examine(register, monitor, own, window), examined=window.start)
         was_on_trial = before is not None and before.state == "shadow"
         # Raw scores can be judged as if the map had gone live as soon as it could have.
         if monitor.recalibration.logged == "raw" and was_on_trial and _awaits(register, monitor):
@@ -54,6 +59,8 @@ def advance(
             return _approved(register, monitor, min(matured.date(), today))
     if _awaits(register, monitor):
         return _approved(register, monitor, today)
+    if request and past.windows:
+        past = past_at_issue(register, monitor, past, past.windows[-1])
     return _on_request(register, monitor, past, request) if request else register
 
 
@@ -62,10 +69,10 @@ def without_deciding(register: Register, monitor: Monitor, past: Past) -> Regist
     check_settings(register, monitor)
     if not (windows := _to_examine(register, past)):
         return register
-    candidate, is_alarmed = (
-        register.candidate,
-        any(alarms(past, window) or lost_ranking(past, window) for window in windows),
-    )
+    if any(replaced_maps(register, monitor, past, window) for window in windows):
+        return None
+    pasts = [(past_at_issue(register, monitor, past, window), window) for window in windows]
+    candidate, is_alarmed = register.candidate, any(alarms(*p) or lost_ranking(*p) for p in pasts)
     if not candidate and not is_alarmed:
         return replace(register, examined=windows[-1].start, note=None)
     if windows[-1].start != register.examined:

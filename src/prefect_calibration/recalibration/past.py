@@ -19,6 +19,15 @@ Samples = Mapping[Window, Tally]
 class Past(Protocol):
     """It is only read."""
 
+    model: str | None
+    """The version of the model that it is about, if it is about one."""
+
+    def serving(self, day: date) -> Sequence[str]:
+        """The versions in use in the window from `day`, that with most rows first."""
+
+    def of(self, model: str) -> "Past":
+        """The past of one version."""
+
     @property
     def windows(self) -> Sequence[Window]:
         """Those judged since the reference."""

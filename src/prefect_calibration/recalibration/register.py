@@ -1,6 +1,6 @@
 """The versions of a monitor's map, and which was live when. Nothing is ever taken out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from itertools import takewhile
@@ -30,6 +30,7 @@ class Version:
         parent: the version that was live then.
         subject: the kind of model and the column whose scores it corrects.
         incident: when the incident that it answers opened; None if there was none.
+        model: the version of the model whose scores it corrects, where the monitor has versions.
         is_forced: a person proposed it despite the doubts that would have declined it.
     """
 
@@ -45,6 +46,7 @@ class Version:
     incident: date | None
     is_forced: bool = False
     decisions: tuple[Decision, ...] = ()
+    model: str | None = None
 
     @property
     def state(self) -> MapState:
@@ -88,6 +90,7 @@ class Version:
             "method": self.method,
             "reason": self.reason,
             "parent": self.parent,
+            "model_version": self.model,
             "incident": self.incident and str(self.incident),
             "map": self.map.to_dict(),
             "update": asdict(self.update),
@@ -174,11 +177,14 @@ class Register:
                 )
             elif decision.kind == "retired":
                 by_day[decision.day] = Switch(decision.day, None, None)
-        switches = [Switch(date.min, None, None)]
-        for switch in by_day.values():
-            if switch.version is not switches[-1].version or switch.logged != switches[-1].logged:
-                switches.append(switch)
-        return switches[1:]
+        return _changes(by_day.values())
+
+    def switches_of(self, model: str | None) -> list[Switch]:
+        """Those that bear on the scores of one version of the model."""
+        return _changes(
+            each if each.version and each.version.model == model else Switch(each.day, None, None)
+            for each in self.switches
+        )
 
     def live_on(self, day: date) -> Version | None:
         return next((s.version for s in reversed(self.switches) if s.day <= day), None)
@@ -187,6 +193,14 @@ class Register:
         """The map that is live now, or was on a day. With none, one that changes nothing."""
         version = self.live_on(on or date.max)
         return version.map if version else Recalibration(scale=self.scale)
+
+
+def _changes(every: Iterable[Switch]) -> list[Switch]:
+    switches = [Switch(date.min, None, None)]
+    for switch in every:
+        if switch.version is not switches[-1].version or switch.logged != switches[-1].logged:
+            switches.append(switch)
+    return switches[1:]
 
 
 def as_served(family: Family, switches: Sequence[Switch], tally: Tally) -> Tally:

@@ -17,6 +17,8 @@ from prefect_calibration.storage.tables import (
     recalibration_changes,
     recalibration_progress,
     recalibrations,
+    series,
+    tallies,
 )
 
 
@@ -25,7 +27,7 @@ class Decisions(Scope):
         """Every version, with its map on the scale that the monitor has now."""
         scale, versions = self.monitor.scale.name, []
         query = self._select(recalibrations).order_by(recalibrations.c.version)
-        for row in self.connection.execute(query):
+        for row in self.connection.execute(query).all():
             steps = tuple(Step(**step) for step in row.steps)
             version = Version(
                 number=row.version,
@@ -39,6 +41,7 @@ class Decisions(Scope):
                 subject=row.subject,
                 incident=row.incident,
                 is_forced=row.is_forced,
+                model=self._model_of(row) if self.monitor.predictions.version else None,
             )
             versions.append(version)
         register = Register(scale, versions).after(*self._on_maps())
@@ -87,6 +90,22 @@ class Decisions(Scope):
             self._delete(recalibration_progress)
             self._insert(recalibration_progress, [{"examined": after.examined, "note": after.note}])
 
+    def _model_of(self, fitted: Any) -> str | None:
+        """A map from before `predictions.version` was set belongs to the one it was fitted on."""
+        if fitted.model:
+            return str(fitted.model)
+        rows, named = tallies.c, series.c
+        is_named = (named.monitor == rows.monitor) & (named.segment == rows.segment)
+        query = (
+            self._select(tallies, named.model)
+            .join_from(tallies, series, is_named)
+            .where(rows.is_current, named.model.is_not(None), ~named.is_challenger)
+            .where(rows.window_start >= fitted.fit_start, rows.window_start < fitted.fit_end)
+            .order_by(rows.row_count.desc(), rows.segment)
+        )
+        model: str | None = self.connection.scalar(query.limit(1))
+        return model
+
     def _on_maps(self) -> Iterator[Decision]:
         query = self._select(recalibration_changes).order_by(recalibration_changes.c.sequence)
         for row in self.connection.execute(query).all():
@@ -115,4 +134,5 @@ def _version_row(version: Version) -> dict[str, object]:
         "subject": version.subject,
         "incident": version.incident,
         "is_forced": version.is_forced,
+        "model": version.model,
     }

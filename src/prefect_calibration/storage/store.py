@@ -23,6 +23,7 @@ from prefect_calibration.core.verdicts import ALARMS, Incident, Result, Standing
 from prefect_calibration.core.windows import EVERY_DAY, Window, span_json, window_of
 from prefect_calibration.recalibration.map import Recalibration
 from prefect_calibration.recalibration.register import Register, as_served
+from prefect_calibration.recalibration.succession import map_for
 from prefect_calibration.stats.features import Contrast, contrasts
 from prefect_calibration.stats.grades import as_segment
 from prefect_calibration.storage.database import Database, Stored
@@ -152,15 +153,19 @@ class Store:
         with self.open() as stored:
             return stored.decisions.register()
 
-    def active_map(self, on: date | None = None) -> Recalibration:
+    def active_map(self, on: date | None = None, *, version: str | None = None) -> Recalibration:
         """The map that is live now, or was on a day. With none, one that changes nothing.
+
+        Args:
+            version: with `predictions.version`, the one whose scores are to be corrected. A new
+                version is served long before its outcomes let a run see it.
 
         Raises:
             InputError: if the store does not know the monitor. A mistyped name or a missing file
                 must not pass for "no map is live".
         """
         self.require_a_run()
-        return self.recalibrations().active_map(on)
+        return map_for(self.recalibrations(), self.monitor, on, version)
 
     def require_a_run(self) -> None:
         with self.open() as stored:
@@ -186,11 +191,8 @@ class Store:
         with self.open() as stored:
             if segment not in (known := stored.readings.series):
                 raise InputError(f"There is no segment {segment!r}. {suggest(segment, known)}")
-            tallies = stored.kept(known[segment], span)
-            tally = Tally.sum(_sound(stored, tallies, segment))
-            switches = stored.decisions.register().switches
-        family = self.monitor.family
-        return family.panel(as_served(family, switches, tally), self.monitor.thresholds)
+            tally = served_rows(stored, known[segment], span)
+        return self.monitor.family.panel(tally, self.monitor.thresholds)
 
     def standings(self) -> dict[str, list[Standing]]:
         """Each segment's statuses and counts, oldest first. Much quicker than `history`."""
@@ -201,6 +203,16 @@ class Store:
                 size = sizes.get((name, start), (0, 0))
                 found.setdefault(name, []).append(Standing(Window(start, end), status, *size))
         return found
+
+
+def served_rows(stored: Stored, series: Series, span: Window) -> Tally:
+    """Those of the sound windows, each through the map that was live for its version."""
+    register, served = stored.decisions.register(), []
+    for part in stored.readings.versions_of(series) or [series]:
+        tally = Tally.sum(_sound(stored, stored.kept(part, span), series.name))
+        switches = [] if part.is_challenger else register.switches_of(part.version)
+        served.append(as_served(stored.monitor.family, switches, tally))
+    return Tally.sum(served)
 
 
 def _results(stored: Stored, start: date | None = None, segment: str | None = None) -> list[Result]:
@@ -231,7 +243,7 @@ def _results(stored: Stored, start: date | None = None, segment: str | None = No
             panel = replace(panel, bad_rows=sum(bad_only(left_out).values()), left_out=left_out)
             panel = panel if series.is_whole else as_segment(panel)
             live = register.live_on(verdict.window.end - timedelta(days=1))
-            number = live.number if live else None
+            number = live.number if live and series.version in (None, live.model) else None
             results.append(Result(series, verdict, panel, change, revision, served, number))
     return sorted(results, key=lambda r: (r.verdict.window, r.segment != ALL, natural(r.segment)))
 

@@ -237,6 +237,7 @@ recalibrations = _table(
     _required("subject", _PROSE),
     sa.Column("incident", sa.Date),
     _required("is_forced", sa.Boolean),
+    sa.Column("model", _PROSE),
 )
 
 recalibration_changes = _table(

@@ -29,6 +29,7 @@ NEW_COLUMNS: dict[str, dict[str, Any]] = {
     "tallies": {"cell_columns": sa.JSON, "is_current": sa.Boolean},
     "incidents": {"id": sa.String(16), "found_at": MOMENT, "withdrawn": PROSE},
     "deliveries": {"claimed_until": MOMENT},
+    "recalibrations": {"model": PROSE},
 }
 JSON_COLUMNS = ("settings", "profile", "signature", "asked", "cell_columns", "details")
 
