@@ -256,6 +256,7 @@ class Monitor(Settings):
         of_one_case = {
             "predictions.person": self.predictions.person,
             "outcomes.event": self.outcomes.event,
+            "outcomes.followed_until": self.outcomes.followed_until,
             "outcomes.time": self.outcomes.time,
         }
         for key in filter(of_one_case.get, of_one_case) if self.predictions.count else ():
@@ -299,6 +300,7 @@ class Monitor(Settings):
             unsuited["predictions.count"] = self.predictions.count
             unsuited["outcomes.event"] = self.outcomes.event
             unsuited["outcomes.missing"] = self.outcomes.missing != "unknown"
+            unsuited["outcomes.followed_until"] = self.outcomes.followed_until
             unsuited["outcomes.within"] = self.outcomes.within
         for key, is_set in unsuited.items():
             if is_set:

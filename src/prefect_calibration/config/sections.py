@@ -88,12 +88,27 @@ class Outcomes(Relation):
     missing: Literal["unknown", "no_event"] = "unknown"
     time: str | None = None
     within: Duration | None = None
+    followed_until: str | None = None
+    competing: Names = ()
 
     @field_validator("event", mode="before")
     @classmethod
     def _label_as_text(cls, given: Any) -> Any:
         # YAML reads an unquoted yes or true as a boolean.
         return str(given).lower() if isinstance(given, bool) else given
+
+    @field_validator("competing", mode="before")
+    @classmethod
+    def _labels_as_text(cls, given: Any) -> Any:
+        labels = given if isinstance(given, list | tuple) else [given]
+        return [cls._label_as_text(label) for label in labels]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _events_end_follow_up(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("followed_until") and not given.get("time"):
+            return {**given, "time": given["followed_until"]}
+        return given
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -102,6 +117,15 @@ class Outcomes(Relation):
                 "value is required: the column that holds the outcome. "
                 "Only a table of events alone, with missing: no_event, can do without"
             )
+        if self.followed_until and self.within is None:
+            raise ValueError("followed_until needs within, the horizon by which the risks apply")
+        if self.competing and not (self.followed_until and self.value):
+            raise ValueError(
+                "competing needs value and followed_until. Where nobody is lost to follow-up, a "
+                "competing event is simply no event: make it one in a query"
+            )
+        if (self.event or "1").lower() in map(str.lower, self.competing):
+            raise ValueError(f"competing lists {self.event or '1'!r}, which is the event")
         if self.within is not None and not self.time:
             raise ValueError("within needs time, the column that says when the event happened")
         if self.within is not None and self.within > self.delay:

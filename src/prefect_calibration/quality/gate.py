@@ -10,10 +10,12 @@ from statistics import median
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.faults import Allowance, Undated, bad_only
 from prefect_calibration.core.readings import Profile
-from prefect_calibration.core.series import ALL
+from prefect_calibration.core.series import ALL, LEAST_GROUP
 from prefect_calibration.core.windows import Window, is_same_season
 from prefect_calibration.quality.feed import stalled_windows, unmatched_windows
 from prefect_calibration.text.left_out import (
+    END_FAULTS,
+    OUT_OF_REACH,
     PREDICTED_CLASSES,
     SIZE_FAULTS,
     WHOLE_EVENTS,
@@ -58,6 +60,14 @@ def _problems(
     for window, profile in profiles.items():
         yield from _bad_rows(monitor, window, profile)
         yield from _missing_outcomes(monitor, window, profile)
+        for name, censored in profile.out_of_reach.items():
+            # A handful can all be lost by chance.
+            if censored >= LEAST_GROUP:
+                yield (
+                    window,
+                    name,
+                    f"outcomes.within: {censored:,} are censored, and {OUT_OF_REACH}",
+                )
         if profile.are_classes:
             yield window, ALL, f"predictions.value: {PREDICTED_CLASSES}"
         if len({*profile.labels, *usual_label}) > 1:
@@ -108,6 +118,8 @@ def _faulty_rows(monitor: Monitor, counts: Mapping[str, int], scored: int) -> It
             f"{monitor.outcomes.event!r} or the one other label. Check the spelling of "
             "outcomes.event, or turn further labels into NULL in a query"
         )
+    if monitor.outcomes.followed_until:
+        valid_outcome += ". List any competing events in outcomes.competing"
     tie_break = "with the same time" if monitor.outcomes.time else "and nothing says which is later"
     reasons = {
         "no_id": ("predictions.id", "have no id. Fill it in, or leave them out in a query"),
@@ -134,6 +146,8 @@ def _faulty_rows(monitor: Monitor, counts: Mapping[str, int], scored: int) -> It
     }
     for fault, (name, text) in SIZE_FAULTS.items():
         reasons[fault] = f"predictions.{name}", f"have a value that is {text}"
+    for fault, text in END_FAULTS.items():
+        reasons[fault] = "outcomes.followed_until", f"have an end of follow-up that is {text}"
     for fault, (key, text) in reasons.items():
         if count := counts.get(fault):
             yield f"{key}: {count:,} of {scored:,} predictions {text}."
@@ -146,6 +160,11 @@ def _missing_outcomes(monitor: Monitor, window: Window, profile: Profile) -> Ite
         cure += " Check that the ids of both tables match."
     if monitor.family.has_events:
         cure += " If only events are recorded, set missing: no_event."
+        if not (monitor.outcomes.followed_until or monitor.predictions.count):
+            cure += (
+                " But people who were lost to follow-up are censored, and to count them as no "
+                "event understates the risk: for censoring, set outcomes.followed_until."
+            )
     whole = {ALL: (profile.predictions, profile.no_outcome)}
     for segment, (scored, missing) in {**whole, **profile.segments}.items():
         # A segment is smaller, so it gets room for chance. So does a small window, but it may

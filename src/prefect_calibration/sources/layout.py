@@ -3,7 +3,9 @@
 import csv
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -16,6 +18,7 @@ from prefect_calibration.dialects.standard import TIMES, Dialect, Holds, Typed
 from prefect_calibration.sources.files.tables import files_query
 from prefect_calibration.sources.opening import FileConnector
 
+_TIME_KEYS = (".time", ".followed_until")
 _CLOSING_SEMICOLON = re.compile(r";(?>[\s;]|--[^\n']*|/\*.*?\*/)*$", re.S)
 
 
@@ -106,14 +109,23 @@ def find_layout(connection: sa.Connection, connector: Connector, monitor: Monito
         for key, name in (("outcomes.value", outcomes.value), ("outcomes.time", outcomes.time))
         if name
     ]
+    followed = [
+        ("outcomes.followed_until", name) for name in filter(None, [outcomes.followed_until])
+    ]
+    in_predictions = partial(_find, connection, connector, monitor, "predictions", predictions)
+    in_outcomes = partial(_find, connection, connector, monitor, "outcomes", outcomes)
     if not outcomes.is_set:
-        table = _find(connection, connector, monitor, "predictions", predictions, scored + observed)
-        return Layout(table, None)
+        return Layout(in_predictions(scored + followed + observed), None)
     observed = [("outcomes.id", name) for name in outcome_ids(monitor)] + observed
-    return Layout(
-        _find(connection, connector, monitor, "predictions", predictions, scored),
-        _find(connection, connector, monitor, "outcomes", outcomes, observed),
-    )
+    table = in_predictions(scored)
+    try:
+        return Layout(table, in_outcomes(followed + observed))
+    except InputError:
+        # Beside a table of events alone, the end of follow-up is with the predictions.
+        with suppress(InputError):
+            if followed:
+                return Layout(in_predictions(scored + followed), in_outcomes(observed))
+        raise
 
 
 def _find(
@@ -147,13 +159,13 @@ def _find(
                 )
             find_holds = dialect.id_holds if key.endswith(".id") else dialect.holds
             holds = find_holds(connection, bare.open([exact]).c[exact], type_codes[exact])
-            if key.endswith(".time") and holds not in {*TIMES, "text"}:
+            if key.endswith(_TIME_KEYS) and holds not in {*TIMES, "text"}:
                 raise InputError(
                     f"{key}: {given!r} holds no dates or timestamps. If it counts seconds or "
                     f"days, convert it in {section}.query."
                 )
             # An id may be the time too, as in a key of patient and day. The time comes later.
-            if given not in columns or key.endswith(".time"):
+            if given not in columns or key.endswith(_TIME_KEYS):
                 columns[given] = exact, holds
         if name is None:
             return SourceTable(columns, query=query)

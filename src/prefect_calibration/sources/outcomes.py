@@ -14,23 +14,24 @@ from prefect_calibration.dialects.standard import (
     as_double,
 )
 from prefect_calibration.sources import values
+from prefect_calibration.sources.follow_up import DAY, UNTIMED, time_of_day
 from prefect_calibration.sources.ids import all_equal, join_keys, numbered, scored_ids
 from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
 
 Expressions = dict[str, Expression]
 
-_DAY = 86_400_000
-_EVENT_TIMES = ("event_time", "event_end")
+_EVENT_TIMES = ("event_time", "event_end", "competing_time")
 
 
 @dataclass(frozen=True)
 class OutcomeJoin:
-    """Builds these columns, the last four only where the settings call for them.
+    """Builds these columns, all but the first only where the settings call for them.
 
     outcome: a number, NULL or `values.INVALID`.
     other_outcome: differs from it where an id's rows disagree.
     label: the label of a non-event.
     event_time, event_end: the first and last millisecond at which the event may have happened.
+    followed, competing_time: the millisecond of the last contact, and of a competing event.
     """
 
     monitor: Monitor
@@ -47,6 +48,7 @@ class OutcomeJoin:
         ids = [predictions.column(alias, name) for name in self.monitor.predictions.id]
         own_keys = join_keys(self.dialect, ids, table.holds(outcome_ids(self.monitor)))
         outcomes, keys, columns = self._of_each_id(table, span)
+        columns = self._followed(predictions, alias) | columns
         return scores.outerjoin(outcomes, all_equal(own_keys, keys)), columns
 
     def milliseconds(self, time: Typed) -> Expression:
@@ -56,6 +58,8 @@ class OutcomeJoin:
             *self.layout.predictions.holds([self.monitor.predictions.time]),
             *outcomes.holds([str(self.monitor.outcomes.time)]),
         }
+        for table in (self.layout.predictions, outcomes):
+            both |= {*table.holds([*{self.monitor.outcomes.followed_until} & table.columns.keys()])}
         is_mixed = time.holds == "aware" and len(both) > 1
         return as_double(
             self.dialect.milliseconds(self.dialect.on_wall(time) if is_mixed else time)
@@ -76,13 +80,16 @@ class OutcomeJoin:
             return alias, keys, observed
         if monitor.outcomes.time and monitor.outcomes.value:
             moment = dialect.milliseconds(table.column(alias, monitor.outcomes.time))
-            newest_first = sa.func.coalesce(moment, 0).desc()
+            newest_first = [sa.func.coalesce(moment, 0).desc()]
+            if monitor.outcomes.followed_until:
+                newest_first.insert(0, sa.case((observed["outcome"].is_(None), 1), else_=0).asc())
             observed["age"] = sa.func.rank().over(partition_by=keys, order_by=newest_first)
         scored = scored_ids(monitor, dialect, predictions, span, table.holds(names))
+        telling = [observed[k] for k in ("outcome", "followed", "competing_time") if k in observed]
         rows = (
             sa.select(*numbered(keys), *(column.label(name) for name, column in observed.items()))
             .select_from(alias.join(scored, all_equal(keys, list(scored.c))))
-            .where(observed["outcome"].is_not(None))
+            .where(sa.or_(*(column.is_not(None) for column in telling)))
             .subquery()
         )
         merged, grouped = _merged(rows), list(rows.c)[: len(keys)]
@@ -96,6 +103,11 @@ class OutcomeJoin:
         if settings.value:
             value = table.column(alias, settings.value)
             observed["outcome"] = values.outcome(self.dialect, self.monitor, value)
+            if settings.competing:
+                labels = (values.is_label(self.dialect, value, each) for each in settings.competing)
+                competes, at = sa.or_(*labels), self._moment(table, alias, str(settings.time))
+                observed["outcome"] = sa.case((competes, sa.null()), else_=observed["outcome"])
+                observed["competing_time"] = sa.case((competes, sa.func.coalesce(at, UNTIMED)))
             if settings.event is not None:
                 label = values.label(self.dialect, value)
                 observed["label"] = sa.case((observed["outcome"] == 0.0, label))
@@ -104,11 +116,19 @@ class OutcomeJoin:
             moment = self.milliseconds(time)
             is_timed_event = (observed["outcome"] == 1.0) & (moment >= EARLIEST_MILLISECOND)
             # Midnight stands for a date, and the event may be from any time of that day.
-            lasts = sa.case((sa.cast(moment, sa.BigInteger) % _DAY == 0, _DAY - 1), else_=0)
+            lasts = sa.case((time_of_day(moment) == 0, DAY - 1), else_=0)
             observed["event_end"] = sa.case((is_timed_event, moment + lasts))
             if settings.within is not None:
                 observed["event_time"] = sa.case((is_timed_event, moment))
-        return observed
+        return observed | self._followed(table, alias)
+
+    def _followed(self, table: SourceTable, alias: sa.FromClause) -> Expressions:
+        name = self.monitor.outcomes.followed_until
+        return {"followed": self._moment(table, alias, name)} if name in table.columns else {}
+
+    def _moment(self, table: SourceTable, alias: sa.FromClause, name: str) -> Expression:
+        moment = self.milliseconds(table.column(alias, name))
+        return sa.case((moment >= EARLIEST_MILLISECOND, moment))
 
 
 def _merged(rows: sa.Subquery) -> Expressions:
@@ -122,6 +142,8 @@ def _merged(rows: sa.Subquery) -> Expressions:
         "other_outcome": sa.func.min(newest(rows.c.outcome)),
         **{name: sa.func.min(rows.c[name]) for name in _EVENT_TIMES if name in rows.c},
     }
+    if "followed" in rows.c:
+        merged["followed"] = sa.func.max(rows.c.followed)
     if "label" in rows.c:
         merged["label"] = sa.func.max(newest(rows.c.label))
     return merged

@@ -20,6 +20,7 @@ from prefect_calibration.dialects.standard import (
 )
 from prefect_calibration.families.scales import LARGEST
 from prefect_calibration.sources import values, weights
+from prefect_calibration.sources.follow_up import ending
 from prefect_calibration.sources.ids import all_equal, join_keys, scored_ids
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.outcomes import OutcomeJoin
@@ -79,7 +80,10 @@ class Rows:
         return weights.row_sums(self.monitor.family, rows.c.outcome, sizes, self.dialect.maths)
 
     def during(self, span: Window) -> sa.Subquery:
-        """Columns: time, state (a place in `STATES`), prediction, outcome, label, and carried."""
+        """Columns: time, state (a place in `STATES`), prediction, outcome, label, and carried.
+
+        With `followed_until` also `ended` and `censored`. A censored row's outcome is 0.
+        """
         rows = self._joined(span)
         conditions: list[Expression] = []
         faults: dict[str, Expression] = {}
@@ -111,8 +115,13 @@ class Rows:
             outcome = sa.case((waited > within.total_seconds() * 1000, 0.0), else_=outcome)
         if self.monitor.outcomes.missing == "no_event":
             outcome = sa.func.coalesce(outcome, 0.0)
-        else:
-            faults["no_outcome"] = rows.c.outcome.is_(None)
+        followed = []
+        if within and "followed" in rows.c:
+            outcome, ended, censored, unfollowed = ending(self.dialect, rows, outcome, within)
+            followed = [ended.label("ended"), censored.label("censored")]
+            faults |= unfollowed
+        if self.monitor.outcomes.missing != "no_event":
+            faults["no_outcome"] = (outcome if followed else rows.c.outcome).is_(None)
         state = sa.case(*((test, STATES.index(name)) for name, test in faults.items()), else_=0)
         kept = [c for c in rows.c if c.name in ("time", "label") or c.name.startswith("carried")]
         # A row that is left out for its size is counted as one.
@@ -122,7 +131,7 @@ class Rows:
         ]
         return (
             sa.select(*kept, prediction.label("prediction"), as_double(outcome).label("outcome"))
-            .add_columns(state.label("state"))
+            .add_columns(state.label("state"), *followed)
             .where(*conditions)
             .subquery()
         )

@@ -16,6 +16,7 @@ from prefect_calibration.core.series import MAX_SEGMENT_VALUES
 from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.dialects.standard import Expression
 from prefect_calibration.sources import values
+from prefect_calibration.sources.follow_up import STEPS
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.grid import EXACT_LIMIT, Grid
 
@@ -102,7 +103,8 @@ def _sizes(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> 
             sd = sqrt(max(squares / scored - mean**2, 0))
             grids = monitor.family.grids(scored, mean, sd)
             days = (window.end - window.start).days
-            cells = min(cells, days * segments * prod(grid.cells for grid in grids))
+            ends = 2 * STEPS if monitor.outcomes.followed_until else 1
+            cells = min(cells, days * segments * ends * prod(grid.cells for grid in grids))
         sizes.append(Size(window, int(count), int(no_id), float(mean), grids, int(cells)))
     return sizes
 

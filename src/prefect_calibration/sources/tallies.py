@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from prefect_calibration.core.faults import UNKNOWN_OUTCOME
+from prefect_calibration.core.faults import BAD_ENDS, UNKNOWN_OUTCOME
 from prefect_calibration.core.readings import LEFT_OUT, Profile, Reading
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, plain_text
 from prefect_calibration.core.tally import Floats, Tally
@@ -18,12 +19,14 @@ from prefect_calibration.sources.people import noting
 from prefect_calibration.sources.rows import PASSED_OVER, STATES, NonEvent, Rows
 from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.tally_query import centre_of, tally_query
+from prefect_calibration.stats.censoring import is_out_of_reach, uncensored
 from prefect_calibration.stats.repeats import Repeats
 
 _OUTCOME_UNKNOWN = [STATES.index(name) for name in ("conflicting", "bad_outcome", "over_count")]
 # A repeated id's outcome is counted with its first score.
 _OUTCOME_LOST = [
-    STATES.index(name) for name in ("no_score", "bad_score", "untimed", "bad_weight", "bad_count")
+    STATES.index(name)
+    for name in ("no_score", "bad_score", "untimed", "bad_weight", "bad_count", *BAD_ENDS)
 ]
 
 
@@ -69,6 +72,19 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     members = {EVERYONE: order[cells["part"][order] == 0], **_segments(rows, cells, order)}
     members |= _versions(cells, members)
     tallies = {name: tally[at[state[at] == 0]] for name, at in members.items()}
+    out_of_reach = {}
+    if (within := rows.monitor.outcomes.within) and "ended" in cells:
+        for series, at in members.items():
+            usable = at[state[at] == 0]
+            ended = cells["ended"][usable] / (within / timedelta(milliseconds=1))
+            # Whoever is rounded up to the horizon has reached it.
+            is_censored = (cells["censored"][usable] == 1) & (ended < 1)
+            if is_out_of_reach(ended, is_censored):
+                out_of_reach[series.name] = int(tally.rows[usable][is_censored].sum())
+                tallies[series] = Tally.of([], [])
+            elif len(usable):
+                weighted = uncensored(tallies[series], ended, is_censored)
+                tallies[series] = weighted.merged(weighted.prediction)
     counts = {
         series: {
             STATES[place]: int(count)
@@ -100,6 +116,7 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
         labels=[] if label is None else [digest(label)],
         segments={s.name: [sum(n.values()), n.get("no_outcome", 0)] for s, n in counts.items()},
         days=days,
+        out_of_reach=out_of_reach,
         segment_faults={name: count for name, count in faults.items() if count},
         at_stake={name: stake for name, stake in stakes.items() if stake[0]},
         are_classes=has_events

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from prefect_calibration.core.tally import SCATTER
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import Expression, as_double
+from prefect_calibration.sources.follow_up import in_steps
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.values import SMALLEST
@@ -45,6 +46,13 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
         dialect.text(rows.carried(joined, name)).label(f"segment_{i}")
         for i, name in enumerate(monitor.segments)
     ]
+    if (within := monitor.outcomes.within) and "ended" in joined.c:
+        rounded = in_steps(dialect, joined, within)
+        ends = [
+            (next(sizes).window.start, rounded if is_large else joined.c.ended)
+            for is_large, sizes in groupby(batch, lambda size: bool(size.grids))
+        ]
+        cell += [dialect.by_day(time, ends).label("ended"), joined.c.censored.label("censored")]
     if name := monitor.predictions.version:
         cell.append(dialect.text(rows.carried(joined, name)).label("version"))
     kept = [column for column in joined.c if column.name.startswith(_GROUPED_COLUMNS)]
@@ -54,7 +62,7 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
     parts = [
         sa.select(sa.literal_column(str(i)).label("part"), each.c.day, each.c.state)
         .add_columns(*(column.label("segment") for column in segment))
-        .add_columns(*(key for key in keys if key.name == "version"))
+        .add_columns(*(key for key in keys if key.name in ("version", "ended", "censored")))
         .add_columns(*_sums(rows, each, centre_of(batch)))
         .group_by(*keys, *segment)
         for i, segment in enumerate([[each.c[column.name]] for column in segments] or [[]])

@@ -19,7 +19,7 @@ from prefect_calibration.sources.files.header import Wanted, positions_of
 from prefect_calibration.sources.files.places import DATA_FILE, Files
 from prefect_calibration.sources.files.text import PARQUET, Form, find_form, listed, parsing_fault
 
-_STAY_TEXT = ("id", "time", "segments")
+_STAY_TEXT = ("id", "time", "followed_until", "segments")
 """The ends of the settings whose columns are not read as numbers."""
 _ALIKE = r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL.*"
 
