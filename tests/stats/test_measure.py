@@ -105,7 +105,7 @@ def test_other_scales_must_be_named(scale, scores):
         ([0.1, 0.2, 0.3], [0, 1, 0], {}, "swap"),
         (["died", "alive"], [0.1, 0.2], {"event": "dead"}, "not among"),
         ([0, 1], [0.1, 0.2], {"kind": "regresion"}, "Did you mean 'regression'"),
-        ([0, 1], [0.1, 0.2], {"kind": "regression", "event": 1}, "do not apply"),
+        ([0, 1], [0.1, 0.2], {"kind": "regression", "event": 1}, "does not apply"),
         ([0, 1], [0.1, 0.2], {"thresholds": [20]}, "Write 20% as 0.2"),
         (pd.Series([0, 1], index=[1, 0]), pd.Series([0.1, 0.2]), {}, "different orders"),
     ],

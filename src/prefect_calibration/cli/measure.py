@@ -14,7 +14,7 @@ import click
     default="prediction",
     show_default=True,
     metavar="COL",
-    help="The column of predictions.",
+    help="The column of predictions. For classes, a pattern such as 'p_*', where * is the label.",
 )
 @click.option(
     "--outcome", default="outcome", show_default=True, metavar="COL", help="The column of outcomes."
@@ -24,7 +24,7 @@ import click
     metavar="KIND",
     default="binary",
     show_default=True,
-    help="The kind of model, such as binary or regression.",
+    help="binary, regression, rate or multiclass.",
 )
 @click.option("--event", metavar="LABEL", help="The outcome that is the event, such as died.")
 @click.option(
@@ -104,13 +104,14 @@ def measure(
     from prefect_calibration.sources.files.sample import read_sample
     from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 
-    has_events = family_for(kind, scale, event).has_events
+    family = family_for(kind, scale, event)
     named = {"--weight": weight, "--count": count, "--exposure": exposure, "--follow-up": follow_up}
     sample = read_sample(
         file,
         prediction,
         outcome,
-        has_events=has_events,
+        has_events=family.has_events,
+        has_classes=family.has_classes,
         numbers=[(option, name) for option, name in named.items() if name],
         texts=segments,
         decimal=decimal,

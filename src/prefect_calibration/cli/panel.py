@@ -9,7 +9,7 @@ from rich.text import Text
 
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.text.figures import chance, interval, number
-from prefect_calibration.text.grades import Grade, by_score, by_segment
+from prefect_calibration.text.grades import Grade, by_class, by_score, by_segment
 from prefect_calibration.text.labels import RIVALS, TESTS, measures, undefined
 from prefect_calibration.text.left_out import left_out
 
@@ -46,6 +46,7 @@ TABLES = {
 def render_panel(panel: Panel) -> RenderableType:
     """Counts, metrics, tests, the main tables and the notes, with a blank line between them."""
     parts = [_counts(panel), _metrics(panel), _tests(panel), *_tables(panel)]
+    parts.append(_grades("Class", by_class(panel)))
     parts += [_grades("Segment", by_segment(panel.segments)), _grades("Score", by_score(panel))]
     parts.append(_remarks(panel))
     spaced: list[RenderableType] = []

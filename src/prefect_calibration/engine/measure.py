@@ -11,6 +11,7 @@ from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.faults import MAX_BAD_ROWS, bad_only
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.tally import Floats
+from prefect_calibration.engine.sample_classes import class_columns, measure_classes
 from prefect_calibration.engine.sample_rows import FollowUp, usable_rows
 from prefect_calibration.engine.sample_segments import segment_rows
 from prefect_calibration.engine.sample_tally import sample_tally
@@ -52,8 +53,10 @@ def measure(
     Args:
         y_true: the outcomes, as a list, an array, or a pandas or Polars column. Binary ones are
             0/1, true/false, t/f, yes/no or y/n. Missing ones are counted and left out.
-        y_pred: the predictions, in the same order.
-        kind: `binary` for risks, `regression` for quantities.
+        y_pred: the predictions, in the same order. For `multiclass`, a column for each class: a
+            dictionary or data frame by label, or an array as `predict_proba` gives it.
+        kind: `binary` for risks, `regression` for quantities, `rate` for counts and costs, or
+            `multiclass`.
         thresholds: the risks at or above which someone would act.
         event: the outcome that is the event, for other labels such as `died` and `alive`.
         scale: `probability`, `percent` or `logit`.
@@ -83,10 +86,32 @@ def measure(
     family = family_for(kind, scale, event)
     has_events, written = family.has_events, family.scales[scale]
     thresholds = _checked_thresholds(thresholds) if has_events else ()
-    outcomes, scores = as_column(y_true, names[0]), as_column(y_pred, names[1])
-    _check_pairing(y_true, y_pred, len(outcomes), len(scores))
+    outcomes = as_column(y_true, names[0])
     if not 0 <= max_bad_rows <= 1:
         raise InputError(f"max_bad_rows: {max_bad_rows:g} is not a share. Write 5% as 0.05.")
+    if family.has_classes:
+        beside = {"weight": weight, "count": count, "exposure": exposure, "event": event}
+        beside |= {"follow_up": follow_up, "horizon": horizon, "competing": competing or None}
+        beside["thresholds"] = None if thresholds == [*DEFAULT_THRESHOLDS] else thresholds
+        for name in (name for name, given in beside.items() if given is not None):
+            raise InputError(f"{name} does not apply to a {kind} model. Remove it.")
+        columns = class_columns(y_pred, outcomes, names[1])
+        for column in columns.values():
+            _check_pairing(y_true, column, len(outcomes), len(as_column(column, names[1])))
+        return measure_classes(
+            family,
+            written,
+            outcomes,
+            columns,
+            segment=segment,
+            fitted=fitted,
+            exact=exact,
+            max_bad_rows=max_bad_rows,
+            names=names,
+            lines=lines,
+        )
+    scores = as_column(y_pred, names[1])
+    _check_pairing(y_true, y_pred, len(outcomes), len(scores))
     sizes = _sizes(family, y_true, weight=weight, count=count, exposure=exposure)
     followed = _follow_up(family, y_true, follow_up, horizon, competing)
     if "count" in sizes and (followed or event is not None):
@@ -116,7 +141,7 @@ def measure(
 
     panel, members = panel_of(slice(None)), segment_rows(segment, usable.kept)
     panel.segments.update({name: as_segment(panel_of(rows)) for name, rows in members.items()})
-    if not (has_events or "exposure" in sizes) and len(outcome) <= MAX_POINTS:
+    if family.has_units and len(outcome) <= MAX_POINTS:
         order = np.lexsort((outcome, prediction))
         panel.tables["points"] = {
             "predicted": rounded(prediction[order], DRAWN_DIGITS),
@@ -176,7 +201,8 @@ def family_for(kind: str, scale: str, event: object) -> Family:
             raise InputError(f"{key}: {given!r} is unknown. {suggest(str(given), known)}")
     family = FAMILIES[kind]
     if scale not in family.scales or (event is not None and not family.has_events):
-        raise InputError(f"event and scale do not apply to a {kind} model. Remove them.")
+        given = "event" if scale in family.scales else f"scale {scale!r}"
+        raise InputError(f"{given} does not apply to a {kind} model. Remove it.")
     return family
 
 

@@ -40,7 +40,7 @@ _NO_ENDING = (
 )
 
 
-class _Fault(NamedTuple):
+class RowFault(NamedTuple):
     rows: NDArray[np.bool_]
     column: str
     describe: Callable[[], str]
@@ -108,18 +108,21 @@ def usable_rows(
     if not is_known.any():
         raise InputError(f"{names[0]}: no row has an outcome ({len(outcome):,} are missing).")
     is_stray, is_unscored = np.abs(outcome) >= _LARGEST, np.isnan(score)
+    is_stray |= (outcome < family.outcomes.low) | (outcome > family.outcomes.high)
     is_valid = (np.abs(score) < _LARGEST) & (scale.is_line | scale.allows(score))
     stray = partial(stray_outcomes, outcomes, event) if family.has_events else _NOT_A_NUMBER.format
+    if family.outcomes.low == 0:
+        stray = f"are not {family.outcomes.valid}.".format
     if "count" in sizes:
         stray = f"are not {WHOLE_EVENTS}.".format
     elif follow_up:
         stray = _NO_ENDING.format
     faults = {
-        "bad_outcome": _Fault(is_stray, names[0], stray),
-        "no_score": _Fault(
+        "bad_outcome": RowFault(is_stray, names[0], stray),
+        "no_score": RowFault(
             is_unscored & is_known & ~is_stray, names[1], lambda: f"are missing. {_CORRECT}"
         ),
-        "bad_score": _Fault(
+        "bad_score": RowFault(
             ~(is_valid | is_unscored | is_stray) & is_known,
             names[1],
             lambda: _impossible(score[is_known & ~is_unscored], scale),
@@ -144,7 +147,7 @@ def usable_rows(
             at_stake = float(np.where(np.isinf(lost), UNKNOWN_OUTCOME, lost).sum())
             excess = allowance.too_telling(bad, at_stake, count[kept].sum(), outcome[kept].sum())
         if excess:
-            raise InputError(" ".join([*(_evidence(faults[why], lines) for why in counts), excess]))
+            raise InputError(" ".join([*(described(faults[why], lines) for why in counts), excess]))
     if not kept.all():
         outcome, score = outcome[kept], score[kept]
         sizes = {name: size[kept] for name, size in sizes.items()}
@@ -185,21 +188,21 @@ def _at_the_horizon(
 
 def _further_faults(
     outcome: Floats, sizes: Mapping[str, Floats], follow_up: FollowUp | None
-) -> dict[str, _Fault]:
+) -> dict[str, RowFault]:
     faults = {}
     for why, rows in size_faults(sizes, outcome).items():
         name, text = SIZE_FAULTS.get(why, (" or ".join(sizes), "0, and count for nothing"))
-        faults[why] = _Fault(rows, name, f"are {text}.".format)
+        faults[why] = RowFault(rows, name, f"are {text}.".format)
     if follow_up:
         found = {"no_end": ~np.isfinite(follow_up.time), "early_end": follow_up.time < 0}
         faults |= {
-            why: _Fault(rows, "follow_up", f"are {END_FAULTS[why]}.".format)
+            why: RowFault(rows, "follow_up", f"are {END_FAULTS[why]}.".format)
             for why, rows in found.items()
         }
     return faults
 
 
-def _evidence(fault: _Fault, lines: Sequence[int] | None) -> str:
+def described(fault: RowFault, lines: Sequence[int] | None) -> str:
     at = np.flatnonzero(fault.rows)
     place = f"in row {at[0] + 1:,}" if lines is None else f"on line {lines[int(at[0])]}"
     count = f"{len(at):,} of {len(fault.rows):,} values"
@@ -212,6 +215,8 @@ def _impossible(scores: Floats, scale: Scale) -> str:
     if scale.is_line or scale.allows(scores).all():
         return _NOT_A_NUMBER
     low, high = scores.min(), scores.max()
+    if scale.high > scale.unit:
+        return f"are not {scale.valid}."
     cure = (
         "If they are log-odds, set scale to logit; if they are quantities, set kind to "
         "regression; if they are codes for a missing score, remove those rows."

@@ -3,10 +3,14 @@
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.binary import Binary
+from prefect_calibration.families.multiclass import Multiclass
+from prefect_calibration.families.rate import Rate
 from prefect_calibration.families.regression import Regression
 from prefect_calibration.families.scales import Scale
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (Binary(), Regression())}
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (Binary(), Regression(), Rate(), Multiclass())
+}
 
 
 def scale_named(name: str) -> Scale:

@@ -77,6 +77,7 @@ class Family(ABC):
         scales: by the value of `predictions.scale` that names each. Unset, that is `probability`.
         has_events: the outcome is yes or no. Otherwise it is an amount.
         has_exposure: the outcome is a total over a row's exposure, and the prediction per unit.
+        has_classes: a prediction is a risk for each class, and the outcome is one of them.
         has_units: the line is in the outcome's own units. Otherwise a change of unit only moves it.
         outcomes: the amounts that are valid.
         counted: what `count` counts, in general.
@@ -100,6 +101,7 @@ class Family(ABC):
     scales: ClassVar[Mapping[str, Scale]]
     has_events: ClassVar[bool] = False
     has_exposure: ClassVar[bool] = False
+    has_classes: ClassVar[bool] = False
     has_units: ClassVar[bool] = False
     outcomes: ClassVar[Amounts] = Amounts(-LARGEST, LARGEST, "a finite number. Correct these rows")
     counted: ClassVar[str] = "events"
@@ -191,6 +193,10 @@ class Family(ABC):
             size: the mean prediction if none is negative, or else infinity.
         """
         return {"level": 0.2, "slope": 0.15, "shape": 0.15}
+
+    def parts(self, tally: Tally) -> list[Tally]:
+        """The cells of each target."""
+        return [tally]
 
     def events(self, tally: Tally) -> Floats:
         """What `count` takes, of each cell."""

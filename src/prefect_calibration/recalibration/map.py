@@ -1,8 +1,7 @@
 """A recalibration map, and how to apply it."""
 
 import json
-from dataclasses import asdict, dataclass, replace
-from math import isfinite
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -33,7 +32,7 @@ class Recalibration:
     def __post_init__(self) -> None:
         scale_named(self.scale)
         for step in self.steps:
-            if not (all(map(isfinite, vars(step).values())) and step.spread > 0):
+            if not (np.isfinite(np.hstack([*vars(step).values()])).all() and step.spread > 0):
                 raise InputError(f"steps: {step} needs finite numbers and a positive spread.")
             if step.least_slope <= 0:
                 raise InputError(f"steps: {step} is not increasing, so it would change ranks.")
@@ -67,7 +66,11 @@ class Recalibration:
         return replace(self, steps=(*self.steps[:-1], *last))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": self.version, "scale": self.scale, "steps": [*map(asdict, self.steps)]}
+        return {
+            "version": self.version,
+            "scale": self.scale,
+            "steps": [*map(Step.to_dict, self.steps)],
+        }
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)

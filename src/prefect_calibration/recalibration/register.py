@@ -1,7 +1,7 @@
 """The versions of a monitor's map, and which was live when. Nothing is ever taken out."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple, Self, cast
@@ -93,7 +93,7 @@ class Version:
             "model_version": self.model,
             "incident": self.incident and str(self.incident),
             "map": self.map.to_dict(),
-            "update": asdict(self.update),
+            "update": self.update.to_dict(),
             "fitted_on": {**span_json(self.fitted_on), "rows": self.rows, "events": self.events},
             "evidence": evidence and {**proof, "span": span_json(evidence.span)},
             "approval": approval and ("auto" if approval.is_automatic else "manual"),

@@ -21,8 +21,8 @@ def back_tests(panel: Panel, segments: Mapping[str, Panel] | None = None) -> lis
     segments = panel.segments if segments is None else segments
     few = {name for name, each in segments.items() if privacy.is_withheld(each)}
     tables = [
-        *_table("By segment", "Segment", by_segment(segments), few),
-        *_table("By score", "Score", by_score(panel), set()),
+        *grade_table("By segment", "Segment", by_segment(segments), few),
+        *grade_table("By score", "Score", by_score(panel), set()),
     ]
     if not tables or privacy.is_withheld(panel):
         return []
@@ -46,7 +46,7 @@ def monitor_back_tests(contents: Contents) -> list[Section]:
     ]
 
 
-def _table(title: str, first: str, grades: Sequence[Grade], few: set[str]) -> list[Table]:
+def grade_table(title: str, first: str, grades: Sequence[Grade], few: set[str]) -> list[Table]:
     shown = [grade for grade in grades if grade.rows >= LEAST_GROUP]
     if not shown:
         return []

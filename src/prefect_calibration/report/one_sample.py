@@ -6,6 +6,7 @@ from prefect_calibration.core.panel import Panel
 from prefect_calibration.drift.sample import judge_sample
 from prefect_calibration.report import privacy
 from prefect_calibration.report.back_test import back_tests
+from prefect_calibration.report.classes import class_sections
 from prefect_calibration.report.figures import cases
 from prefect_calibration.report.page import TEMPLATES, Chart, Fact, Page, Section, Summary
 from prefect_calibration.report.sample import metrics_table, panel_sections
@@ -25,15 +26,24 @@ def sections(panel: Panel) -> list[Section]:
     if panel.missing_outcomes:
         lead += f" Left out for want of an outcome: {people(panel.missing_outcomes)}."
     lead = f"{lead} {left_out(panel.left_out, people)}".strip()
-    return [*panel_sections(panel, None, "Calibration", lead), *back_tests(panel)]
+    return [
+        *panel_sections(panel, None, "Calibration", lead),
+        *class_sections(panel),
+        *back_tests(panel),
+    ]
 
 
 def summarise(panel: Panel) -> Summary:
-    status, reasons = judge_sample(replace(panel, metrics=privacy.metrics(panel)))
+    status, reasons = judge_sample(_as_shown(panel))
     reasons += panel.notes if not privacy.is_withheld(panel) else []
     label, headline, advice = SAMPLE_VERDICTS[status]
     facts = [Fact("Cases", people(panel.rows)), *headline_figures(panel)]
     return Summary(status, label, headline, reasons, [advice], facts)
+
+
+def _as_shown(panel: Panel) -> Panel:
+    classes = {name: _as_shown(each) for name, each in panel.classes.items()}
+    return replace(panel, metrics=privacy.metrics(panel), classes=classes)
 
 
 def notebook_html(panel: Panel) -> str:

@@ -9,12 +9,20 @@ from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import charts, privacy
 from prefect_calibration.report.figures import JOINED, column_table, tenths, value, whole
 from prefect_calibration.report.page import Block, Chart, Note, Section, Table
-from prefect_calibration.text.figures import Show, chance, interval, number, percent, ratio
+from prefect_calibration.text.figures import (
+    Show,
+    chance,
+    interval,
+    number,
+    outcome_format,
+    percent,
+    ratio,
+)
 from prefect_calibration.text.labels import RIVALS, TESTS, measures, undefined
 
 
 def panel_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
-    sections = _risk_sections if FAMILIES[panel.kind].has_events else _amount_sections
+    sections = _amount_sections if panel.events is None else _risk_sections
     return sections(panel, reference, title, lead)
 
 
@@ -60,21 +68,24 @@ def _scatter(panel: Panel) -> Chart:
 
 
 def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
+    show = outcome_format(FAMILIES[panel.kind])
+    if panel.classes:
+        lead += " The chart and the deciles are of each case's likeliest class."
     deciles = column_table(
         "By decile of the prediction",
         privacy.table(panel, "deciles"),
         {
-            "highest": ("Up to", number),
+            "highest": ("Up to", show),
             "rows": ("Cases", whole),
             "exposure": ("Exposure", number),
-            "predicted": ("Predicted", number),
-            "observed": ("Actual", number),
+            "predicted": ("Predicted", show),
+            "observed": ("Actual", show),
         },
         "The mean prediction and the mean outcome of each group." + JOINED,
     )
     blocks: list[Block] = [
         *([_scatter(panel)] if FAMILIES[panel.kind].has_units else []),
-        _calibration(panel, reference, number, height=4.0),
+        _calibration(panel, reference, show, height=4.0),
         metrics_table(panel, reference),
         *deciles,
         *_notes(panel),

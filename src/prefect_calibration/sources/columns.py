@@ -1,23 +1,16 @@
 """Turns the columns that a user passes into numbers, or says what is wrong with them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.labels import MISSING, plain_label
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats
-
-MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "."})
-"""How a missing value is written, in lower case."""
-
-YES = ("1", "1.0", "true", "t", "yes", "y")
-NO = ("0", "0.0", "false", "f", "no", "n")
-"""How an event and its absence are written, in lower case. The SQL reads the same lists."""
 
 
 def as_column(given: Any, name: str) -> NDArray[Any]:
@@ -79,6 +72,12 @@ def is_among(column: NDArray[Any], labels: Iterable[object]) -> NDArray[np.bool_
     return _translated(column, lambda value: plain_label(_text(value)) in wanted).astype(bool)
 
 
+def as_places(column: NDArray[Any], classes: Sequence[str]) -> Floats:
+    """Each outcome's place among the classes; NaN if it is missing, infinity if it is stray."""
+    places = {"": np.nan} | {plain_label(_text(name)): i for i, name in enumerate(classes)}
+    return _translated(column, lambda value: places.get(plain_label(_text(value)), np.inf))
+
+
 def stray_outcomes(column: NDArray[Any], event: object) -> str:
     """What the outcomes that `as_events` cannot place are not, and the cure. None is quoted."""
     labels = _labels(column)
@@ -107,17 +106,6 @@ def _labels(column: NDArray[Any]) -> list[tuple[str, int]]:
         if text := _text(value):
             counts[plain_label(text)] += count
     return sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-
-
-def plain_label(text: str) -> str:
-    """One spelling for lower-case labels that mean the same.
-
-    >>> [plain_label(text) for text in ("2.0", "no", "t", "alive")]
-    ['2', '0', '1', 'alive']
-    """
-    with suppress(ValueError):
-        return f"{float(text) + 0.0:.15g}"  # Adding 0 turns -0 into 0.
-    return "1" if text in YES else "0" if text in NO else text
 
 
 def _text(value: Any) -> str:

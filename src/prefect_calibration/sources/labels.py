@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
+from prefect_calibration.core.labels import plain_label
 from prefect_calibration.core.series import LEAST_GROUP, plain_text
 from prefect_calibration.core.windows import Window
-from prefect_calibration.sources.columns import plain_label
 from prefect_calibration.sources.rows import NonEvent, Rows
 
 

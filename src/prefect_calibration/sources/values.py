@@ -5,6 +5,7 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.core.labels import MISSING, NO, YES, plain_label
 from prefect_calibration.dialects.standard import (
     NUMBERS,
     Dialect,
@@ -14,7 +15,6 @@ from prefect_calibration.dialects.standard import (
     double,
 )
 from prefect_calibration.families.scales import LARGEST
-from prefect_calibration.sources.columns import MISSING, NO, YES, plain_label
 from prefect_calibration.sources.weights import LEAST, MOST, MOST_COUNTED
 
 SMALLEST = 1e-100

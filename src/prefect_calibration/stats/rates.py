@@ -70,8 +70,9 @@ def add_rates(draft: Draft, tally: Tally) -> None:
     if draft.clipped:
         draft.notes.append(f"Predictions of 0 ({draft.clipped:,}) are left out of the slope.")
     _add_line(draft, cells[~is_zero])
+    cases = cells.sums.get("population", cells.rows)
     halves = cells.column("saturated") - cells.total * (1 + log_rate(cells.prediction))
-    draft.metric("deviance", max(2 * (halves.sum() + expected), 0) / cells.rows.sum())
+    draft.metric("deviance", max(2 * (halves.sum() + expected), 0) / cases.sum())
     if cells.total[is_zero].any():
         draft.undefined(["deviance"], "it is infinite: a prediction of 0 had an outcome above 0")
     draft.metric("gini", gini(cells))

@@ -1,6 +1,7 @@
 """An increasing line or cubic, and the one that best corrects some logits."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,8 @@ LEAST_SLOPE = 0.05
 class Step:
     """x -> intercept + slope x + square z² + cube z³, with x a logit or an amount.
 
-    z is (x - centre) / spread, clipped to ±3.
+    z is (x - centre) / spread, clipped to ±3. For a model with classes, x holds the log of each
+    class's risk along its last axis, and `shifts` holds an intercept for each.
     """
 
     intercept: float = 0.0
@@ -27,10 +29,18 @@ class Step:
     cube: float = 0.0
     centre: float = 0.0
     spread: float = 1.0
+    shifts: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shifts", tuple(self.shifts))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value != ()}
 
     def __call__(self, x: Floats) -> Floats:
         z = np.clip((x - self.centre) / self.spread, -BEND_LIMIT, BEND_LIMIT)
-        return self.intercept + self.slope * x + z * z * (self.square + self.cube * z)
+        level = np.add(self.intercept, self.shifts or 0)
+        return level + self.slope * x + z * z * (self.square + self.cube * z)
 
     @property
     def is_line(self) -> bool:
@@ -50,6 +60,9 @@ class Step:
             "intercept": later.intercept + later.slope * self.intercept,
             "slope": later.slope * self.slope,
         }
+        if later.shifts:
+            shifts = np.add(later.shifts, np.multiply(later.slope, self.shifts or 0))
+            return (Step(slope=line["slope"], shifts=tuple(shifts.tolist())),)
         if later.is_line:
             square, cube = later.slope * self.square, later.slope * self.cube
             return (replace(self, **line, square=square, cube=cube),)

@@ -125,7 +125,7 @@ def _version_row(version: Version) -> dict[str, object]:
         "version": version.number,
         "method": version.method,
         "steps": version.map.to_dict()["steps"],
-        "fitted_step": dict(vars(version.update)),
+        "fitted_step": version.update.to_dict(),
         "parent": version.parent,
         "fit_start": version.fitted_on.start,
         "fit_end": version.fitted_on.end,

@@ -27,6 +27,11 @@ def by_segment(panels: Mapping[str, Panel]) -> list[Grade]:
     return [_of_segment(name, panel) for name, panel in panels.items()]
 
 
+def by_class(panel: Panel) -> list[Grade]:
+    metrics = ("oe_ratio", "citl", "slope", "auc")
+    return [_of_segment(name, each, metrics) for name, each in panel.classes.items()]
+
+
 def by_score(panel: Panel) -> list[Grade]:
     """Empty unless the score has a few distinct values."""
     table = panel.tables.get("scores", {})
@@ -48,14 +53,14 @@ def by_score(panel: Panel) -> list[Grade]:
     ]
 
 
-def _of_segment(name: str, panel: Panel) -> Grade:
+def _of_segment(name: str, panel: Panel, metrics: tuple[str, ...] = ()) -> Grade:
     family = FAMILIES[panel.kind]
     show = outcome_format(family)
     columns: dict[str, tuple[str, Show]] = {
         "mean_prediction": ("Predicted", show),
         "mean_outcome": ("Observed", show),
     }
-    for metric in family.by_segment:
+    for metric in metrics or family.by_segment:
         heading = _TESTS.get(metric) or family.shown[metric].heading or metric
         columns[metric] = heading, chance if metric in _TESTS else ratio
     cells = {"Cases": number(panel.rows)}

@@ -1,6 +1,6 @@
 """Saying which rows were left out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from prefect_calibration.core.faults import Undated
 from prefect_calibration.text.figures import counted
@@ -31,6 +31,14 @@ OUT_OF_REACH = (
     "horizon, or check its unit and that follow-up is up to date."
 )
 WHOLE_EVENTS = "a whole number of events, as count needs. Multiply a share by the count"
+
+
+def no_class(names: Sequence[str]) -> str:
+    """What an outcome must be, and the cure, to follow "is not"."""
+    return (
+        f"a class that has a column of risks ({', '.join(names)}). Give each label its column, or "
+        "leave unknown outcomes empty"
+    )
 
 
 def left_out(counts: Mapping[str, int], show: Callable[[int], str] = "{:,}".format) -> str:

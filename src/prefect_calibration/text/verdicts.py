@@ -224,5 +224,9 @@ def _circumstances(found: Figures) -> list[str]:
     return said
 
 
+def about_class(name: str, text: str) -> str:
+    return f"For the class {name}: {text[0].lower()}{text[1:]}"
+
+
 def sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."

@@ -1,5 +1,6 @@
 """The columns of one text, Parquet or Excel file, in memory for `measure`."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,15 +14,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core import embedded
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.sources.columns import as_column
 from prefect_calibration.sources.files.cells import Cells, is_a_case, is_present, trimmed
-from prefect_calibration.sources.files.header import Header, Wanted, find_header, no_header
+from prefect_calibration.sources.files.header import (
+    Header,
+    Wanted,
+    find_header,
+    no_header,
+    positions_of,
+)
 from prefect_calibration.sources.files.text import PARQUET, find_form, listed, parsing_fault
 from prefect_calibration.sources.files.workbook import WORKBOOKS, read_workbook
 
 MAX_ROWS = 10_000_000
 MAX_PARQUET_ROWS = 100_000_000
+_CLASS = "--prediction for "
 _GIVE_THE_MARK = "Give the decimal mark: --decimal . or --decimal ,"
 
 Session = duckdb.DuckDBPyConnection
@@ -59,8 +67,13 @@ class FileColumns:
     texts: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
     @property
-    def predictions(self) -> NDArray[Any]:
-        return self.columns["--prediction"]
+    def predictions(self) -> Any:
+        """A column, or one for each class."""
+        return self.columns.get("--prediction", self._by_class)
+
+    @property
+    def _by_class(self) -> dict[str, NDArray[Any]]:
+        return {k.removeprefix(_CLASS): c for k, c in self.columns.items() if k.startswith(_CLASS)}
 
     @property
     def outcomes(self) -> NDArray[Any]:
@@ -68,7 +81,7 @@ class FileColumns:
 
     @property
     def had_percent_signs(self) -> bool:
-        return "--prediction" in self.in_percent
+        return any(option.startswith("--prediction") for option in self.in_percent)
 
 
 def read_sample(
@@ -77,6 +90,7 @@ def read_sample(
     outcome: str = "outcome",
     *,
     has_events: bool = True,
+    has_classes: bool = False,
     numbers: Wanted = (),
     texts: Sequence[str] = (),
     decimal: str | None = None,
@@ -84,12 +98,37 @@ def read_sample(
 ) -> FileColumns:
     """A prediction and an outcome column. If `has_events`, the outcomes may be labels."""
     wanted = [("--prediction", prediction), ("--outcome", outcome), *numbers]
+    if has_classes:
+        wanted[:1] = _class_columns(path, prediction, outcome, sheet)
     labels = ["--outcome"] if has_events else []
     found = read_columns(path, wanted, labels, texts=texts, decimal=decimal, sheet=sheet)
     if not has_events and found.had_percent_signs != ("--outcome" in found.in_percent):
         raise InputError(
             f"{path}: only one of the two columns has percent signs. Write both alike."
         )
+    return found
+
+
+def _class_columns(path: Path, pattern: str, outcome: str, sheet: str | None) -> Wanted:
+    """The columns that a pattern such as `p_*` matches. The star stands for the label."""
+    if pattern.count("*") != 1:
+        raise InputError(
+            f"--prediction: {pattern!r} is not a pattern. Write one with a * for the label, as in "
+            "'p_*' for the columns p_low and p_high."
+        )
+    suffix, known = path.suffix.lower(), [("--outcome", outcome)]
+    with _session(path) as session:
+        if suffix in PARQUET:
+            names: Sequence[str] = session.sql(f"FROM read_parquet({listed([path])})").columns
+        elif suffix in WORKBOOKS:
+            names = read_workbook(path, known, sheet)[0].cells
+        else:
+            names = find_form(path, known).header.cells
+    form = re.compile("(.+)".join(map(re.escape, pattern.split("*"))), re.I)
+    others = (name for name in names if not positions_of(outcome, [name]))
+    found = [(_CLASS + m[1], name) for name in others if (m := form.fullmatch(name.strip()))]
+    if not found:
+        raise InputError(f"--prediction: no column matches {pattern!r}. {suggest(pattern, names)}")
     return found
 
 

@@ -1,0 +1,155 @@
+"""Risks of several classes, of which one comes true. Each is judged against the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.families.base import LINE, Mapper, Metric
+from prefect_calibration.families.binary import Binary
+from prefect_calibration.families.scales import ARRAYS, Maths, Scale
+from prefect_calibration.stats import classes
+from prefect_calibration.stats.logistic import LOGIT_CLIP, log_likelihood, logit
+from prefect_calibration.stats.repeats import design_effect
+from prefect_calibration.stats.step import Step
+
+_POWERS = (0.2, 5.0)
+"""The least and the most by which one update raises risks."""
+_RIDGE = 0.1
+"""Keeps the shift of a class that never came true finite."""
+
+
+class Shares(Scale):
+    """A row of risks, one for each class, along the last axis."""
+
+    def mapped(self, written: Any, curve: Callable[[Any], Any], maths: Maths = ARRAYS) -> Any:
+        logs = curve(np.log(np.clip(written / self.unit, LOGIT_CLIP, 1)))
+        weights = np.exp(logs - logs.max(axis=-1, keepdims=True))
+        return weights / weights.sum(axis=-1, keepdims=True) * self.unit
+
+
+def _shares(name: str, whole: float) -> Shares:
+    valid = (
+        f"a set of class risks from 0 to {whole:g} that sum to {whole:g}, to within "
+        f"{classes.SUM_SLACK * whole:g}. Give every class its column, and check predictions.scale"
+    )
+    return Shares(name, Binary.link, 0.0, whole, valid, unit=whole)
+
+
+_LOSS = "Of all classes together. Lower is better. It also moves with the mix of cases."
+_RANKING = "The mean of each class's AUC against the rest. 0.5 is a coin toss."
+_SHOWN = {
+    "brier": Metric("Brier score", None, "Brier", ("The Brier score", _LOSS)),
+    "log_loss": Metric("Log loss", None, None, ("The log loss", _LOSS)),
+    "auc": Metric("Mean AUC", None, "AUC", ("Ranking: the mean AUC", _RANKING)),
+    "mean_prediction": Metric("Likeliest class: mean risk"),
+    "mean_outcome": Metric("Likeliest class: came true"),
+    "citl": Metric("Likeliest class: intercept", 0, "Intercept"),
+    "slope": LINE["slope"]._replace(label="Likeliest class: slope", chart=None),
+}
+_ONE_CLASS = Binary()
+
+
+class Multiclass(Binary):
+    """A tally holds one class, and is then a binary one, or it holds them all: see `stacked`."""
+
+    name = "multiclass"
+    scales = MappingProxyType(
+        {"probability": _shares("class_probability", 1), "percent": _shares("class_percent", 100)}
+    )
+    has_classes = True
+    counted = "cases outside the commonest class"
+    stored_cells = (96,)
+    shown = _SHOWN
+    metrics = tuple(_SHOWN)
+    at_thresholds = ()
+    by_segment = ("brier", "auc")
+    words = Binary.words._replace(
+        mean_outcome="The likeliest class: its risk, and how often it came true",
+        loss="sum of the classes' log losses",
+    )
+
+    def parts(self, tally: Tally) -> list[Tally]:
+        return list(classes.unstacked(tally).values()) or [tally]
+
+    def panel(self, tally: Tally, thresholds: Sequence[float], *, fitted: bool = False) -> Panel:
+        parts = classes.unstacked(tally)
+        if not parts:
+            empty = replace(super().panel(tally[:0], ()), events=None)
+            return _ONE_CLASS.panel(tally, (), fitted=fitted) if len(tally) else empty
+        panels = {name: _ONE_CLASS.panel(each, (), fitted=fitted) for name, each in parts.items()}
+        top = _ONE_CLASS.panel(classes.likeliest(parts), ())
+        with np.errstate(all="ignore"):
+            found = top.metrics | classes.overall_scores(parts, design_effect(tally))
+        areas = [
+            area for each in panels.values() if (area := each.metrics["auc"].value) is not None
+        ]
+        found["auc"] = Estimate(reason="a class never came true, or always did")
+        if len(areas) == len(panels):
+            found["auc"] = Estimate(sum(areas) / len(areas))
+        return Panel(
+            kind=self.name,
+            rows=top.rows,
+            events=None,
+            metrics={name: found[name] for name in self.metrics},
+            tables={name: top.tables[name] for name in ("deciles", "curve") if name in top.tables},
+            classes=panels,
+        )
+
+    def coarsened(self, tally: Tally, thresholds: Sequence[float] = ()) -> Tally:
+        parts = [super(Multiclass, self).coarsened(part) for part in self.parts(tally)]
+        return classes.stacked(parts)
+
+    def events(self, tally: Tally) -> Floats:
+        """Of all classes together, the cases that are not of the commonest."""
+        place = classes.places(tally)
+        if not len(tally) or not np.ptp(place):
+            return tally.total
+        is_other = place != np.bincount(place, tally.total).argmax()
+        return tally.total * is_other * len(classes.names_in(tally))
+
+    def count(self, rows: float, events: float) -> tuple[float, str]:
+        return super().count(rows, events)[0], self.counted
+
+    def size_in(self, panel: Panel) -> float:
+        if not panel.classes:
+            return super().size_in(panel)
+        return panel.rows - max(each.events or 0 for each in panel.classes.values())
+
+    def variance(self, tally: Tally) -> Floats:
+        """One class's error is another's with the sign reversed, which can double a variance."""
+        is_stacked = len(tally) and np.ptp(classes.places(tally))
+        return super().variance(tally) * (2 / len(classes.names_in(tally)) if is_stacked else 1)
+
+    def mapped(self, tally: Tally, curve: Mapper) -> Tally:
+        if not len(tally):
+            return tally
+        shifts, at_one = curve(np.outer([0.0, 1.0], np.ones(len(classes.names_in(tally)))))
+        return self._rescaling(tally).mapped(shifts, float(at_one[0] - shifts[0]))
+
+    def updates(self, tally: Tally) -> list[Step]:
+        """A factor for each class, and then a power too."""
+        from scipy.optimize import minimize
+
+        cells, count = self.coarsened(tally.without_days()), len(classes.names_in(tally))
+        rescaling, size = self._rescaling(cells), cells.total.sum()
+
+        def loss(found: Floats) -> float:
+            risks = rescaling.risks(found[:-1], found[-1])[rescaling.is_own]
+            penalty = _RIDGE / count * found[:-1] @ found[:-1] / 2
+            return float(penalty - log_likelihood(logit(risks), cells.rows, cells.total)) / size
+
+        steps, found = [], np.append(np.zeros(count), 1.0)
+        for powers in ((1.0, 1.0), _POWERS):
+            bounds = [(-20.0, 20.0)] * count + [powers]
+            found = minimize(loss, found, method="L-BFGS-B", bounds=bounds, tol=1e-11).x
+            shifts = found[:-1] - found[:-1].mean()
+            steps.append(Step(slope=float(found[-1]), shifts=tuple(shifts.tolist())))
+        return steps
+
+    def _rescaling(self, tally: Tally) -> classes.Rescaling:
+        return classes.Rescaling(tally, self.link.mean(self.line(tally)))
