@@ -161,10 +161,15 @@ class Monitor(Settings):
         settings = self.model_dump(
             mode="json",
             include=keys,
-            exclude={"predictions": {"challengers"}, "outcomes": {"delay"}},
+            exclude={
+                "drift": {"early"},
+                "predictions": {"delay", "challengers"},
+                "outcomes": {"recorded", "delay"},
+            },
             exclude_defaults=True,
             exclude_none=True,
         )
+        settings = {key: value for key, value in settings.items() if value != {}}
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
     @field_validator("name")

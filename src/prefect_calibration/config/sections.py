@@ -20,7 +20,9 @@ from prefect_calibration.config.values import (
 )
 from prefect_calibration.core.faults import MAX_BAD_ROWS
 
-When = Literal["drift", "miscalibrated", "no_data", "bad_data", "closed", "ready", "failed"]
+When = Literal[
+    "drift", "miscalibrated", "no_data", "bad_data", "shift", "early", "closed", "ready", "failed"
+]
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -54,6 +56,7 @@ class Predictions(Relation):
     repeats: Literal["first", "last", "highest", "all"] | None = None
     person: Names = ()
     treated: str | None = None
+    delay: Duration | None = None
     version: str | None = None
     challengers: Annotated[Names, Field(max_length=10)] = ()
     weight: str | None = None
@@ -88,8 +91,14 @@ class Outcomes(Relation):
     missing: Literal["unknown", "no_event"] = "unknown"
     time: str | None = None
     within: Duration | None = None
+    recorded: str | None = None
     followed_until: str | None = None
     competing: Names = ()
+
+    @property
+    def times(self) -> list[str]:
+        """The columns that say when a row could first be seen, the better one first."""
+        return [*filter(None, (self.recorded, self.time))]
 
     @field_validator("event", mode="before")
     @classmethod
@@ -196,6 +205,7 @@ class Drift(Settings):
     tolerance: Tolerance = Tolerance()
     false_alarms_per_year: Annotated[Share, Field(gt=0, lt=1)] = 0.05
     limits: dict[str, Limit] = Field(default_factory=dict)
+    early: bool = True
 
 
 class Destination(Settings):

@@ -55,7 +55,8 @@ def find_extent(connection: sa.Connection, rows: Rows) -> Extent:
     table = layout.outcomes or layout.predictions
     if monitor.outcomes.time:
         time = table.column(table.open(), monitor.outcomes.time)
-        return Extent(first_day, undated, _extreme_day(connection, dialect, time, sa.func.max)[0])
+        last, _ = _extreme_day(connection, dialect, time, sa.func.max, table.before)
+        return Extent(first_day, undated, last)
     counted = table.column(table.open(), monitor.outcomes.value or outcome_ids(monitor)[0])
     count = connection.scalar(sa.select(sa.func.count(counted.sql)))
     return Extent(first_day, undated, outcome_rows=count)
@@ -68,10 +69,10 @@ def find_last_day(connection: sa.Connection, rows: Rows) -> date | None:
 
 
 def _extreme_day(
-    connection: sa.Connection, dialect: Dialect, time: Typed, extreme: Any
+    connection: sa.Connection, dialect: Dialect, time: Typed, extreme: Any, last: date | None = None
 ) -> tuple[date | None, Undated]:
     """The first or last day, and how many rows have no real time."""
-    last = date.today() + _FURTHEST_AHEAD
+    last = last or date.today() + _FURTHEST_AHEAD
     earliest, latest = (dialect.edge(day, time.holds) for day in (EARLIEST, last))
     clock = dialect.clock(time)
     if time.holds == "text":

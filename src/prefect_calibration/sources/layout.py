@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from prefect_calibration.dialects.standard import TIMES, Dialect, Holds, Typed
 from prefect_calibration.sources.files.tables import files_query
 from prefect_calibration.sources.opening import FileConnector
 
-_TIME_KEYS = (".time", ".followed_until")
+_TIME_KEYS = (".time", ".recorded", ".followed_until")
 _CLOSING_SEMICOLON = re.compile(r";(?>[\s;]|--[^\n']*|/\*.*?\*/)*$", re.S)
 
 
@@ -30,6 +31,7 @@ class SourceTable:
         columns: for each column that the monitor names, its exact name and what it holds.
         ids_are_unique: a key says so, or the rows do. Keys can be wrong, so each read checks it.
         is_looked_at: the rows were searched for a repeated id, in this run.
+        before: rows that came on this day or later are hidden, as in a replay of the past.
         indexed: the first column of each index; None where that cannot be known.
     """
 
@@ -40,6 +42,7 @@ class SourceTable:
     ids_are_unique: bool = False
     indexed: frozenset[str] | None = None
     is_looked_at: bool = False
+    before: date | None = None
 
     def open(self, names: Sequence[str] = ()) -> sa.FromClause:
         """A fresh alias to select from, with `names` or else the monitor's columns."""
@@ -71,6 +74,10 @@ class Layout:
 
     predictions: SourceTable
     outcomes: SourceTable | None
+
+    def as_of(self, day: date | None) -> "Layout":
+        outcomes = self.outcomes and replace(self.outcomes, before=day)
+        return Layout(replace(self.predictions, before=day), outcomes)
 
     def without_keys(self) -> "Layout":
         return Layout(
@@ -106,7 +113,11 @@ def find_layout(connection: sa.Connection, connector: Connector, monitor: Monito
     ]
     observed = [
         (key, name)
-        for key, name in (("outcomes.value", outcomes.value), ("outcomes.time", outcomes.time))
+        for key, name in (
+            ("outcomes.value", outcomes.value),
+            ("outcomes.time", outcomes.time),
+            ("outcomes.recorded", outcomes.recorded),
+        )
         if name
     ]
     followed = [

@@ -12,6 +12,7 @@ from prefect_calibration.dialects.standard import (
     Expression,
     Typed,
     as_double,
+    double,
 )
 from prefect_calibration.sources import values
 from prefect_calibration.sources.follow_up import DAY, UNTIMED, time_of_day
@@ -20,7 +21,7 @@ from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
 
 Expressions = dict[str, Expression]
 
-_EVENT_TIMES = ("event_time", "event_end", "competing_time")
+_EVENT_TIMES = ("event_day", "seen_day", "event_time", "event_end", "competing_time")
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,15 @@ class OutcomeJoin:
     other_outcome: differs from it where an id's rows disagree.
     label: the label of a non-event.
     event_time, event_end: the first and last millisecond at which the event may have happened.
+    event_day, seen_day: if it `is_timed`, the days since 1970 on which the event happened and could
+        first be seen.
     followed, competing_time: the millisecond of the last contact, and of a competing event.
     """
 
     monitor: Monitor
     dialect: Dialect
     layout: Layout
+    is_timed: bool = False
 
     def joined(
         self, scores: sa.FromClause, alias: sa.FromClause, span: Window
@@ -97,6 +101,26 @@ class OutcomeJoin:
         single = sa.select(*grouped, *named).group_by(*grouped).subquery()
         return single, [*single.c[: len(keys)]], {name: single.c[name] for name in merged}
 
+    def _is_hidden(self, table: SourceTable, alias: sa.FromClause) -> Expression | None:
+        """Whether a replay of the past could not yet have seen the row."""
+        settings = self.monitor.outcomes
+        # Such a row stands for "no event within the horizon", which was known by then.
+        is_beyond = settings.within is not None and settings.missing == "unknown"
+        names = settings.times[: 1 if settings.recorded else 0] if is_beyond else settings.times
+        if table.before is None or not names:
+            return None
+        time = table.column(alias, names[0])
+        is_later: Expression = self.dialect.clock(time) >= self.dialect.edge(
+            table.before, time.holds
+        )
+        return is_later
+
+    def _day(self, time: Typed) -> Expression:
+        wall = self.dialect.on_wall(time) if time.holds == "aware" else time
+        moment = as_double(self.dialect.milliseconds(wall))
+        day = self.dialect.floor(moment / double(DAY)) - self.dialect.floor(double(0))
+        return sa.case((moment >= EARLIEST_MILLISECOND, day))
+
     def _of_each_row(self, table: SourceTable, alias: sa.FromClause) -> Expressions:
         settings = self.monitor.outcomes
         observed: Expressions = {"outcome": sa.literal(1.0)}
@@ -111,6 +135,13 @@ class OutcomeJoin:
             if settings.event is not None:
                 label = values.label(self.dialect, value)
                 observed["label"] = sa.case((observed["outcome"] == 0.0, label))
+        if (is_hidden := self._is_hidden(table, alias)) is not None:
+            observed = {k: sa.case((is_hidden, None), else_=v) for k, v in observed.items()}
+        if self.is_timed:
+            days = [self._day(table.column(alias, name)) for name in settings.times]
+            seen = sa.func.coalesce(*days) if len(days) > 1 else days[0]
+            for name, day in (("seen_day", seen), ("event_day", days[-1])):
+                observed[name] = sa.case((observed["outcome"] > 0.0, day))
         if settings.time and self.monitor.family.has_events:
             time = table.column(alias, settings.time)
             moment = self.milliseconds(time)

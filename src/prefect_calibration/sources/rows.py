@@ -43,12 +43,14 @@ class Rows:
 
     Attributes:
         non_events: by the start of each window that is to be read; see `with_non_events`.
+        is_timed: each event also has its `event_day` and `seen_day`.
     """
 
     monitor: Monitor
     dialect: Dialect
     layout: Layout
     non_events: Mapping[date, NonEvent] = field(default_factory=dict)
+    is_timed: bool = False
 
     @property
     def needs_ids(self) -> bool:
@@ -123,7 +125,11 @@ class Rows:
         if self.monitor.outcomes.missing != "no_event":
             faults["no_outcome"] = (outcome if followed else rows.c.outcome).is_(None)
         state = sa.case(*((test, STATES.index(name)) for name, test in faults.items()), else_=0)
-        kept = [c for c in rows.c if c.name in ("time", "label") or c.name.startswith("carried")]
+        kept = [
+            c
+            for c in rows.c
+            if c.name in ("time", "event_day", "seen_day", "label") or c.name.startswith("carried")
+        ]
         # A row that is left out for its size is counted as one.
         kept += [
             as_double(sa.case((size > 0, size), else_=1.0)).label(f"size_{name}")
@@ -176,9 +182,12 @@ class Rows:
         if self.is_ranked:
             scored = scored_ids(self.monitor, self.dialect, table, span, holds)
             source = source.join(scored, all_equal(keys, list(scored.c)))
+            if table.before:
+                clock, edge = self.dialect.clock(time), self.dialect.edge(table.before, time.holds)
+                conditions.append((clock < edge) | clock.is_(None))
         else:
             conditions.append(self.dialect.during(time, span.start, span.end))
-        outcomes = OutcomeJoin(self.monitor, self.dialect, self.layout)
+        outcomes = OutcomeJoin(self.monitor, self.dialect, self.layout, self.is_timed)
         source, observed = outcomes.joined(source, alias, span)
         columns = {
             "time": time.sql,
