@@ -11,7 +11,7 @@ from prefect_calibration.core.windows import WINDOWS_PER_YEAR, midnight, window_
 @settings(derandomize=True, max_examples=200, database=None, deadline=None)
 @given(st.dates(date(1990, 1, 1), date(2100, 1, 1)), st.sampled_from(list(WINDOWS_PER_YEAR)))
 def test_windows_tile_the_calendar(day, cadence):
-    windows = list(windows_between(day, day + timedelta(days=200), cadence))
+    windows = list(windows_between(day, day + timedelta(days=800), cadence))
     assert windows[0].start <= day < windows[0].end
     assert all(earlier.end == later.start for earlier, later in pairwise(windows))
     assert all(window_of(window.end - timedelta(days=1), cadence) == window for window in windows)

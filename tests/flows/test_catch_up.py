@@ -117,7 +117,7 @@ def test_an_edited_monitor_keeps_its_earlier_history_and_does_not_alert_again(dr
 
 def test_a_bad_window_stays_out_and_the_others_go_on(site):
     frame = stream(8)
-    frame.loc[5 * 400 + 3, "risk"] = 999
+    frame.loc[5 * 400 : 5 * 400 + 9, "risk"] = 999
     site.load(frame)
     site.run()
     assert site.statuses()[4:] == ["ok", "bad_data", "ok", "ok"]

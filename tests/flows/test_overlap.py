@@ -6,7 +6,7 @@ from prefect_calibration.engine.job import Job
 from tests.flows.steps import read_without_judging
 from tests.site import stream, week
 
-SPOIL_WEEK_5 = "UPDATE scores SET risk = 999 WHERE id = 2001"
+SPOIL_WEEK_5 = "UPDATE scores SET risk = 999 WHERE id BETWEEN 2001 AND 2010"
 
 
 def after_first_call(monkeypatch, module, name, interruption):
