@@ -117,6 +117,8 @@ class Monitor(Settings):
     @property
     def further_scores(self) -> dict[Series, "Monitor"]:
         """The score columns beside that of `all`, each with the settings that read it alone."""
+        if classes := self.predictions.classes:
+            return {Series(target=label): self._scored_by(column) for label, column in classes}
         unversioned = self.predictions.model_copy(update={"version": None})
         uncut = self.model_copy(update={"predictions": unversioned, "segments": ()})
         return {
@@ -141,7 +143,7 @@ class Monitor(Settings):
     @property
     def thresholds(self) -> tuple[float, ...]:
         """The decision thresholds in order. They apply to risks only."""
-        return tuple(sorted(set(self.decision_thresholds))) if self.family.has_events else ()
+        return tuple(sorted(set(self.decision_thresholds))) if self.family.at_thresholds else ()
 
     def excludes_any_of(self, window: Window) -> bool:
         return any(each.touches(window) for each in self.exclude)
@@ -155,6 +157,21 @@ class Monitor(Settings):
     def fingerprint(self) -> str:
         """Names the settings that shape verdicts."""
         return self._fingerprint(_SHAPES_DATA | {"reference", "quality", "drift", "exclude"})
+
+    def _of_one_risk(self) -> dict[str, object]:
+        """The settings that a model with classes cannot take, and whether each is set."""
+        keys = {
+            "predictions": ("version", "challengers", "weight", "count"),
+            "outcomes": ("event", "within", "followed_until", "competing"),
+        }
+        usual = type(self).model_fields["decision_thresholds"].default
+        return {
+            **{f"{at}.{key}": getattr(getattr(self, at), key) for at in keys for key in keys[at]},
+            "predictions.repeats: highest": self.predictions.repeats == "highest",
+            "outcomes.missing": self.outcomes.missing != "unknown",
+            "decision_thresholds": self.decision_thresholds not in (usual, ()),
+            "features": self.features,
+        }
 
     def _fingerprint(self, keys: set[str]) -> str:
         # Defaults are left out, so that a release that adds a setting keeps every history.
@@ -304,9 +321,21 @@ class Monitor(Settings):
             # A sum of amounts has lost the spread of its rows.
             unsuited["predictions.count"] = self.predictions.count
             unsuited["outcomes.event"] = self.outcomes.event
-            unsuited["outcomes.missing"] = self.outcomes.missing != "unknown"
+            # A policy without a row has no claims, but a price without a row is not 0.
+            unsuited["outcomes.missing"] = (
+                self.outcomes.missing != "unknown" and not family.has_exposure
+            )
             unsuited["outcomes.followed_until"] = self.outcomes.followed_until
             unsuited["outcomes.within"] = self.outcomes.within
+        if family.has_classes != bool(self.predictions.classes):
+            raise ValueError(
+                "predictions.value: give each class's column, as in {low: p_low, high: p_high}"
+                if family.has_classes
+                else f"predictions.value: a {self.kind} model has one column. For a risk of each "
+                "class, set kind: multiclass"
+            )
+        if family.has_classes:
+            unsuited |= self._of_one_risk()
         for key, is_set in unsuited.items():
             if is_set:
                 raise ValueError(f"{key} does not apply to a {self.kind} model. Remove it")

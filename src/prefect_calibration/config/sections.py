@@ -19,6 +19,8 @@ from prefect_calibration.config.values import (
     Share,
 )
 from prefect_calibration.core.faults import MAX_BAD_ROWS
+from prefect_calibration.core.series import plain_text
+from prefect_calibration.stats.classes import naming_problem
 
 When = Literal[
     "drift", "miscalibrated", "no_data", "bad_data", "shift", "early", "closed", "ready", "failed"
@@ -52,6 +54,8 @@ class Relation(Settings):
 class Predictions(Relation):
     time: str
     value: str
+    classes: tuple[tuple[str, str], ...] = ()
+    """Each class's label and column, where `value` was given as those. It is then the first."""
     scale: Literal["probability", "percent", "logit"] = "probability"
     repeats: Literal["first", "last", "highest", "all"] | None = None
     person: Names = ()
@@ -73,8 +77,26 @@ class Predictions(Relation):
         """The columns that say whose rows go together, where a person can have several."""
         return self.person or (self.id if self.repeats == "all" else ())
 
+    @model_validator(mode="before")
+    @classmethod
+    def _value_by_class(cls, given: Any) -> Any:
+        if not (isinstance(given, dict) and isinstance(by_class := given.get("value"), dict)):
+            return given
+        # YAML reads an unquoted yes or true as a boolean.
+        labels = [
+            str(label).lower() if isinstance(label, bool) else str(label) for label in by_class
+        ]
+        if problem := naming_problem(labels):
+            raise ValueError(f"value: {problem}")
+        if len({str(column).lower() for column in by_class.values()}) < len(labels):
+            raise ValueError("value: two classes have the same column")
+        classes = list(zip(map(plain_text, labels), by_class.values(), strict=True))
+        return {**given, "value": classes[0][1], "classes": classes}
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
+        if self.classes and self.value not in dict(self.classes).values():
+            raise ValueError("list the classes under value, as in {low: p_low, high: p_high}")
         if self.repeats not in (None, "all") and not self.id:
             raise ValueError("repeats needs id, the column by which rows repeat")
         if len({name.lower() for name in self.challengers}) < len(self.challengers):

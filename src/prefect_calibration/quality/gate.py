@@ -19,6 +19,7 @@ from prefect_calibration.text.left_out import (
     PREDICTED_CLASSES,
     SIZE_FAULTS,
     WHOLE_EVENTS,
+    no_class,
     without_a_window,
 )
 
@@ -110,7 +111,9 @@ def _faulty_rows(monitor: Monitor, counts: Mapping[str, int], scored: int) -> It
         "outcomes.event to the one that is the event"
     )
     if not monitor.family.has_events:
-        valid_outcome = "a finite number. Correct these rows"
+        valid_outcome = monitor.family.outcomes.valid
+    elif classes := monitor.predictions.classes:
+        valid_outcome = no_class([label for label, _ in classes])
     elif monitor.predictions.count:
         valid_outcome = WHOLE_EVENTS
     elif monitor.outcomes.event is not None:
@@ -158,7 +161,9 @@ def _missing_outcomes(monitor: Monitor, window: Window, profile: Profile) -> Ite
     cure = "If outcomes are only late, lengthen outcomes.delay."
     if monitor.outcomes.is_set:
         cure += " Check that the ids of both tables match."
-    if monitor.family.has_events:
+    if monitor.family.has_exposure:
+        cure += " If only claims are recorded, set missing: no_event."
+    elif monitor.family.has_events and not monitor.family.has_classes:
         cure += " If only events are recorded, set missing: no_event."
         if not (monitor.outcomes.followed_until or monitor.predictions.count):
             cure += (

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import add
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -43,9 +44,12 @@ def sums(monitor: Monitor, dialect: Dialect, rows: sa.FromClause) -> dict[str, E
     )
 
 
-def floored(risk: Expression) -> Expression:
-    """So that it has a logarithm, and PostgreSQL can square it."""
-    return as_double(sa.case((risk < LOGIT_CLIP, double(LOGIT_CLIP)), else_=risk))
+def floored(rows: sa.FromClause) -> list[sa.Label[Any]]:
+    """The risks, so that each has a logarithm and PostgreSQL can square it."""
+    return [
+        as_double(sa.case((risk < LOGIT_CLIP, double(LOGIT_CLIP)), else_=risk)).label(risk.name)
+        for risk in _risks(rows)
+    ]
 
 
 def with_all_classes(monitor: Monitor, reading: Reading) -> Reading:

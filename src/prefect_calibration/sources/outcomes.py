@@ -82,7 +82,9 @@ class OutcomeJoin:
             if not monitor.outcomes.value:
                 observed["outcome"] = sa.case((keys[0].is_not(None), observed["outcome"]))
             return alias, keys, observed
-        if monitor.outcomes.time and monitor.outcomes.value:
+        # In a table of claims alone, each row of an id is one more.
+        adds_up = monitor.family.has_exposure and monitor.outcomes.missing == "no_event"
+        if monitor.outcomes.time and monitor.outcomes.value and not adds_up:
             moment = dialect.milliseconds(table.column(alias, monitor.outcomes.time))
             newest_first = [sa.func.coalesce(moment, 0).desc()]
             if monitor.outcomes.followed_until:
@@ -97,6 +99,8 @@ class OutcomeJoin:
             .subquery()
         )
         merged, grouped = _merged(rows), list(rows.c)[: len(keys)]
+        if adds_up:
+            merged["outcome"] = merged["other_outcome"] = sa.func.sum(rows.c.outcome)
         named = (column.label(name) for name, column in merged.items())
         single = sa.select(*grouped, *named).group_by(*grouped).subquery()
         return single, [*single.c[: len(keys)]], {name: single.c[name] for name in merged}

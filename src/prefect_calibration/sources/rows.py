@@ -19,7 +19,7 @@ from prefect_calibration.dialects.standard import (
     as_double,
 )
 from prefect_calibration.families.scales import LARGEST
-from prefect_calibration.sources import values, weights
+from prefect_calibration.sources import classes, values, weights
 from prefect_calibration.sources.follow_up import ending
 from prefect_calibration.sources.ids import all_equal, join_keys, scored_ids
 from prefect_calibration.sources.layout import Layout
@@ -109,6 +109,10 @@ class Rows:
         if any(each.has_rivals for each in self.non_events.values()):
             faults["bad_outcome"] |= rows.c.label.is_not(None) & self._is_stray(rows)
         outcome: Expression = sa.case((rows.c.outcome <= LARGEST, rows.c.outcome))
+        if self.monitor.predictions.classes:
+            faults["bad_score"] = classes.is_unsound(rows)
+            faults["no_score"] = rows.c.has_score == 0
+            outcome = classes.own_outcome(self.monitor, outcome)
         sizes = {name: rows.c[name] for name in self.monitor.predictions.sizes}
         faults |= weights.size_faults(sizes, rows.c.outcome)
         if (within := self.monitor.outcomes.within) is not None:
@@ -130,6 +134,7 @@ class Rows:
             for c in rows.c
             if c.name in ("time", "event_day", "seen_day", "label") or c.name.startswith("carried")
         ]
+        kept += classes.floored(rows)
         # A row that is left out for its size is counted as one.
         kept += [
             as_double(sa.case((size > 0, size), else_=1.0)).label(f"size_{name}")
@@ -174,6 +179,9 @@ class Rows:
         time, value = table.column(alias, settings.time), table.column(alias, settings.value)
         ids = [table.column(alias, name) for name in settings.id]
         prediction = values.score(self.dialect, self.monitor, value)
+        written = [table.column(alias, column) for _, column in settings.classes]
+        risks = [values.score(self.dialect, self.monitor, each) for each in written]
+        is_unscored = sa.or_(*(each.sql.is_(None) for each in written or [value]))
         carried = [table.column(alias, name).sql for name in self._carried_names]
         source: sa.FromClause = alias
         conditions: list[Expression] = [column.sql.is_not(None) for column in ids if self.needs_ids]
@@ -192,7 +200,8 @@ class Rows:
         columns = {
             "time": time.sql,
             "prediction": prediction,
-            "has_score": sa.case((value.sql.is_(None), 0), else_=1),
+            "has_score": sa.case((is_unscored, 0), else_=1),
+            **{f"{classes.RISK}{i}": risk for i, risk in enumerate(risks)},
             **{f"carried_{i}": column for i, column in enumerate(carried)},
             **observed,
             **{
@@ -200,7 +209,12 @@ class Rows:
                 for key, name in settings.sizes.items()
             },
         }
-        order = [*self._order(time, prediction), *carried[: len(self.monitor.segments)]]
+        # The reads of all classes must keep the same row of an id.
+        order = [
+            *self._order(time, risks[0] if risks else prediction),
+            *risks[1:],
+            *carried[: len(self.monitor.segments)],
+        ]
         order += [table.column(alias, name).sql for name in filter(None, [settings.version])]
         if (event_end := columns.pop("event_end", None)) is not None:
             moment = outcomes.milliseconds(time)

@@ -18,6 +18,7 @@ from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import Dialect
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.abilities import refuse_what_it_lacks
+from prefect_calibration.sources.classes import with_all_classes
 from prefect_calibration.sources.extent import (
     Extent,
     find_extent,
@@ -127,13 +128,17 @@ class Source:
                 readings, adds_up = read_tallies(connection, rows, batch)
                 if adds_up or tried == tried.without_keys():
                     break
-            readings = with_features(connection, rows, with_repeats(connection, rows, readings))
+            own = readings = with_features(
+                connection, rows, with_repeats(connection, rows, readings)
+            )
             for whole, monitor in self.monitor.further_scores.items():
-                others = _read_alone(connection, Rows(monitor, self.dialect, tried), windows)
+                others = own
+                if monitor.predictions != self.monitor.predictions:
+                    others = _read_alone(connection, Rows(monitor, self.dialect, tried), windows)
                 readings = [
                     with_further(a, whole, b) for a, b in zip(readings, others, strict=True)
                 ]
-            return readings
+            return [with_all_classes(self.monitor, reading) for reading in readings]
 
     @property
     def _joins_on_serial_keys(self) -> bool:

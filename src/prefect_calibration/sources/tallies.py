@@ -109,7 +109,13 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     if rows.monitor.outcomes.missing == "no_event":
         daily = tallies[EVERYONE].merged()
         per_weight = daily.rows.sum() / (daily.weight.sum() or 1)
-        days = np.column_stack([daily.day, daily.events, daily.expected * per_weight]).tolist()
+        # An amount does not say how many rows should have one, so a low share stands in.
+        due = (
+            daily.expected * per_weight
+            if has_events
+            else np.minimum(daily.expected, daily.rows / 100)
+        )
+        days = np.column_stack([daily.day, daily.events, due]).tolist()
     profile = Profile(
         **whole,  # type: ignore[arg-type]
         no_id=size.no_id,

@@ -11,13 +11,14 @@ import sqlalchemy as sa
 from prefect_calibration.core.tally import SCATTER
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import Expression, as_double
+from prefect_calibration.sources import classes
 from prefect_calibration.sources.follow_up import in_steps
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.values import SMALLEST
 from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
 
-_GROUPED_COLUMNS = ("state", "prediction", "outcome", "size_")
+_GROUPED_COLUMNS = ("state", "prediction", "outcome", "size_", classes.RISK)
 
 
 def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
@@ -97,7 +98,7 @@ def centre_of(batch: Sequence[Size]) -> float:
 
 def _sums(rows: Rows, each: sa.FromClause, centre: float) -> list[sa.Label[Any]]:
     prediction, outcome = each.c.prediction, each.c.outcome
-    added = rows.sums(each)
+    added = rows.sums(each) | classes.sums(rows.monitor, rows.dialect, each)
     weight = added.get("weight", added.get("rows"))
 
     def weighted(value: Expression) -> Expression:

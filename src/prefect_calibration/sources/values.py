@@ -15,6 +15,7 @@ from prefect_calibration.dialects.standard import (
     double,
 )
 from prefect_calibration.families.scales import LARGEST
+from prefect_calibration.sources.classes import FIRST_CODE
 from prefect_calibration.sources.weights import LEAST, MOST, MOST_COUNTED
 
 SMALLEST = 1e-100
@@ -60,7 +61,14 @@ def outcome(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
     number = dialect.number(column)
     cases: list[tuple[Expression, Expression]]
     if not monitor.family.has_events:
-        cases = _finite_cases(number)
+        low, high, _ = monitor.family.outcomes
+        cases = [(number < low, sa.literal(INVALID)), (number > high, sa.literal(INVALID))]
+        cases += _finite_cases(number)
+    elif classes := monitor.predictions.classes:
+        cases = [
+            (is_label(dialect, column, label), sa.literal(FIRST_CODE + place))
+            for place, (label, _) in enumerate(classes)
+        ]
     elif monitor.predictions.count:
         cases = [(_whole(dialect, _in_range(number)) >= 0, number)]
     elif monitor.outcomes.event is None:
