@@ -62,6 +62,13 @@ import click
     metavar="COL",
     help="A column, such as a grade, whose values each get a row; repeat for more.",
 )
+@click.option(
+    "--challenger",
+    "challengers",
+    multiple=True,
+    metavar="COL",
+    help="Another model's predictions, to compare row by row; repeat for more.",
+)
 @click.option("--fitted", is_flag=True, help="The model was fitted on these rows.")
 @click.option("--exact", is_flag=True, help="Do not group a large sample on a fine grid.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, if ambiguous.")
@@ -88,6 +95,7 @@ def measure(
     horizon: float | None,
     competing: tuple[str, ...],
     segments: tuple[str, ...],
+    challengers: tuple[str, ...],
     fitted: bool,
     exact: bool,
     decimal: str | None,
@@ -106,6 +114,8 @@ def measure(
 
     family = family_for(kind, scale, event)
     named = {"--weight": weight, "--count": count, "--exposure": exposure, "--follow-up": follow_up}
+    rivals = {f"--challenger {name}": name for name in challengers}
+    named |= rivals
     sample = read_sample(
         file,
         prediction,
@@ -117,6 +127,9 @@ def measure(
         decimal=decimal,
         sheet=sheet,
     )
+    for option in rivals:
+        if (option in sample.in_percent) != sample.had_percent_signs and scale != "probability":
+            raise click.UsageError(f"{option}: only one of the two scores has percent signs.")
     panel = measure_sample(
         sample.outcomes,
         sample.predictions,
@@ -132,6 +145,7 @@ def measure(
         horizon=horizon,
         competing=competing,
         segment=sample.texts,
+        challenger={name: sample.columns[option] for option, name in rivals.items()},
         fitted=fitted,
         exact=exact,
         names=(outcome, prediction),

@@ -7,7 +7,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.panel import Comparison, Panel
+from prefect_calibration.text.comparisons import HEADINGS, difference_rows, rows_compared
 from prefect_calibration.text.figures import chance, interval, number
 from prefect_calibration.text.grades import Grade, by_class, by_score, by_segment
 from prefect_calibration.text.labels import RIVALS, TESTS, measures, undefined
@@ -49,10 +50,18 @@ def render_panel(panel: Panel) -> RenderableType:
     parts.append(_grades("Class", by_class(panel)))
     parts += [_grades("Segment", by_segment(panel.segments)), _grades("Score", by_score(panel))]
     parts.append(_remarks(panel))
+    parts += map(render_comparison, panel.challengers.values())
     spaced: list[RenderableType] = []
     for part in filter(None, parts):
         spaced += [part, ""]
     return Group(*spaced[:-1])
+
+
+def render_comparison(comparison: Comparison) -> RenderableType:
+    table = _table(*HEADINGS)
+    for row in difference_rows(comparison):
+        table.add_row(*row)
+    return Group(table, Text(rows_compared(comparison)), Text(comparison.sentence, style="bold"))
 
 
 def _counts(panel: Panel) -> Text:

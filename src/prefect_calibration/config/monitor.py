@@ -291,6 +291,15 @@ class Monitor(Settings):
         return self
 
     @model_validator(mode="after")
+    def _challengers_can_be_paired(self) -> Self:
+        if self.predictions.challengers and self.outcomes.followed_until:
+            raise ValueError(
+                "predictions.challengers cannot be combined with outcomes.followed_until. Compare "
+                "them with `measure --challenger --follow-up`, or give each a monitor of its own"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _reference_is_whole_windows(self) -> Self:
         if not self.reference:
             return self

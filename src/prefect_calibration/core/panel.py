@@ -53,6 +53,27 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """A challenger against the champion, on the rows that both scored.
+
+    Attributes:
+        not_scored: the champion's rows that the challenger has no score for.
+        metrics: the challenger's own.
+        difference: challenger minus champion, row by row. The first is the loss that decides.
+        verdict: `better`, `worse` or `unknown`; `sentence` says the same.
+        champion: its metrics on the same rows, where those are known.
+    """
+
+    rows: int
+    not_scored: int
+    metrics: dict[str, Estimate]
+    difference: dict[str, Estimate]
+    verdict: str
+    sentence: str
+    champion: dict[str, Estimate] | None = None
+
+
+@dataclass(frozen=True)
 class Panel:
     """Everything measured on one sample. Its size does not depend on the number of rows.
 
@@ -69,6 +90,7 @@ class Panel:
         left_out: those by reason, and the scores that came after their event.
         segments: from `measure`, the panel of each segment, in natural order.
         classes: the panel of each class against the rest, where a model has classes.
+        challengers: from `measure`, by name.
     """
 
     kind: str
@@ -84,6 +106,7 @@ class Panel:
     left_out: dict[str, int] = field(default_factory=dict)
     segments: dict[str, "Panel"] = field(default_factory=dict, repr=False)
     classes: dict[str, "Panel"] = field(default_factory=dict, repr=False)
+    challengers: dict[str, Comparison] = field(default_factory=dict, repr=False)
 
     drawn_by: ClassVar[Callable[["Panel"], str]]
     """Set by the package, so that a result need not import any drawing."""
@@ -94,6 +117,8 @@ class Panel:
 
         parts = {"segments": self.segments, "classes": self.classes}
         plain: dict[str, Any] = to_plain(self, {*parts} if tables else {*parts, "tables"})
+        if not self.challengers:
+            del plain["challengers"]
         for key, panels in parts.items():
             if panels:
                 plain[key] = {name: each.to_dict(tables=tables) for name, each in panels.items()}

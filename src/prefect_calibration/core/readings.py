@@ -32,6 +32,7 @@ class Profile:
         at_stake: for each series with bad rows, those whose outcomes it lacks and the events among
             them, then its usable rows and their events.
         out_of_reach: the series in which nobody reached the horizon, with their censored rows.
+        pairs: for each challenger, the columns of `stats.paired.Sums`.
         are_classes: every score is 0 or 1.
         is_voided: release 0.1.0 failed it for its bad rows, however few, and that still stands.
     """
@@ -60,6 +61,7 @@ class Profile:
     segment_faults: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
     at_stake: Mapping[str, Sequence[float]] = field(default_factory=dict)
     out_of_reach: Mapping[str, int] = field(default_factory=dict)
+    pairs: Mapping[str, Mapping[str, Sequence[float]]] = field(default_factory=dict)
     are_classes: bool = False
     is_voided: bool = False
 

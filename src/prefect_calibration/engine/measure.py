@@ -11,6 +11,7 @@ from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.faults import MAX_BAD_ROWS, bad_only
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.tally import Floats
+from prefect_calibration.engine.sample_challengers import by_name, compared, predictions
 from prefect_calibration.engine.sample_classes import class_columns, measure_classes
 from prefect_calibration.engine.sample_rows import FollowUp, usable_rows
 from prefect_calibration.engine.sample_segments import segment_rows
@@ -42,6 +43,7 @@ def measure(
     horizon: float | None = None,
     competing: Any = None,
     segment: Any = None,
+    challenger: Any = None,
     fitted: bool = False,
     exact: bool = False,
     max_bad_rows: float = MAX_BAD_ROWS,
@@ -67,6 +69,8 @@ def measure(
         horizon: the time by which the risks apply, in the same unit.
         competing: the outcome, or several, after which the event cannot happen.
         segment: a column, or several by name. Each of its values gets a panel in `segments`.
+        challenger: another model's predictions, or several by name. Each is compared with `y_pred`
+            on the rows that it scores, in `challengers`.
         fitted: the model was fitted on these rows, so Hosmer-Lemeshow has g - 2 degrees of freedom.
         exact: do not group a sample of over 50,000 rows on a fine grid. Slower.
         max_bad_rows: the share of rows that may be left out, and counted, for a missing or
@@ -92,6 +96,7 @@ def measure(
     if family.has_classes:
         beside = {"weight": weight, "count": count, "exposure": exposure, "event": event}
         beside |= {"follow_up": follow_up, "horizon": horizon, "competing": competing or None}
+        beside["challenger"] = by_name(challenger) or None
         beside["thresholds"] = None if thresholds == [*DEFAULT_THRESHOLDS] else thresholds
         for name in (name for name, given in beside.items() if given is not None):
             raise InputError(f"{name} does not apply to a {kind} model. Remove it.")
@@ -141,6 +146,11 @@ def measure(
 
     panel, members = panel_of(slice(None)), segment_rows(segment, usable.kept)
     panel.segments.update({name: as_segment(panel_of(rows)) for name, rows in members.items()})
+    for name, column in by_name(challenger).items():
+        other = predictions(name, _beside(y_true, column, name)[usable.kept], written, max_bad_rows)
+        if as_column(column, name).dtype == np.float32:
+            _move_onto(thresholds, other, written.unit)
+        panel.challengers[name] = compared(name, family, usable, other, thresholds, exact=exact)
     if family.has_units and len(outcome) <= MAX_POINTS:
         order = np.lexsort((outcome, prediction))
         panel.tables["points"] = {

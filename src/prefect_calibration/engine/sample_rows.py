@@ -125,7 +125,7 @@ def usable_rows(
         "bad_score": RowFault(
             ~(is_valid | is_unscored | is_stray) & is_known,
             names[1],
-            lambda: _impossible(score[is_known & ~is_unscored], scale),
+            lambda: impossible(score[is_known & ~is_unscored], scale),
         ),
     }
     kept = is_known & is_valid & ~is_stray
@@ -209,7 +209,7 @@ def described(fault: RowFault, lines: Sequence[int] | None) -> str:
     return f"{fault.column}: {count} {fault.describe()} The first is {place}."
 
 
-def _impossible(scores: Floats, scale: Scale) -> str:
+def impossible(scores: Floats, scale: Scale) -> str:
     """What is wrong with the scores, and the cure. The scale is never guessed."""
     scores = scores[np.abs(scores) < _LARGEST]
     if scale.is_line or scale.allows(scores).all():

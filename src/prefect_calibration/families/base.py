@@ -167,6 +167,18 @@ class Family(ABC):
         """What a row adds to the tally's further columns, as arrays or SQL."""
         return {}
 
+    def differences(
+        self,
+        own: Any,
+        other: Any,
+        thresholds: Sequence[float],
+        maths: Maths = ARRAYS,
+        one_if: Callable[[Any], Any] = np.float64,
+    ) -> dict[str, tuple[Any, Any]]:
+        """By how much the prediction `other` raises a row's metrics above those of `own`: at an
+        outcome of 0, and for each unit of outcome. The first is the loss. For arrays and SQL."""
+        return {"mse": ((other - own) * (other + own), -2.0 * (other - own))}
+
     def ranking_lead(self, tally: Tally) -> tuple[float, float]:
         """By how much the ranking beats a coin toss, and one over the variance of that if it were
         one. Both are 0 where a family has no such measure that a single outlier cannot undo."""

@@ -1,6 +1,6 @@
 """Risks of an event."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import log, log2, sqrt
 from types import MappingProxyType
@@ -11,7 +11,7 @@ import numpy as np
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.families.base import LINE, MEANS, Family, Metric, Words
-from prefect_calibration.families.scales import Logit, Scale
+from prefect_calibration.families.scales import ARRAYS, Logit, Maths, Scale
 from prefect_calibration.stats.calibration import (
     add_curve,
     add_mean_calibration,
@@ -22,7 +22,7 @@ from prefect_calibration.stats.censoring import censoring_note
 from prefect_calibration.stats.discrimination import add_discrimination, add_distribution, auc
 from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grades import add_grades
-from prefect_calibration.stats.grid import Grid, steady
+from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid, steady
 from prefect_calibration.stats.hosmer_lemeshow import (
     add_deciles,
     add_equal_events,
@@ -32,7 +32,12 @@ from prefect_calibration.stats.logistic import LOGIT_CLIP, FitError, fit_logisti
 from prefect_calibration.stats.rounding import unrounded
 from prefect_calibration.stats.sampling import at_sample_size, is_weighted, squares
 from prefect_calibration.stats.step import Step, fit_logit_step
-from prefect_calibration.stats.thresholds import AT_THRESHOLDS, add_decision_curve, add_thresholds
+from prefect_calibration.stats.thresholds import (
+    AT_THRESHOLDS,
+    add_decision_curve,
+    add_thresholds,
+    metric_at,
+)
 
 _LOGIT = Logit()
 _CORRECT = "as predictions.scale says. Correct these rows"
@@ -192,6 +197,26 @@ class Binary(Family):
 
     def squared_errors(self, tally: Tally, expected: Floats) -> Floats | None:
         return squares(tally, 1 - expected, expected) if is_weighted(tally) else None
+
+    def differences(
+        self,
+        own: Any,
+        other: Any,
+        thresholds: Sequence[float],
+        maths: Maths = ARRAYS,
+        one_if: Callable[[Any], Any] = np.float64,
+    ) -> dict[str, tuple[Any, Any]]:
+        p, q = (maths.clip(risk, LOGIT_CLIP, 1 - LOGIT_CLIP) for risk in (own, other))
+        on_other = maths.ln((1.0 - p) / (1.0 - q))
+        found = {
+            "log_loss": (on_other, maths.ln(p / q) - on_other),
+            "brier": super().differences(own, other, ())["mse"],
+        }
+        for at in thresholds:
+            cut, odds = at - THRESHOLD_SLACK, at / (1 - at)
+            flagged = one_if(other >= cut) - one_if(own >= cut)
+            found[metric_at("net_benefit", at)] = -odds * flagged, (1 + odds) * flagged
+        return found
 
     def losses(self, tally: Tally) -> Floats:
         x = self.line(tally)

@@ -1,6 +1,6 @@
 """Counts and costs, which are never negative and whose errors multiply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import log, log1p, sqrt
 from typing import Any
@@ -117,6 +117,17 @@ class Rate(Family):
 
     def squared_errors(self, tally: Tally, expected: Floats) -> Floats:
         return squares(tally, 1, expected)
+
+    def differences(
+        self,
+        own: Any,
+        other: Any,
+        thresholds: Sequence[float],
+        maths: Maths = ARRAYS,
+        one_if: Callable[[Any], Any] = np.float64,
+    ) -> dict[str, tuple[Any, Any]]:
+        rise = self.link.line(other, maths) - self.link.line(own, maths)
+        return {"deviance": (2.0 * (other - own), -2.0 * rise)}
 
     def losses(self, tally: Tally) -> Floats:
         return tally.expected - tally.total * self.line(tally)

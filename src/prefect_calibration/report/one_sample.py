@@ -6,6 +6,7 @@ from prefect_calibration.core.panel import Panel
 from prefect_calibration.drift.sample import judge_sample
 from prefect_calibration.report import privacy
 from prefect_calibration.report.back_test import back_tests
+from prefect_calibration.report.challengers import challenger_sections
 from prefect_calibration.report.classes import class_sections
 from prefect_calibration.report.figures import cases
 from prefect_calibration.report.page import TEMPLATES, Chart, Fact, Page, Section, Summary
@@ -30,6 +31,7 @@ def sections(panel: Panel) -> list[Section]:
         *panel_sections(panel, None, "Calibration", lead),
         *class_sections(panel),
         *back_tests(panel),
+        *challenger_sections({} if privacy.is_withheld(panel) else panel.challengers),
     ]
 
 

@@ -156,6 +156,7 @@ class Rows:
             *settings.people,
             settings.treated,
             settings.version,
+            *settings.challengers,
         )
         return list(dict.fromkeys(filter(None, names)))
 

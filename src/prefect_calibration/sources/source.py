@@ -31,6 +31,7 @@ from prefect_calibration.sources.ids import as_if_keyed, with_key_checked
 from prefect_calibration.sources.labels import with_non_events
 from prefect_calibration.sources.layout import Layout, find_layout, outcome_ids
 from prefect_calibration.sources.opening import open_source
+from prefect_calibration.sources.pairs import with_pairs
 from prefect_calibration.sources.people import with_repeats
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import read_tallies
@@ -131,6 +132,7 @@ class Source:
             own = readings = with_features(
                 connection, rows, with_repeats(connection, rows, readings)
             )
+            readings = with_pairs(connection, rows, readings)
             for whole, monitor in self.monitor.further_scores.items():
                 others = own
                 if monitor.predictions != self.monitor.predictions:

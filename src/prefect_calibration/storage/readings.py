@@ -120,7 +120,7 @@ class Readings(Scope):
             if not _is_close(stored.signature.get(series.name), self._signature(reading, series))
         ]
         profile = self._merged(reading, stored)["profile"]
-        before, now = (Profile(**{**each, "days": ()}) for each in (stored.profile, profile))
+        before, now = _counts(stored.profile), _counts(profile)
         if before.is_voided and not is_afresh:
             now = replace(now, segment_faults={}, at_stake={}, is_voided=True)
         is_counted_alike = before == now
@@ -256,6 +256,12 @@ class Readings(Scope):
 
 
 _NO_FEATURES = FeatureSums(sums=[], too_varied=[])
+
+
+def _counts(profile: Mapping[str, Any]) -> Profile:
+    """Without the sums whose last digits vary from read to read. The signatures cover those."""
+    pairs: dict[str, Any] = {name: {} for name in profile.get("pairs", ())}
+    return Profile(**{**profile, "days": (), "pairs": pairs})
 
 
 def _only(features: FeatureSums | None, is_wanted: Callable[[str], bool]) -> FeatureSums:

@@ -1,0 +1,83 @@
+"""Challengers of a sample in memory, each against the champion on the rows that both scored."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.panel import Comparison
+from prefect_calibration.core.series import LEAST_GROUP, plain_text
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.engine.sample_rows import UsableRows, impossible
+from prefect_calibration.engine.sample_tally import sample_tally
+from prefect_calibration.families.base import Family
+from prefect_calibration.families.scales import Scale
+from prefect_calibration.sources.columns import are_classes
+from prefect_calibration.stats.paired import auc_difference, of_rows, row_parts, row_products
+from prefect_calibration.text.comparisons import conclusion
+from prefect_calibration.text.left_out import PREDICTED_CLASSES
+
+MAX_CHALLENGERS = 10
+
+
+def by_name(given: Any) -> dict[str, Any]:
+    """One column, or a mapping or data frame of several."""
+    if given is None:
+        return {}
+    if isinstance(given, Mapping) or hasattr(given, "columns"):
+        columns = {plain_text(str(key)): given[key] for key in getattr(given, "columns", given)}
+    else:
+        columns = {plain_text(str(getattr(given, "name", None) or "challenger")): given}
+    if len(columns) > MAX_CHALLENGERS:
+        raise InputError(f"challenger: give at most {MAX_CHALLENGERS}, not {len(columns):,}.")
+    return columns
+
+
+def predictions(name: str, scores: Floats, scale: Scale, max_bad_rows: float) -> Floats:
+    """NaN where the challenger has no valid score. It may skip rows, but not garble many."""
+    is_given = ~np.isnan(scores)
+    is_valid = (np.abs(scores) < 1e70) & (scale.is_line | scale.allows(scores))
+    if (bad := int((is_given & ~is_valid).sum())) > max_bad_rows * is_given.sum():
+        fault = impossible(scores[is_given], scale)
+        raise InputError(f"{name}: {bad:,} of {is_given.sum():,} values {fault}")
+    if is_valid.sum() < 2:
+        raise InputError(f"{name}: it scores {is_valid.sum()} of the rows that have an outcome.")
+    scores = scores if scale.is_line else np.clip(scores, scale.low, scale.high)
+    found: Floats = scale.prediction(np.where(is_valid, scores, np.nan))
+    return found
+
+
+def compared(
+    name: str,
+    family: Family,
+    usable: UsableRows,
+    other: Floats,
+    thresholds: Sequence[float],
+    *,
+    exact: bool,
+) -> Comparison:
+    is_scored = ~np.isnan(other)
+    both, other = usable[is_scored], other[is_scored]
+    if family.has_events and len(other) >= LEAST_GROUP and are_classes(other):
+        raise InputError(f"{name}: {PREDICTED_CLASSES}")
+    champion, own = (
+        family.panel(sample_tally(family, each, thresholds, exact=exact), thresholds)
+        for each in (both, replace(both, prediction=other))
+    )
+    if not len(rows := sample_tally(family, both, thresholds, exact=True)):
+        raise InputError(f"{name}: none of the rows that it scores was followed to the horizon.")
+    terms = family.differences(rows.prediction, other, thresholds)
+    sums = row_products(row_parts(terms, rows.columns)) | {"units": np.ones(len(rows))}
+    difference = {metric: of_rows(sums, metric) for metric in terms}
+    if family.has_events:
+        difference["auc"] = auc_difference(rows, other)
+    loss, verdict = next(iter(difference.values())), "unknown"
+    if loss.lower is not None and loss.upper is not None and family.size_of(rows) >= LEAST_GROUP:
+        verdict = "better" if loss.upper < 0 else "worse" if loss.lower > 0 else verdict
+    skipped = round(usable.sizes.get("count", np.ones(len(is_scored)))[~is_scored].sum())
+    sentence = conclusion(name, family, loss, verdict)
+    return Comparison(
+        own.rows, skipped, own.metrics, difference, verdict, sentence, champion.metrics
+    )
