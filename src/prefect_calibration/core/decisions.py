@@ -11,6 +11,8 @@ from prefect_calibration.core.windows import Window
 
 MapState = Literal["shadow", "ready", "rejected", "active", "retired"]
 
+OnAnIncident = Literal["acknowledged", "raised", "withdrawn"]
+
 Logged = Literal["raw", "corrected"]
 
 AUTOMATIC = "approval: auto"
@@ -49,10 +51,11 @@ class Decision:
         version: of the map, if it is about one.
         logged: for `active`, what the table holds while the map is live.
         details: JSON, for the kinds that are not about a map.
+        incident: the id of the one that was `acknowledged`, `raised` again or `withdrawn`.
         recorded_at: UTC; None until it is stored.
     """
 
-    kind: MapState | Literal["reference", "settings", "source"]
+    kind: MapState | Literal["reference", "settings", "source"] | OnAnIncident
     day: date
     reason: str
     actor: str | None = None
@@ -61,6 +64,7 @@ class Decision:
     evidence: Evidence | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
     recorded_at: Moment | None = None
+    incident: str | None = None
 
     @property
     def is_automatic(self) -> bool:

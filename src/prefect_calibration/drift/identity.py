@@ -1,13 +1,16 @@
 """Recognising incidents when windows are judged again, so that each keeps its id for good."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import date, datetime
 from itertools import count
 
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.drift.news import WITHDRAWN
+
+OUTDATED_BY = "outdated_by"
+"""In an inherited incident's details: the settings that have changed since it was judged."""
 
 
 def identified(
@@ -16,12 +19,14 @@ def identified(
     earlier: Sequence[Incident],
     elsewhere: Sequence[Incident],
     now: datetime,
+    why: Callable[[Incident], str] = lambda _: WITHDRAWN,
 ) -> list[Incident]:
     """The incidents just found, with their ids; then those that were not found again, withdrawn.
 
     Args:
         earlier: the incidents of the same windows, as they were last judged.
         elsewhere: the monitor's other incidents, also those under other settings.
+        why: the reason for withdrawing one.
     """
     known = [*sorted(earlier, key=lambda each: bool(each.withdrawn)), *elsewhere]
     twins: dict[int, Incident] = {}
@@ -39,7 +44,7 @@ def identified(
         )
         standing.append(replace(incident, id=twin.id, found_at=twin.found_at))
     kept = {each.id for each in standing}
-    return standing + [_withdrawn(each) for each in earlier if each.id not in kept]
+    return standing + [_withdrawn(each, why(each)) for each in earlier if each.id not in kept]
 
 
 def _began_alike(one: Incident, other: Incident) -> bool:
@@ -67,6 +72,9 @@ def cut_off(incident: Incident, before: date) -> Incident:
     return replace(incident, closed=None, ending=None)
 
 
-def _withdrawn(incident: Incident) -> Incident:
-    closed, ending = incident.closed or incident.opened, incident.ending or WITHDRAWN
-    return replace(incident, closed=closed, ending=ending, withdrawn=WITHDRAWN)
+def _withdrawn(incident: Incident, why: str = WITHDRAWN) -> Incident:
+    if incident.withdrawn:
+        return incident
+    closed, ending = incident.closed or incident.opened, incident.ending or why
+    details = {key: value for key, value in incident.details.items() if key != OUTDATED_BY}
+    return replace(incident, closed=closed, ending=ending, withdrawn=why, details=details)

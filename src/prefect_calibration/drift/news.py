@@ -36,9 +36,11 @@ def news(
     `reached` is the start of the last window judged now. An incident that was found after it is
     not withdrawn: a history that is being judged anew has yet to get there.
     """
-    by_topic = defaultdict(list)
+    by_topic, why = defaultdict(list), {}
     for incident in sorted(incidents, key=lambda incident: incident.opened):
-        if not incident.withdrawn:
+        if incident.withdrawn:
+            why[incident.id] = incident.withdrawn
+        else:
             by_topic[incident.topic].append(incident)
     believed = {topic for topic, finding in told.items() if finding.event == "opened"}
     found = []
@@ -55,7 +57,8 @@ def news(
         elif was_open:
             found.append(replace(earlier[-1], is_correction=True))
         elif told[topic].details["opened"] <= reached.isoformat():
-            found.append(_withdrawal(told[topic], earlier))
+            reason = why.get(told[topic].details.get("id", ""), WITHDRAWN)
+            found.append(_withdrawal(told[topic], earlier, reason))
     return found
 
 
@@ -68,8 +71,8 @@ def _changes(incident: Incident) -> list[tuple[date, Finding]]:
     return [(incident.opened, opened), (incident.closed, closed)]
 
 
-def _withdrawal(told: Finding, earlier: list[Finding]) -> Finding:
-    withdrawn = dict.fromkeys(("text", "withdrawn"), WITHDRAWN)
+def _withdrawal(told: Finding, earlier: list[Finding], reason: str) -> Finding:
+    withdrawn = dict.fromkeys(("text", "withdrawn"), reason)
     ended = earlier and earlier[-1].details["closed"] > told.details["opened"]
     details = earlier[-1].details if ended else {**told.details, **withdrawn}
     return Finding(told.topic, "closed", details, is_correction=True)

@@ -46,6 +46,7 @@ class History:
     """
 
     def __init__(self, job: Job, stored: Stored, checks: Mapping[date, Check]) -> None:
+        checks = {k: check for k, check in checks.items() if k >= stored.judgements.since}
         self.monitor, self.stored, self.checks = job.monitor, stored, checks
         span = Window(min(checks), max(checks) + timedelta(days=1)) if checks else None
         self.items = to_judge(stored, span) if span else []
@@ -229,7 +230,8 @@ class History:
 
     @cached_property
     def incidents(self) -> list[Incident]:
-        found, named = self.stored.judgements.incidents(), self.stored.readings.series
+        judgements, named = self.stored.judgements, self.stored.readings.series
+        found = [each for each in judgements.incidents() if each.opened >= judgements.since]
         if self.model is None:
             return found
         own = {name: each.served.name for name, each in named.items() if each.version == self.model}

@@ -1,6 +1,6 @@
 """Judging the windows that changed. Verdicts and the news of them are committed together."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import date
 
@@ -12,22 +12,20 @@ from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.readings import Check
 from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.verdicts import Incident
-from prefect_calibration.core.windows import Window, span_json, utc_now
+from prefect_calibration.core.windows import Window, span_json
 from prefect_calibration.drift.case import Case, Rule
-from prefect_calibration.drift.identity import identified
 from prefect_calibration.drift.judge import OF_THE_FEED, judge_series
 from prefect_calibration.drift.news import news
 from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.drift.succession import holding
 from prefect_calibration.engine.history import History
+from prefect_calibration.engine.incidents import settle_incidents
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.reference import reference_panels, settle_reference, unjudged
 from prefect_calibration.engine.versions import Judged, Versions
 from prefect_calibration.recalibration.approval import check_settings
-from prefect_calibration.storage.database import Stored
 from prefect_calibration.text.figures import days
-from prefect_calibration.text.headline import worst_open
 
 
 def judge_windows(job: Job, checks: Mapping[date, Check]) -> list[Finding] | None:
@@ -57,7 +55,7 @@ def judge_windows(job: Job, checks: Mapping[date, Check]) -> list[Finding] | Non
         judgements.save_checks(changed)
         if reference is None:
             _save_unjudged(history)
-            return []
+            return settle_incidents(job, history, [], {}, date.max)
         judgements.save_reference(reference, reference_panels(monitor, history, reference))
         if reference != pinned:
             named = "the stated risks" if monitor.reference is PERFECT else days(reference)
@@ -71,7 +69,8 @@ def judge_windows(job: Job, checks: Mapping[date, Check]) -> list[Finding] | Non
 def set_aside_immature(job: Job) -> None:
     """Take back the verdicts that `until`, `outcomes.delay` or the date no longer allow."""
     with job.writing() as stored:
-        before, judgements = mature_before(job.monitor), stored.judgements
+        judgements = stored.judgements
+        before = max(mature_before(job.monitor), judgements.since)
         if (judgements.latest_start() or date.min) < before:
             return
         judgements.set_aside(before)
@@ -98,7 +97,7 @@ def judge_from(
     job: Job, history: History, reference: Window, start: date, *, is_first: bool = False
 ) -> list[Finding]:
     """Judge every series from the window `start` on, and queue what people must be told."""
-    monitor, judgements, outbox = job.monitor, history.stored.judgements, history.stored.outbox
+    monitor, judgements = job.monitor, history.stored.judgements
     # To a first run, all of history is the past: only what is open now is news.
     known = date.max if is_first else judgements.latest_start() or date.max
     panels = judgements.reference_panels()
@@ -150,19 +149,7 @@ def judge_from(
         judgements.replace_corrected(series.name, judged.after, judged.corrected)
         judged_after[series.name] = judged.after
         found += judged.incidents
-    # One that was over when its windows were set aside is no news when they come back.
-    over = {(each.id, each.closed) for each in judgements.incidents() if each.withdrawn}
-    _save_incidents(history.stored, found, judged_after)
-
-    is_caught_up = history.span.end >= mature_before(monitor)
-    reached = date.max if is_caught_up else history.items[-1].window.start
-    incidents = [each for each in judgements.incidents() if (each.id, each.closed) not in over]
-    findings = news(incidents, outbox.told(), known, reached)
-    worst = worst_open(incidents)
-    standing = {"headline": worst and worst._asdict()}
-    findings = [replace(each, details={**each.details, **standing}) for each in findings]
-    outbox.add(findings, muted=not job.alerts)
-    return findings
+    return settle_incidents(job, history, found, judged_after, known)
 
 
 def _rule(history: History, in_reference: Collection[str]) -> Rule:
@@ -172,18 +159,3 @@ def _rule(history: History, in_reference: Collection[str]) -> Rule:
     rule = Rule.for_monitor(history.monitor, segments=len(served) - len(later), newcomers=later)
     targets = len({each.target for each in history.first_seen})
     return replace(rule, false_alarms_per_year=rule.false_alarms_per_year / targets)
-
-
-def _save_incidents(
-    stored: Stored, found: Sequence[Incident], judged_after: Mapping[str, date]
-) -> None:
-    own = {incident.id: incident for incident in stored.judgements.incidents()}
-    earlier: list[Incident] = []
-    others: list[Incident] = []
-    for incident in own.values():
-        is_over = (incident.closed or date.max) <= judged_after.get(incident.segment, date.min)
-        (others if is_over else earlier).append(incident)
-    if found:
-        others += [each for each in stored.judgements.incidents_elsewhere() if each.id not in own]
-    now = identified(stored.monitor.name, found, earlier, others, utc_now())
-    stored.judgements.save_incidents([each for each in now if each != own.get(each.id)])

@@ -6,7 +6,12 @@ from datetime import UTC, date, datetime
 from typing import Any
 
 from prefect_calibration.config.maturity import mature_before, moment_of
-from prefect_calibration.core.errors import CalibrationError, UnfinishedError, reason_for
+from prefect_calibration.core.errors import (
+    CalibrationError,
+    InputError,
+    UnfinishedError,
+    reason_for,
+)
 from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.check import check_quality
 from prefect_calibration.engine.deliver import deliver_alerts, report_outage
@@ -21,7 +26,14 @@ from prefect_calibration.engine.recalibrate import (
     roll_back_version,
 )
 from prefect_calibration.engine.report import write_report
-from prefect_calibration.engine.runs import finish_run, note_health, publish_summary, start_run
+from prefect_calibration.engine.runs import (
+    earlier_reference,
+    enter_settings,
+    finish_run,
+    note_health,
+    publish_summary,
+    start_run,
+)
 from prefect_calibration.recalibration.approval import day_and_actor
 from prefect_calibration.recalibration.lifecycle import Request
 from prefect_calibration.recalibration.register import Register
@@ -38,6 +50,7 @@ def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) 
         run = step(start_run)(job, moment)
     notes: list[str] = []
     try:
+        notes += _reach_the_reference(job, moment, since)
         notes += catch_up(job, moment, since)
         if step(is_recalibration_due)(job):
             day = moment.astimezone(monitor.zone).date()
@@ -50,6 +63,21 @@ def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) 
         job.host.checked(monitor, status)
     _raise_any(faults)
     return status
+
+
+def _reach_the_reference(job: Job, as_of: datetime, since: date | None) -> list[str]:
+    """A new reference applies from its own start. Up to there, the earlier one goes on judging."""
+    if (earlier := earlier_reference(job, as_of)) is None:
+        return []
+    try:
+        with Job(earlier, job.host, alerts=job.alerts) as old:
+            enter_settings(old)
+            catch_up(old, as_of, since)
+    except InputError as error:
+        return [f"The earlier reference could not judge the windows up to the new one. {error}"]
+    finally:
+        enter_settings(job)
+    return []
 
 
 def catch_up(job: Job, as_of: datetime, since: date | None) -> list[str]:

@@ -60,7 +60,8 @@ class Decisions(Scope):
     def of_kind(self, kind: str | None = None) -> list[Decision]:
         """In order. Without a kind, all that are not about a map."""
         c = decisions.c
-        query = self._select(decisions, c.kind, c.day, c.reason, c.actor, c.details, c.recorded_at)
+        said = c.kind, c.day, c.reason, c.actor, c.details, c.recorded_at, c.incident
+        query = self._select(decisions, *said)
         query = query.where(c.kind == kind) if kind else query
         return [
             Decision(**r._asdict()) for r in self.connection.execute(query.order_by(c.sequence))
@@ -73,7 +74,7 @@ class Decisions(Scope):
     def add(self, decision: Decision) -> None:
         row = {"day": decision.day, "reason": decision.reason, "actor": decision.actor}
         own: dict[str, Any] = {"kind": decision.kind, "details": dict(decision.details)}
-        table = decisions
+        own["incident"], table = decision.incident, decisions
         if decision.version:
             table, evidence = recalibration_changes, decision.evidence
             own = {"state": decision.kind, "version": decision.version, "logged": decision.logged}

@@ -20,6 +20,7 @@ from prefect_calibration.storage.tables import (
     corrected_metrics,
     corrected_panels,
     incidents,
+    monitors,
     reference_metrics,
     reference_panels,
     settings,
@@ -34,6 +35,34 @@ _STANDS = checks.c.revision != _SET_ASIDE
 class Judgements(Scope):
     before = date.max
     """Verdicts on the windows from this day on are not shown, nor what followed from them."""
+
+    @property
+    def since(self) -> date:
+        """What is stored of the windows before this day was judged under an earlier reference."""
+        return self.monitor.reference.start if self.monitor.reference else date.min
+
+    @property
+    def history(self) -> str:
+        return self._owner["fingerprint"]
+
+    def under(self, history: str) -> "Judgements":
+        """Those that other settings of the monitor led to."""
+        other = Judgements(self.connection, self.monitor, {**self._owner, "fingerprint": history})
+        other.before = self.before
+        return other
+
+    def of_last_run(self) -> "Judgements":
+        last = self.connection.scalar(self._select(monitors, monitors.c.fingerprint))
+        return self.under(last or self.history)
+
+    def copy_earlier(self, table: sa.Table, source: "Judgements") -> None:
+        """Take a table's rows for the windows before `since` from another history."""
+        is_earlier = table.c.window_start < self.since
+        own = sa.literal(self.history, sa.String)
+        columns = [own if column.name == "fingerprint" else column for column in table.c]
+        self._delete(table, is_earlier)
+        rows = source._select(table, *columns).where(is_earlier)
+        self.connection.execute(table.insert().from_select(table.c.keys(), rows))
 
     def checks(self, *, with_set_aside: bool = False) -> dict[date, Check]:
         """The revisions that the stored verdicts rest on, by window start."""
@@ -131,7 +160,7 @@ class Judgements(Scope):
     def replace_corrected(self, segment: str, after: date, panels: Mapping[date, Panel]) -> None:
         """Replace a segment's corrected panels after a window start."""
         for table in (corrected_panels, corrected_metrics):
-            self._delete(table, table.c.segment == segment, table.c.window_start > after)
+            self._drop(table, table.c.segment == segment, table.c.window_start > after)
         for start, panel in panels.items():
             key = {"segment": segment, "window_start": start}
             self._insert(corrected_panels, [{**key, "panel": packing.pack_panel(panel)}])
@@ -142,6 +171,11 @@ class Judgements(Scope):
         latest = self._verdicts(sa.func.max(verdicts.c.window_start))
         start: date | None = self.connection.scalar(latest)
         return start
+
+    def latest_end(self) -> date | None:
+        latest = self._verdicts(sa.func.max(verdicts.c.window_end))
+        end: date | None = self.connection.scalar(latest)
+        return end
 
     def held_since(self, segment: str, status: str) -> date | None:
         """The end of the last window in which a series had another status."""
@@ -166,11 +200,19 @@ class Judgements(Scope):
         self._delete(incidents, incidents.c.id.in_([incident.id for incident in changed]))
         self._insert(incidents, map(vars, changed))
 
+    def replace_incidents(self, every: Sequence[Incident]) -> None:
+        self._delete(incidents)
+        self.save_incidents(every)
+
     def statuses(self) -> Iterable[tuple[str, date, date, Call]]:
         """Every verdict's series, window and status, without the cost of its reasons."""
         c = verdicts.c
         query = self._verdicts(c.segment, c.window_start, c.window_end, c.status)
         return [tuple(row) for row in self.connection.execute(query.order_by(c.window_start))]
+
+    def _drop(self, table: sa.Table, *where: Condition) -> None:
+        """What an earlier reference judged is final."""
+        self._delete(table, table.c.window_start >= self.since, *where)
 
     def _verdicts(self, *columns: Any) -> "sa.Select[*tuple[Any, ...]]":
         return self._select(verdicts, *columns).where(verdicts.c.window_start < self.before)
@@ -182,7 +224,7 @@ class Judgements(Scope):
 
     def replace_verdicts(self, segment: str, after: date, judged: Sequence[Verdict]) -> None:
         """Replace the verdicts on a series after a window start."""
-        self._delete(verdicts, verdicts.c.segment == segment, verdicts.c.window_start > after)
+        self._drop(verdicts, verdicts.c.segment == segment, verdicts.c.window_start > after)
         self._insert(
             verdicts,
             (
@@ -202,4 +244,4 @@ class Judgements(Scope):
     def drop_other_segments(self, segments: Sequence[str]) -> None:
         """Forget verdicts on segments that corrected data or the settings no longer have."""
         for table in (verdicts, corrected_panels, corrected_metrics):
-            self._delete(table, table.c.segment.not_in(segments))
+            self._drop(table, table.c.segment.not_in(segments))

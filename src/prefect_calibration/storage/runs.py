@@ -1,6 +1,6 @@
 """The record of each run, and of the settings it ran with."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
@@ -36,11 +36,31 @@ def shown_settings(monitor: Monitor) -> dict[str, Any]:
     return monitor.model_dump(mode="json", by_alias=True, exclude=_UNSTORED)
 
 
+def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Each key that differs, with its value before and now. A later release's keys do not count.
+
+    >>> changed_settings({"a": {"b": 1, "c": 2}}, {"a": {"b": 3, "c": 2}, "notes": {}})
+    {'a.b': [1, 3]}
+    """
+    changed = {}
+    for key in {**now, **before}:
+        old, new = before.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            changed |= {f"{key}.{k}": pair for k, pair in changed_settings(old, new).items()}
+        elif old != new and (key in before or new):
+            changed[key] = [old, new]
+    return changed
+
+
 class Runs(Scope):
     def follows_other_settings(self) -> bool:
         """Whether the last run had other settings than these."""
         last = self.connection.scalar(self._select(monitors, monitors.c.fingerprint))
         return bool(last != self._owner["fingerprint"])
+
+    def has_settings(self) -> bool:
+        """Whether a run has had these settings."""
+        return bool(self.connection.scalar(self._select(settings, settings.c.fingerprint)))
 
     def enter_settings(self) -> dict[str, Any] | None:
         """Make these the monitor's present settings. Returns them as they were last run here."""

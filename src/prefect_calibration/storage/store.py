@@ -136,7 +136,7 @@ class Store:
     def incidents(self) -> list[Incident]:
         """Oldest first, with those that were withdrawn."""
         with self.open() as stored:
-            return stored.judgements.incidents()
+            return _incidents(stored)
 
     def decisions(self) -> list[Decision]:
         """All that was settled about the monitor, in order."""
@@ -215,6 +215,12 @@ def served_rows(stored: Stored, series: Series, span: Window) -> Tally:
     return Tally.sum(served)
 
 
+def _incidents(stored: Stored) -> list[Incident]:
+    """Settings that have yet to run will inherit those of the last run."""
+    judgements = stored.judgements
+    return (judgements if stored.runs.has_settings() else judgements.of_last_run()).incidents()
+
+
 def _results(stored: Stored, start: date | None = None, segment: str | None = None) -> list[Result]:
     readings, judgements = stored.readings, stored.judgements
     verdicts = judgements.verdicts(start)
@@ -237,6 +243,7 @@ def _results(stored: Stored, start: date | None = None, segment: str | None = No
                 metric: estimate.change_from(reference[metric])
                 for metric, estimate in (served or panel).metrics.items()
                 if metric in reference and verdict.status != "reference"
+                if verdict.window.start >= judgements.since
             }
             item = windows[verdict.window.start]
             revision, left_out = item.revision, item.profile.left_out_of(name)

@@ -88,6 +88,7 @@ decisions = _table(
     sa.Column("actor", _PROSE),
     _required("details", sa.JSON),
     _required("recorded_at", _MOMENT),
+    sa.Column("incident", sa.String(16)),
 )
 
 series = _table(
@@ -283,4 +284,6 @@ deliveries = _table(
     sa.Column("sent_at", _MOMENT),
     sa.Column("last_error", _PROSE),
     sa.Column("claimed_until", _MOMENT),
+    sa.Column("tried_at", _MOMENT),
+    sa.Column("message", sa.JSON),
 )

@@ -28,7 +28,7 @@ NEW_COLUMNS: dict[str, dict[str, Any]] = {
     "readings": {"asked": sa.JSON},
     "tallies": {"cell_columns": sa.JSON, "is_current": sa.Boolean},
     "incidents": {"id": sa.String(16), "found_at": MOMENT, "withdrawn": PROSE},
-    "deliveries": {"claimed_until": MOMENT},
+    "deliveries": {"claimed_until": MOMENT, "tried_at": MOMENT, "message": sa.JSON},
     "recalibrations": {"model": PROSE},
 }
 JSON_COLUMNS = ("settings", "profile", "signature", "asked", "cell_columns", "details")
@@ -83,6 +83,7 @@ def change_tables() -> None:
         sa.Column("actor", PROSE),
         sa.Column("details", sa.JSON, nullable=False),
         sa.Column("recorded_at", MOMENT, nullable=False),
+        sa.Column("incident", sa.String(16)),
     )
     create(
         "series",
