@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from threading import Lock
 from typing import Any, TypeVar
 
@@ -41,13 +41,13 @@ def suite_failures(
 ) -> dict[Key, list[str]]:
     """Why the rows of each query fail the suite. `prepare` is called on every transaction."""
     found, engine = {}, connector.engine
-    with quiet_context() as context, connector.explained("quality.suite"):
+    with quiet_context() as context, connector.explained("quality.suite"), ExitStack() as lent:
         suite = ExpectationSuite("suite", [_expectation(item) for item in file.expectations])
         settings = SQLDatasource(
             name="source",
             # It does not know MariaDB by that name, and is not given the password.
             connection_string=engine.url.drivername.replace("mariadb", "mysql") + "://",
-            kwargs={"creator": lambda: _connect(engine), "hide_parameters": True},
+            kwargs={"creator": lambda: _connect(engine, lent), "hide_parameters": True},
         )
         source = context.data_sources.add_sql(settings)
         asset = source.add_query_asset("rows", f"SELECT * FROM {_STAND_IN}")
@@ -96,10 +96,18 @@ class _Relay:
         self.error = self.error or failure.sqlalchemy_exception
 
 
-def _connect(engine: sa.Engine) -> Any:
+def _connect(engine: sa.Engine, lent: ExitStack) -> Any:
+    """It leaves some connections open, and one to a DuckDB file would keep writers out."""
     connection = engine.raw_connection()
     connection.detach()
+    lent.callback(_close, connection.dbapi_connection)
     return connection.dbapi_connection
+
+
+def _close(connection: Any) -> None:
+    # Some drivers object to being closed twice.
+    with suppress(Exception):
+        connection.close()
 
 
 def _expectation(item: dict[str, Any]) -> Any:
