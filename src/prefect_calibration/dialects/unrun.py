@@ -31,7 +31,12 @@ class Snowflake(Warehouse):
         "6|7": "aware",
         "13": "boolean",
     }
-    session = ("ALTER SESSION SET STATEMENT_TIMEOUT_IN_SECONDS = SECONDS",)
+    session = (
+        "ALTER SESSION SET STATEMENT_TIMEOUT_IN_SECONDS = SECONDS",
+        # An account's own formats would apply to constants too.
+        "ALTER SESSION SET TIMESTAMP_INPUT_FORMAT = 'AUTO'",
+        "ALTER SESSION SET DATE_INPUT_FORMAT = 'AUTO'",
+    )
     is_like = "REGEXP_LIKE({0}, {1})"
     text_to_naive = "TRY_TO_TIMESTAMP_NTZ({0})"
     text_to_aware = "TRY_TO_TIMESTAMP_TZ({0} || ' ' || {1})"
@@ -66,7 +71,7 @@ class BigQuery(Warehouse):
     text_to_naive = "SAFE_CAST({0} AS DATETIME)"
     text_to_aware = "SAFE_CAST({0} || {1} AS TIMESTAMP)"
     to_wall = "DATETIME({0}, 'ZONE')"
-    naive_to_milliseconds = "UNIX_MILLIS(TIMESTAMP({0}))"
+    naive_to_milliseconds = "UNIX_MILLIS(TIMESTAMP({0}, 'UTC'))"
     aware_to_milliseconds = "UNIX_MILLIS({0})"
     to_days = "UNIX_DATE(CAST({0} AS DATE))"
     edges: ClassVar[Mapping[str, str]] = {**Warehouse.edges, "naive": "DATETIME '{0}'"}
@@ -76,12 +81,11 @@ class Redshift(Warehouse):
     types: ClassVar[Mapping[str, Holds]] = {str(oid): holds for oid, holds in HOLDS_BY_OID.items()}
     session = ("SET statement_timeout TO SECONDS000",)
     to_double = "CAST({0} AS DOUBLE PRECISION)"
-    text_to_double = "CAST(TRIM({0}) AS DOUBLE PRECISION)"
-    text_to_whole = "CAST(TRIM({0}) AS DECIMAL(38, 0))"
+    text_to_double = "TRY_CAST(TRIM({0}) AS DOUBLE PRECISION)"
     is_like = "{0} ~ {1}"
     part = "SUBSTRING"
-    text_to_naive = "CAST({0} AS TIMESTAMP)"
-    text_to_aware = "CAST({0} || {1} AS TIMESTAMPTZ)"
+    text_to_naive = "TRY_CAST({0} AS TIMESTAMP)"
+    text_to_aware = "TRY_CAST({0} || {1} AS TIMESTAMPTZ)"
     to_wall = "{0} AT TIME ZONE 'ZONE'"
     naive_to_milliseconds = "DATEDIFF(MILLISECOND, TIMESTAMP '1970-01-01', CAST({0} AS TIMESTAMP))"
     aware_to_milliseconds = "DATEDIFF(MILLISECOND, TIMESTAMP '1970-01-01', {0} AT TIME ZONE 'UTC')"
@@ -147,7 +151,8 @@ class SQLServer(Warehouse):
     text_to_double = "TRY_CAST(NULLIF(TRIM({0}), '') AS FLOAT)"
     text_to_whole = "TRY_CAST(NULLIF(TRIM({0}), '') AS DECIMAL(38, 0))"
     naive_to_milliseconds = "DATEDIFF_BIG(MILLISECOND, CAST('1970-01-01' AS DATETIME2), {0})"
-    aware_to_milliseconds = "DATEDIFF_BIG(MILLISECOND, CAST('1970-01-01' AS DATETIMEOFFSET), {0})"
+    # Editions of its manual disagree on whether DATEDIFF_BIG heeds an offset, so there is none.
+    aware_to_milliseconds = naive_to_milliseconds.format("CAST(SWITCHOFFSET({0}, 0) AS DATETIME2)")
     to_days = "DATEDIFF(DAY, CAST('1970-01-01' AS DATE), {0})"
     edges: ClassVar[Mapping[str, str]] = {
         "date": "CAST('{0}' AS DATE)",
@@ -192,7 +197,7 @@ class SQLServer(Warehouse):
     def on_wall(self, column: Typed) -> Typed:
         # AT TIME ZONE takes only the names that Windows has for zones.
         starts, offsets = zone_offsets(self.zone, date.today().year + 2)
-        seconds = "DATEDIFF_BIG(SECOND, CAST('1970-01-01' AS DATETIMEOFFSET), {0})"
+        seconds = self.aware_to_milliseconds.replace("MILLISECOND", "SECOND")
         changes: Sequence[tuple[int, int]] = list(zip(starts, offsets, strict=True))[:0:-1]
         tests = " ".join(f"WHEN {seconds} >= {start} THEN {to // 60}" for start, to in changes)
         minutes = f"CASE {tests} ELSE {offsets[0] // 60} END" if changes else offsets[0] // 60
