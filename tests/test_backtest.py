@@ -111,3 +111,9 @@ def test_the_notebook_runs_and_shows_the_report(tmp_path, monkeypatch):
     assert "overstates" in html.unescape(shown)
     assert "<svg" in html.unescape(shown)
     assert not list(tmp_path.iterdir())
+
+
+def test_rows_in_no_window_are_warned_of():
+    frame = FRAME.assign(at=["03/01/2024", *FRAME["at"][1:].astype(str)])
+    with pytest.warns(UserWarning, match="1 time is missing or unreadable"):
+        backtest(frame, **NAMES, **SETTINGS)

@@ -1,6 +1,7 @@
 """`backtest`: a monitor's whole run on a frame or a file, in memory."""
 
 import sys
+import warnings
 from collections.abc import Mapping
 from datetime import date, timedelta
 from html import escape
@@ -88,9 +89,12 @@ def backtest(data: Any, *, time: str, prediction: str, outcome: str, **settings:
         source.monitor = monitor.model_copy(update={"until": monitor.until or _end(source)})
         job = Job(source.monitor, alerts=False, database=Database.in_memory())
         job.source = source
-        run_monitor(job)
+        run = run_monitor(job).last_run
     finally:
         source.close()
+    for note in run.notes if run else ():
+        # Such as rows that are in no window. A notebook shows no log.
+        warnings.warn(note, stacklevel=2)
     return Backtest(job.monitor, job.database)
 
 
