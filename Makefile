@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-engines lint
 
 demo: .venv/installed
 	$(BIN)/prefect-calibration demo
@@ -12,7 +12,11 @@ test: .venv/installed-dev
 
 # Starts Prefect servers, workers and a browser, and kills processes.
 test-slow: .venv/installed-dev
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow --ignore tests/engines
+
+# The conformance suite on every engine that is running; see .ci/engines.
+test-engines: .venv/installed-engines
+	$(PYTEST) --dist loadgroup -m slow tests/engines
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -34,3 +38,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-byteco
 .venv/installed-dev: pyproject.toml | $(BIN)/uv
 	$(INSTALL) '.[dev]'
 	touch $@ .venv/installed
+
+.venv/installed-engines: .venv/installed-dev
+	$(INSTALL) '.[dev,engines]'
+	touch $@
