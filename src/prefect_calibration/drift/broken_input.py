@@ -1,0 +1,46 @@
+"""Whether a feature's values look like a broken feed, by the share of rows in each bin.
+
+A population that changes moves rows to neighbouring bins. A feed that breaks puts them where the
+reference had hardly any, or piles them on one value.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from prefect_calibration.core.bins import ABOVE, BELOW, FIRST, MISSING, Bins
+from prefect_calibration.core.tally import Floats
+
+GROWTH = 5.0
+"""By which a share must grow to be foreign."""
+PILE = 2.0
+"""Or, within a number's range, grow more than either neighbour's."""
+NEARLY_ALL = 0.8
+_LEAST_SHARE = 0.002
+"""What the reference counts for in a bin where it had less."""
+
+
+def is_foreign(bins: Bins, then: Floats, now: Floats, places: Sequence[int]) -> bool:
+    """Whether most of the rows in these bins are where a broken feed puts them."""
+    foreign = [place for place in places if _is_foreign(bins, then, now, place)]
+    return bool(now[foreign].sum() > now[list(places)].sum() / 2)
+
+
+def displaces_the_rest(bins: Bins, then: Floats, now: Floats) -> list[int]:
+    """The bin that has taken nearly all rows from the others, if there is one."""
+    place = int(now.argmax())
+    has_taken = now[place] >= NEARLY_ALL and GROWTH * (1 - now[place]) < 1 - then[place]
+    return [place] if has_taken and then[place] < 0.95 else []
+
+
+def _is_foreign(bins: Bins, then: Floats, now: Floats, place: int) -> bool:
+    growth = now / np.maximum(then, _LEAST_SHARE)
+    if bins.levels is not None or place == MISSING or not bins.edges:
+        return bool(growth[place] >= GROWTH)
+    order = [BELOW, *range(FIRST, len(bins)), ABOVE]
+    at = order.index(place)
+    beside = [each for each in order[max(at - 1, 0) : at + 2] if each != place]
+    # A tail that grows with its neighbour is a population on the move.
+    least = GROWTH if place < FIRST else PILE
+    neighbours = max((growth[each] for each in beside if each >= FIRST), default=1.0)
+    return bool(growth[place] >= least * neighbours and growth[place] >= least / 2 + 0.5)

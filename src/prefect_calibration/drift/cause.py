@@ -1,0 +1,298 @@
+"""Which rows account for a fault: the values of one feature, or some segments of one column.
+
+A change of level or slope shows in every feature that the model uses. So the model is first
+recalibrated for everyone, and only what that leaves can point to a feature.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from math import comb, log
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import log_ndtr
+
+from prefect_calibration.core.bins import MISSING, Bins
+from prefect_calibration.core.series import LEAST_GROUP
+from prefect_calibration.core.tally import Floats, Ints, Tally
+from prefect_calibration.drift.broken_input import displaces_the_rest, is_foreign
+from prefect_calibration.drift.curve import quotient
+from prefect_calibration.families.base import Family
+from prefect_calibration.stats.logistic import FitError
+from prefect_calibration.stats.weighted import quantiles
+
+ALPHA = 0.05
+"""The chance of naming any column, at one look, where the change is general."""
+BANDS = (0.2, 0.4, 0.6, 0.8, 0.95)
+"""The quantiles of the reference's scores at which bands of the score end."""
+_RIDGE = 0.01
+"""Lets a band without events be fitted."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """One series' rows by a feature or segment. Cells have the further columns `bin` and `band`."""
+
+    name: str
+    bins: Bins
+    now: Tally
+    reference: Tally
+    is_segment: bool = False
+
+    def by_bin(self, cells: Tally, values: Floats) -> Floats:
+        return np.bincount(_keys(cells, "bin"), values, len(self.bins)).astype(np.float64)
+
+    def shares(self, cells: Tally) -> Floats:
+        return self.by_bin(cells, cells.rows) / (cells.rows.sum() or 1)
+
+
+class Question(NamedTuple):
+    """What is to be explained.
+
+    Attributes:
+        is_change: a departure from the reference, and not from the stated risks.
+        tolerance: of the level.
+        inflation: of variances, by people who are scored again and again.
+        is_mapped: the scores are those of a map, which has taken out the reference's own misfit.
+    """
+
+    family: Family
+    is_change: bool
+    tolerance: float
+    inflation: float = 1.0
+    is_mapped: bool = False
+
+
+class Departure(NamedTuple):
+    """Of some rows from what was expected of them.
+
+    Attributes:
+        size: the root mean square of level and slope together, on the line, less what chance gives.
+    """
+
+    excess: float
+    information: float
+    size: float
+    is_sure: bool
+
+
+class Cause(NamedTuple):
+    """The bins `places` of a column, in the order in which they are shown.
+
+    Attributes:
+        inside, rest: against the reference, if the question is about a change.
+        rest_as_stated: against the stated risks. None where no rows are left to compare.
+    """
+
+    column: Column
+    places: list[int]
+    inside: Departure
+    rest: Departure
+    rest_as_stated: Departure | None
+    is_broken: bool
+
+
+def band_edges(tally: Tally) -> list[float]:
+    cells = tally[tally.rows > 0].by_prediction()
+    # Rounded, so that the order in which a database adds moves no row to another band.
+    return sorted({float(f"{x:.9g}") for x in quantiles(cells.prediction, cells.rows, BANDS)})
+
+
+def find_cause(question: Question, columns: Sequence[Column]) -> Cause | None:
+    """None if no column stands out."""
+    columns = [each for each in columns if each.now.weight.sum() > 0]
+    found = [(*_strongest(question, column), column) for column in columns]
+    least = log(len(columns) / ALPHA) if columns else 0
+    named = [
+        cause
+        for evidence, places, column in sorted(found, key=lambda each: -each[0])
+        if evidence > least and _accounts_for_it(cause := blame(question, column, places))
+    ]
+    if named and named[0].is_broken:
+        return named[0]
+    return _broken_for_everyone(question, columns) or next(iter(named), None)
+
+
+def blame(question: Question, column: Column, places: list[int]) -> Cause:
+    """How far off these bins are, and how far the other rows."""
+    family, cells = question.family, _weighed(column.now)
+    is_inside, expected = np.isin(_keys(cells, "bin"), places), _expected(question, column)
+    inside, rest = (_departure(question, cells[at], expected[at]) for at in (is_inside, ~is_inside))
+    others = cells[~is_inside]
+    as_stated = None
+    if others.people.sum() >= LEAST_GROUP:
+        as_stated = _departure(question, others, family.link.mean(_line(family, others)))
+    is_broken = bool(len(column.reference)) and not column.is_segment
+    shares = column.shares(column.reference), column.shares(column.now)
+    is_broken = is_broken and is_foreign(column.bins, *shares, places)
+    return Cause(column, places, inside, rest, as_stated, is_broken)
+
+
+def _accounts_for_it(cause: Cause) -> bool:
+    """Whether they are twice as far off as the rest, and hold more of the misfit."""
+    inside, rest = cause.inside, cause.rest
+    holds_more = inside.information * inside.size**2 > rest.information * rest.size**2
+    return holds_more and inside.size > 2 * rest.size
+
+
+def _strongest(question: Question, column: Column) -> tuple[float, list[int]]:
+    """The group of bins that differs most from the rest, and minus the log of its p-value once
+    the search is allowed for."""
+    try:
+        now = _Residuals(question, column, column.now)
+    except FitError:
+        return 0.0, []
+    groups, ways = zip(*_groups(column, now), ([], 1.0), strict=True)
+    member = np.array([np.isin(np.arange(len(column.bins)), group) for group in groups], float)
+    size, variance = now.contrasts(member)
+    if question.is_change:
+        standing, doubt = _standing(question, column, member)
+        size, variance = size - standing, variance + doubt
+    people = member @ column.by_bin(column.now, column.now.people)
+    # Bins and their complement differ alike. The cause is the side that is further off.
+    cells, expected = _weighed(column.now), _expected(question, column)
+    excess = column.by_bin(cells, cells.total - cells.weight * expected)
+    information = column.by_bin(cells, cells.weight * question.family.information(expected))
+    inside, rest = (np.abs(quotient(m @ excess, m @ information)) for m in (member, 1 - member))
+    is_fit = (np.minimum(people, column.now.people.sum() - people) >= LEAST_GROUP) & (inside > rest)
+    z = np.where(is_fit, np.abs(size) / np.sqrt(variance), 0)
+    evidence = -log_ndtr(-z) - log(2) - np.array(ways)
+    best = int(evidence.round(6).argmax())
+    return float(evidence[best]), groups[best]
+
+
+def _standing(question: Question, column: Column, member: Floats) -> tuple[Floats, Floats]:
+    """How each group differed from the rest in the reference already, and the variance of that."""
+    prior = np.full(len(member), question.tolerance**2)
+    try:
+        size, variance = _Residuals(question, column, column.reference).contrasts(member)
+    except FitError:
+        return 0 * prior, prior
+    prior = np.maximum(prior, size**2 - variance)
+    trust = prior / (prior + variance)
+    # Rows that were always off are a cause of drift as far as they have become more common.
+    then, now = (member @ column.shares(cells) for cells in (column.reference, column.now))
+    kept = np.minimum(quotient(then, now), 1)
+    return kept * trust * size, kept**2 * prior * (1 - trust)
+
+
+def _groups(column: Column, now: "_Residuals") -> Iterator[tuple[list[int], float]]:
+    """Each with the log of the number of groups that it stands for."""
+    filled = [place for place in column.bins.in_order if now.information[place] > 0]
+    if column.bins.levels is None:
+        ranged = [place for place in filled if place != MISSING]
+        spans = [ranged[i:j] for j in range(len(ranged) + 1) for i in range(j)]
+        spans += [[MISSING]] * (MISSING in filled)
+        yield from ((span, log(len(spans))) for span in spans)
+        return
+    rising = sorted(filled, key=lambda place: now.excess[place] / now.information[place])
+    for count in range(1, len(filled)):
+        ways = log(comb(len(filled), count) * count * (count + 1))
+        for ends in (rising[:count], rising[-count:]):
+            yield [place for place in filled if place in ends], ways
+    yield from (([place], log(2 * len(filled))) for place in filled)
+
+
+class _Residuals:
+    """What is left in each bin once every band of the score has a level of its own."""
+
+    def __init__(self, question: Question, column: Column, tally: Tally) -> None:
+        family, cells = question.family, _weighed(tally)
+        if not len(cells):
+            raise FitError("there are no rows")
+        bands = _keys(cells, "band")
+        design = np.column_stack([_terms(family, cells), bands[:, None] == np.unique(bands)[1:]])
+        offset = _line(family, cells)
+        fitted = family.link.mean(offset + design @ family.fit(design, cells, offset, _RIDGE))
+        self._weights = cells.weight * family.information(fitted)
+        self._errors = cells.total - cells.weight * fitted
+        self._variance = family.variance(replace(cells, prediction=fitted))
+        self._design, self._bins, self._inflation = design, _keys(cells, "bin"), question.inflation
+        self.excess = column.by_bin(cells, self._errors)
+        self.information = column.by_bin(cells, self._weights)
+
+    def contrasts(self, member: Floats) -> tuple[Floats, Floats]:
+        """For each row of `member`: how far its bins lie from the others, and the variance."""
+        root, own = np.sqrt(self._weights)[:, None], member.T[self._bins]
+        own = own - self._design @ np.linalg.lstsq(self._design * root, own * root, rcond=1e-8)[0]
+        information = self._weights @ own**2
+        # Few rows can show too small a scatter of their own.
+        dispersion = self._variance.sum() / self._weights.sum()
+        variance = self._inflation * np.maximum(self._variance @ own**2, dispersion * information)
+        is_told_apart = (information > 1e-9 * self._weights.sum()) & (variance > 0)
+        size = np.where(is_told_apart, quotient(self._errors @ own, information), 0)
+        return size, np.where(is_told_apart, quotient(variance, information**2), np.inf)
+
+
+def _broken_for_everyone(question: Question, columns: Sequence[Column]) -> Cause | None:
+    """An input that is broken in nearly every row leaves none to compare it with. It is named if
+    the scores have moved, which a column such as the date of the row does not explain."""
+    for column in columns:
+        if column.is_segment or not len(column.reference):
+            continue
+        shares = column.shares(column.reference), column.shares(column.now)
+        if (places := displaces_the_rest(column.bins, *shares)) and _scores_moved(question, column):
+            return blame(question, column, places)._replace(is_broken=True)
+    return None
+
+
+def _scores_moved(question: Question, column: Column) -> bool:
+    """Whether their mean or spread has moved by enough to explain a good part of the fault."""
+    family, moments = question.family, []
+    for cells in map(_weighed, (column.reference, column.now)):
+        line = _line(family, cells)
+        spread = np.average((line - np.average(line, weights=cells.weight)) ** 2, weights=cells.weight)
+        means = np.array([cells.expected.sum(), cells.total.sum()]) / cells.weight.sum()
+        moments.append([*family.link.line(means), np.log(max(spread, 1e-300)) / 2])
+    predicted, observed, spread = np.diff(moments, axis=0)[0]
+    is_level = abs(predicted) > max(question.tolerance / 2, abs(observed))
+    return bool(is_level or abs(spread) > 0.15)
+
+
+def _expected(question: Question, column: Column) -> Floats:
+    """Of each cell now, had nothing changed."""
+    family, cells, reference = question.family, _weighed(column.now), _weighed(column.reference)
+    line = _line(family, cells)
+    if question.is_change and not question.is_mapped and len(reference):
+        with suppress(FitError):
+            fit = family.fit(_terms(family, reference), reference, _line(family, reference), _RIDGE)
+            line = line + _terms(family, cells, reference) @ fit
+    expected: Floats = family.link.mean(line)
+    return expected
+
+
+def _departure(question: Question, cells: Tally, expected: Floats) -> Departure:
+    family = question.family
+    weights = cells.weight * family.information(expected)
+    if not weights.sum() > 0:
+        return Departure(0.0, 0.0, 0.0, False)
+    errors, terms = cells.total - cells.weight * expected, _terms(family, cells)
+    score = errors @ terms
+    explained = score @ np.linalg.pinv(terms.T * weights @ terms, 1e-8) @ score
+    by_chance = question.inflation * family.variance(replace(cells, prediction=expected)).sum()
+    by_chance /= weights.sum()
+    size = np.sqrt(max(explained - 2 * by_chance, 0) / weights.sum())
+    # Chi-square with two degrees of freedom.
+    is_sure = explained > -2 * log(ALPHA) * by_chance
+    return Departure(float(errors.sum()), float(weights.sum()), float(size), bool(is_sure))
+
+
+def _terms(family: Family, cells: Tally, scaled_by: Tally | None = None) -> Floats:
+    """Level and slope."""
+    scale = _line(family, scaled_by or cells)
+    slope = (_line(family, cells) - scale.mean()) / max(scale.std(), 1e-6 * abs(scale.mean()), 1e-99)
+    return np.column_stack([np.ones(len(cells)), slope])
+
+
+def _line(family: Family, cells: Tally) -> Floats:
+    line: Floats = family.link.line(cells.prediction)
+    return line
+
+
+def _weighed(cells: Tally) -> Tally:
+    return cells[cells.weight > 0]
+
+
+def _keys(cells: Tally, name: str) -> Ints:
+    return cells.column(name).astype(np.int64)

@@ -1,0 +1,125 @@
+"""A cause as JSON that anyone may see: no figure rests on fewer than ten people."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.core.bins import MISSING
+from prefect_calibration.core.series import LEAST_GROUP
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.drift.cause import Cause, Column, Departure, Question
+from prefect_calibration.families.base import Family
+from prefect_calibration.text.causes import values_of
+
+MOST_SHOWN = 24
+
+
+def figures_of(question: Question, cause: Cause) -> dict[str, Any]:
+    family, column, places = question.family, cause.column, cause.places
+    others = [place for place in column.bins.in_order if place not in places]
+    inside, rest = cause.inside.excess, cause.rest.excess
+    share = 1.0 if inside * rest <= 0 else inside / (inside + rest)
+    now = [_cells(column.now, each) for each in (places, others)]
+    is_safe = not any(_is_small(family, cells) for cells in now)
+    return {
+        "column": column.name,
+        "is_segment": column.is_segment,
+        "values": values_of(column.bins, places),
+        "broken_input": cause.is_broken,
+        "accounts_for": round(share, 2),
+        "share": round(float(column.shares(column.now)[places].sum()), 3),
+        "reference_share": (
+            round(float(column.shares(column.reference)[places].sum()), 3)
+            if len(column.reference)
+            else None
+        ),
+        **(_means(now[0]) if is_safe else {"predicted": None, "observed": None}),
+        "rest": _rest(question, cause),
+        "bins": _table(family, column, places) if is_safe else [],
+    }
+
+
+def _rest(question: Question, cause: Cause) -> str | None:
+    def is_near(departure: Departure) -> bool:
+        return not departure.is_sure or departure.size < question.tolerance
+
+    if cause.rest_as_stated is None:
+        return None
+    if is_near(cause.rest_as_stated):
+        return "calibrated" if cause.rest_as_stated.size < question.tolerance else "unclear"
+    return "unchanged" if question.is_change and is_near(cause.rest) else "off"
+
+
+def _table(family: Family, column: Column, places: Sequence[int]) -> list[dict[str, Any]]:
+    groups, table = _joined(family, column, places), []
+    in_reference = [_cells(column.reference, group) for group in groups]
+    for group, then in zip(groups, in_reference, strict=True):
+        now = _cells(column.now, group)
+        sides = {
+            name: None
+            if _is_small(family, cells) or not cells.weight.sum()
+            else {"share": round(float(cells.rows.sum() / whole.rows.sum()), 2), **_means(cells)}
+            for name, cells, whole in (("now", now, column.now), ("reference", then, column.reference))
+        }
+        if any(sides.values()):
+            label = values_of(column.bins, group)
+            table.append({"values": label, "is_named": group[0] in places, **sides})
+    return table
+
+
+def _joined(family: Family, column: Column, places: Sequence[int]) -> list[list[int]]:
+    """Small bins join a neighbour on their own side of the cause, or else any bin on that side.
+    Unlike blanking, that leaves nothing to recover by subtraction."""
+    rows = column.by_bin(column.now, column.now.rows)
+    every = rows + column.by_bin(column.reference, column.reference.rows)
+    filled = [place for place in column.bins.in_order if every[place] or place in places]
+    least = np.sort(rows)[-MOST_SHOWN:][0] if len(filled) > MOST_SHOWN else 0
+
+    def is_small(group: list[int]) -> bool:
+        now, then = _cells(column.now, group), _cells(column.reference, group)
+        # A tail of the reference that is empty now has nothing to show.
+        return _is_small(family, now if len(now) else then) or 0 < now.rows.sum() < least
+
+    runs = [list(run) for _, run in groupby(filled, lambda p: (p in places, p == MISSING))]
+    if column.bins.levels is not None:
+        runs = [[place] for place in filled]
+    groups: list[list[int]] = []
+    for run in runs:
+        own: list[list[int]] = []
+        for place in run:
+            own += [] if own and is_small(own[-1]) else [[]]
+            own[-1].append(place)
+        while len(own) > 1 and is_small(own[-1]):
+            own[-2:] = [own[-2] + own[-1]]
+        groups += own
+    for is_named in (True, False):
+        side = [group for group in groups if (group[0] in places) == is_named]
+        pool = [group for group in side if is_small(group)]
+        large = sorted((g for g in side if g not in pool), key=lambda g: -rows[g].sum())
+        while pool and large and is_small(joined := [p for group in pool for p in group]):
+            if not rows[joined].any():
+                break
+            pool.append(large.pop())
+        if len(pool) > 1:
+            groups = [group for group in groups if group not in pool]
+            groups.append([place for place in filled if any(place in group for group in pool)])
+    return groups
+
+
+def _cells(cells: Tally, places: Sequence[int]) -> Tally:
+    return cells[np.isin(cells.column("bin"), places)]
+
+
+def _is_small(family: Family, cells: Tally) -> bool:
+    rows = cells.rows.sum()
+    counts = [cells.people.sum(), family.size_of(cells)]
+    if family.has_events:
+        counts += [cells.events.sum(), rows - cells.events.sum()]
+    return any(0 < round(count) < LEAST_GROUP for count in counts)
+
+
+def _means(cells: Tally) -> dict[str, float]:
+    means = np.array([cells.expected.sum(), cells.total.sum()]) / cells.weight.sum()
+    return {name: float(f"{x:.4g}") for name, x in zip(("predicted", "observed"), means, strict=True)}

@@ -1,0 +1,241 @@
+"""Looking for the cause of each incident. The source is read only for those that lack one."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.core.bins import FIRST, Bins
+from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.core.series import EVERYONE, Series
+from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.verdicts import ALARMS, Incident
+from prefect_calibration.core.windows import Window, span_json
+from prefect_calibration.drift.cause import Cause, Column, Question, band_edges, blame, find_cause
+from prefect_calibration.drift.cause_figures import figures_of
+from prefect_calibration.drift.spans import HISTORY
+from prefect_calibration.engine.bins import feature_bins
+from prefect_calibration.engine.history import History
+from prefect_calibration.engine.job import Job
+from prefect_calibration.recalibration.register import Switch, as_served
+from prefect_calibration.sources.binned import Piece, tally_bins
+from prefect_calibration.sources.rows import Rows
+from prefect_calibration.stats.repeats import design_effect
+from prefect_calibration.storage.kept import cut_in
+from prefect_calibration.text.causes import cause_text, no_cause_text
+
+LOOKS = (0, 1, 3, 7)
+"""So many windows after an incident opened, its cause is looked for, until one is found."""
+MOST_SUMMED = 20_000_000
+"""Rows times features, in one query."""
+_EMPTY = Tally.of([], [])
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What the store holds of one series over a span.
+
+    Attributes:
+        tally: of the sound windows, as they were served. `segments` has the same rows.
+        revisions: a digest that changes when those windows do.
+    """
+
+    series: Series
+    span: Window
+    tally: Tally
+    segments: Mapping[Series, Tally]
+    pieces: Sequence[Piece]
+    revisions: str
+    switches: Sequence[Switch]
+
+
+def is_explanation_due(job: Job) -> bool:
+    with job.reading() as stored:
+        reference, incidents = stored.judgements.reference(), stored.judgements.incidents()
+        # The reference is summed at once, as the source may not keep it until it is needed.
+        is_new = bool(job.monitor.features and reference and reference.start < reference.end)
+        is_new = is_new and reference is not None and not stored.binned.has(reference, EVERYONE)
+    return is_new or any(map(_lacks_cause, incidents))
+
+
+def explain_incidents(job: Job) -> None:
+    """Give incidents, and the news of them that has not gone out yet, their `details.cause`."""
+    with job.reading() as stored:
+        reference = stored.judgements.reference()
+        lacking = list(filter(_lacks_cause, stored.judgements.incidents()))
+    if reference is None:
+        return
+    try:
+        if job.monitor.features and (sample := _sample(job, EVERYONE, reference)):
+            _binned(job, sample, feature_bins(job, reference), band_edges(sample.tally))
+        for incident in lacking:
+            explained = replace(
+                incident, details={**incident.details, **_explanation(job, incident, reference)}
+            )
+            with job.writing() as stored:
+                if incident in stored.judgements.incidents():
+                    stored.judgements.save_incidents([explained])
+                    stored.outbox.amend(explained)
+    except CalibrationError as error:
+        # An alert without its cause is better than none.
+        job.host.log.warning(f"Causes were not looked for. The next run will try again. {error}")
+
+
+def _lacks_cause(incident: Incident) -> bool:
+    return incident.kind in ALARMS and not incident.withdrawn and "cause" not in incident.details
+
+
+def _explanation(job: Job, incident: Incident, reference: Window) -> dict[str, Any]:
+    monitor, details = job.monitor, incident.details
+    if not (monitor.features or monitor.segments) or incident.indicator.startswith("limit:"):
+        return {"cause": None}
+    with job.reading() as stored:
+        series = stored.readings.series.get(incident.segment)
+        windows = [item.window for item in stored.readings.windows().values()]
+        latest = stored.judgements.latest_start() or date.min
+    if series is None:
+        return {"cause": None}
+    series = replace(series, target=details.get("class", series.target))
+    past = [each for each in windows if incident.since <= each.start <= incident.opened][-HISTORY:]
+    later = [each for each in windows if incident.opened <= each.start <= latest]
+    later = [each for each in later if each.start < (incident.closed or date.max)]
+    before, columns = _sample(job, series, reference), []
+    for last in (later[look] for look in LOOKS if look < len(later)):
+        if not (now := _sample(job, series, Window(past[0].start, last.end))):
+            continue
+        columns = list(_columns(job, now, before, reference))
+        question = _question(job, incident, now, reference)
+        if cause := find_cause(question, columns) or _confined(question, columns, incident, now):
+            found = figures_of(question, cause) | span_json(now.span)
+            return {"cause": found | {"text": cause_text(monitor.family, incident.indicator, found)}}
+    if not columns:
+        return {"cause": None}
+    kinds = {column.is_segment for column in columns}
+    said = no_cause_text(has_features=False in kinds, has_segments=True in kinds)
+    return {"cause": None, "no_cause": said}
+
+
+def _question(job: Job, incident: Incident, now: Sample, reference: Window) -> Question:
+    family, details = job.monitor.family, incident.details
+    family = job.monitor.further_scores.get(now.series.whole, job.monitor).family
+    if "tolerance" in details:
+        tolerance = details["tolerance"]["level"]
+    else:
+        # An incident about the ranking has none of its own.
+        tally = now.tally
+        error_sd = float(np.sqrt(family.variance(tally).sum() / tally.weight.sum()))
+        tolerance = family.tolerances(error_sd, 1.0, np.inf)["level"]
+    live = [each for each in now.switches if reference.end <= each.day < now.span.end]
+    return Question(
+        family,
+        is_change=incident.kind == "drift" and details.get("against") != "perfect",
+        tolerance=tolerance,
+        inflation=design_effect(now.tally),
+        is_mapped=bool(live and live[-1].version),
+    )
+
+
+def _confined(
+    question: Question, columns: Sequence[Column], incident: Incident, now: Sample
+) -> Cause | None:
+    """The segments that the incident itself names."""
+    named = [each for each in now.segments if each.name in incident.details.get("confined_to", ())]
+    for column in columns:
+        if own := [_level(each) for each in named if column.is_segment and each.column == column.name]:
+            places = [i for i, level in enumerate(column.bins.levels or (), FIRST) if level in own]
+            return blame(question, column, places)
+    return None
+
+
+def _columns(job: Job, now: Sample, before: Sample | None, reference: Window) -> Iterator[Column]:
+    bands = band_edges((before or now).tally)
+    for name in dict.fromkeys(str(each.column) for each in now.segments):
+        every = {*now.segments, *(before.segments if before else ())}
+        own = sorted((each for each in every if each.column == name), key=_level)
+        tallies = (_by_segment(each, own, bands) if each else _EMPTY for each in (now, before))
+        yield Column(name, Bins(levels=tuple(map(_level, own))), *tallies, is_segment=True)
+    if not job.monitor.features:
+        return
+    bins = feature_bins(job, reference if reference.start < reference.end else now.span)
+    sums = [_binned(job, each, bins, bands) if each else _EMPTY for each in (now, before)]
+    taken = {now.series.column, *(each.column for each in now.segments)}
+    for place, name in enumerate(sorted(bins)):
+        if name not in taken and len(sums[0]):
+            yield Column(name, bins[name], *(each[each.column("feature") == place] for each in sums))
+
+
+def _level(series: Series) -> str:
+    return series.segment.removeprefix(f"{series.column}=")
+
+
+def _by_segment(sample: Sample, segments: Sequence[Series], bands: Sequence[float]) -> Tally:
+    parts = []
+    for place, series in enumerate(segments, FIRST):
+        cells = sample.segments.get(series, _EMPTY)
+        cells = cells[cells.weight > 0].without_days()
+        band = np.searchsorted(bands, cells.prediction)
+        cells = cells.merged(band)
+        keys = {"bin": np.full(len(cells), float(place)), "band": np.unique(band).astype(float)}
+        parts.append(replace(cells, sums={**cells.sums, **keys}))
+    return Tally.sum(parts)
+
+
+def _sample(job: Job, series: Series, span: Window) -> Sample | None:
+    """None if it has no sound rows."""
+    with job.reading() as stored:
+        history = History(job, stored, stored.judgements.checks())
+        periods, switches = history.periods(series, span), history.register.switches
+        sound = {period.window for period in periods if period.is_usable}
+        if not sound:
+            return None
+        pieces: list[Piece] = []
+        last, rows, revisions = None, 0, []
+        for item in history.within(span):
+            if item.window not in sound:
+                last = last if not item.profile.usable else None
+                continue
+            cut = cut_in(stored.readings, series, item)
+            members = list(cut.rest) if cut else [series]
+            key = members, sum(switch.day < item.window.end for switch in switches)
+            rows += item.profile.usable * len(job.monitor.features)
+            if key != last or rows > MOST_SUMMED:
+                pieces.append(Piece([], members))
+                rows = item.profile.usable * len(job.monitor.features)
+            pieces[-1] = Piece([*pieces[-1].windows, item.window], members)
+            last = key
+            revisions.append((item.window, item.revision, key))
+        segments = {
+            each: Tally.sum(p.tally for p in history.periods(each, span) if p.window in sound)
+            for each in history.first_seen
+            if each.whole == series and not each.is_whole
+        }
+    tally = Tally.sum(period.tally for period in periods if period.is_usable)
+    return Sample(series, span, tally, segments, pieces, _digest(revisions), switches)
+
+
+def _binned(job: Job, sample: Sample, bins: Mapping[str, Bins], bands: Sequence[float]) -> Tally:
+    """From the store or else the source, as served. Empty if the source has lost the rows."""
+    bins = dict(sorted(bins.items()))
+    key = sample.span, sample.series, _digest(bins)
+    revisions = _digest((sample.revisions, bands))
+    with job.reading() as stored:
+        read_at, tally = stored.binned.tally(*key) or (None, _EMPTY)
+    monitor = job.monitor.further_scores.get(sample.series.whole, job.monitor)
+    if read_at != revisions:
+        rows = Rows(monitor, job.source.dialect, job.source.layout)
+        with job.source.connect() as connection:
+            fresh = Tally.sum(
+                tally_bins(connection, rows, piece, bins, bands) for piece in sample.pieces
+            )
+        if fresh.rows.sum() >= 0.9 * len(bins) * sample.tally.rows.sum():
+            tally = fresh
+        with job.writing() as stored:
+            stored.binned.save_tally(*key, revisions, tally)
+    return as_served(monitor.family, sample.switches, tally)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
