@@ -11,6 +11,7 @@ from prefect_calibration.core.findings import Alert, Finding
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS
 from prefect_calibration.text.advice import advice_for
+from prefect_calibration.text.causes import with_why
 from prefect_calibration.text.figures import first_sentence, in_window
 from prefect_calibration.text.headline import Headline
 from prefect_calibration.text.labels import SUBJECTS
@@ -19,7 +20,7 @@ from prefect_calibration.text.markup import inert, slug
 PAYLOAD_VERSION = 1
 MOST_IN_FULL = 3
 MOST_LISTED = 15
-LONGEST_FINDING = 1_000
+LONGEST_FINDING = 1_400
 
 Severity = Literal["failure", "warning", "info", "success"]
 
@@ -138,6 +139,8 @@ def _paragraphs(monitor: Monitor, findings: Sequence[Finding]) -> Iterator[str]:
         text = str(finding.details["text"])
         if number >= MOST_IN_FULL and finding.event == "opened":
             text = first_sentence(text)
+        elif finding.event == "opened":
+            text = with_why(text, finding.details.get("details", {}))
         if len(text) > LONGEST_FINDING:
             text = f"{text[:LONGEST_FINDING]}..."
         yield f"{_heading(finding)}{_circumstances(monitor, finding)}. {text}"

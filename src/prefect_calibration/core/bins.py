@@ -1,12 +1,16 @@
 """A feature's values in a few groups, which are cut once, from the reference."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prefect_calibration.core.series import plain_text
+from prefect_calibration.core.tally import Tally
 
 MISSING, BELOW, ABOVE, FIRST = range(4)
 """The numbers of the bins. Those of the reference's own range, or levels, start at `FIRST`."""
@@ -88,6 +92,13 @@ class Bins:
         """The bins as they are shown: by value, with the missing ones last."""
         below = [BELOW] if self.edges else []
         return [*below, *range(FIRST, len(self)), ABOVE, MISSING]
+
+
+def keyed(cells: Tally, **keys: NDArray[Any]) -> Tally:
+    """Cells of one day, merged by `keys`, which become further columns."""
+    distinct = np.unique(np.column_stack(list(keys.values())), axis=0).T.astype(np.float64)
+    merged = cells.merged(*keys.values())
+    return replace(merged, sums={**merged.sums, **dict(zip(keys, distinct, strict=True))})
 
 
 def _number(value: float) -> str:

@@ -242,7 +242,9 @@ def _scores_moved(question: Question, column: Column) -> bool:
     family, moments = question.family, []
     for cells in map(_weighed, (column.reference, column.now)):
         line = _line(family, cells)
-        spread = np.average((line - np.average(line, weights=cells.weight)) ** 2, weights=cells.weight)
+        spread = np.average(
+            (line - np.average(line, weights=cells.weight)) ** 2, weights=cells.weight
+        )
         means = np.array([cells.expected.sum(), cells.total.sum()]) / cells.weight.sum()
         moments.append([*family.link.line(means), np.log(max(spread, 1e-300)) / 2])
     predicted, observed, spread = np.diff(moments, axis=0)[0]
@@ -281,7 +283,9 @@ def _departure(question: Question, cells: Tally, expected: Floats) -> Departure:
 def _terms(family: Family, cells: Tally, scaled_by: Tally | None = None) -> Floats:
     """Level and slope."""
     scale = _line(family, scaled_by or cells)
-    slope = (_line(family, cells) - scale.mean()) / max(scale.std(), 1e-6 * abs(scale.mean()), 1e-99)
+    slope = (_line(family, cells) - scale.mean()) / max(
+        scale.std(), 1e-6 * abs(scale.mean()), 1e-99
+    )
     return np.column_stack([np.ones(len(cells)), slope])
 
 

@@ -61,7 +61,10 @@ def _table(family: Family, column: Column, places: Sequence[int]) -> list[dict[s
             name: None
             if _is_small(family, cells) or not cells.weight.sum()
             else {"share": round(float(cells.rows.sum() / whole.rows.sum()), 2), **_means(cells)}
-            for name, cells, whole in (("now", now, column.now), ("reference", then, column.reference))
+            for name, cells, whole in (
+                ("now", now, column.now),
+                ("reference", then, column.reference),
+            )
         }
         if any(sides.values()):
             label = values_of(column.bins, group)
@@ -122,4 +125,6 @@ def _is_small(family: Family, cells: Tally) -> bool:
 
 def _means(cells: Tally) -> dict[str, float]:
     means = np.array([cells.expected.sum(), cells.total.sum()]) / cells.weight.sum()
-    return {name: float(f"{x:.4g}") for name, x in zip(("predicted", "observed"), means, strict=True)}
+    return {
+        name: float(f"{x:.4g}") for name, x in zip(("predicted", "observed"), means, strict=True)
+    }

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from prefect_calibration.core.bins import FIRST, Bins
+from prefect_calibration.core.bins import FIRST, Bins, keyed
 from prefect_calibration.core.errors import CalibrationError
-from prefect_calibration.core.series import EVERYONE, Series
+from prefect_calibration.core.series import EVERYONE, Series, natural
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.core.windows import Window, span_json
@@ -102,7 +102,9 @@ def _explanation(job: Job, incident: Incident, reference: Window) -> dict[str, A
     past = [each for each in windows if incident.since <= each.start <= incident.opened][-HISTORY:]
     later = [each for each in windows if incident.opened <= each.start <= latest]
     later = [each for each in later if each.start < (incident.closed or date.max)]
-    before, columns = _sample(job, series, reference), []
+    # A new version has no reference of its own, but its inputs have.
+    before = _sample(job, series, reference) or _sample(job, replace(series, model=None), reference)
+    columns: list[Column] = []
     for last in (later[look] for look in LOOKS if look < len(later)):
         if not (now := _sample(job, series, Window(past[0].start, last.end))):
             continue
@@ -110,7 +112,9 @@ def _explanation(job: Job, incident: Incident, reference: Window) -> dict[str, A
         question = _question(job, incident, now, reference)
         if cause := find_cause(question, columns) or _confined(question, columns, incident, now):
             found = figures_of(question, cause) | span_json(now.span)
-            return {"cause": found | {"text": cause_text(monitor.family, incident.indicator, found)}}
+            return {
+                "cause": found | {"text": cause_text(monitor.family, incident.indicator, found)}
+            }
     if not columns:
         return {"cause": None}
     kinds = {column.is_segment for column in columns}
@@ -120,7 +124,6 @@ def _explanation(job: Job, incident: Incident, reference: Window) -> dict[str, A
 
 def _question(job: Job, incident: Incident, now: Sample, reference: Window) -> Question:
     family, details = job.monitor.family, incident.details
-    family = job.monitor.further_scores.get(now.series.whole, job.monitor).family
     if "tolerance" in details:
         tolerance = details["tolerance"]["level"]
     else:
@@ -144,7 +147,9 @@ def _confined(
     """The segments that the incident itself names."""
     named = [each for each in now.segments if each.name in incident.details.get("confined_to", ())]
     for column in columns:
-        if own := [_level(each) for each in named if column.is_segment and each.column == column.name]:
+        if own := [
+            _level(each) for each in named if column.is_segment and each.column == column.name
+        ]:
             places = [i for i, level in enumerate(column.bins.levels or (), FIRST) if level in own]
             return blame(question, column, places)
     return None
@@ -153,10 +158,12 @@ def _confined(
 def _columns(job: Job, now: Sample, before: Sample | None, reference: Window) -> Iterator[Column]:
     bands = band_edges((before or now).tally)
     for name in dict.fromkeys(str(each.column) for each in now.segments):
-        every = {*now.segments, *(before.segments if before else ())}
-        own = sorted((each for each in every if each.column == name), key=_level)
-        tallies = (_by_segment(each, own, bands) if each else _EMPTY for each in (now, before))
-        yield Column(name, Bins(levels=tuple(map(_level, own))), *tallies, is_segment=True)
+        every = (*now.segments, *(before.segments if before else ()))
+        own = sorted({_level(each) for each in every if each.column == name}, key=natural)
+        tallies = (
+            _by_segment(each, name, own, bands) if each else _EMPTY for each in (now, before)
+        )
+        yield Column(name, Bins(levels=tuple(own)), *tallies, is_segment=True)
     if not job.monitor.features:
         return
     bins = feature_bins(job, reference if reference.start < reference.end else now.span)
@@ -164,22 +171,21 @@ def _columns(job: Job, now: Sample, before: Sample | None, reference: Window) ->
     taken = {now.series.column, *(each.column for each in now.segments)}
     for place, name in enumerate(sorted(bins)):
         if name not in taken and len(sums[0]):
-            yield Column(name, bins[name], *(each[each.column("feature") == place] for each in sums))
+            yield Column(
+                name, bins[name], *(each[each.column("feature") == place] for each in sums)
+            )
 
 
 def _level(series: Series) -> str:
     return series.segment.removeprefix(f"{series.column}=")
 
 
-def _by_segment(sample: Sample, segments: Sequence[Series], bands: Sequence[float]) -> Tally:
+def _by_segment(sample: Sample, column: str, levels: list[str], bands: Sequence[float]) -> Tally:
     parts = []
-    for place, series in enumerate(segments, FIRST):
-        cells = sample.segments.get(series, _EMPTY)
-        cells = cells[cells.weight > 0].without_days()
+    for series in (each for each in sample.segments if each.column == column):
+        cells, place = sample.segments[series].without_days(), FIRST + levels.index(_level(series))
         band = np.searchsorted(bands, cells.prediction)
-        cells = cells.merged(band)
-        keys = {"bin": np.full(len(cells), float(place)), "band": np.unique(band).astype(float)}
-        parts.append(replace(cells, sums={**cells.sums, **keys}))
+        parts.append(keyed(cells, bin=np.full(len(cells), place), band=band))
     return Tally.sum(parts)
 
 
@@ -225,6 +231,7 @@ def _binned(job: Job, sample: Sample, bins: Mapping[str, Bins], bands: Sequence[
         read_at, tally = stored.binned.tally(*key) or (None, _EMPTY)
     monitor = job.monitor.further_scores.get(sample.series.whole, job.monitor)
     if read_at != revisions:
+        monitor = monitor.model_copy(update={"features": job.monitor.features})
         rows = Rows(monitor, job.source.dialect, job.source.layout)
         with job.source.connect() as connection:
             fresh = Tally.sum(

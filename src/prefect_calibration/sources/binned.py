@@ -1,21 +1,23 @@
 """One series' tally by feature, bin and band of the score, from one scan."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from datetime import timedelta
 from typing import NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
-from prefect_calibration.core.bins import Bins
+from prefect_calibration.core.bins import Bins, keyed
 from prefect_calibration.core.series import Series, plain_text
-from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import Window
 from prefect_calibration.sources.bins import bins_of, chosen, parts, place_among
+from prefect_calibration.sources.follow_up import in_steps
 from prefect_calibration.sources.labels import with_non_events
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import fetch_cells, tally_of
 from prefect_calibration.sources.tally_query import GROUPED_COLUMNS, cell_sums
+from prefect_calibration.stats.censoring import is_out_of_reach, uncensored
 
 
 class Piece(NamedTuple):
@@ -38,21 +40,27 @@ def tally_bins(
     span, series = Window(piece.windows[0].start, piece.windows[-1].end), next(iter(piece.members))
     joined = rows.during(span)
     version = rows.monitor.predictions.version if series.model else None
-    texts = [
+    further = [
         dialect.text(rows.carried(joined, column)).label(name)
         for name, column in (("segment", series.column), ("version", version))
         if column
     ]
+    within = rows.monitor.outcomes.within if "ended" in joined.c else None
+    if within:
+        further += [
+            in_steps(dialect, joined, within).label("ended"),
+            joined.c.censored.label("censored"),
+        ]
     kept = [column for column in joined.c if column.name.startswith(GROUPED_COLUMNS)]
     band = place_among(joined.c.prediction, bands).label("band")
     usable = dialect.once(
-        sa.select(*bins_of(rows, joined, bins), band, *texts, *kept).where(joined.c.state == 0)
+        sa.select(*bins_of(rows, joined, bins), band, *further, *kept).where(joined.c.state == 0)
     )
     feature, columns = parts("feature", len(bins)), list(usable.c)
     place = chosen(feature, columns[: len(bins)]).label("bin")
     crossed = sa.select(feature, place, *columns[len(bins) :])
     each = crossed.join_from(usable, feature.table, sa.true()).subquery()
-    keys, centre = list(each.c)[: 3 + len(texts)], bands[len(bands) // 2]
+    keys, centre = list(each.c)[: 3 + len(further)], bands[len(bands) // 2]
     query = sa.select(*keys, *cell_sums(rows, each, centre)).group_by(*keys)
     cells = fetch_cells(connection.execute(query))
 
@@ -62,8 +70,21 @@ def tally_bins(
         counts &= [Series.of(series.column, value).segment in names for value in cells["segment"]]
     if version:
         counts &= [plain_text(value) == series.model for value in cells["version"]]
-    order = np.lexsort((cells["size"], cells["band"], cells["bin"], cells["feature"]))
-    cells = {name: column[order[counts[order]]] for name, column in cells.items()}
-    tally = tally_of({**cells, "day": np.full(counts.sum(), span.start.toordinal())}, centre)
-    places = {name: cells[name] for name in ("feature", "bin", "band")}
-    return replace(tally, sums={**tally.sums, **places})
+    cells["day"] = np.full(len(counts), span.start.toordinal())
+    return Tally.sum(
+        _merged({name: column[at] for name, column in cells.items()}, centre, within)
+        for number in range(len(bins))
+        if (at := counts & (cells["feature"] == number)).any()
+    )
+
+
+def _merged(cells: dict[str, Floats], centre: float, within: timedelta | None) -> Tally:
+    """The cells of one feature, weighted for censoring as a window's are."""
+    tally = tally_of(cells, centre)
+    if within:
+        ended = cells["ended"] / (within / timedelta(milliseconds=1))
+        is_censored = (cells["censored"] == 1) & (ended < 1)
+        if is_out_of_reach(ended, is_censored):
+            return tally[:0]
+        tally = uncensored(tally, ended, is_censored)
+    return keyed(tally, **{name: cells[name] for name in ("feature", "bin", "band")})

@@ -38,7 +38,7 @@ def read_tallies(
         return [
             Reading(size.window, Profile(), {EVERYONE: Tally.of([], [])}) for size in batch
         ], True
-    columns = _fetch(connection.execute(tally_query(rows, batch)))
+    columns = fetch_cells(connection.execute(tally_query(rows, batch)))
     readings, adds_up = [], True
     for size in batch:
         start, end = size.window.start.toordinal(), size.window.end.toordinal()
@@ -55,7 +55,7 @@ def read_tallies(
     return readings, bool(adds_up)
 
 
-def _fetch(result: sa.CursorResult[Any]) -> dict[str, NDArray[Any]]:
+def fetch_cells(result: sa.CursorResult[Any]) -> dict[str, NDArray[Any]]:
     """The result's columns. Rows are Python objects only a few thousand at a time."""
     types = {k: object if k in ("segment", "version") else float for k in list(result.keys())}
     parts = {name: [np.empty(0, holds)] for name, holds in types.items()}
@@ -66,7 +66,7 @@ def _fetch(result: sa.CursorResult[Any]) -> dict[str, NDArray[Any]]:
 
 
 def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: float) -> Reading:
-    tally, state = _tally(cells, centre), cells["state"]
+    tally, state = tally_of(cells, centre), cells["state"]
     # The same cells in the same order, whatever order the database gave them in.
     order = np.lexsort((tally.total, tally.rows, tally.prediction, tally.day))
     members = {EVERYONE: order[cells["part"][order] == 0], **_segments(rows, cells, order)}
@@ -139,7 +139,7 @@ def _at_stake(cells: Tally, state: Floats, no_id: int) -> list[float]:
     return [float(sum_) for sum_ in (*bad, kept.rows.sum(), kept.events.sum())]
 
 
-def _tally(cells: dict[str, Floats], centre: float) -> Tally:
+def tally_of(cells: dict[str, Floats], centre: float) -> Tally:
     sums = {name[4:]: column for name, column in cells.items() if name.startswith("sum_")}
     rows, total = sums.pop("rows", cells["size"]), sums.pop("total")
     size, lowest, highest = sums.get("weight", rows), cells["lowest"], cells["highest"]

@@ -18,7 +18,7 @@ from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.values import SMALLEST
 from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
 
-_GROUPED_COLUMNS = ("state", "prediction", "outcome", "size_", classes.RISK)
+GROUPED_COLUMNS = ("state", "prediction", "outcome", "size_", classes.RISK)
 
 
 def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
@@ -56,7 +56,7 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
         cell += [dialect.by_day(time, ends).label("ended"), joined.c.censored.label("censored")]
     if name := monitor.predictions.version:
         cell.append(dialect.text(rows.carried(joined, name)).label("version"))
-    kept = [column for column in joined.c if column.name.startswith(_GROUPED_COLUMNS)]
+    kept = [column for column in joined.c if column.name.startswith(GROUPED_COLUMNS)]
     keyed = sa.select(dialect.day(time, days).label("day"), *cell, *segments, *kept)
     each = keyed.cte("calibration_rows") if len(segments) > 1 else dialect.once(keyed)
     keys = [each.c.day, each.c.state, *(each.c[key.name] for key in cell)]
@@ -64,7 +64,7 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
         sa.select(sa.literal_column(str(i)).label("part"), each.c.day, each.c.state)
         .add_columns(*(column.label("segment") for column in segment))
         .add_columns(*(key for key in keys if key.name in ("version", "ended", "censored")))
-        .add_columns(*_sums(rows, each, centre_of(batch)))
+        .add_columns(*cell_sums(rows, each, centre_of(batch)))
         .group_by(*keys, *segment)
         for i, segment in enumerate([[each.c[column.name]] for column in segments] or [[]])
     ]
@@ -96,7 +96,7 @@ def centre_of(batch: Sequence[Size]) -> float:
     return max(batch, key=lambda size: size.rows).mean
 
 
-def _sums(rows: Rows, each: sa.FromClause, centre: float) -> list[sa.Label[Any]]:
+def cell_sums(rows: Rows, each: sa.FromClause, centre: float) -> list[sa.Label[Any]]:
     prediction, outcome = each.c.prediction, each.c.outcome
     added = rows.sums(each) | classes.sums(rows.monitor, rows.dialect, each)
     weight = added.get("weight", added.get("rows"))

@@ -27,6 +27,10 @@ class Binned(Scope):
         self._insert(bins, [{"span_start": span.start, "span_end": span.end, "bins": plain}])
         return every
 
+    def has(self, span: Window, series: Series) -> bool:
+        query = self._select(binned_tallies, binned_tallies.c.cut_by).where(*_is(span, series))
+        return self.connection.execute(query).first() is not None
+
     def tally(self, span: Window, series: Series, cut_by: str) -> tuple[str, Tally] | None:
         """With a digest of the revisions that it was read at. `cut_by` is one of the bins."""
         c = binned_tallies.c

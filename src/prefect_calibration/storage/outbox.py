@@ -10,6 +10,8 @@ import sqlalchemy as sa
 
 from prefect_calibration.config.routes import Route, routes
 from prefect_calibration.core.findings import Alert, Finding, Waiting
+from prefect_calibration.core.plain import to_plain
+from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import utc_now
 from prefect_calibration.storage.scope import Scope
 from prefect_calibration.storage.tables import deliveries, findings, outbox
@@ -32,6 +34,14 @@ class Outbox(Scope):
             if finding.is_correction and self._take_back(finding.topic):
                 continue
             self._append(self._as_announced(finding), utc_now(), is_muted=muted)
+
+    def amend(self, incident: Incident) -> None:
+        """Give the news of an incident that is in no alert yet its present details."""
+        query = self._select(findings).where(_UNSEALED, findings.c.topic == incident.topic)
+        for row in self.connection.execute(query).all():
+            if row.details.get("id") == incident.id:
+                details = {**row.details, "details": to_plain(incident)["details"]}
+                self._update(findings, findings.c.sequence == row.sequence, details=details)
 
     def seal(self) -> Alert | None:
         """Make one alert of the findings that are in none yet."""
