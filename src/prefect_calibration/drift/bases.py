@@ -40,6 +40,13 @@ class Baselines:
             return None
         return fit_baseline(self.rule, [period for period in reference if period.is_usable])
 
+    @cached_property
+    def lender(self) -> Baseline | None:
+        """A class that is too rare to have a reference is judged against its stated risks."""
+        usable = [period for period in self.case.reference if period.is_usable]
+        is_rare = self.case.series.target and usable and not self.first
+        return stated_baseline(self.rule, usable) if is_rare else self.first
+
     def _fit(self, basis: Basis) -> Baseline | None:
         usable = [period for period in basis.periods if period.is_usable]
         if basis.is_stated:
@@ -53,7 +60,7 @@ class Baselines:
         return self.first.as_perfect if self.first else self._stated()
 
     def _stated(self, *, with_reference: bool = False) -> Baseline | None:
-        if not (lender := self.whole and self.whole.first):
+        if not (lender := (self.whole or self).lender):
             return None
         own = [period for period in self.case.reference if period.is_usable and with_reference]
         return replace(lender.as_stated, periods=own)

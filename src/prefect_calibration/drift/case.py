@@ -4,13 +4,14 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Self
+from typing import NamedTuple, Self
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import Limit, Tolerance
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.verdicts import Incident, Verdict
 from prefect_calibration.core.windows import Cadence, Window
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
@@ -124,6 +125,13 @@ class Basis:
     is_stated: bool = False
 
 
+class ClassResults(NamedTuple):
+    """What the detectors made of one class."""
+
+    verdicts: Mapping[Window, Verdict]
+    incidents: Sequence[Incident]
+
+
 @dataclass(frozen=True)
 class Case:
     """One series, as it is put before the detectors.
@@ -134,6 +142,7 @@ class Case:
         reference_metrics: of the whole reference, for limits on a metric's change.
         bases: the decisions that bear on `periods`.
         first_periods: where there is no reference, the windows that show how many rows are usual.
+        classes: of the same segment and windows, by label, where the series holds them all.
     """
 
     rule: Rule
@@ -143,3 +152,4 @@ class Case:
     reference_metrics: Mapping[str, Estimate] = field(default_factory=dict)
     bases: Sequence[Basis] = ()
     first_periods: Sequence[Period] = ()
+    classes: Mapping[str, ClassResults] = field(default_factory=dict)

@@ -71,11 +71,10 @@ class Classes(Detector):
         for each in found:
             if self._holder(each) is None:
                 name = each.details["class"]
-                also = dict.fromkeys(i.details["class"] for i in found if i.since <= day)
-                others = [other for other in also if other != name]
-                summary = " ".join(
-                    [about_class(name, each.summary), *([_also(others)] * bool(others))]
-                )
+                also = [*dict.fromkeys(i.details["class"] for i in found if i is not each)]
+                summary = about_class(name, each.summary)
+                if others := [other for other in also if other != name]:
+                    summary += f" {_also(others)}"
                 self.memory.open[_key(each)] = replace(
                     each,
                     segment=self.memory.segment,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from prefect_calibration.core.verdicts import ALARMS, Incident, Verdict
 from prefect_calibration.drift.calibration import Calibration
 from prefect_calibration.drift.case import Case, Period, Rule
+from prefect_calibration.drift.classes import Classes
 from prefect_calibration.drift.detector import Detector, Judgement, Memory
 from prefect_calibration.drift.limits import Limits
 from prefect_calibration.drift.population import Population
@@ -16,6 +17,7 @@ DETECTORS: tuple[type[Detector], ...] = (Silence, BadData, Ranking, Calibration,
 """Each takes every window that is not excluded, in this order."""
 OF_THE_FEED: tuple[type[Detector], ...] = (Silence, BadData)
 """Those for the rows of several versions together, whose calibration is judged apart."""
+OF_A_CLASS: tuple[type[Detector], ...] = (Silence, BadData, Ranking, Calibration)
 
 
 def judge_series(
@@ -38,7 +40,10 @@ def judge_series(
     memory = Memory.recall(case.series.name, resume.memory if resume else {})
     first = sum(period.window <= resume.window for period in case.periods) if resume else 0
     verdicts = [] if resume else [_reference_verdict(period) for period in case.reference]
-    steppers = [detector(case, memory, population) for detector in detectors or DETECTORS]
+    detectors = detectors or (OF_A_CLASS if case.series.target else DETECTORS)
+    if case.classes:
+        detectors = [Classes if d is Calibration else d for d in detectors if d is not Ranking]
+    steppers = [detector(case, memory, population) for detector in detectors]
     for now, period in enumerate(case.periods[first:], first):
         judgement = Judgement("too_few_events", [], {})
         if period.is_excluded:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from datetime import date
+from functools import cache
 
 from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.config.sections import PERFECT
@@ -13,7 +14,7 @@ from prefect_calibration.core.readings import Check
 from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window, span_json
-from prefect_calibration.drift.case import Case, Rule
+from prefect_calibration.drift.case import Case, ClassResults, Rule
 from prefect_calibration.drift.judge import OF_THE_FEED, judge_series
 from prefect_calibration.drift.news import news
 from prefect_calibration.drift.population import Population
@@ -126,14 +127,24 @@ def judge_from(
     }
     versions = Versions(history, rule, reference, earlier, resumes)
 
-    def judge(series: Series, first: date) -> Judged:
+    @cache
+    def judge(series: Series) -> Judged:
+        first = history.first_seen[series]
         resume = resumes[series.name][0] if series.name in resumes else None
         after = resume.window.start if resume else date.min
         detectors = OF_THE_FEED if monitor.predictions.version else None
         case = case_of(series, pooled if resume else Window(reference.end, date.max))
         periods, corrected = history.measured(series, case.periods, after)
+        classes = {
+            label: ClassResults({each.window: each for each in own.verdicts}, own.incidents)
+            for label, _ in (() if series.target else monitor.predictions.classes)
+            for own in [judge(series.within(Series(target=label)))]
+        }
         verdicts, incidents = judge_series(
-            replace(case, periods=periods), resume, populations[series.whole], detectors
+            replace(case, periods=periods, classes=classes),
+            resume,
+            populations[series.whole],
+            detectors,
         )
         if resume is None:
             before = unjudged(monitor, history, series, Window(first, reference.start))
@@ -143,12 +154,13 @@ def judge_from(
 
     found: list[Incident] = []
     judged_after: dict[str, date] = {}
-    for series, first in history.first_seen.items():
-        judged = versions.judge(series) if series.version else judge(series, first)
+    for series in history.first_seen:
+        judged = versions.judge(series) if series.version else judge(series)
         judgements.replace_verdicts(series.name, judged.after, judged.verdicts)
         judgements.replace_corrected(series.name, judged.after, judged.corrected)
         judged_after[series.name] = judged.after
-        found += judged.incidents
+        # A class's incidents are part of its segment's.
+        found += [] if series.target else judged.incidents
     return settle_incidents(job, history, found, judged_after, known)
 
 
@@ -157,5 +169,5 @@ def _rule(history: History, in_reference: Collection[str]) -> Rule:
     served = {each.name: day for each, day in history.first_seen.items() if each.whole == EVERYONE}
     later = [day for name, day in served.items() if name != ALL and name not in in_reference]
     rule = Rule.for_monitor(history.monitor, segments=len(served) - len(later), newcomers=later)
-    targets = len({each.target for each in history.first_seen})
+    targets = len(history.monitor.predictions.classes) or 1
     return replace(rule, false_alarms_per_year=rule.false_alarms_per_year / targets)

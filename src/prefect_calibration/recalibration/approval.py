@@ -11,7 +11,8 @@ from prefect_calibration.recalibration.register import Register, Version
 
 def subject_of(monitor: Monitor) -> str:
     """What a map corrects. Other settings can change and leave it valid."""
-    return f"the {monitor.kind} scores in {monitor.predictions.value.lower()!r}"
+    columns = ", ".join(f"{label}: {column}" for label, column in monitor.predictions.classes)
+    return f"the {monitor.kind} scores in {(columns or monitor.predictions.value).lower()!r}"
 
 
 def check_settings(register: Register, monitor: Monitor) -> None:

@@ -41,7 +41,9 @@ def choose_update(family: Family, tally: Tally) -> Update | None:
     """
     updates = list(map(Update, _METHODS, family.updates(tally)))
     fits = [family.mapped(tally, step) for step in (Step(), *(update.step for update in updates))]
-    largest, most_terms = fits[-1], _TERMS[len(updates)]
+    # With classes, the intercept is one for each but the first.
+    terms = [count and count + max(len(updates[0].step.shifts) - 2, 0) for count in _TERMS]
+    largest, most_terms = fits[-1], terms[len(updates)]
     information = largest.weight * family.unit_information(largest)
     drops = []
     for smaller, larger in pairwise(fits):
@@ -53,7 +55,7 @@ def choose_update(family: Family, tally: Tally) -> Update | None:
         drops.append(deviance * float(move**2 @ information) / variance)
     yardstick = family.variance(largest) / heft(largest) if family.has_units else information
     for index, update in enumerate([None, *updates[:-1]]):
-        p = chdtrc(most_terms - _TERMS[index], sum(drops[index:]))
+        p = chdtrc(most_terms - terms[index], sum(drops[index:]))
         distance = information @ np.square(family.line(largest) - family.line(fits[index]))
         if p >= ALPHA or distance <= NEGLIGIBLE**2 * yardstick.sum():
             return update

@@ -38,7 +38,7 @@ def other_cause(family: Family, tally: Tally, thresholds: Sequence[float]) -> st
     """Sentences, if the misfit looks like something that is no fault of the model."""
     if Repeats.of(tally).is_chosen:
         return CHOSEN
-    if not family.has_events:
+    if not family.at_thresholds:
         return None
     cells, weight = tally.by_prediction(), tally.weight.sum()
     if looks_reversed(
@@ -105,12 +105,14 @@ def wrongly_logged(
     """
     if not len(then):
         return None
-    before, seen = _deciles(family, then), _deciles(family, now)
-    expected = live.update(before)
-    mistaken = live.update(expected) if logged == "raw" else before
+    served = family.mapped(then, live.update)
+    twice = family.mapped(served, live.update) if logged == "raw" else then
+    expected, mistaken, seen, mended = (
+        _deciles(family, tally) for tally in (served, twice, now, family.mapped(now, update))
+    )
     # The scores must look like the mistake, and the update must undo it, to a third of its size.
     near = np.abs(mistaken - expected).mean() / 3
-    if max(np.abs(seen - mistaken).mean(), np.abs(update(seen) - expected).mean()) >= near:
+    if max(np.abs(seen - mistaken).mean(), np.abs(mended - expected).mean()) >= near:
         return None
     if logged == "raw":
         return (
@@ -125,5 +127,5 @@ def wrongly_logged(
 
 
 def _deciles(family: Family, tally: Tally) -> Floats:
-    order = np.argsort(tally.prediction)
-    return quantiles(family.line(tally)[order], tally.rows[order], np.arange(1, 10) / 10)
+    parts = (part[np.argsort(part.prediction)] for part in family.parts(tally))
+    return np.array([quantiles(family.line(p), p.rows, np.arange(1, 10) / 10) for p in parts])

@@ -1,6 +1,7 @@
 """A recalibration map, and how to apply it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.families import scale_named
+from prefect_calibration.stats.classes import sums_to_one
 from prefect_calibration.stats.step import Step
 
 
@@ -28,31 +30,55 @@ class Recalibration:
     steps: tuple[Step, ...] = ()
     scale: str = "probability"
     version: int | None = None
+    classes: tuple[tuple[str, str], ...] = ()
+    """Each class's label and column, for a model with classes."""
 
     def __post_init__(self) -> None:
         scale_named(self.scale)
         for step in self.steps:
             if not (np.isfinite(np.hstack([*vars(step).values()])).all() and step.spread > 0):
                 raise InputError(f"steps: {step} needs finite numbers and a positive spread.")
+            if len(step.shifts) != len(self.classes):
+                raise InputError(f"steps: {step} needs one shift for each class.")
             if step.least_slope <= 0:
                 raise InputError(f"steps: {step} is not increasing, so it would change ranks.")
 
     def apply(self, predictions: ArrayLike) -> Floats:
         """Correct one score or an array of them. A missing score gives NaN.
 
+        With classes, give a row of risks for each case: in the order of `classes`, or as a
+        dictionary or data frame by label or column. The result is in the order of `classes`.
+
         Raises:
             InputError: for a score that is impossible on this scale.
         """
-        scores = np.array(predictions, dtype=np.float64)
         scale = scale_named(self.scale)
+        scores = self._rows(predictions) if self.classes else np.array(predictions, np.float64)
         low, high = scale.low, scale.high
         if (outside := scores[(scores < low) | (scores > high)]).size:
             raise InputError(
                 f"predictions: {outside[0]:g} is outside {low:g} to {high:g}. This map takes "
                 f"scores on the scale {self.scale!r}."
             )
+        if self.classes:
+            totals = scores.sum(axis=-1) / scale.unit
+            if not (sums_to_one(totals) | np.isnan(totals)).all():
+                raise InputError(f"predictions: the risks of a row must sum to {scale.unit:g}.")
         corrected: Floats = scale.mapped(scores, self.on_line) if self.steps else scores[()]
         return corrected
+
+    def _rows(self, given: Any) -> Floats:
+        labels, columns = zip(*self.classes, strict=True)
+        if isinstance(given, Mapping) or hasattr(given, "columns"):
+            keys = {str(key).lower(): key for key in getattr(given, "columns", given)}
+            names = [[name.lower() for name in each] for each in (columns, labels)]
+            if not (found := next((each for each in names if keys.keys() >= {*each}), None)):
+                raise InputError(f"predictions: give the columns {', '.join(columns)}.")
+            given = np.stack([np.array(given[keys[name]], np.float64) for name in found], axis=-1)
+        rows = np.array(given, np.float64)
+        if rows.shape[-1:] != (len(labels),):
+            raise InputError(f"predictions: give each row a risk of {', '.join(labels)}, in order.")
+        return rows
 
     def on_line(self, x: Floats) -> Floats:
         """The map of logits, or of amounts."""
@@ -66,11 +92,10 @@ class Recalibration:
         return replace(self, steps=(*self.steps[:-1], *last))
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "version": self.version,
-            "scale": self.scale,
-            "steps": [*map(Step.to_dict, self.steps)],
-        }
+        steps = [step.to_dict() for step in self.steps]
+        classes = [{"label": label, "column": column} for label, column in self.classes]
+        plain = {"version": self.version, "scale": self.scale, "steps": steps}
+        return plain | ({"classes": classes} if classes else {})
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
@@ -81,7 +106,8 @@ class Recalibration:
         try:
             given = json.loads(text)
             steps = tuple(Step(**step) for step in given["steps"])
-            return cls(steps, given["scale"], given["version"])
+            classes = tuple((each["label"], each["column"]) for each in given.get("classes", ()))
+            return cls(steps, given["scale"], given["version"], classes)
         except (json.JSONDecodeError, KeyError, TypeError) as error:
             raise InputError(
                 f"This is not the JSON of `recalibration export` ({error!r})."

@@ -122,7 +122,7 @@ class Register:
     """Every version, oldest first.
 
     Attributes:
-        scale: of the monitor's predictions.
+        scale, classes: of the monitor's predictions.
         decisions: on all versions, in the order in which they were made.
         examined: the start of the last window that has been looked at.
         note: what is being waited for, or why nothing was proposed.
@@ -133,6 +133,7 @@ class Register:
     decisions: list[Decision] = field(default_factory=list)
     examined: date | None = None
     note: str | None = None
+    classes: tuple[tuple[str, str], ...] = ()
 
     def __getitem__(self, number: int) -> Version:
         return self.versions[number - 1]
@@ -152,7 +153,7 @@ class Register:
             return self
         count = max((each.version or 0 for each in made), default=0)
         versions = [replace(each, decisions=()) for each in self.versions[:count]]
-        return type(self)(self.scale, versions).after(*made)
+        return type(self)(self.scale, versions, classes=self.classes).after(*made)
 
     def noting(self, note: str | None) -> Self:
         return replace(self, note=note)
@@ -192,7 +193,7 @@ class Register:
     def active_map(self, on: date | None = None) -> Recalibration:
         """The map that is live now, or was on a day. With none, one that changes nothing."""
         version = self.live_on(on or date.max)
-        return version.map if version else Recalibration(scale=self.scale)
+        return version.map if version else Recalibration((), self.scale, None, self.classes)
 
 
 def _changes(every: Iterable[Switch]) -> list[Switch]:

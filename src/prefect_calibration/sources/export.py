@@ -1,5 +1,8 @@
 """A recalibration as an SQL expression over the prediction column."""
 
+from functools import reduce
+from operator import add
+
 import sqlalchemy as sa
 
 from prefect_calibration.core.errors import InputError
@@ -8,6 +11,8 @@ from prefect_calibration.families import scale_named
 from prefect_calibration.families.scales import Maths
 from prefect_calibration.recalibration.map import Recalibration
 from prefect_calibration.sources.source import Source
+from prefect_calibration.stats.classes import SUM_SLACK
+from prefect_calibration.stats.logistic import LOGIT_CLIP
 from prefect_calibration.stats.step import BEND_LIMIT, Step
 
 MAX_STEPS = 3
@@ -21,8 +26,9 @@ def as_sql(recalibration: Recalibration, source: Source) -> str:
             f"--format: version {recalibration.version} is {len(recalibration.steps)} cubics in "
             f"a row, and SQL is written for at most {MAX_STEPS}. Export it as JSON."
         )
-    name, holds = source.layout.predictions.columns[source.monitor.predictions.value]
-    score = source.dialect.number(Typed(sa.column(sa.quoted_name(name, True)), holds))
+    if recalibration.classes:
+        return _by_class(recalibration, source)
+    score = _number(source, source.monitor.predictions.value)
     scale, maths = scale_named(recalibration.scale), source.dialect.maths
 
     def curve(x: Expression) -> Expression:
@@ -31,7 +37,38 @@ def as_sql(recalibration: Recalibration, source: Source) -> str:
         return x
 
     is_valid = score.between(double(scale.low), double(scale.high))
-    guarded = sa.case((is_valid, scale.mapped(as_double(score), curve, maths)))
+    return _written(source, sa.case((is_valid, scale.mapped(as_double(score), curve, maths))))
+
+
+def _by_class(recalibration: Recalibration, source: Source) -> str:
+    """A named expression for each class, with commas between them."""
+    (step,), scale, maths = recalibration.steps, source.monitor.scale, source.dialect.maths
+    scores = [as_double(_number(source, column)) for _, column in recalibration.classes]
+    total, slack = reduce(add, scores), (SUM_SLACK + 1e-9) * scale.unit
+    is_valid = sa.and_(
+        total.between(double(scale.unit - slack), double(scale.unit + slack)),
+        *(score.between(double(scale.low), double(scale.high)) for score in scores),
+    )
+    weights = [
+        maths.exp(maths.ln(risk) * double(step.slope) + double(shift))
+        for score, shift in zip(scores, step.shifts, strict=True)
+        for risk in [maths.clip(scale.prediction(score), LOGIT_CLIP, 1.0)]
+    ]
+    quoted = source.connector.engine.dialect.identifier_preparer.quote_identifier
+    named = []
+    for weight, (_, column) in zip(weights, recalibration.classes, strict=True):
+        share = sa.case((is_valid, weight * double(scale.unit) / reduce(add, weights)))
+        name = quoted(f"corrected_{column}").replace("%%", "%")
+        named.append(f"{_written(source, share)} AS {name}")
+    return ",\n".join(named)
+
+
+def _number(source: Source, column: str) -> Expression:
+    name, holds = source.layout.predictions.columns[column]
+    return source.dialect.number(Typed(sa.column(sa.quoted_name(name, True)), holds))
+
+
+def _written(source: Source, guarded: Expression) -> str:
     dialect = source.connector.engine.dialect
     text = str(guarded.compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
     # A percent sign in a name is doubled for drivers that would take it for a parameter.

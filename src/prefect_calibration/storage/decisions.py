@@ -29,11 +29,13 @@ class Decisions(Scope):
         query = self._select(recalibrations).order_by(recalibrations.c.version)
         for row in self.connection.execute(query).all():
             steps = tuple(Step(**step) for step in row.steps)
+            update = dict(row.fitted_step)
+            classes = tuple(map(tuple, update.pop("classes", ())))
             version = Version(
                 number=row.version,
                 method=row.method,
-                map=Recalibration(steps, scale, row.version),
-                update=Step(**row.fitted_step),
+                map=Recalibration(steps, scale, row.version, classes),
+                update=Step(**update),
                 parent=row.parent,
                 fitted_on=Window(row.fit_start, row.fit_end),
                 rows=row.row_count,
@@ -44,7 +46,9 @@ class Decisions(Scope):
                 model=self._model_of(row) if self.monitor.predictions.version else None,
             )
             versions.append(version)
-        register = Register(scale, versions).after(*self._on_maps())
+        register = Register(scale, versions, classes=self.monitor.predictions.classes).after(
+            *self._on_maps()
+        )
         progress = self.connection.execute(self._select(recalibration_progress)).first()
         return (
             replace(register, examined=progress.examined, note=progress.note)
@@ -122,11 +126,12 @@ class Decisions(Scope):
 
 
 def _version_row(version: Version) -> dict[str, object]:
+    classes = version.map.classes
     return {
         "version": version.number,
         "method": version.method,
         "steps": version.map.to_dict()["steps"],
-        "fitted_step": version.update.to_dict(),
+        "fitted_step": version.update.to_dict() | ({"classes": classes} if classes else {}),
         "parent": version.parent,
         "fit_start": version.fitted_on.start,
         "fit_end": version.fitted_on.end,
