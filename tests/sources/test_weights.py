@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks.weights import followed
 from prefect_calibration import measure
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.sources import survey
@@ -14,7 +15,6 @@ from tests.stats.weighted_cases import (
     assert_censored_as_r,
     assert_weighted_as_r,
     case,
-    followed,
 )
 
 MONDAY = pd.Timestamp(START)
@@ -85,7 +85,10 @@ def test_weighted_amounts_are_as_in_memory(db):
     frame["died"] = frame.risk + random.integers(-3, 4, size=400)
     load(db, frame)
     db.set(kind="regression", predictions={"weight": "w"})
-    assert_alike(panel(db), measure(frame.died, frame.risk, kind="regression", weight=frame.w))
+    # HC3 takes a row's leverage from the mean weight of its cell.
+    assert_alike(
+        panel(db), measure(frame.died, frame.risk, kind="regression", weight=frame.w), 1e-3
+    )
 
 
 def test_each_bad_size_has_its_cause_and_zeros_are_only_counted(db):

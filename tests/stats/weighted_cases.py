@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pandas as pd
 import pytest
 
@@ -42,22 +41,3 @@ def assert_censored_as_r(panel, r):
     assert deciles["rows"] == r["decile_n"]
     assert deciles["observed"] == pytest.approx(r["decile_observed_risk"], rel=1e-6)
     assert deciles["predicted"] == pytest.approx(r["decile_mean_prediction"], rel=1e-6)
-
-
-def followed(size, *, seed, horizon=30, lost=0.43, competing=0.15, by_score=0.0, shift=0.0):
-    """People whose `risk` is right but for `shift`, with the day and `status` of their leaving:
-    0 for lost or still there, 1 for the event, 2 for a competing one. `lost` is a hazard."""
-    random = np.random.default_rng(seed)
-    logit = random.normal(-1.8, 1.1, size)
-    chance, draw = 1 / (1 + np.exp(-logit - shift)), random.random(size)
-    status = np.where(draw < chance, 1, np.where(draw > 1 - competing * (1 - chance), 2, 0))
-    day = np.where(status > 0, random.integers(1, horizon + 1, size), 2 * horizon)
-    hazard = lost * np.exp(by_score * (logit + 1.8) / 1.1) / horizon
-    left = np.floor(random.exponential(1 / hazard))
-    return pd.DataFrame(
-        {
-            "risk": 1 / (1 + np.exp(-logit)),
-            "time": np.minimum(day, left),
-            "status": np.where(day <= left, status, 0),
-        }
-    )

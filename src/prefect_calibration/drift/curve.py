@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from prefect_calibration.core.tally import Floats, Ints, Tally
 from prefect_calibration.drift.seasons import Seasons
 from prefect_calibration.families.base import Family
+from prefect_calibration.stats.sampling import is_weighted
 
 INDICATORS = ("level", "slope", "shape", "shape")
 """What each term measures."""
@@ -125,7 +126,7 @@ def sum_days(curves: Sequence[Curve], blocks: Sequence[Tally]) -> list[Days]:
         mixing = mixing * (norms > 0)[:, None]
         daily = mixing[..., position]
         overlap = _times(daily, products)
-        squares = family.squared_errors(tally, expected)
+        squares = _squared_errors(family, tally, expected, firsts[is_first_day])
         information = np.maximum((overlap * daily).sum(axis=1), 0)
         scatter = np.zeros_like(information)
         if squares is not None:
@@ -133,6 +134,14 @@ def sum_days(curves: Sequence[Curve], blocks: Sequence[Tally]) -> list[Days]:
         excess = (daily * errors).sum(axis=1)
         sums.append(Days(block, tally.day[firsts], excess, information, scatter, overlap, mixing))
     return sums
+
+
+def _squared_errors(family: Family, tally: Tally, expected: Floats, starts: Ints) -> Floats | None:
+    """Each block may have been sampled in its own way."""
+    if not is_weighted(tally):
+        return family.squared_errors(tally, expected)
+    blocks = map(slice, starts, [*starts[1:], None])
+    return np.hstack([np.asarray(family.squared_errors(tally[at], expected[at])) for at in blocks])
 
 
 def orthogonalise(products: Floats) -> tuple[Floats, Floats]:

@@ -15,7 +15,7 @@ from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grid import MOST_GRADES, THRESHOLD_SLACK, Grid
 from prefect_calibration.stats.logistic import NO_ROWS
 from prefect_calibration.stats.repeats import allow_for_repeats, design_effect, thinned
-from prefect_calibration.stats.sampling import weights_note
+from prefect_calibration.stats.sampling import doubt, weights_note, widen
 from prefect_calibration.stats.step import Step
 from prefect_calibration.stats.thresholds import metric_at
 
@@ -278,10 +278,14 @@ class Family(ABC):
             with np.errstate(all="ignore"):
                 self.measure(draft, tally, thresholds, fitted)
                 draft.notes += filter(None, [weights_note(tally)])
-                if (factor := design_effect(tally)) > 1:
+                repeats, heavy = design_effect(tally), doubt(tally)
+                if repeats > 1 or heavy > 1.01:
                     fewer = Draft()
-                    self.measure(fewer, thinned(tally, factor), thresholds, fitted)
-                    allow_for_repeats(draft, fewer, tally)
+                    self.measure(fewer, thinned(tally, repeats * heavy), thresholds, fitted)
+                    if repeats > 1:
+                        allow_for_repeats(draft, fewer, tally)
+                    else:
+                        widen(draft, fewer)
         return Panel(
             kind=self.name,
             rows=round(tally.rows.sum()),

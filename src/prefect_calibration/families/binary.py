@@ -30,7 +30,7 @@ from prefect_calibration.stats.hosmer_lemeshow import (
 )
 from prefect_calibration.stats.logistic import LOGIT_CLIP, FitError, fit_logistic, logit
 from prefect_calibration.stats.rounding import unrounded
-from prefect_calibration.stats.sampling import at_sample_size, is_weighted, squares
+from prefect_calibration.stats.sampling import at_sample_size, by_chance, is_weighted, squares
 from prefect_calibration.stats.step import Step, fit_logit_step
 from prefect_calibration.stats.thresholds import (
     AT_THRESHOLDS,
@@ -196,7 +196,7 @@ class Binary(Family):
         return mean * (1 - mean) * (1 - 2 * mean)
 
     def squared_errors(self, tally: Tally, expected: Floats) -> Floats | None:
-        return squares(tally, 1 - expected, expected) if is_weighted(tally) else None
+        return by_chance(tally, expected) if is_weighted(tally) else None
 
     def differences(
         self,

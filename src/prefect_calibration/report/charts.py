@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 
 from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.tally import Floats
 from prefect_calibration.report import privacy
 from prefect_calibration.report.privacy import Columns
 from prefect_calibration.report.style import (
@@ -96,13 +97,19 @@ def plot_distribution(panel: Panel, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def observed_in(groups: Columns) -> Floats:
+    """The events that go with each group's expected ones; NaN where it has none."""
+    events = groups.get("weighted_events", groups["events"])
+    return np.where(events > 0, events, np.nan)
+
+
 def plot_adjustment(panel: Panel, *, ax: Axes | None = None) -> Axes:
     """Predicted over observed events in groups of equal expected events, and after the cubic."""
     ax = axes(ax, "Group, from the lowest risk to the highest", "Predicted / observed")
     groups = privacy.table(panel, "equal_events")
     if not groups or not groups["events"].any():
         return nothing(ax)
-    events = np.where(groups["events"] > 0, groups["events"], np.nan)
+    events = observed_in(groups)
     x = np.arange(len(events)) + 1
     ax.plot(x, groups["expected"] / events, "o-", markersize=4, label="As predicted", **NOW)
     if "adjusted" in groups:
@@ -137,7 +144,7 @@ def plot_precision_recall(
         return nothing(ax)
     for points, look in curves:
         ax.plot(points["sensitivity"], points["ppv"], **look)
-    ax.axhline((panel.events or 0) / panel.rows, label="Chance", **IDEAL)
+    ax.axhline(panel.metrics["mean_outcome"].value or 0, label="Chance", **IDEAL)
     ax.set(xlim=(0, 1.01), ylim=(0, min(ax.get_ylim()[1] * 1.05, 1.03)))
     as_percent(ax.xaxis, ax.yaxis)
     legend(ax)
@@ -150,7 +157,7 @@ def plot_decision_curve(panel: Panel, *, ax: Axes | None = None) -> Axes:
     if not (points := privacy.table(panel, "decision_curve")):
         return nothing(ax)
     # At a threshold of 0 everyone is treated, and the benefit is the event rate.
-    rate = (panel.events or 0) / panel.rows
+    rate = panel.metrics["mean_outcome"].value or 0
     at = np.append(0, points["threshold"])
     model, everyone = (np.append(rate, points[key]) * 1000 for key in ("net_benefit", "treat_all"))
     ax.plot(at, model, label="Model", **NOW)

@@ -156,6 +156,7 @@ def hosmer_lemeshow(panel: Panel) -> list[Block]:
         "highest": ("Risk up to", percent),
         "rows": ("Cases", whole),
         "events": ("Events", whole),
+        "weighted_events": ("Weighted events", tenths),
         "expected": ("Expected", tenths),
     }
     deciles = column_table(
@@ -166,7 +167,7 @@ def hosmer_lemeshow(panel: Panel) -> list[Block]:
     )
     groups = privacy.table(panel, "equal_events")
     for key in {"expected", "adjusted"} & groups.keys():
-        groups[f"{key}_ratio"] = groups[key] / np.where(groups["events"], groups["events"], np.nan)
+        groups[f"{key}_ratio"] = groups[key] / charts.observed_in(groups)
     equal_events = column_table(
         "Hosmer-Lemeshow, by equal expected events",
         groups,

@@ -11,7 +11,7 @@ from prefect_calibration.families.scales import ARRAYS, Maths
 SIZES = ("weight", "count", "exposure")
 """The settings under `predictions`, and the options of `measure`."""
 LEAST, MOST = 1e-30, 1e30
-"""Of a size, so that products can be squared. A smaller one is taken for 0."""
+"""Of a size, so that products can be raised to the fourth power. A smaller one is taken for 0."""
 MOST_COUNTED = 1e15
 
 Sizes = Mapping[str, Any]
@@ -37,9 +37,14 @@ def row_sums(family: Family, outcome: Any, sizes: Sizes, maths: Maths = ARRAYS) 
     if each is not None:
         sums |= {"weight": _product(each, count), "squared_weight": _product(each, each, count)}
     if weight is not None:
-        sums["population"] = _product(weight, count)
+        square = each * each
+        sums |= {
+            "population": _product(weight, count),
+            "fourth_weight": _product(square, square, count),
+        }
         if family.has_events:
             sums |= {"squared_total": total * weight, "nonzero": outcome}
+            sums["fourth_total"] = outcome * square * square
     return sums | family.row_sums(total, 1.0 if each is None else each, maths)
 
 

@@ -15,7 +15,7 @@ from prefect_calibration.stats.logistic import (
     logit,
     one_class,
 )
-from prefect_calibration.stats.sampling import fit_cells, is_weighted, squares, variance
+from prefect_calibration.stats.sampling import by_chance, fit_cells, is_weighted, variance
 from prefect_calibration.stats.weighted import (
     on_log_scale,
     quantiles,
@@ -98,11 +98,9 @@ def add_scores(draft: Draft, cells: Tally, logits: Floats) -> None:
     shared = np.log1p(np.exp(-np.abs(logits)))
     losses = shared + np.maximum(-logits, 0), shared + np.maximum(logits, 0)
     draft.metric("log_loss", _mean_loss(cells, *losses))
-    spread = (
-        squares(cells, 1 - risk, risk) if is_weighted(cells) else cells.weight * risk * (1 - risk)
-    )
-    if (by_chance := spread @ (1 - 2 * risk) ** 2) > 0:
-        z = float((cells.total - cells.weight * risk) @ (1 - 2 * risk)) / sqrt(by_chance)
+    each = by_chance(cells, risk) if is_weighted(cells) else cells.weight * risk * (1 - risk)
+    if (spread := each @ (1 - 2 * risk) ** 2) > 0:
+        z = float((cells.total - cells.weight * risk) @ (1 - 2 * risk)) / sqrt(spread)
         draft.metric("spiegelhalter_z", z)
         draft.metric("spiegelhalter_p", erfc(abs(z) / sqrt(2)))
     else:

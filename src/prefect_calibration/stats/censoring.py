@@ -54,6 +54,7 @@ def uncensored(cells: Tally, ended: Floats, is_censored: Flags) -> Tally:
         "censored": cells.rows * is_censored,
         "decile_total": cells.total * _by_group(decile, cells, when, is_censored)[0],
     }
+    sums |= {name: x * factor**4 for name, x in cells.sums.items() if name.startswith("fourth")}
     if depends:
         sums["banded" if band.any() else "unbanded"] = cells.rows
     if "weight" not in cells.sums:

@@ -7,7 +7,7 @@ import numpy as np
 from prefect_calibration.core.tally import Floats, Ints, Tally
 from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.logistic import expit, fit_logistic
-from prefect_calibration.stats.sampling import effective_rows, heft, is_weighted, squares
+from prefect_calibration.stats.sampling import by_chance, effective_rows, heft, is_weighted, squares
 from prefect_calibration.stats.weighted import (
     GROUPS,
     decile_starts,
@@ -104,16 +104,11 @@ def _groups(cells: Tally, starts: Ints) -> Groups:
         weight, events = groups["weight"], groups["weighted_events"]
         parts = (np.add.reduceat(squares(cells, *on), starts) for on in ((1, 0), (0, 1)))
         groups["effective_rows"] = effective_rows(events / weight, weight, *parts)
+        risk = cells.prediction
+        plain, weighted = cells.weight * risk * (1 - risk), by_chance(cells, risk)
+        ratio = np.add.reduceat(weighted, starts) / np.add.reduceat(plain, starts)
+        groups["design_effect"] = np.where(ratio > 0, ratio, 1.0)
     return group_ranges(cells.prediction, starts) | groups
-
-
-def _precision(groups: Groups) -> Floats:
-    """Effective rows for each unit of weight. A group that lacks an outcome cannot show it, as its
-    rows may weigh far more or less than those it lacks, and takes after its neighbours."""
-    precision = groups["effective_rows"] / groups["weight"]
-    events = groups["weighted_events"]
-    shown = np.flatnonzero((events > 0) & (events < groups["weight"]))
-    return np.interp(range(len(events)), shown, precision[shown]) if len(shown) else precision
 
 
 def _degrees_of_freedom(groups: Groups, *, fitted: bool) -> int:
@@ -130,8 +125,8 @@ def _add_test(draft: Draft, name: str, groups: Groups, df: int) -> None:
         draft.undefined([f"{name}_statistic", f"{name}_p"], reason)
         return
     terms = (events - expected) ** 2 / (expected * (1 - expected / rows))
-    if "effective_rows" in groups:
-        terms *= _precision(groups)
+    if "design_effect" in groups:
+        terms /= groups["design_effect"]
     statistic = terms[events != expected].sum()
     draft.metric(f"{name}_p", chdtrc(df, statistic))
     draft.metric(f"{name}_statistic", statistic)

@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from prefect_calibration.core.panel import Z_95
 from prefect_calibration.core.tally import SCATTER, Floats, Tally
+from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.logistic import LogisticFit, expit, fit_logistic
 
 _POWERS = {
     **dict.fromkeys(("weight", "population", "decile_total", *SCATTER), 1),
     **dict.fromkeys(("squared_weight", "squared_total"), 2),
+    **dict.fromkeys(("fourth_weight", "fourth_total"), 4),
 }
 
 
@@ -59,6 +62,48 @@ def variance(cells: Tally, on_event: Floats | float, on_other: Floats | float) -
         return known
     along = cells.column("event_credit") * on_event + cells.column("other_credit") * on_other
     return max(known - float(along.sum() ** 2 / scale), 0.0)
+
+
+def by_chance(cells: Tally, risk: Floats) -> Floats:
+    """The variance of each cell's weighted events, if `risk` is right.
+
+    The squared errors themselves miss what did not happen, such as a heavy non-event at a high
+    risk. So events and non-events are taken at their chances and at the sample's usual weights for
+    each, scaled by how heavy the cell's own rows are.
+    """
+    parts = np.array([cells.total, np.maximum(cells.weight - cells.total, 0)])
+    squared = np.array([squares(cells, 1, 0).sum(), squares(cells, 0, 1).sum()])
+    usual = squared / parts.sum(axis=1) if squared.all() and parts.any(axis=1).all() else np.ones(2)
+    own = cells.squared_weight / np.maximum(usual[0] * parts[0] + usual[1] * parts[1], 1e-300)
+    each = (1 - risk) * usual[0] + risk * usual[1]
+    found: Floats = cells.weight * risk * (1 - risk) * each * own
+    return found
+
+
+def doubt(tally: Tally) -> float:
+    """By how much to widen a variance that rests on a few heavy rows: (t / z)², with the degrees
+    of freedom that Satterthwaite gives the squared weights of the events, or of the rest."""
+    if "fourth_weight" not in tally.sums:
+        return 1.0
+    from scipy.special import stdtrit
+
+    second, fourth = np.array([tally.squared_weight.sum()]), tally.column("fourth_weight").sum()
+    if "fourth_total" in tally.sums:
+        events = [tally.sums[name].sum() for name in ("squared_total", "fourth_total")]
+        second = np.array([events[0], second[0] - events[0]])
+        fourth = np.array([events[1], fourth - events[1]])
+    freedom = np.where(fourth > 0, 2 * second**2 / fourth, np.inf).min()
+    return float(stdtrit(max(freedom, 2), 0.975) / Z_95) ** 2
+
+
+def widen(draft: Draft, fewer: Draft) -> None:
+    """Take the intervals from `fewer`, which measured the tally thinned by its `doubt`."""
+    for name, own in draft.metrics.items():
+        other = fewer.metrics.get(name, own)
+        if own.lower is not None and other.lower is not None:
+            draft.metrics[name] = replace(own, lower=other.lower, upper=other.upper)
+        elif name.endswith(("_p", "_z", "_statistic")) and other.value is not None:
+            draft.metrics[name] = other
 
 
 def effective_rows(share: Floats, whole: Floats, inside: Floats, outside: Floats) -> Floats:

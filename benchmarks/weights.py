@@ -1,0 +1,168 @@
+"""The study of weighted and censored streams: coverage, false alarms and delays.
+
+python -m benchmarks.weights [PART...] [--runs 150] [--seed 2029]
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import date, timedelta
+from functools import partial
+from zlib import crc32
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from prefect_calibration.core.series import EVERYONE
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.core.windows import windows_between
+from prefect_calibration.drift.calibration import Calibration
+from prefect_calibration.drift.case import Case, Period, Rule
+from prefect_calibration.drift.detector import Memory
+from prefect_calibration.drift.population import Population
+from prefect_calibration.drift.ranking import Ranking
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.sources.weights import row_sums
+from prefect_calibration.stats.censoring import uncensored
+
+BINARY = FAMILIES["binary"]
+MEAN, SD, HORIZON = -1.8, 1.1, 30
+ROWS, REFERENCE, QUIET = 2000, 8, 4
+START = date(2024, 1, 1)
+WINDOWS = list(windows_between(START, START + timedelta(weeks=REFERENCE + 52), "week"))
+Draw = Callable[[np.random.Generator, float, int], Tally]
+"""From a shift of the logit and the week's number, that week's rows."""
+
+
+def followed(
+    size: int,
+    *,
+    seed: int | np.random.Generator,
+    horizon: int = HORIZON,
+    lost: float = 0.5,
+    competing: float = 0.15,
+    by_score: float = 0.0,
+    shift: float | Floats = 0.0,
+) -> pd.DataFrame:
+    """People whose `risk` is right but for `shift`, with the `time` and `status` of their leaving:
+    0 for lost or still there, 1 for the event, 2 for a competing one.
+
+    Args:
+        lost: the cumulative hazard of being lost by the horizon.
+        by_score: the log of its ratio for each standard deviation of the logit.
+    """
+    rng = np.random.default_rng(seed)
+    z = rng.normal(size=size)
+    chance, draw = expit(MEAN + SD * z + shift), rng.random(size)
+    status = np.where(draw < chance, 1, np.where(draw > 1 - competing * (1 - chance), 2, 0))
+    day = np.where(status > 0, rng.integers(1, horizon + 1, size), 2 * horizon)
+    left = np.floor(rng.exponential(horizon / (lost * np.exp(by_score * z))))
+    columns = expit(MEAN + SD * z), np.minimum(day, left), np.where(day <= left, status, 0)
+    return pd.DataFrame(dict(zip(("risk", "time", "status"), columns, strict=True)))
+
+
+def censored(
+    rng: np.random.Generator, shift: float, week: int, by_score: float = 0, growth: float = 0
+) -> Tally:
+    frame = followed(ROWS, seed=rng, shift=shift, by_score=by_score, lost=0.5 + growth * week)
+    risk, time, status = frame.to_numpy().T
+    cells = Tally.of(risk, status == 1)
+    return uncensored(cells, np.minimum(time / HORIZON, 1), (status == 0) & (time < HORIZON))
+
+
+def sampled(rng: np.random.Generator, shift: float, week: int, later: int = 10) -> Tally:
+    """All events, and one non-event in ten, or in `later` after the reference."""
+    logit, one_in = rng.normal(MEAN, SD, 3 * ROWS), 10 if week < REFERENCE else later
+    event = rng.random(len(logit)) < expit(logit + shift)
+    kept = event | (rng.random(len(logit)) * one_in < 1)
+    return _weighted(logit[kept], event[kept], np.where(event, 1.0, one_in)[kept])
+
+
+def surveyed(rng: np.random.Generator, shift: float, week: int, sigma: float = 1) -> Tally:
+    logit = rng.normal(MEAN, SD, ROWS)
+    return _weighted(logit, rng.random(ROWS) < expit(logit + shift), rng.lognormal(8, sigma, ROWS))
+
+
+def _weighted(logit: Floats, event: Floats, weight: Floats) -> Tally:
+    sums = row_sums(BINARY, event * 1.0, {"weight": weight})
+    return replace(Tally.of(expit(logit), sums.pop("total")), sums=sums)
+
+
+SCENARIOS: dict[str, Draw] = {
+    "35% lost, and a competing event": censored,
+    "Losses double with each SD of the score": partial(censored, by_score=np.log(2)),
+    "Losses grow from 35% to 70%": partial(censored, growth=0.015),
+    "A tenth of non-events kept": sampled,
+    "A tenth, and then a fiftieth": partial(sampled, later=50),
+    "Lognormal weights, sigma 1": surveyed,
+    "Extreme weights, sigma 2": partial(surveyed, sigma=2),
+}
+
+
+def truth() -> dict[str, float]:
+    """Of the whole population, by quadrature."""
+    z = np.linspace(-8, 8, 4001)
+    risk, rows = expit(MEAN + SD * z), 1e9 * np.exp(-z * z / 2)
+    metrics = BINARY.panel(Tally.of(risk, risk * rows, rows=rows), ()).metrics
+    names = "mean_outcome", "oe_ratio", "citl", "slope", "brier", "auc"
+    return {name: metrics[name].value for name in names}
+
+
+def coverage(draw: Draw, rng: np.random.Generator, runs: int) -> Iterator[str]:
+    panels = [BINARY.panel(draw(rng, 0, len(WINDOWS)), ()).metrics for _ in range(runs)]
+    for name, true in truth().items():
+        yield f"{np.mean([p[name].lower <= true <= p[name].upper for p in panels]):.1%}"
+    for name in ("hl_p", "lrt_2df_p"):
+        yield f"{np.mean([p[name].value < 0.05 for p in panels]):.1%}"
+
+
+def first_alarm(draw: Draw, rng: np.random.Generator, shift: float, weeks: int) -> float:
+    """The week after the reference, from 1, in which an incident opens."""
+    periods = []
+    for week, window in enumerate(WINDOWS[: REFERENCE + weeks]):
+        rows = draw(rng, shift * (week >= REFERENCE + QUIET), week)
+        day = window.start.toordinal() + rng.integers(7, size=len(rows))
+        periods.append(Period(window, BINARY.coarsened(replace(rows, day=day))))
+    case, memory = Case(Rule(), EVERYONE, periods[:REFERENCE], periods[REFERENCE:]), Memory("all")
+    checks = (
+        Ranking(case, memory),
+        Calibration(case, memory, Population([EVERYONE], lambda _: case)),
+    )
+    for now in range(weeks):
+        for check in checks:
+            check.advance(now)
+        if memory.incidents:
+            return now + 1
+    return np.inf
+
+
+def alarms(draw: Draw, rng: np.random.Generator, runs: int) -> Iterator[str]:
+    yield f"{np.mean([first_alarm(draw, rng, 0, 52) < np.inf for _ in range(runs)]):.1%}"
+    for shift in (0.5, -0.5):
+        waits = np.array([first_alarm(draw, rng, shift, QUIET + 20) for _ in range(runs // 6)])
+        wait = np.quantile(waits[waits > QUIET], 0.5, method="higher") - QUIET
+        yield f"{wait:.0f}" if wait < np.inf else "over 20"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["coverage", "alarms"])
+    parser.add_argument("--runs", type=int, default=150, help="years; five times as many samples")
+    parser.add_argument("--seed", type=int, default=2029)
+    options = parser.parse_args()
+    parts = {
+        "coverage": (coverage, 5, [*truth(), "Hosmer-Lemeshow rejects", "The line's test rejects"]),
+        "alarms": (alarms, 1, ["False alarms a year", "Weeks to see +0.5", "Weeks to see -0.5"]),
+    }
+    for study, times, header in map(parts.__getitem__, options.parts):
+        print("\n| Stream |", " | ".join(header), "|\n" + "|---" * (len(header) + 1) + "|")
+        for name, draw in SCENARIOS.items():
+            rng = np.random.default_rng([options.seed, crc32(name.encode())])
+            print(
+                "|", name, "|", " | ".join(study(draw, rng, times * options.runs)), "|", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
