@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from itertools import pairwise
 from typing import NamedTuple
 
 from prefect_calibration.core.series import LEAST_GROUP
@@ -93,3 +94,11 @@ def _label(verdict: Verdict) -> str:
 
 def holding(spells: Sequence[Spell], day: date) -> Spell | None:
     return next((spell for spell in spells if spell.holds(day)), None)
+
+
+def arrivals(served: Sequence[Verdict]) -> list[tuple[date, str]]:
+    """The window in which each version came into use or came back, from the verdicts on `all`."""
+    known = [(v.window.start, v.details["versions"]) for v in served if "versions" in v.details]
+    return [
+        (day, name) for (_, before), (day, now) in pairwise(known) for name in now if name not in before
+    ]

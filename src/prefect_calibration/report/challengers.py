@@ -1,11 +1,14 @@
-"""Challengers against the champion."""
+"""Versions side by side, and challengers against the champion."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+from prefect_calibration.core.field import Field
+from prefect_calibration.families.base import Family
 from prefect_calibration.core.panel import Comparison
 from prefect_calibration.report import privacy
 from prefect_calibration.report.page import Section, Table
-from prefect_calibration.text.comparisons import HEADINGS, difference_rows, rows_compared
+from prefect_calibration.text.comparisons import conclusions, side_by_side, HEADINGS, difference_rows, rows_compared
 
 
 def challenger_sections(comparisons: Mapping[str, Comparison]) -> list[Section]:
@@ -19,3 +22,15 @@ def challenger_sections(comparisons: Mapping[str, Comparison]) -> list[Section]:
     ]
     lead = " ".join(each.sentence for each in shown.values())
     return [Section("challengers", "Challengers", lead, tables)] if shown else []
+
+
+def model_sections(family: Family, field: Field | None) -> list[Section]:
+    if not field:
+        return []
+    sections = challenger_sections({name: t.comparison for name, t in field.challengers.items()})
+    if None in field.versions or not field.versions:
+        return sections
+    own = replace(field, challengers={})
+    lead = " ".join(["Each version of the model is judged on its own cases.", *conclusions(own)])
+    table = Table("Versions", *side_by_side(family, own), is_wide=True)
+    return [Section("versions", "Versions", lead, [table]), *sections]

@@ -1,8 +1,13 @@
-"""What is said of a challenger."""
+"""What is said of challengers and versions."""
 
+from collections.abc import Mapping
+
+from prefect_calibration.core.field import Field
+from prefect_calibration.core.verdicts import ALARMS
+from prefect_calibration.text.labels import STATUSES, in_sentence
 from prefect_calibration.core.panel import Comparison, Estimate
 from prefect_calibration.families.base import Family
-from prefect_calibration.text.figures import interval, number, people
+from prefect_calibration.text.figures import days, interval, number, people, ratio
 
 _LABELS = {
     "log_loss": "Log loss",
@@ -49,3 +54,44 @@ def conclusion(name: str, family: Family, loss: Estimate, verdict: str, doubt: s
     if verdict != "unknown":
         return f"{name} is {verdict} than the champion: {figure}."
     return f"Whether {name} is better is not yet known: {figure}, {doubt or 'which may be chance'}."
+
+
+def side_by_side(family: Family, field: Field) -> tuple[list[str], list[list[str]]]:
+    """The headings and rows of a table of every model. `>` sets a column to the right."""
+    shown = {name: metric.heading for name, metric in family.shown.items() if metric.heading}
+    shown |= {family.loss: family.shown[family.loss].label}
+
+    def figures(rows: int, metrics: Mapping[str, Estimate]) -> list[str]:
+        values = ((name, metrics.get(name, Estimate()).value) for name in shown)
+        return [people(rows), *(number(x) if k == family.loss else ratio(x) for k, x in values)]
+
+    rows = [
+        [
+            name or "champion",
+            days(each.span),
+            each.status if each.is_in_use else f"replaced ({each.status})",
+            *figures(each.rows, each.metrics),
+        ]
+        for name, each in field.versions.items()
+    ]
+    rows += [
+        [name, days(span), "challenger", *figures(each.comparison.rows, each.comparison.metrics)]
+        for name, each in field.challengers.items()
+        if (span := each.span)
+    ]
+    return ["Model", "Period", "Status", ">Rows", *(f">{each}" for each in shown.values())], rows
+
+
+def conclusions(field: Field) -> list[str]:
+    """What each new version did, and then a sentence on each challenger."""
+    said = [each.sentence for each in field.answers]
+    answered, names = {each.version for each in field.answers}, list(field.versions)
+    for name, own in list(field.versions.items())[1:]:
+        others = [field.versions[each] for each in names if each != name]
+        if name in answered or not own.is_in_use:
+            continue
+        why = "It has ended no incident of an earlier version."
+        if any(each.is_in_use and each.status in ALARMS for each in others):
+            why = "Another version is still in use, and its incident stays open until it is not."
+        said.append(f"Version {name}: {in_sentence(STATUSES[own.status])}. {why}")
+    return said + [each.comparison.sentence for each in field.challengers.values()]

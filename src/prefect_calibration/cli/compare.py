@@ -1,0 +1,90 @@
+"""The `compare` command."""
+
+from datetime import date, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from prefect_calibration.cli.terminal import (
+    DATE,
+    config_argument,
+    console,
+    json_option,
+    print_json,
+    print_table,
+)
+
+if TYPE_CHECKING:
+    from prefect_calibration.core.field import Field
+    from prefect_calibration.families.base import Family
+
+
+@click.command()
+@config_argument
+@click.option("--from", "start", type=DATE, metavar="DATE", help="Only from this day on.")
+@click.option("--before", type=DATE, metavar="DATE", help="Only up to the day before this.")
+@json_option
+def compare(config: Path, start: datetime | None, before: datetime | None, as_json: bool) -> None:
+    """Say whether a new version mended a fault, and whether a challenger is better."""
+    from prefect_calibration.core.windows import Window
+    from prefect_calibration.engine.compare import compare as compare_stored
+    from prefect_calibration.engine.report import require_whole_windows
+    from prefect_calibration.storage.store import Store
+
+    store, period = Store(config), None
+    if start or before:
+        period = Window(start.date() if start else date.min, before.date() if before else date.max)
+        if period.start >= period.end:
+            raise click.UsageError("--from must be earlier than --before.")
+        require_whole_windows(store.monitor, period)
+    with store.open() as stored:
+        field = compare_stored(stored, period)
+    if as_json:
+        print_json(_plain(field))
+    elif field.versions:
+        _print(store.monitor.family, field)
+    else:
+        where = "in this period" if period else "with these settings yet. Run the monitor first"
+        click.echo(f"No window has been judged {where}.", err=True)
+
+
+def _plain(field: "Field") -> dict[str, Any]:
+    from prefect_calibration.core.plain import to_plain
+    from prefect_calibration.core.windows import span_json
+
+    return {
+        "versions": {
+            name: {**span_json(each.span), **to_plain(each, {"span"})}
+            for name, each in field.versions.items()
+            if name
+        },
+        "answers": [to_plain(each) for each in field.answers],
+        "champion": None
+        if (own := field.versions.get(None)) is None
+        else {**span_json(own.span), **to_plain(own, {"span"})},
+        "challengers": {
+            name: {
+                **(span_json(each.span) if each.span else {"from": None, "before": None}),
+                **to_plain(each.comparison, {"champion"}),
+            }
+            for name, each in field.challengers.items()
+        },
+    }
+
+
+def _print(family: "Family", field: "Field") -> None:
+    from prefect_calibration.text import comparisons
+    from prefect_calibration.text.figures import days
+
+    out = console()
+    print_table(*comparisons.side_by_side(family, field))
+    for name, trial in field.challengers.items():
+        if trial.span:
+            out.print(f"\n{name}, {days(trial.span)}. {comparisons.rows_compared(trial.comparison)}")
+            first, *others = comparisons.HEADINGS
+            headings = [first, *(f">{each}" for each in others)]
+            print_table(headings, comparisons.difference_rows(trial.comparison))
+    out.print()
+    for sentence in comparisons.conclusions(field):
+        out.print(sentence, style="bold")
