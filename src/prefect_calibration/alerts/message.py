@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from prefect_calibration.alerts.wording import AlertText
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.routes import names_segment
 from prefect_calibration.core.findings import Alert, Finding
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS
@@ -129,9 +130,28 @@ def _message(
         "title": title,
         "text": wording.whole,
         "report_url": monitor.report_url,
+        "change": _change(alert.findings),
         "findings": [finding.to_dict() for finding in alert.findings],
     }
     return Message(alert.id, title, wording, severity, payload)
+
+
+def _change(findings: Sequence[Finding]) -> dict[str, Any] | None:
+    """What a retraining job needs to know of the most urgent fault of the model that is open."""
+    standing = sorted({each.topic: each for each in findings}.values(), key=_urgency)
+    for finding in standing:
+        if finding.subject in ALARMS and not finding.is_ending:
+            incident, figures = finding.details, finding.details.get("details", {})
+            return {
+                "incident": incident.get("id"),
+                "version": figures.get("version"),
+                "segment": incident["segment"].removeprefix(f"{figures.get('version')} / "),
+                "indicator": incident.get("indicator"),
+                "from": incident.get("since"),
+                "before": incident.get("judged_before"),
+                "cause": figures.get("cause"),
+            }
+    return None
 
 
 def _paragraphs(monitor: Monitor, findings: Sequence[Finding]) -> Iterator[str]:
@@ -155,6 +175,9 @@ def _heading(finding: Finding) -> str:
         return "A recalibration is withdrawn"
     if _is_live(finding):
         return "A recalibration is live"
+    if finding.subject == "version":
+        has = "has" if finding.details["is_mended"] else "has not"
+        return f"Version {finding.details['version']} {has} mended the fault"
     where = _where(finding.details.get("segment", ALL))
     return f"{SUBJECTS[finding.subject]}{where}{' has ended' if finding.is_ending else ''}"
 
@@ -180,7 +203,7 @@ def _advice(finding: Finding) -> str:
 
 
 def _urgency(finding: Finding) -> tuple[bool, int, bool]:
-    is_part = finding.details.get("segment", ALL) != ALL
+    is_part = not names_segment(ALL, finding.details.get("segment", ALL))
     return finding.is_ending, list(SUBJECTS).index(finding.subject), is_part
 
 
@@ -188,4 +211,5 @@ def _severity(lead: Finding) -> Severity:
     if lead.is_ending:
         return "success"
     others: dict[str, Severity] = {"failed": "failure", "ready": "info"}
+    others |= {"challenger": "info", "version": "info"}
     return others.get(lead.subject, "warning")

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from prefect_calibration.cli import measure, recalibration, results, run, start
+from prefect_calibration.cli import compare, measure, recalibration, results, run, start
 from prefect_calibration.cli.process import prepare_process
 from prefect_calibration.cli.terminal import complain
 from prefect_calibration.core.errors import CalibrationError
@@ -37,6 +37,7 @@ for command in (
     results.status,
     results.history,
     results.incidents,
+    compare.compare,
     results.report,
     measure.measure,
     recalibration.recalibration,

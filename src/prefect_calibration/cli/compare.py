@@ -81,7 +81,9 @@ def _print(family: "Family", field: "Field") -> None:
     print_table(*comparisons.side_by_side(family, field))
     for name, trial in field.challengers.items():
         if trial.span:
-            out.print(f"\n{name}, {days(trial.span)}. {comparisons.rows_compared(trial.comparison)}")
+            out.print(
+                f"\n{name}, {days(trial.span)}. {comparisons.rows_compared(trial.comparison)}"
+            )
             first, *others = comparisons.HEADINGS
             headings = [first, *(f">{each}" for each in others)]
             print_table(headings, comparisons.difference_rows(trial.comparison))

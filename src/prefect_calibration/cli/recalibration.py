@@ -139,9 +139,11 @@ def export(config: Path, form: str, version: int | None) -> None:
         from prefect_calibration.sources.export import as_sql
         from prefect_calibration.sources.source import Source
 
-        click.echo(as_sql(chosen.map, Source(store.monitor)))
+        click.echo(as_sql(chosen.map, Source(store.monitor), chosen.model))
     else:
         click.echo(chosen.map.to_json())
+        if chosen.model:
+            click.echo(f"Apply this only to the scores of version {chosen.model}.", err=True)
     if store.monitor.recalibration.logged == "corrected":
         click.echo(
             "Apply this to the model's own scores, before they are logged. It includes the "

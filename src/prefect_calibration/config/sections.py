@@ -23,7 +23,17 @@ from prefect_calibration.core.series import plain_text
 from prefect_calibration.stats.classes import naming_problem
 
 When = Literal[
-    "drift", "miscalibrated", "no_data", "bad_data", "shift", "early", "closed", "ready", "failed"
+    "drift",
+    "miscalibrated",
+    "no_data",
+    "bad_data",
+    "shift",
+    "early",
+    "closed",
+    "ready",
+    "version",
+    "challenger",
+    "failed",
 ]
 Positive = Annotated[float, Field(gt=0)]
 

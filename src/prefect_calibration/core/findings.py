@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from prefect_calibration.core.plain import Moment
 
-Event = Literal["opened", "closed", "ready", "failed", "recovered"]
+Event = Literal["opened", "closed", "ready", "noted", "failed", "recovered"]
 
 MONITOR = "monitor"
 """The topic of the monitor's own failures."""

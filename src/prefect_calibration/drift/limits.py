@@ -61,7 +61,7 @@ def _check(
         if not is_checked or (change.value is None and (limit.max_drop or limit.max_rise)):
             unchecked.append(f"The limit on {metric} could not be checked: {change.reason}.")
             is_checked = False
-        if now.value is not None and (breach := _breach(limit, now.value, before.value)):
+        if now.value is not None and (breach := breach_of(limit, now.value, before.value)):
             sentence = f"For {when}, {metric} is {now.value:.4g}, {breach}."
             figures = {"indicator": key, "value": now.value, "reference": before.value}
             figures |= {"change": change.value, "lower": change.lower, "upper": change.upper}
@@ -81,7 +81,7 @@ def _check(
     return findings, unchecked, crossed
 
 
-def _breach(limit: Limit, value: float, reference: float | None) -> str | None:
+def breach_of(limit: Limit, value: float, reference: float | None) -> str | None:
     if limit.min is not None and value < limit.min:
         return f"below its limit of {limit.min:g}"
     if limit.max is not None and value > limit.max:

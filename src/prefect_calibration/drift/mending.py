@@ -1,7 +1,6 @@
 """Whether a new version has mended the fault that ended with the version before it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import date
 
 from prefect_calibration.core.field import Answer
@@ -9,7 +8,7 @@ from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, RANKING, Incident, Verdict
 from prefect_calibration.drift.case import Rule
-from prefect_calibration.drift.limits import breach
+from prefect_calibration.drift.limits import breach_of
 from prefect_calibration.drift.ranking import KEPT
 from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.text.figures import first_sentence, number, side_by_side, window_name
@@ -72,14 +71,16 @@ def _finding(
         if not is_ample or (now := family.ranks(rows.by_prediction()).value) is None:
             return None
         before = found["reference_ranking"]
-        evidence = f"{on} its {family.words.ranking} is {now:.2f}; the reference's was {before:.2f}."
+        evidence = (
+            f"{on} its {family.words.ranking} is {now:.2f}; the reference's was {before:.2f}."
+        )
         return now - 0.5 >= KEPT * (before - 0.5), evidence
     metric = incident.indicator.removeprefix("limit:")
     if limit := rule.limits.get(metric) if metric != incident.indicator else None:
         now = family.panel(rows, rule.thresholds).metrics[metric].value if is_ample else None
         if now is None:
             return None
-        beyond = breach(limit, now, found["reference"])
+        beyond = breach_of(limit, now, found["reference"])
         return not beyond, f"{on} its {metric} is {number(now)}, {beyond or 'within its limit'}."
     # No sign of a fault says little, until one of half the size would have shown.
     smallest = verdict.details.get("detectable", {}).get(incident.indicator)

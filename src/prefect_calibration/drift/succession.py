@@ -100,5 +100,8 @@ def arrivals(served: Sequence[Verdict]) -> list[tuple[date, str]]:
     """The window in which each version came into use or came back, from the verdicts on `all`."""
     known = [(v.window.start, v.details["versions"]) for v in served if "versions" in v.details]
     return [
-        (day, name) for (_, before), (day, now) in pairwise(known) for name in now if name not in before
+        (day, name)
+        for (_, before), (day, now) in pairwise(known)
+        for name in now
+        if name not in before
     ]

@@ -1,7 +1,6 @@
 """Versions and challengers side by side, from what is stored, and the news of them."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import date
 
 from prefect_calibration.core.errors import InputError
@@ -12,7 +11,7 @@ from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.readings import StoredWindow
 from prefect_calibration.core.series import ALL, LEAST_GROUP, Series, plain_text
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.core.verdicts import Call, Verdict
+from prefect_calibration.core.verdicts import Verdict
 from prefect_calibration.core.windows import EVERY_DAY, Window
 from prefect_calibration.drift.case import Rule
 from prefect_calibration.drift.mending import answer, questions
@@ -77,7 +76,9 @@ def _standpoint(stored: Stored, series: Series, span: Window) -> Standpoint | No
     judged = Window(own[0].window.start, own[-1].window.end)
     rows = served_rows(stored, series, judged)
     # Too few people are counted, and not described.
-    panel = monitor.family.panel(rows if _is_a_group(monitor.family, rows) else rows[:0], monitor.thresholds)
+    panel = monitor.family.panel(
+        rows if _is_a_group(monitor.family, rows) else rows[:0], monitor.thresholds
+    )
     is_in_use = every[-1].window.start == stored.judgements.latest_start()
     size = round(rows.rows.sum())
     events = panel.events if _is_a_group(monitor.family, rows) else None
@@ -105,7 +106,9 @@ def _answers(stored: Stored, told: Collection[str] = (), before: date = date.max
         ]
         tallies = stored.kept(series, Window(incident.closed or date.min, before))
         served = stored.decisions.register().switches_of(series.version)
-        tallies = {k: as_served(rule.family, served, each) for k, each in tallies.items() if len(each)}
+        tallies = {
+            k: as_served(rule.family, served, each) for k, each in tallies.items() if len(each)
+        }
         found.append(answer(rule, incident, series, verdicts, tallies))
     return found
 
@@ -152,7 +155,9 @@ def _trial(
     if span is None or rows < LEAST_GROUP or not _is_a_group(family, own):
         none = Estimate(reason="it has scored too few of the rows whose outcomes are known")
         said = conclusion(name, family, none, "unknown")
-        return Trial(span, Comparison(rows, skipped, {}, dict.fromkeys(names, none), "unknown", said))
+        return Trial(
+            span, Comparison(rows, skipped, {}, dict.fromkeys(names, none), "unknown", said)
+        )
     repeats = max(design_effect(own), 1 + Repeats.of(own).slope_repeats)
     found = {each: over_days(sums, each, repeats) for each in names if each in sums}
     absent = Estimate(reason="some windows were read before this threshold was set")

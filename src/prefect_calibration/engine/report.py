@@ -8,11 +8,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.routes import names_segment
 from prefect_calibration.config.schedule import next_run
 from prefect_calibration.core.errors import InputError
-from prefect_calibration.core.series import ALL
+from prefect_calibration.core.field import Field
+from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.verdicts import Incident, Result
 from prefect_calibration.core.windows import EVERY_DAY, Window, midnight, moved, window_of
+from prefect_calibration.drift.succession import arrivals
+from prefect_calibration.engine.compare import compare
 from prefect_calibration.engine.job import Job
 from prefect_calibration.report.contents import Compared, Contents, Pooled
 from prefect_calibration.report.file import has_stamp, save
@@ -69,6 +73,7 @@ def gather(store: Store, status: Status, period: Window | None = None) -> Conten
         features=store.features(now.span) if now else [],
         reference_features=store.features(status.reference) if status.reference else [],
         compared=_compared(store, contents),
+        field=_field(store, period),
         decisions=[each for each in store.decisions() if span.start <= each.day < span.end],
     )
 
@@ -77,9 +82,12 @@ def outline(store: Store, status: Status, period: Window | None) -> Contents:
     """Without what only the monitor's own page shows."""
     span = period or EVERY_DAY
     history = [r for r in store.history(ALL) if span.start <= r.verdict.window.start < span.end]
+    with store.open() as stored:
+        versions = {name: each for name, each in stored.readings.series.items() if each.version}
     standings = {
         name: within
         for name, every in store.standings().items()
+        if name not in versions
         if (within := [each for each in every if span.start <= each.window.start < span.end])
     }
     reference = store.reference().get(ALL)
@@ -89,9 +97,11 @@ def outline(store: Store, status: Status, period: Window | None) -> Contents:
     return Contents(
         monitor=store.monitor,
         history=history,
-        latest=status.latest,
+        latest=[each for each in status.latest if not each.series.version],
         standings=standings,
-        incidents=[i for i in store.incidents() if _was_open(i, span)],
+        incidents=[
+            _as_served(i, versions.get(i.segment)) for i in store.incidents() if _was_open(i, span)
+        ],
         profiles=profiles,
         reference=Pooled(status.reference, reference) if status.reference and reference else None,
         now=_whole(store, history) if period else _now(store, history, status),
@@ -101,6 +111,21 @@ def outline(store: Store, status: Status, period: Window | None) -> Contents:
         warnings=_warnings(status),
         period=period,
     )
+
+
+def _as_served(incident: Incident, series: Series | None) -> Incident:
+    """The report follows the scores that were served, whichever version made them."""
+    if series is None:
+        return incident
+    summary = f"Version {series.version}: {incident.summary}"
+    return replace(incident, segment=series.served.name, summary=summary)
+
+
+def _field(store: Store, period: Window | None) -> Field | None:
+    if not (store.monitor.predictions.version or store.monitor.predictions.challengers):
+        return None
+    with store.open() as stored:
+        return compare(stored, period)
 
 
 def _was_open(incident: Incident, span: Window) -> bool:
@@ -154,7 +179,10 @@ def _now(store: Store, history: Sequence[Result], status: Status) -> Pooled | No
     if not sound:
         return None
     last = sound[-1].verdict.window
-    began = [incident.since for incident in status.open_incidents if incident.segment == ALL]
+    began = [
+        incident.since for incident in status.open_incidents if names_segment(ALL, incident.segment)
+    ]
+    began += [day for day, _ in arrivals([result.verdict for result in history])]
     began += [min(s.day, last.start) for s in status.recalibrations.switches if s.day < last.end]
     began += [status.reference.end] if status.reference else []
     earliest = max((day for day in began if day <= last.start), default=date.min)

@@ -36,6 +36,7 @@ _NAMES = {
     "opened": "incident.opened",
     "closed": "incident.closed",
     "ready": "recalibration.ready",
+    "noted": "model.compared",
     "failed": "monitor.failed",
     "recovered": "monitor.recovered",
 }

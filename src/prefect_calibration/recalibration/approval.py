@@ -126,6 +126,11 @@ def _was_ready(version: Version, day: date) -> bool:
 
 
 def _check_usable(version: Version, monitor: Monitor) -> None:
+    if monitor.predictions.version and not version.model:
+        raise InputError(
+            f"predictions.version: no stored window shows which of its values recalibration "
+            f"{version.number} was fitted on. Run the monitor first, or fit another."
+        )
     _check_subject(version, monitor)
     if monitor.recalibration.logged is None:
         raise InputError(

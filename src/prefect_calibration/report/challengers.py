@@ -4,11 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from prefect_calibration.core.field import Field
-from prefect_calibration.families.base import Family
 from prefect_calibration.core.panel import Comparison
+from prefect_calibration.families.base import Family
 from prefect_calibration.report import privacy
 from prefect_calibration.report.page import Section, Table
-from prefect_calibration.text.comparisons import conclusions, side_by_side, HEADINGS, difference_rows, rows_compared
+from prefect_calibration.text.comparisons import (
+    HEADINGS,
+    conclusions,
+    difference_rows,
+    rows_compared,
+    side_by_side,
+)
 
 
 def challenger_sections(comparisons: Mapping[str, Comparison]) -> list[Section]:

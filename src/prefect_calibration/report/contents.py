@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import Decision
+from prefect_calibration.core.field import Field
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Profile
 from prefect_calibration.core.series import ALL, Series
@@ -63,6 +64,7 @@ class Contents:
     features: Sequence[Contrast] = ()
     reference_features: Sequence[Contrast] = ()
     compared: Compared | None = None
+    field: Field | None = None
     decisions: Sequence[Decision] = ()
 
     @property

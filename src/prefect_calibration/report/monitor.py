@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from prefect_calibration.report.back_test import monitor_back_tests
+from prefect_calibration.report.challengers import model_sections
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.fairness import fairness
 from prefect_calibration.report.figures import cases
@@ -21,6 +22,7 @@ def monitor_page(contents: Contents, stamp: str = "", home: str | None = None) -
     sections = []
     if contents.history:
         sections = [over_time(contents), *_now(contents), segments(contents), *fairness(contents)]
+        sections += model_sections(contents.monitor.family, contents.field)
         sections += monitor_back_tests(contents)
     name = contents.monitor.name
     if contents.period:

@@ -1,12 +1,14 @@
 """The section on how the model has fared, window by window."""
 
 from collections.abc import Sequence
+from datetime import date
 from functools import partial
 
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, Result
 from prefect_calibration.core.windows import Window
+from prefect_calibration.drift.succession import arrivals
 from prefect_calibration.report import privacy, timeline
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Block, Chart, Key, Section, Table
@@ -39,10 +41,7 @@ def over_time(contents: Contents) -> Section:
     reference = contents.reference_panel
     marks = timeline.Marks(
         [each for each in contents.incidents if each.segment == ALL and not each.withdrawn],
-        [
-            (s.day, f"v{s.version.number}" if s.version else "off")
-            for s in contents.recalibrations.switches
-        ],
+        _changes(contents),
     )
     charts = [
         Chart(
@@ -97,6 +96,14 @@ def over_time(contents: Contents) -> Section:
     return Section("time", "Over time", lead, blocks)
 
 
+def _changes(contents: Contents) -> list[tuple[date, str]]:
+    """The days on which the live map changed, and on which a version of the model arrived."""
+    word = "map " if contents.monitor.predictions.version else "v"
+    switches = contents.recalibrations.switches
+    names = {s.day: f"{word}{s.version.number}" if s.version else "off" for s in switches}
+    return list((names | dict(arrivals([each.verdict for each in contents.history]))).items())
+
+
 def _flags(contents: Contents, marks: timeline.Marks) -> list[Chart]:
     """Of many thresholds, those with a limit are drawn first."""
     monitor, charts = contents.monitor, []
@@ -126,7 +133,13 @@ def _key(contents: Contents, marks: timeline.Marks) -> Key:
         ("dotted", "Ideal", True),
         ("hatch", "Could not be judged", statuses & set(UNJUDGED)),
         ("cross", "Before correction", any(result.corrected for result in contents.history)),
-        ("change", "Recalibration", any(when <= end for when, _ in marks.changes)),
+        (
+            "change",
+            "New version or recalibration"
+            if contents.monitor.predictions.version
+            else "Recalibration",
+            any(when <= end for when, _ in marks.changes),
+        ),
     )
     return Key({mark: meaning for mark, meaning, is_used in entries if is_used})
 

@@ -49,7 +49,7 @@ _CROWDED = 80
 
 @dataclass(frozen=True)
 class Marks:
-    """What a chart marks beside its values. `changes` names the days on which a map changed."""
+    """What a chart marks beside its values. `changes` names each new map or model."""
 
     incidents: Sequence[Incident] = ()
     changes: Sequence[tuple[date, str]] = ()
@@ -236,7 +236,11 @@ def _reference(
         else r.recalibration
         for before, r in pairwise([results[0], *results])
     ]
-    levels = np.array([ideal if live and ideal is not None else level for live in maps])
+    # The reference says nothing of a later version.
+    versions = [r.verdict.details.get("version") for r in results]
+    first = next(filter(None, versions), None)
+    is_anew = [live or each not in (None, first) for live, each in zip(maps, versions, strict=True)]
+    levels = np.array([ideal if each and ideal is not None else level for each in is_anew])
     ax.stairs(levels, edges, baseline=None, label="Reference", **REFERENCE)
     key = {FAMILIES[results[0].panel.kind].level: "level", "slope": "slope"}.get(metric)
     given = [(r.verdict.details.get("tolerance") or {}).get(key) for r in results]
@@ -268,7 +272,9 @@ def _frame(ax: Axes, results: Sequence[Result], marks: Marks | None) -> None:
         if edges[0] <= x <= edges[-1]:
             ax.axvline(x, color=PURPLE, linewidth=1, linestyle="-.")
             place = ax.get_xaxis_transform()
-            ax.annotate(name, (x, 0), (3, 3), place, "offset points", color=PURPLE)
+            ax.annotate(
+                name[:20], (x, 0), (3, 3), place, "offset points", color=PURPLE, parse_math=False
+            )
     ax.set_xlim(edges[0], max(edges[-1], edges[0] + 4))
     locator = AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
     formats = ["%Y", "%b", "%d %b", "", "", ""]

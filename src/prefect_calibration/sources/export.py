@@ -6,6 +6,7 @@ from operator import add
 import sqlalchemy as sa
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.series import NO_VALUE
 from prefect_calibration.dialects.standard import Expression, Typed, as_double, double
 from prefect_calibration.families import scale_named
 from prefect_calibration.families.scales import Maths
@@ -19,15 +20,19 @@ MAX_STEPS = 3
 """An expression has no variables, so each cubic triples its length. SQLite cannot parse four."""
 
 
-def as_sql(recalibration: Recalibration, source: Source) -> str:
-    """In the source's dialect, reading the column as the monitor does. NULL for a bad score."""
+def as_sql(recalibration: Recalibration, source: Source, model: str | None = None) -> str:
+    """In the source's dialect, reading the column as the monitor does. NULL for a bad score.
+
+    Args:
+        model: the version whose scores it corrects. Those of any other pass as they are.
+    """
     if len(recalibration.steps) > MAX_STEPS:
         raise InputError(
             f"--format: version {recalibration.version} is {len(recalibration.steps)} cubics in "
             f"a row, and SQL is written for at most {MAX_STEPS}. Export it as JSON."
         )
     if recalibration.classes:
-        return _by_class(recalibration, source)
+        return _by_class(recalibration, source, model)
     score = _number(source, source.monitor.predictions.value)
     scale, maths = scale_named(recalibration.scale), source.dialect.maths
 
@@ -37,10 +42,11 @@ def as_sql(recalibration: Recalibration, source: Source) -> str:
         return x
 
     is_valid = score.between(double(scale.low), double(scale.high))
-    return _written(source, sa.case((is_valid, scale.mapped(as_double(score), curve, maths))))
+    mapped = sa.case((is_valid, scale.mapped(as_double(score), curve, maths)))
+    return _written(source, mapped, score, model)
 
 
-def _by_class(recalibration: Recalibration, source: Source) -> str:
+def _by_class(recalibration: Recalibration, source: Source, model: str | None) -> str:
     """A named expression for each class, with commas between them."""
     (step,), scale, maths = recalibration.steps, source.monitor.scale, source.dialect.maths
     scores = [as_double(_number(source, column)) for _, column in recalibration.classes]
@@ -59,7 +65,7 @@ def _by_class(recalibration: Recalibration, source: Source) -> str:
     for weight, (_, column) in zip(weights, recalibration.classes, strict=True):
         share = sa.case((is_valid, weight * double(scale.unit) / reduce(add, weights)))
         name = quoted(f"corrected_{column}").replace("%%", "%")
-        named.append(f"{_written(source, share)} AS {name}")
+        named.append(f"{_written(source, share, _number(source, column), model)} AS {name}")
     return ",\n".join(named)
 
 
@@ -68,7 +74,12 @@ def _number(source: Source, column: str) -> Expression:
     return source.dialect.number(Typed(sa.column(sa.quoted_name(name, True)), holds))
 
 
-def _written(source: Source, guarded: Expression) -> str:
+def _written(source: Source, guarded: Expression, score: Expression, model: str | None) -> str:
+    if column := source.monitor.predictions.version:
+        name, holds = source.layout.predictions.columns[column]
+        written = source.dialect.text(Typed(sa.column(sa.quoted_name(name, True)), holds))
+        version = sa.func.coalesce(sa.func.nullif(sa.func.trim(written), ""), NO_VALUE)
+        guarded = sa.case((version == sa.literal(model, sa.String), guarded), else_=score)
     dialect = source.connector.engine.dialect
     text = str(guarded.compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
     # A percent sign in a name is doubled for drivers that would take it for a parameter.

@@ -132,11 +132,15 @@ class Judgements(Scope):
             rows = packing.metric_rows(panel.metrics)
             self._insert(reference_metrics, ({"segment": segment, **row} for row in rows))
 
-    def verdicts(self, start: date | None = None) -> dict[str, list[Verdict]]:
-        """Each segment's verdicts in order: all of them, or those of one window."""
+    def verdicts(
+        self, start: date | None = None, name: str | None = None
+    ) -> dict[str, list[Verdict]]:
+        """Each segment's verdicts in order: all of them, or those of one window or series."""
         query = self._verdicts().order_by(verdicts.c.window_start)
         if start is not None:
             query = query.where(verdicts.c.window_start == start)
+        if name is not None:
+            query = query.where(verdicts.c.segment == name)
         found: dict[str, list[Verdict]] = {}
         for row in self.connection.execute(query):
             window = Window(row.window_start, row.window_end)

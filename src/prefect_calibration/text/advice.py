@@ -62,6 +62,11 @@ ADVICE: dict[str, list[str]] = {
         "Review it with 'prefect-calibration recalibration list', and put it to use with "
         "'prefect-calibration recalibration approve'."
     ],
+    "challenger": [
+        "Review it with 'prefect-calibration compare'. Check that it was not trained on the rows "
+        "that it scored, and decide whether to serve it."
+    ],
+    "version": ["'prefect-calibration compare' shows the versions side by side."],
     "active": [
         "Serve the new map: 'prefect-calibration recalibration export' prints it, and "
         "'prefect-calibration recalibration rollback' withdraws it."

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from prefect_calibration.core.field import Field
-from prefect_calibration.core.verdicts import ALARMS
-from prefect_calibration.text.labels import STATUSES, in_sentence
 from prefect_calibration.core.panel import Comparison, Estimate
+from prefect_calibration.core.verdicts import ALARMS
 from prefect_calibration.families.base import Family
 from prefect_calibration.text.figures import days, interval, number, people, ratio
+from prefect_calibration.text.labels import STATUSES, in_sentence
 
 _LABELS = {
     "log_loss": "Log loss",

@@ -87,6 +87,8 @@ SUBJECTS = {
     "bad_data": "Bad data",
     "no_data": "No data",
     "ready": "A recalibration is ready",
+    "challenger": "A challenger is better",
+    "version": "The new version has been checked",
 }
 
 
