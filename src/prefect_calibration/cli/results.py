@@ -80,6 +80,7 @@ def history(config: Path, segment: str | None, as_json: bool, as_csv: bool, tabl
 def incidents(config: Path, as_json: bool) -> None:
     """Show the incidents, open, closed and withdrawn."""
     from prefect_calibration.core.plain import to_plain
+    from prefect_calibration.text.causes import with_why
 
     found = _open(config).incidents()
     if as_json:
@@ -94,7 +95,7 @@ def incidents(config: Path, as_json: bool) -> None:
                     "withdrawn" if incident.withdrawn else str(incident.closed or "open"),
                     incident.kind,
                     incident.segment,
-                    f"{incident.summary} {incident.ending or ''}",
+                    f"{with_why(incident.summary, incident.details)} {incident.ending or ''}",
                 ]
                 for incident in found
             ),

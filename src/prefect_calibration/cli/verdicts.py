@@ -13,6 +13,7 @@ from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.news import title
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.storage.store import Status
+from prefect_calibration.text.causes import with_why
 from prefect_calibration.text.figures import first_sentence, ratio
 from prefect_calibration.text.headline import opening_lines
 from prefect_calibration.text.left_out import left_out
@@ -34,7 +35,7 @@ def print_status(monitor: Monitor, status: Status) -> None:
         out.print("A window is judged once it has ended and outcomes.delay has passed.")
     out.print()
     for incident in status.open_incidents:
-        headline = first_sentence(incident.summary)
+        headline = with_why(first_sentence(incident.summary), incident.details)
         out.print(
             f"Open since {incident.opened}, {incident.kind} in {incident.segment}: {headline}"
         )

@@ -15,6 +15,7 @@ from prefect_calibration.core.errors import (
 from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.check import check_quality
 from prefect_calibration.engine.deliver import deliver_alerts, report_outage
+from prefect_calibration.engine.explain import explain_incidents, is_explanation_due
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judge import judge_windows
 from prefect_calibration.engine.plan import Plan, plan_doubtful, plan_reads
@@ -107,6 +108,7 @@ def catch_up(job: Job, as_of: datetime, since: date | None) -> list[str]:
             log.warning(f"Incident {finding.event} ({details['segment']}): {details['text']}")
         if findings is not None:
             break
+    _explain(job)
     return notes
 
 
@@ -135,7 +137,9 @@ def recalibrate(
     """Move recalibration on. Unless `deliver`, alerts and the report are left to the caller."""
     today = min(as_of or date.max, datetime.now(job.monitor.zone).date())
     job.host.admit(job.monitor)
-    job.host.step(advance_recalibration)(job, today, request)
+    while job.host.step(advance_recalibration)(job, today, request):
+        _explain(job)
+    _explain(job)
     register = job.store.recalibrations()
     if register.note:
         job.host.log.info(f"Recalibration: {register.note}")
@@ -147,6 +151,7 @@ def recalibrate(
 def approve_map(job: Job, version: int | None, day: date | None, by: str | None) -> Register:
     job.host.admit(job.monitor)
     job.host.step(approve_version)(job, version, *day_and_actor(job.monitor, day, by))
+    _explain(job)
     _raise_any(_report(job, "This is recorded, but the"))
     return job.store.recalibrations()
 
@@ -154,6 +159,7 @@ def approve_map(job: Job, version: int | None, day: date | None, by: str | None)
 def roll_back_map(job: Job, day: date | None, by: str | None) -> Register:
     job.host.admit(job.monitor)
     job.host.step(roll_back_version)(job, *day_and_actor(job.monitor, day, by))
+    _explain(job)
     _raise_any(_report(job, "This is recorded, but the"))
     return job.store.recalibrations()
 
@@ -164,6 +170,11 @@ def abandon(job: Job, failure: str) -> None:
         finish_run(job, start_run(job, datetime.now(UTC)), failure, [])
         note_health(job, failure)
         deliver_alerts(job)
+
+
+def _explain(job: Job) -> None:
+    if is_explanation_due(job):
+        job.host.step(explain_incidents)(job)
 
 
 def _conclude(

@@ -28,13 +28,17 @@ def is_recalibration_due(job: Job) -> bool:
         return examined is None
 
 
-def advance_recalibration(job: Job, today: date, request: Request | None) -> None:
+def advance_recalibration(job: Job, today: date, request: Request | None) -> bool:
+    """True if it stopped early, as windows were judged again and their causes must be known."""
     with _deciding(job) as stored:
         has_switched = True
         while has_switched:
             history = _history(job, stored)
             decided = advance(history.register, job.monitor, history, today, request)
             has_switched = _apply(job, stored, history.register, decided)
+            if has_switched and job.monitor.features:
+                return True
+    return False
 
 
 def approve_version(job: Job, version: int | None, day: date, actor: str) -> None:

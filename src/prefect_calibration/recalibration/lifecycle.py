@@ -15,9 +15,10 @@ from prefect_calibration.core.windows import Window, moved
 from prefect_calibration.recalibration.approval import approve, check_settings
 from prefect_calibration.recalibration.candidate import follow, propose
 from prefect_calibration.recalibration.doubts import ONE_SEGMENT
-from prefect_calibration.recalibration.past import Past, alarms, lost_ranking
+from prefect_calibration.recalibration.past import Past, alarms, broken_input, lost_ranking
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.recalibration.succession import past_at_issue, replaced_maps
+from prefect_calibration.text.causes import rows_with
 from prefect_calibration.text.verdicts import REVERSED
 
 NO_RANKING = "The scores have stopped ranking the outcomes, which no map can mend."
@@ -92,8 +93,8 @@ def _to_examine(register: Register, past: Past) -> list[Window]:
 
 
 def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -> Register:
-    if lost := lost_ranking(past, window):
-        return _without_ranking(register, monitor, past, window, lost)
+    if why := _beyond_a_map(past, window):
+        return _declined(register, monitor, past, window, why)
     found, alarm = alarms(past, window), _for_everyone(past, window)
     register = _followed(register, monitor, past, window, is_alarmed=bool(alarm))
     if register.candidate or not found or _is_overtaken(register, window):
@@ -109,11 +110,22 @@ def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -
     return _proposed(register, monitor, past, Window(alarm.since, window.end), alarm)
 
 
-def _without_ranking(
-    register: Register, monitor: Monitor, past: Past, window: Window, lost: Incident
+def _beyond_a_map(past: Past, window: Window) -> str | None:
+    if cause := broken_input(past, window):
+        return (
+            f"A broken input seems to explain the fault: it lies in {rows_with(cause)}. Repair "
+            "that, since a map would be wrong once it is. If the values are right, "
+            "`recalibration propose --force` fits one."
+        )
+    if lost := lost_ranking(past, window):
+        # A map would flatten the scores to the event rate, and pass that off as a gain.
+        return REVERSED if lost.details.get("reversed") else NO_RANKING
+    return None
+
+
+def _declined(
+    register: Register, monitor: Monitor, past: Past, window: Window, why: str
 ) -> Register:
-    """A map would flatten the scores to the event rate, and pass that off as a gain."""
-    why = REVERSED if lost.details.get("reversed") else NO_RANKING
     if candidate := register.candidate:
         if candidate.is_forced:
             return _followed(register, monitor, past, window, is_alarmed=True)
@@ -138,8 +150,8 @@ def _on_request(register: Register, monitor: Monitor, past: Past, request: Reque
             return register
         reason = "Withdrawn: another fit was asked for."
         register = register.after(Decision("rejected", window.end, reason, None, candidate.number))
-    if not request.force and (lost := lost_ranking(past, window)):
-        return _without_ranking(register, monitor, past, window, lost)
+    if not request.force and (why := _beyond_a_map(past, window)):
+        return _declined(register, monitor, past, window, why)
     alarm = _for_everyone(past, window)
     since = request.since or (alarm.since if alarm else past.windows[0].start)
     return _proposed(register, monitor, past, Window(since, window.end), alarm, request.force)

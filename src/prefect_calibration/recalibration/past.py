@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import date
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.tally import Tally
@@ -53,6 +53,13 @@ def lost_ranking(past: Past, window: Window) -> Incident | None:
     return next(
         (i for i in _open(past, window) if (i.indicator, i.segment) == (RANKING, ALL)), None
     )
+
+
+def broken_input(past: Past, window: Window) -> Mapping[str, Any] | None:
+    """The cause, if by this window a broken input was known to explain everyone's fault."""
+    causes = (each.details.get("cause") for each in _open(past, window) if each.segment == ALL)
+    known = (cause for cause in causes if cause and cause["before"] <= window.end.isoformat())
+    return next((cause for cause in known if cause["broken_input"]), None)
 
 
 def _open(past: Past, window: Window) -> list[Incident]:

@@ -105,5 +105,7 @@ def advice_for(subject: str, details: Mapping[str, Any]) -> list[str]:
         return ["To have the risks themselves judged, set predictions.repeats to first or all."]
     if subject not in ALARMS or is_limit:
         return list(ADVICE[subject])
+    if (details.get("cause") or {}).get("broken_input"):
+        return [WARN, f"Check the feed of {details['cause']['column']}. Do not recalibrate."]
     cures = (cure for key, cure in _CURES.items() if details.get(key))
     return [*ADVICE[subject], next(cures, RECALIBRATE)]
