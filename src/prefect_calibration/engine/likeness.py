@@ -7,6 +7,7 @@ import numpy as np
 
 from prefect_calibration.core.readings import Profile
 from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.stats.repeats import thinned
 
 _FARTHEST = 0.25
 """About the share of rows that may differ. Other rows from the same population are at 2."""
@@ -27,6 +28,7 @@ def are_same_rows(pairs: Sequence[tuple[WindowSums, WindowSums]]) -> bool:
             continue
         before, after = _daily(stored, read)
         late = max(had.no_outcome - has.no_outcome, 0) / before.shape[1]
+        each = stored.weight.sum() / stored.rows.sum()
         for i, values in enumerate((stored.prediction, stored.outcome), 1):
             mean = np.average(values, weights=stored.weight)
             variance = np.average((values - mean) ** 2, weights=stored.weight)
@@ -34,10 +36,10 @@ def are_same_rows(pairs: Sequence[tuple[WindowSums, WindowSums]]) -> bool:
             if i == 2 and had.events:
                 gap -= np.clip(gap, 0, _LATE_EVENTS * before[i])
             excused = (
-                late * sqrt(variance) + after_event / before.shape[1] + 1e-6 * np.abs(before[i])
-            )
+                late * sqrt(variance) + after_event / before.shape[1]
+            ) * each + 1e-6 * np.abs(before[i])
             gaps[i] += (np.maximum(np.abs(gap) - excused, 0) ** 2).sum()
-            spreads[i] += variance * before[0].sum()
+            spreads[i] += variance * stored.squared_weight.sum()
     return bool((gaps <= _FARTHEST * spreads).all())
 
 
@@ -51,8 +53,7 @@ def was_loaded_twice(stored: WindowSums, read: WindowSums) -> bool:
     if rest or had.usable % copies or has.no_outcome * copies >= had.no_outcome:
         return False
     counts = Profile(usable=had.usable // copies, no_outcome=had.no_outcome // copies)
-    single = Tally(tally.day, tally.prediction, tally.weight / copies, tally.total / copies)
-    return are_same_rows([((counts, single), read)])
+    return are_same_rows([((counts, thinned(tally, copies)), read)])
 
 
 def _has_repeated_days(stored: Tally, read: Tally) -> bool:

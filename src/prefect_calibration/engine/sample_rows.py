@@ -178,6 +178,8 @@ def _at_the_horizon(
     outcomes: NDArray[Any], event: object, follow_up: FollowUp
 ) -> tuple[Floats, Flags]:
     """Whether the event came by the horizon, and who was lost before it."""
+    if is_among(np.array([named := 1 if event is None else event]), follow_up.competing)[0]:
+        raise InputError(f"competing lists {named!r}, which is the event.")
     competes = is_among(outcomes, follow_up.competing)
     outcome = np.zeros(len(outcomes))
     outcome[~competes] = as_events(outcomes[~competes], event)
