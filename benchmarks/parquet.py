@@ -11,6 +11,7 @@ MAKE = """
 import duckdb
 duckdb.sql('''
     SET memory_limit = '1GB';
+    SET enable_progress_bar = false;
     CREATE VIEW made AS SELECT *, (hash(id, 1) % 100000 < risk * 100000)::TINYINT AS died FROM (
         SELECT range AS id, ['north', 'south', 'east'][range % 3 + 1] AS site,
             TIMESTAMP '2024-01-01' + to_seconds(range * 364 * 86400 // {rows}) AS scored_at,

@@ -117,3 +117,12 @@ def test_rows_in_no_window_are_warned_of():
     frame = FRAME.assign(at=["03/01/2024", *FRAME["at"][1:].astype(str)])
     with pytest.warns(UserWarning, match="1 time is missing or unreadable"):
         backtest(frame, **NAMES, **SETTINGS)
+
+
+def test_classes_and_versions_have_columns_of_their_own():
+    frame = FRAME.assign(rest=1 - FRAME.risk, died=FRAME.died.map({0: "no", 1: "yes"}))
+    names = NAMES | {"prediction": {"yes": "risk", "no": "rest"}}
+    found = backtest(frame, **names, **SETTINGS, kind="multiclass").to_frame()
+    assert set(found["class"].dropna()) == {"yes", "no"}
+    found = backtest(FRAME, **NAMES, **SETTINGS, predictions={"version": "site"}).to_frame()
+    assert (set(found.version.dropna()), set(found.segment)) == ({"north", "south"}, {"all"})

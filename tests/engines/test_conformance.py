@@ -14,6 +14,7 @@ from prefect_calibration import Recalibration, backtest, measure
 from prefect_calibration.core.errors import CalibrationError, InputError
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.windows import Window, windows_between
+from prefect_calibration.dialects.duckdb import DuckDB
 from prefect_calibration.engine.check import run_suite, suite_of
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.export import as_sql
@@ -261,9 +262,11 @@ def test_a_real_stream_gives_what_a_frame_gives(db, name):
     assert {"reference", "drift"} <= set(found.status)
 
 
-def test_how_many_scans_a_weekly_run_makes(db, engine):
+def test_how_many_scans_a_weekly_run_makes(db, engine, monkeypatch):
     if engine not in ("duckdb", "trino", "spark"):
         pytest.skip("nobody pays by the scan")
+    # DuckDB stands in for the others, without its own search for repeated ids.
+    monkeypatch.setattr(DuckDB, "joins_without_index", False)
     db.load(stream(10, 200))
     db.run(as_of=week(9))
     scans = []

@@ -49,7 +49,9 @@ class Backtest(Store):
         return f'<iframe title="Calibration report" style="{look}" srcdoc="{page}"></iframe>'
 
 
-def backtest(data: Any, *, time: str, prediction: str, outcome: str, **settings: Any) -> Backtest:
+def backtest(
+    data: Any, *, time: str, prediction: str | Mapping[Any, str], outcome: str, **settings: Any
+) -> Backtest:
     """Judge past predictions window by window, as a monitor would have.
 
     Nothing is stored, and nobody is alerted.
@@ -57,7 +59,7 @@ def backtest(data: Any, *, time: str, prediction: str, outcome: str, **settings:
     Args:
         data: a pandas or Polars frame, or the path of a Parquet or CSV file or folder.
         time: the column that says when each prediction was made.
-        prediction: the column of predictions.
+        prediction: the column of predictions or, with `kind="multiclass"`, each class's.
         outcome: the column of outcomes.
         settings: any of a monitor's, such as `window="month"` or `outcomes={"event": "died"}`.
             `outcomes.delay` is 0 unless given, and `until` is where the data end.

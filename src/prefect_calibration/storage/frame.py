@@ -8,7 +8,7 @@ from prefect_calibration.core.verdicts import Result
 
 _TYPES = {
     **dict.fromkeys(("window_start", "window_end"), "datetime64[s]"),
-    **dict.fromkeys(("segment", "status"), "object"),
+    **dict.fromkeys(("segment", "version", "class", "status"), "object"),
     "rows": "int64",
     "events": "float64",
     "metric": "object",
@@ -22,7 +22,9 @@ def history_frame(results: Sequence[Result]) -> pd.DataFrame:
         {
             "window_start": result.verdict.window.start,
             "window_end": result.verdict.window.end,
-            "segment": result.segment,
+            "segment": result.series.segment,
+            "version": result.series.model,
+            "class": result.series.target,
             "status": result.verdict.status,
             "rows": result.panel.rows,
             "events": result.panel.events,

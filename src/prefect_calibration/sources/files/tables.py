@@ -19,8 +19,9 @@ from prefect_calibration.sources.files.header import Wanted, positions_of
 from prefect_calibration.sources.files.places import DATA_FILE, Files
 from prefect_calibration.sources.files.text import PARQUET, Form, find_form, listed, parsing_fault
 
-_STAY_TEXT = ("id", "time", "followed_until", "segments")
+_STAY_TEXT = ("id", "person", "time", "recorded", "followed_until", "version", "segments")
 """The ends of the settings whose columns are not read as numbers."""
+_SCORES = ("predictions.value", "predictions.challengers")
 _ALIKE = r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL.*"
 
 
@@ -121,9 +122,10 @@ class _Reader:
         cure = "Write its numbers without a thousands mark, in a file separated by commas."
         notations = dict(zip(numeric, cells.notations(numeric, None, cure), strict=True))
         features = {cell for (key, _), cell in used if key == "features"}
+        scores = {cell for (key, _), cell in used if key in _SCORES}
         columns = {name: cell for (_, name), cell in used}
         for cell, notation in notations.items():
-            in_percent = self.monitor.predictions.scale == "percent" and cell not in features
+            in_percent = self.monitor.predictions.scale == "percent" and cell in scores
             number = notation.number(cell, in_percent=in_percent)
             is_mostly = f"SELECT 2 * count({number}) > count(*) FROM {cells.table}"
             if not (notation.mark and cells.has_labels(cell, notation)):
