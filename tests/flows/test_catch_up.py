@@ -29,7 +29,8 @@ def test_drift_is_found_and_a_second_run_adds_nothing(any_site):
     any_site.load(stream(9, 600, truth=shift(-1.2, 6), seed=1))
     any_site.set(segments=["site"], features=["site", "risk"])
     assert any_site.run().has_drift
-    assert any_site.statuses() == ["reference"] * 4 + ["ok"] * 2 + ["drift"] * 3
+    # These four weeks happen to hint at lasting shocks, so one bad week is not yet enough.
+    assert any_site.statuses() == ["reference"] * 4 + ["ok"] * 2 + ["watch"] + ["drift"] * 2
     tables = ["readings", "tallies", "metrics", "verdicts", "incidents", "findings"]
     before = [len(any_site.stored(table)) for table in tables]
     any_site.run()

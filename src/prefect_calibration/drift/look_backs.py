@@ -102,7 +102,8 @@ class LookBacks:
         distinct, place = np.unique(budgets, return_inverse=True)
         chance = distinct[:, None, None] * lengths / (OVERLAP * checks_a_year)
         critical = critical_values(baseline, chance)[place]
-        self._critical = critical * np.sqrt(_unrest(baseline, sums[:, [FITTED]]))
+        unrest, self._suspicion = _unrest(baseline, sums[:, [FITTED]])
+        self._critical = critical * np.sqrt(unrest)
         self._tolerance = baseline.tolerance
         # A look-back that reaches no further data than a shorter one is not another check.
         days = pooled[DAYS, FITTED, ..., :1]
@@ -130,8 +131,10 @@ class LookBacks:
         amount = np.minimum(size - change.slack, worse - gap.slack) / tolerance
         left_reference = size > 2 * self.change_se
         self.drift = (evidence > 1) & (amount > 1) & left_reference
-        self.watch = (evidence > SUGGESTIVE) & (amount > 0.5) & left_reference
-        self.may_drift = self.watch & (amount > 1)
+        self.may_drift = (evidence > SUGGESTIVE) & (amount > 1) & left_reference
+        # Shocks that are only suspected may put off an alert, but are no ground for saying `ok`.
+        self.watch = (evidence * np.sqrt(self._suspicion) > SUGGESTIVE) & (amount > 0.5)
+        self.watch &= left_reference
         self.improved = (self.strength > critical) & (size - change.slack > tolerance)
         self.improved &= worse - gap.slack <= tolerance
 
@@ -170,8 +173,9 @@ def pool(sums: Floats) -> Floats:
     return np.stack(list(pooled.values()), axis=3)
 
 
-def _unrest(baseline: Baseline, sums: Floats) -> Floats:
-    """How many times more the windows vary than the reference led us to expect.
+def _unrest(baseline: Baseline, sums: Floats) -> tuple[Floats, Floats]:
+    """How many times more the windows vary than the reference led us to expect; and the factor
+    in the variance that still rests on a mere hint of lasting shocks.
 
     A short reference can miss slow swings. They show later, between the windows of a look-back
     and between those before it. Drift in progress shows there too, hence the cap.
@@ -189,8 +193,10 @@ def _unrest(baseline: Baseline, sums: Floats) -> Floats:
     # A mere hint of lasting shocks is taken back, as far as calm windows disprove it.
     hint, weight = baseline.shocks.hint, CALM_WINDOWS[-1]
     shown = _lasting(hint * (weight + squares[..., 0]) / (weight + freedom[..., 0]))
-    unrest[..., 0] *= shown.clip(1, hint) / hint
-    return unrest
+    suspicion = np.ones_like(unrest)
+    suspicion[..., 0] = shown.clip(1, hint)
+    unrest[..., 0] *= suspicion[..., 0] / hint
+    return unrest, suspicion
 
 
 def _lasting(ratio: Floats) -> Floats:

@@ -16,6 +16,7 @@ from prefect_calibration.core.readings import Extras, FeatureSums, Profile, Read
 from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import EVERY_DAY, Window, utc_now
+from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.storage import packing, tables
 from prefect_calibration.storage.scope import Condition, Scope
 from prefect_calibration.storage.tables import metrics, readings, settings, tallies
@@ -227,12 +228,13 @@ class Readings(Scope):
         return {"profile": profile, "signature": signature, "features": features, "asked": asked}
 
     def _signature(self, reading: Reading, series: Series) -> list[float]:
-        """Numbers that change when any score, outcome or day does, or a threshold."""
+        """Numbers that change when any score, outcome or day does, or repeats, or a threshold."""
         tally, sums = reading.tallies[series], []
         day = tally.day - reading.window.start.toordinal() + 1
         for weight in (tally.weight, tally.total):
             sums += [weight.sum(), weight @ day, weight @ tally.prediction]
         sums += [tally.weight @ tally.prediction**2, reading.profile.missing_in(series)]
+        sums += filter(None, Repeats.of(tally))
         return [*map(float, sums), *self.monitor.thresholds]
 
     def _enter(self, series: Iterable[Series]) -> None:
