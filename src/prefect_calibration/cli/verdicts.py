@@ -14,7 +14,7 @@ from prefect_calibration.recalibration.news import title
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.storage.store import Status
 from prefect_calibration.text.causes import with_why
-from prefect_calibration.text.figures import first_sentence, ratio
+from prefect_calibration.text.figures import first_sentence, number, ratio
 from prefect_calibration.text.headline import opening_lines
 from prefect_calibration.text.left_out import left_out
 
@@ -63,14 +63,15 @@ def _recalibration(register: Register) -> Iterator[str]:
 def print_results(results: Sequence[Result], *, with_window: bool) -> None:
     shown = FAMILIES[results[0].panel.kind].shown
     headlines = {name: metric.heading for name, metric in shown.items() if metric.heading}
-    counts = [">Rows", ">Events"] if results[0].panel.events is not None else [">Rows"]
+    has_events = any(result.panel.events is not None for result in results)
+    counts = [">Rows", ">Events"] if has_events else [">Rows"]
     headings = ["Window", "Segment", "Status", *counts, *(f">{h}" for h in headlines.values())]
     rows = [
         [
             str(result.verdict.window.start),
             result.segment,
             result.verdict.status,
-            *(f"{n:,}" for n in (result.panel.rows, result.panel.events) if n is not None),
+            *(number(n) for n in (result.panel.rows, result.panel.events)[: len(counts)]),
             *(_figures(result, name) for name in headlines),
         ]
         for result in results

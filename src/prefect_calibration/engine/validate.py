@@ -20,15 +20,17 @@ from prefect_calibration.engine.order import catch_up
 from prefect_calibration.engine.origin import source_refusal
 from prefect_calibration.engine.plan import mature_windows
 from prefect_calibration.engine.runs import start_run
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.quality.gate import find_problems
 from prefect_calibration.quality.suite_file import SuiteFile
 from prefect_calibration.report.file import require_html
 from prefect_calibration.sources.indexes import missing_indexes
+from prefect_calibration.sources.zeros import is_mostly_zero
 from prefect_calibration.stats.patterns import looks_reversed
 from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.store import Store
-from prefect_calibration.text.verdicts import CHOSEN, REVERSED, versus
+from prefect_calibration.text.verdicts import CHOSEN, LIKE_A_RATE, REVERSED, about_class, versus
 
 
 def validate_monitor(monitor: Monitor) -> Iterator[str]:
@@ -108,7 +110,13 @@ def _what_it_found(job: Job) -> Iterator[str]:
         f"{sum(result.panel.rows for result in results):,} predictions with an outcome."
     )
     # A wrong event, scale or column passes every check, but shows here.
-    if (pooled := store.pooled(span)).rows:
+    pooled = store.pooled(span)
+    for label, panel in pooled.classes.items():
+        means = [panel.metrics[name].value or 0 for name in ("mean_prediction", "mean_outcome")]
+        yield about_class(label, f"the model {versus(family, *means)}.")
+    if family.has_units and is_mostly_zero(job.source, span):
+        yield LIKE_A_RATE
+    if pooled.rows and not pooled.classes:
         means = [pooled.metrics[name].value or 0 for name in ("mean_prediction", "mean_outcome")]
         yield f"On average the model {versus(family, *means)}."
         if family.has_events and looks_reversed(pooled.metrics[family.ranking], *means):
@@ -116,7 +124,7 @@ def _what_it_found(job: Job) -> Iterator[str]:
     if _is_chosen(job, span):
         yield CHOSEN
     panels = store.reference()
-    sizes = {name: family.count(p.rows, p.events or 0)[0] for name, p in panels.items()}
+    sizes = {name: FAMILIES[p.kind].size_in(p) for name, p in panels.items()}
     if job.monitor.reference is PERFECT:
         yield "There is no reference: every window is judged against its stated risks."
     elif not reference:

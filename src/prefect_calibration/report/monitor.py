@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from prefect_calibration.report.back_test import monitor_back_tests
 from prefect_calibration.report.challengers import model_sections
+from prefect_calibration.report.classes import class_sections
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.fairness import fairness
 from prefect_calibration.report.figures import cases
@@ -48,4 +49,5 @@ def _now(contents: Contents) -> list[Section]:
             f" Predictions are as corrected by recalibration {version.number}, while it was live."
         )
     title = f"Calibration {when}{', against the reference' if reference else ''}"
-    return panel_sections(now.panel, contents.reference_panel, title, lead)
+    sections = panel_sections(now.panel, contents.reference_panel, title, lead)
+    return [*sections, *class_sections(now.panel, contents.history)]

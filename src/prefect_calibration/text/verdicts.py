@@ -22,6 +22,10 @@ CHOSEN = (
     "would not match these outcomes, and only a change from the reference is judged. To judge "
     "the risks themselves, set repeats to first or all."
 )
+LIKE_A_RATE = (
+    "No value is negative and most outcomes are 0, as with claims. Consider kind: rate, which "
+    "judges actual over expected, and corrects by a factor."
+)
 MOST_NAMED = 6
 _NOT_DRIFT = "This is not drift: it is not clearly worse than in the reference by the tolerance."
 _MAY_BE_A_SEASON = "The reference is shorter than a year, so a season cannot be ruled out."
