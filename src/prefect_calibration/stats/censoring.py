@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core.tally import Floats, Ints, Tally
-from prefect_calibration.stats.weighted import decile_starts
+from prefect_calibration.stats.weighted import decile_starts, quantiles
 
 Flags = NDArray[np.bool_]
 
 DEPENDS = 2.24
 """In standard errors: two log-rank tests share a level of 5%."""
+TAILS = (0.003, 0.01, 0.025, 0.05, 0.95, 0.975, 0.99, 0.997)
+"""The outer deciles span so much of the score that they are cut again at these quantiles."""
 LEAST_REACHED = 5
 """In a band of the score that gets weights of its own."""
 
@@ -38,11 +40,13 @@ def uncensored(cells: Tally, ended: Floats, is_censored: Flags) -> Tally:
     """
     mass, when = cells.weight, np.unique(ended, return_inverse=True)[1]
     order = np.argsort(cells.prediction, kind="stable")
-    risks = cells.prediction[order]
-    cuts = risks[decile_starts(risks, (mass * cells.rows.sum() / mass.sum())[order])]
-    decile = np.searchsorted(cuts, cells.prediction, "right") - 1
+    risks, people = cells.prediction[order], (mass * cells.rows.sum() / mass.sum())[order]
+    decile = np.searchsorted(risks[decile_starts(risks, people)], cells.prediction, "right") - 1
     depends = _depends_on(decile, cells.rows, when, is_censored)
-    band = _bands(decile, cells.rows * (ended >= 1)) if depends else np.zeros_like(decile)
+    band = np.zeros_like(decile)
+    if depends:
+        slices = decile + np.searchsorted(quantiles(risks, people, TAILS), cells.prediction)
+        band = _bands(slices, cells.rows * (ended >= 1))
     factor, credit, scale = _by_group(band, cells, when, is_censored)
     squares = cells.sums.get("squared_total", cells.total)
     sums = {
@@ -119,15 +123,15 @@ def _depends_on(decile: Ints, rows: Floats, when: Ints, is_censored: Flags) -> b
     return False
 
 
-def _bands(decile: Ints, reached: Floats) -> Ints:
-    """Deciles, joined to their neighbours until enough in each have reached the horizon."""
-    counts, band, held = np.bincount(decile, reached), [0], 0.0
+def _bands(slices: Ints, reached: Floats) -> Ints:
+    """Slices of the score, joined to their neighbours until enough in each have reached the horizon."""
+    counts, band, held = np.bincount(slices, reached), [0], 0.0
     for i, count in enumerate(counts[:-1]):
         held += count
         is_full = min(held, counts[i + 1 :].sum()) >= LEAST_REACHED
         band.append(band[-1] + int(is_full))
         held = 0.0 if is_full else held
-    return np.array(band, dtype=np.int64)[decile]
+    return np.array(band, dtype=np.int64)[slices]
 
 
 def _after(by_time: Floats) -> Floats:
