@@ -164,3 +164,15 @@ def test_a_large_window_has_its_follow_up_in_steps(db, monkeypatch):
     for name in ("mean_outcome", "citl", "slope", "auc"):
         own = exact.metrics[name]
         assert stepped.metrics[name].value == pytest.approx(own.value, abs=own.se / 20)
+
+
+def test_people_who_repeat_widen_weighted_and_censored_intervals(db):
+    once = followed(600, seed=5).assign(w=lambda f: 1 + f.index % 3, who=lambda f: f.index)
+    frame = pd.concat([once, once], ignore_index=True)
+    load(db, frame.assign(died=frame.status, at=MONDAY, ended=days_later(frame.time)))
+    db.set(predictions={"weight": "w", "person": "who"}, outcomes={**CENSORING, "competing": 2})
+    alone = measure(
+        once.status, once.risk, weight=once.w, follow_up=once.time, horizon=30, competing=2
+    )
+    found, wanted = panel(db).metrics["citl"], alone.metrics["citl"]
+    assert (found.value, found.se) == pytest.approx((wanted.value, wanted.se), rel=0.01)

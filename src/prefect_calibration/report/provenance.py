@@ -7,6 +7,7 @@ from itertools import groupby
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import PERFECT, Relation
+from prefect_calibration.core.faults import BAD_ENDS, BAD_SIZES
 from prefect_calibration.core.windows import Months, Window
 from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
@@ -43,6 +44,8 @@ def _checks(contents: Contents) -> Table:
     is_telling = any(map(privacy.is_small, totals.values()))
     rows = []
     for name, total in totals.items():
+        if not total and name in (*BAD_SIZES, *BAD_ENDS, "zero_weight"):
+            continue
         is_withheld = is_telling if name == "usable" else privacy.is_small(total)
         share = percent(total / predictions) if total and not is_withheld else ""
         latest = getattr(profiles[-1], name)
@@ -104,6 +107,11 @@ def _options(monitor: Monitor) -> Iterator[tuple[str, str]]:
     for metric, limit in monitor.drift.limits.items():
         bounds = limit.model_dump(exclude_none=True).items()
         yield f"Limit on {metric}", ", ".join(f"{name} {bound:g}" for name, bound in bounds)
+    yield from ((key.capitalize(), name) for key, name in monitor.predictions.sizes.items())
+    if monitor.outcomes.followed_until:
+        yield "Censored at", monitor.outcomes.followed_until
+    if monitor.outcomes.competing:
+        yield "Competing events", ", ".join(monitor.outcomes.competing)
     if monitor.predictions.repeats:
         yield "Repeated scores", monitor.predictions.repeats.capitalize()
     if monitor.segments:

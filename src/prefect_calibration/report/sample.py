@@ -163,7 +163,8 @@ def hosmer_lemeshow(panel: Panel) -> list[Block]:
         "Hosmer-Lemeshow, by decile of risk",
         privacy.table(panel, "deciles"),
         {**shared, "observed": ("Event rate", percent)},
-        "Events should be close to those expected in every row." + JOINED,
+        f"{'Weighted events' if 'weight' in panel.tables.get('deciles', ()) else 'Events'} should be "
+        "close to those expected in every row." + JOINED,
     )
     groups = privacy.table(panel, "equal_events")
     for key in {"expected", "adjusted"} & groups.keys():

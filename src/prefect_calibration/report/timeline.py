@@ -133,7 +133,7 @@ def plot_volume(
     if not (known + missing).any():
         return nothing(ax)
     edges = _edges(results)
-    ax.stairs(known, edges, fill=True, color=BLUE, alpha=0.55, label="Outcome known")
+    ax.stairs(known, edges, fill=True, color=BLUE, alpha=0.55, label="Judged")
     if missing.any():
         ax.stairs(
             known + missing, edges, baseline=known, fill=True, color=AMBER, label="Missing (on top)"

@@ -50,10 +50,14 @@ def _errors(rows: Rows, windows: Sequence[Window]) -> "sa.Select[*tuple[Any, ...
     joined = rows.during(Window(windows[0].start, windows[-1].end))
     people = [rows.carried(joined, name).sql for name in rows.monitor.predictions.people]
     prediction = as_double(joined.c.prediction)
+    added = rows.sums(joined)
+    error = added["total"] - prediction * added.get("weight", added.get("rows", 1))
+    if "censored" in joined.c:
+        error *= 1 - joined.c.censored
     each = rows.dialect.once(
         sa.select(
             _start(rows, rows.time(joined), windows).label("start"),
-            (joined.c.outcome - prediction).label("e"),
+            error.label("e"),
             rows.monitor.family.link.line(prediction, rows.dialect.maths).label("x"),
             *(column.label(f"person_{i}") for i, column in enumerate(people)),
         ).where(joined.c.state == 0, *(column.is_not(None) for column in people))

@@ -54,7 +54,7 @@ def add_deciles(draft: Draft, cells: Tally, *, fitted: bool) -> None:
     # The subtraction loses what is below 1e-16, where the central test is a lower bound.
     p = max(1 - chndtr(statistic, df, noncentrality), chdtrc(df, statistic))
     draft.metric("hl_large_sample_p", p)
-    if (fewest := groups["expected"].min()) < 1:
+    if (fewest := (groups["expected"] / groups.get("design_effect", 1)).min()) < 1:
         draft.notes.append(
             f"One decile expects only {fewest:.2g} events, so the Hosmer-Lemeshow p-value "
             "by deciles is rough."
