@@ -10,10 +10,15 @@ import pytest
 import sqlglot
 from sqlglot import exp
 
+from prefect_calibration import Store
 from prefect_calibration.core.windows import windows_between
 from prefect_calibration.dialects import dialect_for
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.order import run_monitor
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.source import Source
+from prefect_calibration.storage.database import Database
+from tests.engines import cases
 from tests.engines.sites import DuckDBSite
 from tests.site import START, needs, stream, week
 from tests.sources.reading import cells
@@ -59,6 +64,8 @@ def tables(tmp_path_factory):
     site.write(
         "results", frame[["id", "died"]].assign(noted=noted, code=frame.id.map(str), **labels)
     )
+    for name, frame in cases.tables().items():
+        site.write(name, frame)
     return site.settings["source"]
 
 
@@ -85,6 +92,9 @@ class Relay(Source):
     def scalar(self, query):
         return self.execute(query).scalar()
 
+    def shortcut(self):
+        return None
+
     def everything(self):
         extent = self.extent()
         batches = self.batches(list(windows_between(START, week(2), "week")))
@@ -93,34 +103,56 @@ class Relay(Source):
         return extent, rows, [(each.profile, each.features) for each in readings]
 
 
+class Checker:
+    """Records DuckDB's answers to its own SQL, and then checks a vendor's."""
+
+    def __init__(self, name, is_translated):
+        path, self.language = VENDORS[name]
+        module, _, attribute = path.partition(":")
+        needs(find_spec(module.partition(".")[0]), f"no {module}; install the extra `engines`")
+        self.vendor = getattr(import_module(module), attribute)(paramstyle="named")
+        self.name, self.is_translated, self.answers = name, is_translated, []
+
+    def record(self, connection, query):
+        self.answers.append(connection.execute(query).freeze())
+        return self.answers[-1]()
+
+    def parse(self, connection, query):
+        text = str(query.compile(dialect=self.vendor, compile_kwargs={"literal_binds": True}))
+        tree = sqlglot.parse_one(text, self.language)
+        assert {each.name.upper() for each in tree.find_all(exp.Anonymous)} <= NOT_IN_SQLGLOT
+        assert not (self.name in BUILT_IN and FOREIGN.search(text))
+        if not self.is_translated:
+            # sqlglot cannot translate these, so they get DuckDB's answers to its own SQL.
+            return self.answers.pop(0)()
+        return connection.exec_driver_sql(tree.sql("duckdb", identify=True))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("name", VENDORS)
-def test_every_query_of_a_run(tables, tmp_path, monkeypatch, name, settings):
-    path, language = VENDORS[name]
-    module, _, attribute = path.partition(":")
-    needs(find_spec(module.partition(".")[0]), f"no {module}; install the extra `engines`")
-    vendor = getattr(import_module(module), attribute)(paramstyle="named")
+def test_every_query_of_a_read(tables, tmp_path, monkeypatch, name, settings):
+    checker = Checker(
+        name, name not in BUILT_IN and (name, settings) != ("snowflake", "text times")
+    )
     site = DuckDBSite(tmp_path, tables, None)
     site.set(timezone="America/New_York", **SETTINGS[settings])
     if settings != "plain":
         monkeypatch.setattr(survey, "EXACT_LIMIT", 55)
-    answers = []
-
-    def record(connection, query):
-        answers.append(connection.execute(query).freeze())
-        return answers[-1]()
-
-    def parse(connection, query):
-        text = str(query.compile(dialect=vendor, compile_kwargs={"literal_binds": True}))
-        tree = sqlglot.parse_one(text, language)
-        assert {each.name.upper() for each in tree.find_all(exp.Anonymous)} <= NOT_IN_SQLGLOT
-        assert not (name in BUILT_IN and FOREIGN.search(text))
-        if name in BUILT_IN or (name, settings) == ("snowflake", "text times"):
-            # sqlglot cannot translate these, so they get DuckDB's answers to its own SQL.
-            return answers.pop(0)()
-        return connection.exec_driver_sql(tree.sql("duckdb", identify=True))
-
-    expected = Relay(site.monitor, "duckdb", record).everything()
-    assert Relay(site.monitor, name, parse).everything() == expected
+    expected = Relay(site.monitor, "duckdb", checker.record).everything()
+    assert Relay(site.monitor, name, checker.parse).everything() == expected
     assert len(expected[1]) > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", cases.CASES)
+@pytest.mark.parametrize("name", VENDORS)
+def test_every_query_of_a_run(tables, tmp_path, name, case):
+    checker, site = Checker(name, name not in BUILT_IN), DuckDBSite(tmp_path, tables, None)
+    day, found = cases.choose(site, case), []
+    for dialect, execute in (("duckdb", checker.record), (name, checker.parse)):
+        with Job(site.monitor, database=Database.in_memory()) as job:
+            job.source = Relay(job.monitor, dialect, execute)
+            run_monitor(job, day)
+            found.append(cases.findings(Store(job.monitor, job.database, as_of=day)))
+    cases.assert_alike(*found)
