@@ -179,6 +179,8 @@ def _heading(finding: Finding) -> str:
         has = "has" if finding.details["is_mended"] else "has not"
         return f"Version {finding.details['version']} {has} mended the fault"
     where = _where(finding.details.get("segment", ALL))
+    if finding.details.get("raised") and not finding.is_ending:
+        return f"{SUBJECTS[finding.subject]}{where} is raised again"
     return f"{SUBJECTS[finding.subject]}{where}{' has ended' if finding.is_ending else ''}"
 
 

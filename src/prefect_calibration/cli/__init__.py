@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from prefect_calibration.cli import compare, measure, recalibration, results, run, start
+from prefect_calibration.cli import compare, incidents, measure, recalibration, results, run, start
 from prefect_calibration.cli.process import prepare_process
 from prefect_calibration.cli.terminal import complain
 from prefect_calibration.core.errors import CalibrationError
@@ -36,7 +36,9 @@ for command in (
     run.serve,
     results.status,
     results.history,
-    results.incidents,
+    incidents.incidents,
+    incidents.acknowledge,
+    incidents.audit,
     compare.compare,
     results.report,
     measure.measure,

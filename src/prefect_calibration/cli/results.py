@@ -1,4 +1,4 @@
-"""`status`, `history`, `incidents` and `report`: reading the store."""
+"""`status`, `history` and `report`: reading the store."""
 
 import sys
 from collections.abc import Sequence
@@ -14,7 +14,6 @@ from prefect_calibration.cli.terminal import (
     configs_argument,
     json_option,
     print_json,
-    print_table,
 )
 
 if TYPE_CHECKING:
@@ -72,36 +71,6 @@ def history(config: Path, segment: str | None, as_json: bool, as_csv: bool, tabl
         print_results(results, with_window=True)
     else:
         click.echo(NOTHING_YET, err=True)
-
-
-@click.command()
-@config_argument
-@json_option
-def incidents(config: Path, as_json: bool) -> None:
-    """Show the incidents, open, closed and withdrawn."""
-    from prefect_calibration.core.plain import to_plain
-    from prefect_calibration.text.causes import with_why
-
-    found = _open(config).incidents()
-    if as_json:
-        print_json([to_plain(incident) for incident in found])
-    elif found:
-        print_table(
-            ["Id", "Opened", "Closed", "Kind", "Segment", "Finding"],
-            (
-                [
-                    incident.id,
-                    str(incident.opened),
-                    "withdrawn" if incident.withdrawn else str(incident.closed or "open"),
-                    incident.kind,
-                    incident.segment,
-                    f"{with_why(incident.summary, incident.details)} {incident.ending or ''}",
-                ]
-                for incident in found
-            ),
-        )
-    else:
-        click.echo("No incidents.")
 
 
 @click.command()

@@ -27,7 +27,7 @@ MAX_JOBS = 64
 @click.option("--as-of", type=DATE, metavar="DATE", help="Run as if it were the start of this day.")
 @click.option("--since", type=DATE, metavar="DATE", help="Read again the windows from this day on.")
 @click.option("--no-alerts", is_flag=True, help="Send nothing of what this run finds, ever.")
-@click.option("--fail-on-drift", is_flag=True, help="Exit with 3 while calibration is off.")
+@click.option("--fail-on-drift", is_flag=True, help="Exit with 3 on unacknowledged drift.")
 @prefect_option
 @click.option(
     "--jobs",
@@ -103,7 +103,7 @@ def _print(ending: "Ending") -> int:
         click.echo()
     if ending.error:
         return complain(ending.error, f"{ending.monitor.name}: ")
-    return DRIFT if ending.status and ending.status.has_drift else 0
+    return DRIFT if ending.status and ending.status.has_unacknowledged_drift else 0
 
 
 @click.command()

@@ -8,7 +8,7 @@ from typing import Any
 
 from prefect_calibration.cli.terminal import console, print_table
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.verdicts import Result
+from prefect_calibration.core.verdicts import UNSOUND, Result
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.news import title
 from prefect_calibration.recalibration.register import Register
@@ -16,6 +16,7 @@ from prefect_calibration.storage.store import Status
 from prefect_calibration.text.causes import with_why
 from prefect_calibration.text.figures import first_sentence, number, ratio
 from prefect_calibration.text.headline import opening_lines
+from prefect_calibration.text.incidents import ownership, timing
 from prefect_calibration.text.left_out import left_out
 
 NOTHING_YET = "No window has been judged with these settings yet."
@@ -37,8 +38,11 @@ def print_status(monitor: Monitor, status: Status) -> None:
     for incident in status.open_incidents:
         headline = with_why(first_sentence(incident.summary), incident.details)
         out.print(
-            f"Open since {incident.opened}, {incident.kind} in {incident.segment}: {headline}"
+            f"Open: {incident.kind} in {incident.segment}, incident {incident.id}. {headline}"
         )
+        out.print(f"  {timing(incident, monitor.window)}")
+        if incident.acknowledged:
+            out.print(f"  {ownership(incident.acknowledged)}")
     for sentence in _recalibration(status.recalibrations):
         out.print(sentence)
     for alert in status.waiting:
@@ -78,11 +82,13 @@ def print_results(results: Sequence[Result], *, with_window: bool) -> None:
     ]
     first = 0 if with_window else 1
     print_table(headings[first:], (row[first:] for row in rows))
-    if any(result.corrected for result in results):
+    if any(result.corrected and result.recalibration for result in results):
         console().print("Corrected scores are judged; the model's own figures are in brackets.")
+    if any(result.corrected and not result.recalibration for result in results):
+        console().print("The figures with the excluded rows are in brackets.")
     for result in results:
         said = left_out(result.panel.left_out)
-        if result.verdict.status == "bad_data":
+        if result.verdict.status in UNSOUND:
             said = " ".join(result.verdict.reasons) if with_window else ""
         if said and result.segment == "all":
             console().print(f"{result.verdict.window.start}: {said}")

@@ -49,6 +49,22 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Acknowledgement:
+    """That someone owns an incident.
+
+    Attributes:
+        until: the last day on which it holds, if it has one.
+        judged_before: the end of the last window that had been judged by then.
+    """
+
+    by: str
+    at: Moment
+    note: str
+    until: date | None
+    judged_before: date
+
+
+@dataclass(frozen=True)
 class Incident:
     """A stretch of windows in which something was wrong. Dates are window starts.
 
@@ -60,6 +76,7 @@ class Incident:
         id: short, and the same for as long as it is kept. Empty until it is stored.
         found_at: when a run first saw it.
         withdrawn: why it no longer stands, if later data or settings undid it. It is then closed.
+        acknowledged: from the log of decisions. None once it has been raised again.
     """
 
     kind: IncidentKind
@@ -74,6 +91,7 @@ class Incident:
     id: str = ""
     found_at: Moment | None = None
     withdrawn: str | None = None
+    acknowledged: Acknowledgement | None = None
 
     @property
     def topic(self) -> str:
@@ -103,8 +121,8 @@ class Result:
     Attributes:
         panel: of the scores as the table holds them.
         change: each metric minus its value in the reference, both of the scores as served.
-        corrected: of the scores after the live map, where the table holds raw ones. The verdict
-            is then about these.
+        corrected: of the scores after the live map, where the table holds raw ones, or without
+            an excluded segment. The verdict is then about these.
         recalibration: the version that was live on the window's last day.
     """
 

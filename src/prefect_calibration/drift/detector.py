@@ -14,7 +14,7 @@ from prefect_calibration.text.figures import window_name
 
 POOL_FROM = "pool_from"
 """The note that holds the first day which look-backs may reach."""
-_GIVEN_BY_THE_STORE = {"id", "found_at", "withdrawn"}
+_GIVEN_BY_THE_STORE = {"id", "found_at", "withdrawn", "acknowledged"}
 
 
 class Judgement(NamedTuple):

@@ -77,8 +77,10 @@ def _send_owed(
             continue
         message = compose(job.monitor, alert)
         error = _send(job, route, channel, message)
+        ids = dict.fromkeys(filter(None, (each.details.get("id") for each in alert.findings)))
+        sent = {"to": route.setting, "title": message.title, "incidents": list(ids)}
         with job.writing() as stored:
-            stored.outbox.record(alert.id, route.key, error)
+            stored.outbox.record(alert.id, route.key, error, sent)
         if error:
             job.host.log.warning(f"Could not send to {route.setting}: {error}")
             return

@@ -12,7 +12,13 @@ from prefect_calibration.core.errors import (
     UnfinishedError,
     reason_for,
 )
+from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
+from prefect_calibration.engine.acknowledge import (
+    acknowledge_incident,
+    has_acknowledged,
+    raise_again,
+)
 from prefect_calibration.engine.check import check_quality
 from prefect_calibration.engine.deliver import deliver_alerts, report_outage
 from prefect_calibration.engine.explain import explain_incidents, is_explanation_due
@@ -56,6 +62,8 @@ def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) 
         if step(is_recalibration_due)(job):
             day = moment.astimezone(monitor.zone).date()
             job.host.nest(job, day, recalibrate)
+        if has_acknowledged(job):
+            step(raise_again)(job, moment)
     except Exception as error:
         _conclude(job, run, as_of, notes, failure=reason_for(error))
         raise
@@ -162,6 +170,14 @@ def roll_back_map(job: Job, day: date | None, by: str | None) -> Register:
     _explain(job)
     _raise_any(_report(job, "This is recorded, but the"))
     return job.store.recalibrations()
+
+
+def acknowledge_and_report(
+    job: Job, incident_id: str, note: str, by: str | None, until: date | None
+) -> Incident:
+    incident = acknowledge_incident(job, incident_id, note, by, until)
+    _raise_any(_report(job, "This is recorded, but the"))
+    return incident
 
 
 def abandon(job: Job, failure: str) -> None:

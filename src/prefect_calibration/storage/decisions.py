@@ -1,12 +1,13 @@
 """The log of decisions, and the maps. They belong to the monitor's name, not to its settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from prefect_calibration.core.decisions import Decision, Evidence
 from prefect_calibration.core.plain import from_plain, to_plain
+from prefect_calibration.core.verdicts import Acknowledgement, Incident
 from prefect_calibration.core.windows import Window, span_json, utc_now
 from prefect_calibration.recalibration.map import Recalibration
 from prefect_calibration.recalibration.register import Register, Version
@@ -70,6 +71,18 @@ class Decisions(Scope):
         return [
             Decision(**r._asdict()) for r in self.connection.execute(query.order_by(c.sequence))
         ]
+
+    def with_acknowledgements(self, incidents: Sequence[Incident]) -> list[Incident]:
+        if not incidents:
+            return []
+        c, owned = decisions.c, dict[str, Acknowledgement | None]()
+        query = self._select(decisions).where(c.kind.in_(["acknowledged", "raised"]))
+        for row in self.connection.execute(query.order_by(c.sequence)):
+            plain = {"by": row.actor, "at": row.recorded_at, "note": row.reason, **row.details}
+            owned[row.incident] = (
+                None if row.kind == "raised" else from_plain(Acknowledgement, plain)
+            )
+        return [replace(each, acknowledged=owned.get(each.id)) for each in incidents]
 
     def latest_details(self, kind: str) -> Any:
         query = self._select(decisions, decisions.c.details).where(decisions.c.kind == kind)

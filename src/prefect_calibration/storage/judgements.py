@@ -27,6 +27,7 @@ from prefect_calibration.storage.tables import (
     verdicts,
 )
 
+_OF_AN_INCIDENT = [field.name for field in fields(Incident) if field.name in incidents.c]
 _SET_ASIDE = -1
 """The revision in the check of a window that is no longer judged."""
 _STANDS = checks.c.revision != _SET_ASIDE
@@ -202,7 +203,7 @@ class Judgements(Scope):
     def save_incidents(self, changed: Sequence[Incident]) -> None:
         """Each takes the place of the one with its id."""
         self._delete(incidents, incidents.c.id.in_([incident.id for incident in changed]))
-        self._insert(incidents, map(vars, changed))
+        self._insert(incidents, ({k: vars(each)[k] for k in _OF_AN_INCIDENT} for each in changed))
 
     def replace_incidents(self, every: Sequence[Incident]) -> None:
         self._delete(incidents)
@@ -222,8 +223,8 @@ class Judgements(Scope):
         return self._select(verdicts, *columns).where(verdicts.c.window_start < self.before)
 
     def _incidents(self, *where: Condition) -> list[Incident]:
-        query = sa.select(*(incidents.c[field.name] for field in fields(Incident))).where(*where)
-        found = [Incident(*row) for row in self.connection.execute(query)]
+        query = sa.select(*(incidents.c[name] for name in _OF_AN_INCIDENT)).where(*where)
+        found = [Incident(**row._asdict()) for row in self.connection.execute(query)]
         return sorted(found, key=lambda incident: (incident.opened, incident.topic))
 
     def replace_verdicts(self, segment: str, after: date, judged: Sequence[Verdict]) -> None:

@@ -28,6 +28,20 @@ class Outbox(Scope):
             r.topic: Finding(r.topic, r.event, r.details) for r in self.connection.execute(query)
         }
 
+    def findings(self) -> list[tuple[Finding, datetime, bool]]:
+        """All of them in order, each with when it was made and whether it was muted."""
+        rows = self.connection.execute(self._select(findings).order_by(findings.c.sequence))
+        return [(Finding(r.topic, r.event, r.details), r.found_at, r.is_muted) for r in rows]
+
+    def attempts(self) -> list[Any]:
+        """How the sending of each alert to each destination stands, without single pages."""
+        query = self._select(deliveries, deliveries, outbox.c.created_at).where(
+            *self._own(outbox),
+            outbox.c.alert_id == deliveries.c.alert_id,
+            deliveries.c.attempts > 0,
+        )
+        return [row for row in self.connection.execute(query) if "/" not in row.destination]
+
     def add(self, news: Iterable[Finding], *, muted: bool) -> None:
         """Muted findings count as told, and are never sent."""
         for finding in news:
@@ -96,11 +110,18 @@ class Outbox(Scope):
         row = self._delivery(alert_id, key)
         return bool(row and row.sent_at)
 
-    def record(self, alert_id: str, key: str, error: str | None) -> None:
-        """Count an attempt to send to the destination `key`. Without an error, it arrived."""
+    def record(
+        self, alert_id: str, key: str, error: str | None, message: Mapping[str, Any] | None = None
+    ) -> None:
+        """Count an attempt to send to the destination `key`. Without an error, it arrived.
+
+        Args:
+            message: for the audit, its setting as `to`, its `title` and the ids of its `incidents`.
+        """
         row = self._delivery(alert_id, key)
         if not (row and row.sent_at):
-            ending = {"last_error": error, "sent_at": None if error else utc_now()}
+            ending: dict[str, Any] = {"last_error": error, "sent_at": None if error else utc_now()}
+            ending |= {"tried_at": utc_now(), "message": message}
             attempts = (row.attempts if row else 0) + 1
             self._set_delivery(alert_id, key, attempts=attempts, claimed_until=None, **ending)
 

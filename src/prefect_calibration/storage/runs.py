@@ -92,6 +92,11 @@ class Runs(Scope):
             notes=list(notes),
         )
 
+    def unsuccessful(self) -> list[Run]:
+        query = self._select(runs, *(runs.c[field.name] for field in fields(Run)))
+        found = self.connection.execute(query.where(runs.c.state != "completed"))
+        return [Run(*row) for row in found]
+
     def failing_since(self) -> datetime | None:
         """When the first run to fail since the last that completed began."""
         began = runs.c.started_at

@@ -26,6 +26,7 @@ from prefect_calibration.recalibration.register import Register, as_served
 from prefect_calibration.recalibration.succession import map_for
 from prefect_calibration.stats.features import Contrast, contrasts
 from prefect_calibration.stats.grades import as_segment
+from prefect_calibration.storage.audit import Entry, audit_of
 from prefect_calibration.storage.database import Database, Stored
 from prefect_calibration.storage.runs import Run
 from prefect_calibration.text.headline import headline_of
@@ -52,6 +53,10 @@ class Status:
     def has_drift(self) -> bool:
         """Whether a `drift` or `miscalibrated` incident is open in any segment."""
         return any(incident.kind in ALARMS for incident in self.open_incidents)
+
+    @property
+    def has_unacknowledged_drift(self) -> bool:
+        return any(each.kind in ALARMS and not each.acknowledged for each in self.open_incidents)
 
     def to_dict(self) -> dict[str, Any]:
         latest = [result.to_dict() for result in self.latest]
@@ -113,7 +118,9 @@ class Store:
                 register = register.noting(None)
             return Status(
                 latest=_named(stored, _results(stored, start)) if start else [],
-                open_incidents=[i for i in stored.judgements.incidents() if i.closed is None],
+                open_incidents=stored.decisions.with_acknowledgements(
+                    [i for i in stored.judgements.incidents() if i.closed is None]
+                ),
                 reference=None
                 if self.monitor.reference is PERFECT
                 else stored.judgements.reference(),
@@ -136,7 +143,14 @@ class Store:
     def incidents(self) -> list[Incident]:
         """Oldest first, with those that were withdrawn."""
         with self.open() as stored:
-            return _incidents(stored)
+            return stored.decisions.with_acknowledgements(_incidents(stored))
+
+    def audit(self) -> list[Entry]:
+        """Every failure, change of settings, incident, delivery and decision, in order."""
+        self.require_a_run()
+        with self.open() as stored:
+            stored.judgements.before = date.max
+            return audit_of(stored)
 
     def decisions(self) -> list[Decision]:
         """All that was settled about the monitor, in order."""

@@ -65,13 +65,29 @@ def _open_incidents() -> "sa.Select[*tuple[Any, ...]]":
     incident, tally = tables.incidents.c, tables.tallies.c
     names = ("monitor", "id", "segment", "kind", "indicator", "opened", "since", "found_at")
     is_small = _is_small(tally.row_count + tally.missing_outcomes)
+    decision, later = tables.decisions.c, tables.decisions.alias("later").c
+    is_superseded = sa.exists().where(
+        _same(later, decision, "monitor", "incident"),
+        later.sequence > decision.sequence,
+        later.kind.in_(["acknowledged", "raised"]),
+    )
+    is_owned = sa.and_(
+        decision.monitor == incident.monitor,
+        decision.incident == incident.id,
+        decision.kind == "acknowledged",
+        ~is_superseded.correlate(tables.decisions),
+    )
     return (
         sa.select(
             *(incident[name].label(name) for name in names),
             sa.case((is_small, sa.null()), else_=incident.summary).label("summary"),
+            decision.actor.label("acknowledged_by"),
+            decision.recorded_at.label("acknowledged_at"),
+            decision.reason.label("acknowledged_note"),
         )
         .join_from(tables.monitors, tables.incidents, _same(tables.monitors.c, incident, *_HISTORY))
         .outerjoin(tables.tallies, _current(tally, incident, incident.opened))
+        .outerjoin(tables.decisions, is_owned)
         .where(incident.closed.is_(None))
     )
 

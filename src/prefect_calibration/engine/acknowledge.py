@@ -1,0 +1,132 @@
+"""Recording that someone owns an incident, and raising it again when that no longer suffices."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date, datetime, timedelta
+
+from prefect_calibration.config.values import as_remark
+from prefect_calibration.core.decisions import Decision
+from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.findings import Finding
+from prefect_calibration.core.plain import to_plain
+from prefect_calibration.core.verdicts import ALARMS, RANKING, Acknowledgement, Incident
+from prefect_calibration.core.windows import Window
+from prefect_calibration.drift.bases import Baselines
+from prefect_calibration.drift.case import Case, Rule
+from prefect_calibration.drift.curve import INDICATORS
+from prefect_calibration.drift.spans import HISTORY
+from prefect_calibration.drift.worsening import Worse, calibration_worse, metric_worse
+from prefect_calibration.engine.history import History
+from prefect_calibration.engine.job import Job
+from prefect_calibration.recalibration.approval import day_and_actor
+from prefect_calibration.storage.database import Stored
+from prefect_calibration.text.figures import day, in_window, number
+from prefect_calibration.text.headline import worst_open
+
+MOST_LISTED = 20
+
+
+def acknowledge_incident(
+    job: Job, incident_id: str, note: str, by: str | None = None, until: date | None = None
+) -> Incident:
+    """A later acknowledgement takes the place of an earlier one. The log keeps both."""
+    today, actor = day_and_actor(job.monitor, None, by)
+    try:
+        note = as_remark(note)
+    except ValueError as error:
+        raise InputError(f"--note: {error}.") from None
+    job.store.require_a_run()
+    with job.writing() as stored:
+        run, judgements, now = stored.runs.latest(), stored.judgements.of_last_run(), today
+        if run and run.started_at - run.as_of > timedelta(days=1):
+            # A replay of the past has a date of its own.
+            now = run.as_of.date()
+        if until and until < now:
+            raise InputError(f"--until: {until} has passed. Give a later day, or leave it out.")
+        incident = _open_one(judgements.incidents(), incident_id.strip().lower())
+        seen = judgements.latest_end() or incident.opened
+        details = {"until": until and until.isoformat(), "judged_before": seen.isoformat()}
+        stored.decisions.add(
+            Decision("acknowledged", today, note, actor, details=details, incident=incident.id)
+        )
+        return stored.decisions.with_acknowledgements([incident])[0]
+
+
+def _open_one(incidents: Sequence[Incident], wanted: str) -> Incident:
+    found = next((each for each in incidents if each.id == wanted), None)
+    if found and found.closed is None:
+        return found
+    fault = f"There is no incident {wanted!r}."
+    if found:
+        fault = f"The incident {wanted} {'was withdrawn' if found.withdrawn else 'has ended'}."
+    others = [f"{i.id} ({i.kind} in {i.segment})" for i in incidents if i.closed is None]
+    if len(others) > MOST_LISTED:
+        others[MOST_LISTED:] = [f"and {len(others) - MOST_LISTED} more, which `incidents` lists"]
+    raise InputError(f"{fault} Open incidents: {', '.join(others) or 'none'}.")
+
+
+def has_acknowledged(job: Job) -> bool:
+    with job.reading() as stored:
+        return bool(_acknowledged(stored))
+
+
+def raise_again(job: Job, as_of: datetime) -> None:
+    """Tell people anew of those that have clearly worsened, or whose time has run out."""
+    monitor, today = job.monitor, as_of.astimezone(job.monitor.zone).date()
+    with job.writing() as stored:
+        history = History(job, stored, stored.judgements.checks())
+        worst = worst_open(stored.judgements.incidents())
+        for incident, owned in _acknowledged(stored):
+            whose = f"{owned.by} acknowledged it on {day(owned.at.date())}"
+            if worse := _worse(history, incident, owned.judged_before):
+                why = (
+                    f"It has clearly worsened since {whose}: {worse.figure} was "
+                    f"{number(worse.before)}, and is {number(worse.after)} "
+                    f"{in_window(worse.window, monitor.window)}."
+                )
+            elif owned.until and owned.until < today:
+                why = f"It is still open, and {whose} only until {day(owned.until)}."
+            else:
+                continue
+            stored.decisions.add(Decision("raised", today, why, incident=incident.id))
+            details = {**to_plain(incident), "acknowledged": None, "raised": why}
+            details |= {"text": f"{why} {incident.summary}", "headline": worst and worst._asdict()}
+            stored.outbox.add([Finding(incident.topic, "opened", details)], muted=not job.alerts)
+            job.host.log.warning(f"Incident raised again ({incident.segment}): {why}")
+
+
+def _acknowledged(stored: Stored) -> list[tuple[Incident, Acknowledgement]]:
+    still_open = [each for each in stored.judgements.incidents() if each.closed is None]
+    found = stored.decisions.with_acknowledgements(still_open)
+    return [(each, each.acknowledged) for each in found if each.acknowledged]
+
+
+def _worse(history: History, incident: Incident, judged_before: date) -> Worse | None:
+    """Missing or bad data is as bad as it gets, so only calibration and metrics can worsen."""
+    monitor, judgements = history.monitor, history.stored.judgements
+    series, reference = history.stored.readings.series.get(incident.segment), judgements.reference()
+    if not (series and reference and incident.kind in ALARMS):
+        return None
+    usable = [p for p in history.periods(series, Window(incident.opened, date.max)) if p.is_usable]
+    before = [period for period in usable if period.window.end <= judged_before]
+    before, after = before[-HISTORY:], usable[len(before) :]
+    if not (before and after):
+        return None
+    rule, figures = Rule.for_monitor(monitor, segments=1), incident.details
+    if incident.indicator == RANKING:
+        usual = figures.get("reference_ranking")
+        return metric_worse(rule, rule.family.ranking, -1, usual, before, after[-HISTORY:])
+    metric = incident.indicator.partition(":")[2]
+    if limit := rule.limits.get(metric):
+        is_high = limit.max is not None and figures["value"] > limit.max
+        is_high |= bool(limit.max_rise and (figures["change"] or 0) > limit.max_rise)
+        sign, usual = 1 if is_high else -1, figures["reference"]
+        return metric_worse(rule, metric, sign, usual, before, after[-HISTORY:])
+    if incident.indicator not in INDICATORS:
+        return None
+    # The reference of all rows lends only its scale, and what it shows of chance.
+    whole, start = replace(series.whole, model=None), after[0].window.start
+    bases = history.bases(whole, reference, start)
+    case = Case(rule, whole, history.periods(whole, reference), [], bases=bases)
+    baseline = Baselines(case).on(start)[1]
+    return baseline and calibration_worse(baseline, before, after)
