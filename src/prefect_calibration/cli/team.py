@@ -10,7 +10,7 @@ import click
 
 from prefect_calibration.cli.terminal import exit_code, print_json, print_table
 from prefect_calibration.core.series import LEAST_GROUP
-from prefect_calibration.core.verdicts import IncidentKind
+from prefect_calibration.core.verdicts import UNSOUND, IncidentKind
 from prefect_calibration.core.windows import midnight
 from prefect_calibration.engine.team import Member, team
 from prefect_calibration.report import privacy
@@ -21,6 +21,7 @@ from prefect_calibration.text.labels import STATES
 _GAUGES = {
     "state": ("1 for the state that the monitor is in, and 0 for the others.", "state"),
     "open_incidents": ("Incidents that are open, in any segment.", "kind"),
+    "acknowledged_incidents": ("Those of them that someone has acknowledged.", "kind"),
     "recalibration_ready": ("1 while a recalibration awaits a decision.",),
     "waiting_alerts": ("Alerts that have not reached every destination.",),
     "last_run_timestamp_seconds": ("When the last run began.",),
@@ -45,7 +46,15 @@ def print_team(configs: Sequence[Path], as_json: bool, prometheus: bool) -> int:
 
 
 def _print_lines(members: Sequence[Member]) -> None:
-    headings = ["Monitor", "Status", "Since", "Judged to", "Last run (UTC)", "Cause"]
+    headings = [
+        "Monitor",
+        "Status",
+        "Since",
+        "Judged to",
+        "Last run (UTC)",
+        "Acknowledged by",
+        "Cause",
+    ]
     print_table(headings, (_line(member.glance) for member in members), one_line=True)
 
 
@@ -59,6 +68,7 @@ def _line(glance: Glance) -> list[str]:
         str(glance.since or "-"),
         str(glance.latest.end - timedelta(days=1)) if glance.latest else "-",
         f"{glance.last_run:%Y-%m-%d %H:%M}" if glance.last_run else "-",
+        glance.acknowledged_by or "-",
         cause,
     ]
 
@@ -71,6 +81,7 @@ def _as_dict(member: Member) -> dict[str, Any]:
         "state": glance.state,
         "since": glance.since and glance.since.isoformat(),
         "cause": glance.error or glance.cause,
+        "acknowledged_by": glance.acknowledged_by,
         **(member.status.to_dict() if member.status else {"status": None}),
     }
 
@@ -98,6 +109,8 @@ def _samples(member: Member) -> list[tuple[Any, ...]]:
     monitor, run, window = member.store.monitor, glance.last_run, glance.latest
     family, kinds = monitor.family, Counter(each.kind for each in status.open_incidents)
     found += [("open_incidents", kind, kinds[kind]) for kind in get_args(IncidentKind)]
+    owned = Counter(each.kind for each in status.open_incidents if each.acknowledged)
+    found += [("acknowledged_incidents", kind, owned[kind]) for kind in get_args(IncidentKind)]
     found += [
         ("recalibration_ready", bool(glance.ready)),
         ("waiting_alerts", len(status.waiting)),
@@ -106,7 +119,7 @@ def _samples(member: Member) -> list[tuple[Any, ...]]:
     ]
     for result in status.latest:
         panel, name = result.judged, result.segment
-        if panel.rows < LEAST_GROUP or result.verdict.status == "bad_data":
+        if panel.rows < LEAST_GROUP or result.verdict.status in UNSOUND:
             continue
         found.append(("rows", name, panel.rows))
         for metric in family.headline_metrics:

@@ -13,7 +13,7 @@ from prefect_calibration.config.schedule import next_run
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.field import Field
 from prefect_calibration.core.series import ALL, Series
-from prefect_calibration.core.verdicts import Incident, Result
+from prefect_calibration.core.verdicts import UNSOUND, Incident, Result
 from prefect_calibration.core.windows import EVERY_DAY, Window, midnight, moved, window_of
 from prefect_calibration.drift.succession import arrivals
 from prefect_calibration.engine.compare import compare
@@ -175,7 +175,7 @@ def stamp_of(store: Store, status: Status, period: Window | None, home: str | No
 
 def _now(store: Store, history: Sequence[Result], status: Status) -> Pooled | None:
     """The latest sound windows, back to where they suffice or the model was in another state."""
-    sound = [r for r in history if r.panel.rows and r.verdict.status != "bad_data"]
+    sound = [r for r in history if r.panel.rows and r.verdict.status not in UNSOUND]
     if not sound:
         return None
     last = sound[-1].verdict.window

@@ -22,6 +22,7 @@ from prefect_calibration.storage.store import Status, Store
 from prefect_calibration.text.advice import HEADLINES
 from prefect_calibration.text.figures import day, first_sentence
 from prefect_calibration.text.headline import headline_of
+from prefect_calibration.text.incidents import owners
 from prefect_calibration.text.labels import STATES
 
 
@@ -89,6 +90,7 @@ def glance(store: Store, status: Status) -> Glance:
         latest=status.latest[0].verdict.window if status.latest else None,
         last_run=run.started_at if run else None,
         ready=candidate.number if candidate and candidate.state == "ready" else None,
+        acknowledged_by=owners(status.open_incidents),
     )
     before = f" Its last status: {STATES[found.state].lower()}." if status.latest else ""
     if run and run.state == "failed":

@@ -20,6 +20,7 @@ class Glance:
         error: why it cannot be read or run. It may name hosts, so it stays out of pages.
         latest: the latest window that was judged.
         ready: the recalibration that awaits a decision.
+        acknowledged_by: who owns its open incidents, and how many of them if not all.
     """
 
     name: str
@@ -30,12 +31,19 @@ class Glance:
     latest: Window | None = None
     last_run: datetime | None = None
     ready: int | None = None
+    acknowledged_by: str | None = None
 
     @property
     def order(self) -> tuple[object, ...]:
-        """Worst first, and then the one that has waited longest."""
+        """Worst first, then those that nobody owns, then the one that has waited longest."""
         rank = list(STATES).index(self.state)
-        return rank, not self.ready, self.since or date.max, self.name.casefold()
+        return (
+            rank,
+            bool(self.acknowledged_by),
+            not self.ready,
+            self.since or date.max,
+            self.name.casefold(),
+        )
 
 
 def placed(finding: str, segment: str) -> str:

@@ -51,12 +51,15 @@ def entry(glance: Glance, page: str, contents: Contents) -> Entry:
         summary = summarise_period(contents)
         state = summary.status if contents.history else "new"
         cause = " ".join([summary.reasons[0], *summary.warnings])
-        glance = replace(glance, state=state, cause=cause, since=None, ready=None)
+        glance = replace(
+            glance, state=state, cause=cause, since=None, ready=None, acknowledged_by=None
+        )
         incidents = [each for each in contents.incidents if not each.withdrawn]
     incidents.sort(key=lambda each: Headline(each.kind, each.segment).rank)
     listed = [
         f"{STATUSES[each.kind]} in "
         + ("all cases" if each.segment == ALL else contents.name_of(each.segment))
+        + (f", acknowledged by {each.acknowledged.by}" if each.acknowledged else "")
         for each in incidents[:MOST_INCIDENTS]
     ]
     if len(incidents) > len(listed):

@@ -6,10 +6,10 @@ from functools import partial
 
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.series import ALL
-from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, Result
+from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, UNSOUND, Result
 from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.succession import arrivals
-from prefect_calibration.report import privacy, timeline
+from prefect_calibration.report import privacy, remarks, timeline
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Block, Chart, Key, Section, Table
 from prefect_calibration.stats.thresholds import metric_at
@@ -25,6 +25,7 @@ from prefect_calibration.text.figures import (
     people,
     percent,
 )
+from prefect_calibration.text.incidents import ownership
 from prefect_calibration.text.labels import STATUSES
 
 MOST_INCIDENTS = 10
@@ -42,6 +43,9 @@ def over_time(contents: Contents) -> Section:
     marks = timeline.Marks(
         [each for each in contents.incidents if each.segment == ALL and not each.withdrawn],
         _changes(contents),
+        remarks.notes(contents),
+        [(span.start, span.end) for span, _, _ in remarks.excluded(contents)],
+        contents.monitor.reference.start if contents.monitor.reference else date.min,
     )
     charts = [
         Chart(
@@ -88,9 +92,12 @@ def over_time(contents: Contents) -> Section:
         lead += "This monitor has no reference, so they are compared with perfect calibration."
     else:
         lead += "The reference is not complete yet, so there is nothing to compare them with."
+    if history[0].verdict.window.start < marks.reference_from:
+        lead += f" Those before {day(marks.reference_from)} were judged by an earlier reference."
     if small := sum(map(privacy.is_small, sizes)):
         lead += f" Not drawn: {counted(small, unit)} of {privacy.TOO_FEW}."
     blocks: list[Block] = [_key(contents, marks), *charts, *_flags(contents, marks)]
+    blocks += remarks.remarks_table(contents)
     if not contents.period:
         blocks += incident_table(contents, MOST_INCIDENTS)
     return Section("time", "Over time", lead, blocks)
@@ -131,8 +138,15 @@ def _key(contents: Contents, marks: timeline.Marks) -> Key:
         ("dashed", "Reference", contents.reference),
         ("band", "Tolerance", statuses & {"ok", "watch", *ALARMS}),
         ("dotted", "Ideal", True),
-        ("hatch", "Could not be judged", statuses & set(UNJUDGED)),
-        ("cross", "Before correction", any(result.corrected for result in contents.history)),
+        ("hatch", "Could not be judged", statuses & set(UNJUDGED) - {"excluded"}),
+        ("shade", "Excluded, wholly or in part", marks.excluded),
+        ("line", "Note", marks.notes),
+        (
+            "cross",
+            "Before correction",
+            any(r.corrected and r.recalibration for r in contents.history),
+        ),
+        ("cross as-read", "With the excluded cases", marks.excluded),
         (
             "change",
             "New version or recalibration"
@@ -145,7 +159,7 @@ def _key(contents: Contents, marks: timeline.Marks) -> Key:
 
 
 def _course(history: Sequence[Result], metric: str, show: Show) -> str:
-    sound = [result for result in history if result.verdict.status != "bad_data"]
+    sound = [result for result in history if result.verdict.status not in UNSOUND]
     found = (privacy.in_a_series(result.judged, metric).value for result in sound)
     if not (values := [each for each in found if each is not None]):
         return "There is too little data to draw."
@@ -165,13 +179,25 @@ def incident_table(contents: Contents, most: int) -> list[Table]:
             finding = first_sentence(finding)
         elif incident.ending and finding != privacy.WITHHELD:
             finding += f" {incident.ending}"
+        if incident.withdrawn and incident.withdrawn not in finding:
+            finding += f" {incident.withdrawn}"
+        if incident.found_at:
+            finding += f" A run found it on {day(incident.found_at.date())}."
+        if incident.acknowledged:
+            finding += f" {ownership(incident.acknowledged)}"
         state = f"Closed {day(incident.closed)}" if incident.closed else "Still open"
         state = "Withdrawn" if incident.withdrawn else state
         kind = STATUSES[incident.kind]
         where = "all cases" if incident.segment == ALL else contents.name_of(incident.segment)
-        rows.append([day(incident.opened), state, f"{kind}: {where}", finding])
+        rows.append([day(incident.since), day(incident.opened), state, f"{kind}: {where}", finding])
     caption = ""
     if len(ordered) > len(rows):
         caption = f"{len(rows)} of {len(ordered):,}. The command “incidents” lists them all."
-    headings = ["Opened", "State", "Incident", "What was found at the time"]
+    headings = [
+        "Began",
+        f"{contents.monitor.window.capitalize()} found",
+        "State",
+        "Incident",
+        "What was found at the time",
+    ]
     return [Table("Incidents", headings, rows, caption, is_wide=True)] if rows else []

@@ -26,10 +26,12 @@ def provenance(contents: Contents) -> Section:
         )
     statuses = [result.verdict.status for result in contents.history]
     failed, empty = statuses.count("bad_data"), statuses.count("no_data")
-    passed = len(statuses) - failed - empty
+    excluded = statuses.count("excluded")
+    passed = len(statuses) - failed - empty - excluded
     lead = f"{passed:,} of {counted(len(statuses), contents.monitor.window)} passed the checks."
     lead += f" {failed:,} failed." if failed else ""
     lead += f" {empty:,} had no data." if empty else ""
+    lead += f" Excluded: {excluded:,}." if excluded else ""
     blocks: list[Block] = [_checks(contents), settings, *_faults(contents)]
     return Section("quality", "Data quality and provenance", lead, blocks)
 

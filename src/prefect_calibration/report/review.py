@@ -71,6 +71,8 @@ def record(contents: Contents) -> Section:
 
 def _row(decision: Decision) -> list[str]:
     what = decision.kind.replace("_", " ").capitalize()
-    if decision.kind in MAP_STATES:
+    if decision.incident:
+        what = f"Incident {decision.incident}: {decision.kind.replace('raised', 'raised again')}"
+    elif decision.kind in MAP_STATES:
         what = f"Recalibration {decision.version}: {MAP_STATES[decision.kind]}"
     return [day(decision.day), decision.person or "The monitor", what, decision.reason]

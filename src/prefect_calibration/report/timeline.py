@@ -1,7 +1,7 @@
 """Charts over time. Each takes one segment's `Store.history`, draws on `ax` and returns it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from itertools import cycle, groupby, pairwise
 from typing import Any
@@ -14,7 +14,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, Incident, Result
+from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, UNSOUND, Incident, Result
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Metric
 from prefect_calibration.report import privacy
@@ -42,6 +42,8 @@ _MARKERS = (
     (("watch",), "^", AMBER, AMBER, "Watch"),
     (ALARMS, "D", RED, RED, "Incident open"),
 )
+_MOST_SPELT_OUT = 6
+"""Of more notes than this, a chart gives only the numbers."""
 _LEAST_P = 1e-6
 _CROWDED = 80
 """With more windows than this, intervals are a band and markers are small."""
@@ -49,10 +51,18 @@ _CROWDED = 80
 
 @dataclass(frozen=True)
 class Marks:
-    """What a chart marks beside its values. `changes` names each new map or model."""
+    """What a chart marks beside its values. `changes` names each new map or model.
+
+    Attributes:
+        excluded: the first day of each such span, and the day after it.
+        reference_from: the windows before this day were compared with an earlier reference.
+    """
 
     incidents: Sequence[Incident] = ()
     changes: Sequence[tuple[date, str]] = ()
+    notes: Sequence[tuple[date, str]] = ()
+    excluded: Sequence[tuple[date, date]] = ()
+    reference_from: date = date.min
 
 
 def plot_metric(
@@ -85,12 +95,7 @@ def plot_metric(
     reach = np.median(np.nan_to_num((upper - lower)[~np.isnan(value)])) / 2
     shown = [np.nanmin(value) - reach, np.nanmax(value) + reach]
     if ideal is not None:
-        if any(result.corrected for result in results):
-            raw = _series([replace(result, corrected=None) for result in results], metric)[0]
-            raw[np.isclose(raw, value, rtol=1e-3)] = np.nan
-            size = _marker_size(results)
-            ax.plot(_middles(results), raw, "x", color=GREY, ms=size, label="Before correction")
-            shown += raw[~np.isnan(raw)].tolist()
+        shown += _as_read(ax, results, metric, value)
         ax.axhline(ideal, label="Ideal", **IDEAL)
         shown.append(ideal)
     if reference and (level := privacy.metrics(reference)[metric].value) is not None:
@@ -158,7 +163,7 @@ def plot_thresholds(
     for (at, bounds), colour in zip(limits.items(), cycle((BLUE, AMBER, GREEN, PURPLE))):
         found = (privacy.estimate(result.judged, figure, at).value for result in results)
         values = np.array(list(found), dtype=float)
-        values[[result.verdict.status == "bad_data" for result in results]] = np.nan
+        values[[result.verdict.status in UNSOUND for result in results]] = np.nan
         if not np.isnan(values).all():
             look: dict[str, Any] = {"color": colour, "lw": 0.9, "ms": _marker_size(results) * 0.8}
             ax.plot(_middles(results), values, "o-", mew=0, label=f"At {at * 100:g}%", **look)
@@ -173,11 +178,27 @@ def plot_thresholds(
     return ax
 
 
+def _as_read(ax: Axes, results: Sequence[Result], metric: str, judged: Floats) -> list[float]:
+    """Draw the values before a correction or an exclusion. Returns those that must be in view."""
+    raw = np.full(len(results), np.nan)
+    for index, result in enumerate(results):
+        if result.corrected or result.verdict.status == "excluded":
+            raw[index] = np.array(privacy.in_a_series(result.panel, metric).value, dtype=float)
+    raw[np.isclose(raw, judged, rtol=1e-3)] = np.nan
+    if np.isnan(raw).all():
+        return []
+    size = _marker_size(results)
+    ax.plot(_middles(results), raw, "x", color=GREY, ms=size, label="Before correction")
+    # A fault in the data must not flatten the chart.
+    is_mapped = np.array([bool(result.corrected and result.recalibration) for result in results])
+    return list(raw[is_mapped & ~np.isnan(raw)])
+
+
 def _series(results: Sequence[Result], metric: str) -> Floats:
     """Values and bounds. Those of bad data are left out: they describe the fault."""
     figures = np.full((3, len(results)), np.nan)
     for index, result in enumerate(results):
-        if result.verdict.status != "bad_data":
+        if result.verdict.status not in UNSOUND:
             estimate = privacy.in_a_series(result.judged, metric)
             figures[:, index] = estimate.value, estimate.lower, estimate.upper
     return figures
@@ -241,6 +262,11 @@ def _reference(
     first = next(filter(None, versions), None)
     is_anew = [live or each not in (None, first) for live, each in zip(maps, versions, strict=True)]
     levels = np.array([ideal if each and ideal is not None else level for each in is_anew])
+    is_own = np.array([result.verdict.window.start >= marks.reference_from for result in results])
+    if not is_own.any():
+        return []
+    first_own = int(is_own.argmax())
+    results, levels, edges = results[first_own:], levels[first_own:], edges[first_own:]
     ax.stairs(levels, edges, baseline=None, label="Reference", **REFERENCE)
     key = {FAMILIES[results[0].panel.kind].level: "level", "slope": "slope"}.get(metric)
     given = [(r.verdict.details.get("tolerance") or {}).get(key) for r in results]
@@ -257,12 +283,14 @@ def _reference(
 def _frame(ax: Axes, results: Sequence[Result], marks: Marks | None) -> None:
     """The time axis, unjudged windows, incidents and recalibrations."""
     edges, marks = _edges(results), marks or Marks()
-    unjudged = []
-    for is_unjudged, run in groupby(results, lambda result: result.verdict.status in UNJUDGED):
+    unjudged, hatched = [], set(UNJUDGED) - {"excluded"}
+    for is_unjudged, run in groupby(results, lambda result: result.verdict.status in hatched):
         windows = [result.verdict.window for result in run]
         if is_unjudged:
             unjudged.append((windows[0].start, windows[-1].end))
     _spans(ax, unjudged, 0, facecolor="none", edgecolor="#c9cfd6", hatch="////", label="Not judged")
+    _spans(ax, marks.excluded, 0, facecolor=GREY, alpha=0.22, label="Excluded")
+    _notes(ax, marks.notes, edges)
     end = results[-1].verdict.window.end
     incidents = [(i.opened, i.closed or end) for i in marks.incidents if i.kind in ALARMS]
     _spans(ax, incidents, 0, facecolor=RED, alpha=0.06)
@@ -283,6 +311,25 @@ def _frame(ax: Axes, results: Sequence[Result], marks: Marks | None) -> None:
     ax.xaxis.set_major_formatter(
         ConciseDateFormatter(locator, formats=formats, zero_formats=zeros, show_offset=False)  # type: ignore[no-untyped-call]
     )
+
+
+def _notes(ax: Axes, notes: Sequence[tuple[date, str]], edges: Floats) -> None:
+    """Each is a line with its number. Its first words follow, where there is room."""
+    room, last = (edges[-1] - edges[0]) / 25, -np.inf
+    look: dict[str, Any] = {"color": MUTED, "size": 7.5, "ha": "right", "va": "top"}
+    for number, (when, text) in enumerate(notes, 1):
+        (x,) = _numbers([when])
+        ax.axvline(x, color=MUTED, linewidth=0.7)
+        if x - last < room:
+            continue
+        label, last = str(number), x
+        if len(notes) <= _MOST_SPELT_OUT:
+            label += f" {text[:21]}..." if len(text) > 24 else f" {text}"
+        place = ax.get_xaxis_transform()
+        side = 10 if x - edges[0] < room else -1
+        ax.annotate(
+            label, (x, 1), (side, -5), place, "offset points", rotation=90, parse_math=False, **look
+        )
 
 
 def _spans(ax: Axes, spans: Sequence[tuple[date, date]], bottom: float, **look: Any) -> None:

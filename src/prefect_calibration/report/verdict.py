@@ -22,6 +22,7 @@ from prefect_calibration.text.figures import (
     ratio,
 )
 from prefect_calibration.text.headline import headline_of
+from prefect_calibration.text.incidents import ownership
 from prefect_calibration.text.labels import STATUSES
 
 _NOTHING_STORED = Summary(
@@ -35,7 +36,7 @@ _NOTHING_STORED = Summary(
 
 def summarise(contents: Contents) -> Summary:
     summary = _of_all_cases(contents) if contents.history else _NOTHING_STORED
-    for amend in (_with_segments, _with_recalibration, _with_ranking):
+    for amend in (_with_segments, _with_recalibration, _with_ranking, _with_owners):
         summary = amend(contents, summary)
     warnings = list(contents.warnings)
     if contents.due and contents.is_overdue:
@@ -145,6 +146,15 @@ def _with_ranking(contents: Contents, summary: Summary) -> Summary:
         f"(AUC {ratio(auc.value)}{bounds}), and no recalibration can mend that."
     )
     return replace(summary, advice=[*(s for s in summary.advice if s != RECALIBRATE), doubt])
+
+
+def _with_owners(contents: Contents, summary: Summary) -> Summary:
+    reasons = list(summary.reasons)
+    for each in contents.open_incidents:
+        if each.acknowledged:
+            where = "all cases" if each.segment == ALL else contents.name_of(each.segment)
+            reasons.append(f"{STATUSES[each.kind]} in {where}. {ownership(each.acknowledged)}")
+    return replace(summary, reasons=reasons)
 
 
 def headline_figures(panel: Panel, reference: Panel | None = None) -> list[Fact]:
