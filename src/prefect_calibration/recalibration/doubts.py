@@ -45,7 +45,7 @@ def other_cause(family: Family, tally: Tally, thresholds: Sequence[float]) -> st
         family.ranks(cells), cells.expected.sum() / weight, cells.total.sum() / weight
     ):
         return REVERSED
-    information = max(tally.weight @ family.unit_information(tally), 1e-200)
+    information = max(float(tally.weight @ family.unit_information(tally)), 1e-200)
     inflation = max(error_variance(family, tally, np.ones(len(tally))) / information, 1e-200)
     above = overstated_above(cells, family.line(cells), cells.prediction, thresholds, inflation)
     if above is None:

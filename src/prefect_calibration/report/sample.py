@@ -159,12 +159,12 @@ def hosmer_lemeshow(panel: Panel) -> list[Block]:
         "weighted_events": ("Weighted events", tenths),
         "expected": ("Expected", tenths),
     }
+    events = "Weighted events" if "weight" in panel.tables.get("deciles", ()) else "Events"
     deciles = column_table(
         "Hosmer-Lemeshow, by decile of risk",
         privacy.table(panel, "deciles"),
         {**shared, "observed": ("Event rate", percent)},
-        f"{'Weighted events' if 'weight' in panel.tables.get('deciles', ()) else 'Events'} should be "
-        "close to those expected in every row." + JOINED,
+        f"{events} should be close to those expected in every row." + JOINED,
     )
     groups = privacy.table(panel, "equal_events")
     for key in {"expected", "adjusted"} & groups.keys():

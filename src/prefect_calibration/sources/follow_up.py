@@ -31,7 +31,7 @@ def time_of_day(moment: Expression) -> Expression:
 def ending(dialect: Dialect, rows: sa.Subquery, outcome: Expression, within: timedelta) -> Ending:
     """`outcome` is that by the horizon, as if nobody were lost."""
     c, horizon = rows.c, within / timedelta(milliseconds=1)
-    ends = [(c.outcome == 1.0, c.event_time)]
+    ends: list[tuple[Expression, Expression]] = [(c.outcome == 1.0, c.event_time)]
     if "competing_time" in c:
         time = sa.case((c.competing_time < UNTIMED, c.competing_time), else_=c.followed)
         is_later = (c.outcome == 1.0) & (c.event_time <= sa.func.coalesce(time, UNTIMED))

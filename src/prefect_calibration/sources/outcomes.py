@@ -62,8 +62,9 @@ class OutcomeJoin:
             *self.layout.predictions.holds([self.monitor.predictions.time]),
             *outcomes.holds([str(self.monitor.outcomes.time)]),
         }
+        followed = self.monitor.outcomes.followed_until or ""
         for table in (self.layout.predictions, outcomes):
-            both |= {*table.holds([*{self.monitor.outcomes.followed_until} & table.columns.keys()])}
+            both.update(table.holds([followed] if followed in table.columns else []))
         is_mixed = time.holds == "aware" and len(both) > 1
         return as_double(
             self.dialect.milliseconds(self.dialect.on_wall(time) if is_mixed else time)
@@ -158,7 +159,7 @@ class OutcomeJoin:
         return observed | self._followed(table, alias)
 
     def _followed(self, table: SourceTable, alias: sa.FromClause) -> Expressions:
-        name = self.monitor.outcomes.followed_until
+        name = self.monitor.outcomes.followed_until or ""
         return {"followed": self._moment(table, alias, name)} if name in table.columns else {}
 
     def _moment(self, table: SourceTable, alias: sa.FromClause, name: str) -> Expression:

@@ -124,7 +124,7 @@ def _depends_on(decile: Ints, rows: Floats, when: Ints, is_censored: Flags) -> b
 
 
 def _bands(slices: Ints, reached: Floats) -> Ints:
-    """Slices of the score, joined to their neighbours until enough in each have reached the horizon."""
+    """Slices of the score, joined until enough in each have reached the horizon."""
     counts, band, held = np.bincount(slices, reached), [0], 0.0
     for i, count in enumerate(counts[:-1]):
         held += count
