@@ -2,6 +2,7 @@
 
 import pickle
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import duckdb
@@ -166,3 +167,13 @@ def test_another_path_with_other_rows_is_another_source(site, source):
     site.set(source=source.format("other"))
     with pytest.raises(InputError, match="this is not the source whose results are stored"):
         site.run()
+
+
+def test_queries_take_turns_as_they_share_one_limit_on_memory(site, data):
+    save(CLEAN, data / "scores.parquet")
+    source = Source(site.monitor)
+    with ThreadPoolExecutor() as pool:
+        with source.connect():
+            second = pool.submit(source.extent)
+            assert not wait([second], timeout=0.5).done
+        assert second.result().first_day == week(0)

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from threading import RLock
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -57,6 +58,7 @@ class Connector:
     ) -> None:
         self.url, self.key = url, key
         self.dialect = dialect_for(url.get_backend_name(), zone)
+        self._turn = RLock() if self.dialect.takes_turns else nullcontext()
         self.file = self.dialect.file(url)
         pool: dict[str, Any] = {
             "poolclass": sa.QueuePool,
@@ -98,7 +100,7 @@ class Connector:
 
     @contextmanager
     def connect(self) -> Iterator[sa.Connection]:
-        with self.explained(self.key), self._opened() as connection:
+        with self._turn, self.explained(self.key), self._opened() as connection:
             yield connection
 
     def _opened(self) -> sa.Connection:

@@ -30,7 +30,7 @@ _ABOUT_NAMES = ("BinderException", "CatalogException", "ParserException", "Permi
 
 
 class DuckDB(Warehouse):
-    joins_without_index = finds_tables_in_any_case = True
+    joins_without_index = finds_tables_in_any_case = takes_turns = True
     types: ClassVar[Mapping[str, Holds]] = {
         "U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?": "integer",
         "DECIMAL.*": "decimal",
