@@ -49,6 +49,7 @@ def hospital(tmp_path_factory):
     frame["scored_at"] += pd.Timestamp("2025-01-06") - pd.Timestamp(START)
     site.write("predictions", frame.drop(columns="readmitted"))
     site.write("outcomes", frame[["encounter_id", "readmitted"]])
+    frame.to_csv(folder / "scores.csv", index=False)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("WAREHOUSE_URL", site.settings["source"])
