@@ -5,6 +5,7 @@ is the Kaplan-Meier risk or, with competing events, that of Aalen and Johansen.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,7 +110,7 @@ def _depends_on(decile: Ints, rows: Floats, when: Ints, is_censored: Flags) -> b
     """Whether the hazard of censoring has a trend or a bend along the deciles."""
 
     def at_risk(values: Floats) -> tuple[Floats, Floats]:
-        lost = np.bincount(when, values * is_censored)
+        lost = np.bincount(when, values * is_censored).astype(np.float64)
         return lost, lost + _after(np.bincount(when, values))
 
     lost, count = at_risk(rows)
@@ -134,5 +135,5 @@ def _bands(slices: Ints, reached: Floats) -> Ints:
     return np.array(band, dtype=np.int64)[slices]
 
 
-def _after(by_time: Floats) -> Floats:
+def _after(by_time: NDArray[Any]) -> Floats:
     return np.append(np.cumsum(by_time[::-1])[::-1][1:], 0)
