@@ -187,7 +187,10 @@ def _heading(finding: Finding) -> str:
 def _circumstances(monitor: Monitor, finding: Finding) -> str:
     if "opened" not in finding.details:
         return ""
-    opened = in_window(date.fromisoformat(finding.details["opened"]), monitor.window)
+    opened = in_window(
+        date.fromisoformat(finding.details["opened"]),
+        "day" if finding.is_recent else monitor.window,
+    )
     rows = None if finding.is_ending else finding.details["details"].get("rows")
     return f" (found {opened}{f', on {rows:,} rows' if rows else ''})"
 

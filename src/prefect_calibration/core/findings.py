@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from prefect_calibration.core.plain import Moment
+from prefect_calibration.core.verdicts import RECENT
 
 Event = Literal["opened", "closed", "ready", "noted", "failed", "recovered"]
 
@@ -31,6 +32,10 @@ class Finding:
     def subject(self) -> str:
         """The word for it in a destination's `when`: an incident's kind, `ready` or `failed`."""
         return "failed" if self.topic == MONITOR else str(self.details.get("kind", "ready"))
+
+    @property
+    def is_recent(self) -> bool:
+        return self.details.get("indicator") in RECENT
 
     @property
     def is_ending(self) -> bool:

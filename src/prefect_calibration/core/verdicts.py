@@ -21,11 +21,13 @@ Call = Literal[
     "bad_data",
     "excluded",
 ]
-IncidentKind = Literal["drift", "miscalibrated", "no_data", "bad_data"]
+IncidentKind = Literal["drift", "miscalibrated", "no_data", "bad_data", "shift", "early"]
 CalibrationKind = Literal["drift", "miscalibrated"]
 ALARMS: tuple[CalibrationKind, ...] = ("drift", "miscalibrated")
 RANKING = "ranking"
 """The indicator of scores that have stopped ranking the outcomes."""
+RECENT = ("daily_volume", "daily_quality", "scores", "feature", "events")
+"""The indicators of what is found before outcomes are mature."""
 UNSOUND = ("bad_data", "excluded")
 """The figures of such a window describe a fault in the data, and not the model."""
 UNJUDGED = (*UNSOUND, "no_data", "too_few_events")
@@ -70,6 +72,7 @@ class Incident:
 
     Attributes:
         indicator: `level`, `slope`, `shape`, `ranking`, `limit:METRIC`, `volume` or `quality`.
+            Of recent days: `daily_volume`, `daily_quality`, `scores`, `feature` or `events`.
         since: the window in which the change seems to have begun.
         summary: the finding when it opened, as sentences for a clinician.
         ending: how it ended, likewise.
@@ -94,9 +97,18 @@ class Incident:
     acknowledged: Acknowledgement | None = None
 
     @property
+    def is_recent(self) -> bool:
+        """Whether it was found on days that were not yet mature. Its dates are then days."""
+        return self.indicator in RECENT
+
+    @property
     def topic(self) -> str:
         """What people are told about. A topic has at most one open incident."""
-        subject = self.indicator if self.indicator.startswith(("limit:", RANKING)) else self.kind
+        subject = (
+            self.indicator
+            if self.indicator.startswith(("limit:", RANKING, "daily_"))
+            else self.kind
+        )
         return f"{subject} {self.segment}"
 
 

@@ -47,6 +47,15 @@ def identified(
     return standing + [_withdrawn(each, why(each)) for each in earlier if each.id not in kept]
 
 
+def with_ids(monitor: str, incidents: Sequence[Incident], now: datetime) -> list[Incident]:
+    """For those of recent days, which are never found a second time."""
+    in_use = {each.id for each in incidents}
+    return [
+        each if each.id else replace(each, id=_new_id(monitor, each, in_use), found_at=now)
+        for each in incidents
+    ]
+
+
 def _began_alike(one: Incident, other: Incident) -> bool:
     return (one.topic, one.opened, one.indicator) == (other.topic, other.opened, other.indicator)
 

@@ -37,12 +37,15 @@ def news(
     not withdrawn: a history that is being judged anew has yet to get there.
     """
     by_topic, why = defaultdict(list), {}
-    for incident in sorted(incidents, key=lambda incident: incident.opened):
+    mature = (incident for incident in incidents if not incident.is_recent)
+    for incident in sorted(mature, key=lambda incident: incident.opened):
         if incident.withdrawn:
             why[incident.id] = incident.withdrawn
         else:
             by_topic[incident.topic].append(incident)
-    believed = {topic for topic, finding in told.items() if finding.event == "opened"}
+    believed = {
+        topic for topic, each in told.items() if each.event == "opened" and not each.is_recent
+    }
     found = []
     for topic in sorted({*by_topic, *believed}):
         changes = [change for incident in by_topic[topic] for change in _changes(incident)]

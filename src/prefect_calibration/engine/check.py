@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.values import from_home
@@ -21,6 +24,7 @@ from prefect_calibration.sources.window_rows import prediction_columns, window_r
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.storage.kept import cut_in
 
+Key = TypeVar("Key")
 SuiteResult = Mapping[str, Sequence[str]]
 """The suite's digest, with its failures. Empty without a suite."""
 
@@ -76,15 +80,22 @@ def suite_of(monitor: Monitor) -> SuiteFile | None:
 def run_suite(
     source: Source, file: SuiteFile, windows: Sequence[Window]
 ) -> dict[Window, list[str]]:
+    columns = prediction_columns(source)
+    return run_queries(source, file, {each: window_rows(source, columns, each) for each in windows})
+
+
+def run_queries(
+    source: Source, file: SuiteFile, queries: Mapping[Key, "sa.Select[Any]"]
+) -> dict[Key, list[str]]:
     # Great Expectations takes seconds to import.
     from prefect_calibration.quality.suite import suite_failures
 
-    columns, timeout = prediction_columns(source), source.monitor.reads.timeout
+    timeout = source.monitor.reads.timeout
     return suite_failures(
         file,
         source.connector,
         lambda connection: source.dialect.prepare(connection, timeout),
-        {window: window_rows(source, columns, window) for window in windows},
+        queries,
     )
 
 

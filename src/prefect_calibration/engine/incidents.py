@@ -14,6 +14,7 @@ from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window, utc_now, window_of
 from prefect_calibration.drift.identity import OUTDATED_BY, identified
 from prefect_calibration.drift.news import WITHDRAWN, news
+from prefect_calibration.drift.recent.scene import not_yet_told
 from prefect_calibration.engine.compare import news_of_models
 from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
@@ -38,7 +39,11 @@ def settle_incidents(
     stored, judgements = history.stored, history.stored.judgements
     is_caught_up = history.span.end >= mature_before(job.monitor)
     reached = date.max if is_caught_up else history.items[-1].window.start
-    before = judgements.incidents()
+    every = judgements.incidents()
+    before, recent = (
+        [each for each in every if each.is_recent == is_it] for is_it in (False, True)
+    )
+    found = not_yet_told(found, recent, history.items[-1].window, job.monitor.window)
     # One that was over when its windows were set aside is no news when they come back.
     over = {(each.id, each.closed) for each in before if each.withdrawn}
     findings = _end_with_their_reference(stored, before, muted=not job.alerts)
@@ -49,7 +54,7 @@ def settle_incidents(
         if each.withdrawn or (each.id, each.closed) not in over
         if judgements.since <= each.opened <= reached
     ]
-    worst = worst_open(incidents)
+    worst = worst_open([*incidents, *recent])
     standing = {"headline": worst and worst._asdict(), "judged_before": str(history.span.end)}
     fresh = news(incidents, stored.outbox.told(), known, reached)
     fresh = [replace(each, details={**each.details, **standing}) for each in fresh]

@@ -12,6 +12,7 @@ from prefect_calibration.core.errors import (
     UnfinishedError,
     reason_for,
 )
+from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.acknowledge import (
@@ -32,6 +33,7 @@ from prefect_calibration.engine.recalibrate import (
     is_recalibration_due,
     roll_back_version,
 )
+from prefect_calibration.engine.recent import watch_recent
 from prefect_calibration.engine.report import write_report
 from prefect_calibration.engine.runs import (
     earlier_reference,
@@ -81,7 +83,7 @@ def _reach_the_reference(job: Job, as_of: datetime, since: date | None) -> list[
     try:
         with Job(earlier, job.host, alerts=job.alerts) as old:
             enter_settings(old)
-            catch_up(old, as_of, since)
+            catch_up(old, as_of, since, with_recent=False)
     except InputError as error:
         return [f"The earlier reference could not judge the windows up to the new one. {error}"]
     finally:
@@ -89,7 +91,9 @@ def _reach_the_reference(job: Job, as_of: datetime, since: date | None) -> list[
     return []
 
 
-def catch_up(job: Job, as_of: datetime, since: date | None) -> list[str]:
+def catch_up(
+    job: Job, as_of: datetime, since: date | None, *, with_recent: bool = True
+) -> list[str]:
     """Plan, read, check and judge. Returns what the user should know about the source."""
     step, log = job.host.step, job.host.log
     plan = step(plan_reads)(job, as_of, since)
@@ -111,13 +115,19 @@ def catch_up(job: Job, as_of: datetime, since: date | None) -> list[str]:
     # Once is enough, unless another run changes a window between the check and the verdict.
     while span and (checks := step(check_quality)(job, span, plan.extent)):
         findings = step(judge_windows)(job, checks)
-        for finding in findings or ():
-            details = finding.details
-            log.warning(f"Incident {finding.event} ({details['segment']}): {details['text']}")
+        _log(job, findings or ())
         if findings is not None:
             break
+    if with_recent and plan.extent.first_day and not intake.waits_for:
+        _log(job, step(watch_recent)(job, as_of, plan.extent.first_day, since))
     _explain(job)
     return notes
+
+
+def _log(job: Job, findings: Sequence[Finding]) -> None:
+    for each in findings:
+        segment, text = each.details["segment"], each.details["text"]
+        job.host.log.warning(f"Incident {each.event} ({segment}): {text}")
 
 
 def read_planned(job: Job, plan: Plan) -> Intake:

@@ -8,7 +8,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.readings import StoredWindow
-from prefect_calibration.core.windows import Window, utc_now, window_of, windows_between
+from prefect_calibration.core.windows import Window, midnight, utc_now, window_of, windows_between
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judge import set_aside_immature
 from prefect_calibration.engine.origin import admit_source, earlier_sources
@@ -46,6 +46,7 @@ class Plan:
 
 def plan_reads(job: Job, as_of: datetime, since: date | None) -> Plan:
     monitor, source, extras = job.monitor, job.source, job.monitor.extras
+    source.hide_from(_horizon(job, as_of))
     extent = source.extent()
     admit_source(job, extent.first_day, since)
     set_aside_immature(job)
@@ -90,6 +91,18 @@ def plan_reads(job: Job, as_of: datetime, since: date | None) -> Plan:
     settled_before = recent[0].window.start if recent else date.min
     terms = Terms(extent.first_day, since, foreign, next(new, None), settled_before, now)
     return Plan(extent, start, batches, shortcut, terms, [item.window for item in known])
+
+
+def _horizon(job: Job, as_of: datetime) -> date | None:
+    """The day that a replay has reached. It never takes from the store what an earlier run saw."""
+    zone = job.monitor.zone
+    with job.reading() as stored:
+        furthest = stored.runs.furthest()
+    moment = max(as_of, furthest.replace(tzinfo=UTC)) if furthest else as_of
+    day = moment.astimezone(zone).date()
+    if as_of != midnight(as_of.astimezone(zone).date(), zone):
+        return None
+    return day if moment == midnight(day, zone) else day + timedelta(days=1)
 
 
 def plan_doubtful(job: Job, plan: Plan) -> Plan:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from unicodedata import normalize
 
@@ -31,6 +31,13 @@ def respelled(readings: Sequence[Reading], known: Iterable[Series]) -> Iterator[
             names[series] = names[series.served].within(series.whole)
         is_as_known = all(names[series] == series for series in reading.tallies)
         yield reading if is_as_known else _renamed(reading, names)
+
+
+def name_among(known: Iterable[Series]) -> Callable[[Series], str]:
+    """Gives a series the name of its `known` spelling."""
+    names = {series: series.name for series in sorted(known, key=lambda each: each.name)}
+    first = {_plain(series): name for series, name in names.items()}
+    return lambda series: names.get(series) or first.get(_plain(series), series.name)
 
 
 def _plain(series: Series) -> Series:

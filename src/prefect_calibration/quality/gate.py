@@ -86,7 +86,7 @@ def _problems(
 
 def _bad_rows(monitor: Monitor, window: Window, profile: Profile) -> Iterator[Problem]:
     if profile.is_voided:
-        reasons = _faulty_rows(monitor, profile.left_out_of(ALL), profile.predictions)
+        reasons = faulty_rows(monitor, profile.left_out_of(ALL), profile.predictions)
         yield from ((window, ALL, reason) for reason in reasons)
         return
     share = monitor.quality.max_bad_rows
@@ -101,11 +101,11 @@ def _bad_rows(monitor: Monitor, window: Window, profile: Profile) -> Iterator[Pr
         if not excess and name in profile.at_stake:
             excess = allowance.too_telling(*profile.at_stake[name])
         if excess:
-            *others, last = _faulty_rows(monitor, counts, scored)
+            *others, last = faulty_rows(monitor, counts, scored)
             yield from ((window, name, reason) for reason in (*others, f"{last} {excess}"))
 
 
-def _faulty_rows(monitor: Monitor, counts: Mapping[str, int], scored: int) -> Iterator[str]:
+def faulty_rows(monitor: Monitor, counts: Mapping[str, int], scored: int) -> Iterator[str]:
     valid_outcome = (
         "0/1, true/false or yes/no. For other labels, such as 1/2 or died/alive, set "
         "outcomes.event to the one that is the event"

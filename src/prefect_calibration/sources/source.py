@@ -50,6 +50,10 @@ class Source:
     def __init__(self, monitor: Monitor, *, keeps: bool = False) -> None:
         self.monitor, self.keeps = monitor, keeps
 
+    def hide_from(self, day: date | None) -> None:
+        """Leave out what came on that day or later, as a replay of the past must."""
+        self.layout = self.layout.as_of(day)
+
     def __getstate__(self) -> dict[str, Any]:
         """Another machine opens the source for itself, with its own secrets."""
         return {"monitor": self.monitor, "keeps": False, "layout": self.layout}

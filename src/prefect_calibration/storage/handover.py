@@ -34,7 +34,11 @@ class Handover:
             source = own.under(holder.fingerprint)
             for table in _BY_WINDOW:
                 own.copy_earlier(table, source)
-            inherited = [each for each in source.incidents() if each.opened < own.since] + inherited
+            inherited = [
+                each
+                for each in source.incidents()
+                if each.opened < own.since and not each.is_recent
+            ] + inherited
         before = next((h.settings for h in self._histories if h.fingerprint == last.history), None)
         changed = list(changed_settings(before, shown_settings(self.monitor))) if before else []
         kept, seen = [], set[object]()
@@ -42,7 +46,7 @@ class Handover:
             if seen.isdisjoint(keys := {each.id, (each.topic, each.indicator, each.opened)}):
                 seen |= keys
                 details = {k: v for k, v in each.details.items() if k != OUTDATED_BY}
-                if each.opened >= own.since and not each.withdrawn:
+                if each.opened >= own.since and not (each.withdrawn or each.is_recent):
                     details[OUTDATED_BY] = changed
                 kept.append(replace(each, details=details))
         own.replace_incidents(kept)

@@ -36,6 +36,8 @@ _STANDS = checks.c.revision != _SET_ASIDE
 class Judgements(Scope):
     before = date.max
     """Verdicts on the windows from this day on are not shown, nor what followed from them."""
+    today = date.max
+    """Nor is what was found of recent days after the start of this one."""
 
     @property
     def since(self) -> date:
@@ -49,7 +51,7 @@ class Judgements(Scope):
     def under(self, history: str) -> "Judgements":
         """Those that other settings of the monitor led to."""
         other = Judgements(self.connection, self.monitor, {**self._owner, "fingerprint": history})
-        other.before = self.before
+        other.before, other.today = self.before, self.today
         return other
 
     def of_last_run(self) -> "Judgements":
@@ -101,7 +103,9 @@ class Judgements(Scope):
         self._update(checks, checks.c.window_start >= start, revision=_SET_ASIDE)
         # The gate looks at later windows, so it must look again.
         self.outdate_latest()
-        self.save_incidents([cut_off(each, start) for each in self.incidents()])
+        self.save_incidents(
+            [cut_off(each, start) for each in self.incidents() if not each.is_recent]
+        )
 
     def outdate_other_settings(self, start: date) -> None:
         """Have the windows from `start` judged again, should earlier settings come back."""
@@ -193,7 +197,10 @@ class Judgements(Scope):
 
     def incidents(self) -> list[Incident]:
         """Oldest first, with those that were withdrawn."""
-        return [cut_off(each, self.before) for each in self._incidents(*self._own(incidents))]
+        return [
+            cut_off(each, self.today if each.is_recent else self.before)
+            for each in self._incidents(*self._own(incidents))
+        ]
 
     def incidents_elsewhere(self) -> list[Incident]:
         """Those under the monitor's other settings."""

@@ -97,6 +97,16 @@ class Runs(Scope):
         found = self.connection.execute(query.where(runs.c.state != "completed"))
         return [Run(*row) for row in found]
 
+    def furthest(self) -> datetime | None:
+        """The latest moment as of which a run has read the rows that these settings read."""
+        alike = sa.select(settings.c.fingerprint).where(
+            settings.c.monitor == self.monitor.name,
+            settings.c.data_fingerprint == self._owner["data_fingerprint"],
+        )
+        latest = self._select(runs, sa.func.max(runs.c.as_of)).where(runs.c.state != "failed")
+        found: datetime | None = self.connection.scalar(latest.where(runs.c.fingerprint.in_(alike)))
+        return found
+
     def failing_since(self) -> datetime | None:
         """When the first run to fail since the last that completed began."""
         began = runs.c.started_at

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before, moment_of
 from prefect_calibration.config.sections import PERFECT
+from prefect_calibration.core.days import Recent
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.faults import bad_only
@@ -48,6 +49,7 @@ class Status:
     last_run: Run | None
     recalibrations: Register
     waiting: list[Waiting]
+    recent: Recent | None = None
 
     @property
     def has_drift(self) -> bool:
@@ -68,6 +70,7 @@ class Status:
             else None,
             "segments": latest,
             "open_incidents": [to_plain(incident) for incident in self.open_incidents],
+            "recent": self.recent and to_plain(self.recent),
             "reference": span and span_json(span),
             "recalibration": {
                 "active": maps.active and maps.active.to_dict(),
@@ -108,6 +111,7 @@ class Store:
             stored = stack.enter_context(database.reading(self.monitor))
             moment = moment_of(self.monitor, self.as_of)
             stored.judgements.before = mature_before(self.monitor, moment)
+            stored.judgements.today = self.as_of or date.max
             yield stored
 
     def status(self) -> Status:
@@ -127,6 +131,7 @@ class Store:
                 last_run=stored.runs.latest(),
                 recalibrations=register,
                 waiting=stored.outbox.waiting(),
+                recent=stored.days.recent(self.as_of),
             )
 
     def history(self, segment: str | None = None) -> list[Result]:

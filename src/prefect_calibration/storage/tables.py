@@ -137,6 +137,21 @@ tallies = _table(
     sa.Column("is_current", sa.Boolean),
 )
 
+days = _table(
+    "days",
+    _key("data_fingerprint", sa.String(16)),
+    _key("day", sa.Date),
+    _required("counts", sa.JSON),
+    _required("cells", _BYTES),
+)
+
+recent = _table(
+    "recent",
+    _key("data_fingerprint", sa.String(16)),
+    _required("memory", sa.JSON),
+    sa.Column("summary", sa.JSON(none_as_null=True)),
+)
+
 metrics = _table("metrics", *_revision_key(), *_estimate(), _required("is_current", sa.Boolean))
 
 

@@ -10,6 +10,8 @@ HEADLINES = {
     "miscalibrated": "The model's predictions do not match what happens",
     "bad_data": "The latest data cannot be trusted",
     "no_data": "There are no new predictions to judge",
+    "early": "The outcomes so far disagree with the predictions",
+    "shift": "The model's scores or inputs have jumped",
     "watch": "There are early signs of drift",
     "too_few_events": "There is too little data to judge yet",
     "excluded": "The latest data are excluded",
@@ -51,6 +53,14 @@ ADVICE: dict[str, list[str]] = {
         "then, nothing is known about the model in those windows."
     ],
     "no_data": ["Check that the model is still scoring, and that its predictions are being saved."],
+    "early": [
+        "Ask what changed at that time, and whether events are recorded as before. Do not "
+        "recalibrate yet."
+    ],
+    "shift": [
+        "Check that the inputs arrive as before: their units, codes and missing values. If the "
+        "population has changed instead, mature outcomes will show whether calibration holds."
+    ],
     "watch": [
         "Nothing yet. Look again after the next window: such signs often fade by themselves."
     ],

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from prefect_calibration.core.series import ALL
-from prefect_calibration.core.verdicts import Call, Incident, Result
+from prefect_calibration.core.verdicts import Call, Incident, IncidentKind, Result
 from prefect_calibration.core.windows import Cadence
 from prefect_calibration.text.figures import in_window
 from prefect_calibration.text.labels import STATUSES
@@ -13,7 +13,7 @@ from prefect_calibration.text.labels import STATUSES
 class Headline(NamedTuple):
     """The worst of the open incidents, and of the latest verdict on all cases together."""
 
-    status: Call
+    status: Call | IncidentKind
     segment: str = ALL
 
     @property
@@ -35,8 +35,13 @@ def opening_lines(
     name: str, cadence: Cadence, latest: Sequence[Result], incidents: Iterable[Incident]
 ) -> tuple[str, str]:
     """A title, and the sentences under it. `latest` has each segment's result, `all` first."""
-    whole = latest[0]
+    whole, incidents = latest[0], list(incidents)
     status, segment = headline_of(whole, incidents)
+    alike = [i for i in incidents if (i.kind, i.segment) == (status, segment) and not i.closed]
+    if alike and all(each.is_recent for each in alike):
+        place = "" if segment == ALL else f" in {segment}"
+        mature = f"The latest mature {cadence}: {whole.verdict.status}."
+        return f"{name}: {status}{place} since {alike[0].since}", f"{alike[0].summary} {mature}"
     when, reasons = in_window(whole.verdict.window.start, cadence), " ".join(whole.verdict.reasons)
     if segment == ALL:
         return f"{name}: {status} {when}", reasons

@@ -91,6 +91,23 @@ def change_tables() -> None:
         *(sa.Column(name, PROSE) for name in ("model", "target", "slice", "slice_column")),
         sa.Column("is_challenger", sa.Boolean),
     )
+    create(
+        "days",
+        sa.Column("data_fingerprint", sa.String(16), primary_key=True),
+        sa.Column("day", sa.Date, primary_key=True),
+        sa.Column("counts", sa.JSON, nullable=False),
+        sa.Column(
+            "cells",
+            sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql", "mariadb"),
+            nullable=False,
+        ),
+    )
+    create(
+        "recent",
+        sa.Column("data_fingerprint", sa.String(16), primary_key=True),
+        sa.Column("memory", sa.JSON, nullable=False),
+        sa.Column("summary", sa.JSON(none_as_null=True)),
+    )
     create("bins", *span_key(), sa.Column("bins", sa.JSON, nullable=False))
     create(
         "binned_tallies",

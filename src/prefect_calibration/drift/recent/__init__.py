@@ -1,0 +1,1 @@
+"""Faults that show before outcomes are mature, as a pure function of the stored days."""

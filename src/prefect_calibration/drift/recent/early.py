@@ -1,0 +1,213 @@
+"""`early`: the events seen so far already disagree with the predictions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Self
+
+import numpy as np
+
+from prefect_calibration.core.days import Day, scores_of
+from prefect_calibration.core.series import ALL, Series
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.core.verdicts import ALARMS, Incident
+from prefect_calibration.drift.case import Rule
+from prefect_calibration.drift.recent.arrivals import Arrivals, Cohorts, Look, Timing, recording_lag
+from prefect_calibration.drift.recent.scene import DAY, Scene
+from prefect_calibration.families.base import Family
+from prefect_calibration.stats.repeats import design_effect
+from prefect_calibration.stats.step import Step
+from prefect_calibration.text.figures import day as day_name
+from prefect_calibration.text.figures import people
+
+SHARE = 0.7
+"""Of `drift.false_alarms_per_year`, in a budget of its own. The rest is left for `shift`."""
+FADED = 1.5
+"""Standard errors, under which a warning is withdrawn."""
+_NO_EVENTS = np.empty((0, 4))
+
+
+def _risk_of_an_event(scores: Tally) -> float:
+    return float(scores.expected @ scores.prediction / (scores.expected.sum() or 1))
+
+
+@dataclass(frozen=True)
+class Habit:
+    """A series in the reference: its calibration line, and how fast its events came."""
+
+    line: Step
+    timing: Timing
+
+    @classmethod
+    def learnt(
+        cls,
+        family: Family,
+        judged: Tally,
+        scores: Tally,
+        events: Floats,
+        ages: int,
+    ) -> Self | None:
+        """`judged` has the reference's sound rows with their outcomes, and `scores` all rows."""
+        scores = scores[np.isin(scores.day, judged.day)]
+        if not len(scores) or not judged.total.any():
+            return None
+        line, first = family.updates(judged)[:2][-1], int(scores.day.min())
+        usual = family.mapped(scores, line)
+        cohorts = Cohorts(first, np.bincount(scores.day - first, usual.expected), events)
+        timing = Timing.learnt(cohorts, ages, design_effect(judged), _risk_of_an_event(usual))
+        return timing and cls(line, timing)
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What the events so far are compared with.
+
+    Attributes:
+        habits: by the name of the series, where the reference has enough events.
+        lag: the latest days, whose events may not all have been recorded.
+        knows_lag: if not, too few events could always be a slow feed.
+        start: no earlier prediction is looked at: the reference's end, or the day a map went live.
+        served: takes the table's scores to those that were served.
+        is_stated: they are taken at their word, as under a map or `reference: perfect`.
+    """
+
+    habits: Mapping[str, Habit]
+    lag: int
+    knows_lag: bool
+    start: date
+    served: Callable[[Tally], Tally] = lambda tally: tally
+    is_stated: bool = False
+
+
+class Progress:
+    """One series' events so far, beside those due by the reference and by the stated risks."""
+
+    def __init__(self, scene: Scene, expectation: Expectation, series: Series, read: Sequence[Day]):
+        family, name, self.expectation = scene.monitor.family, series.name, expectation
+        # A new version has no reference of its own, but its events come as fast as the others'.
+        own = expectation.habits.get(name)
+        habit = own or expectation.habits[series.served.name]
+        days = [day for day in scene.days_of(series) if day.day >= expectation.start]
+        self.first = max(scene.days[0].day, expectation.start)
+        first, length = self.first.toordinal(), max((scene.last - self.first).days + 1, 0)
+        served = expectation.served(scores_of(days, name))
+        usual = served if expectation.is_stated or not own else family.mapped(served, habit.line)
+        expected, stated = (np.bincount(t.day - first, t.expected, length) for t in (usual, served))
+        events = [(day.arrivals or {}).get(name, _NO_EVENTS) for day in read]
+        cohorts = Cohorts(first, expected, np.concatenate([_NO_EVENTS, *events]))
+        lag = max(expectation.lag, lag_now(read))
+        self.arrivals = Arrivals(habit.timing, cohorts, scene.today.toordinal() - lag)
+        self.stated = stated * self.arrivals.ripe
+        # A change of log odds moves a common event's count by less.
+        level = scene.monitor.drift.tolerance.citl or family.tolerances(1, 1, 1)["level"]
+        self.tolerance = level * max(1 - _risk_of_an_event(usual), 0.5)
+
+    def place(self, day: date) -> int:
+        return max((day - self.first).days, 0)
+
+    def is_for_the_worse(self, look: Look) -> bool:
+        """A move towards the stated risks is no drift."""
+        stated = look._replace(due=float(self.stated[look.start :].sum()))
+        return bool(stated.change * np.sign(look.strength) > self.tolerance)
+
+
+def progress_of(
+    scene: Scene, expect: Callable[[str | None], Expectation], read: Sequence[Day]
+) -> dict[Series, Progress]:
+    """`expect` takes a version. `read` are the stored days, complete or not."""
+    return {
+        series: Progress(scene, expectation, series, read)
+        for series in (scene.scored if scene.days else ())
+        if (expectation := expect(series.version)).habits.keys() & {series.name, series.served.name}
+    }
+
+
+def lag_now(read: Sequence[Day]) -> int:
+    """The days that it took to record the events of the last week. A feed may have slowed."""
+    cells = [(day.day.toordinal(), (day.arrivals or {}).get(ALL, _NO_EVENTS)) for day in read[-7:]]
+    lags = np.concatenate([np.empty(0), *(seen - own[:, 1] for seen, own in cells)])
+    return recording_lag(lags, np.concatenate([np.empty(0), *(own[:, 2] for _, own in cells)]))
+
+
+def look_at_events(scene: Scene, progress: Mapping[Series, Progress]) -> None:
+    named = {series.name: series for series in progress}
+    was_open = scene.open_ones("early")
+    for name, incident in was_open.items():
+        series = named.get(name)
+        _follow(scene, incident, series, progress[series] if series else None)
+    rule = Rule.for_monitor(scene.monitor, segments=len({each.segment for each in progress}))
+    told = {*was_open, *scene.open_ones(*ALARMS, recent=False)}
+    found: dict[Series, Look] = {}
+    for series, own in progress.items():
+        if told & {series.name, series.whole.name}:
+            continue
+        budget = SHARE * rule.budget(series)
+        start = max(scene.mature_before, scene.last_ending("early", series.name))
+        look = own.arrivals.warning(budget, own.tolerance, own.place(start))
+        if look and own.is_for_the_worse(look) and (look.strength > 0 or own.expectation.knows_lag):
+            found[series] = look
+    columns = {each.column for each in scene.series if each.name in told}
+    for series in sorted(found, key=lambda each: -abs(found[each].strength)):
+        # The same rows are in `all`, and in a segment of every other column.
+        if columns <= {series.column}:
+            columns.add(series.column)
+            _open(scene, series, progress[series], found[series])
+
+
+def _open(scene: Scene, series: Series, progress: Progress, look: Look) -> None:
+    since = progress.first + look.start * DAY
+    rows = sum(day.size(series.name) for day in scene.days_of(series) if day.day >= since)
+    seen, way = round(look.seen), "understate" if look.strength > 0 else "overstate"
+    summary = (
+        f"Provisional: the predictions made since {day_name(since)} seem to {way} risk. They have "
+        f"had {people(seen)} events so far, where about {look.due:,.0f} were due by now. Their "
+        "outcomes are not yet mature, so this will be confirmed or withdrawn."
+    )
+    scene.open(
+        "early",
+        series,
+        "events",
+        since,
+        summary,
+        provisional=True,
+        direction=f"{way}d",
+        rows=rows,
+        events=seen if people(seen)[0] != "<" else None,
+        events_due=look.due,
+        strength=look.strength,
+    )
+
+
+def _follow(
+    scene: Scene,
+    incident: Incident,
+    series: Series | None,
+    progress: Progress | None,
+) -> None:
+    names = {incident.segment, series.whole.name if series else incident.segment}
+    alarms = (
+        each
+        for each in scene.incidents
+        if each.kind in ALARMS and not each.withdrawn and not each.indicator.startswith("limit:")
+        if (each.closed or date.max) > incident.since
+        if each.segment in names or (series and series.is_whole and each.since <= incident.opened)
+    )
+    if alarm := next(alarms, None):
+        ending = f"Confirmed: mature outcomes show it too, and it goes on as incident {alarm.id}."
+        scene.end(incident, ending, "confirmed", confirmed_by=alarm.id)
+        return
+    if progress is None or progress.expectation.start > incident.since:
+        why = "it was found under a reference, a map or settings that no longer hold."
+        scene.end(incident, f"Withdrawn: {why}", "withdrawn")
+        return
+    look = progress.arrivals.look(progress.place(incident.since))
+    sign = 1 if incident.details["direction"] == "understated" else -1
+    is_mature = scene.mature_before > incident.opened
+    has_faded = sign * look.strength < FADED and look.due >= incident.details["events_due"]
+    if has_faded or (is_mature and sign * look.change < progress.tolerance):
+        ending = (
+            f"Withdrawn: later outcomes do not bear it out. The predictions made since "
+            f"{day_name(incident.since)} have now had {people(round(look.seen))} events, where "
+            f"about {look.due:,.0f} were due."
+        )
+        scene.end(incident, ending, "withdrawn")

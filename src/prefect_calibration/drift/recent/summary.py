@@ -1,0 +1,61 @@
+"""The figures of the days that are not yet mature, for `status` and the report."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from prefect_calibration.core.days import Daily, Recent, Tail
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.drift.recent.early import Progress
+from prefect_calibration.drift.recent.scene import DAY, Scene
+from prefect_calibration.drift.recent.shift import Distribution, Yardstick
+from prefect_calibration.stats.stability import stability
+
+
+def summarise(
+    scene: Scene,
+    yardstick: Yardstick,
+    progress: Mapping[Series, Progress],
+    delay_days: int,
+    notes: list[str],
+) -> Recent:
+    days = [day for day in scene.days if day.day >= scene.mature_before]
+    ordinals = np.array([day.day.toordinal() for day in days], dtype=int)
+
+    def events(series: Series) -> Floats | None:
+        """Those seen and those due, by day. With versions, of all of them."""
+        parts = [own for each, own in progress.items() if series in (each, each.served)]
+        sums = np.zeros((2, len(days)))
+        for own in parts:
+            place = ordinals - own.first.toordinal()
+            sums[:, place >= 0] += np.array([own.arrivals.seen, own.arrivals.due])[
+                :, place[place >= 0]
+            ]
+        return sums if parts else None
+
+    tails, dailies = [], []
+    for series in scene.series:
+        rows = sum(day.size(series.name) for day in days)
+        if rows < LEAST_GROUP and series != EVERYONE:
+            continue
+        scores, so_far = Distribution(scene, yardstick, series, None), events(series)
+        filled, counts = scores.counts(days)
+        latest = stability(counts[-7:].sum(0), scores.usual.total).value
+        totals = [None, None] if so_far is None else so_far.sum(1).tolist()
+        bad = sum(day.bad(series.name) for day in days)
+        tails.append(Tail(series.name, rows, bad, latest, *totals))
+        if series == EVERYONE:
+            psi = {
+                d.day: stability(c, scores.usual.total).value
+                for d, c in zip(filled, counts, strict=True)
+            }
+            pairs = [(None, None)] * len(days) if so_far is None else so_far.T.tolist()
+            dailies = [
+                Daily(day.day, day.size(), day.bad(), psi.get(day.day), *pair)
+                for day, pair in zip(days, pairs, strict=True)
+            ]
+    before = scene.last + DAY
+    start = days[0].day if days else before
+    newest = max((day.day for day in scene.days if day.size()), default=None)
+    return Recent(scene.today, start, before, delay_days, newest, tails, dailies, notes)

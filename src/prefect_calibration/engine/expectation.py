@@ -1,0 +1,140 @@
+"""What the recent days are held against: the reference, its events' timing, and the live map."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from datetime import date, timedelta
+from functools import partial
+from itertools import takewhile
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.config.sections import PERFECT
+from prefect_calibration.core.days import scores_of
+from prefect_calibration.core.plain import from_plain, to_plain
+from prefect_calibration.core.series import ALL, Series
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.core.windows import Window, window_of
+from prefect_calibration.drift.recent.arrivals import recording_lag
+from prefect_calibration.drift.recent.early import Expectation, Habit
+from prefect_calibration.drift.reference import LEAST_WINDOWS
+from prefect_calibration.engine.days import Diary
+from prefect_calibration.engine.history import History
+from prefect_calibration.engine.job import Job
+from prefect_calibration.families.base import Family
+from prefect_calibration.recalibration.register import Switch, as_served
+
+_DAYS_TO_HOLD = 14
+
+
+def usual_span(monitor: Monitor, pinned: Window | None, first_day: date) -> Window:
+    """The reference. Until there is one, the windows from which it is likely to be chosen."""
+    if pinned and pinned.start < pinned.end:
+        return pinned
+    if monitor.reference:
+        return Window(monitor.reference.start, monitor.reference.before)
+    start = end = window_of(first_day, monitor.window).start
+    for _ in range(LEAST_WINDOWS[monitor.window]):
+        end = window_of(end, monitor.window).end
+    return Window(start, end)
+
+
+def why_no_early(monitor: Monitor) -> str | None:
+    if not monitor.drift.early:
+        return "drift.early is false"
+    if not monitor.family.has_events or monitor.predictions.classes:
+        return "they are for binary models"
+    return None if monitor.outcomes.times else "outcomes.time is not set"
+
+
+def learnt_habits(
+    job: Job, diary: Diary, span: Window, kept: Mapping[str, Any] | None, first_day: date
+) -> Mapping[str, Any] | None:
+    """JSON for `expectation_of`. It is learnt again only when the reference's windows change."""
+    monitor = job.monitor
+    with job.reading() as stored:
+        checks = stored.judgements.checks()
+        own = {day: check for day, check in checks.items() if span.start <= day < span.end}
+        if not own or window_of(max(checks), monitor.window).end < span.end:
+            return None
+        shaping = span, own, monitor.outcomes, monitor.exclude, sorted(monitor.segments)
+        key = hashlib.sha256(repr(shaping).encode()).hexdigest()[:16]
+        is_purged = window_of(first_day, monitor.window).start > span.start
+        if kept and (kept["key"] == key or (is_purged and kept["from"] == span.start.isoformat())):
+            return kept
+        history = History(job, stored, checks)
+        wide = Window(window_of(span.start, monitor.window).start, span.end)
+        judged = {
+            series.name: Tally.sum(p.tally for p in history.periods(series, wide) if p.is_usable)
+            for series in history.first_seen
+        }
+    days, events = diary.during(span), diary.events(span, None)
+    ages = monitor.outcomes.delay.days + 1
+    habits = {
+        name: Habit.learnt(monitor.family, tally, scores_of(days, name), events[name][:, 1:], ages)
+        for name, tally in judged.items()
+        if name in events
+    }
+    return {
+        "key": key,
+        "from": span.start.isoformat(),
+        "lag": _lag(monitor, events.get(ALL)),
+        "habits": {name: to_plain(habit) for name, habit in habits.items() if habit},
+    }
+
+
+def _lag(monitor: Monitor, events: Floats | None) -> int | None:
+    """The days that it takes to record an event; None where nothing says."""
+    outcomes = monitor.outcomes
+    if outcomes.recorded and outcomes.time and events is not None:
+        return recording_lag(events[:, 0] - events[:, 2], events[:, 3])
+    if outcomes.within is None:
+        return None
+    return ceil((outcomes.delay - outcomes.within) / timedelta(days=1))
+
+
+def expectation_of(
+    monitor: Monitor, learnt: Mapping[str, Any] | None, after: date, switches: Sequence[Switch]
+) -> Expectation:
+    """`after` is the end of the reference."""
+    habits, lag = (learnt["habits"], learnt["lag"]) if learnt else ({}, None)
+    later = [switch for switch in switches if switch.day >= after]
+    return Expectation(
+        {name: from_plain(Habit, plain) for name, plain in habits.items()},
+        lag or 0,
+        lag is not None,
+        later[-1].day if later else after,
+        partial(as_served, monitor.family, switches),
+        monitor.reference is PERFECT or bool(later and later[-1].version),
+    )
+
+
+def as_raw(family: Family, switches: Sequence[Switch], tally: Tally) -> Tally:
+    """The model's own scores, on the days for which the table holds corrected ones."""
+    if not any(switch.logged == "corrected" for switch in switches):
+        return tally
+    spell = np.searchsorted([switch.day.toordinal() for switch in switches], tally.day, "right")
+    parts = [tally[spell == 0]]
+    for place, (_, version, logged) in enumerate(switches, 1):
+        part = tally[spell == place]
+        if version and logged == "corrected" and len(part):
+            line = family.line(part)
+            reach = 5 * (np.abs(line).max() + np.ptp(line))
+            grid = np.linspace(-reach, reach, 20_001)
+            part = family.mapped(part, partial(np.interp, xp=version.map.on_line(grid), fp=grid))
+        parts.append(part)
+    return Tally.sum(parts)
+
+
+def calibrated_since(history: History, series: Series, since: date) -> Window | None:
+    """The latest windows that start on or after a day, if all are `ok` and they suffice."""
+    own = [each for each in history.stored.judgements.statuses() if each[0] == series.name]
+    sound = list(takewhile(lambda each: each[1] >= since and each[3] == "ok", reversed(own)))
+    if not sound or series not in history.first_seen:
+        return None
+    span, family = Window(sound[-1][1], sound[0][2]), history.monitor.family
+    size = family.size_of(Tally.sum(period.tally for period in history.periods(series, span)))
+    is_enough = (span.end - span.start).days >= _DAYS_TO_HOLD and size >= 2 * family.least
+    return span if is_enough else None

@@ -1,0 +1,148 @@
+"""Reading days that are not yet mature: their predictions alone, and the events that are new."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from prefect_calibration.config.sections import Outcomes
+from prefect_calibration.core.bins import Bins
+from prefect_calibration.core.readings import Reading
+from prefect_calibration.core.series import EVERYONE, Series, plain_text
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.standard import Expression
+from prefect_calibration.sources.bins import count_bins
+from prefect_calibration.sources.ids import all_equal, join_keys, numbered
+from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
+from prefect_calibration.sources.rows import Rows
+from prefect_calibration.sources.source import Source
+
+_DAY = timedelta(days=1)
+_EPOCH = date(1970, 1, 1).toordinal()
+
+Binned = dict[Series, dict[str, list[float]]]
+
+
+def without_outcomes(source: Source) -> Source:
+    """The same predictions by day, with no join: every row counts as if its outcome were known."""
+    monitor = source.monitor
+    predictions = monitor.predictions.model_copy(update={"challengers": (), "person": ()})
+    changes = {
+        "window": "day",
+        "predictions": predictions,
+        "outcomes": Outcomes.model_construct(delay=timedelta()),
+        "features": (),
+    }
+    alone = Source(monitor.model_copy(update=changes))
+    alone.connector, alone.layout = source.connector, Layout(source.layout.predictions, None)
+    return alone
+
+
+def read_days(
+    source: Source, days: Sequence[date], bins: Mapping[str, Bins]
+) -> Iterator[tuple[Reading, Binned]]:
+    """Each day as a window is read, with the rows in each bin of each feature."""
+    alone = without_outcomes(source)
+    featured = alone.monitor.model_copy(update={"features": tuple(bins)})
+    for batch in alone.batches([Window(day, day + _DAY) for day in days]):
+        edges, counts = [*(size.window.start for size in batch), batch[-1].window.end], {}
+        if bins and any(size.rows for size in batch):
+            with alone.connect() as connection:
+                counts = count_bins(connection, replace(alone.rows, monitor=featured), bins, edges)
+        for place, reading in enumerate(alone.read(batch)):
+            yield (
+                reading,
+                {
+                    series: {name: own[place].tolist() for name, own in features.items()}
+                    for series, features in counts.items()
+                    if any(own[place].any() for own in features.values())
+                },
+            )
+
+
+def read_arrivals(source: Source, scored: Window, seen: Window | None) -> dict[Series, Floats]:
+    """The events of the predictions of `scored` that could first be seen during `seen`, or ever.
+
+    Returns:
+        Cells of the day first seen, the day scored, the day of the event, weight and squared
+        weight. Days are ordinals.
+    """
+    rows = replace(source.rows, is_timed=True)
+    if seen:
+        rows = replace(rows, layout=replace(rows.layout, predictions=_with_news(rows, seen)))
+    monitor, dialect, joined = rows.monitor, rows.dialect, rows.during(scored)
+    days = [scored.start + i * _DAY for i in range((scored.end - scored.start).days)]
+    names = [*monitor.segments, *filter(None, [monitor.predictions.version])]
+    sums = rows.sums(joined)
+    each = dialect.once(
+        sa.select(
+            joined.c.seen_day,
+            dialect.day(rows.time(joined), days).label("scored_day"),
+            joined.c.event_day,
+            *(dialect.text(rows.carried(joined, n)).label(f"cut_{i}") for i, n in enumerate(names)),
+            sums["total"].label("total"),
+            sums.get("squared_total", sums["total"]).label("squared_total"),
+        ).where(joined.c.state == 0, joined.c.outcome > 0, joined.c.event_day.is_not(None))
+    )
+    *keys, total, squared = each.c
+    query = sa.select(*keys, sa.func.sum(total), sa.func.sum(squared)).group_by(*keys)
+    found: dict[Series, dict[tuple[int, ...], Any]] = defaultdict(dict)
+    with source.connect() as connection:
+        for seen_day, scored_day, event_day, *cuts, weight, square in connection.execute(query):
+            key = int(seen_day) + _EPOCH, int(scored_day), int(event_day) + _EPOCH
+            if not seen or seen.start.toordinal() <= key[0] < seen.end.toordinal():
+                for series in _series_of(monitor.segments, cuts):
+                    before = found[series].get(key, (0.0, 0.0))
+                    found[series][key] = before[0] + float(weight), before[1] + float(square)
+    return {
+        series: np.array([(*key, *cell) for key, cell in sorted(cells.items())])
+        for series, cells in found.items()
+    }
+
+
+def _series_of(segments: Sequence[str], cuts: Sequence[str | None]) -> list[Series]:
+    """`cuts` has a value for each of the `segments`, and then any version."""
+    served = [EVERYONE, *map(Series.of, segments, cuts)]
+    versions = [plain_text(version) for version in cuts[len(segments) :]]
+    return served + [replace(each, model=version) for each in served for version in versions]
+
+
+@dataclass(frozen=True)
+class _Narrowed(SourceTable):
+    narrow: Callable[[sa.FromClause], "sa.Select[*tuple[Any, ...]]"] = sa.select
+
+    def open(self, names: Sequence[str] = ()) -> sa.FromClause:
+        return self.narrow(super().open(names)).subquery()
+
+
+def _with_news(rows: Rows, seen: Window) -> SourceTable:
+    """The predictions whose id has an outcome row that came during `seen`. An index on that time
+    then lets the database start from those few rows."""
+    monitor, dialect, predictions = rows.monitor, rows.dialect, rows.layout.predictions
+    table, ids = rows.layout.outcomes or predictions, monitor.predictions.id
+    their_ids = outcome_ids(monitor) if rows.layout.outcomes else ids
+
+    def is_new(alias: sa.FromClause) -> Expression:
+        first, *other = (table.column(alias, name) for name in monitor.outcomes.times)
+        return sa.or_(
+            dialect.during(first, seen.start, seen.end),
+            *(first.sql.is_(None) & dialect.during(each, seen.start, seen.end) for each in other),
+        )
+
+    def narrow(alias: sa.FromClause) -> "sa.Select[*tuple[Any, ...]]":
+        if table is predictions and not rows.is_ranked:
+            return sa.select(alias).where(is_new(alias))
+        news = table.open()
+        theirs = [table.column(news, name) for name in their_ids]
+        own = [predictions.column(alias, name) for name in ids]
+        keys = numbered(join_keys(dialect, theirs, predictions.holds(ids)))
+        new = sa.select(*keys).where(is_new(news)).distinct().subquery()
+        is_same = all_equal(join_keys(dialect, own, table.holds(their_ids)), list(new.c))
+        return sa.select(alias).join_from(new, alias, is_same)
+
+    return _Narrowed(**vars(predictions), narrow=narrow)
