@@ -64,3 +64,17 @@ def test_an_exact_model_is_left_alone(site, make, reference):
     run(site, *make(0))
     assert not site.store.incidents()
     assert site.statuses()[-1] == "ok"
+
+
+@pytest.mark.parametrize("kind", ["binary", "regression"])
+def test_verdicts_do_not_depend_on_the_unit_of_the_weights(site, kind):
+    frame = stream(7, 1200, truth=shift(1, 6))
+    weight = np.random.default_rng(0).lognormal(0, 0.5, len(frame))
+    site.load(frame.assign(tiny=weight * 1e-15, huge=weight * 1e9))
+    found = []
+    for name in ("tiny", "huge"):
+        site.set(name=name, kind=kind, predictions={"weight": name})
+        site.run()
+        found.append([(r.verdict.status, r.verdict.reasons) for r in site.store.history()])
+    assert found[0] == found[1]
+    assert [status for status, _ in found[0][4:]] == ["ok", "ok", "drift"]

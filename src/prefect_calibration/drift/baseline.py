@@ -69,6 +69,7 @@ class Baseline:
         is_stated: the curve is the stated risks themselves, and has no error.
         is_chosen: the scores were picked by what came after them, so that even a perfect model
             would not match its outcomes.
+        heft: the factor by which weights have multiplied `dispersion`.
     """
 
     periods: Sequence[Period]
@@ -83,6 +84,7 @@ class Baseline:
     against: Literal["reference", "perfect"] = "reference"
     is_stated: bool = False
     is_chosen: bool = False
+    heft: float = 1.0
 
     @property
     def as_perfect(self) -> Self:
@@ -112,7 +114,7 @@ def fit_baseline(
     starts = [period.window.start.toordinal() for period in periods]
     is_by_week = rule.cadence in ("day", "year")
     runs = days.day // 7 if is_by_week else np.searchsorted(starts, days.day, "right")
-    shocks = _estimate_shocks(strays, runs - runs[0], _dispersion(curve, days))
+    shocks = _estimate_shocks(strays, runs - runs[0], _dispersion(curve, tally, days))
     return _baseline(rule, periods, tally, curve, days, shocks)
 
 
@@ -131,7 +133,7 @@ def stated_baseline(rule: Rule, periods: Sequence[Period]) -> Baseline:
 def _baseline(
     rule: Rule, periods: Sequence[Period], tally: Tally, curve: Curve, days: Days, shocks: Shocks
 ) -> Baseline:
-    family, dispersion = rule.family, _dispersion(curve, days)
+    family, dispersion = rule.family, _dispersion(curve, tally, days)
     mixing, information = days.mixing[..., 0], days.information.sum(axis=1)
     score = family.line(tally)
     terms = curve.terms(score)
@@ -157,17 +159,17 @@ def _baseline(
         np.array([tolerances[name] for name in INDICATORS]),
         unit * quotient(days.overlap.sum(axis=2) @ curve.coefficients, information),
         is_chosen=Repeats.of(tally).is_chosen,
+        heft=heft(tally),
     )
 
 
-def _dispersion(curve: Curve, days: Days) -> Floats:
+def _dispersion(curve: Curve, tally: Tally, days: Days) -> Floats:
+    measured = quotient(days.scatter.sum(axis=1), days.information.sum(axis=1))
     if curve.family.has_events:
         # Only weights give events a scatter of their own.
-        measured = quotient(days.scatter.sum(axis=1), days.information.sum(axis=1))
         return np.where(measured > 0, measured, 1.0)
     # A reference without errors must not make drift of rounding.
-    measured = quotient(days.scatter.sum(axis=1), days.information.sum(axis=1))
-    return np.maximum(measured, (1e-6 * curve.spread) ** 2)
+    return np.maximum(measured, (1e-6 * curve.spread) ** 2 * heft(tally))
 
 
 def _with_seasons(curve: Curve, tally: Tally, days: Days) -> tuple[Curve, Days, Days]:
@@ -179,7 +181,7 @@ def _with_seasons(curve: Curve, tally: Tally, days: Days) -> tuple[Curve, Days, 
     plain, level = (curve, days, days), np.zeros(len(days.day))
     # The second pass corrects the first for the bend of the link.
     for _ in range(2):
-        noise = _dispersion(curve, days)[0] * (1 + repeats.level_repeats)
+        noise = _dispersion(curve, tally, days)[0] * (1 + repeats.level_repeats)
         excess = days.excess[0] + level * days.information[0]
         if not (fit := fit_seasons(days.day, excess, days.information[0], noise)):
             return plain

@@ -129,7 +129,8 @@ class Calibration(Detector):
         if found["rows"] < LEAST_GROUP:
             return Judgement("too_few_events", [_TOO_FEW], {})
         # A rate's information grows with the outcome's unit, as its dispersion does.
-        per_event = 1.0 if self.rule.family.has_units else spans.baseline.dispersion[0]
+        baseline = spans.baseline
+        per_event = baseline.heft if self.rule.family.has_units else baseline.dispersion[0]
         if (
             looks.information[now] < LEAST_INFORMATION * per_event
             or looks.detectable[now, 0] == np.inf

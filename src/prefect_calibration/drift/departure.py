@@ -146,6 +146,8 @@ def _with_few_events(baseline: Baseline, sums: Floats, size: Floats, se: Floats)
         # Weighted events count as so many plain ones as would be no more precise.
         effective[:3] /= baseline.dispersion[0]
         effective[2] = np.minimum(effective[2], effective[3])
+    else:
+        effective[:3] /= baseline.heft
     excess, information, total, rows = effective[..., 0]
     se = se.copy()
     is_tested = size[..., 0] > 2 * se[..., 0]

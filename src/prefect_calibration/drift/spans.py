@@ -265,7 +265,10 @@ class Spans:
         """The term in which the reference is clearly miscalibrated, its size and its error."""
         if self.baseline.is_chosen or not self.baseline.periods:
             return None
-        is_blind = self.describer.family.has_events and self._reference_sums[INFORMATION, 0] < 1e-3
+        is_blind = (
+            self.describer.family.has_events
+            and self._reference_sums[INFORMATION, 0] < 1e-3 * self.baseline.heft
+        )
         if is_blind and not self.baseline.is_stated:
             # Risks of only 0 and 1, such as logged labels, leave the test nothing to weigh.
             ranking = self.baseline.curve.family.ranks(self.describer.reference.by_prediction())
