@@ -129,3 +129,30 @@ def test_bad_settings_name_their_key(site, settings, message):
     site.settings |= settings
     with pytest.raises(InputError, match=message):
         _ = site.monitor
+
+
+def test_a_misspelt_segment_is_pointed_out(site, frame):
+    site.load(frame[:5000])
+    site.set(segments=["site"], exclude=[span(4, 5, segment="site=nroth")])
+    (note,) = site.run().last_run.notes
+    assert "excludes nothing" in note
+    assert "site=north" in note
+
+
+def test_weekly_runs_and_a_backfill_agree_across_versions(site):
+    frame = stream(14, 800, truth=shift(-1.2, 11))
+    bad = during(frame, 7, 10) & (frame.site == "north")
+    version = np.where(during(frame, 0, 6), "v1", "v2")
+    site.load(frame.assign(risk=frame.risk.mask(bad, frame.risk * 100), version=version))
+    site.set(segments=["site"], exclude=[span(7, 10, segment="site=north")])
+    site.set(predictions={"version": "version"}, recalibration={"propose": "manual"})
+    records = []
+    for name, weeks in (("weekly", range(7, 15)), ("backfill", [14])):
+        site.set(name=name)
+        for number in weeks:
+            site.run(as_of=week(number))
+        incidents = [(i.kind, i.segment, i.opened, i.summary) for i in site.store.incidents()]
+        records.append(([r.verdict for r in site.store.history()], incidents))
+    assert records[0] == records[1]
+    assert min(opened for _, _, opened, _ in incidents) == week(11)
+    assert site.statuses()[7:10] == ["ok"] * 3

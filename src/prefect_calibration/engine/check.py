@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.values import from_home
+from prefect_calibration.core.errors import suggest
 from prefect_calibration.core.readings import Check, Profile, StoredWindow
 from prefect_calibration.core.series import ALL, EVERYONE
 from prefect_calibration.core.windows import Window, window_of
@@ -70,6 +71,21 @@ def _kept_profiles(stored: Stored, windows: Sequence[StoredWindow]) -> dict[Wind
             gone = [each for each in parts if each.column == column and each.segment not in kept]
             profiles[item.window] = without(item.profile, gone)
     return profiles
+
+
+def unknown_exclusions(job: Job) -> list[str]:
+    """Notes on segments in `exclude` that the store has never seen, and that may be misspelt."""
+    named = [(n, each.segment) for n, each in enumerate(job.monitor.exclude) if each.segment != ALL]
+    if not named:
+        return []
+    with job.reading() as stored:
+        known = {series.segment for series in stored.readings.series.values()}
+    return [
+        f"exclude.{number}.segment: there is no segment {name!r} so far, so it excludes nothing. "
+        f"{suggest(name, sorted(known))}"
+        for number, name in named
+        if name not in known
+    ]
 
 
 def suite_of(monitor: Monitor) -> SuiteFile | None:

@@ -20,7 +20,7 @@ from prefect_calibration.engine.acknowledge import (
     has_acknowledged,
     raise_again,
 )
-from prefect_calibration.engine.check import check_quality
+from prefect_calibration.engine.check import check_quality, unknown_exclusions
 from prefect_calibration.engine.deliver import deliver_alerts, report_outage
 from prefect_calibration.engine.explain import explain_incidents, is_explanation_due
 from prefect_calibration.engine.job import Job
@@ -108,6 +108,7 @@ def catch_up(
             f"The source has lost rows of windows from {purged[0]} to {purged[-1]}, so their "
             f"stored results are kept. If that was a correction, run with --since {purged[0]}."
         )
+    notes += unknown_exclusions(job)
     for note in notes:
         log.warning(note)
     log.info(f"New or changed windows: {len(intake.saved)}.")
@@ -193,8 +194,9 @@ def acknowledge_and_report(
 def abandon(job: Job, failure: str) -> None:
     """Record and tell that a run could not start, or died, as far as the store allows."""
     with suppress(CalibrationError):
-        finish_run(job, start_run(job, datetime.now(UTC)), failure, [])
+        run = start_run(job, datetime.now(UTC))
         note_health(job, failure)
+        finish_run(job, run, failure, [])
         deliver_alerts(job)
 
 

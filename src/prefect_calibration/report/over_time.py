@@ -140,7 +140,6 @@ def _key(contents: Contents, marks: timeline.Marks) -> Key:
         ("dotted", "Ideal", True),
         ("hatch", "Could not be judged", statuses & set(UNJUDGED) - {"excluded"}),
         ("shade", "Excluded, wholly or in part", marks.excluded),
-        ("line", "Note", marks.notes),
         (
             "cross",
             "Before correction",
@@ -155,7 +154,8 @@ def _key(contents: Contents, marks: timeline.Marks) -> Key:
             any(when <= end for when, _ in marks.changes),
         ),
     )
-    return Key({mark: meaning for mark, meaning, is_used in entries if is_used})
+    used = {mark: meaning for mark, meaning, is_used in entries if is_used}
+    return Key(used | remarks.key(marks.notes))
 
 
 def _course(history: Sequence[Result], metric: str, show: Show) -> str:

@@ -1,5 +1,6 @@
 """What the monitor's file says about its own history: `notes` and `exclude`."""
 
+from collections.abc import Sequence
 from datetime import date, timedelta
 
 from prefect_calibration.core.series import ALL
@@ -8,6 +9,8 @@ from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Table
 from prefect_calibration.text.figures import day, days
 
+MOST_IN_THE_KEY = 6
+
 
 def notes(contents: Contents) -> list[tuple[date, str]]:
     """Those that the charts reach, oldest first."""
@@ -15,6 +18,14 @@ def notes(contents: Contents) -> list[tuple[date, str]]:
     return sorted(
         each for each in contents.monitor.notes.items() if shown.start <= each[0] < shown.end
     )
+
+
+def key(shown: Sequence[tuple[date, str]]) -> dict[str, str]:
+    """A few notes are spelt out above the charts."""
+    if len(shown) > MOST_IN_THE_KEY:
+        return {"line": "Notes, listed below"}
+    cut = (text if len(text) <= 50 else f"{text[:47]}..." for _, text in shown)
+    return {f"line note-{number}": f"{number}: {text}" for number, text in enumerate(cut, 1)}
 
 
 def excluded(contents: Contents) -> list[tuple[Window, str, str]]:

@@ -42,8 +42,6 @@ _MARKERS = (
     (("watch",), "^", AMBER, AMBER, "Watch"),
     (ALARMS, "D", RED, RED, "Incident open"),
 )
-_MOST_SPELT_OUT = 6
-"""Of more notes than this, a chart gives only the numbers."""
 _LEAST_P = 1e-6
 _CROWDED = 80
 """With more windows than this, intervals are a band and markers are small."""
@@ -314,22 +312,16 @@ def _frame(ax: Axes, results: Sequence[Result], marks: Marks | None) -> None:
 
 
 def _notes(ax: Axes, notes: Sequence[tuple[date, str]], edges: Floats) -> None:
-    """Each is a line with its number. Its first words follow, where there is room."""
+    """Each is a line with its number, unless that would cover the number before."""
     room, last = (edges[-1] - edges[0]) / 25, -np.inf
-    look: dict[str, Any] = {"color": MUTED, "size": 7.5, "ha": "right", "va": "top"}
-    for number, (when, text) in enumerate(notes, 1):
+    badge = {"boxstyle": "round,pad=0.22", "facecolor": "white", "edgecolor": MUTED, "lw": 0.6}
+    look: dict[str, Any] = {"color": MUTED, "size": 7, "ha": "center", "va": "top", "bbox": badge}
+    for number, (when, _) in enumerate(notes, 1):
         (x,) = _numbers([when])
-        ax.axvline(x, color=MUTED, linewidth=0.7)
-        if x - last < room:
-            continue
-        label, last = str(number), x
-        if len(notes) <= _MOST_SPELT_OUT:
-            label += f" {text[:21]}..." if len(text) > 24 else f" {text}"
-        place = ax.get_xaxis_transform()
-        side = 10 if x - edges[0] < room else -1
-        ax.annotate(
-            label, (x, 1), (side, -5), place, "offset points", rotation=90, parse_math=False, **look
-        )
+        ax.axvline(x, color=MUTED, linewidth=0.6, zorder=0.7)
+        if x - last >= room:
+            ax.text(x, 0.99, str(number), transform=ax.get_xaxis_transform(), **look)
+            last = x
 
 
 def _spans(ax: Axes, spans: Sequence[tuple[date, date]], bottom: float, **look: Any) -> None:

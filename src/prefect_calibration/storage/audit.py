@@ -43,20 +43,21 @@ def audit_of(stored: Stored) -> list[Entry]:
 
 
 def _failures(stored: Stored) -> Iterator[Entry]:
-    runs = stored.runs.unsuccessful()
-    recorded = {run.message for run in runs}
-    for finding, at, _ in stored.outbox.findings():
-        # A run that could not reach the store left only its alert.
-        text = finding.details.get("text", "")
-        if finding.event == "failed" and not any(text in (each or "") for each in recorded):
-            yield Entry(at, "failed", f"A run failed. {text}")
-    for run in runs:
+    told = {at: each for each, at, _ in stored.outbox.findings() if each.event == "failed"}
+    for run in stored.runs.unsuccessful():
         details = {"run_id": run.run_id}
         if run.finished_at:
-            yield Entry(run.finished_at, "failed", f"A run failed. {run.message}", details=details)
+            # A run tells of its failure before it ends.
+            own = [at for at in told if run.started_at <= at <= run.finished_at]
+            told = {at: each for at, each in told.items() if at not in own}
+            at = min([*own, run.finished_at])
+            yield Entry(at, "failed", f"A run failed. {run.message}", details=details)
         else:
             text = "A run began and has not ended. Unless it is still at work, it was killed."
             yield Entry(run.started_at, "unfinished", text, details=details)
+    # A run that could not start or reach the store left only its alert.
+    for at, finding in told.items():
+        yield Entry(at, "failed", f"A run failed. {finding.details['text']}")
 
 
 def _decided(log: Sequence[Decision]) -> Iterator[Entry]:
