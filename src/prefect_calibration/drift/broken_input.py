@@ -4,8 +4,6 @@ A population that changes moves rows to neighbouring bins. A feed that breaks pu
 reference had hardly any, or piles them on one value.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from prefect_calibration.core.bins import ABOVE, BELOW, FIRST, MISSING, Bins
@@ -16,14 +14,15 @@ GROWTH = 5.0
 PILE = 2.0
 """Or, within a number's range, grow more than either neighbour's."""
 NEARLY_ALL = 0.8
+LEAST_GAIN = 0.01
 _LEAST_SHARE = 0.002
 """What the reference counts for in a bin where it had less."""
 
 
-def is_foreign(bins: Bins, then: Floats, now: Floats, places: Sequence[int]) -> bool:
-    """Whether most of the rows in these bins are where a broken feed puts them."""
-    foreign = [place for place in places if _is_foreign(bins, then, now, place)]
-    return bool(now[foreign].sum() > now[list(places)].sum() / 2)
+def foreign_bins(bins: Bins, then: Floats, now: Floats) -> list[int]:
+    """Those in which a broken feed seems to have put rows."""
+    grown = (place for place in bins.in_order if now[place] - then[place] >= LEAST_GAIN)
+    return [place for place in grown if _is_foreign(bins, then, now, place)]
 
 
 def displaces_the_rest(bins: Bins, then: Floats, now: Floats) -> list[int]:

@@ -16,7 +16,7 @@ from scipy.special import log_ndtr
 from prefect_calibration.core.bins import MISSING, Bins
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Ints, Tally
-from prefect_calibration.drift.broken_input import displaces_the_rest, is_foreign
+from prefect_calibration.drift.broken_input import displaces_the_rest, foreign_bins
 from prefect_calibration.drift.curve import quotient
 from prefect_calibration.families.base import Family
 from prefect_calibration.stats.logistic import FitError
@@ -26,6 +26,8 @@ ALPHA = 0.05
 """The chance of naming any column, at one look, where the change is general."""
 BANDS = (0.2, 0.4, 0.6, 0.8, 0.95)
 """The quantiles of the reference's scores at which bands of the score end."""
+LOOKS = (0, 1, 3, 7)
+"""So many windows after an incident opened, its cause is looked for, until one is found."""
 _RIDGE = 0.01
 """Lets a band without events be fitted."""
 
@@ -102,12 +104,11 @@ def band_edges(tally: Tally) -> list[float]:
 def find_cause(question: Question, columns: Sequence[Column]) -> Cause | None:
     """None if no column stands out."""
     columns = [each for each in columns if each.now.weight.sum() > 0]
-    found = [(*_strongest(question, column), column) for column in columns]
-    least = log(len(columns) / ALPHA) if columns else 0
+    found = [(*_strongest(question, column, len(columns)), column) for column in columns]
     named = [
         cause
         for evidence, places, column in sorted(found, key=lambda each: -each[0])
-        if evidence > least and _accounts_for_it(cause := blame(question, column, places))
+        if evidence > -log(ALPHA) and _accounts_for_it(cause := blame(question, column, places))
     ]
     if named and named[0].is_broken:
         return named[0]
@@ -123,10 +124,15 @@ def blame(question: Question, column: Column, places: list[int]) -> Cause:
     as_stated = None
     if others.people.sum() >= LEAST_GROUP:
         as_stated = _departure(question, others, family.link.mean(_line(family, others)))
-    is_broken = bool(len(column.reference)) and not column.is_segment
-    shares = column.shares(column.reference), column.shares(column.now)
-    is_broken = is_broken and is_foreign(column.bins, *shares, places)
-    return Cause(column, places, inside, rest, as_stated, is_broken)
+    shares, foreign = column.shares(column.now), np.intersect1d(_foreign(column), places)
+    is_broken = shares[foreign.astype(int)].sum() > shares[places].sum() / 2
+    return Cause(column, places, inside, rest, as_stated, bool(is_broken))
+
+
+def _foreign(column: Column) -> list[int]:
+    if column.is_segment or not len(column.reference):
+        return []
+    return foreign_bins(column.bins, column.shares(column.reference), column.shares(column.now))
 
 
 def _accounts_for_it(cause: Cause) -> bool:
@@ -136,9 +142,9 @@ def _accounts_for_it(cause: Cause) -> bool:
     return holds_more and inside.size > 2 * rest.size
 
 
-def _strongest(question: Question, column: Column) -> tuple[float, list[int]]:
+def _strongest(question: Question, column: Column, columns: int) -> tuple[float, list[int]]:
     """The group of bins that differs most from the rest, and minus the log of its p-value once
-    the search is allowed for."""
+    the search of so many columns is allowed for."""
     try:
         now = _Residuals(question, column, column.now)
     except FitError:
@@ -157,7 +163,11 @@ def _strongest(question: Question, column: Column) -> tuple[float, list[int]]:
     inside, rest = (np.abs(quotient(m @ excess, m @ information)) for m in (member, 1 - member))
     is_fit = (np.minimum(people, column.now.people.sum() - people) >= LEAST_GROUP) & (inside > rest)
     z = np.where(is_fit, np.abs(size) / np.sqrt(variance), 0)
-    evidence = -log_ndtr(-z) - log(2) - np.array(ways)
+    # Values that look broken are suspects before any outcome is seen, and need no search.
+    suspects = _foreign(column)
+    is_suspect = [bool(group) and set(group) <= set(suspects) for group in groups]
+    searched = np.where(is_suspect, log(sum(is_suspect) or 1), np.array(ways) + log(columns))
+    evidence = -log_ndtr(-z) - log(2) - searched
     best = int(evidence.round(6).argmax())
     return float(evidence[best]), groups[best]
 

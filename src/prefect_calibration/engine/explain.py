@@ -14,7 +14,15 @@ from prefect_calibration.core.series import EVERYONE, Series, natural
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.core.windows import Window, span_json
-from prefect_calibration.drift.cause import Cause, Column, Question, band_edges, blame, find_cause
+from prefect_calibration.drift.cause import (
+    LOOKS,
+    Cause,
+    Column,
+    Question,
+    band_edges,
+    blame,
+    find_cause,
+)
 from prefect_calibration.drift.cause_figures import figures_of
 from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.engine.bins import feature_bins
@@ -27,8 +35,7 @@ from prefect_calibration.stats.repeats import design_effect
 from prefect_calibration.storage.kept import cut_in
 from prefect_calibration.text.causes import cause_text, no_cause_text
 
-LOOKS = (0, 1, 3, 7)
-"""So many windows after an incident opened, its cause is looked for, until one is found."""
+
 MOST_SUMMED = 20_000_000
 """Rows times features, in one query."""
 _EMPTY = Tally.of([], [])

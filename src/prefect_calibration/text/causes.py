@@ -6,7 +6,7 @@ from typing import Any
 
 from prefect_calibration.core.bins import MISSING, OTHER, Bins
 from prefect_calibration.families.base import Family
-from prefect_calibration.text.verdicts import MOST_NAMED, versus
+from prefect_calibration.text.verdicts import MOST_NAMED, like_treatment, versus
 
 UNSEEN = "new or rare"
 _REST = {
@@ -62,6 +62,9 @@ def why(details: Mapping[str, Any]) -> str | None:
 
 def with_why(summary: str, details: Mapping[str, Any]) -> str:
     """The cause follows the first sentence, where a message that is cut short still has it."""
+    if (details.get("cause") or {}).get("broken_input") and "overstated_above" in details:
+        # The cause settles what the summary could only guess at.
+        summary = summary.replace(f" {like_treatment(details['overstated_above'])}", "")
     first, stop, later = summary.partition(". ")
     return " ".join(filter(None, [first + stop.strip(), why(details), later]))
 

@@ -1,0 +1,43 @@
+"""`suite`: a first Great Expectations suite, from the reference."""
+
+import json
+import os
+from pathlib import Path
+
+import click
+
+from prefect_calibration.cli.terminal import config_argument
+from prefect_calibration.core.errors import InputError
+
+
+@click.command()
+@config_argument
+@click.option(
+    "-o",
+    "--output",
+    "file",
+    type=click.Path(path_type=Path),
+    help="By default, NAME.suite.json beside CONFIG.",
+)
+def suite(config: Path, file: Path | None) -> None:
+    """Write a Great Expectations suite from the reference, for you to edit."""
+    from prefect_calibration.config import Monitor
+    from prefect_calibration.engine.draft_suite import draft_suite
+    from prefect_calibration.text.figures import counted, days
+
+    monitor = Monitor.from_file(config)
+    file = file or config.with_name(f"{monitor.name}.suite.json")
+    if file.exists():
+        raise InputError(f"{file}: it exists, and may hold your edits. Name another file with -o.")
+    drafted = draft_suite(monitor)
+    try:
+        with file.open("x", encoding="utf-8") as new:
+            new.write(json.dumps(drafted.suite, indent=2, ensure_ascii=False) + "\n")
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}. Name another file with -o.") from None
+    for reason in drafted.left_out:
+        click.echo(f"Left out, since the reference fails it: {reason.partition(': ')[2]}", err=True)
+    count = counted(len(drafted.suite["expectations"]), "expectation")
+    path = json.dumps(os.path.relpath(file, config.parent))
+    click.echo(f"Wrote {file}: {count} from {days(drafted.span)}.")
+    click.echo(f"Edit it, then add this to {config}:\n  quality: {{suite: {path}}}")
