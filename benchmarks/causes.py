@@ -19,6 +19,7 @@ from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS
 from prefect_calibration.core.windows import Window
+from prefect_calibration.drift.broken_input import Commonest
 from prefect_calibration.drift.case import Case, Period, Rule
 from prefect_calibration.drift.cause import LOOKS, Column, Question, band_edges, find_cause
 from prefect_calibration.drift.judge import judge_series
@@ -70,6 +71,11 @@ def cut(values):
     return Bins.at([ordered[9], *np.quantile(ordered, np.arange(1, 10) / 10), ordered[-10]])
 
 
+def mode(values):
+    distinct, counts = np.unique(values, return_counts=True)
+    return Commonest(distinct[counts.argmax()], counts.max() / len(values))
+
+
 def by_bin(tally, values, bins, bands):
     inside = FIRST + np.searchsorted(bins.edges[1:], values)
     place = np.select([values < bins.edges[0], values > bins.edges[-1]], [BELOW, ABOVE], inside)
@@ -107,7 +113,7 @@ def one_run(seed, scenario, rows=2000):
         at = (week >= since) & (week <= opened + look)
         now, values = tally[at], features[at].T
         columns = [
-            replace(each, now=by_bin(now, values[i], each.bins, bands))
+            replace(each, now=by_bin(now, values[i], each.bins, bands), commonest=mode(values[i]))
             for i, each in enumerate(columns)
         ]
         if not look:

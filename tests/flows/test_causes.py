@@ -24,6 +24,11 @@ def patients(fault, weeks=8, last=99, seed=0):
     truth, logged = line(lab), lab.copy()
     if fault == "units":
         logged[is_late & (random.random(size) < 0.3)] *= 88.4
+    elif fault == "default":
+        logged[is_late & (random.random(size) < 0.5)] = 0.72
+    elif fault == "newcomers":
+        is_new = is_late & (random.random(size) < 0.5)
+        logged[is_new] = random.uniform(0.7, 0.76, is_new.sum())
     elif fault == "all units":
         logged[is_late] *= 88.4
     else:
@@ -77,6 +82,13 @@ def test_an_input_that_is_broken_in_every_row_is_named_too(site):
     cause = alarms(site)[0].details["cause"]
     assert (cause["column"], cause["broken_input"], cause["rest"]) == ("lab", True, None)
     assert not site.store.recalibrations().versions
+
+
+@pytest.mark.parametrize("fault", ["default", "newcomers"])
+def test_a_pile_is_a_broken_input_only_if_it_is_one_value(site, fault):
+    watch(site, patients(fault)).run()
+    cause = alarms(site)[0].details["cause"]
+    assert (cause["column"], cause["broken_input"]) == ("lab", fault == "default")
 
 
 def test_a_change_for_everyone_is_called_general_and_gets_a_map(site):

@@ -4,7 +4,16 @@ import sys
 
 import click
 
-from prefect_calibration.cli import compare, incidents, measure, recalibration, results, run, start
+from prefect_calibration.cli import (
+    compare,
+    incidents,
+    measure,
+    recalibration,
+    results,
+    run,
+    start,
+    suite,
+)
 from prefect_calibration.cli.process import prepare_process
 from prefect_calibration.cli.terminal import complain
 from prefect_calibration.core.errors import CalibrationError
@@ -32,6 +41,7 @@ for command in (
     run.demo,
     start.init,
     start.validate,
+    suite.suite,
     run.run,
     run.serve,
     results.status,

@@ -118,7 +118,7 @@ def serve(configs: Sequence[Path]) -> None:
 @click.command()
 @click.argument("folder", default="calibration-demo", metavar="[DIR]", type=Path)
 def demo(folder: Path) -> None:
-    """Build three monitors on real data in DIR, and run them."""
+    """Build four monitors on real data in DIR, and run them."""
     from prefect_calibration.cli.jobs import Options
     from prefect_calibration.cli.site import write_site
     from prefect_calibration.cli.versions import print_recalibration
@@ -128,19 +128,19 @@ def demo(folder: Path) -> None:
     configs = build_demo(folder)
     if failures := run_monitors(configs, Options(prefect=True)) - {0, DRIFT}:
         sys.exit(min(failures))
-    print_recalibration(configs[0], Store(configs[0]).recalibrations())
-    covid = shlex.quote(str(configs[0]))
+    print_recalibration(configs[1], Store(configs[1]).recalibrations())
+    first = shlex.quote(str(configs[0]))
     if code := write_site(configs, folder / "site"):
         sys.exit(code)
     click.echo(f"""
 Look closer:
-  prefect-calibration history {covid}
-  prefect-calibration incidents {covid}
+  prefect-calibration history {first}
+  prefect-calibration incidents {first}
 
 Do the same on your own data:
   prefect-calibration init monitor.yml       # then name your tables and columns in it
   prefect-calibration validate monitor.yml
   prefect-calibration run monitor.yml
 
-Open the overview of all three, with a report on each:
+Open the overview of all four, with a report on each:
   {folder / "site" / "index.html"}""")

@@ -27,11 +27,13 @@ class Bins:
             includes. Empty where the reference had too few values: any value is then `OTHER`.
         levels: None for a number.
         is_whole: the reference held only whole numbers.
+        commonest: a number's commonest value and how many people have it, if ten do.
     """
 
     edges: tuple[float, ...] = ()
     levels: tuple[str, ...] | None = None
     is_whole: bool = False
+    commonest: tuple[float, int] | None = None
 
     @classmethod
     def at(cls, values: Sequence[float], *, is_whole: bool = False) -> Self:

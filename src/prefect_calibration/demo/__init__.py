@@ -10,7 +10,7 @@ import pandas as pd
 
 from prefect_calibration.core.errors import InputError
 
-MONITORS = ("covid-test", "flight-late", "flight-minutes")
+MONITORS = ("kangaroo-rat", "covid-test", "flight-late", "flight-minutes")
 DATABASE = "demo.db"
 
 
@@ -36,6 +36,7 @@ def _write_database(path: Path) -> None:
     tables = {
         "covid_predictions": tests.drop(columns="outcome"),
         "covid_results": tests[["id", "outcome"]].rename(columns={"outcome": "positive"}),
+        "rodents": _read("rodents_stream.csv.gz"),
         "flights": flights.assign(
             late=flights.arr_delay.gt(15).astype(float).where(flights.arr_delay.notna())
         ),
@@ -46,6 +47,7 @@ def _write_database(path: Path) -> None:
         database.executescript("""
             CREATE INDEX covid_predictions_time ON covid_predictions (predicted_at);
             CREATE UNIQUE INDEX covid_results_id ON covid_results (id);
+            CREATE INDEX rodents_time ON rodents (predicted_at);
             CREATE INDEX flights_time ON flights (departed_at);
         """)
 

@@ -4,6 +4,8 @@ A population that changes moves rows to neighbouring bins. A feed that breaks pu
 reference had hardly any, or piles them on one value.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from prefect_calibration.core.bins import ABOVE, BELOW, FIRST, MISSING, Bins
@@ -19,8 +21,31 @@ _LEAST_SHARE = 0.002
 """What the reference counts for in a bin where it had less."""
 
 
-def foreign_bins(bins: Bins, then: Floats, now: Floats) -> list[int]:
+class Commonest(NamedTuple):
+    """A number's commonest value now, and the share of the rows that have it."""
+
+    value: float
+    share: float
+
+
+def foreign_bins(bins: Bins, then: Floats, now: Floats, commonest: Commonest | None) -> list[int]:
     """Those in which a broken feed seems to have put rows."""
+    piles = piled_bins(bins, then, now)
+    found = [place for place in _swollen(bins, then, now) if place not in piles]
+    if commonest:
+        # A new group of people can swell one bin too, but only a default is all one value.
+        place = FIRST + int(np.searchsorted(bins.edges[1:], commonest.value))
+        if place in piles and commonest.share > (now[place] - then[place]) / 2:
+            found.append(place)
+    return found
+
+
+def piled_bins(bins: Bins, then: Floats, now: Floats) -> list[int]:
+    """Those within a number's range that have grown much more than their neighbours."""
+    return [place for place in _swollen(bins, then, now) if bins.edges and place >= FIRST]
+
+
+def _swollen(bins: Bins, then: Floats, now: Floats) -> list[int]:
     grown = (place for place in bins.in_order if now[place] - then[place] >= LEAST_GAIN)
     return [place for place in grown if _is_foreign(bins, then, now, place)]
 
@@ -40,6 +65,7 @@ def _is_foreign(bins: Bins, then: Floats, now: Floats, place: int) -> bool:
     at = order.index(place)
     beside = [each for each in order[max(at - 1, 0) : at + 2] if each != place]
     # A tail that grows with its neighbour is a population on the move.
-    least = GROWTH if place < FIRST else PILE
+    is_one_value = bins.is_whole and place >= FIRST and np.diff(bins.edges)[place - FIRST] <= 1
+    least = GROWTH if place < FIRST or is_one_value else PILE
     neighbours = max((growth[each] for each in beside if each >= FIRST), default=1.0)
     return bool(growth[place] >= least * neighbours and growth[place] >= least / 2 + 0.5)

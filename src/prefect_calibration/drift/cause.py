@@ -16,7 +16,12 @@ from scipy.special import log_ndtr
 from prefect_calibration.core.bins import MISSING, Bins
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Ints, Tally
-from prefect_calibration.drift.broken_input import displaces_the_rest, foreign_bins
+from prefect_calibration.drift.broken_input import (
+    Commonest,
+    displaces_the_rest,
+    foreign_bins,
+    piled_bins,
+)
 from prefect_calibration.drift.curve import quotient
 from prefect_calibration.families.base import Family
 from prefect_calibration.stats.logistic import FitError
@@ -28,6 +33,8 @@ BANDS = (0.2, 0.4, 0.6, 0.8, 0.95)
 """The quantiles of the reference's scores at which bands of the score end."""
 LOOKS = (0, 1, 3, 7)
 """So many windows after an incident opened, its cause is looked for, until one is found."""
+_SPARED = 0.05
+"""Of a range's excess, at each end."""
 _RIDGE = 0.01
 """Lets a band without events be fitted."""
 
@@ -41,12 +48,18 @@ class Column:
     now: Tally
     reference: Tally
     is_segment: bool = False
+    commonest: Commonest | None = None
 
     def by_bin(self, cells: Tally, values: Floats) -> Floats:
         return np.bincount(_keys(cells, "bin"), values, len(self.bins)).astype(np.float64)
 
     def shares(self, cells: Tally) -> Floats:
         return self.by_bin(cells, cells.rows) / (cells.rows.sum() or 1)
+
+    @property
+    def has_pile(self) -> bool:
+        """If so, `commonest` is needed to tell a default value from a new group of people."""
+        return bool(piled_bins(self.bins, self.shares(self.reference), self.shares(self.now)))
 
 
 class Question(NamedTuple):
@@ -106,9 +119,9 @@ def find_cause(question: Question, columns: Sequence[Column]) -> Cause | None:
     columns = [each for each in columns if each.now.weight.sum() > 0]
     found = [(*_strongest(question, column, len(columns)), column) for column in columns]
     named = [
-        cause
+        blame(question, column, _trimmed(question, column, places))
         for evidence, places, column in sorted(found, key=lambda each: -each[0])
-        if evidence > -log(ALPHA) and _accounts_for_it(cause := blame(question, column, places))
+        if evidence > -log(ALPHA) and _accounts_for_it(blame(question, column, places))
     ]
     if named and named[0].is_broken:
         return named[0]
@@ -132,7 +145,8 @@ def blame(question: Question, column: Column, places: list[int]) -> Cause:
 def _foreign(column: Column) -> list[int]:
     if column.is_segment or not len(column.reference):
         return []
-    return foreign_bins(column.bins, column.shares(column.reference), column.shares(column.now))
+    shares = column.shares(column.reference), column.shares(column.now)
+    return foreign_bins(column.bins, *shares, column.commonest)
 
 
 def _accounts_for_it(cause: Cause) -> bool:
@@ -140,6 +154,21 @@ def _accounts_for_it(cause: Cause) -> bool:
     inside, rest = cause.inside, cause.rest
     holds_more = inside.information * inside.size**2 > rest.information * rest.size**2
     return holds_more and inside.size > 2 * rest.size
+
+
+def _trimmed(question: Question, column: Column, places: list[int]) -> list[int]:
+    """A range without the ends that add little to its excess, such as those of nearly no risk."""
+    cells = _weighed(column.now)
+    excess = column.by_bin(cells, cells.total - cells.weight * _expected(question, column))
+    parts, kept = excess / (excess[places].sum() or 1), list(places)
+    people = column.by_bin(column.now, column.now.people)
+    for end in (0, -1) if column.bins.levels is None else ():
+        spared = 0.0
+        while people[kept].sum() - people[kept[end]] >= LEAST_GROUP:
+            if (spared := spared + parts[kept[end]]) > _SPARED:
+                break
+            kept.pop(end)
+    return kept
 
 
 def _strongest(question: Question, column: Column, columns: int) -> tuple[float, list[int]]:

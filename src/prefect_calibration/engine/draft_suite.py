@@ -75,7 +75,9 @@ def _drafted(source: Source, span: Window) -> Iterator[Expectation]:
         spelling, holds = source.layout.predictions.columns[name]
         drafted = expectations(spelling, own, found, fewest)
         # The values of a boolean or a date are not the text by which they were counted.
-        yield from drafted if holds in (*NUMBERS, "text") else (e for e in drafted if "null" in e["type"])
+        yield from (
+            drafted if holds in (*NUMBERS, "text") else (e for e in drafted if "null" in e["type"])
+        )
 
 
 def _reference(job: Job) -> Window:

@@ -14,6 +14,7 @@ from prefect_calibration.core.series import EVERYONE, Series, natural
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.core.windows import Window, span_json
+from prefect_calibration.drift.broken_input import Commonest
 from prefect_calibration.drift.cause import (
     LOOKS,
     Cause,
@@ -34,7 +35,6 @@ from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.repeats import design_effect
 from prefect_calibration.storage.kept import cut_in
 from prefect_calibration.text.causes import cause_text, no_cause_text
-
 
 MOST_SUMMED = 20_000_000
 """Rows times features, in one query."""
@@ -177,10 +177,13 @@ def _columns(job: Job, now: Sample, before: Sample | None, reference: Window) ->
     sums = [_binned(job, each, bins, bands) if each else _EMPTY for each in (now, before)]
     taken = {now.series.column, *(each.column for each in now.segments)}
     for place, name in enumerate(sorted(bins)):
-        if name not in taken and len(sums[0]):
-            yield Column(
-                name, bins[name], *(each[each.column("feature") == place] for each in sums)
-            )
+        if name in taken or not len(sums[0]):
+            continue
+        column = Column(name, bins[name], *(each[each.column("feature") == place] for each in sums))
+        if column.has_pile and (found := feature_bins(job, now.span)[name].commonest):
+            value, people = found
+            column = replace(column, commonest=Commonest(value, people / column.now.rows.sum()))
+        yield column
 
 
 def _level(series: Series) -> str:

@@ -17,6 +17,7 @@ from prefect_calibration.recalibration.register import Register
 from prefect_calibration.report import privacy
 from prefect_calibration.report.glance import SMALL_SEGMENT
 from prefect_calibration.stats.features import Contrast
+from prefect_calibration.text.causes import with_why
 
 
 @dataclass(frozen=True)
@@ -84,4 +85,5 @@ class Contents:
         """What the incident found, unless that describes too few people."""
         standings = self.standings.get(incident.segment, ())
         cases = sum(each.cases for each in standings if each.window.start == incident.opened)
-        return " ".join(privacy.sentences([incident.summary], incident.details, cases))
+        said = with_why(incident.summary, incident.details)
+        return " ".join(privacy.sentences([said], incident.details, cases))

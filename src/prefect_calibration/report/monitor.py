@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from prefect_calibration.report.back_test import monitor_back_tests
+from prefect_calibration.report.cause import cause_sections
 from prefect_calibration.report.challengers import model_sections
 from prefect_calibration.report.classes import class_sections
 from prefect_calibration.report.contents import Contents
@@ -22,7 +23,8 @@ from prefect_calibration.text.figures import days
 def monitor_page(contents: Contents, stamp: str = "", home: str | None = None) -> Page:
     sections = []
     if contents.history:
-        sections = [over_time(contents), *_now(contents), segments(contents), *fairness(contents)]
+        sections = [*cause_sections(contents), over_time(contents), *_now(contents)]
+        sections += [segments(contents), *fairness(contents)]
         sections += model_sections(contents.monitor.family, contents.field)
         sections += monitor_back_tests(contents)
     name = contents.monitor.name

@@ -12,6 +12,7 @@ from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import value
 from prefect_calibration.report.page import Fact, Summary
 from prefect_calibration.text.advice import ADVICE, HEADLINES, RECALIBRATE, advice_for
+from prefect_calibration.text.causes import why, with_cause
 from prefect_calibration.text.figures import (
     counted,
     day,
@@ -63,7 +64,12 @@ def _of_all_cases(contents: Contents) -> Summary:
     elif status in ALARMS and own and all(i.indicator.startswith("limit:") for i in own):
         headline = "The model has crossed a limit that was set for it"
     else:
-        advice = advice_for(status, latest.verdict.details)
+        details = dict(latest.verdict.details)
+        if explained := [each for each in own if each.kind == status and why(each.details)]:
+            details |= {key: explained[-1].details.get(key) for key in ("cause", "no_cause")}
+            if first != privacy.WITHHELD:
+                reasons = with_cause(reasons, details, dated=True)
+        advice = advice_for(status, details)
     footnote = ""
     if contents.now and contents.now.span != latest.verdict.window:
         footnote = (

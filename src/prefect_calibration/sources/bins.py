@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
@@ -162,7 +163,8 @@ def _values(rows: Rows, span: Window, features: Sequence[str]) -> sa.Subquery:
 
 
 def _quantiles(dialect: Dialect, values: sa.Subquery) -> "sa.Select[*tuple[Any, ...]]":
-    """The values at which bins end, with whether each is the lowest, and whether all are whole."""
+    """Columns: part, value, whether it is the lowest, whether it ends a bin, its people if it is
+    the commonest, and whether any value has a fraction."""
     part, value, people = values.c
     # A dialect's floor may count from any origin.
     fraction = sa.case((dialect.floor(value) - dialect.floor(double(0)) == value, 0), else_=1)
@@ -171,6 +173,9 @@ def _quantiles(dialect: Dialect, values: sa.Subquery) -> "sa.Select[*tuple[Any, 
         sa.func.sum(people).over(partition_by=part, order_by=value).label("up_to"),
         sa.func.sum(people).over(partition_by=part).label("everyone"),
         sa.func.count().over(partition_by=part).label("kinds"),
+        sa.func.row_number()
+        .over(partition_by=part, order_by=[people.desc(), value])
+        .label("place"),
         sa.func.max(fraction).over(partition_by=part).label("has_fractions"),
     ).subquery()
     c = ranked.c
@@ -186,15 +191,19 @@ def _quantiles(dialect: Dialect, values: sa.Subquery) -> "sa.Select[*tuple[Any, 
     )
     ends_a_bin = is_highest | (is_cut & (c.up_to >= least) & (c.everyone - below >= least))
     flags = (sa.case((test, 1), else_=0) for test in (is_lowest, ends_a_bin))
-    return sa.select(c.part, c.feature_value, *flags, c.has_fractions).where(
-        is_lowest | ends_a_bin, c.everyone >= 2 * LEAST_GROUP
+    is_commonest = (c.place == 1) & (c.people >= least)
+    sharing = sa.case((is_commonest, c.people), else_=0)
+    return sa.select(c.part, c.feature_value, *flags, sharing, c.has_fractions).where(
+        is_lowest | ends_a_bin | is_commonest, c.everyone >= 2 * LEAST_GROUP
     )
 
 
 def _bins_at(cuts: Sequence[Sequence[Any]]) -> Bins:
-    low = [float(value) for value, is_lowest, _, _ in cuts if is_lowest]
-    highs = [float(value) for value, _, ends_a_bin, _ in cuts if ends_a_bin]
-    return Bins.at([*low, *highs], is_whole=bool(cuts) and not cuts[0][-1])
+    low = [float(value) for value, is_lowest, *_ in cuts if is_lowest]
+    highs = [float(value) for value, _, ends_a_bin, *_ in cuts if ends_a_bin]
+    commonest = next(((float(cut[0]), int(cut[3])) for cut in cuts if cut[3]), None)
+    bins = Bins.at([*low, *highs], is_whole=bool(cuts) and not cuts[0][-1])
+    return replace(bins, commonest=commonest)
 
 
 def _commonest(values: sa.Subquery) -> "sa.Select[*tuple[Any, ...]]":

@@ -1,11 +1,14 @@
 """The cause of an incident, as sentences."""
 
 from collections.abc import Mapping, Sequence
+from datetime import date
 from itertools import groupby
 from typing import Any
 
 from prefect_calibration.core.bins import MISSING, OTHER, Bins
+from prefect_calibration.core.windows import Window
 from prefect_calibration.families.base import Family
+from prefect_calibration.text.figures import days
 from prefect_calibration.text.verdicts import MOST_NAMED, like_treatment, versus
 
 UNSEEN = "new or rare"
@@ -60,13 +63,30 @@ def why(details: Mapping[str, Any]) -> str | None:
     return said
 
 
+def with_cause(
+    said: Sequence[str], details: Mapping[str, Any], *, dated: bool = False
+) -> list[str]:
+    """The cause follows the first sentence, where a message that is cut short still has it.
+
+    Args:
+        dated: the sentences may be about later windows than the cause was found in.
+    """
+    first, *later = said
+    cause, text = details.get("cause") or {}, why(details)
+    if cause.get("broken_input") and "overstated_above" in details:
+        # The cause settles what the figures could only guess at.
+        later = [each.replace(like_treatment(details["overstated_above"]), "") for each in later]
+    if cause and text and dated:
+        span = Window(*(date.fromisoformat(cause[key]) for key in ("from", "before")))
+        text = f"As found in {days(span)}: {text[0].lower()}{text[1:]}"
+    return [each for each in (first, text, *later) if each]
+
+
 def with_why(summary: str, details: Mapping[str, Any]) -> str:
-    """The cause follows the first sentence, where a message that is cut short still has it."""
-    if (details.get("cause") or {}).get("broken_input") and "overstated_above" in details:
-        # The cause settles what the summary could only guess at.
-        summary = summary.replace(f" {like_treatment(details['overstated_above'])}", "")
+    if not why(details):
+        return summary
     first, stop, later = summary.partition(". ")
-    return " ".join(filter(None, [first + stop.strip(), why(details), later]))
+    return " ".join(with_cause([first + stop.strip(), later], details)).replace("  ", " ").strip()
 
 
 def _shares(cause: Mapping[str, Any]) -> str:
