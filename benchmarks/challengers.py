@@ -11,11 +11,10 @@ from scipy.optimize import brentq
 from scipy.signal import lfilter
 from scipy.special import expit
 
-from prefect_calibration.core.tally import Floats
+from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.paired import over_days, row_parts, row_products
 from prefect_calibration.stats.repeats import Repeats, design_effect
-from prefect_calibration.core.tally import Tally
 
 BINARY, DAYS = FAMILIES["binary"], 364
 
@@ -51,7 +50,7 @@ SCENARIOS = {
 
 
 def equal_levels(case: Scenario) -> tuple[float, float]:
-    """The champion's error of level, and the challenger's at which its expected loss is the same."""
+    """Errors of level for the champion and the challenger that give the same expected loss."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(30)
     x, noise, shock = np.meshgrid(-1.8 + 1.1 * nodes, case.noise * nodes, case.shocks * nodes)
     weight = np.einsum("i,j,k->ijk", weights, weights, weights)

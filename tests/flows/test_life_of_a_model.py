@@ -57,7 +57,9 @@ def assert_alike(one, other, path="record"):
         for place, (own, twin) in enumerate(zip(one, other, strict=True)):
             assert_alike(own, twin, f"{path}[{place}]")
     else:
-        assert one == (pytest.approx(other, rel=1e-6, abs=1e-9) if type(one) is float else other), path
+        assert one == (pytest.approx(other, rel=1e-6, abs=1e-9) if type(one) is float else other), (
+            path
+        )
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,10 @@ def print_status(monitor: Monitor, status: Status) -> None:
         )
         out.print(title_line, style="bold")
         out.print(reasons, end="\n\n")
-        print_results(status.latest, with_window=False)
+        # The rows of the only version in use would repeat those of all cases.
+        is_alone = len({each.series.version for each in status.latest} - {None}) == 1
+        shown = [each for each in status.latest if not (is_alone and each.series.version)]
+        print_results(shown, with_window=False)
     else:
         out.print(f"{monitor.name}: {NOTHING_YET}", style="bold")
         out.print("A window is judged once it has ended and outcomes.delay has passed.")
@@ -102,6 +105,8 @@ def _figures(result: Result, metric: str) -> str:
 def print_csv(results: Sequence["Result"], metrics: Sequence[str]) -> None:
     shown = ["window_start", "window_end", "segment", "status", "reasons", "rows", "events"]
     shown += ["missing_outcomes", "recalibration"]
+    shown += ["version"] if any(result.series.version for result in results) else []
+    shown += ["class"] if any(result.series.target for result in results) else []
     parts = {"": "value", "_se": "se", "_lower": "lower", "_upper": "upper"}
     names = [name + suffix for name in metrics for suffix in parts]
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)

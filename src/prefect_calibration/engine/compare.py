@@ -1,6 +1,7 @@
 """Versions and challengers side by side, from what is stored, and the news of them."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from datetime import date
 
 from prefect_calibration.core.errors import InputError
@@ -11,11 +12,12 @@ from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.readings import StoredWindow
 from prefect_calibration.core.series import ALL, LEAST_GROUP, Series, plain_text
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.core.verdicts import Verdict
+from prefect_calibration.core.verdicts import Incident, Verdict
 from prefect_calibration.core.windows import EVERY_DAY, Window
 from prefect_calibration.drift.case import Rule
 from prefect_calibration.drift.mending import answer, questions
 from prefect_calibration.drift.succession import arrivals
+from prefect_calibration.engine.job import Job
 from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.register import as_served
 from prefect_calibration.stats.paired import LEAST_WEEKS, joined, over_days
@@ -24,6 +26,7 @@ from prefect_calibration.storage.database import Stored
 from prefect_calibration.storage.kept import cut_in
 from prefect_calibration.storage.store import served_rows
 from prefect_calibration.text.comparisons import conclusion
+from prefect_calibration.text.headline import worst_open
 
 
 def compare(stored: Stored, period: Window | None = None) -> Field:
@@ -47,10 +50,27 @@ def compare(stored: Stored, period: Window | None = None) -> Field:
     )
 
 
-def news_of_models(stored: Stored, told: Collection[str]) -> Iterator[Finding]:
-    """Each is said once."""
+def compare_models(job: Job) -> None:
+    """Tell people, once, whether a new version mended a fault, and of a better challenger."""
+    with job.writing() as stored:
+        worst = worst_open(stored.judgements.incidents())
+        standing = {"headline": worst and worst._asdict()}
+        found = [
+            replace(each, details={**each.details, **standing})
+            for each in _news(stored, stored.outbox.told())
+        ]
+        stored.outbox.add(found, muted=not job.alerts)
+    for each in found:
+        job.host.log.info(each.details["text"])
+
+
+def _news(stored: Stored, told: Collection[str]) -> Iterator[Finding]:
+    def is_owed(incident: Incident, version: str) -> bool:
+        """Nobody waits for the answer to an incident that they never heard of."""
+        return incident.topic in told and _topic(version, incident.details["version"]) not in told
+
     settings = stored.monitor.predictions
-    for each in _answers(stored, told) if settings.version else ():
+    for each in _answers(stored, is_owed) if settings.version else ():
         if each.known_in:
             details = {**to_plain(each, {"sentence"}), "kind": "version", "text": each.sentence}
             yield Finding(_topic(each.version, each.replaced), "noted", details | {"segment": ALL})
@@ -93,11 +113,14 @@ def _verdicts(stored: Stored, name: str) -> list[Verdict]:
     return stored.judgements.verdicts(name=name).get(name, [])
 
 
-def _answers(stored: Stored, told: Collection[str] = (), before: date = date.max) -> list[Answer]:
+def _answers(
+    stored: Stored,
+    is_wanted: Callable[[Incident, str], bool] = lambda *_: True,
+    before: date = date.max,
+) -> list[Answer]:
     rule, found = Rule.for_monitor(stored.monitor, segments=1), []
     for incident, series in questions(stored.judgements.incidents(), stored.readings.series):
-        is_told = _topic(str(series.version), incident.details["version"]) in told
-        if is_told or (incident.closed or date.max) >= before:
+        if not is_wanted(incident, str(series.version)) or (incident.closed or date.max) >= before:
             continue
         verdicts = [
             each

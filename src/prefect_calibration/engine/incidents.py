@@ -15,7 +15,6 @@ from prefect_calibration.core.windows import Window, utc_now, window_of
 from prefect_calibration.drift.identity import OUTDATED_BY, identified
 from prefect_calibration.drift.news import WITHDRAWN, news
 from prefect_calibration.drift.recent.scene import not_yet_told
-from prefect_calibration.engine.compare import news_of_models
 from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
 from prefect_calibration.storage.database import Stored
@@ -59,11 +58,6 @@ def settle_incidents(
     fresh = news(incidents, stored.outbox.told(), known, reached)
     fresh = [replace(each, details={**each.details, **standing}) for each in fresh]
     stored.outbox.add(fresh, muted=not job.alerts)
-    for each in news_of_models(stored, stored.outbox.told()):
-        # To a first run, what an earlier replacement did is the past.
-        is_past = known == date.max and each.subject == "version"
-        noted = replace(each, details={**each.details, **standing})
-        stored.outbox.add([noted], muted=is_past or not job.alerts)
     return findings + fresh
 
 

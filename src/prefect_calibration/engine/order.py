@@ -21,6 +21,7 @@ from prefect_calibration.engine.acknowledge import (
     raise_again,
 )
 from prefect_calibration.engine.check import check_quality, unknown_exclusions
+from prefect_calibration.engine.compare import compare_models
 from prefect_calibration.engine.deliver import deliver_alerts, report_outage
 from prefect_calibration.engine.explain import explain_incidents, is_explanation_due
 from prefect_calibration.engine.job import Job
@@ -64,6 +65,8 @@ def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) 
         if step(is_recalibration_due)(job):
             day = moment.astimezone(monitor.zone).date()
             job.host.nest(job, day, recalibrate)
+        if monitor.predictions.version or monitor.predictions.challengers:
+            step(compare_models)(job)
         if has_acknowledged(job):
             step(raise_again)(job, moment)
     except Exception as error:

@@ -73,6 +73,21 @@ def _deciding(job: Job) -> Iterator[Stored]:
         job.host.log.info(f"Recalibration {each.version} is now {each.kind}. {each.reason}")
 
 
+def _forget_untold(stored: Stored, start: date) -> None:
+    """A backfill judges all windows before it replays its maps. What it found without them, runs
+    after each window would never have found, so that is no part of the record."""
+    run = stored.runs.latest()
+    if run and run.state == "running" and not stored.outbox.has_sealed_since(run.started_at):
+        stored.judgements.drop_incidents(
+            [
+                each
+                for each in stored.judgements.incidents()
+                if each.opened >= start and not each.is_recent
+                if each.found_at and each.found_at >= run.started_at
+            ]
+        )
+
+
 def _apply(job: Job, stored: Stored, before: Register, after: Register) -> bool:
     """Store what was decided. If another map is live, judge its windows again and return True."""
     stored.decisions.extend(before, after)
@@ -86,6 +101,7 @@ def _apply(job: Job, stored: Stored, before: Register, after: Register) -> bool:
         # Another run is at work, or was killed. Whichever judges next starts from the reference.
         stored.judgements.outdate()
     elif reference and affected:
+        _forget_untold(stored, affected[0].start)
         judge_from(job, history, reference, affected[0].start)
         corrections = replaced_openings(stored.judgements.incidents(), stored.outbox.told())
         stored.outbox.add(corrections, muted=not job.alerts)

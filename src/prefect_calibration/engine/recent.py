@@ -237,6 +237,7 @@ class Look:
             for day in (diary.during(self.usual) if self.memory["basis"][0] else ())
             if window_of(day.day, monitor.window).start not in failed
         ]
+        live = stored.decisions.register().live_on(self.today)
         yardstick = Yardstick(
             reference,
             self.bins,
@@ -245,6 +246,7 @@ class Look:
             lambda series, since: calibrated_since(
                 History(self.job, stored, checks), series, since
             ),
+            live.number if live and not monitor.predictions.version else None,
         )
         learnt = self.memory.get("learnt")
         expect = cache(

@@ -209,8 +209,11 @@ class Judgements(Scope):
 
     def save_incidents(self, changed: Sequence[Incident]) -> None:
         """Each takes the place of the one with its id."""
-        self._delete(incidents, incidents.c.id.in_([incident.id for incident in changed]))
+        self.drop_incidents(changed)
         self._insert(incidents, ({k: vars(each)[k] for k in _OF_AN_INCIDENT} for each in changed))
+
+    def drop_incidents(self, some: Sequence[Incident]) -> None:
+        self._delete(incidents, incidents.c.id.in_([incident.id for incident in some]))
 
     def replace_incidents(self, every: Sequence[Incident]) -> None:
         self._delete(incidents)

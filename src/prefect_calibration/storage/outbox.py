@@ -134,6 +134,10 @@ class Outbox(Scope):
                 found.append(Waiting(None, unsealed.created_at, route.setting))
         return found
 
+    def has_sealed_since(self, moment: datetime) -> bool:
+        query = self._select(outbox, outbox.c.alert_id).where(outbox.c.created_at >= moment)
+        return self.connection.scalar(query.limit(1)) is not None
+
     def topics_waiting(self) -> set[str]:
         """What the alerts that are not done are about, whoever waits for them."""
         alerts = filter(None, [*self._undone(), self._unsealed()])

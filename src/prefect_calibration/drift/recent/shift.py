@@ -42,6 +42,7 @@ class Yardstick:
     Attributes:
         accepted: the days of `accepted_span`.
         raw: takes scores back to the model's own, where the table holds corrected ones.
+        live_map: the number of the map that may now be correcting another model's scores.
         held: the latest mature windows from a day on, if they show that a series is calibrated.
     """
 
@@ -50,6 +51,7 @@ class Yardstick:
     accepted: Sequence[Day] = ()
     raw: Callable[[Series, Tally], Tally] = lambda _, tally: tally
     held: Callable[[Series, date], Window | None] = lambda *_: None
+    live_map: int | None = None
 
 
 class Distribution:
@@ -159,6 +161,12 @@ def _open(scene: Scene, yardstick: Yardstick, series: Series, found: Sequence[Fo
         names = [each.distribution.subject or "the scores" for each in others]
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         sentences.append(f"These have shifted as well: {', '.join(names[:3])}{more}.")
+    is_suspect = yardstick.live_map and any(each.distribution.subject is None for each in found)
+    if is_suspect:
+        sentences.append(
+            f"The model may have been replaced, and recalibration {yardstick.live_map} was made "
+            "for the old one. If so, roll it back, and set predictions.version."
+        )
     sentences.append("The outcomes that would show whether calibration holds are not yet mature.")
     scores = (each.jump.psi for each in found if each.distribution.subject is None)
     figures: dict[str, Any] = {
@@ -168,6 +176,7 @@ def _open(scene: Scene, yardstick: Yardstick, series: Series, found: Sequence[Fo
         "psi": first.jump.psi,
         "score_psi": next(scores, None),
     }
+    figures |= {"may_be_replaced": True} if is_suspect else {}
     indicator = "scores" if subject is None else "feature"
     scene.open("shift", series, indicator, since, " ".join(sentences), **figures)
 
