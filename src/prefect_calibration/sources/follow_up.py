@@ -15,7 +15,7 @@ STEPS = 32
 """A window that is read on a grid has its follow-up cut into at most this many."""
 
 
-class Ending(NamedTuple):
+class EndOfFollowUp(NamedTuple):
     """`ended` is in milliseconds since the prediction, up to the horizon; `censored` is 0 or 1."""
 
     outcome: Expression
@@ -28,7 +28,9 @@ def time_of_day(moment: Expression) -> Expression:
     return sa.cast(moment, sa.BigInteger) % DAY
 
 
-def ending(dialect: Dialect, rows: sa.Subquery, outcome: Expression, within: timedelta) -> Ending:
+def ending(
+    dialect: Dialect, rows: sa.Subquery, outcome: Expression, within: timedelta
+) -> EndOfFollowUp:
     """`outcome` is that by the horizon, as if nobody were lost."""
     c, horizon = rows.c, within / timedelta(milliseconds=1)
     ends: list[tuple[Expression, Expression]] = [(c.outcome == 1.0, c.event_time)]
@@ -44,7 +46,7 @@ def ending(dialect: Dialect, rows: sa.Subquery, outcome: Expression, within: tim
     censored = sa.case(*((test, 0) for test, _ in ends), (waited < horizon, 1), else_=0)
     outcome = sa.case((censored == 1, 0.0), else_=outcome)
     faults = {"no_end": end.is_(None) & outcome.is_not(None), "early_end": waited < 0}
-    return Ending(outcome, as_double(dialect.clip(waited, 0.0, horizon)), censored, faults)
+    return EndOfFollowUp(outcome, as_double(dialect.clip(waited, 0.0, horizon)), censored, faults)
 
 
 def in_steps(dialect: Dialect, rows: sa.FromClause, within: timedelta) -> Expression:
