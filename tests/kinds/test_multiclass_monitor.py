@@ -146,3 +146,35 @@ def test_bad_rows_get_their_cause_and_leave_every_class_the_same_rows(any_site):
 def test_what_is_not_supported_is_refused_by_name(site, settings, message):
     with pytest.raises(InputError, match=message):
         monitored(site, triage(1, 20), **settings).run()
+
+
+@pytest.mark.parametrize("settings", [{}, {"recalibration": AUTO}])
+def test_the_cause_is_looked_for_in_the_guilty_class(site, settings):
+    frame = triage(11, 1500).assign(ward=lambda f: np.where(f.id % 4, "old", "new"))
+    frame["died"] = frame.died.where(frame.ward == "old", triage(11, 1500, shifts=[0, 2, 0]).died)
+    monitored(site, frame.assign(age=frame.id % 77), features=["ward", "age"], **settings).run()
+    details = site.store.incidents()[0].details
+    assert (details["class"], details["cause"]["column"]) == ("mid", "ward")
+
+
+def test_a_jump_in_the_scores_of_all_classes_is_one_shift(site):
+    frame = triage(9, 1000)
+    late = (frame.id > 8000) & (frame.site == "north")
+    frame.loc[late, COLUMNS] = frame.loc[late, COLUMNS[::-1]].to_numpy()
+    monitored(site, frame, until=None, segments="site", outcomes={"delay": "21 days"})
+    site.run(as_of=week(9))
+    assert [(each.kind, each.segment[-10:]) for each in site.store.incidents()] == [
+        ("shift", "site=north")
+    ]
+
+
+def test_serving_a_map_and_logging_its_scores_opens_nothing(site):
+    frame = triage(15, shifts=[0, 0, 1.2])
+    monitored(site, frame, until=None, recalibration={"logged": "corrected"}).run(as_of=week(12))
+    site.command("recalibration", "approve", "CONFIG", "--from", week(12))
+    live, late = site.store.active_map(), frame.id > 12 * 700
+    frame.loc[late, [column for _, column in live.classes]] = live.apply(frame[late])
+    site.write("scores", frame.drop(columns="died"))
+    site.run(as_of=week(15))
+    (incident,) = site.store.incidents()
+    assert (incident.closed, site.statuses()[-1]) == (week(12), "ok")

@@ -186,3 +186,14 @@ def test_validate_suggests_a_rate_for_values_that_are_mostly_zero(site, less, is
     assert (
         "kind: rate" in " ".join(site.command("validate", "CONFIG").stdout.split())
     ) == is_suggested
+
+
+def test_a_few_huge_claims_widen_the_interval_and_leave_the_standard_error():
+    frame = policies(1, 3000)
+    costs = frame.died * np.random.default_rng(0).pareto(1.5, len(frame))
+    plain, heavy = (
+        measure(each, frame.risk, kind="rate", exposure=frame.years).metrics["citl"]
+        for each in (frame.died, costs)
+    )
+    assert (plain.upper - plain.value) / plain.se < 2
+    assert (heavy.upper - heavy.value) / heavy.se > 2.4

@@ -170,7 +170,6 @@ class Monitor(Settings):
             "predictions.repeats: highest": self.predictions.repeats == "highest",
             "outcomes.missing": self.outcomes.missing != "unknown",
             "decision_thresholds": self.decision_thresholds not in (usual, ()),
-            "features": self.features,
         }
 
     def _fingerprint(self, keys: set[str]) -> str:

@@ -119,6 +119,9 @@ def as_raw(family: Family, switches: Sequence[Switch], tally: Tally) -> Tally:
     parts = [tally[spell == 0]]
     for place, (_, version, logged) in enumerate(switches, 1):
         part = tally[spell == place]
+        if version and logged == "corrected" and family.has_classes:
+            # One class's scores cannot be taken back without the others, so they are not compared.
+            continue
         if version and logged == "corrected" and len(part):
             line = family.line(part)
             reach = 5 * (np.abs(line).max() + np.ptp(line))

@@ -31,6 +31,7 @@ from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
 from prefect_calibration.recalibration.register import Switch, as_served
 from prefect_calibration.sources.binned import Piece, tally_bins
+from prefect_calibration.sources.classes import completed
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.repeats import design_effect
 from prefect_calibration.storage.kept import cut_in
@@ -64,7 +65,11 @@ def is_explanation_due(job: Job) -> bool:
         reference, incidents = stored.judgements.reference(), stored.judgements.incidents()
         # The reference is summed at once, as the source may not keep it until it is needed.
         is_new = bool(job.monitor.features and reference and reference.start < reference.end)
-        is_new = is_new and reference is not None and not stored.binned.has(reference, EVERYONE)
+        is_new = (
+            is_new
+            and reference is not None
+            and not all(stored.binned.has(reference, each) for each in _targets(job))
+        )
     return is_new or any(map(_lacks_cause, incidents))
 
 
@@ -76,8 +81,9 @@ def explain_incidents(job: Job) -> None:
     if reference is None:
         return
     try:
-        if job.monitor.features and (sample := _sample(job, EVERYONE, reference)):
-            _binned(job, sample, feature_bins(job, reference), band_edges(sample.tally))
+        for series in _targets(job) if job.monitor.features else ():
+            if sample := _sample(job, series, reference):
+                _binned(job, sample, feature_bins(job, reference), band_edges(sample.tally))
         for incident in lacking:
             explained = replace(
                 incident, details={**incident.details, **_explanation(job, incident, reference)}
@@ -89,6 +95,10 @@ def explain_incidents(job: Job) -> None:
     except CalibrationError as error:
         # An alert without its cause is better than none.
         job.host.log.warning(f"Causes were not looked for. The next run will try again. {error}")
+
+
+def _targets(job: Job) -> list[Series]:
+    return [each for each in job.monitor.further_scores if each.target] or [EVERYONE]
 
 
 def _lacks_cause(incident: Incident) -> bool:
@@ -248,7 +258,7 @@ def _binned(job: Job, sample: Sample, bins: Mapping[str, Bins], bands: Sequence[
                 tally_bins(connection, rows, piece, bins, bands) for piece in sample.pieces
             )
         if fresh.rows.sum() >= 0.9 * len(bins) * sample.tally.rows.sum():
-            tally = fresh
+            tally = completed(monitor, fresh)
         with job.writing() as stored:
             stored.binned.save_tally(*key, revisions, tally)
     return as_served(monitor.family, sample.switches, tally)

@@ -150,8 +150,12 @@ def _compared(store: Store, contents: Contents) -> Compared | None:
     span = Window(min([span.start, *(s for s in starts if s >= span.end - _QUARTER)]), span.end)
     with store.open() as stored:
         series = [
-            each for each in stored.readings.series.values() if each.name in contents.standings
+            each
+            for each in stored.readings.series.values()
+            if each.name in contents.standings and not each.target
         ]
+    if len(series) < 2:
+        return None
     return Compared(span, {each: store.pooled(span, each.name) for each in series})
 
 

@@ -46,10 +46,10 @@ _SHOWN = {
     "brier": Metric("Brier score", None, "Brier", ("The Brier score", _LOSS)),
     "log_loss": Metric("Log loss", None, None, ("The log loss", _LOSS)),
     "auc": Metric("Mean AUC", None, "AUC", ("Ranking: the mean AUC", _RANKING)),
-    "mean_prediction": Metric("Likeliest class: mean risk"),
-    "mean_outcome": Metric("Likeliest class: came true"),
-    "citl": Metric("Likeliest class: intercept", 0, "Intercept"),
-    "slope": LINE["slope"]._replace(label="Likeliest class: slope", chart=None),
+    "mean_prediction": Metric("Top class: risk"),
+    "mean_outcome": Metric("Top class: right"),
+    "citl": Metric("Top class: intercept", 0, "Intercept"),
+    "slope": LINE["slope"]._replace(label="Top class: slope", chart=None),
 }
 _ONE_CLASS = Binary()
 
@@ -69,8 +69,8 @@ class Multiclass(Binary):
     at_thresholds = ()
     by_segment = ("brier", "auc")
     words = Binary.words._replace(
-        mean_outcome="The likeliest class: its risk, and how often it came true",
-        loss="sum of the classes' log losses",
+        mean_outcome="The top class: its risk, and how often it was right",
+        loss="mean log loss of a class against the rest",
     )
 
     def parts(self, tally: Tally) -> list[Tally]:

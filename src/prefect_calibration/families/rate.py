@@ -88,8 +88,11 @@ class Rate(Family):
         return (line(prediction),)
 
     def row_sums(self, outcome: Any, weight: Any, maths: Maths = ARRAYS) -> dict[str, Any]:
+        # PostgreSQL raises an error where a power underflows.
+        floored = maths.clip(outcome, LEAST_RATE, _LARGEST**2)
         return {
             "squared_total": outcome * outcome,
+            "fourth_outcome": floored * floored * floored * floored,
             "total_by_weight": outcome * weight,
             "saturated": outcome * _LOG.line(outcome / weight, maths),
             "nonzero": maths.clip(outcome / LEAST_RATE, 0.0, 1.0),

@@ -83,7 +83,8 @@ class Version:
 
     def to_dict(self) -> dict[str, Any]:
         approval, evidence = self.approval, self.evidence
-        proof = to_plain(evidence, {"before": {"tables"}, "after": {"tables"}}) if evidence else {}
+        bulky = {"tables": True, "segments": True, "classes": {"__all__": {"tables"}}}
+        proof = to_plain(evidence, {"before": bulky, "after": bulky}) if evidence else {}
         return {
             "version": self.number,
             "state": self.state,

@@ -27,6 +27,7 @@ def back_tests(panel: Panel, segments: Mapping[str, Panel] | None = None) -> lis
     if not tables or privacy.is_withheld(panel):
         return []
     lead = f"From {cases(panel)}. {TESTED if 'jeffreys_p' in panel.metrics else ''}"
+    lead += "Predicted and observed are of each case's top class." if panel.classes else ""
     return [Section("back-test", "Back-test", lead.strip(), tables)]
 
 

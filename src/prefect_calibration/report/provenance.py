@@ -80,7 +80,8 @@ def _faults(contents: Contents) -> list[Table]:
 def _settings(contents: Contents) -> Iterator[tuple[str, str]]:
     """Never an address or the text of a query, which may hold a password."""
     monitor, outcomes = contents.monitor, contents.monitor.outcomes
-    yield "Predictions", _source(monitor.predictions, monitor.predictions.value)
+    columns = ", ".join(column for _, column in monitor.predictions.classes)
+    yield "Predictions", _source(monitor.predictions, columns or monitor.predictions.value)
     yield "Outcomes", _source(outcomes if outcomes.is_set else monitor.predictions, outcomes.value)
     if outcomes.event:
         within = f", within {_long(outcomes.within)}" if outcomes.within else ""

@@ -70,7 +70,7 @@ def _scatter(panel: Panel) -> Chart:
 def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
     show = outcome_format(FAMILIES[panel.kind])
     if panel.classes:
-        lead += " The chart and the deciles are of each case's likeliest class."
+        lead += " The chart and the deciles are of each case's top class, by risk."
     deciles = column_table(
         "By decile of the prediction",
         privacy.table(panel, "deciles"),

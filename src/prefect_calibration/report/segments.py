@@ -48,14 +48,16 @@ def segments(contents: Contents) -> Section:
     if len(ranked) > len(shown):
         blocks.append(Note(f"These are the worst {len(shown)} of {len(ranked):,} segments."))
     lead = "This monitor has no segments, so a fault in one group could be hidden by the others."
-    if others:
+    # Each class has a strip beside each segment's, but no incident of its own.
+    count = len(contents.standings) // (len(contents.monitor.predictions.classes) + 1) - 1
+    if count > 0:
         found = contents.incidents if contents.period else contents.open_incidents
         alarmed = len({i.segment for i in found if i.kind in ALARMS and not i.withdrawn} - {ALL})
         lead = (
             f"Each segment is judged on its own, {contents.monitor.window} by "
             f"{contents.monitor.window}; the worst come first. Drift or miscalibration "
             f"{'was' if contents.period else 'is'} open in {alarmed or 'none'} "
-            f"of the {len(others):,}."
+            f"of the {count:,}."
         )
     return Section("segments", "Segments", lead, [*blocks, *_features(contents)])
 

@@ -172,7 +172,8 @@ def headline_figures(panel: Panel, reference: Panel | None = None) -> list[Fact]
         ]
 
     before = "{} and {} in the reference".format(*means(reference)) if reference else ""
-    facts = [Fact("Predicted and observed", " and ".join(means(panel)), before)]
+    label = "Top class: risk, and share right" if panel.classes else "Predicted and observed"
+    facts = [Fact(label, " and ".join(means(panel)), before)]
     for name in ("slope", family.ranking):
         before = f"{value(reference, name, ratio)} in the reference" if reference else ""
         facts.append(Fact(family.shown[name].label, value(panel, name, ratio), before))

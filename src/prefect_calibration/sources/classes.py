@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.series import Series
+from prefect_calibration.core.tally import Tally
 from prefect_calibration.dialects.standard import Dialect, Expression, as_double, double
 from prefect_calibration.stats.classes import class_sums, named, stacked, sums_to_one
 from prefect_calibration.stats.logistic import LOGIT_CLIP
@@ -50,6 +51,12 @@ def floored(rows: sa.FromClause) -> list[sa.Label[Any]]:
         as_double(sa.case((risk < LOGIT_CLIP, double(LOGIT_CLIP)), else_=risk)).label(risk.name)
         for risk in _risks(rows)
     ]
+
+
+def completed(monitor: Monitor, tally: Tally) -> Tally:
+    """What the database summed, as a map can take it."""
+    names = [name for name, _ in monitor.predictions.classes]
+    return named(tally, _own(monitor), names) if names else tally
 
 
 def with_all_classes(monitor: Monitor, reading: Reading) -> Reading:

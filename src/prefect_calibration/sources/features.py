@@ -24,7 +24,8 @@ _count, _sum = sa.func.count, sa.func.sum
 def with_features(connection: sa.Connection, rows: Rows, batch: Sequence[Reading]) -> list[Reading]:
     """The readings of consecutive windows, each with its feature sums."""
     filled = [reading for reading in batch if reading.profile.usable]
-    if not (filled and rows.monitor.features):
+    # A model with classes has no one top tenth.
+    if not (filled and rows.monitor.features) or rows.monitor.predictions.classes:
         return list(batch)
     holds = rows.layout.predictions.columns
     is_numeric = {name: holds[name][1] in NUMBERS for name in rows.monitor.features}

@@ -12,7 +12,7 @@ from prefect_calibration.stats.logistic import LogisticFit, expit, fit_logistic
 _POWERS = {
     **dict.fromkeys(("weight", "population", "decile_total", *SCATTER), 1),
     **dict.fromkeys(("squared_weight", "squared_total"), 2),
-    **dict.fromkeys(("fourth_weight", "fourth_total"), 4),
+    **dict.fromkeys(("fourth_weight", "fourth_total", "fourth_outcome"), 4),
 }
 
 
@@ -82,11 +82,18 @@ def by_chance(cells: Tally, risk: Floats) -> Floats:
 
 def doubt(tally: Tally) -> float:
     """By how much to widen a variance that rests on a few heavy rows: (t / z)², with the degrees
-    of freedom that Satterthwaite gives the squared weights of the events, or of the rest."""
-    if "fourth_weight" not in tally.sums:
+    of freedom that Satterthwaite gives the squared weights of the events, or of the rest.
+
+    Costs are skewed too, and a sample that lacks the largest looks both low and sure. They get
+    half of those degrees, which was set by simulation.
+    """
+    if not tally.sums.keys() & {"fourth_weight", "fourth_outcome"}:
         return 1.0
     from scipy.special import stdtrit
 
+    if "fourth_outcome" in tally.sums:
+        squared, powered = (tally.sums[name].sum() for name in ("squared_total", "fourth_outcome"))
+        return float(stdtrit(max(squared**2 / powered, 2), 0.975) / Z_95) ** 2
     second, fourth = np.array([tally.squared_weight.sum()]), tally.column("fourth_weight").sum()
     if "fourth_total" in tally.sums:
         events = [tally.sums[name].sum() for name in ("squared_total", "fourth_total")]

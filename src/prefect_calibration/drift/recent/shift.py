@@ -86,7 +86,8 @@ class Distribution:
         place = np.searchsorted([day.day.toordinal() for day in days], tally.day)
         np.add.at(counts, (place, self._edges.searchsorted(tally.prediction)), tally.weight)
         rows = np.bincount(place, tally.rows, len(days))
-        return days, counts * (rows / np.maximum(counts.sum(1), 1e-300))[:, None]
+        counts *= (rows / np.maximum(counts.sum(1), 1e-300))[:, None]
+        return [day for day, count in zip(days, rows, strict=True) if count], counts[rows > 0]
 
 
 class Found(NamedTuple):
@@ -116,7 +117,10 @@ def look_at_shifts(scene: Scene, yardstick: Yardstick) -> None:
         told = {
             subject
             for name, incident in scene.open_ones("shift").items()
-            if name in named and (series.is_whole or named[name].column != series.column)
+            if (other := named.get(name))
+            if series.is_whole
+            or other.column != series.column
+            or (other.segment == series.segment and other.target != series.target)
             for subject in (None, *incident.details["moved"])
         }
         if new := [each for each in found[series] if each.distribution.subject not in told]:
