@@ -1,11 +1,15 @@
 """Further score columns on the same rows."""
 
+import json
+
 import numpy as np
 import pytest
+from scipy.special import expit, logit
 
 from prefect_calibration import measure
 from prefect_calibration.core.windows import EVERY_DAY
-from tests.site import history, stream
+from tests.alerts.conftest import receiver  # noqa: F401
+from tests.site import history, shift, stream, week
 
 
 def test_a_challenger_is_measured_and_changes_no_verdict(site):
@@ -25,3 +29,81 @@ def test_a_challenger_is_measured_and_changes_no_verdict(site):
     assert pooled.rows == len(scored)
     expected = measure(scored["died"], scored["other"]).metrics["oe_ratio"].value
     assert pooled.metrics["oe_ratio"].value == pytest.approx(expected)
+
+
+def rivals(weeks=8):
+    """The champion is far too low from the start, and `other` is right where it scores."""
+    frame = stream(weeks, truth=shift(1.2, 0))
+    frame["other"] = np.where(frame["id"] % 5, expit(logit(frame["risk"]) + 1.2), np.nan)
+    frame["worse"] = frame["risk"] / 4
+    frame["heft"] = 1 + frame["id"] % 3
+    return frame
+
+
+def compared(site, *words):
+    return json.loads(site.command("compare", "CONFIG", "--json", *words).stdout)["challengers"]
+
+
+@pytest.mark.parametrize("kind", ["binary", "regression", "rate"])
+def test_the_database_finds_the_differences_that_measure_finds(any_site, kind):
+    site, frame = any_site, rivals(5)
+    frame.loc[:3, "other"] = [0, 1, 1e-300, 0.1] if kind == "binary" else [1e-3, 1, 1, 0.1]
+    site.load(frame)
+    site.set(kind=kind, reference="perfect", recalibration={"propose": "manual"})
+    site.set(predictions={"challengers": ["other"], "weight": "heft"})
+    site.run()
+
+    found = compared(site)["other"]
+    columns = {"challenger": frame["other"], "weight": frame["heft"]}
+    expected = measure(frame["died"], frame["risk"], kind=kind, **columns).challengers["other"]
+    assert (found["rows"], found["not_scored"]) == (1600, 400)
+    for name, estimate in found["difference"].items():
+        assert estimate["value"] == pytest.approx(expected.difference[name].value, rel=1e-6), name
+        assert estimate["se"] >= expected.difference[name].se * (1 - 1e-6), name
+    assert found["difference"].keys() == expected.difference.keys() - {"auc"}
+
+
+def test_a_better_challenger_is_announced_once_to_those_who_ask(site, receiver):  # noqa: F811
+    site.load(rivals(12))
+    hooks = [
+        {"webhook": receiver.url(f"/{word}"), "when": [word]} for word in ("challenger", "drift")
+    ]
+    site.set(predictions={"challengers": ["other", "worse"]}, alerts=hooks)
+    site.set(recalibration={"propose": "manual"})
+    for number in (3, 10, 11, 12):
+        site.run(as_of=week(number))
+
+    (alert,) = receiver.got("/challenger")
+    assert [each["challenger"] for each in alert["findings"]] == ["other"]
+    assert not receiver.got("/drift")
+    assert [each["verdict"] for each in compared(site).values()] == ["better", "worse"]
+    early = compared(site, "--before", week(3))["other"]
+    assert (early["verdict"], early["rows"]) == ("unknown", 960)
+    last = site.command("compare", "CONFIG").stdout.splitlines()[-1]
+    assert last.startswith("worse is worse than the champion")
+
+
+def test_a_challenger_on_another_scale_gets_no_verdict(site):
+    frame = rivals()
+    site.load(frame.assign(other=frame["other"] * 4))
+    site.set(predictions={"challengers": ["other"]}, recalibration={"propose": "manual"})
+    site.run()
+    found = compared(site)["other"]
+    assert found["verdict"] == "unknown"
+    assert "of its scores are not" in found["sentence"]
+
+
+@pytest.mark.parametrize(
+    ("challengers", "words", "cure"),
+    [
+        ([], [], "nothing to compare. Set predictions.version"),
+        (["risk"], [], "is the score itself"),
+        (["other", "OTHER"], [], "listed twice"),
+        (["other"], ["--from", "2024-01-03"], "Use 2024-01-01 or 2024-01-08"),
+    ],
+)
+def test_bad_input_to_compare_gets_a_cure(site, challengers, words, cure):
+    site.set(predictions={"challengers": challengers})
+    result = site.command("compare", "CONFIG", *words)
+    assert result.exit_code == 2
+    assert cure in result.stderr

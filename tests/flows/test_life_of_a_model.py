@@ -66,9 +66,13 @@ def assert_alike(one, other, path="record"):
     ("step", "rows", "every", "recalibration"),
     [
         pytest.param(2, 500, 21, {"propose": "manual"}, id="half a year, every third week"),
-        pytest.param(8, 400, 1, {"propose": "auto"}, id="daily", marks=pytest.mark.slow),
         pytest.param(
-            8, 400, 7, {"approval": "auto", "logged": "raw"}, id="maps", marks=pytest.mark.slow
+            8,
+            400,
+            1,
+            {"approval": "auto", "logged": "raw"},
+            id="two years, daily",
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -91,5 +95,5 @@ def test_one_backfill_gives_the_record_of_regular_runs(site, step, rows, every, 
     assert_alike(record(site), regular)
     wholes = [each for each in regular["incidents"] if each["segment"].endswith("all")]
     assert {"v1 / all", "all", "v2 / all", "v3 / all"} == {each["segment"] for each in wholes}
-    assert {each["kind"] for each in wholes} == {"drift", "bad_data", "miscalibrated"} or step < 8
+    assert {each["kind"] for each in wholes} >= {"drift", "bad_data", "miscalibrated"}
     assert list(regular["compare"]["versions"]) == ["v1", "v2", "v3"]

@@ -8,9 +8,11 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
+from benchmarks.challengers import SCENARIOS, equal_levels, study, year
 from prefect_calibration import measure
 from prefect_calibration.cli import main
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.stats.paired import of_rows, over_days
 
 DATA = Path(__file__).parent.parent / "data"
 CREDIT = pd.read_csv(DATA / "credit_two_models.csv")
@@ -82,3 +84,11 @@ def test_a_copy_of_the_champion_is_not_better():
 def test_scores_that_cannot_be_compared_are_refused(scores, cure):
     with pytest.raises(InputError, match=cure):
         measure(CREDIT["outcome"], CREDIT["champion"], challenger=scores)
+
+
+def test_day_shocks_widen_the_interval_and_an_equal_challenger_is_seldom_called_better():
+    case, random = SCENARIOS["lasting day shocks, 500 rows a day"], np.random.default_rng(7)
+    sums, _ = year(case, equal_levels(case), random)
+    assert over_days(sums, "loss").se > 3 * of_rows(sums, "loss").se
+    assert np.isfinite(study(SCENARIOS["people scored 8 weeks in a row"], 30, seed=7)).sum() <= 2
+    assert study(SCENARIOS["champion off by 0.8"], 5, seed=7).max() <= 13
