@@ -58,6 +58,19 @@ def test_pooled_over_the_stored_reference(site):
     assert_equal_pandas(site.store.features(Window(week(0), week(4))), frame[:1200])
 
 
+def test_each_segment_has_its_own_top_tenth(any_site):
+    frame = patients(5)
+    frame.loc[frame.id % 30 == 1, "site"] = "tiny"
+    frame.loc[frame.site == "south", "risk"] /= 2
+    any_site.load(frame)
+    any_site.set(features=["age", "ward"], segments=["site"], report="report.html")
+    any_site.run()
+    found = any_site.store.features_by_segment(Window(week(1), week(5)))
+    assert found.keys() == {"all", "site=north", "site=south"}
+    assert_equal_pandas(found["site=south"], frame[300:].query("site == 'south'"))
+    assert "apart, in each segment" in (any_site.folder / "report.html").read_text("utf-8")
+
+
 def test_features_that_cannot_be_compared_say_why(db):
     frame = stream(1, 300)
     db.load(frame.assign(name=frame.id.map("patient {}".format), dose=2.5, blank=np.nan))

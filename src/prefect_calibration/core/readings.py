@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from prefect_calibration.core.faults import BAD_ENDS, BAD_ROWS, BAD_SIZES
 from prefect_calibration.core.series import ALL, Series
@@ -118,6 +118,7 @@ class FeatureSums(TypedDict):
 
     sums: list[FeatureSum]
     too_varied: list[str]
+    segments: NotRequired[dict[str, "FeatureSums"]]
 
 
 @dataclass(frozen=True)

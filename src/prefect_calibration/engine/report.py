@@ -68,9 +68,11 @@ def require_whole_windows(monitor: Monitor, period: Window) -> None:
 def gather(store: Store, status: Status, period: Window | None = None) -> Contents:
     contents = outline(store, status, period)
     now, span = contents.now, period or EVERY_DAY
+    features = store.features_by_segment(now.span) if now else {}
     return replace(
         contents,
-        features=store.features(now.span) if now else [],
+        features=features.pop(ALL, []),
+        segment_features=features,
         reference_features=store.features(status.reference) if status.reference else [],
         compared=_compared(store, contents),
         field=_field(store, period),

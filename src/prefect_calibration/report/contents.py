@@ -1,5 +1,6 @@
 """Everything that a monitor's report shows. It is plain data, gathered from the store."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -63,6 +64,7 @@ class Contents:
     warnings: Sequence[str]
     period: Window | None = None
     features: Sequence[Contrast] = ()
+    segment_features: Mapping[str, Sequence[Contrast]] = dataclasses.field(default_factory=dict)
     reference_features: Sequence[Contrast] = ()
     compared: Compared | None = None
     field: Field | None = None

@@ -13,6 +13,7 @@ from prefect_calibration.report import privacy
 from prefect_calibration.report.charts import feature_name, plot_features
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Block, Chart, Key, Note, Section, Strip, Strips, Table
+from prefect_calibration.stats.features import Contrast
 from prefect_calibration.text.figures import (
     counted,
     day,
@@ -25,6 +26,7 @@ from prefect_calibration.text.labels import STATUSES
 
 MOST_SEGMENTS = 60
 MOST_FEATURES = 8
+FEATURES_OF_A_SEGMENT = 3
 
 
 def segments(contents: Contents) -> Section:
@@ -59,7 +61,9 @@ def segments(contents: Contents) -> Section:
             f"{'was' if contents.period else 'is'} open in {alarmed or 'none'} "
             f"of the {count:,}."
         )
-    return Section("segments", "Segments", lead, [*blocks, *_features(contents)])
+    return Section(
+        "segments", "Segments", lead, [*blocks, *_features(contents), *_by_segment(contents, shown)]
+    )
 
 
 def _badness(standings: Sequence[Standing]) -> tuple[int, ...]:
@@ -79,6 +83,29 @@ def strip(name: str, standings: Sequence[Standing], windows: Sequence[Window]) -
     counts = Counter(statuses.values())
     summary = "; ".join(f"{STATUSES[s]} in {counted(n, 'window')}" for s, n in counts.items())
     return Strip("All cases" if name == ALL else name, standings[-1].status, summary, runs)
+
+
+def _by_segment(contents: Contents, names: Sequence[str]) -> list[Block]:
+    def described(each: Contrast) -> str:
+        show = number if each.level is None else percent
+        return f"{feature_name(each)}: {show(each.top)} against {show(each.rest)}"
+
+    rows = []
+    for name in names:
+        safe = privacy.contrasts(contents.segment_features.get(name, ()))
+        first: dict[str, Contrast] = {}
+        for each in (each for each in safe if each.top is not None and each.top != each.rest):
+            first.setdefault(each.feature, each)
+        if first:
+            rows.append(
+                [name, "; ".join(map(described, [*first.values()][:FEATURES_OF_A_SEGMENT]))]
+            )
+    caption = (
+        "Each segment's own highest tenth against its other rows, the largest difference first. "
+        "Only windows in which it had 100 rows count."
+    )
+    title = f"What sets {contents.monitor.family.words.top_tenth} apart, in each segment"
+    return [Table(title, ["Segment", "Features"], rows, caption, is_wide=True)] if rows else []
 
 
 def _features(contents: Contents) -> list[Block]:

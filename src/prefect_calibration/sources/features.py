@@ -1,7 +1,7 @@
-"""Sums of the monitor's features in the top tenth of risk and in the rest."""
+"""Sums of the monitor's features in each series' top tenth of risk and in the rest."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date
 from typing import Any
@@ -9,65 +9,95 @@ from typing import Any
 import sqlalchemy as sa
 
 from prefect_calibration.core.readings import FeatureSums, Reading
-from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, plain_text
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, plain_text
 from prefect_calibration.core.windows import Window
-from prefect_calibration.dialects.standard import NUMBERS, Expression
+from prefect_calibration.dialects.standard import NUMBERS
+from prefect_calibration.sources.bins import chosen, parts
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.values import finite
 from prefect_calibration.stats.features import MAX_LEVELS, top_decile_cut
 
 RARE = "(rare)"
+LEAST_SEGMENT = 10 * LEAST_GROUP
+"""Rows in a window. A smaller segment's top tenth would be too few to leave the database."""
 Sums = dict[tuple[str, str | None], list[list[float]]]
+Group = tuple[int, Series]
+"""A window's start, and a series."""
 _count, _sum = sa.func.count, sa.func.sum
 
 
 def with_features(connection: sa.Connection, rows: Rows, batch: Sequence[Reading]) -> list[Reading]:
     """The readings of consecutive windows, each with its feature sums."""
-    filled = [reading for reading in batch if reading.profile.usable]
-    # A model with classes has no one top tenth.
-    if not (filled and rows.monitor.features) or rows.monitor.predictions.classes:
+    filled, monitor = [reading for reading in batch if reading.profile.usable], rows.monitor
+    # With classes, no one score ranks the rows.
+    if not (filled and monitor.features) or monitor.family.has_classes:
         return list(batch)
-    holds = rows.layout.predictions.columns
-    is_numeric = {name: holds[name][1] in NUMBERS for name in rows.monitor.features}
-    each = _each_row(rows, filled, is_numeric)
-    columns = dict(zip(is_numeric, list(each.c)[2:], strict=True))
-    sums: dict[int, Sums] = defaultdict(lambda: defaultdict(lambda: [[0, 0, 0], [0, 0, 0]]))
-    too_varied = defaultdict(list)
+    sums: dict[Group, Sums] = defaultdict(lambda: defaultdict(lambda: [[0, 0, 0], [0, 0, 0]]))
+    too_varied: dict[Group, list[str]] = defaultdict(list)
+    for column in (None, *monitor.segments):
+        for group, key, side, found in _read(connection, rows, filled, column):
+            if found is None:
+                too_varied[group].append(key[0])
+            else:
+                own = sums[group][key]
+                own[side] = [a + float(b or 0) for a, b in zip(own[side], found, strict=True)]
 
-    numeric = {name: column for name, column in columns.items() if is_numeric[name]}
-    if numeric:
-        moments = [f for c in numeric.values() for f in (_count(c), _sum(c), _sum(c * c))]
-        query = sa.select(each.c.start, each.c.rest, *moments).group_by(each.c.start, each.c.rest)
-        for start, rest, *found in connection.execute(query):
-            for i, name in enumerate(numeric):
-                sums[start][name, None][rest] = [float(x or 0) for x in found[3 * i : 3 * i + 3]]
-    for name, column in columns.items():
-        if not is_numeric[name]:
-            for start, level, top, rest in connection.execute(_levels(each, column)):
-                if top is None:
-                    too_varied[start].append(name)
-                    continue
-                for group, count in zip(
-                    sums[start][name, plain_text(level)], (top, rest), strict=True
-                ):
-                    group[:] = [group[0] + float(count)] * 3
-
-    def described(reading: Reading) -> FeatureSums:
-        start = reading.window.start.toordinal()
-        items = sorted(sums[start].items(), key=lambda item: (item[0][0], item[0][1] or ""))
+    def of(group: Group) -> FeatureSums:
+        items = sorted(sums[group].items(), key=lambda item: (item[0][0], item[0][1] or ""))
         return {
             "sums": [
                 {"feature": name, "level": level, "top": top, "rest": rest}
                 for (name, level), (top, rest) in items
             ],
-            "too_varied": too_varied[start],
+            "too_varied": sorted(set(too_varied[group])),
         }
+
+    def described(reading: Reading) -> FeatureSums:
+        start = reading.window.start.toordinal()
+        found = of((start, EVERYONE))
+        segments = [each for each in reading.tallies if each.column and (start, each) in sums]
+        if segments:
+            found["segments"] = {each.name: of((start, each)) for each in segments}
+        return found
 
     return [replace(reading, features=described(reading)) for reading in batch]
 
 
-def _each_row(rows: Rows, readings: Sequence[Reading], is_numeric: dict[str, bool]) -> sa.CTE:
-    """Columns: the window's start, 0 for the top tenth or 1 for the rest, then each feature."""
+def _read(
+    connection: sa.Connection, rows: Rows, readings: Sequence[Reading], column: str | None
+) -> Iterator[tuple[Group, tuple[str, str | None], int, Sequence[Any] | None]]:
+    """A group, a feature and level, 0 for the top or 1 for the rest, and count, sum and squares.
+
+    Those are None where a feature has too many levels. Numbers take one scan, and text another.
+    """
+    holds = rows.layout.predictions.columns
+    names = [name for name in rows.monitor.features if name != column]
+    numbers = [name for name in names if holds[name][1] in NUMBERS]
+
+    def group(start: int, value: str | None) -> Group:
+        return start, Series.of(column, value) if column else EVERYONE
+
+    if numbers:
+        each = _each_row(rows, readings, column, numbers)
+        keys, values = list(each.c)[:3], list(each.c)[3:]
+        moments = [f for c in values for f in (_count(c), _sum(c), _sum(c * c))]
+        query = sa.select(*keys, *moments).group_by(*keys)
+        for start, value, side, *found in connection.execute(query):
+            for i, name in enumerate(numbers):
+                yield group(start, value), (name, None), side, found[3 * i : 3 * i + 3]
+    if texts := [name for name in names if name not in numbers]:
+        query = _levels(_each_row(rows, readings, column, texts))
+        for start, value, part, level, *counts in connection.execute(query):
+            for side, count in enumerate(counts):
+                key = texts[part], plain_text(level)
+                yield group(start, value), key, side, None if count is None else [count] * 3
+
+
+def _each_row(
+    rows: Rows, readings: Sequence[Reading], column: str | None, features: Sequence[str]
+) -> sa.Subquery:
+    """Columns: the window's start, the segment, 0 for its top tenth or 1 for the rest, then each
+    feature."""
     dialect = rows.dialect
     joined = rows.during(Window(readings[0].window.start, readings[-1].window.end))
 
@@ -76,36 +106,55 @@ def _each_row(rows: Rows, readings: Sequence[Reading], is_numeric: dict[str, boo
         literals = map(sa.literal, choices)
         return dialect.by_day(rows.time(joined), list(zip(starts, literals, strict=True)))
 
-    start = by_window([reading.window.start.toordinal() for reading in readings])
-    cut = by_window([top_decile_cut(reading.tallies[EVERYONE]) for reading in readings])
-    features = [
-        (finite(dialect.number(column)) if numeric else dialect.text(column)).label(f"feature_{i}")
-        for i, (name, numeric) in enumerate(is_numeric.items())
-        for column in [rows.carried(joined, name)]
+    start = by_window([reading.window.start.toordinal() for reading in readings]).label("start")
+    values = [
+        finite(dialect.number(each)) if each.holds in NUMBERS else dialect.text(each)
+        for each in (rows.carried(joined, name) for name in features)
     ]
-    rest = sa.case((joined.c.prediction < cut, 1), else_=0)
-    usable = sa.select(start.label("start"), rest.label("rest"), *features)
-    return usable.where(joined.c.state == 0).cte("calibration_rows")
+    named = [value.label(f"feature_{i}") for i, value in enumerate(values)]
+    if column is None:
+        cut = by_window([top_decile_cut(reading.tallies[EVERYONE]) for reading in readings])
+        rest = sa.case((joined.c.prediction < cut, 1), else_=0).label("rest")
+        everyone = sa.select(start, sa.literal("").label("segment"), rest, *named)
+        return dialect.once(everyone.where(joined.c.state == 0))
+    segment = dialect.text(rows.carried(joined, column)).label("segment")
+    usable = sa.select(start, segment, joined.c.prediction, *named).where(joined.c.state == 0)
+    c = usable.subquery().c
+    keys, kept = [c.start, c.segment], list(c)[3:]
+    ranked = sa.select(
+        *keys,
+        _count().over(partition_by=keys, order_by=c.prediction).label("up_to"),
+        _count().over(partition_by=keys).label("everyone"),
+        *kept,
+    ).subquery()
+    c = ranked.c
+    rest = sa.case((c.up_to * 10 > c.everyone * 9, 0), else_=1).label("rest")
+    large = sa.select(c.start, c.segment, rest, *list(c)[4:]).where(c.everyone >= LEAST_SEGMENT)
+    return large.subquery()
 
 
-def _levels(each: sa.CTE, column: Expression) -> "sa.Select[*tuple[Any, ...]]":
-    """Each window's levels with their counts; one row of NULLs where it has too many.
+def _levels(each: sa.Subquery) -> "sa.Select[*tuple[Any, ...]]":
+    """Each group's levels with their counts; one row of NULLs where a feature has too many.
 
     Levels that few people share are not named.
     """
+    columns = list(each.c)
+    part = parts("part", len(columns) - 3)
+    crossed = sa.select(*columns[:3], part, chosen(part, columns[3:]).label("level_name"))
+    c = crossed.join_from(each, part.table, sa.true()).subquery().c
+    keys = [c.start, c.segment, c.part]
     counted = (
-        sa.select(each.c.start, column.label("level_name"))
-        .add_columns(_sum(1 - each.c.rest).label("in_top"), _sum(each.c.rest).label("in_rest"))
-        .add_columns(sa.func.count().over(partition_by=each.c.start).label("levels"))
-        .group_by(each.c.start, column)
+        sa.select(*keys, c.level_name)
+        .add_columns(_sum(1 - c.rest).label("in_top"), _sum(c.rest).label("in_rest"))
+        .add_columns(sa.func.count().over(partition_by=keys).label("levels"))
+        .group_by(*keys, c.level_name)
         .subquery()
     )
-    is_few = counted.c.levels <= MAX_LEVELS
-    is_named = counted.c.level_name.is_(None) | (
-        counted.c.in_top + counted.c.in_rest >= LEAST_GROUP
-    )
-    name = sa.case((is_few & is_named, counted.c.level_name), (is_few, RARE))
-    counts = [sa.case((is_few, counted.c[key])).label(key) for key in ("in_top", "in_rest")]
-    shown = sa.select(counted.c.start, name.label("level_name"), *counts).subquery()
-    keys = shown.c.start, shown.c.level_name
-    return sa.select(*keys, _sum(shown.c.in_top), _sum(shown.c.in_rest)).group_by(*keys)
+    c = counted.c
+    is_few = c.levels <= MAX_LEVELS
+    is_named = c.level_name.is_(None) | (c.in_top + c.in_rest >= LEAST_GROUP)
+    name = sa.case((is_few & is_named, c.level_name), (is_few, RARE)).label("level_name")
+    counts = [sa.case((is_few, c[key])).label(key) for key in ("in_top", "in_rest")]
+    c = sa.select(c.start, c.segment, c.part, name, *counts).subquery().c
+    keys = [c.start, c.segment, c.part, c.level_name]
+    return sa.select(*keys, _sum(c.in_top), _sum(c.in_rest)).group_by(*keys)

@@ -100,12 +100,16 @@ class Readings(Scope):
         found = self.connection.execute(self._current(tallies, EVERY_DAY, *columns))
         return {(name, start): (rows, missing) for name, start, rows, missing in found}
 
-    def features(self, span: Window) -> dict[date, FeatureSums]:
+    def features(self, span: Window) -> dict[str, dict[date, FeatureSums]]:
+        """By the name of the series, then by the window's start."""
         query = self._current(readings, span, readings.c.window_start, readings.c.features)
         listed = self.monitor.features.__contains__
-        return {
-            start: _only(sums, listed) for start, sums in self.connection.execute(query) if sums
-        }
+        found: dict[str, dict[date, FeatureSums]] = defaultdict(dict)
+        for start, sums in self.connection.execute(query):
+            for name, own in {ALL: sums, **sums.get("segments", {})}.items() if sums else ():
+                if name in self.series:
+                    found[name][start] = _only(own, listed)
+        return found
 
     def change(self, reading: Reading, *, is_afresh: bool = False) -> Change | None:
         """None if the current revision is this reading, apart from rounding.
@@ -223,6 +227,7 @@ class Readings(Scope):
                 features = FeatureSums(
                     sums=own["sums"] + others["sums"],
                     too_varied=own["too_varied"] + others["too_varied"],
+                    segments=own.get("segments", {}),
                 )
         asked = to_plain(self.monitor.extras)
         return {"profile": profile, "signature": signature, "features": features, "asked": asked}

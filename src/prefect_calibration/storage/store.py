@@ -194,16 +194,24 @@ class Store:
                     "first, or check its name and store."
                 )
 
-    def features(self, span: Window) -> list[Contrast]:
-        """What sets the highest-risk tenth apart, over the windows of `span` that are sound."""
+    def features(self, span: Window, segment: str = ALL) -> list[Contrast]:
+        """What sets a segment's highest-risk tenth apart, over the sound windows of `span`."""
+        return self.features_by_segment(span).get(segment, [])
+
+    def features_by_segment(self, span: Window) -> dict[str, list[Contrast]]:
+        """The same for every segment that had 100 rows in some of those windows."""
+        monitor, found = self.monitor, {}
         with self.open() as stored:
-            # Features are not stored by segment, so any exclusion takes the whole window.
-            sums = {
-                start: each
-                for start, each in stored.readings.features(span).items()
-                if not self.monitor.excludes_any_of(window_of(start, self.monitor.window))
-            }
-            return contrasts(_sound(stored, sums))
+            checks = stored.judgements.checks()
+            for name, sums in stored.readings.features(span).items():
+                found[name] = contrasts(
+                    each
+                    for start, each in sums.items()
+                    if start in checks and checks[start].problems.keys().isdisjoint({ALL, name})
+                    # Sums do not say how segments cross, so any exclusion takes the whole window.
+                    if not monitor.excludes_any_of(window_of(start, monitor.window))
+                )
+        return found
 
     def pooled(self, span: Window, segment: str = ALL) -> Panel:
         """One panel of a segment's rows in the windows of `span` that are sound, as served."""
