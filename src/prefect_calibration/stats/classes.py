@@ -145,6 +145,9 @@ class Rescaling:
         """Of every class, in each cell."""
         logs = shifts + power * self.logs + ~self.is_own * self._excess(power)[:, None]
         weights = np.exp(logs - logs.max(axis=1, keepdims=True))
+        # Unequal factors make the rest vary between a cell's rows, which raises its mean risk.
+        rest = self._rest(weights) / weights.sum(axis=1)
+        weights /= (1 + self._variation(shifts, power))[:, None] ** (rest[:, None] * ~self.is_own)
         risks: Floats = weights / weights.sum(axis=1, keepdims=True)
         return risks
 
@@ -158,6 +161,16 @@ class Rescaling:
         # The Brier score's error needs whole rows.
         sums["squared_brier"] = np.full(len(tally), np.nan)
         return replace(tally, prediction=risks[self.is_own], sums={**tally.sums, **sums})
+
+    def _variation(self, shifts: Floats, power: float) -> Floats:
+        """The relative variance of the rest after its factors, were its shares Dirichlet."""
+        shares, factors = np.exp(power * self.logs) * ~self.is_own, np.exp(shifts)
+        shares /= shares.sum(axis=1, keepdims=True)
+        even = (shares**2).sum(axis=1)
+        squares = even * np.exp(self._excess(2 * power) - 2 * self._excess(power))
+        spread = np.clip((squares - even) / np.maximum(1 - even, 1e-9), 0, 1)
+        variation: Floats = spread * (shares @ factors**2 / (shares @ factors) ** 2 - 1)
+        return variation
 
     def _rest(self, values: Floats) -> Floats:
         total: Floats = (values * ~self.is_own).sum(axis=1)
