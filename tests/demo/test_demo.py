@@ -67,6 +67,24 @@ def test_the_report_says_that_recalibration_cannot_mend_poor_ranking(demo):
     assert "no recalibration can mend that" in page
 
 
+def test_the_report_says_in_which_animals_the_risks_go_wrong(demo):
+    store = Store(demo[0] / "kangaroo-rat.yml")
+    (incident,) = store.incidents()
+    assert incident.since.year in (1996, 1997)
+    assert store.status().latest[0].panel.metrics["auc"].value > 0.95
+    cause = incident.details["cause"]
+    assert (cause["column"], cause["broken_input"]) == ("weight_g", False)
+    page = (demo[0] / "kangaroo-rat.html").read_text("utf-8")
+    assert cause["text"] in page
+    assert "By weight_g, the reference" in page
+
+
+def test_its_suite_is_what_the_command_writes(demo, tmp_path):
+    words = ["suite", str(demo[0] / "covid-test.yml"), "-o", str(tmp_path / "suite.json")]
+    assert CliRunner().invoke(main, words, catch_exceptions=False).exit_code == 0
+    assert (tmp_path / "suite.json").read_text() == (demo[0] / "covid-test.suite.json").read_text()
+
+
 def test_noisy_flights_open_no_incident(demo):
     store = Store(demo[0] / "flight-late.yml")
     assert len(store.history("all")) == 51

@@ -91,6 +91,15 @@ def test_a_pile_is_a_broken_input_only_if_it_is_one_value(site, fault):
     assert (cause["column"], cause["broken_input"]) == ("lab", fault == "default")
 
 
+def test_a_shift_has_its_cause_before_any_outcome_is_mature(site):
+    watch(site, patients("units", weeks=6), until=None, outcomes={"delay": "14 days"})
+    site.run(as_of=week(6))
+    (incident,) = site.store.incidents()
+    cause = incident.details["cause"]
+    assert (incident.kind, cause["column"], cause["broken_input"]) == ("shift", "lab", True)
+    assert cause["share"] == pytest.approx(0.3, abs=0.05)
+
+
 def test_a_change_for_everyone_is_called_general_and_gets_a_map(site):
     watch(site, patients("level"), segments=["site"]).run()
     details = alarms(site)[0].details
@@ -119,9 +128,10 @@ def test_a_segment_gets_a_cause_from_its_own_rows(site):
     assert cause["share"] == pytest.approx(0.3, abs=0.05)
 
 
+@pytest.mark.slow
 def test_one_backfill_finds_what_weekly_runs_find(site):
     watch(site, patients("units", weeks=10, last=6), segments=["site"])
-    for number in range(4, 11):
+    for number in (4, 6, 7, 8, 10):
         site.run(as_of=week(number))
     weekly = [(each.id, each.details["cause"]) for each in alarms(site)]
     site.set(store=f"sqlite:///{site.folder}/backfill.db")

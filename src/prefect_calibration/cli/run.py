@@ -128,7 +128,7 @@ def demo(folder: Path) -> None:
     configs = build_demo(folder)
     if failures := run_monitors(configs, Options(prefect=True)) - {0, DRIFT}:
         sys.exit(min(failures))
-    print_recalibration(configs[1], Store(configs[1]).recalibrations())
+    print_recalibration(configs[0], Store(configs[0]).recalibrations())
     first = shlex.quote(str(configs[0]))
     if code := write_site(configs, folder / "site"):
         sys.exit(code)

@@ -11,6 +11,7 @@ import pandas as pd
 from prefect_calibration.core.errors import InputError
 
 MONITORS = ("kangaroo-rat", "covid-test", "flight-late", "flight-minutes")
+SUITE = "covid-test.suite.json"
 DATABASE = "demo.db"
 
 
@@ -19,9 +20,9 @@ def build_demo(folder: Path) -> list[Path]:
     configs = [folder / f"{name}.yml" for name in MONITORS]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for config in configs:
-            if not config.exists():
-                config.write_bytes(files(__package__).joinpath(config.name).read_bytes())
+        for file in (*configs, folder / SUITE):
+            if not file.exists():
+                file.write_bytes(files(__package__).joinpath(file.name).read_bytes())
         if not (folder / DATABASE).exists():
             with TemporaryDirectory(dir=folder) as scratch:
                 _write_database(Path(scratch, DATABASE))

@@ -314,8 +314,8 @@ def _departure(question: Question, cells: Tally, expected: Floats) -> Departure:
     by_chance = question.inflation * family.variance(replace(cells, prediction=expected)).sum()
     by_chance /= weights.sum()
     size = np.sqrt(max(explained - 2 * by_chance, 0) / weights.sum())
-    # Chi-square with two degrees of freedom.
-    is_sure = explained > -2 * log(ALPHA) * by_chance
+    # Chi-square with two degrees of freedom, at 1%.
+    is_sure = explained > -2 * log(0.01) * by_chance
     return Departure(float(errors.sum()), float(weights.sum()), float(size), bool(is_sure))
 
 

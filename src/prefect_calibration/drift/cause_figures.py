@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from prefect_calibration.core.bins import MISSING
+from prefect_calibration.core.bins import MISSING, Bins
 from prefect_calibration.core.series import LEAST_GROUP
-from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.drift.broken_input import foreign_bins
 from prefect_calibration.drift.cause import Cause, Column, Departure, Question
 from prefect_calibration.families.base import Family
-from prefect_calibration.text.causes import values_of
+from prefect_calibration.text.causes import shift_text, values_of
 
 MOST_SHOWN = 24
 
@@ -39,6 +40,24 @@ def figures_of(question: Question, cause: Cause) -> dict[str, Any]:
         "rest": _rest(question, cause),
         "bins": _table(family, column, places) if is_safe else [],
     }
+
+
+def shift_cause(name: str, bins: Bins, then: Floats, now: Floats) -> dict[str, Any]:
+    """Where a feature's rows have gone, from its counts by bin in the reference and now."""
+    before, after = then / max(then.sum(), 1), now / max(now.sum(), 1)
+    foreign = foreign_bins(bins, before, after, None)
+    gains = after - before
+    places = foreign or [place for place in bins.in_order if gains[place] >= gains.max() / 4]
+    is_safe = not 0 < min(now[places].sum(), now.sum() - now[places].sum()) < LEAST_GROUP
+    cause = {
+        "column": name,
+        "is_segment": False,
+        "values": values_of(bins, places),
+        "broken_input": bool(foreign),
+        "share": round(float(after[places].sum()), 3) if is_safe else None,
+        "reference_share": round(float(before[places].sum()), 3),
+    }
+    return cause | {"text": shift_text(cause)}
 
 
 def _rest(question: Question, cause: Cause) -> str | None:
@@ -82,8 +101,10 @@ def _joined(family: Family, column: Column, places: Sequence[int]) -> list[list[
 
     def is_small(group: list[int]) -> bool:
         now, then = _cells(column.now, group), _cells(column.reference, group)
-        # A tail of the reference that is empty now has nothing to show.
-        return _is_small(family, now if len(now) else then) or 0 < now.rows.sum() < least
+        # The reference's few rows beyond its range are left blank, and need not hide a fault there.
+        is_thin = then.people.sum() >= LEAST_GROUP or not len(now)
+        is_thin = is_thin and _is_small(family, then)
+        return bool(is_thin or _is_small(family, now) or 0 < now.rows.sum() < least)
 
     runs = [list(run) for _, run in groupby(filled, lambda p: (p in places, p == MISSING))]
     if column.bins.levels is not None:

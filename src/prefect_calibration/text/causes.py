@@ -48,6 +48,14 @@ def cause_text(family: Family, indicator: str, cause: Mapping[str, Any]) -> str:
     return " ".join([*said, _REST[cause["rest"]], *[BROKEN] * cause["broken_input"]])
 
 
+def shift_text(cause: Mapping[str, Any]) -> str:
+    if cause["broken_input"]:
+        # The incident's first sentence has given the values and their share.
+        return f"That looks like a broken feed of {cause['column']}."
+    shares = "" if cause["share"] is None else f", which {_shares(cause)}"
+    return f"There are more {rows_with(cause)}{shares}."
+
+
 def rows_with(cause: Mapping[str, Any]) -> str:
     return f"rows where {cause['column']} is {cause['values']}"
 

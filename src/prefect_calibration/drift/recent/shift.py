@@ -13,6 +13,7 @@ from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.core.windows import Window
+from prefect_calibration.drift.cause_figures import shift_cause
 from prefect_calibration.drift.recent.feed import USUAL_DAYS, is_batched
 from prefect_calibration.drift.recent.jumps import Jump, Usual
 from prefect_calibration.drift.recent.scene import Scene
@@ -181,6 +182,12 @@ def _open(scene: Scene, yardstick: Yardstick, series: Series, found: Sequence[Fo
         "score_psi": next(scores, None),
     }
     figures |= {"may_be_replaced": True} if is_suspect else {}
+    figures["cause"] = None
+    if subject is not None:
+        counts = first.distribution.usual.total, first.counts
+        figures["cause"] = shift_cause(subject, yardstick.bins[subject], *counts)
+    elif yardstick.bins:
+        figures["no_cause"] = "No listed feature has shifted with them."
     indicator = "scores" if subject is None else "feature"
     scene.open("shift", series, indicator, since, " ".join(sentences), **figures)
 
