@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from tests.flows.steps import told
+from tests.kinds.test_multiclass_monitor import monitored, triage
 from tests.site import shift, stream, week
 
 NOTE = "<b>Vendor</b> [red]$x^2$ is on it"
@@ -102,3 +103,12 @@ def test_bad_input_is_refused_with_the_cure(site):
         "was withdrawn" in site.command("acknowledge", "CONFIG", incident.id, "--note", "x").output
     )
     assert "acknowledged" not in [each.kind for each in site.store.decisions()]
+
+
+def test_a_fault_in_one_of_several_classes_can_worsen(site):
+    mild, severe = (triage(12, shifts=[0, 0, size]) for size in (0.8, 2))
+    frame = mild.where(mild["at"] < str(week(10)), severe)
+    monitored(site, frame, recalibration={"propose": "manual"})
+    acknowledge(site, site.run(as_of=week(9)).open_incidents[0])
+    assert (gate(site, 10), gate(site, 12)) == (0, 3)
+    assert "for the class" in site.store.decisions()[-1].reason

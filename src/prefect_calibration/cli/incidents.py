@@ -43,7 +43,7 @@ def _row(incident: "Incident") -> list[str]:
     from prefect_calibration.text.incidents import ownership
 
     finding = with_why(incident.summary, incident.details)
-    owned = incident.acknowledged and ownership(incident.acknowledged)
+    owned = ownership(incident.acknowledged) if incident.acknowledged else None
     said = dict.fromkeys([finding, incident.ending, incident.withdrawn, owned])
     return [
         incident.id,

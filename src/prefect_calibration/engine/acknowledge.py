@@ -9,10 +9,11 @@ from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.plain import to_plain
+from prefect_calibration.core.series import Series
 from prefect_calibration.core.verdicts import ALARMS, RANKING, Acknowledgement, Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.bases import Baselines
-from prefect_calibration.drift.case import Case, Rule
+from prefect_calibration.drift.case import Case, Period, Rule
 from prefect_calibration.drift.curve import INDICATORS
 from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.drift.worsening import Worse, calibration_worse, metric_worse
@@ -103,16 +104,30 @@ def _acknowledged(stored: Stored) -> list[tuple[Incident, Acknowledgement]]:
 
 def _worse(history: History, incident: Incident, judged_before: date) -> Worse | None:
     """Missing or bad data is as bad as it gets, so only calibration and metrics can worsen."""
-    monitor, judgements = history.monitor, history.stored.judgements
-    series, reference = history.stored.readings.series.get(incident.segment), judgements.reference()
-    if not (series and reference and incident.kind in ALARMS):
+    own = history.stored.readings.series.get(incident.segment)
+    if not own or incident.kind not in ALARMS:
         return None
-    usable = [p for p in history.periods(series, Window(incident.opened, date.max)) if p.is_usable]
-    before = [period for period in usable if period.window.end <= judged_before]
-    before, after = before[-HISTORY:], usable[len(before) :]
-    if not (before and after):
-        return None
-    rule, figures = Rule.for_monitor(monitor, segments=1), incident.details
+    # One incident stands for the faults of all classes.
+    labels = history.monitor.predictions.classes if "class" in incident.details else ()
+    for series in [replace(own, target=label) for label, _ in labels] or [own]:
+        periods = history.periods(series, Window(incident.opened, date.max))
+        usable = [period for period in periods if period.is_usable]
+        before = [period for period in usable if period.window.end <= judged_before]
+        before, after = before[-HISTORY:], usable[len(before) :]
+        if before and after and (worse := _compared(history, incident, series, before, after)):
+            which = f" for the class {series.target}" if series.target else ""
+            return worse._replace(figure=worse.figure + which)
+    return None
+
+
+def _compared(
+    history: History,
+    incident: Incident,
+    series: Series,
+    before: Sequence[Period],
+    after: Sequence[Period],
+) -> Worse | None:
+    rule, figures = Rule.for_monitor(history.monitor, segments=1), incident.details
     if incident.indicator == RANKING:
         usual = figures.get("reference_ranking")
         return metric_worse(rule, rule.family.ranking, -1, usual, before, after[-HISTORY:])
@@ -122,11 +137,12 @@ def _worse(history: History, incident: Incident, judged_before: date) -> Worse |
         is_high |= bool(limit.max_rise and (figures["change"] or 0) > limit.max_rise)
         sign, usual = 1 if is_high else -1, figures["reference"]
         return metric_worse(rule, metric, sign, usual, before, after[-HISTORY:])
-    if incident.indicator not in INDICATORS:
+    reference = history.stored.judgements.reference()
+    if not reference or incident.indicator not in INDICATORS:
         return None
     # The reference of all rows lends only its scale, and what it shows of chance.
     whole, start = replace(series.whole, model=None), after[0].window.start
     bases = history.bases(whole, reference, start)
     case = Case(rule, whole, history.periods(whole, reference), [], bases=bases)
     baseline = Baselines(case).on(start)[1]
-    return baseline and calibration_worse(baseline, before, after)
+    return calibration_worse(baseline, before, after) if baseline else None

@@ -195,7 +195,7 @@ def incident_table(contents: Contents, most: int) -> list[Table]:
         caption = f"{len(rows)} of {len(ordered):,}. The command “incidents” lists them all."
     headings = [
         "Began",
-        f"{contents.monitor.window.capitalize()} found",
+        "Found in",
         "State",
         "Incident",
         "What was found at the time",

@@ -95,7 +95,7 @@ def _changes(changed: Mapping[str, Sequence[Any]]) -> str:
 def _found(stored: Stored, log: Sequence[Decision]) -> Iterator[Entry]:
     """Incidents in the words that people were told, and then those that nobody was told of."""
     withdrawn = {each.incident for each in log if each.kind == "withdrawn"}
-    told = set()
+    told: set[tuple[str, object]] = set()
     for finding, at, is_muted in stored.outbox.findings():
         said = finding.details
         unsent = " Alerts were off, so this was not sent." if is_muted else ""

@@ -42,7 +42,7 @@ def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[
     >>> changed_settings({"a": {"b": 1, "c": 2}}, {"a": {"b": 3, "c": 2}, "notes": {}})
     {'a.b': [1, 3]}
     """
-    changed = {}
+    changed: dict[str, list[Any]] = {}
     for key in {**now, **before}:
         old, new = before.get(key), now.get(key)
         if isinstance(old, dict) and isinstance(new, dict):

@@ -154,7 +154,7 @@ class Store:
         """Every failure, change of settings, incident, delivery and decision, in order."""
         self.require_a_run()
         with self.open() as stored:
-            stored.judgements.before = date.max
+            stored.judgements.before = stored.judgements.today = date.max
             return audit_of(stored)
 
     def decisions(self) -> list[Decision]:
