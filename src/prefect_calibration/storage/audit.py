@@ -18,7 +18,7 @@ from prefect_calibration.text.labels import MAP_STATES, STATUSES
 
 
 @dataclass(frozen=True)
-class Entry:
+class AuditEntry:
     """One line of the audit. docs/incidents.md lists the events.
 
     Attributes:
@@ -35,14 +35,14 @@ class Entry:
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
-def audit_of(stored: Stored) -> list[Entry]:
+def audit_of(stored: Stored) -> list[AuditEntry]:
     """It does not depend on the present settings."""
     log = stored.decisions.log()
     entries = [*_failures(stored), *_decided(log), *_found(stored, log), *_deliveries(stored)]
     return sorted(entries, key=lambda entry: entry.at)
 
 
-def _failures(stored: Stored) -> Iterator[Entry]:
+def _failures(stored: Stored) -> Iterator[AuditEntry]:
     told = {at: each for each, at, _ in stored.outbox.findings() if each.event == "failed"}
     for run in stored.runs.unsuccessful():
         details = {"run_id": run.run_id}
@@ -51,22 +51,22 @@ def _failures(stored: Stored) -> Iterator[Entry]:
             own = [at for at in told if run.started_at <= at <= run.finished_at]
             told = {at: each for at, each in told.items() if at not in own}
             at = min([*own, run.finished_at])
-            yield Entry(at, "failed", f"A run failed. {run.message}", details=details)
+            yield AuditEntry(at, "failed", f"A run failed. {run.message}", details=details)
         else:
             text = "A run began and has not ended. Unless it is still at work, it was killed."
-            yield Entry(run.started_at, "unfinished", text, details=details)
+            yield AuditEntry(run.started_at, "unfinished", text, details=details)
     # A run that could not start or reach the store left only its alert.
     for at, finding in told.items():
-        yield Entry(at, "failed", f"A run failed. {finding.details['text']}")
+        yield AuditEntry(at, "failed", f"A run failed. {finding.details['text']}")
 
 
-def _decided(log: Sequence[Decision]) -> Iterator[Entry]:
+def _decided(log: Sequence[Decision]) -> Iterator[AuditEntry]:
     settings: Mapping[str, Any] | None = None
     for each in log:
         details = {**each.details, "day": each.day.isoformat()}
         about = [each.incident] if each.incident else []
         at = each.recorded_at or datetime.max
-        entry = Entry(at, each.kind, each.reason, about, each.person, details)
+        entry = AuditEntry(at, each.kind, each.reason, about, each.person, details)
         if each.kind == "settings":
             before, settings = settings, each.details
             entry = replace(entry, details={"settings": settings})
@@ -92,7 +92,7 @@ def _changes(changed: Mapping[str, Sequence[Any]]) -> str:
     return f"Changed: {'; '.join(listed)}."
 
 
-def _found(stored: Stored, log: Sequence[Decision]) -> Iterator[Entry]:
+def _found(stored: Stored, log: Sequence[Decision]) -> Iterator[AuditEntry]:
     """Incidents in the words that people were told, and then those that nobody was told of."""
     withdrawn = {each.incident for each in log if each.kind == "withdrawn"}
     told: set[tuple[str, object]] = set()
@@ -101,9 +101,9 @@ def _found(stored: Stored, log: Sequence[Decision]) -> Iterator[Entry]:
         unsent = " Alerts were off, so this was not sent." if is_muted else ""
         if "opened" not in said:
             if finding.event == "recovered":
-                yield Entry(at, "recovered", said["text"])
+                yield AuditEntry(at, "recovered", said["text"])
             elif finding.subject not in ("failed", "ready"):
-                yield Entry(at, finding.subject, said["text"] + unsent, details=said)
+                yield AuditEntry(at, finding.subject, said["text"] + unsent, details=said)
         elif not (said.get("raised") or (said.get("withdrawn") and said.get("id") in withdrawn)):
             incident = from_plain(Incident, said)
             told.add((incident.topic, incident.opened))
@@ -118,7 +118,7 @@ def _found(stored: Stored, log: Sequence[Decision]) -> Iterator[Entry]:
             yield replace(entry, text=f"{entry.text}{ending} No alert was sent about it.")
 
 
-def _about(monitor: Monitor, incident: Incident, at: datetime, *, is_ending: bool) -> Entry:
+def _about(monitor: Monitor, incident: Incident, at: datetime, *, is_ending: bool) -> AuditEntry:
     what = f"{STATUSES[incident.kind]} in {incident.segment}."
     event, text = "opened", f"{what} {timing(incident, monitor.window)} {incident.summary}"
     if is_ending:
@@ -126,10 +126,10 @@ def _about(monitor: Monitor, incident: Incident, at: datetime, *, is_ending: boo
         text = f"{what} {incident.withdrawn or incident.ending}"
     plain = to_plain(incident)
     details = {key: plain[key] for key in ("kind", "segment", "since", "opened", "closed")}
-    return Entry(at, event, text, [incident.id] if incident.id else [], details=details)
+    return AuditEntry(at, event, text, [incident.id] if incident.id else [], details=details)
 
 
-def _deliveries(stored: Stored) -> Iterator[Entry]:
+def _deliveries(stored: Stored) -> Iterator[AuditEntry]:
     attempts = stored.outbox.attempts()
     # Release 0.1.0 kept only a destination's digest.
     unnamed = any(not row.message for row in attempts)
@@ -145,4 +145,4 @@ def _deliveries(stored: Stored) -> Iterator[Entry]:
             text += f" (after {row.attempts} attempts)"
         details = {"alert_id": row.alert_id, "to": to, "attempts": row.attempts}
         at = row.sent_at or row.tried_at or row.created_at
-        yield Entry(at, event, text, message.get("incidents", []), details=details)
+        yield AuditEntry(at, event, text, message.get("incidents", []), details=details)

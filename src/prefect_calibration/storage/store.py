@@ -27,7 +27,7 @@ from prefect_calibration.recalibration.register import Register, as_served
 from prefect_calibration.recalibration.succession import map_for
 from prefect_calibration.stats.features import Contrast, contrasts
 from prefect_calibration.stats.grades import as_segment
-from prefect_calibration.storage.audit import Entry, audit_of
+from prefect_calibration.storage.audit import AuditEntry, audit_of
 from prefect_calibration.storage.database import Database, Stored
 from prefect_calibration.storage.runs import Run
 from prefect_calibration.text.headline import headline_of
@@ -150,7 +150,7 @@ class Store:
         with self.open() as stored:
             return stored.decisions.with_acknowledgements(_incidents(stored))
 
-    def audit(self) -> list[Entry]:
+    def audit(self) -> list[AuditEntry]:
         """Every failure, change of settings, incident, delivery and decision, in order."""
         self.require_a_run()
         with self.open() as stored:
