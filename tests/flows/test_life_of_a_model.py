@@ -33,6 +33,14 @@ def life(step, rows):
     return frame
 
 
+def without_its_finding(incident):
+    """Regular runs find a faulty feed by the day, before its windows are mature."""
+    if incident.kind == "bad_data":
+        same = {key: getattr(incident, key) for key in ("kind", "segment", "since", "withdrawn")}
+        return same | {"is_closed": bool(incident.closed)}
+    return to_plain(incident, {"found_at"})
+
+
 def record(site):
     maps = [each.to_dict() for each in site.store.recalibrations().versions]
     for each in maps:
@@ -40,7 +48,7 @@ def record(site):
         each["changes"] = [{**change, "recorded_at": None} for change in each["changes"]]
     return {
         "history": history(site.config),
-        "incidents": [to_plain(each, {"found_at"}) for each in site.store.incidents()],
+        "incidents": [without_its_finding(each) for each in site.store.incidents()],
         "maps": maps,
         "compare": json.loads(site.command("compare", "CONFIG", "--json").stdout),
     }
