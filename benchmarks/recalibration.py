@@ -85,6 +85,8 @@ class SimulatedPast:
 
     model = None
 
+    unjudged = Tally.sum([])
+
     def samples(self, span: Window) -> Samples:
         within = (p for p in self.served if span.start <= p.window.start < span.end)
         return {period.window: period.tally for period in within if period.is_usable}

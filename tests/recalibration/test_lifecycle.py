@@ -31,6 +31,8 @@ class Weeks:
 
     model = None
 
+    unjudged = Tally.sum([])
+
     def samples(self, span):
         within = (n for n, each in enumerate(self.windows) if span.start <= each.start < span.end)
         return {self.windows[n]: Tally.sum(self.tally(w, n) for w in self.wards) for n in within}

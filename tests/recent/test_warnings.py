@@ -103,3 +103,9 @@ def test_the_new_settings_keep_the_stored_history(site):
     before = site.monitor.fingerprint
     site.set(outcomes={"recorded": "at"}, predictions={"delay": "1 day"}, drift={"early": False})
     assert site.monitor.fingerprint == before
+
+
+def test_an_early_warning_names_the_only_segment_that_is_off(site):
+    worse, frame = patients(17, 2100, truth=shift(1.0, 14)), patients(17, 2100)
+    load(site, worse.where(frame.site == "north", frame), segments=["site"])
+    assert kinds(replay(site, 20)) == [("early", "site=north")]

@@ -66,7 +66,7 @@ def history(config: Path, segment: str | None, as_json: bool, as_csv: bool, tabl
     if as_json:
         print_json([result.to_dict(tables=tables) for result in results])
     elif as_csv:
-        print_csv(results, store.monitor.family.metrics_at(store.monitor.thresholds))
+        print_csv(results, store.monitor.metrics)
     elif results:
         print_results(results, with_window=True)
     else:

@@ -24,6 +24,7 @@ prefect_option = click.option(
 DATE = click.DateTime(["%Y-%m-%d"])
 
 _STYLES = {"ok": "green", "watch": "yellow", "drift": "bold red", "miscalibrated": "bold red"}
+_STYLES |= dict.fromkeys(("early", "shift"), "yellow")
 _STYLES |= dict.fromkeys(("no_data", "bad_data"), "magenta")
 _STYLES |= dict.fromkeys(("unreadable", "failed", "stopped"), "bold reverse")
 

@@ -18,6 +18,7 @@ from prefect_calibration.text.figures import first_sentence, number, ratio
 from prefect_calibration.text.headline import opening_lines
 from prefect_calibration.text.incidents import ownership, timing
 from prefect_calibration.text.left_out import left_out
+from prefect_calibration.text.recent import so_far
 
 NOTHING_YET = "No window has been judged with these settings yet."
 
@@ -38,6 +39,8 @@ def print_status(monitor: Monitor, status: Status) -> None:
         out.print(f"{monitor.name}: {NOTHING_YET}", style="bold")
         out.print("A window is judged once it has ended and outcomes.delay has passed.")
     out.print()
+    if status.recent and (said := so_far(status.recent)):
+        out.print(" ".join(said))
     for incident in status.open_incidents:
         headline = with_why(first_sentence(incident.summary), incident.details)
         out.print(

@@ -145,6 +145,11 @@ class Monitor(Settings):
         """The decision thresholds in order. They apply to risks only."""
         return tuple(sorted(set(self.decision_thresholds))) if self.family.at_thresholds else ()
 
+    @property
+    def metrics(self) -> list[str]:
+        """Those of each window: its panel's, and the PSI against the reference."""
+        return [*self.family.metrics_at(self.thresholds), "psi"]
+
     def excludes_any_of(self, window: Window) -> bool:
         return any(each.touches(window) for each in self.exclude)
 
@@ -314,7 +319,7 @@ class Monitor(Settings):
     @model_validator(mode="after")
     def _settings_suit_kind(self) -> Self:
         family, tolerance = self.family, self.drift.tolerance
-        metrics = family.metrics_at(self.thresholds)
+        metrics = self.metrics
         for name in self.drift.limits:
             if name not in metrics:
                 raise ValueError(f"drift.limits: unknown metric {name!r}. {suggest(name, metrics)}")

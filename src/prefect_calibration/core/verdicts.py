@@ -1,7 +1,7 @@
 """Verdicts and incidents, and a stored result as commands and charts take it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any, Literal
 
@@ -156,6 +156,13 @@ class Result:
         return self.panel.rows + self.panel.missing_outcomes
 
     @property
+    def metrics(self) -> dict[str, Estimate]:
+        """The panel's, and the PSI of the served scores against the reference."""
+        index = self.verdict.details.get("psi")
+        lacking = Estimate(reason="it needs 50 rows, and as many in a reference")
+        return {**self.panel.metrics, "psi": lacking if index is None else Estimate(index)}
+
+    @property
     def judged(self) -> Panel:
         """The panel of the predictions as they were served."""
         return self.corrected or self.panel
@@ -169,7 +176,7 @@ class Result:
             "class": self.series.target,
             "status": self.verdict.status,
             "reasons": list(self.verdict.reasons),
-            **self.panel.to_dict(tables=tables),
+            **replace(self.panel, metrics=self.metrics).to_dict(tables=tables),
             "treated": self.panel.left_out.get("treated", 0),
             "corrected": self.corrected and self.corrected.to_dict(tables=tables),
             "recalibration": self.recalibration,

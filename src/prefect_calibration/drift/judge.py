@@ -1,6 +1,7 @@
 """Verdicts and incidents, as a pure function of a series' stored tallies."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from prefect_calibration.core.verdicts import ALARMS, Incident, Verdict
 from prefect_calibration.drift.calibration import Calibration
@@ -11,6 +12,8 @@ from prefect_calibration.drift.limits import Limits
 from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.ranking import Ranking
 from prefect_calibration.drift.silence import BadData, Silence
+from prefect_calibration.drift.stability import with_psi
+from prefect_calibration.stats.stability import PSI
 from prefect_calibration.text.figures import window_name
 
 DETECTORS: tuple[type[Detector], ...] = (Silence, BadData, Ranking, Calibration, Limits)
@@ -39,7 +42,8 @@ def judge_series(
     """
     memory = Memory.recall(case.series.name, resume.memory if resume else {})
     first = sum(period.window <= resume.window for period in case.periods) if resume else 0
-    verdicts = [] if resume else [_reference_verdict(period) for period in case.reference]
+    case = with_psi(case, first)
+    verdicts = [] if resume else [_noted(_reference_verdict(p), p) for p in case.reference]
     detectors = detectors or (OF_A_CLASS if case.series.target else DETECTORS)
     if case.classes:
         detectors = [Classes if d is Calibration else d for d in detectors if d is not Ranking]
@@ -54,8 +58,16 @@ def judge_series(
             judgement.reasons.append(period.left_out)
         if not period.is_usable:
             judgement.reasons.extend(_still_open(case.rule, memory))
-        verdicts.append(Verdict(period.window, *judgement, memory.kept()))
+        verdicts.append(_noted(Verdict(period.window, *judgement, memory.kept()), period))
     return verdicts, memory.incidents
+
+
+def _noted(verdict: Verdict, period: Period) -> Verdict:
+    """The PSI rests on the reference, so it is kept with the verdict and not with the panel."""
+    index = period.metrics.get(PSI)
+    if index is None or index.value is None:
+        return verdict
+    return replace(verdict, details={**verdict.details, PSI: index.value})
 
 
 def _reference_verdict(period: Period) -> Verdict:

@@ -19,6 +19,7 @@ from prefect_calibration.drift.case import Basis, Period
 from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.drift.succession import Share, Spell, holding, spells
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.newest import unjudged_scores
 from prefect_calibration.recalibration.past import Samples
 from prefect_calibration.recalibration.register import as_served, is_corrected
 from prefect_calibration.storage.database import Stored
@@ -243,6 +244,10 @@ class History:
         view.model, view._served = model, {}
         vars(view).pop("incidents", None)
         return view
+
+    @property
+    def unjudged(self) -> Tally:
+        return unjudged_scores(self.stored, Series(model=self.model), self.span.end)
 
     def samples(self, span: Window) -> Samples:
         windows, whole = [item.window for item in self.within(span)], Series(model=self.model)

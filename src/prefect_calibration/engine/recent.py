@@ -16,7 +16,7 @@ from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.windows import Window, moved, span_json, utc_now, window_of
 from prefect_calibration.drift.identity import with_ids
 from prefect_calibration.drift.recent.early import look_at_events, progress_of
-from prefect_calibration.drift.recent.feed import Fault, look_at_quality, look_at_silence
+from prefect_calibration.drift.recent.feed import FeedFault, look_at_quality, look_at_silence
 from prefect_calibration.drift.recent.loading import lag, learnt_delay
 from prefect_calibration.drift.recent.scene import Scene, recent_news, withdraw_unwatched
 from prefect_calibration.drift.recent.shift import Yardstick, accepted_span, look_at_shifts
@@ -48,7 +48,7 @@ _MOST_FAULTY = 28
 
 def watch_recent(job: Job, as_of: datetime, first_day: date, since: date | None) -> list[Finding]:
     """Read what is new of those days, and open and end their incidents."""
-    look = Look(job, as_of, first_day)
+    look = RecentDays(job, as_of, first_day)
     if look.is_overtaken(look.memory):
         return []
     if not look.is_over:
@@ -60,7 +60,7 @@ def watch_recent(job: Job, as_of: datetime, first_day: date, since: date | None)
     return findings or []
 
 
-class Look:
+class RecentDays:
     """One run's look.
 
     Attributes:
@@ -96,7 +96,7 @@ class Look:
         named = [from_plain(Series, each) for each in self.memory.get("series", ())]
         self.diary = Diary(job.source, today, self._stored, [*named, *known])
         self.bins: dict[str, Bins] = {}
-        self.suite: Mapping[str, Fault] = {}
+        self.suite: Mapping[str, FeedFault] = {}
 
     def is_overtaken(self, memory: Mapping[str, Any]) -> bool:
         """Whether a run has looked on a later day, by a clock that was not ahead."""

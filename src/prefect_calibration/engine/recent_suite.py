@@ -11,7 +11,7 @@ from prefect_calibration.core.days import Day
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import Typed
-from prefect_calibration.drift.recent.feed import Fault, is_batched
+from prefect_calibration.drift.recent.feed import FeedFault, is_batched
 from prefect_calibration.engine.check import run_queries
 from prefect_calibration.quality.suite_file import SuiteFile
 from prefect_calibration.sources.days import without_outcomes
@@ -26,7 +26,7 @@ _ABOUT_EACH_ROW = tuple(
 )
 
 
-def suite_faults(source: Source, file: SuiteFile, days: Sequence[Day]) -> dict[str, Fault]:
+def suite_faults(source: Source, file: SuiteFile, days: Sequence[Day]) -> dict[str, FeedFault]:
     """By series. The last two days that have rows must each fail, and so must the last week."""
     alone, filled = without_outcomes(source), [day.day for day in days if day.size()]
     if not filled:
@@ -41,7 +41,7 @@ def suite_faults(source: Source, file: SuiteFile, days: Sequence[Day]) -> dict[s
             return {}
     if parts := _by_segment(alone, query):
         found |= run_queries(alone, file, parts)
-    return {name: Fault(latest[0], failures) for name, failures in found.items() if failures}
+    return {name: FeedFault(latest[0], failures) for name, failures in found.items() if failures}
 
 
 def _without_outcomes(source: Source, file: SuiteFile, columns: Sequence[str]) -> list[Any]:

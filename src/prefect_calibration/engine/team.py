@@ -21,7 +21,7 @@ from prefect_calibration.storage.database import Database, store_url
 from prefect_calibration.storage.store import Status, Store
 from prefect_calibration.text.advice import HEADLINES
 from prefect_calibration.text.figures import day, first_sentence
-from prefect_calibration.text.headline import headline_of
+from prefect_calibration.text.headline import Headline, headline_of, worst_open
 from prefect_calibration.text.incidents import owners
 from prefect_calibration.text.labels import STATES
 
@@ -107,6 +107,13 @@ def glance(store: Store, status: Status) -> Glance:
 
 def _finding(store: Store, status: Status) -> Glance:
     monitor = store.monitor
+    worst = min(status.open_incidents, key=lambda i: Headline(i.kind, i.segment).rank, default=None)
+    leads = not status.latest or headline_of(status.latest[0], status.open_incidents) == worst_open(
+        status.open_incidents
+    )
+    if worst and worst.is_recent and leads:
+        cause = placed(first_sentence(worst.summary), worst.segment)
+        return Glance(monitor.name, worst.kind, cause, worst.since)
     if not status.latest:
         cause = f"{HEADLINES['reference']}." if status.last_run else "It has never run."
         return Glance(monitor.name, "new", cause)

@@ -14,6 +14,7 @@ from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.approval import subject_of
 from prefect_calibration.recalibration.comparison import choose_update, gain, gather_evidence
 from prefect_calibration.recalibration.doubts import harmed_group, other_cause, wrongly_logged
+from prefect_calibration.recalibration.newest import have_moved_on, newest_scores
 from prefect_calibration.recalibration.past import Amount, Past, Samples, latest, span_of
 from prefect_calibration.recalibration.register import Register, Version
 from prefect_calibration.stats.repeats import Repeats
@@ -164,6 +165,13 @@ def follow(
             both = Tally.sum(past.samples(Window(candidate.fitted_on.start, window.end)).values())
             doubt = other_cause(family, both, monitor.thresholds)
             doubt = doubt or harmed_group(family, segments, candidate.update)
+            if not doubt and _is_outdated(past, candidate, newest_scores(monitor, past, window)):
+                unlike = (
+                    f"scores no longer look like those version {candidate.number} was fitted on"
+                )
+                if not _is_outdated(past, candidate, Tally.sum(past.samples(window).values())):
+                    return f"Waiting for the newest outcomes: the newest {unlike}."
+                doubt = f"Withdrawn: the {unlike}."
         return decide("rejected" if doubt else "ready", doubt or "It did better on later data.")
     elif amount.reaches(TO_GIVE_UP):
         return decide("rejected", "It did not do clearly better on later data.")
@@ -173,6 +181,11 @@ def follow(
             "by no more than chance explains."
         )
     return None
+
+
+def _is_outdated(past: Past, candidate: Version, scores: Tally) -> bool:
+    spans = candidate.fitted_on, Window(date.min, past.windows[0].start)
+    return have_moved_on(scores, *(Tally.sum(past.samples(span).values()) for span in spans))
 
 
 def _proof_start(past: Past, candidate: Version) -> date:

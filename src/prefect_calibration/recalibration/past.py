@@ -39,6 +39,10 @@ class Past(Protocol):
         """The same rows, by segment and not by window."""
 
     @property
+    def unjudged(self) -> Tally:
+        """The served scores of the days after the last window, without outcomes."""
+
+    @property
     def incidents(self) -> Sequence[Incident]:
         """Oldest first."""
 

@@ -7,6 +7,7 @@ from datetime import date
 from typing import NamedTuple
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.core.days import Recent
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.field import Field
 from prefect_calibration.core.panel import Panel
@@ -69,6 +70,7 @@ class Contents:
     compared: Compared | None = None
     field: Field | None = None
     decisions: Sequence[Decision] = ()
+    recent: Recent | None = None
 
     @property
     def reference_panel(self) -> Panel | None:

@@ -22,7 +22,7 @@ from prefect_calibration.text.figures import (
     outcome_format,
     ratio,
 )
-from prefect_calibration.text.headline import headline_of
+from prefect_calibration.text.headline import headline_of, worst_open
 from prefect_calibration.text.incidents import ownership
 from prefect_calibration.text.labels import STATUSES
 
@@ -84,13 +84,19 @@ def _with_segments(contents: Contents, summary: Summary) -> Summary:
     found = [incident for incident in contents.open_incidents if incident.segment != ALL]
     alarms = [incident for incident in found if incident.kind in ALARMS]
     reasons, advice = list(summary.reasons), list(summary.advice)
-    worst = headline_of(contents.history[-1], contents.open_incidents) if contents.history else None
+    worst = (
+        headline_of(contents.history[-1], contents.open_incidents)
+        if contents.history
+        else worst_open(contents.incidents)
+    )
     if worst and worst != (summary.status, ALL):
         alike = [each for each in contents.open_incidents if each.kind == worst.status]
         first = next(each for each in alike if each.segment == worst.segment)
         finding = first_sentence(contents.finding(first))
         headline, steps = HEADLINES[first.kind], advice_for(first.kind, first.details)
         if first.segment == ALL:
+            if first.is_recent and contents.history:
+                reasons = [f"The latest mature {contents.monitor.window}: {summary.label.lower()}."]
             reasons, advice = [finding, *reasons], [*steps, *advice]
         else:
             reasons = [
@@ -103,7 +109,7 @@ def _with_segments(contents: Contents, summary: Summary) -> Summary:
         summary = replace(summary, status=first.kind, label=STATUSES[first.kind], headline=headline)
     if alarms:
         reasons.append(f"An incident is open in {_listed(alarms)}.")
-    if silent := [incident for incident in found if incident.kind not in ALARMS]:
+    if silent := [incident for incident in found if incident.kind in ("no_data", "bad_data")]:
         reasons.append(f"Data are missing or faulty in {_listed(silent)}.")
         advice = [*advice, "Have the data checked where they are missing or faulty."]
     sparse = sum(result.verdict.status == "too_few_events" for result in contents.latest[1:])

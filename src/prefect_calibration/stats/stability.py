@@ -5,6 +5,7 @@ import numpy as np
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.tally import Floats, Tally
 
+PSI = "psi"
 LARGE = 0.25
 SMALL = 0.1
 """The customary bounds: under `SMALL` nothing has changed, and over `LARGE` much has."""

@@ -20,7 +20,7 @@ from prefect_calibration.core.windows import Window, utc_now
 from prefect_calibration.dialects.connector import Connector, database_url
 from prefect_calibration.storage import tables
 from prefect_calibration.storage.bins import Binned
-from prefect_calibration.storage.days import Days
+from prefect_calibration.storage.days import StoredDays
 from prefect_calibration.storage.decisions import Decisions
 from prefect_calibration.storage.judgements import Judgements
 from prefect_calibration.storage.kept import kept_tallies
@@ -41,7 +41,7 @@ class Stored:
         self.connection, self.monitor = connection, monitor
         scope = connection, monitor, history_keys(connection, monitor)
         self.readings, self.judgements = Readings(*scope), Judgements(*scope)
-        self.days = Days(*scope)
+        self.days = StoredDays(*scope)
         self.decisions, self.outbox, self.runs = Decisions(*scope), Outbox(*scope), Runs(*scope)
         self.binned = Binned(*scope)
 

@@ -16,7 +16,7 @@ from prefect_calibration.storage.tables import days, recent
 _CELLS = {"scores": 3, "arrivals": 4}
 
 
-class Days(Scope):
+class StoredDays(Scope):
     def all(self) -> dict[date, Day]:
         rows = self.connection.execute(self._select(days).order_by(days.c.day))
         return {row.day: _unpacked(row) for row in rows}

@@ -14,7 +14,7 @@ from prefect_calibration.core.tally import Floats
 
 LOOK_BACKS = (7, 10, 14, 21, 28, 42, 56, 84, 112, 168, 252, 364)
 """Days of predictions, back from the newest whose events can be trusted."""
-TESTS_A_YEAR = 250
+TESTS_A_YEAR = 365
 """What a year of daily looks amounts to, in independent tests. Set by simulation."""
 NOT_THE_FEED = 3.0
 """Standard errors by which the newer predictions must lack more events than the older ones."""
@@ -133,7 +133,7 @@ def _blocks(values: Floats, days: int) -> Floats:
     return np.bincount(np.arange(len(values))[::-1] // days, values)
 
 
-class Look(NamedTuple):
+class EventCount(NamedTuple):
     """The predictions from the place `start` on. `strength` is in standard errors, with a sign."""
 
     start: int
@@ -157,7 +157,7 @@ class Arrivals:
         self.ripe = timing.so_far[days % 7, np.clip(before - days, 0, ages)]
         self.due = cohorts.expected * self.ripe
 
-    def warning(self, budget: float, tolerance: float, earliest: int = 0) -> Look | None:
+    def warning(self, budget: float, tolerance: float, earliest: int = 0) -> EventCount | None:
         """The strongest look-back that is beyond chance and the tolerance, if any.
 
         Args:
@@ -185,11 +185,11 @@ class Arrivals:
         ]
         return max(sure, key=lambda look: abs(look.strength), default=None)
 
-    def look(self, start: int) -> Look:
+    def look(self, start: int) -> EventCount:
         timing, inflation = self.timing, self.timing.inflation
         seen, due = float(self.seen[start:].sum()), float(self.due[start:].sum())
         if not due:
-            return Look(start, seen, due, 0.0)
+            return EventCount(start, seen, due, 0.0)
         # The young ages count most here, and the reference has only its few events at those.
         reach, by_age = self._grid[start:].sum(0), np.array(timing.by_age)
         known = due**2 / float((reach**2 / np.maximum(by_age, 1e-9)).sum())
@@ -207,7 +207,7 @@ class Arrivals:
         # Shocks are known only as well as the reference's weeks show them.
         freedom = max(timing.weeks - 1, 1) * (variance / max(shock, 1e-3 * variance)) ** 2
         strength = min(-float(ndtri(stdtr(freedom, -errors))), errors)
-        return Look(start, seen, due, strength if seen > due else -strength)
+        return EventCount(start, seen, due, strength if seen > due else -strength)
 
     @cached_property
     def _grid(self) -> Floats:

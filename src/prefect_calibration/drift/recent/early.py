@@ -12,7 +12,13 @@ from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.drift.case import Rule
-from prefect_calibration.drift.recent.arrivals import Arrivals, Cohorts, Look, Timing, recording_lag
+from prefect_calibration.drift.recent.arrivals import (
+    Arrivals,
+    Cohorts,
+    EventCount,
+    Timing,
+    recording_lag,
+)
 from prefect_calibration.drift.recent.scene import DAY, Scene
 from prefect_calibration.families.base import Family
 from prefect_calibration.stats.repeats import design_effect
@@ -105,7 +111,13 @@ class Progress:
     def place(self, day: date) -> int:
         return max((day - self.first).days, 0)
 
-    def is_for_the_worse(self, look: Look) -> bool:
+    def lies_in(self, part: "Progress", look: EventCount) -> bool:
+        """Whether the other rows are within the tolerance."""
+        own = part.arrivals.look(look.start)
+        rest = look._replace(seen=look.seen - own.seen, due=max(look.due - own.due, 0))
+        return bool(rest.change * np.sign(look.strength) < self.tolerance)
+
+    def is_for_the_worse(self, look: EventCount) -> bool:
         """A move towards the stated risks is no drift."""
         stated = look._replace(due=float(self.stated[look.start :].sum()))
         return bool(stated.change * np.sign(look.strength) > self.tolerance)
@@ -137,7 +149,7 @@ def look_at_events(scene: Scene, progress: Mapping[Series, Progress]) -> None:
         _follow(scene, incident, series, progress[series] if series else None)
     rule = Rule.for_monitor(scene.monitor, segments=len({each.segment for each in progress}))
     told = {*was_open, *scene.open_ones(*ALARMS, recent=False)}
-    found: dict[Series, Look] = {}
+    found: dict[Series, EventCount] = {}
     for series, own in progress.items():
         if told & {series.name, series.whole.name}:
             continue
@@ -146,15 +158,23 @@ def look_at_events(scene: Scene, progress: Mapping[Series, Progress]) -> None:
         look = own.arrivals.warning(budget, own.tolerance, own.place(start))
         if look and own.is_for_the_worse(look) and (look.strength > 0 or own.expectation.knows_lag):
             found[series] = look
+    # A change for everyone shows in some segments first, by chance, and is not theirs.
+    for whole in [each for each in found if each.is_whole]:
+        parts = [each for each in progress if each.whole == whole and each != whole]
+        suspects = [each for each in parts if each in found or each.name in told]
+        if any(progress[whole].lies_in(progress[each], found[whole]) for each in suspects):
+            del found[whole]
+        else:
+            found = {each: look for each, look in found.items() if each not in parts}
     columns = {each.column for each in scene.series if each.name in told}
     for series in sorted(found, key=lambda each: -abs(found[each].strength)):
-        # The same rows are in `all`, and in a segment of every other column.
-        if columns <= {series.column}:
+        # The same rows are in a segment of every other column.
+        if series.is_whole or columns <= {series.column}:
             columns.add(series.column)
             _open(scene, series, progress[series], found[series])
 
 
-def _open(scene: Scene, series: Series, progress: Progress, look: Look) -> None:
+def _open(scene: Scene, series: Series, progress: Progress, look: EventCount) -> None:
     since = progress.first + look.start * DAY
     rows = sum(day.size(series.name) for day in scene.days_of(series) if day.day >= since)
     seen, way = round(look.seen), "understate" if look.strength > 0 else "overstate"

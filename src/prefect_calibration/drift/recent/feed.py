@@ -27,7 +27,7 @@ Describe = Callable[[Mapping[str, int], int], Sequence[str]]
 """Sentences on the bad rows, by reason, among so many predictions."""
 
 
-class Fault(NamedTuple):
+class FeedFault(NamedTuple):
     since: date
     problems: Sequence[str]
 
@@ -102,7 +102,7 @@ def _is_known(scene: Scene, kind: IncidentKind, series: Series, since: date) -> 
     return series.name in scene.open_ones(kind, recent=False) and since <= scene.mature_before
 
 
-def look_at_quality(scene: Scene, describe: Describe, suite: Mapping[str, Fault]) -> None:
+def look_at_quality(scene: Scene, describe: Describe, suite: Mapping[str, FeedFault]) -> None:
     """`suite` has the series that fail the user's suite on the latest days."""
     served = [series for series in scene.series if series.whole == EVERYONE]
     faults = {
@@ -128,7 +128,7 @@ def look_at_quality(scene: Scene, describe: Describe, suite: Mapping[str, Fault]
             scene.open("bad_data", series, "daily_quality", since, summary, problems=list(problems))
 
 
-def _to_blame(scene: Scene, faults: Mapping[Series, Fault]) -> list[Series]:
+def _to_blame(scene: Scene, faults: Mapping[Series, FeedFault]) -> list[Series]:
     """The segments of the column that confines the fault best, or else all cases together."""
     if ALL in scene.open_ones("bad_data") or not faults:
         return []
@@ -156,7 +156,7 @@ def _to_blame(scene: Scene, faults: Mapping[Series, Fault]) -> list[Series]:
     return [EVERYONE] if EVERYONE in faults and not is_echo else []
 
 
-def _bad_rows(scene: Scene, series: Series, describe: Describe) -> Fault | None:
+def _bad_rows(scene: Scene, series: Series, describe: Describe) -> FeedFault | None:
     name, allowed = series.name, scene.monitor.quality.max_bad_rows
     start = scene.last_ending("bad_data", name)
     days = [day for day in scene.days_of(series) if day.size(name) and day.day > start]
@@ -175,7 +175,7 @@ def _bad_rows(scene: Scene, series: Series, describe: Describe) -> Fault | None:
             since = min(next(filter(is_over, latest)).day, _run_start(days, is_over))
             faulty = [day for day in days if day.day >= since]
             counts = sum((Counter(day.faults.get(name, {})) for day in faulty), Counter[str]())
-            return Fault(since, describe(counts, sum(day.size(name) for day in faulty)))
+            return FeedFault(since, describe(counts, sum(day.size(name) for day in faulty)))
     return None
 
 
@@ -194,7 +194,7 @@ def _is_clear(scene: Scene, series: Series) -> bool:
     return rows > 0 and bad <= rows * scene.monitor.quality.max_bad_rows
 
 
-def _thin(scene: Scene, series: Series) -> Fault | None:
+def _thin(scene: Scene, series: Series) -> FeedFault | None:
     """Against the same weekday of the last five weeks, so a lasting drop becomes the new normal."""
     sizes = {day.day.toordinal(): day.size(series.name) for day in scene.days_of(series)}
     thin: list[tuple[int, int, float]] = []
@@ -213,4 +213,4 @@ def _thin(scene: Scene, series: Series) -> Fault | None:
         f"quality.min_volume: {rows:,} predictions where about {usual:,.0f} are usual. Check that "
         "the table is fully loaded, or set predictions.delay if its rows come late."
     )
-    return Fault(date.fromordinal(thin[-1][0]), [reason])
+    return FeedFault(date.fromordinal(thin[-1][0]), [reason])
