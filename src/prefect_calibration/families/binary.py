@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import log, log2, sqrt
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -91,8 +91,8 @@ class Binary(Family):
     has_events = True
     stored_cells, memory_cells = (256,), (8192,)
     shown = _SHOWN
-    by_segment = ("jeffreys_p", "binomial_p", "auc")
-    at_thresholds = AT_THRESHOLDS
+    by_segment: ClassVar[tuple[str, ...]] = ("jeffreys_p", "binomial_p", "auc")
+    at_thresholds: ClassVar[tuple[str, ...]] = AT_THRESHOLDS
     words = Words(
         subject="risk",
         level="calibration-in-the-large",
@@ -104,7 +104,7 @@ class Binary(Family):
     level, ranking, loss = "citl", "auc", "log_loss"
     curvature = 0.25
     least, enough_to_draw = 100, 200
-    metrics = (
+    metrics: ClassVar[tuple[str, ...]] = (
         "mean_prediction",
         "mean_outcome",
         "oe_ratio",

@@ -110,7 +110,8 @@ class Multiclass(Binary):
         if not len(tally) or not np.ptp(place):
             return tally.total
         is_other = place != np.bincount(place, tally.total).argmax()
-        return tally.total * is_other * len(classes.names_in(tally))
+        cases: Floats = tally.total * is_other * len(classes.names_in(tally))
+        return cases
 
     def count(self, rows: float, events: float) -> tuple[float, str]:
         return super().count(rows, events)[0], self.counted
@@ -136,7 +137,7 @@ class Multiclass(Binary):
         from scipy.optimize import minimize
 
         cells, count = self.coarsened(tally.without_days()), len(classes.names_in(tally))
-        rescaling, size = self._rescaling(cells), cells.total.sum()
+        rescaling, size = self._rescaling(cells), float(cells.total.sum())
 
         def loss(found: Floats) -> float:
             risks = rescaling.risks(found[:-1], found[-1])[rescaling.is_own]

@@ -13,5 +13,5 @@ def is_mostly_zero(source: Source, span: Window) -> bool:
     counts = (sa.func.count(sa.case((test, 1))) for test in tests)
     with source.connect() as connection:
         query = sa.select(sa.func.count(), *counts).where(rows.c.state == 0)
-        every, zeros, negatives = connection.execute(query).one()
+        every, zeros, negatives = list(connection.execute(query).one())
     return bool(2 * zeros > every and not negatives)

@@ -113,7 +113,7 @@ def overall_scores(parts: Mapping[str, Tally], inflation: float) -> dict[str, Es
     losses = -np.log(np.maximum(risk, LOGIT_CLIP))
     brier = events @ (1 - risk) ** 2 + (every.rows - events) @ risk**2
 
-    def mean(total: float, squares: float) -> Estimate:
+    def mean(total: Any, squares: Any) -> Estimate:
         variance = np.maximum(squares - total**2 / rows, 0) / (rows - 1) / rows
         return Estimate.wald(total / rows, np.sqrt(variance * inflation)).finite()
 

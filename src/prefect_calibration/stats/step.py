@@ -56,7 +56,7 @@ class Step:
 
     def then(self, later: "Step") -> tuple["Step", ...]:
         """Both in turn: as one step, unless both are curved."""
-        line = {
+        line: dict[str, Any] = {
             "intercept": later.intercept + later.slope * self.intercept,
             "slope": later.slope * self.slope,
         }
@@ -83,8 +83,8 @@ def fit_logit_step(cells: Tally, x: Floats, centre: float, spread: float, terms:
     def as_step(found: Floats) -> Step:
         level, tilt, square, cube = np.append(found, np.zeros(4 - terms)).tolist()
         line = Step(level - tilt * centre / spread, 1 + tilt / spread)
-        bends = {"square": square, "cube": cube, "centre": centre, "spread": spread}
-        return replace(line, **bends) if terms == 4 else line
+        cubic = replace(line, square=square, cube=cube, centre=centre, spread=spread)
+        return cubic if terms == 4 else line
 
     free = fit_logistic(design, cells.weight, cells.total, offset=x, ridge=ridge).coefficients
     if as_step(free).least_slope >= LEAST_SLOPE:
