@@ -14,6 +14,7 @@ from prefect_calibration.text.labels import STATUSES
 from prefect_calibration.text.verdicts import about_class, listed
 
 _KEYS = (RANKING, *ALARMS)
+_CALM = "No evidence of drift: "
 _FINDINGS = (*ALARMS, "watch")
 
 
@@ -41,9 +42,9 @@ class Classes(Detector):
 
         first, *others = sorted(sound, key=order)
         lead = sound[first]
-        reasons = [about_class(first, lead.reasons[0]), *lead.reasons[1:]]
+        reasons = [about_class(first, lead.reasons[0].removeprefix(_CALM)), *lead.reasons[1:]]
         if lead.status == "ok":
-            reasons.insert(0, "No evidence of drift: no class has moved beyond chance.")
+            reasons.insert(0, f"{_CALM}no class has clearly changed.")
         if also := [name for name in others if sound[name].status in ALARMS]:
             reasons.append(_also(also))
         if sparse := [name for name in self.case.classes if name not in sound]:
