@@ -25,7 +25,7 @@ def init(source: str | None, file: Path | None) -> None:
     .yaml is taken as the file to write.
     """
     if source and not file and source.lower().endswith((".yml", ".yaml")):
-        source, file = None, Path(source)
+        file, source = Path(source), None
     file = file or Path("monitor.yml")
     if source:
         from prefect_calibration.cli.draft import drafted

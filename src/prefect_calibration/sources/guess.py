@@ -156,10 +156,8 @@ def _files(
                 with connector.explained("source"):
                     yield name, _columns(connection, connector, table)
             else:
-                yield (
-                    name,
-                    dict.fromkeys(files.partitions(paths, "source"), "text") | _head(paths[0]),
-                )
+                named: Columns = dict.fromkeys(files.partitions(paths, "source"), "text")
+                yield name, {**named, **_head(paths[0])}
         except InputError:
             if len(names) == 1:
                 raise
