@@ -1,6 +1,6 @@
 """How often 95% intervals hold the truth, when a 24-hour risk is scored every six hours.
 
-python -m benchmarks.coverage [--weeks 500] [--seed 2029]
+python -m benchmarks.coverage [--weeks 500] [--seed 2031]
 
 It reads a real SQLite table, with and without `predictions.person`.
 """
@@ -65,7 +65,7 @@ def coverage(file: Path, weeks: int, person: str | None) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--weeks", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=2029)
+    parser.add_argument("--seed", type=int, default=2031)
     options = parser.parse_args()
     with TemporaryDirectory() as folder:
         file = Path(folder) / "ward.db"

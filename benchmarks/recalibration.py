@@ -191,7 +191,7 @@ def describe(outcomes: list[Outcome]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=60, help="for each scenario and size")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=2031)
     options = parser.parse_args()
     print(
         "| Truth | Rows a week | Worse map ready | Alarm in the next year | Live | Weeks to live "

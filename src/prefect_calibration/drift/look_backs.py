@@ -175,7 +175,7 @@ def pool(sums: Floats) -> Floats:
 
 def _unrest(baseline: Baseline, sums: Floats) -> tuple[Floats, Floats]:
     """How many times more the windows vary than the reference led us to expect; and the factor
-    in the variance that still rests on a mere hint of lasting shocks.
+    in the variance that rests on a mere suspicion that shocks last.
 
     A short reference can miss slow swings. They show later, between the windows of a look-back
     and between those before it. Drift in progress shows there too, hence the cap.
@@ -188,14 +188,15 @@ def _unrest(baseline: Baseline, sums: Floats) -> tuple[Floats, Floats]:
         squares = squares + np.where(windows > 1, uu - quotient(ui * ui, ii), 0)
         freedom = freedom + np.maximum(windows - 1, 0)
     unrest: Floats = (CALM_WINDOWS + squares) / (CALM_WINDOWS + freedom)
+    seen = unrest.clip(1, MOST_UNREST)
     unrest[..., 0] = _lasting(unrest[..., 0])
     unrest = unrest.clip(1, MOST_UNREST)
     # A mere hint of lasting shocks is taken back, as far as calm windows disprove it.
     hint, weight = baseline.shocks.hint, CALM_WINDOWS[-1]
     shown = _lasting(hint * (weight + squares[..., 0]) / (weight + freedom[..., 0]))
-    suspicion = np.ones_like(unrest)
-    suspicion[..., 0] = shown.clip(1, hint)
-    unrest[..., 0] *= suspicion[..., 0] / hint
+    suspicion, shown = unrest / seen, shown.clip(1, hint)
+    suspicion[..., 0] *= shown
+    unrest[..., 0] *= shown / hint
     return unrest, suspicion
 
 
