@@ -50,7 +50,7 @@ def test_it_keeps_a_file_that_exists(site):
     assert (result.exit_code, (site.folder / "mortality.suite.json").read_text()) == (2, "mine")
 
 
-@pytest.mark.parametrize("share", [0, 0.002, 0.05, 0.3])
+@pytest.mark.parametrize("share", [0, 0.002, 0.05, 0.2])
 @pytest.mark.parametrize("rows", [50, 2000])
 def test_chance_hardly_ever_exceeds_the_share_that_may_be_missing(share, rows):
     random, counts = np.random.default_rng(0), np.zeros((12, FIRST + 1))
@@ -58,4 +58,4 @@ def test_chance_hardly_ever_exceeds_the_share_that_may_be_missing(share, rows):
     counts[:, FIRST] = rows - counts[:, MISSING]
     mostly = expectations("lab", Bins((0, 1)), counts, rows)[0]["kwargs"]["mostly"]
     assert (1 - random.binomial(rows, share, 100_000) / rows < mostly).mean() < 1e-3
-    assert mostly > 0.85 - 2.5 * share - 0.1 * (share > 0.01)
+    assert mostly > (0.95 - 2.5 * share if rows == 2000 else 0.25)

@@ -86,7 +86,7 @@ def test_an_input_that_is_broken_in_every_row_is_named_too(site):
 
 @pytest.mark.parametrize("fault", ["default", "newcomers"])
 def test_a_pile_is_a_broken_input_only_if_it_is_one_value(site, fault):
-    watch(site, patients(fault)).run()
+    watch(site, patients(fault, weeks=11)).run()
     cause = alarms(site)[0].details["cause"]
     assert (cause["column"], cause["broken_input"]) == ("lab", fault == "default")
 

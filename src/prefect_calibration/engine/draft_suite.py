@@ -25,7 +25,7 @@ from prefect_calibration.text.figures import days
 
 MOST_COLUMNS = 50
 FEWEST_ROWS = 50
-"""The shares that are allowed suit one day's rows, or this many where days are smaller."""
+"""The shares that are allowed suit half a week's rows, or this many where that is more."""
 
 
 class Drafted(NamedTuple):
@@ -71,7 +71,8 @@ def _drafted(source: Source, span: Window) -> Iterator[Expectation]:
         if not len(found):
             raise InputError(f"reference: there are no predictions in {days(span)}. Set another.")
         size = float(np.median(found.sum(axis=1)))
-        fewest = max(size / (windows[0].end - windows[0].start).days, min(size, FEWEST_ROWS))
+        weekly = size * min(7 / (windows[0].end - windows[0].start).days, 1)
+        fewest = max(weekly / 2, min(size, FEWEST_ROWS))
         spelling, holds = source.layout.predictions.columns[name]
         drafted = expectations(spelling, own, found, fewest)
         # The values of a boolean or a date are not the text by which they were counted.
