@@ -139,6 +139,7 @@ def test_a_misspelt_segment_is_pointed_out(site, frame):
     assert "site=north" in note
 
 
+@pytest.mark.slow
 def test_weekly_runs_and_a_backfill_agree_across_versions(site):
     frame = stream(14, 800, truth=shift(-1.2, 11))
     bad = during(frame, 7, 10) & (frame.site == "north")

@@ -53,6 +53,7 @@ def test_a_new_reference_keeps_the_verdicts_and_incidents_before_it(any_site):
 
 
 @pytest.mark.parametrize("first", [reference(0, 4), None, "perfect"])
+@pytest.mark.slow
 def test_the_earlier_reference_holds_until_the_new_one_begins(site, first):
     site.load(stream(18, 800, truth=shift(-1.2, 10)))
     site.set(recalibration={"propose": "manual"})
