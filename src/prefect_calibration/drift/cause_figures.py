@@ -100,11 +100,14 @@ def _joined(family: Family, column: Column, places: Sequence[int]) -> list[list[
     least = np.sort(rows)[-MOST_SHOWN:][0] if len(filled) > MOST_SHOWN else 0
 
     def is_small(group: list[int]) -> bool:
-        now, then = _cells(column.now, group), _cells(column.reference, group)
-        # The reference's few rows beyond its range are left blank, and need not hide a fault there.
-        is_thin = then.people.sum() >= LEAST_GROUP or not len(now)
-        is_thin = is_thin and _is_small(family, then)
-        return bool(is_thin or _is_small(family, now) or 0 < now.rows.sum() < least)
+        now = _cells(column.now, group)
+        return _is_small(family, now) or bool(0 < now.rows.sum() < least)
+
+    def is_thin(group: list[int]) -> bool:
+        """The reference's few rows beyond its range stay blank, so as not to hide a fault there."""
+        then = _cells(column.reference, group)
+        counts = then.people.sum() >= LEAST_GROUP or not rows[group].any()
+        return is_small(group) or (bool(counts) and _is_small(family, then))
 
     runs = [list(run) for _, run in groupby(filled, lambda p: (p in places, p == MISSING))]
     if column.bins.levels is not None:
@@ -113,18 +116,16 @@ def _joined(family: Family, column: Column, places: Sequence[int]) -> list[list[
     for run in runs:
         own: list[list[int]] = []
         for place in run:
-            own += [] if own and is_small(own[-1]) else [[]]
+            own += [] if own and is_thin(own[-1]) else [[]]
             own[-1].append(place)
-        while len(own) > 1 and is_small(own[-1]):
+        while len(own) > 1 and is_thin(own[-1]):
             own[-2:] = [own[-2] + own[-1]]
         groups += own
     for is_named in (True, False):
         side = [group for group in groups if (group[0] in places) == is_named]
         pool = [group for group in side if is_small(group)]
         large = sorted((g for g in side if g not in pool), key=lambda g: -rows[g].sum())
-        while pool and large and is_small(joined := [p for group in pool for p in group]):
-            if not rows[joined].any():
-                break
+        while pool and large and is_small([p for group in pool for p in group]):
             pool.append(large.pop())
         if len(pool) > 1:
             groups = [group for group in groups if group not in pool]

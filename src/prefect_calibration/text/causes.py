@@ -86,7 +86,7 @@ def with_cause(
         later = [each.replace(like_treatment(details["overstated_above"]), "") for each in later]
     if cause and text and dated:
         span = Window(*(date.fromisoformat(cause[key]) for key in ("from", "before")))
-        text = f"As found in {days(span)}: {text[0].lower()}{text[1:]}"
+        text = f"From the rows of {days(span)}: {text[0].lower()}{text[1:]}"
     return [each for each in (first, text, *later) if each]
 
 
