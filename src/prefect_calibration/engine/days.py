@@ -73,10 +73,6 @@ class Diary:
                 day = replace(day, loads=loads, arrivals=before.arrivals)
             self._keep(day)
 
-    def forget_reads(self) -> None:
-        """Let days be read a second time in this run."""
-        self._scored.clear()
-
     def read_events(self, scored: Window, seen: Collection[date]) -> None:
         """The events that could first be seen on those days, of the predictions of `scored`."""
         for span in _stretches(sorted(day for day in seen if day in self.days)):

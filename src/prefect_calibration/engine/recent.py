@@ -61,7 +61,7 @@ def watch_recent(job: Job, as_of: datetime, first_day: date, since: date | None)
 
 
 class RecentDays:
-    """One run's look.
+    """One run's look at them.
 
     Attributes:
         span: the days that are kept, up to yesterday.
@@ -107,13 +107,12 @@ class RecentDays:
     def delay(self) -> int:
         if (given := self.monitor.predictions.delay) is not None:
             return (self.today - moved(self.now, given, -1).date()).days
-        days, memory = self.diary.during(self.span), self.memory
-        first, behind = memory.get("first_look") or (self.today.isoformat(), lag(days))
+        days, (first, behind) = self.diary.during(self.span), self.memory["first_look"]
         return learnt_delay(days, self.today, date.fromisoformat(first), behind)
 
     @property
     def complete(self) -> list[Day]:
-        end = min(self.today - self.delay * DAY, self.monitor.until or date.max)
+        end = min(self.today - self.memory["delay"] * DAY, self.monitor.until or date.max)
         return self.diary.during(Window(self.span.start, end))
 
     def read(self, since: date | None) -> None:
@@ -123,23 +122,17 @@ class RecentDays:
         wanted.update(every[-memory.get("delay", 0) - READ_AGAIN :])
         if is_new_day:
             wanted.update(diary.in_turn(self.span), self._doubtful())
-        is_ready = self.reference.end <= self.today - memory.get("delay", 0) * DAY
-        if "first_look" not in memory or not (is_ready and self._has_rows):
-            # Only these days can show whether the reference's are loaded, and worth reading.
-            diary.read(wanted, {}, trusts_from=max(since or date.max, self.first_day + DAY))
-            memory.setdefault("first_look", [self.today.isoformat(), lag(diary.during(self.span))])
-            is_ready = self.reference.end <= self.today - self.delay * DAY and self._has_rows
-        if is_ready:
+        if is_ready := self._is_reference_loaded():
             self.bins = feature_bins(self.job, self.reference)
         basis = [is_ready and span_json(self.reference), [*self.monitor.segments], [*self.bins]]
         others = [*each_day(self.usual), *each_day(self.accepted or self.usual)] if is_ready else []
-        if memory.get("basis", basis) != basis or ("basis" not in memory and self.bins):
-            diary.forget_reads()
+        if memory.get("basis", basis) != basis:
             wanted.update(every, others)
         # Whatever `since` says, the days that a purge has taken stay as they were read.
         asked = max(since or date.max, self.first_day + DAY)
         wanted.update(day for day in others if day not in diary.days or day >= asked)
         diary.read(wanted, self.bins, trusts_from=asked)
+        memory.setdefault("first_look", [self.today.isoformat(), lag(diary.during(self.span))])
         memory |= {"basis": basis, "delay": self.delay}
         if is_ready and not why_no_early(self.monitor):
             self._read_events(since, is_new_day=is_new_day)
@@ -147,9 +140,13 @@ class RecentDays:
             memory.pop("learnt", None)
         self._run_suite()
 
-    @property
-    def _has_rows(self) -> bool:
-        return any(day.size() for day in self.diary.during(self.span))
+    def _is_reference_loaded(self) -> bool:
+        """Nor is it worth reading for a source whose rows ended long ago."""
+        if self.memory.get("basis", [None])[0] == span_json(self.reference):
+            return True
+        if self.reference.end > self.today - self.memory.get("delay", 0) * DAY:
+            return False
+        return (self.job.source.last_day() or date.min) >= max(self.reference.end, self.span.start)
 
     def _doubtful(self) -> list[date]:
         """The days that were last read before they had settled, and those of an open fault."""
