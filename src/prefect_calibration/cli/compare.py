@@ -29,10 +29,10 @@ def compare(config: Path, start: datetime | None, before: datetime | None, as_js
     """Say whether a new version mended a fault, and whether a challenger is better."""
     from prefect_calibration.core.windows import Window
     from prefect_calibration.engine.compare import compare as compare_stored
+    from prefect_calibration.engine.namesakes import own_store
     from prefect_calibration.engine.report import require_whole_windows
-    from prefect_calibration.storage.store import Store
 
-    store, period = Store(config), None
+    store, period = own_store(config), None
     if start or before:
         period = Window(start.date() if start else date.min, before.date() if before else date.max)
         if period.start >= period.end:

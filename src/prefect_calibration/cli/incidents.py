@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 def incidents(config: Path, as_json: bool) -> None:
     """Show the incidents, open, closed and withdrawn."""
     from prefect_calibration.core.plain import to_plain
-    from prefect_calibration.storage.store import Store
+    from prefect_calibration.engine.namesakes import own_store
 
-    found = Store(config).incidents()
+    found = own_store(config).incidents()
     if as_json:
         print_json([to_plain(incident) for incident in found])
     elif found:
@@ -67,12 +67,12 @@ def acknowledge(
     config: Path, incident_id: str, note: str, by: str | None, until: datetime | None
 ) -> None:
     """Record that someone owns an open incident. It then no longer fails --fail-on-drift."""
-    from prefect_calibration.config import Monitor
     from prefect_calibration.engine.job import Job
+    from prefect_calibration.engine.namesakes import own_store
     from prefect_calibration.engine.order import acknowledge_and_report
     from prefect_calibration.text.incidents import ownership
 
-    with Job(Monitor.from_file(config)) as job:
+    with Job(own_store(config).monitor) as job:
         last_day = until.date() if until else None
         incident = acknowledge_and_report(job, incident_id, note, by, last_day)
     out = console()

@@ -39,9 +39,9 @@ def recalibration() -> None:
 def list_versions(config: Path, as_json: bool) -> None:
     """Show every version, and the evidence for the candidate."""
     from prefect_calibration.cli.versions import print_recalibration, print_versions
-    from prefect_calibration.storage.store import Store
+    from prefect_calibration.engine.namesakes import own_store
 
-    register = Store(config).recalibrations()
+    register = own_store(config).recalibrations()
     if as_json:
         print_json([version.to_dict() for version in register.versions])
     else:
@@ -130,10 +130,10 @@ def rollback(config: Path, day: datetime | None, by: str | None, prefect: bool) 
 @version_option
 def export(config: Path, form: str, version: int | None) -> None:
     """Print the live map, as JSON or as an SQL expression over the prediction column."""
+    from prefect_calibration.engine.namesakes import own_store
     from prefect_calibration.recalibration.approval import exportable
-    from prefect_calibration.storage.store import Store
 
-    store = Store(config)
+    store = own_store(config)
     chosen = exportable(store.recalibrations(), store.monitor, version)
     if form == "sql":
         from prefect_calibration.sources.export import as_sql
@@ -154,10 +154,10 @@ def export(config: Path, form: str, version: int | None) -> None:
 
 def _monitor_and_register(config: Path) -> tuple["Monitor", "Register"]:
     """A decision is rehearsed on this register, so that a refusal need not wait for Prefect."""
+    from prefect_calibration.engine.namesakes import own_store
     from prefect_calibration.recalibration.approval import check_settings
-    from prefect_calibration.storage.store import Store
 
-    store = Store(config)
+    store = own_store(config)
     store.require_a_run()
     register = store.recalibrations()
     check_settings(register, store.monitor)

@@ -23,9 +23,9 @@ SITE = "calibration-site"
 
 
 def _open(config: Path) -> "Store":
-    from prefect_calibration.storage.store import Store
+    from prefect_calibration.engine.namesakes import own_store
 
-    return Store(config)
+    return own_store(config)
 
 
 @click.command()

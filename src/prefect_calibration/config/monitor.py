@@ -83,6 +83,7 @@ class Monitor(Settings):
     """Where people open the report. It may hold a token, so it is never dumped."""
     folder: Path = Field(default_factory=Path.cwd)
     """Where relative paths start: the folder of the monitor's file."""
+    _file: Path | None = None
 
     @classmethod
     def from_file(cls, path: str | Path) -> "Monitor":
@@ -91,9 +92,16 @@ class Monitor(Settings):
         # A link is not followed: pointing it at a new release must not move the store.
         folder = Path(path).absolute().parent / from_home(Path(str(settings.get("folder", ""))))
         try:
-            return cls.model_validate({**settings, "folder": folder})
+            monitor = cls.model_validate({**settings, "folder": folder})
         except ValidationError as error:
             raise InputError(f"{path}: {explain(error)}") from None
+        monitor._file = Path(path).absolute()
+        return monitor
+
+    @property
+    def file(self) -> Path | None:
+        """Where it was read from; None if it was built in Python."""
+        return self._file
 
     @property
     def zone(self) -> ZoneInfo:

@@ -26,6 +26,7 @@ from prefect_calibration.engine.deliver import deliver_alerts, report_outage
 from prefect_calibration.engine.explain import explain_incidents, is_explanation_due
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judge import judge_windows
+from prefect_calibration.engine.namesakes import refuse_second_file
 from prefect_calibration.engine.plan import Plan, plan_doubtful, plan_reads
 from prefect_calibration.engine.read import Intake, read_windows, store_windows, waiting_note
 from prefect_calibration.engine.recalibrate import (
@@ -57,6 +58,8 @@ def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) 
     moment = moment_of(monitor, as_of)
     with _outage_reported(job):
         job.host.admit(monitor)
+        if since is None:
+            refuse_second_file(job)
         run = step(start_run)(job, moment)
     notes: list[str] = []
     try:

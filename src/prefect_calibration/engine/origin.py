@@ -40,6 +40,13 @@ def admit_source(job: Job, first_day: date | None, since: date | None) -> None:
         require_own_source(job, stored)
 
 
+def has_new_address(job: Job) -> bool:
+    """Whether the stored rows were last read from somewhere else."""
+    with job.reading() as stored:
+        log = _log(stored)
+    return bool(log) and log[-1].details["address"] != _address(job.source)
+
+
 def require_own_source(job: Job, stored: Stored) -> None:
     """Two runs that start together with different sources must not both write."""
     if _log(stored)[-1].details["address"] != _address(job.source):

@@ -14,6 +14,7 @@ from prefect_calibration.config.schedule import next_run
 from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import window_of
+from prefect_calibration.engine.namesakes import own_store
 from prefect_calibration.engine.report import next_due
 from prefect_calibration.report import privacy
 from prefect_calibration.report.glance import SMALL_SEGMENT, Glance, placed
@@ -53,7 +54,7 @@ def team(configs: Sequence[Path]) -> Iterator[list[Member]]:
                     opened[url] = error
             if isinstance(database := opened[url], Exception):
                 raise database
-            return Store(monitor, database)
+            return own_store(monitor, database)
 
         members = []
         for config in {config.absolute(): config for config in configs}.values():

@@ -16,6 +16,7 @@ from prefect_calibration.core.windows import EVERY_DAY, Window
 from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.engine.check import run_suite, suite_of
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.namesakes import refuse_second_file
 from prefect_calibration.engine.order import catch_up
 from prefect_calibration.engine.origin import source_refusal
 from prefect_calibration.engine.plan import mature_windows
@@ -50,6 +51,7 @@ def validate_monitor(monitor: Monitor) -> Iterator[str]:
         yield f"Source: {job.source.connector} has every table and column."
         if store.database.exists():
             with Job(monitor) as real:
+                refuse_second_file(real)
                 if refusal := source_refusal(real, extent.first_day):
                     raise InputError(refusal)
         yield from extent.notes()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Literal, cast
 
 import sqlalchemy as sa
@@ -58,6 +59,11 @@ class Runs(Scope):
         last = self.connection.scalar(self._select(monitors, monitors.c.fingerprint))
         return bool(last != self._owner["fingerprint"])
 
+    def last_file(self) -> Path | None:
+        """The file that the settings of the last run came from."""
+        file = self.connection.scalar(self._select(monitors, monitors.c.file))
+        return Path(file) if file else None
+
     def has_settings(self) -> bool:
         """Whether a run has had these settings."""
         return bool(self.connection.scalar(self._select(settings, settings.c.fingerprint)))
@@ -65,7 +71,8 @@ class Runs(Scope):
     def enter_settings(self) -> dict[str, Any] | None:
         """Make these the monitor's present settings. Returns them as they were last run here."""
         monitor, keys = self.monitor, self._owner
-        self._update(monitors, **{key: keys[key] for key in ("fingerprint", "data_fingerprint")})
+        history = {key: keys[key] for key in ("fingerprint", "data_fingerprint")}
+        self._update(monitors, **history, file=monitor.file and str(monitor.file))
         before = self.connection.scalar(self._select(settings, settings.c.settings))
         row = {"settings": shown_settings(monitor), "last_run_at": utc_now()}
         if before:

@@ -62,6 +62,7 @@ monitors = _table(
     _required("fingerprint", sa.String(16)),
     _required("data_fingerprint", sa.String(16)),
     _required("updated_at", _MOMENT),
+    sa.Column("file", sa.JSON(none_as_null=True)),
 )
 
 settings = _table(

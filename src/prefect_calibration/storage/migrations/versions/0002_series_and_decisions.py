@@ -24,6 +24,7 @@ down_revision = "0001"
 MOMENT = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
 PROSE = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
 NEW_COLUMNS: dict[str, dict[str, Any]] = {
+    "monitors": {"file": sa.JSON},
     "settings": {"judged_by": sa.String(16), "read_by": sa.String(16), "last_run_at": MOMENT},
     "readings": {"asked": sa.JSON},
     "tallies": {"cell_columns": sa.JSON, "is_current": sa.Boolean},
