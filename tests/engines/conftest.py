@@ -41,13 +41,14 @@ def marked(name):
     return pytest.param(name, marks=[pytest.mark.xdist_group(name), *slow])
 
 
-@pytest.fixture(scope="module", params=[marked(name) for name in SITES])
+@pytest.fixture(scope="session", params=[marked(name) for name in SITES])
 def engine(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def source(engine, tmp_path_factory):
+    """One for all modules, since a process can start Spark only once."""
     folder = tmp_path_factory.mktemp(engine)
     if engine == "duckdb":
         yield f"duckdb:///{folder}/source.duckdb"

@@ -268,6 +268,7 @@ def test_how_many_scans_a_weekly_run_makes(db, engine, monkeypatch):
     # DuckDB stands in for the others, without its own search for repeated ids.
     monkeypatch.setattr(DuckDB, "joins_without_index", False)
     db.load(stream(10, 200))
+    db.set(until=None, outcomes={"delay": "14 days"})
     db.run(as_of=week(9))
     scans = []
 
@@ -278,8 +279,8 @@ def test_how_many_scans_a_weekly_run_makes(db, engine, monkeypatch):
 
     sa.event.listen(sa.Engine, "before_cursor_execute", note, named=True)
     try:
-        db.run()
+        db.run(as_of=week(10))
     finally:
         sa.event.remove(sa.Engine, "before_cursor_execute", note)
     bounded = [s for s in scans if re.search(r"\.\W?at\W? >= TIMESTAMP(_NTZ)? '2024-", s)]
-    assert (len(scans), len(bounded)) == (4, 2)
+    assert (len(scans), len(bounded)) == (8, 6)

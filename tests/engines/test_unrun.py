@@ -2,6 +2,7 @@
 
 import re
 from contextlib import contextmanager
+from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -15,7 +16,7 @@ from prefect_calibration.core.windows import windows_between
 from prefect_calibration.dialects import dialect_for
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import run_monitor
-from prefect_calibration.sources import survey
+from prefect_calibration.sources import days, survey
 from prefect_calibration.sources.source import Source
 from prefect_calibration.storage.database import Database
 from tests.engines import cases
@@ -75,7 +76,10 @@ class Relay(Source):
     def __init__(self, monitor, dialect, execute):
         super().__init__(monitor)
         self.real, self._dialect, self._execute = Source(monitor), dialect, execute
-        self.layout = self.real.layout
+
+    @cached_property
+    def layout(self):
+        return self.real.layout
 
     @property
     def dialect(self):
@@ -147,12 +151,13 @@ def test_every_query_of_a_read(tables, tmp_path, monkeypatch, name, settings):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", cases.CASES)
 @pytest.mark.parametrize("name", VENDORS)
-def test_every_query_of_a_run(tables, tmp_path, name, case):
+def test_every_query_of_a_run(tables, tmp_path, monkeypatch, name, case):
     checker, site = Checker(name, name not in BUILT_IN), DuckDBSite(tmp_path, tables, None)
     day, found = cases.choose(site, case), []
     for dialect, execute in (("duckdb", checker.record), (name, checker.parse)):
         with Job(site.monitor, database=Database.in_memory()) as job:
             job.source = Relay(job.monitor, dialect, execute)
+            monkeypatch.setattr(days, "Source", partial(Relay, dialect=dialect, execute=execute))
             run_monitor(job, day)
             found.append(cases.findings(Store(job.monitor, job.database, as_of=day)))
     cases.assert_alike(*found)
