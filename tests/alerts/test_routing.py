@@ -1,5 +1,7 @@
 """Each destination hears of its own segments, and a broken file is told of once."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from prefect_calibration.core.errors import InputError
@@ -126,6 +128,21 @@ def test_one_bad_destination_loses_nothing_and_the_others_hear(site, receiver, i
     assert receiver.events() == [["opened"], ["failed"]]
     site.set(alerts=[good, bad])
     assert [each.destination for each in waiting(site)] == ["alerts.1.webhook"]
+
+
+@pytest.mark.parametrize("mistake", [{"windw": "day"}, {"source": "${NEVER_SET}"}])
+def test_serve_tells_once_of_what_keeps_it_from_starting(site, receiver, monkeypatch, mistake):
+    if "source" in mistake:
+        monkeypatch.setattr("prefect_calibration.flows.serve.configured_url", lambda: "set")
+        monkeypatch.setattr("prefect_calibration.flows.serve.connected", nullcontext)
+    site.load(stream(5))
+    site.set(alerts=[{"webhook": receiver.url()}])
+    good = site.settings.copy()
+    site.set(**mistake)
+    assert [site.command("serve", "CONFIG").exit_code for _ in range(2)] == [2, 2]
+    site.settings = good
+    site.run()
+    assert receiver.events() == [["failed"], ["recovered"]]
 
 
 @pytest.mark.slow

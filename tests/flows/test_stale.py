@@ -116,3 +116,17 @@ def test_an_earlier_day_shows_its_own_verdict_and_changes_nothing(any_site):
     assert "Recalibration" not in result.stdout
     assert Store(site.monitor, as_of=week(7)).status().has_drift
     assert (history(site.config), site.store.incidents(), told(site)) == before
+
+
+def test_an_earlier_day_gets_a_report_of_its_own(site):
+    load_drift(site)
+    site.set(report="r.html")
+    site.run(as_of=week(5))
+    site.run()
+    site.run(as_of=week(6))
+    now, then = site.folder / "r.html", site.folder / f"r-as-of-{week(6)}.html"
+    assert set(site.folder.glob("*.html")) == {now, then}
+    assert "The model has drifted" in now.read_text()
+    assert "As of 12 Feb 2024" in then.read_text()
+    assert "The model has drifted" not in then.read_text()
+    assert "Check that the monitor is running" not in then.read_text()

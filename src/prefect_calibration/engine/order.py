@@ -216,7 +216,7 @@ def _conclude(
 ) -> tuple[Status, list[str]]:
     """Write the report, tell people and record the run's end. Also returns what went wrong."""
     step = job.host.step
-    faults = [failure] if failure else _report(job)
+    faults = [failure] if failure else _report(job, as_of=as_of)
     if job.alerts:
         with _outage_reported(job):
             step(note_health)(job, failure)
@@ -238,11 +238,11 @@ def _announce(job: Job) -> list[str]:
     return [*sentences, "The results are stored, and the next run will try again."]
 
 
-def _report(job: Job, opening: str = "The") -> list[str]:
+def _report(job: Job, opening: str = "The", as_of: date | None = None) -> list[str]:
     """Returns its fault, if any: a report that cannot be written must not stop the alerts."""
     try:
         if job.monitor.report:
-            job.host.step(write_report)(job)
+            job.host.step(write_report)(job, as_of)
     except Exception as error:
         if not isinstance(error, CalibrationError):
             job.host.log.exception("The report failed.")

@@ -25,11 +25,20 @@ from prefect_calibration.storage.store import Status, Store
 _QUARTER = timedelta(days=92)
 
 
-def write_report(job: Job) -> None:
-    """Keep the monitor's `report` current."""
-    path = job.monitor.folder / str(job.monitor.report)
-    if save_report(job.store, path, unless_current=True):
-        job.host.log.info(f"Wrote the report {path}")
+def write_report(job: Job, as_of: date | None = None) -> None:
+    """Keep the monitor's `report` current. An earlier day's gets a file of its own."""
+    current = job.monitor.folder / str(job.monitor.report)
+    reports, then = {current: job.store}, Store(job.monitor, job.database, as_of=as_of)
+    if as_of and _verdicts(then) != _verdicts(job.store):
+        reports[current.with_stem(f"{current.stem}-as-of-{as_of}")] = then
+    for path, store in reports.items():
+        if save_report(store, path, unless_current=True):
+            job.host.log.info(f"Wrote the report {path}")
+
+
+def _verdicts(store: Store) -> object:
+    status = store.status()
+    return [each.verdict for each in status.latest], status.open_incidents
 
 
 def save_report(
@@ -110,9 +119,10 @@ def outline(store: Store, status: Status, period: Window | None) -> Contents:
         now=_whole(store, history) if period else _now(store, history, status),
         recalibrations=status.recalibrations,
         due=due,
-        is_overdue=is_overdue,
+        is_overdue=is_overdue and not store.as_of,
         warnings=_warnings(status),
         period=period,
+        as_of=store.as_of,
     )
 
 

@@ -1,6 +1,7 @@
 """Running monitors on their schedules from one long-lived process."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
@@ -10,9 +11,14 @@ from prefect.types.entrypoint import EntrypointType
 
 from prefect_calibration.alerts.destinations import open_channel
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.addressee import addressee
 from prefect_calibration.config.routes import routes
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.errors import InputError, ServerError
+from prefect_calibration.engine.broken import report_broken_file
+from prefect_calibration.engine.host import Host
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.order import abandon
 from prefect_calibration.flows.entry import monitor_calibration, recalibrate_model
 from prefect_calibration.server.client import configured_url, connected
 from prefect_calibration.server.schedule import prefect_schedule
@@ -47,7 +53,12 @@ def monitor_deployments(configs: Iterable[str | Path]) -> list[RunnerDeployment]
 def serve_monitors(configs: Iterable[str | Path]) -> None:
     """Serve until stopped. Each run reads its monitor's file afresh."""
     configs = list(configs)
-    monitors = _monitors(configs).values()
+    try:
+        monitors = _monitors(configs).values()
+    except InputError:
+        for config in configs:
+            _tell_if_broken(Path(config))
+        raise
     if not monitors:
         raise InputError("There is no monitor file to serve.")
     if not configured_url():
@@ -56,7 +67,11 @@ def serve_monitors(configs: Iterable[str | Path]) -> None:
         for monitor in monitors:
             try:
                 _check_addresses(monitor)
+                prefect_schedule(monitor.schedule, monitor.timezone)
             except InputError as error:
+                if monitor.alerts:
+                    with Job(monitor) as job:
+                        abandon(job, str(error))
                 raise InputError(f"{monitor.name}: {error}") from None
         # A paused schedule would hide that nothing is serving it; this way its runs show as late.
         serve(*monitor_deployments(configs), pause_on_shutdown=False)
@@ -70,6 +85,21 @@ def _monitors(configs: Iterable[str | Path]) -> dict[Path, Monitor]:
         if (first := paths.setdefault(monitor.name, path)) != path:
             raise InputError(f"name: {first} and {path} are both {monitor.name!r}. Rename one.")
     return monitors
+
+
+def _tell_if_broken(config: Path) -> None:
+    """Nobody may be watching a restart. The flow does the telling, as on a scheduled run."""
+    try:
+        Monitor.from_file(config)
+    except InputError as error:
+        if not (found := addressee(config)):
+            return
+        if configured_url():
+            with suppress(ServerError), connected():
+                with suppress(InputError):
+                    monitor_calibration(config)
+                return
+        report_broken_file(found, Host(), str(error))
 
 
 def _check_addresses(monitor: Monitor) -> None:

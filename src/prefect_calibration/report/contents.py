@@ -48,6 +48,7 @@ class Contents:
         is_overdue: a scheduled run should have judged that window by now.
         warnings: sentences on the running of the monitor itself.
         period: the span under review, to which all else is then cut.
+        as_of: the earlier day whose state is shown.
         decisions: those that took effect in the period.
     """
 
@@ -64,6 +65,7 @@ class Contents:
     is_overdue: bool
     warnings: Sequence[str]
     period: Window | None = None
+    as_of: date | None = None
     features: Sequence[Contrast] = ()
     segment_features: Mapping[str, Sequence[Contrast]] = dataclasses.field(default_factory=dict)
     reference_features: Sequence[Contrast] = ()

@@ -18,7 +18,7 @@ from prefect_calibration.report.review import period_name, record, summarise_per
 from prefect_calibration.report.sample import panel_sections
 from prefect_calibration.report.segments import segments
 from prefect_calibration.report.verdict import summarise
-from prefect_calibration.text.figures import days
+from prefect_calibration.text.figures import day, days
 
 
 def monitor_page(contents: Contents, stamp: str = "", home: str | None = None) -> Page:
@@ -40,7 +40,8 @@ def monitor_page(contents: Contents, stamp: str = "", home: str | None = None) -
     if contents.history or contents.recalibrations.versions:
         sections.append(recalibration(contents))
     sections.append(provenance(contents))
-    return Page(name, summarise(contents), sections, stamp, home=home)
+    subject = f"As of {day(contents.as_of)}" if contents.as_of else Page.subject
+    return Page(name, summarise(contents), sections, stamp, subject, home)
 
 
 def _now(contents: Contents) -> list[Section]:
