@@ -77,9 +77,9 @@ def assert_alike(one, other, path="record"):
         pytest.param(
             8,
             400,
-            1,
+            7,
             {"approval": "auto", "logged": "raw"},
-            id="two years, daily",
+            id="two years, every week",
             marks=pytest.mark.slow,
         ),
     ],

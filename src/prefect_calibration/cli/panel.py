@@ -48,7 +48,8 @@ TABLES = {
 
 def render_panel(panel: Panel) -> RenderableType:
     """Counts, metrics, tests, the main tables and the notes, with a blank line between them."""
-    parts = [_counts(panel), _metrics(panel), _tests(panel), *_tables(panel)]
+    parts: list[RenderableType | None] = [_counts(panel), _metrics(panel), _tests(panel)]
+    parts += _tables(panel)
     parts.append(_grades("Class", by_class(panel)))
     parts += [_grades("Segment", by_segment(panel.segments)), _grades("Score", by_score(panel))]
     parts.append(_remarks(panel))
