@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import date, timedelta
 from functools import partial
 from itertools import takewhile
@@ -126,7 +127,8 @@ def as_raw(family: Family, switches: Sequence[Switch], tally: Tally) -> Tally:
             line = family.line(part)
             reach = 5 * (np.abs(line).max() + np.ptp(line))
             grid = np.linspace(-reach, reach, 20_001)
-            part = family.mapped(part, partial(np.interp, xp=version.map.on_line(grid), fp=grid))
+            raw = np.interp(line, version.map.on_line(grid), grid)
+            part = replace(part, prediction=family.link.mean(raw))
         parts.append(part)
     return Tally.sum(parts)
 

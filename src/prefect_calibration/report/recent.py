@@ -1,12 +1,12 @@
 """The report's section on the days that are not yet mature."""
 
 from collections.abc import Callable, Sequence
+from datetime import date
 from functools import partial
 from math import sqrt
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
 from prefect_calibration.core.days import Daily, Recent
 from prefect_calibration.core.series import LEAST_GROUP
@@ -86,18 +86,11 @@ def _joined(
 def _over_days(ax: Axes, groups: Sequence[Group], label: str) -> tuple[list[float], list[float]]:
     """Returns the middle and the width of each group."""
     style.axes(ax, y=label)
-    locator = AutoDateLocator(minticks=2, maxticks=6)
-    ax.xaxis.set_major_locator(locator)
-    formats = ["%Y", "%b %Y", "%d %b", "", "", ""]
-    ax.xaxis.set_major_formatter(
-        ConciseDateFormatter(
-            locator,
-            formats=formats,
-            zero_formats=["", *formats[1:3], "%d %b", "", ""],
-            show_offset=False,
-        )
-    )
-    starts = [float(date2num(group[0].day)) - 0.5 for group in groups]
+    starts = [group[0].day.toordinal() - 0.5 for group in groups]
+    first, last = groups[0][0].day.toordinal(), groups[-1][-1].day.toordinal()
+    ticks = range(last, first - 1, -max((last - first) // 4, 1))
+    labels = [day(date.fromordinal(tick)).rpartition(" ")[0] for tick in ticks]
+    ax.set_xticks(list(ticks), labels)
     ax.set_xlim(starts[0], starts[-1] + len(groups[-1]))
     widths = [float(len(group)) for group in groups]
     return [start + width / 2 for start, width in zip(starts, widths, strict=True)], widths

@@ -16,7 +16,7 @@ _LEAST_ROWS = 50
 def decile_edges(reference: Tally) -> Floats:
     """They lie between two of its scores, so equal scores share a bin."""
     scores, place = np.unique(reference.prediction, return_inverse=True)
-    between = (scores[1:] + scores[:-1]) / 2
+    between: Floats = (scores[1:] + scores[:-1]) / 2
     if len(scores) <= _BINS:
         return between
     below = np.cumsum(np.bincount(place, reference.weight))[:-1] / reference.weight.sum()

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, log, sqrt
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtri, stdtr, xlogy
 
 from prefect_calibration.core.series import LEAST_GROUP
@@ -74,17 +75,17 @@ class Timing:
         inflation = repeats * reference.events[:, 3].sum() / (reference.events[:, 2].sum() or 1)
         if not total or total < LEAST_EVENTS * inflation:
             return None
-        by_age = np.bincount(age, weight)
+        by_age = sums_by(age, weight)
         weekday = (reference.first + np.arange(len(expected) + len(by_age) - 1)) % 7
-        came, weekdays = np.bincount(place + age, weight, len(weekday)), np.ones(7)
+        came, weekdays = sums_by(place + age, weight, len(weekday)), np.ones(7)
         # Where volume has weekdays too, age and weekday go together, so they are fitted in turn.
         for _ in range(5):
             exposed = np.correlate(weekdays[weekday], expected)
             due = np.convolve(expected, by_age / exposed)
-            usual = [np.bincount(weekday, each, 7) + inflation for each in (came, due)]
+            usual = [sums_by(weekday, each, 7) + inflation for each in (came, due)]
             weekdays = usual[0] / usual[1]
         exposed = np.correlate(weekdays[weekday], expected)
-        of_days = np.bincount(place, weight, len(expected)), expected * total / expected.sum()
+        of_days = sums_by(place, weight, len(expected)), expected * total / expected.sum()
 
         def shock(seen: Floats, due: Floats, days: int, chance: float = 1 - risk) -> float:
             seen, due = _blocks(seen, days), _blocks(due, days)
@@ -118,19 +119,23 @@ class Timing:
         return np.column_stack([np.zeros(7), self.rates.cumsum(1)])
 
 
+def sums_by(places: NDArray[Any], values: Floats, length: int = 0) -> Floats:
+    return np.bincount(places, values, length).astype(np.float64)
+
+
 def recording_lag(lags: Floats, weights: Floats) -> int:
     """The days within which nearly all events were recorded.
 
     >>> recording_lag(np.array([9.0, 1, 2]), np.array([3.0, 50, 47]))
     2
     """
-    shares = np.bincount(np.maximum(lags, 0).astype(int), weights, 1).cumsum()
+    shares = sums_by(np.maximum(lags, 0).astype(int), weights, 1).cumsum()
     return int(shares.searchsorted(_NEARLY_ALL * shares[-1]))
 
 
 def _blocks(values: Floats, days: int) -> Floats:
     """Sums over so many days, counted from the end."""
-    return np.bincount(np.arange(len(values))[::-1] // days, values)
+    return sums_by(np.arange(len(values))[::-1] // days, values)
 
 
 class EventCount(NamedTuple):
@@ -153,7 +158,7 @@ class Arrivals:
         self.timing, self.cohorts, self.before = timing, cohorts, before
         ages, days = len(timing.by_age), cohorts.first + np.arange(len(cohorts.expected))
         self.cells = place, _, weight = cohorts.cells(ages, before)
-        self.seen = np.bincount(place, weight, len(days))
+        self.seen = sums_by(place, weight, len(days))
         self.ripe = timing.so_far[days % 7, np.clip(before - days, 0, ages)]
         self.due = cohorts.expected * self.ripe
 
@@ -222,7 +227,7 @@ class Arrivals:
         """The events due of the predictions from `start`, by the place of the day they happen."""
         grid, days = self._grid[start:], self.before - self.cohorts.first
         places = start + np.arange(len(grid))[:, None] + np.arange(grid.shape[1])
-        return np.bincount(places.ravel(), grid.ravel(), days)[:days]
+        return sums_by(places.ravel(), grid.ravel(), days)[:days]
 
     def _beyond_the_feed(self, start: int) -> float:
         """By how many standard errors the newer predictions lack more events than the older.
@@ -233,7 +238,7 @@ class Arrivals:
         place, age, weight = self.cells
         newer, every = self._by_day(start), self._by_day(0)
         share = np.divide(newer, every, out=np.zeros(len(every)), where=every > 0)
-        came = np.bincount((place + age).astype(int), weight, len(every))[: len(every)]
+        came = sums_by((place + age).astype(int), weight, len(every))[: len(every)]
         chance = float(came @ (share * (1 - share)))
         # The reference's timing has its own error, and so have whole days of predictions.
         relative = self.timing.shocks[0] / 3 + 4 / sum(self.timing.by_age) * self.timing.inflation

@@ -18,6 +18,7 @@ from prefect_calibration.drift.recent.arrivals import (
     EventCount,
     Timing,
     recording_lag,
+    sums_by,
 )
 from prefect_calibration.drift.recent.scene import DAY, Scene
 from prefect_calibration.families.base import Family
@@ -59,9 +60,9 @@ class Habit:
             return None
         line, first = family.updates(judged)[:2][-1], int(scores.day.min())
         usual = family.mapped(scores, line)
-        cohorts = Cohorts(first, np.bincount(scores.day - first, usual.expected), events)
+        cohorts = Cohorts(first, sums_by(scores.day - first, usual.expected), events)
         timing = Timing.learnt(cohorts, ages, design_effect(judged), _risk_of_an_event(usual))
-        return timing and cls(line, timing)
+        return cls(line, timing) if timing else None
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Progress:
         first, length = self.first.toordinal(), max((scene.last - self.first).days + 1, 0)
         served = expectation.served(scores_of(days, name))
         usual = served if expectation.is_stated or not own else family.mapped(served, habit.line)
-        expected, stated = (np.bincount(t.day - first, t.expected, length) for t in (usual, served))
+        expected, stated = (sums_by(t.day - first, t.expected, length) for t in (usual, served))
         events = [(day.arrivals or {}).get(name, _NO_EVENTS) for day in read]
         cohorts = Cohorts(first, expected, np.concatenate([_NO_EVENTS, *events]))
         lag = max(expectation.lag, lag_now(read))
