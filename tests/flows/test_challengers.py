@@ -107,3 +107,17 @@ def test_bad_input_to_compare_gets_a_cure(site, challengers, words, cure):
     result = site.command("compare", "CONFIG", *words)
     assert result.exit_code == 2
     assert cure in result.stderr
+
+
+def test_versions_and_challengers_are_read_from_a_file(site):
+    frame = rivals()
+    frame["model"] = np.where(frame["at"] < str(week(6)), 1, 2)
+    frame.to_parquet(site.folder / "rows.parquet")
+    predictions = {"table": None, "version": "model", "challengers": ["other"]}
+    site.set(source="rows.parquet", predictions=predictions, outcomes={"table": None})
+    site.set(until=week(8), recalibration={"propose": "manual"})
+    site.run()
+    found = json.loads(site.command("compare", "CONFIG", "--json").stdout)
+    assert {name: each["rows"] for name, each in found["versions"].items()} == {"1": 2400, "2": 800}
+    # The comparison starts afresh with the new champion.
+    assert found["challengers"]["other"]["rows"] == 640
