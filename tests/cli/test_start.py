@@ -1,5 +1,6 @@
 """`init`, how `validate` and `run` end, and what they load."""
 
+import os
 import subprocess
 import sys
 
@@ -87,3 +88,10 @@ def test_heavy_libraries_load_only_when_needed(code, unwanted):
     listing = f"{code}; import sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", listing], text=True).split()
     assert unwanted & set(loaded) == set()
+
+
+def test_a_name_that_the_locale_lacks_is_still_printed(site):
+    site.set(name="Zoë")
+    command = [sys.executable, "-m", "prefect_calibration", "status", site.config]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert printed.startswith(rb"Zo\xeb")

@@ -9,6 +9,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import TextIOWrapper
 from threading import Timer
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,9 @@ def prepare_process() -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     stop_usage_reports()
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A name that the locale cannot spell must not end a run that has done its work.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextmanager

@@ -141,7 +141,11 @@ class SQLite(Dialect):
 
     def once(self, rows: sa.Select[Any]) -> sa.Subquery:
         # An offset stops SQLite from copying the subquery's expressions into each use.
-        return rows.offset(0).subquery()
+        return self.stage(rows.offset(0))
+
+    def stage(self, rows: sa.Select[Any]) -> sa.Subquery:
+        # The parser's stack is small, and a CTE is written at the top of the query.
+        return sa.select(rows.cte()).subquery()
 
     def clock(self, column: Typed) -> Expression:
         # By the date alone: julianday() would round 23:59:59.9999 into the next day.

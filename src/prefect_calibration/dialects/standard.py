@@ -190,6 +190,10 @@ class Dialect:
         """A subquery whose columns are used several times, and should be computed once."""
         return rows.subquery()
 
+    def stage(self, rows: sa.Select[Any]) -> sa.Subquery:
+        """A subquery with deep expressions, on which many others may be stacked."""
+        return rows.subquery()
+
     def clock(self, column: Typed) -> Expression:
         """A time, in a form that can be compared with `edge`."""
         return sa.cast(column.sql, sa.DateTime) if column.holds == "text" else column.sql

@@ -140,11 +140,10 @@ class Rows:
             as_double(sa.case((size > 0, size), else_=1.0)).label(f"size_{name}")
             for name, size in sizes.items()
         ]
-        return (
+        return self.dialect.stage(
             sa.select(*kept, prediction.label("prediction"), as_double(outcome).label("outcome"))
             .add_columns(state.label("state"), *followed)
             .where(*conditions)
-            .subquery()
         )
 
     @property
