@@ -39,8 +39,8 @@ def test_only_the_logit_is_unrounded():
 
 @pytest.mark.parametrize("decimals", [2, 12])
 @pytest.mark.parametrize("fails", [False, True])
-def test_a_monitor_tells_a_job_that_writes_zero_from_rounding(site, decimals, fails):
-    frame = stream(8, 3000)
+def test_a_monitor_tells_a_job_that_writes_zero_from_rounding(any_site, decimals, fails):
+    site, frame = any_site, stream(8, 3000)
     outcome, risk = sample(-2.8, 1.5, len(frame))
     has_failed = fails & (frame.index >= 15_000) & (frame.id % 20 == 0)
     site.load(frame.assign(died=outcome * 1, risk=np.where(has_failed, 0, risk.round(decimals))))
