@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from prefect_calibration import Monitor, Store
 from prefect_calibration.cli import main
+from prefect_calibration.core.windows import Window
 from tests.real_data import real_data
 from tests.site import run
 
@@ -47,8 +48,10 @@ def test_covid_week_by_week_ends_in_the_same_verdicts(demo):
         run(weekly, as_of=date(2020, 3, 16) + timedelta(weeks=weeks))
     verdicts = [[result.verdict for result in Store(m).history()] for m in (weekly, at_once)]
     assert verdicts[0] == verdicts[1]
+    # Only runs that were made at the time see the days that were not yet mature.
     found = [
-        [replace(i, id="", found_at=None) for i in Store(m).incidents()] for m in (weekly, at_once)
+        [replace(i, id="", found_at=None) for i in Store(m).incidents() if not i.is_recent]
+        for m in (weekly, at_once)
     ]
     assert found[0] == found[1]
 
@@ -57,7 +60,7 @@ def test_the_report_describes_features_now_and_in_the_reference(demo):
     store = Store(demo[0] / "covid-test.yml")
     before = {each.feature: each.difference for each in store.features(store.status().reference)}
     page = (demo[0] / "covid-test.html").read_text("utf-8")
-    (row,) = [row for row in re.findall(r"<tr.*?</tr>", page, re.S) if ">age<" in row]
+    (row,) = [row for row in re.findall(r"<tr.*?</tr>", page, re.S) if ">age</td>" in row]
     assert re.sub("<.*?>", " ", row).split()[-1] == f"{before['age']:.2f}"
 
 
@@ -71,7 +74,10 @@ def test_the_report_says_in_which_animals_the_risks_go_wrong(demo):
     store = Store(demo[0] / "kangaroo-rat.yml")
     (incident,) = store.incidents()
     assert incident.since.year in (1996, 1997)
-    assert store.status().latest[0].panel.metrics["auc"].value > 0.95
+    for year in range(1997, 2003):
+        metrics = store.pooled(Window(date(year, 1, 1), date(year + 1, 1, 1))).metrics
+        assert metrics["auc"].value > 0.95
+        assert metrics["oe_ratio"].value < 0.9
     cause = incident.details["cause"]
     assert (cause["column"], cause["broken_input"]) == ("weight_g", False)
     page = (demo[0] / "kangaroo-rat.html").read_text("utf-8")

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.windows import Window, windows_between
@@ -84,7 +83,7 @@ def _drafted(source: Source, span: Window) -> Iterator[Expectation]:
 def _reference(job: Job) -> Window:
     """Until one is chosen, or where there is none, the first windows stand for it."""
     monitor = job.monitor
-    if monitor.reference and monitor.reference is not PERFECT:
+    if monitor.reference:
         return Window(monitor.reference.start, monitor.reference.before)
     if job.database.exists():
         with job.reading() as stored:

@@ -177,10 +177,10 @@ def _columns(job: Job, now: Sample, before: Sample | None, reference: Window) ->
     for name in dict.fromkeys(str(each.column) for each in now.segments):
         every = (*now.segments, *(before.segments if before else ()))
         own = sorted({_level(each) for each in every if each.column == name}, key=natural)
-        tallies = (
+        later, earlier = (
             _by_segment(each, name, own, bands) if each else _EMPTY for each in (now, before)
         )
-        yield Column(name, Bins(levels=tuple(own)), *tallies, is_segment=True)
+        yield Column(name, Bins(levels=tuple(own)), later, earlier, is_segment=True)
     if not job.monitor.features:
         return
     bins = feature_bins(job, reference if reference.start < reference.end else now.span)
@@ -189,7 +189,8 @@ def _columns(job: Job, now: Sample, before: Sample | None, reference: Window) ->
     for place, name in enumerate(sorted(bins)):
         if name in taken or not len(sums[0]):
             continue
-        column = Column(name, bins[name], *(each[each.column("feature") == place] for each in sums))
+        later, earlier = (each[each.column("feature") == place] for each in sums)
+        column = Column(name, bins[name], later, earlier)
         if column.has_pile and (found := feature_bins(job, now.span)[name].commonest):
             value, people = found
             column = replace(column, commonest=Commonest(value, people / column.now.rows.sum()))

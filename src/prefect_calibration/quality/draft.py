@@ -24,7 +24,9 @@ def expectations(column: str, bins: Bins, counts: Floats, rows: float) -> list[E
         rows: how few the suite may be run on.
     """
     present = np.delete(counts, MISSING, axis=1).sum(axis=1)
-    found = [("not_be_null", {}, _allowed(counts[:, MISSING], counts.sum(axis=1), rows))]
+    found: list[tuple[str, dict[str, Any], float]] = [
+        ("not_be_null", {}, _allowed(counts[:, MISSING], counts.sum(axis=1), rows))
+    ]
     rows *= present.sum() / counts.sum()
     if bins.levels:
         allowed = _allowed(counts[:, OTHER], present, rows)

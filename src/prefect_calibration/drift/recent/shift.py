@@ -187,7 +187,7 @@ def _open(scene: Scene, yardstick: Yardstick, series: Series, found: Sequence[Fo
         counts = first.distribution.usual.total, first.counts
         figures["cause"] = shift_cause(subject, yardstick.bins[subject], *counts)
     elif yardstick.bins:
-        figures["no_cause"] = "No listed feature has shifted with them."
+        figures["no_cause"] = "No listed feature stands out."
     indicator = "scores" if subject is None else "feature"
     scene.open("shift", series, indicator, since, " ".join(sentences), **figures)
 
