@@ -196,6 +196,7 @@ def test_no_rare_text_leaves_the_source(db, caplog):
     frame.loc[2000:2030, "died"] = frame.loc[2400:2430, "died"] = "a secret shared by many"
     frame["ward"] = frame.site.mask(frame.id == 2700, "secret ward")
     frame.loc[2701, "site"] = "lonely"
+    frame.loc[1700, "site"] = "lonely, and in a bad row"
     db.load(frame)
     db.set(outcomes={"event": "died"}, segments=["site"], features=["ward"], report="report.html")
     shown = [db.command(name, "CONFIG").output for name in ("validate", "run", "incidents")]

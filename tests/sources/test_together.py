@@ -1,10 +1,10 @@
-"""Settings that each deepen the query, all at once."""
+"""Settings taken together."""
 
 import numpy as np
 import pytest
 
 from tests.engines import cases
-from tests.site import START, week
+from tests.site import START, stream, week
 
 
 @pytest.mark.parametrize("repeats", ["first", "all"])
@@ -31,3 +31,11 @@ def test_the_deepest_queries_can_be_parsed(db, repeats):
     first = db.store.history("all")[0].panel
     assert (first.rows, first.left_out) == (379, {"treated": 20, "bad_outcome": 1})
     assert {each.feature for each in db.store.features(status.reference)} == {"age", "ward"}
+
+
+def test_a_version_that_few_rows_hold_is_not_named(site):
+    site.load(stream(6).assign(model=lambda rows: np.where(rows.id == 2300, "lonely", "v1")))
+    site.set(predictions={"version": "model"}, report="report.html")
+    shown = [site.command(name, "CONFIG").output for name in ("run", "status", "compare")]
+    shown.append((site.folder / "report.html").read_text())
+    assert all("v1" in each and "lonely" not in each for each in shown)

@@ -43,17 +43,20 @@ class Share(NamedTuple):
 def spells(shares: Iterable[Share]) -> list[Spell]:
     """A version is replaced once others have scored `LEAST_MISSED` rows that it would have had.
 
+    It is not in use, and so not named, until it has itself scored `LEAST_GROUP`.
+
     >>> days = [date(2025, 1, day) for day in range(1, 7)]
     >>> found = spells(map(Share, days, [90, 0, 40, 1, 0, 80], [90, 0, 90, 90, 90, 90]))
     >>> [(each.start.day, each.end.day) for each in found]
     [(1, 4), (6, 31)]
     """
     found: list[Spell] = []
-    usual = missed = 0.0
+    usual = missed = ever = 0.0
     for start, rows, total, is_sound, is_ruled_out in shares:
         is_open = bool(found) and found[-1].end == date.max
         is_used = rows > 0 and rows >= min(LEAST_GROUP, STRAGGLERS * usual * total)
-        if is_used and not is_ruled_out:
+        ever += rows
+        if is_used and ever >= LEAST_GROUP and not is_ruled_out:
             if not is_open:
                 found.append(Spell(start))
                 usual = 0.0

@@ -84,8 +84,16 @@ class Contents:
 
     def name_of(self, segment: str) -> str:
         """A segment's name, unless that could point to someone."""
-        cases = sum(each.cases for each in self.standings.get(segment, ()))
-        return SMALL_SEGMENT if segment != ALL and privacy.is_small(cases) else segment
+        return SMALL_SEGMENT if segment != ALL and self.has_few(segment) else segment
+
+    def has_few(self, segment: str) -> bool:
+        """Whether few people have been in it, counting those whose rows were left out."""
+        return privacy.is_small(
+            sum(
+                each.cases + sum(self.profiles[each.window.start].left_out_of(segment).values())
+                for each in self.standings.get(segment, ())
+            )
+        )
 
     def finding(self, incident: Incident) -> str:
         """What the incident found, unless that describes too few people."""

@@ -32,7 +32,7 @@ FEATURES_OF_A_SEGMENT = 3
 def segments(contents: Contents) -> Section:
     others = {name: standings for name, standings in contents.standings.items() if name != ALL}
     ranked = sorted(
-        (name for name in others if not privacy.is_small(sum(s.cases for s in others[name]))),
+        (name for name in others if not contents.has_few(name)),
         key=lambda name: (*_badness(others[name]), name),
     )
     shown = ranked[:MOST_SEGMENTS]
