@@ -22,6 +22,7 @@ def test_a_stop_is_reported_within_three_days(site, delay, window):
     assert told(site) == [("no_data", "opened"), ("no_data", "closed")]
 
 
+@pytest.mark.slow
 def test_a_fault_is_not_told_again_when_its_windows_mature(site):
     frame = patients(23, 350)
     frame.loc[between(frame, 0, 21), "risk"] = np.nan
@@ -65,6 +66,7 @@ def test_weekends_and_a_holiday_are_no_stop(site):
 
 
 @pytest.mark.parametrize(("late", "every"), [(32, 1), (6, 1), (32, 14)])
+@pytest.mark.slow
 def test_a_table_that_is_filled_late_raises_nothing(site, late, every):
     frame = patients(16, 350)
     for number in (0, 1, 4, 8, 14, 17):
@@ -73,6 +75,7 @@ def test_a_table_that_is_filled_late_raises_nothing(site, late, every):
     assert site.store.status().recent.delay_days >= late
 
 
+@pytest.mark.slow
 def test_a_late_table_that_stops_is_still_reported(site):
     frame = patients(16, 350)
     for number in (0, 1, 2, 3, 4, 7):
@@ -99,6 +102,7 @@ def test_exclude_silences_and_withdraws(site):
     assert told(site) == [("bad_data", "opened"), ("bad_data", "closed")]
 
 
+@pytest.mark.slow
 def test_the_suite_runs_on_days_without_outcomes(site):
     frame = patients(15, 350)
     frame.loc[between(frame, 0) & (frame.site == "north"), "lab"] *= 88

@@ -57,6 +57,7 @@ def test_psi_is_stored_and_can_have_a_limit(site):
 
 
 @pytest.mark.parametrize(("is_repaired", "state"), [(False, "ready"), (True, "shadow")])
+@pytest.mark.slow
 def test_no_map_becomes_ready_for_a_feed_that_has_been_repaired(site, is_repaired, state):
     frame = patients(24)
     broken = between(frame, 0, 35 if is_repaired else 99)
@@ -67,6 +68,7 @@ def test_no_map_becomes_ready_for_a_feed_that_has_been_repaired(site, is_repaire
     assert ("newest scores no longer look like" in (register.note or "")) == is_repaired
 
 
+@pytest.mark.slow
 def test_the_report_leads_with_what_is_open_on_the_latest_days(site):
     load(site, patients(17, truth=shift(0.8, 14)), segments=["site"], report="report.html")
     assert kinds(replay(site, 18)) == [("early", "all")]

@@ -35,12 +35,14 @@ def test_each_event_arrives_once_on_the_day_it_was_recorded(any_site, shape):
         assert {tuple(cell[:3]): cell[3] for cell in found[series]} == days.value_counts().to_dict()
 
 
+@pytest.mark.slow
 def test_an_early_warning_in_each_database(any_site):
     load(any_site, patients(16, 500, truth=shift(1.5, 14)), features=["lab"])
     assert kinds(replay(any_site, 14, 14)) == [("early", "all")]
 
 
 @pytest.mark.parametrize("kind", ["regression", "rate", "multiclass", "weighted", "versions"])
+@pytest.mark.slow
 def test_scores_that_jump_are_a_shift_for_every_kind(site, kind):
     frame = patients(15, 500)
     frame.loc[between(frame, 0), "risk"] /= 4

@@ -7,6 +7,8 @@ import pytest
 from prefect_calibration import Store
 from prefect_calibration.config.routes import routes
 from prefect_calibration.core.findings import Alert, Finding
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.order import approve_map
 from tests.recent.sites import between, day, kinds, load, patients, replay, told
 from tests.site import shift
 
@@ -36,6 +38,7 @@ def test_a_feature_that_goes_missing_is_a_shift_before_any_reference_is_mature(s
     assert "lab is missing in" in jump.summary
 
 
+@pytest.mark.slow
 def test_a_new_case_mix_ends_when_calibration_holds_and_stays_ended(site):
     frame = patients(23)
     load(site, frame[~between(frame, 0) | (frame.risk > 0.12)], drift={"early": False})
@@ -59,6 +62,7 @@ def test_an_early_warning_is_confirmed_by_drift(site, size, direction):
     assert kinds(Store(site.monitor, as_of=day(20)).status().open_incidents) == [("early", "all")]
 
 
+@pytest.mark.slow
 def test_events_that_only_came_sooner_withdraw_the_warning(site):
     frame = patients(20)
     sooner = between(frame, 0, 10)
@@ -71,6 +75,7 @@ def test_events_that_only_came_sooner_withdraw_the_warning(site):
 
 
 @pytest.mark.parametrize("share", [1, 2])
+@pytest.mark.slow
 def test_a_slow_feed_is_not_overstated_risk(site, share):
     frame = patients(19, 2800)
     slow = (frame.died_at >= pd.Timestamp(day(0))) & (frame.id % share == 0)
@@ -79,6 +84,7 @@ def test_a_slow_feed_is_not_overstated_risk(site, share):
     assert "early" not in [each.kind for each in replay(site, 6, 12, 18, 24, 30)]
 
 
+@pytest.mark.slow
 def test_without_a_known_lag_only_too_many_events_warn(site):
     load(site, patients(17, truth=shift(-1.5, 14)))
     site.set(outcomes={"recorded": None, "within": None})
@@ -105,7 +111,19 @@ def test_the_new_settings_keep_the_stored_history(site):
     assert site.monitor.fingerprint == before
 
 
+@pytest.mark.slow
 def test_an_early_warning_names_the_only_segment_that_is_off(site):
     worse, frame = patients(17, 2100, truth=shift(1.0, 14)), patients(17, 2100)
     load(site, worse.where(frame.site == "north", frame), segments=["site"])
     assert kinds(replay(site, 20)) == [("early", "site=north")]
+
+
+@pytest.mark.slow
+def test_serving_a_live_map_is_neither_a_shift_nor_a_warning(site):
+    frame = patients(26, 700, truth=shift(1.0, 8))
+    load(site, frame, recalibration={"logged": "corrected"})
+    assert site.run(as_of=day(42)).recalibrations.candidate.state == "ready"
+    approve_map(Job(site.monitor), None, day(43), "Ann")
+    served = site.store.active_map().apply(frame.risk.to_numpy())
+    load(site, frame.assign(risk=frame.risk.where(~between(frame, 43), served)))
+    assert not [each for each in replay(site, 62) if each.is_recent]

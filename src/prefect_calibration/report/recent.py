@@ -78,7 +78,7 @@ def _joined(
         if len(groups[-1]) >= length and is_safe(groups[-1]):
             groups.append([])
         groups[-1].insert(0, each)
-    while len(groups) > 1 and not is_safe(groups[-1]):
+    while len(groups) > 1 and (2 * len(groups[-1]) < length or not is_safe(groups[-1])):
         groups[-2:] = [groups[-1] + groups[-2]]
     return groups[::-1] if is_safe(groups[-1]) else []
 

@@ -21,7 +21,7 @@ def decile_edges(reference: Tally) -> Floats:
         return between
     below = np.cumsum(np.bincount(place, reference.weight))[:-1] / reference.weight.sum()
     nearest = [np.abs(below - share).argmin() for share in np.arange(1, _BINS) / _BINS]
-    return between[np.unique(nearest)]
+    return between.take(np.unique(nearest))
 
 
 def binned(tally: Tally, edges: Floats) -> Floats:
