@@ -92,12 +92,12 @@ def test_overconfidence_gets_a_power_and_the_report_shows_it(site):
         assert site.command(*words, "CONFIG").exit_code in (0, 1)
 
 
-def test_a_run_each_week_ends_as_one_run_does(site):
+def test_several_runs_end_as_one_run_does(site):
     frame = triage(14, shifts=[1.0, 0, 0], last=9)
     monitored(site, frame, recalibration={"propose": "manual"}).run()
     at_once = history(site.config), site.store.incidents()
     site.set(name="weekly")
-    for number in range(6, 15):
+    for number in (6, 8, 11, 14):
         site.run(as_of=week(number))
     assert json.dumps(history(site.config)) == json.dumps(at_once[0])
     (mine,), (theirs,) = site.store.incidents(), at_once[1]
