@@ -79,8 +79,8 @@ class Question(NamedTuple):
     is_mapped: bool = False
 
 
-class Departure(NamedTuple):
-    """Of some rows from what was expected of them.
+class Misfit(NamedTuple):
+    """How far some rows lie from what was expected of them.
 
     Attributes:
         size: the root mean square of level and slope together, on the line, less what chance gives.
@@ -102,9 +102,9 @@ class Cause(NamedTuple):
 
     column: Column
     places: list[int]
-    inside: Departure
-    rest: Departure
-    rest_as_stated: Departure | None
+    inside: Misfit
+    rest: Misfit
+    rest_as_stated: Misfit | None
     is_broken: bool
 
 
@@ -132,11 +132,11 @@ def blame(question: Question, column: Column, places: list[int]) -> Cause:
     """How far off these bins are, and how far the other rows."""
     family, cells = question.family, _weighed(column.now)
     is_inside, expected = np.isin(_keys(cells, "bin"), places), _expected(question, column)
-    inside, rest = (_departure(question, cells[at], expected[at]) for at in (is_inside, ~is_inside))
+    inside, rest = (_misfit(question, cells[at], expected[at]) for at in (is_inside, ~is_inside))
     others = cells[~is_inside]
     as_stated = None
     if others.people.sum() >= LEAST_GROUP:
-        as_stated = _departure(question, others, family.link.mean(_line(family, others)))
+        as_stated = _misfit(question, others, family.link.mean(_line(family, others)))
     shares, foreign = column.shares(column.now), np.intersect1d(_foreign(column), places)
     is_broken = shares[foreign.astype(int)].sum() > shares[places].sum() / 2
     return Cause(column, places, inside, rest, as_stated, bool(is_broken))
@@ -303,11 +303,11 @@ def _expected(question: Question, column: Column) -> Floats:
     return expected
 
 
-def _departure(question: Question, cells: Tally, expected: Floats) -> Departure:
+def _misfit(question: Question, cells: Tally, expected: Floats) -> Misfit:
     family = question.family
     weights = cells.weight * family.information(expected)
     if not weights.sum() > 0:
-        return Departure(0.0, 0.0, 0.0, False)
+        return Misfit(0.0, 0.0, 0.0, False)
     errors, terms = cells.total - cells.weight * expected, _terms(family, cells)
     score = errors @ terms
     explained = score @ np.linalg.pinv(terms.T * weights @ terms, 1e-8) @ score
@@ -316,7 +316,7 @@ def _departure(question: Question, cells: Tally, expected: Floats) -> Departure:
     size = np.sqrt(max(explained - 2 * by_chance, 0) / weights.sum())
     # Chi-square with two degrees of freedom, at 1%.
     is_sure = explained > -2 * log(0.01) * by_chance
-    return Departure(float(errors.sum()), float(weights.sum()), float(size), bool(is_sure))
+    return Misfit(float(errors.sum()), float(weights.sum()), float(size), bool(is_sure))
 
 
 def _terms(family: Family, cells: Tally, scaled_by: Tally | None = None) -> Floats:

@@ -10,7 +10,7 @@ from prefect_calibration.core.bins import MISSING, Bins
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.drift.broken_input import foreign_bins
-from prefect_calibration.drift.cause import Cause, Column, Departure, Question
+from prefect_calibration.drift.cause import Cause, Column, Misfit, Question
 from prefect_calibration.families.base import Family
 from prefect_calibration.text.causes import shift_text, values_of
 
@@ -61,8 +61,8 @@ def shift_cause(name: str, bins: Bins, then: Floats, now: Floats) -> dict[str, A
 
 
 def _rest(question: Question, cause: Cause) -> str | None:
-    def is_near(departure: Departure) -> bool:
-        return not departure.is_sure or departure.size < question.tolerance
+    def is_near(misfit: Misfit) -> bool:
+        return not misfit.is_sure or misfit.size < question.tolerance
 
     if cause.rest_as_stated is None:
         return None

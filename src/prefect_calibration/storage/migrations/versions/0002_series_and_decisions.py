@@ -207,16 +207,17 @@ def identify_incidents() -> None:
         update("findings", {"monitor": row.monitor, "sequence": row.sequence}, details=details)
         told = row.monitor, row.topic, row.details["opened"]
         found_at[told] = min(row.found_at, found_at.get(told, row.found_at))
-    for row in rows(
-        "incidents", "monitor", "fingerprint", "segment", "kind", "indicator", "opened"
-    ):
+    key = ("monitor", "fingerprint", "segment", "kind", "indicator", "opened")
+    for row in rows("incidents", *key, "details"):
         topic = f"{row.indicator if row.indicator.startswith('limit:') else row.kind} {row.segment}"
         when = found_at.get((row.monitor, topic, str(row.opened)))
         update(
             "incidents",
-            row._asdict(),
+            {name: getattr(row, name) for name in key},
             id=incident_id(row.monitor, topic, row.opened),
             found_at=when,
+            # What was found and told stays as it was. An open one gets its cause with a new window.
+            details={**row.details, "cause": None},
         )
 
 
