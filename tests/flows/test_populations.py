@@ -71,12 +71,13 @@ def test_a_constant_score_is_drift_in_ranking_and_gets_no_map(site):
     frame = stream(14, 1000)
     site.load(frame.assign(risk=frame.risk.mask(since(frame, 6) & ~since(frame, 11), 0.18)))
     status = site.run(as_of=week(11))
-    (incident,) = status.open_incidents
+    # A constant is also a shift of the scores, which has an incident of its own.
+    (incident,) = (each for each in status.open_incidents if each.kind != "shift")
     assert (incident.kind, incident.indicator, incident.opened) == ("drift", "ranking", week(6))
     assert not status.recalibrations.versions
     assert "no map can mend" in status.recalibrations.note
     site.run()
-    (incident,) = site.store.incidents()
+    (incident,) = (each for each in site.store.incidents() if each.kind != "shift")
     assert "rank the outcomes again since the week of 18 March 2024: AUC 0.7" in incident.ending
     assert site.statuses()[-1] == "ok"
 
