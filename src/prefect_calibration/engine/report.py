@@ -83,7 +83,6 @@ def gather(store: Store, status: Status, period: Window | None = None) -> Conten
         features=features.pop(ALL, []),
         segment_features=features,
         reference_features=store.features(status.reference) if status.reference else [],
-        recent=status.recent,
         compared=_compared(store, contents),
         field=_field(store, period),
         decisions=[each for each in store.decisions() if span.start <= each.day < span.end],
@@ -112,7 +111,7 @@ def outline(store: Store, status: Status, period: Window | None) -> Contents:
         latest=[each for each in status.latest if not each.series.version],
         standings=standings,
         incidents=[
-            _as_served(i, versions.get(i.segment)) for i in store.incidents() if _was_open(i, span)
+            as_served(i, versions.get(i.segment)) for i in store.incidents() if _was_open(i, span)
         ],
         profiles=profiles,
         reference=Pooled(status.reference, reference) if status.reference and reference else None,
@@ -123,10 +122,11 @@ def outline(store: Store, status: Status, period: Window | None) -> Contents:
         warnings=_warnings(status),
         period=period,
         as_of=store.as_of,
+        recent=status.recent,
     )
 
 
-def _as_served(incident: Incident, series: Series | None) -> Incident:
+def as_served(incident: Incident, series: Series | None) -> Incident:
     """The report follows the scores that were served, whichever version made them."""
     if series is None:
         return incident

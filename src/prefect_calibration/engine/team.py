@@ -15,14 +15,14 @@ from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import window_of
 from prefect_calibration.engine.namesakes import own_store
-from prefect_calibration.engine.report import next_due
+from prefect_calibration.engine.report import as_served, next_due
 from prefect_calibration.report import privacy
 from prefect_calibration.report.glance import SMALL_SEGMENT, Glance, placed
 from prefect_calibration.storage.database import Database, store_url
 from prefect_calibration.storage.store import Status, Store
 from prefect_calibration.text.advice import HEADLINES
 from prefect_calibration.text.figures import day, first_sentence
-from prefect_calibration.text.headline import Headline, headline_of, worst_open
+from prefect_calibration.text.headline import Headline, headline_of, under_a_label, worst_open
 from prefect_calibration.text.incidents import owners
 from prefect_calibration.text.labels import STATES
 
@@ -103,15 +103,15 @@ def glance(store: Store, status: Status) -> Glance:
     if missed := _missed(monitor, status):
         cause = f"A run was due on {day(missed)}, and nothing has been judged since.{before}"
         return replace(found, state="stopped", since=missed, cause=cause)
-    return found
+    return replace(found, is_owned={bool(i.acknowledged) for i in status.open_incidents} == {True})
 
 
 def _finding(store: Store, status: Status) -> Glance:
     monitor = store.monitor
-    worst = min(status.open_incidents, key=lambda i: Headline(i.kind, i.segment).rank, default=None)
-    leads = not status.latest or headline_of(status.latest[0], status.open_incidents) == worst_open(
-        status.open_incidents
-    )
+    versions = {each.segment: each.series for each in status.latest if each.series.version}
+    incidents = [as_served(each, versions.get(each.segment)) for each in status.open_incidents]
+    worst = min(incidents, key=lambda i: Headline(i.kind, i.segment).rank, default=None)
+    leads = not status.latest or headline_of(status.latest[0], incidents) == worst_open(incidents)
     if worst and worst.is_recent and leads:
         cause = placed(first_sentence(worst.summary), worst.segment)
         return Glance(monitor.name, worst.kind, cause, worst.since)
@@ -119,8 +119,8 @@ def _finding(store: Store, status: Status) -> Glance:
         cause = f"{HEADLINES['reference']}." if status.last_run else "It has never run."
         return Glance(monitor.name, "new", cause)
     latest = status.latest[0]
-    headline = headline_of(latest, status.open_incidents)
-    if worst := next((i for i in status.open_incidents if (i.kind, i.segment) == headline), None):
+    headline = headline_of(latest, incidents)
+    if worst := next((i for i in incidents if (i.kind, i.segment) == headline), None):
         cases = next((r.cases for r in status.latest if r.segment == worst.segment), 0)
         if worst.segment == ALL and privacy.is_small(cases):
             # Most rows may be faulty, and a finding on those describes them all.
@@ -132,10 +132,9 @@ def _finding(store: Store, status: Status) -> Glance:
         return Glance(monitor.name, worst.kind, placed(cause, name), worst.since)
     verdict = latest.verdict
     cause = privacy.sentences(verdict.reasons, verdict.details, latest.cases)[0]
-    cause = cause.removeprefix("No evidence of drift: ")
     with store.open() as stored:
         since = stored.judgements.held_since(ALL, verdict.status)
-    return Glance(monitor.name, verdict.status, cause[0].upper() + cause[1:], since)
+    return Glance(monitor.name, verdict.status, under_a_label(cause), since)
 
 
 def _missed(monitor: Monitor, status: Status) -> date | None:

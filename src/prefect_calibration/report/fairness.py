@@ -7,6 +7,7 @@ from typing import NamedTuple
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
@@ -38,6 +39,13 @@ _KEY = {
 class Measure(NamedTuple):
     metric: str
     threshold: float | None = None
+    of_class: str | None = None
+
+    def part(self, panel: Panel) -> Panel:
+        return panel if self.of_class is None else panel.classes[self.of_class]
+
+    def of(self, panel: Panel) -> Estimate:
+        return privacy.estimate(self.part(panel), self.metric, self.threshold)
 
 
 Estimates = Mapping[Series, Mapping[Measure, Estimate]]
@@ -62,14 +70,17 @@ def fairness(contents: Contents) -> list[Section]:
     rate = panels[EVERYONE].metrics["mean_outcome"].value or 0
     main = min(monitor.thresholds, key=lambda at: abs(at - rate), default=None)
     blocks: list[Block] = [Key(_KEY)]
-    for at, measures in sorted(_measures(monitor).items(), key=lambda m: m[0] not in (None, main)):
-        is_folded = at not in (None, main) and not contents.period
-        blocks.append(_forest(monitor.family, measures, drawn, estimates, apart, is_folded))
+    groups = _measures(monitor, panels)
+    for measures in sorted(groups, key=lambda group: group[0].threshold not in (None, main)):
+        is_open = measures[0].threshold in (None, main)
+        if measures[0].of_class is not None:
+            is_open = any(each in measures for _, each in apart)
+        blocks.append(_forest(measures, drawn, estimates, apart, not (is_open or contents.period)))
     notes = [
         "Each segment is compared with the others of its column, and a 5% chance of any false "
         "finding is shared between all the comparisons. The cases are taken as independent."
     ]
-    if len(blocks) > 2:
+    if any(group[0].threshold for group in groups):
         notes.append(
             "Segments with different risks are flagged at different rates even by a perfect "
             f"model. A threshold that sets apart {privacy.TOO_FEW} is withheld."
@@ -83,63 +94,71 @@ def fairness(contents: Contents) -> list[Section]:
             f"Shown: {MOST_SEGMENTS} of {len(ranked):,}; those that differ, then the largest."
         )
     blocks += [Note(" ".join(notes)), _curves(monitor.family, drawn)]
-    small = [s for s in ranked if s not in differing and not _suffices(monitor.family, panels[s])]
-    lead = f"{days(span)}: {cases(panels[EVERYONE])}. {_findings(monitor.family, apart)}"
+    small = [s for s in ranked if s not in differing and not _suffices(panels[s])]
+    lead = f"{days(span)}: {cases(panels[EVERYONE])}. {_findings(panels, apart)}"
     lead += f" Too small to tell: {_listed(small)}." if small else ""
     return [Section("fairness", "Segments compared", lead, blocks)]
 
 
 def compare(monitor: Monitor, panels: Mapping[Series, Panel]) -> tuple[Estimates, Apart]:
     """Each segment's estimates, and those that differ from the rest of its column."""
-    measures = [each for group in _measures(monitor).values() for each in group]
+    measures = [each for group in _measures(monitor, panels) for each in group]
     estimates = {
-        series: {each: privacy.estimate(panel, *each) for each in measures}
-        for series, panel in panels.items()
+        series: {each: each.of(panel) for each in measures} for series, panel in panels.items()
     }
     # With fewer events than this, the intervals are too rough to test with.
-    tested = [
-        s for s, panel in panels.items() if s.column and _suffices(monitor.family, panel, 0.25)
-    ]
-    level, apart = 0.05 / max(len(tested) * len(measures), 1), set()
-    for column, each in product({series.column for series in tested}, measures):
-        peers = {s: (estimates[s][each], panels[s].rows) for s in tested if s.column == column}
+    tested = {
+        each: [s for s, panel in panels.items() if s.column and _suffices(each.part(panel), 0.25)]
+        for each in measures
+    }
+    level, apart = 0.05 / max(sum(map(len, tested.values())), 1), set()
+    for column, each in product({series.column for series in panels}, measures):
+        peers = {
+            s: (estimates[s][each], panels[s].rows) for s in tested[each] if s.column == column
+        }
         apart |= {(series, each) for series in outliers(peers, level)}
     return estimates, apart
 
 
-def _measures(monitor: Monitor) -> dict[float | None, list[Measure]]:
+def _measures(monitor: Monitor, panels: Mapping[Series, Panel]) -> list[list[Measure]]:
+    """A group for each plot. Faults in two classes can cancel overall, so each has its own."""
     family = monitor.family
     flags = [name for name in _FLAGS if name in family.at_thresholds]
-    return {
-        None: [Measure(name) for name in dict.fromkeys((family.level, "slope", family.ranking))],
-        **{at: [Measure(name, at) for name in flags] for at in monitor.thresholds if flags},
-    }
+    names = dict.fromkeys((family.level, "slope", family.ranking))
+    classes = dict.fromkeys(label for panel in panels.values() for label in panel.classes)
+    return [
+        *([Measure(name, of_class=label) for name in names] for label in (None, *classes)),
+        *([Measure(name, at) for name in flags] for at in monitor.thresholds if flags),
+    ]
 
 
-def _suffices(family: Family, panel: Panel, share: float = 1) -> bool:
+def _suffices(panel: Panel, share: float = 1) -> bool:
+    family = FAMILIES[panel.kind]
     return family.size_in(panel) >= family.least * share
 
 
-def _label(family: Family, measure: Measure) -> str:
+def _label(panel: Panel, measure: Measure) -> str:
+    family = FAMILIES[measure.part(panel).kind]
     return AT_THRESHOLD[measure.metric] if measure.threshold else family.shown[measure.metric].label
 
 
 def _forest(
-    family: Family,
     measures: Sequence[Measure],
     panels: Mapping[Series, Panel],
     estimates: Estimates,
     apart: Apart,
     is_folded: bool,
 ) -> Forest:
-    at = measures[0].threshold
+    _, at, of_class = measures[0]
+    whole = panels[EVERYONE]
+    family = FAMILIES[measures[0].part(whole).kind]
 
     def show(figure: float | None) -> str:
         return percent(figure) if at or figure is None else amount(figure)
 
     trees = []
     for series, panel in panels.items():
-        own = estimates[series]
+        own, part = estimates[series], measures[0].part(panel)
         marks = [
             Mark(own[m], show(own[m].value), interval(own[m], show), (series, m) in apart)
             for m in measures
@@ -149,9 +168,9 @@ def _forest(
             finding, tone = "", "whole"
         elif any(mark.is_apart for mark in marks):
             finding, tone = "Differs beyond chance", "apart"
-        elif not _suffices(family, panel) or not any(mark.interval for mark in marks):
+        elif not _suffices(part) or not any(mark.interval for mark in marks):
             finding, tone = "Too small to tell", "small"
-        trees.append(Tree(_name(series), cases(panel), finding, tone, marks))
+        trees.append(Tree(_name(series), cases(part), finding, tone, marks))
     columns = []
     for index, measure in enumerate(measures):
         ideal = None if at else family.shown[measure.metric].ideal
@@ -161,8 +180,10 @@ def _forest(
             v for e, is_small in found for v in (e.value, *([] if is_small else [e.lower, e.upper]))
         ]
         ruler = Ruler.over([v for v in (*shown, ideal) if v is not None], bool(at))
-        columns.append((_label(family, measure), ruler, ideal))
+        columns.append((_label(whole, measure), ruler, ideal))
     title = f"Flagged at a risk of {at * 100:g}% or more" if at else "Calibration and ranking"
+    if of_class is not None:
+        title = f"The class {of_class}, against the rest"
     return Forest(title, columns, trees, is_folded)
 
 
@@ -184,12 +205,14 @@ def _curves(family: Family, panels: Mapping[Series, Panel]) -> Curves:
     return Curves("Each segment's calibration", drawn, caption)
 
 
-def _findings(family: Family, apart: Apart) -> str:
+def _findings(panels: Mapping[Series, Panel], apart: Apart) -> str:
     by_label: dict[str, set[Series]] = {}
     for series, measure in sorted(
-        apart, key=lambda each: (bool(each[1].threshold), each[1].metric)
+        apart, key=lambda each: (bool(each[1].threshold), each[1].of_class or "", each[1].metric)
     ):
-        by_label.setdefault(_label(family, measure), set()).add(series)
+        label = _label(panels[series], measure)
+        label += "" if measure.of_class is None else f" of the class {measure.of_class}"
+        by_label.setdefault(label, set()).add(series)
     said = [f"{label} differs beyond chance in {_listed([*of])}." for label, of in by_label.items()]
     return " ".join(said) or "No segment was found to differ from the others beyond chance."
 

@@ -21,6 +21,7 @@ class Glance:
         latest: the latest window that was judged.
         ready: the recalibration that awaits a decision.
         acknowledged_by: who owns its open incidents, and how many of them if not all.
+        is_owned: all that is wrong with it has been acknowledged.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Glance:
     last_run: datetime | None = None
     ready: int | None = None
     acknowledged_by: str | None = None
+    is_owned: bool = False
 
     @property
     def order(self) -> tuple[object, ...]:
@@ -39,7 +41,7 @@ class Glance:
         rank = list(STATES).index(self.state)
         return (
             rank,
-            bool(self.acknowledged_by),
+            self.is_owned,
             not self.ready,
             self.since or date.max,
             self.name.casefold(),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from prefect_calibration.core.series import ALL
-from prefect_calibration.core.verdicts import ALARMS, Standing
+from prefect_calibration.core.verdicts import ALARMS, Incident, Standing
 from prefect_calibration.core.windows import Window
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import value
@@ -26,11 +26,15 @@ _RANK = list(STATES).index
 
 @dataclass(frozen=True)
 class Entry:
-    """A monitor's row. One that cannot be read has nothing but its glance."""
+    """A monitor's row. One that cannot be read has nothing but its glance.
+
+    Attributes:
+        incidents: a label for each, and the part of the page that tells of it.
+    """
 
     glance: Glance
     page: str | None = None
-    incidents: Sequence[str] = ()
+    incidents: Sequence[tuple[str, str]] = ()
     warnings: Sequence[str] = ()
     strip: Strip | None = None
     ends: Sequence[str] = ()
@@ -51,19 +55,12 @@ def entry(glance: Glance, page: str, contents: Contents) -> Entry:
         summary = summarise_period(contents)
         state = summary.status if contents.history else "new"
         cause = " ".join([summary.reasons[0], *summary.warnings])
-        glance = replace(
-            glance, state=state, cause=cause, since=None, ready=None, acknowledged_by=None
-        )
+        glance = Glance(glance.name, state, cause)
         incidents = [each for each in contents.incidents if not each.withdrawn]
     incidents.sort(key=lambda each: Headline(each.kind, each.segment).rank)
-    listed = [
-        f"{STATUSES[each.kind]} in "
-        + ("all cases" if each.segment == ALL else contents.name_of(each.segment))
-        + (f", acknowledged by {each.acknowledged.by}" if each.acknowledged else "")
-        for each in incidents[:MOST_INCIDENTS]
-    ]
-    if len(incidents) > len(listed):
-        listed.append(f"{len(incidents) - len(listed):,} more")
+    listed = [(_label(contents, i), _anchor(contents, i)) for i in incidents[:MOST_INCIDENTS]]
+    if more := incidents[MOST_INCIDENTS:]:
+        listed.append((f"{len(more):,} more", _anchor(contents, more[0])))
     is_told = glance.state == "failed" or contents.period
     found = Entry(glance, page, listed, () if is_told else contents.warnings)
     if standings := _worst(contents):
@@ -72,13 +69,28 @@ def entry(glance: Glance, page: str, contents: Contents) -> Entry:
         found = replace(found, strip=strip(ALL, standings, windows), ends=ends)
     if contents.now:
         panel, family = contents.now.panel, contents.monitor.family
+        predicted, observed = ("Top class", "Right") if panel.classes else ("Predicted", "Observed")
         figures = [
-            ("Predicted", value(panel, "mean_prediction", outcome_format(family))),
-            ("Observed", value(panel, "mean_outcome", outcome_format(family))),
+            (predicted, value(panel, "mean_prediction", outcome_format(family))),
+            (observed, value(panel, "mean_outcome", outcome_format(family))),
             (family.shown[family.ranking].label, value(panel, family.ranking)),
         ]
         found = replace(found, curve=curves([panel])[0], figures=figures)
     return found
+
+
+def _label(contents: Contents, incident: Incident) -> str:
+    place = "overall" if incident.segment == ALL else f"in {contents.name_of(incident.segment)}"
+    owner = f", acknowledged by {incident.acknowledged.by}" if incident.acknowledged else ""
+    return f"{STATUSES[incident.kind]} {place}{owner}"
+
+
+def _anchor(contents: Contents, incident: Incident) -> str:
+    if contents.period:
+        return "#record"
+    if incident.is_recent and contents.recent and contents.recent.days:
+        return "#recent"
+    return "#time" if contents.history else ""
 
 
 def _worst(contents: Contents) -> list[Standing]:

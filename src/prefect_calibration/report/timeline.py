@@ -136,10 +136,10 @@ def plot_volume(
     if not (known + missing).any():
         return nothing(ax)
     edges = _edges(results)
-    ax.stairs(known, edges, fill=True, color=BLUE, alpha=0.55, label="Judged")
+    ax.stairs(known, edges, fill=True, color=BLUE, alpha=0.55, label="With an outcome")
     if missing.any():
         ax.stairs(
-            known + missing, edges, baseline=known, fill=True, color=AMBER, label="Missing (on top)"
+            known + missing, edges, baseline=known, fill=True, color=AMBER, label="Without (on top)"
         )
     legend(ax)
     _frame(ax, results, marks)

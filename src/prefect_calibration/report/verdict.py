@@ -22,7 +22,7 @@ from prefect_calibration.text.figures import (
     outcome_format,
     ratio,
 )
-from prefect_calibration.text.headline import headline_of, worst_open
+from prefect_calibration.text.headline import headline_of, under_a_label, worst_open
 from prefect_calibration.text.incidents import ownership
 from prefect_calibration.text.labels import STATUSES
 
@@ -46,7 +46,8 @@ def summarise(contents: Contents) -> Summary:
             f"judged on {day(contents.due)}. Check that the monitor is running."
         )
     sequel = f" The next {contents.monitor.window} is checked as usual." if contents.due else ""
-    return replace(summary, advice=summary.advice or [f"Nothing.{sequel}"], warnings=warnings)
+    otherwise = "See to the warning above." if warnings else f"Nothing.{sequel}"
+    return replace(summary, advice=summary.advice or [otherwise], warnings=warnings)
 
 
 def _of_all_cases(contents: Contents) -> Summary:
@@ -54,9 +55,7 @@ def _of_all_cases(contents: Contents) -> Summary:
     status = latest.verdict.status
     label, headline, advice = STATUSES[status], HEADLINES[status], ADVICE[status]
     first, *rest = privacy.sentences(latest.verdict.reasons, latest.verdict.details, latest.cases)
-    # The headline has said so.
-    first = first.removeprefix("No evidence of drift: ")
-    reasons = [first[0].upper() + first[1:], *rest]
+    reasons = [under_a_label(first), *rest]
     own = [i for i in contents.open_incidents if i.kind in ALARMS and i.segment == ALL]
     if status == "reference":
         label = _NOTHING_STORED.label

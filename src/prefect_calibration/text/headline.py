@@ -31,6 +31,16 @@ def headline_of(whole: Result, incidents: Iterable[Incident]) -> Headline:
     return min(latest, worst_open(incidents) or latest, key=lambda each: each.rank)
 
 
+def under_a_label(reason: str) -> str:
+    """A verdict's first sentence, for a place where its status has been said.
+
+    >>> under_a_label("Version v2: No evidence of drift: since May it predicts 5%.")
+    'Version v2: since May it predicts 5%.'
+    """
+    reason = reason.replace("No evidence of drift: ", "", 1)
+    return reason[0].upper() + reason[1:]
+
+
 def opening_lines(
     name: str, cadence: Cadence, latest: Sequence[Result], incidents: Iterable[Incident]
 ) -> tuple[str, str]:

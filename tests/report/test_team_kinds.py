@@ -1,0 +1,71 @@
+"""The team's views of classes, rates, versions, owners and days that are not yet mature."""
+
+import json
+
+import numpy as np
+import pandas as pd
+
+from prefect_calibration import measure
+from tests.kinds.test_multiclass_monitor import COLUMNS, LABELS, monitored, triage
+from tests.report.pages import Report
+from tests.report.test_team import command
+from tests.site import shift, stream, week
+
+
+def statuses(*configs):
+    return json.loads(command("status", *configs, "absent.yml", "--json").stdout)[1:]
+
+
+def page(folder, name):
+    return Report((folder / name).read_text("utf-8"))
+
+
+def test_segments_are_compared_in_each_class(site, tmp_path):
+    parts = {name: triage(9, 500, seed=seed) for seed, name in enumerate("ab")}
+    parts["odd"] = triage(9, 500, shifts=np.array([0, 0, 1.2]), seed=2)
+    data = pd.concat([part.assign(site=name) for name, part in parts.items()])
+    monitored(site, data.assign(id=np.arange(len(data))), segments=["site"]).run()
+    command("report", site.config, "--from", week(6), "-o", tmp_path / "out")
+    report, rare = page(tmp_path / "out", "mortality.html"), LABELS[2]
+    assert f"large of the class {rare} differs beyond chance in site=odd." in report.text
+    own = parts["odd"][3000:]
+    level = measure(own.died == rare, own[COLUMNS[2]]).metrics["citl"]
+    row = report.table(f"The class {rare}, against the rest").iloc[3]
+    assert abs(float(row.iloc[1].split()[0]) - level.value) < 0.02
+    assert "Top class" in page(tmp_path / "out", "index.html").text
+
+
+def test_a_monitor_is_owned_only_when_all_its_incidents_are(site, tmp_path):
+    site.load(stream(7, 1500, truth=shift(-1.2, 4)))
+    site.set(segments=["site"])
+    files = []
+    for name in "ab":
+        site.set(name=name)
+        site.run()
+        files.append(tmp_path / f"{name}.yml")
+        files[-1].write_text(site.config.read_text())
+    *some, last = statuses(files[0])[0]["open_incidents"]
+    assert some
+    for incidents, order in ((some, ["a", "b"]), ([last], ["b", "a"])):
+        for each in incidents:
+            assert command("acknowledge", files[0], each["id"], "--note", "Seen").exit_code == 0
+        assert [row["monitor"] for row in statuses(*files)] == order
+
+
+def test_a_version_s_drift_is_dated_from_its_beginning(site):
+    site.load(stream(14, 900, truth=shift(-0.4, 5)).assign(model="v1"))
+    site.set(predictions={"version": "model"})
+    site.run()
+    (row,) = statuses(site.config)
+    (incident,) = row["open_incidents"]
+    assert row["since"] == incident["since"] < incident["opened"]
+    assert row["cause"].startswith("Version v1: Since")
+
+
+def test_a_stopped_monitor_s_page_does_not_advise_nothing(site, tmp_path):
+    site.load(stream(6, 700))
+    site.set(until=None)
+    site.run(as_of=week(6))
+    command("report", site.config, "-o", tmp_path / "out")
+    text = page(tmp_path / "out", "mortality.html").text
+    assert "out of date" in text and "See to the warning" in text and "Nothing." not in text
