@@ -7,9 +7,11 @@ import pandas as pd
 
 from prefect_calibration import measure
 from tests.kinds.test_multiclass_monitor import COLUMNS, LABELS, monitored, triage
+from tests.kinds.test_rate import policies
 from tests.report.pages import Report
 from tests.report.test_team import command
 from tests.site import shift, stream, week
+from tests.storage.test_views import select
 
 
 def statuses(*configs):
@@ -69,3 +71,16 @@ def test_a_stopped_monitor_s_page_does_not_advise_nothing(site, tmp_path):
     command("report", site.config, "-o", tmp_path / "out")
     text = page(tmp_path / "out", "mortality.html").text
     assert "out of date" in text and "See to the warning" in text and "Nothing." not in text
+
+
+def test_the_view_withholds_a_rate_that_rests_on_a_few_claims(site):
+    data = policies(2, 600).assign(site=lambda d: np.where(d.id % 40, "large", "few"))
+    site.load(data)
+    site.set(kind="rate", predictions={"exposure": "years"}, segments=["site"], reference="perfect")
+    site.run()
+    rows = select(site.store, f"SELECT * FROM calibration_results WHERE window_start = '{week(0)}'")
+    found = {row["segment"]: (row["row_count"], row["events"], row["mean_outcome"]) for row in rows}
+    first = data[:600]
+    assert 0 < (first.died[first.site == "few"] > 0).sum() < 10
+    assert found["site=few"] == (15, None, None)
+    assert found["all"][:2] == (600, (first.died > 0).sum()) and found["all"][2] > 0

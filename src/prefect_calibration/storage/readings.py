@@ -16,6 +16,7 @@ from prefect_calibration.core.readings import Extras, FeatureSums, Profile, Read
 from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import EVERY_DAY, Window, utc_now
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.storage import packing, tables
 from prefect_calibration.storage.scope import Condition, Scope
@@ -160,7 +161,7 @@ class Readings(Scope):
                     **key,
                     "segment": series.name,
                     "row_count": panel.rows,
-                    "events": panel.events,
+                    "events": _events(panel),
                     "missing_outcomes": panel.missing_outcomes,
                     "cells": packing.pack_tally(tally),
                     "cell_columns": list(tally.columns),
@@ -300,3 +301,11 @@ def _is_close(stored: Sequence[float] | None, read: Sequence[float]) -> bool:
     if stored is None or len(stored) != len(read):
         return False
     return all(isclose(a, b, rel_tol=1e-10) for a, b in zip(stored, read, strict=True))
+
+
+def _events(panel: Panel) -> int | None:
+    """The cases that its figures rest on, by which the views know a small group."""
+    family = FAMILIES[panel.kind]
+    if panel.events is None and family.counted != "rows":
+        return round(family.size_in(panel))
+    return panel.events
