@@ -4,6 +4,7 @@ import html
 import json
 import subprocess
 import sys
+from datetime import date, timedelta
 from pathlib import Path
 
 import pandas as pd
@@ -77,6 +78,8 @@ def test_a_last_window_is_judged_unless_it_has_barely_begun(days, windows):
         (FRAME[:0], {}, "no rows"),
         (FRAME.assign(at="soon"), {}, r"predictions\.time"),
         (FRAME.rename(columns={"id": "risk"}), {}, "several columns are named 'risk'"),
+        (FRAME.rename(columns={"id": "Risk"}), {}, "'risk' could be 'Risk' or 'risk_1'"),
+        (pl.from_pandas(FRAME).rename({"id": "Risk"}), {}, "'risk' could be 'Risk' or 'risk_1'"),
         ([1, 2], {}, "not list"),
         ("absent.csv", {}, "there is no file"),
     ],
@@ -111,6 +114,11 @@ def test_the_notebook_runs_and_shows_the_report(tmp_path, monkeypatch):
     assert "overstates" in html.unescape(shown)
     assert "<svg" in html.unescape(shown)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_delay_leaves_out_the_windows_that_are_not_mature():
+    delay = date.today() - week(5) - timedelta(days=3)
+    assert backtest(FRAME, **NAMES, delay=delay).to_frame().window_start.nunique() == 5
 
 
 def test_rows_in_no_window_are_warned_of():

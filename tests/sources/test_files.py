@@ -127,6 +127,15 @@ def test_parquet(tmp_path, outcome):
         read_sample(tmp_path / "a.parquet", "risk")
 
 
+def test_parquet_columns_that_differ_only_in_case_are_not_confused(tmp_path):
+    columns = {"Risk": [0.5] * 3, "risk": [0.123, 0.5, 0.07], "outcome": [1, 0, None]}
+    write_table(pa.table(columns), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="'risk' could be 'Risk' or 'risk_1'"):
+        read_sample(tmp_path / "a.parquet", "risk")
+    assert panel(read_sample(tmp_path / "a.parquet", "risk_1")) == EXPECTED
+    assert list(read_sample(tmp_path / "a.parquet", "Risk").predictions) == [0.5] * 3
+
+
 def test_workbook(tmp_path):
     rows = [["Audit"], [], ["Prediction", "Outcome"], [0.123, True, "note"], [], ["0.5", 0], [0.07]]
     assert panel(read_sample(workbook(tmp_path / "a.xlsx", cover=[["Hi"]], data=rows))) == EXPECTED

@@ -50,7 +50,13 @@ class Backtest(Store):
 
 
 def backtest(
-    data: Any, *, time: str, prediction: str | Mapping[Any, str], outcome: str, **settings: Any
+    data: Any,
+    *,
+    time: str,
+    prediction: str | Mapping[Any, str],
+    outcome: str,
+    delay: str | int | timedelta = 0,
+    **settings: Any,
 ) -> Backtest:
     """Judge past predictions window by window, as a monitor would have.
 
@@ -61,8 +67,9 @@ def backtest(
         time: the column that says when each prediction was made.
         prediction: the column of predictions or, with `kind="multiclass"`, each class's.
         outcome: the column of outcomes.
+        delay: how long outcomes take to be complete, such as `"30 days"`.
         settings: any of a monitor's, such as `window="month"` or `outcomes={"event": "died"}`.
-            `outcomes.delay` is 0 unless given, and `until` is where the data end.
+            Unless given, `until` is where the data end.
 
     Raises:
         InputError: for data or settings that cannot be used as they are. It is a `ValueError`.
@@ -78,7 +85,7 @@ def backtest(
         **settings,
         "source": fspath(data) if is_path else "duckdb://",
         "predictions": {**table, **given["predictions"], "time": time, "value": prediction},
-        "outcomes": {"delay": 0, **given["outcomes"], "value": outcome},
+        "outcomes": {"delay": delay, **given["outcomes"], "value": outcome},
     }
     try:
         monitor = Monitor.model_validate(settings)

@@ -7,23 +7,27 @@ from contextlib import ExitStack, contextmanager, suppress
 from threading import Lock
 from typing import Any, TypeVar
 
-import great_expectations as gx
 import sqlalchemy as sa
-from great_expectations import ExpectationSuite
-from great_expectations.core import ExpectationValidationResult
-from great_expectations.data_context import EphemeralDataContext
-from great_expectations.data_context.types.base import (
-    DataContextConfig,
-    InMemoryStoreBackendDefaults,
-    ProgressBarsConfig,
-)
-from great_expectations.datasource.fluent import SQLDatasource
-from great_expectations.exceptions import GreatExpectationsError
-from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.quality.suite_file import SuiteFile
+
+with warnings.catch_warnings():
+    # It imports PySpark wherever that is installed, although no suite here uses it.
+    warnings.filterwarnings("ignore", module="pyspark")
+    import great_expectations as gx
+    from great_expectations import ExpectationSuite
+    from great_expectations.core import ExpectationValidationResult
+    from great_expectations.data_context import EphemeralDataContext
+    from great_expectations.data_context.types.base import (
+        DataContextConfig,
+        InMemoryStoreBackendDefaults,
+        ProgressBarsConfig,
+    )
+    from great_expectations.datasource.fluent import SQLDatasource
+    from great_expectations.exceptions import GreatExpectationsError
+    from great_expectations.expectations.expectation_configuration import ExpectationConfiguration
 
 Key = TypeVar("Key")
 

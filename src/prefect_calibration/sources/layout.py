@@ -16,6 +16,7 @@ from prefect_calibration.config.sections import Relation
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import TIMES, Dialect, Holds, Typed
+from prefect_calibration.sources.files.header import refuse_a_twin
 from prefect_calibration.sources.files.tables import files_query
 from prefect_calibration.sources.opening import FileConnector
 
@@ -162,6 +163,7 @@ def _find(
         type_codes = bare.type_codes(connection)
         columns = {}
         for key, given in wanted:
+            refuse_a_twin(key, given, list(type_codes))
             exact = _match(given, list(type_codes))
             if exact is None:
                 owner = "the query" if relation.query else relation.table or connector

@@ -72,5 +72,16 @@ def positions_of(name: str, cells: Sequence[str]) -> list[int]:
     return exact or [position for position, cell in enumerate(cells) if _plain(cell) == plain]
 
 
+def refuse_a_twin(key: str, name: str, names: Sequence[str]) -> None:
+    """DuckDB reads the columns `Risk` and `risk` as `Risk` and `risk_1`, which hides the second."""
+    alike = [each for each in names if each.lower() == name.lower()]
+    renamed = [each for each in names if re.fullmatch(rf"{re.escape(name)}_\d+", each)]
+    if alike and renamed and name not in alike:
+        raise InputError(
+            f"{key}: {name!r} could be {alike[0]!r} or {renamed[0]!r}. Of two names that differ "
+            "only in letter case, the second may get a number. Give one of these, or rename it."
+        )
+
+
 def _plain(name: str) -> str:
     return re.sub(r"[\s_\-\u200b\ufeff]", "", normalize("NFKC", name)).casefold()

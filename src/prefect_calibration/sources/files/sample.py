@@ -23,6 +23,7 @@ from prefect_calibration.sources.files.header import (
     find_header,
     no_header,
     positions_of,
+    refuse_a_twin,
 )
 from prefect_calibration.sources.files.text import PARQUET, find_form, listed, parsing_fault
 from prefect_calibration.sources.files.workbook import WORKBOOKS, read_workbook
@@ -234,6 +235,8 @@ def _read_parquet(session: Session, path: Path, wanted: Wanted, plain: int) -> F
     if _ask(session, f"SELECT count(*) FROM {table}")[0] > MAX_PARQUET_ROWS:
         raise InputError(f"has over {MAX_PARQUET_ROWS:,} rows. Measure a part of it.")
     stored = [session.sql(f"FROM {table}").columns]
+    for option, name in wanted:
+        refuse_a_twin(option, name, stored[0])
     if (header := find_header(stored, wanted)) is None:
         raise no_header(stored, wanted)
     _refuse_one_column_twice(header, wanted[:plain])
