@@ -22,6 +22,8 @@ from prefect_calibration.drift.case import Case, Period, Rule
 from prefect_calibration.drift.detector import Memory
 from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.ranking import Ranking
+from prefect_calibration.engine.sample_rows import UsableRows
+from prefect_calibration.engine.sample_tally import sample_tally
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.sources.weights import row_sums
 from prefect_calibration.stats.censoring import uncensored
@@ -89,6 +91,29 @@ def _weighted(logit: Floats, event: Floats, weight: Floats) -> Tally:
     return replace(Tally.of(expit(logit), sums.pop("total")), sums=sums)
 
 
+def amounts(rng: np.random.Generator, shift: float, week: int, sigma: float = 1) -> Tally:
+    """Errors spread more where the prediction is high, and have a variance of about 1."""
+    prediction = rng.normal(size=ROWS)
+    outcome = prediction + shift + rng.normal(size=ROWS) * np.exp(0.2 * prediction)
+    return _in_memory("regression", outcome, prediction, weight=rng.lognormal(8, sigma, ROWS))
+
+
+def claims(rng: np.random.Generator, shift: float, week: int, sigma: float = 0) -> Tally:
+    """All policies with a claim and a tenth of the others or, with `sigma`, lognormal weights."""
+    size = ROWS if sigma else 5 * ROWS
+    rate, years = 0.18 * np.exp(0.45 * rng.normal(size=size).clip(-3, 3)), rng.random(size)
+    count = rng.poisson(rate * years * np.exp(shift))
+    weight = rng.lognormal(8, sigma, size) if sigma else np.where(count, 1.0, 10.0)
+    at = slice(None) if sigma else rng.random(size) * weight < 1
+    cost = rng.gamma(2 * count[at], 0.5)
+    return _in_memory("rate", cost, rate[at], weight=weight[at], exposure=years[at])
+
+
+def _in_memory(kind: str, outcome: Floats, prediction: Floats, **sizes: Floats) -> Tally:
+    rows = UsableRows(outcome, prediction, np.ones(len(outcome), bool), 0, {}, sizes)
+    return sample_tally(FAMILIES[kind], rows, (), exact=True)
+
+
 SCENARIOS: dict[str, Draw] = {
     "35% lost, and a competing event": censored,
     "Losses double with each SD of the score": partial(censored, by_score=np.log(2)),
@@ -97,6 +122,13 @@ SCENARIOS: dict[str, Draw] = {
     "A tenth, and then a fiftieth": partial(sampled, later=50),
     "Lognormal weights, sigma 1": surveyed,
     "Extreme weights, sigma 2": partial(surveyed, sigma=2),
+}
+AMOUNTS: dict[str, tuple[str, Draw]] = {
+    "Regression, sigma 1": ("regression", amounts),
+    "Regression, sigma 2": ("regression", partial(amounts, sigma=2)),
+    "Rate, a tenth of those without a claim kept": ("rate", claims),
+    "Rate, sigma 1": ("rate", partial(claims, sigma=1)),
+    "Rate, sigma 2": ("rate", partial(claims, sigma=2)),
 }
 
 
@@ -117,14 +149,17 @@ def coverage(draw: Draw, rng: np.random.Generator, runs: int) -> Iterator[str]:
         yield f"{np.mean([p[name].value < 0.05 for p in panels]):.1%}"
 
 
-def first_alarm(draw: Draw, rng: np.random.Generator, shift: float, weeks: int) -> float:
+def first_alarm(
+    draw: Draw, rng: np.random.Generator, shift: float, weeks: int, kind: str = "binary"
+) -> float:
     """The week after the reference, from 1, in which an incident opens."""
     periods = []
     for week, window in enumerate(WINDOWS[: REFERENCE + weeks]):
         rows = draw(rng, shift * (week >= REFERENCE + QUIET), week)
         day = window.start.toordinal() + rng.integers(7, size=len(rows))
-        periods.append(Period(window, BINARY.coarsened(replace(rows, day=day))))
-    case, memory = Case(Rule(), EVERYONE, periods[:REFERENCE], periods[REFERENCE:]), Memory("all")
+        periods.append(Period(window, FAMILIES[kind].coarsened(replace(rows, day=day))))
+    case = Case(Rule(kind), EVERYONE, periods[:REFERENCE], periods[REFERENCE:])
+    memory = Memory("all")
     checks = (
         Ranking(case, memory),
         Calibration(case, memory, Population([EVERYONE], lambda _: case)),
@@ -137,27 +172,43 @@ def first_alarm(draw: Draw, rng: np.random.Generator, shift: float, weeks: int) 
     return np.inf
 
 
-def alarms(draw: Draw, rng: np.random.Generator, runs: int) -> Iterator[str]:
-    yield f"{np.mean([first_alarm(draw, rng, 0, 52) < np.inf for _ in range(runs)]):.1%}"
+def alarms(draw: Draw, rng: np.random.Generator, runs: int, kind: str = "binary") -> Iterator[str]:
+    yield f"{np.mean([first_alarm(draw, rng, 0, 52, kind) < np.inf for _ in range(runs)]):.1%}"
     for shift in (0.5, -0.5):
-        waits = np.array([first_alarm(draw, rng, shift, QUIET + 20) for _ in range(runs // 6)])
+        waits = np.array(
+            [first_alarm(draw, rng, shift, QUIET + 20, kind) for _ in range(runs // 6)]
+        )
         wait = np.quantile(waits[waits > QUIET], 0.5, method="higher") - QUIET
         yield f"{wait:.0f}" if wait < np.inf else "over 20"
 
 
+def of_amounts(stream: tuple[str, Draw], rng: np.random.Generator, runs: int) -> Iterator[str]:
+    kind, draw = stream
+    family = FAMILIES[kind]
+    panels = [family.panel(draw(rng, 0, 0), ()).metrics for _ in range(10 * runs)]
+    for name, true in ((family.level, 0), ("slope", 1)):
+        yield f"{np.mean([p[name].lower <= true <= p[name].upper for p in panels]):.1%}"
+    yield from alarms(draw, rng, runs, kind)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["coverage", "alarms"])
-    parser.add_argument("--runs", type=int, default=150, help="years; five times as many samples")
+    parser.add_argument("parts", nargs="*", default=["coverage", "alarms", "amounts"])
+    parser.add_argument(
+        "--runs", type=int, default=150, help="years; 5 or 10 times as many samples"
+    )
     parser.add_argument("--seed", type=int, default=2029)
     options = parser.parse_args()
+    tests = ["Hosmer-Lemeshow rejects", "The line's test rejects"]
+    waits = ["False alarms a year", "Weeks to see +0.5", "Weeks to see -0.5"]
     parts = {
-        "coverage": (coverage, 5, [*truth(), "Hosmer-Lemeshow rejects", "The line's test rejects"]),
-        "alarms": (alarms, 1, ["False alarms a year", "Weeks to see +0.5", "Weeks to see -0.5"]),
+        "coverage": (coverage, SCENARIOS, 5, [*truth(), *tests]),
+        "alarms": (alarms, SCENARIOS, 1, waits),
+        "amounts": (of_amounts, AMOUNTS, 1, ["Level", "Slope", *waits]),
     }
-    for study, times, header in map(parts.__getitem__, options.parts):
+    for study, streams, times, header in map(parts.__getitem__, options.parts):
         print("\n| Stream |", " | ".join(header), "|\n" + "|---" * (len(header) + 1) + "|")
-        for name, draw in SCENARIOS.items():
+        for name, draw in streams.items():
             rng = np.random.default_rng([options.seed, crc32(name.encode())])
             print(
                 "|", name, "|", " | ".join(study(draw, rng, times * options.runs)), "|", flush=True
