@@ -65,7 +65,7 @@ def test_weekends_and_a_holiday_are_no_stop(site):
     assert replay(site, -1, 5, 7, 8, 9) == []
 
 
-@pytest.mark.parametrize(("late", "every"), [(32, 1), (6, 1), (32, 14)])
+@pytest.mark.parametrize(("late", "every"), [(32, 1), (6, 1), (3, 7), (32, 14)])
 @pytest.mark.slow
 def test_a_table_that_is_filled_late_raises_nothing(site, late, every):
     frame = patients(16, 350)
@@ -82,6 +82,17 @@ def test_a_late_table_that_stops_is_still_reported(site):
         load(site, frame[~between(frame, min(number, 4) - 5)])
         found = replay(site, number)
     assert kinds(found) == [("no_data", "all")]
+
+
+def test_a_stop_just_before_the_first_run_is_reported_after_a_week(site):
+    frame = patients(15, 350)
+    load(site, frame[~between(frame, 0)])
+    assert replay(site, 4, 11) == []
+    (stop,) = replay(site, 12, 13)
+    assert (stop.kind, stop.since, stop.closed) == ("no_data", day(0), None)
+    assert "set predictions.delay" in stop.summary
+    load(site, patients(17, 350).pipe(lambda later: later[~between(later, 0, 13)]))
+    assert replay(site, 15)[0].details["ended"] == "recovered"
 
 
 def test_a_stated_delay_needs_no_earlier_run(site):

@@ -53,6 +53,7 @@ def test_psi_is_stored_and_can_have_a_limit(site):
     site.run()
     indices = [each.to_dict()["metrics"]["psi"]["value"] for each in site.store.history()]
     assert max(indices[:14]) < 0.1 < 1 < min(indices[14:])
+    assert site.store.to_frame().query("metric == 'psi'").value.tolist() == indices
     assert [(i.indicator, i.opened) for i in site.store.incidents()] == [("limit:psi", week(14))]
 
 

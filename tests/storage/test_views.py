@@ -41,6 +41,7 @@ def test_the_views_hold_the_present_results_once(any_site):
             assert [*figures, row["events"], row["mean_prediction"]] == [None] * 6
         else:
             assert figures == [result.panel.rows, slope.value, slope.lower, slope.upper]
+            assert float(row["psi"]) == pytest.approx(result.metrics["psi"].value, abs=1e-9)
     incidents = select(store, "SELECT id, summary FROM calibration_open_incidents")
     expected = {each.id: each.summary for each in store.status().open_incidents}
     assert {row["id"]: row["summary"] for row in incidents} == expected != {}

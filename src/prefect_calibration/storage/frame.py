@@ -33,6 +33,6 @@ def history_frame(results: Sequence[Result]) -> pd.DataFrame:
             "change": result.change[name].value if name in result.change else None,
         }
         for result in results
-        for name, estimate in result.panel.metrics.items()
+        for name, estimate in result.metrics.items()
     ]
     return pd.DataFrame(records, columns=list(_TYPES)).astype(_TYPES)

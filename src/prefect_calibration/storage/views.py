@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.families import FAMILIES
+from prefect_calibration.stats.stability import PSI
 from prefect_calibration.storage import tables
 
 
@@ -48,6 +49,8 @@ def _results() -> "sa.Select[*tuple[Any, ...]]":
         )
     ]
     flag = sa.func.max(sa.case((is_corrected, 1), else_=0)).label("is_corrected")
+    # It rests on the reference, so it is kept with the verdict. It needs no outcomes.
+    figures.append(sa.func.max(verdict.details[PSI].as_numeric(16, 12)).label(PSI))
     window = verdict.window_start
     is_own = _same(corrected, verdict, "monitor", "fingerprint", "window_start", "segment")
     return (

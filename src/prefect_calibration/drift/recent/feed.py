@@ -65,6 +65,8 @@ def look_at_silence(scene: Scene, reference: Sequence[Day]) -> None:
             f"weeks before suggest about {sum(missed.values()):,} by the end of "
             f"{day_name(scene.last)}."
         )
+        if scene.monitor.predictions.delay is None and series.is_whole:
+            summary += " If they are only loaded late, set predictions.delay."
         figures = {"rows": 0, "expected_rows": sum(missed.values())}
         scene.open("no_data", series, "daily_volume", min(missed), summary, **figures)
 

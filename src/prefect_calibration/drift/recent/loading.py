@@ -10,7 +10,7 @@ _FULL = 0.9
 """A day is loaded once it holds this share of its rows."""
 _LONG_ENOUGH = 35
 """Days in which a load that comes every month has come twice."""
-_FRESH = 2
+_FRESH, _WEEK = 2, 7
 _LOADS_TO_SEE = 3
 
 
@@ -35,7 +35,10 @@ def learnt_delay(days: Sequence[Day], today: date, first_look: date, first_lag: 
     delay = max(ages, default=0)
     # A table that was behind at first may be loaded rarely. Only its loads can show how rarely.
     if first_lag > _FRESH and len(late) < _LOADS_TO_SEE and _is_new(days, first_look):
-        return max(delay, lag(days))
+        usual, behind = max(delay, first_lag), lag(days)
+        # It may also have stopped before the first look, so it is not waited for without end.
+        patience = min(max(usual, _WEEK), _LONG_ENOUGH)
+        return max(delay, behind) if behind <= usual + patience else usual
     return max(delay, first_lag if (today - first_look).days <= first_lag else 0)
 
 

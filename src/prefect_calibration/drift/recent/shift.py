@@ -165,14 +165,14 @@ def _open(scene: Scene, yardstick: Yardstick, series: Series, found: Sequence[Fo
     if others:
         names = [each.distribution.subject or "the scores" for each in others]
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        sentences.append(f"These have shifted as well: {', '.join(names[:3])}{more}.")
+        sentences.append(f"There is also a shift in {', '.join(names[:3])}{more}.")
     is_suspect = yardstick.live_map and any(each.distribution.subject is None for each in found)
     if is_suspect:
         sentences.append(
             f"The model may have been replaced, and recalibration {yardstick.live_map} was made "
             "for the old one. If so, roll it back, and set predictions.version."
         )
-    sentences.append("The outcomes that would show whether calibration holds are not yet mature.")
+    sentences.append("This was found without outcomes, which alone show whether calibration holds.")
     scores = (each.jump.psi for each in found if each.distribution.subject is None)
     figures: dict[str, Any] = {
         "column": subject,
