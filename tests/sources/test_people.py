@@ -8,6 +8,7 @@ import pytest
 import statsmodels.api as sm
 
 from benchmarks.coverage import ward
+from prefect_calibration import backtest
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.windows import windows_between
 from prefect_calibration.sources.source import Source
@@ -107,3 +108,15 @@ def test_the_untreated_are_judged(site):
 def test_people_are_never_segments(site):
     site.set(predictions={"person": "patient"}, segments=["patient"])
     assert "never stored" in site.command("status", "CONFIG").output
+
+
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_gaps_are_the_same_in_every_unit_of_time(tmp_path, zone):
+    frame, errors = ward(1, 300, np.random.default_rng(0)), []
+    for unit in ("us", "ms", "ns"):
+        path = tmp_path / f"{unit}.parquet"
+        frame.assign(at=frame["at"].dt.as_unit(unit).dt.tz_localize(zone)).to_parquet(path)
+        columns = {"time": "at", "prediction": "risk", "outcome": "died"}
+        result = backtest(path, **columns, predictions={"person": "patient"})
+        errors.append(result.history()[0].panel.metrics["citl"].se)
+    assert errors == [errors[0]] * 3

@@ -49,7 +49,9 @@ class DuckDB(Warehouse):
     text_to_naive = "TRY_CAST({0} AS TIMESTAMP)"
     text_to_aware = "TRY_CAST({0} || {1} AS TIMESTAMPTZ)"
     to_wall = "CAST({0} AS TIMESTAMP)"
-    naive_to_milliseconds = aware_to_milliseconds = "EPOCH_MS({0})"
+    # EPOCH_MS fails on nanoseconds, in which pandas often writes its times.
+    naive_to_milliseconds = "EPOCH_MS(CAST({0} AS TIMESTAMP))"
+    aware_to_milliseconds = "EPOCH_MS(CAST({0} AS TIMESTAMPTZ))"
     to_days = "CAST({0} AS DATE) - DATE '1970-01-01'"
     edges: ClassVar[Mapping[str, str]] = {**Warehouse.edges, "aware": "TIMESTAMPTZ '{0}+00:00'"}
 
