@@ -6,7 +6,9 @@ import pytest
 
 from prefect_calibration import measure
 from prefect_calibration.core.series import Series
+from prefect_calibration.core.tally import Tally
 from prefect_calibration.report.fairness import compare
+from prefect_calibration.stats.repeats import Repeats
 from tests.report.pages import Report
 from tests.site import shift, stream, week
 
@@ -79,3 +81,27 @@ def test_segments_that_are_alike_seldom_differ(site):
         found += bool(compare(monitor, panels)[1])
     # A true rate of 5% stays below this 99 times in 100.
     assert found <= 18
+
+
+def branches(monitor, seed, horizon, shift=0.0):
+    """Three branches' accounts, scored in each of six months for a risk over `horizon` months."""
+    random, panels = np.random.default_rng(seed), {}
+    for branch in range(3):
+        risk = random.beta(2, 14, 1200).round(2).clip(0.01)
+        monthly = 1 - (1 - risk) ** ((1 + shift * (branch == 0)) / horizon)
+        left = random.geometric(monthly)[:, None] - np.arange(6)
+        account, month = np.nonzero(left > 0)
+        tally = Tally.of(risk[account], left[account, month] <= horizon, day=30 * month)
+        repeats = Repeats(lasting_repeats=horizon - 1, gap=30 * (horizon > 1))
+        panel = monitor.family.panel(repeats.added_to(tally), monitor.thresholds)
+        panels[Series.of("branch", str(branch))] = panel
+    return panels
+
+
+@pytest.mark.parametrize("horizon", [1, 12])
+def test_chance_is_no_difference_where_people_repeat(site, horizon):
+    site.set(predictions={"repeats": "all"})
+    monitor = site.monitor
+    assert sum(bool(compare(monitor, branches(monitor, n, horizon))[1]) for n in range(15)) <= 2
+    apart = compare(monitor, branches(monitor, 0, horizon, shift=1))[1]
+    assert {series.name for series, each in apart if each.metric == "citl"} == {"branch=0"}

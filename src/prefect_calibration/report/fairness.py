@@ -1,6 +1,7 @@
 """The section that sets the segments side by side, over a span of windows."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -27,6 +28,10 @@ from prefect_calibration.text.labels import AT_THRESHOLD
 
 MOST_SEGMENTS = 60
 _FLAGS = ("share_flagged", "sensitivity", "ppv")
+_REPEATED = (
+    "The intervals and tests allow for people who are scored more than once. The share flagged "
+    "has none, since a person's scores can be alike however far apart they are."
+)
 _KEY = {
     "dot": "Estimate and 95% interval",
     "diamond apart": "Differs beyond chance",
@@ -44,8 +49,12 @@ class Measure(NamedTuple):
     def part(self, panel: Panel) -> Panel:
         return panel if self.of_class is None else panel.classes[self.of_class]
 
-    def of(self, panel: Panel) -> Estimate:
-        return privacy.estimate(self.part(panel), self.metric, self.threshold)
+    def of(self, panel: Panel, *, people_repeat: bool) -> Estimate:
+        found = privacy.estimate(self.part(panel), self.metric, self.threshold)
+        if people_repeat and self.metric == "share_flagged":
+            # The design effect is that of the outcomes, and says nothing of how scores go together.
+            return replace(found, se=None, lower=None, upper=None)
+        return found
 
 
 Estimates = Mapping[Series, Mapping[Measure, Estimate]]
@@ -78,7 +87,8 @@ def fairness(contents: Contents) -> list[Section]:
         blocks.append(_forest(measures, drawn, estimates, apart, not (is_open or contents.period)))
     notes = [
         "Each segment is compared with the others of its column, and a 5% chance of any false "
-        "finding is shared between all the comparisons. The cases are taken as independent."
+        "finding is shared between all the comparisons.",
+        _REPEATED if monitor.predictions.people else "The cases are taken as independent.",
     ]
     if any(group[0].threshold for group in groups):
         notes.append(
@@ -103,8 +113,10 @@ def fairness(contents: Contents) -> list[Section]:
 def compare(monitor: Monitor, panels: Mapping[Series, Panel]) -> tuple[Estimates, Apart]:
     """Each segment's estimates, and those that differ from the rest of its column."""
     measures = [each for group in _measures(monitor, panels) for each in group]
+    people_repeat = bool(monitor.predictions.people)
     estimates = {
-        series: {each: each.of(panel) for each in measures} for series, panel in panels.items()
+        series: {each: each.of(panel, people_repeat=people_repeat) for each in measures}
+        for series, panel in panels.items()
     }
     # With fewer events than this, the intervals are too rough to test with.
     tested = {
