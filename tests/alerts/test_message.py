@@ -109,3 +109,10 @@ def test_a_deployment_is_started_only_for_a_fault_of_the_model(site):
     assert route.share_of(alert(finding("closed"), finding(kind="no_data")), {}) is None
     assert route.share_of(alert(finding()), {}).findings == [finding()]
     assert route.share_of(alert(finding(kind="miscalibrated")), {}) is not None
+
+
+def test_advice_is_given_once_and_calls_for_no_map_of_one_segment(site):
+    alone = compose(site.monitor, alert(finding(segment="site=east"))).body
+    assert "before you recalibrate for everyone" in alone and "recalibrate the model" not in alone
+    both = compose(site.monitor, alert(finding(), finding(kind="miscalibrated", segment="a=1")))
+    assert both.body.count("Tell those who act") == both.body.count("report' shows") == 1

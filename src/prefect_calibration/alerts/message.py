@@ -1,6 +1,6 @@
 """An alert as people read it, and as the JSON that programs get."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from prefect_calibration.config.routes import names_segment
 from prefect_calibration.core.findings import Alert, Finding
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS
-from prefect_calibration.text.advice import advice_for
+from prefect_calibration.text.advice import LOOK_THERE, RECALIBRATE, advice_for
 from prefect_calibration.text.causes import with_why
 from prefect_calibration.text.figures import first_sentence, in_window
 from prefect_calibration.text.headline import Headline
@@ -89,7 +89,7 @@ def _composed(monitor: Monitor, alert: Alert, still_open: str | None = None) -> 
     more = f" (and {len(standing) - 1} more)" if len(standing) > 1 else ""
     standing_news = f"{still_open} is still open. " if still_open else ""
     title = f"{monitor.name}: {standing_news}{_heading(lead)}{more}"
-    advice = dict.fromkeys(_advice(finding) for finding in standing if not finding.is_ending)
+    advice = list(_each_once(_advice(finding) for finding in standing if not finding.is_ending))
     otherwise = "See to the incident that is still open." if still_open else "Nothing."
     steps = [f"What to do: {text}" for text in advice or [otherwise]]
     news = list(_paragraphs(monitor, findings))
@@ -199,17 +199,30 @@ def _is_live(finding: Finding) -> bool:
     return finding.event == "ready" and finding.details.get("state") == "active"
 
 
-def _advice(finding: Finding) -> str:
+def _advice(finding: Finding) -> list[str]:
     subject = "active" if _is_live(finding) else finding.subject
     steps = advice_for(subject, finding.details.get("details", {}))
     if subject in ALARMS:
         steps.append("'prefect-calibration report' shows where the predictions are off.")
-    return " ".join(steps)
+    # No map is proposed for one segment.
+    return [LOOK_THERE if step == RECALIBRATE and _is_part(finding) else step for step in steps]
+
+
+def _each_once(advice: Iterable[Sequence[str]]) -> Iterator[str]:
+    """A paragraph for each finding that calls for something new."""
+    said: set[str] = set()
+    for steps in advice:
+        if new := [step for step in steps if step not in said]:
+            said.update(new)
+            yield " ".join(new)
+
+
+def _is_part(finding: Finding) -> bool:
+    return not names_segment(ALL, finding.details.get("segment", ALL))
 
 
 def _urgency(finding: Finding) -> tuple[bool, int, bool]:
-    is_part = not names_segment(ALL, finding.details.get("segment", ALL))
-    return finding.is_ending, list(SUBJECTS).index(finding.subject), is_part
+    return finding.is_ending, list(SUBJECTS).index(finding.subject), _is_part(finding)
 
 
 def _severity(lead: Finding) -> Severity:

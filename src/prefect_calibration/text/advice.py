@@ -22,7 +22,7 @@ HEADLINES = {
 WARN = "Tell those who act on the predictions, and review any threshold that rests on them."
 RECALIBRATE = "If the cause is here to stay, recalibrate the model."
 RETRAIN = "Plan to retrain the model: its ranking has fallen, which recalibration cannot mend."
-_LOOK_THERE = "Look for the cause where the fault lies, before you recalibrate for everyone."
+LOOK_THERE = "Look for the cause where the fault lies, before you recalibrate for everyone."
 _CURES = {
     "reversed": "Correct the column or the event's label. Do not recalibrate.",
     "overstated_above": "Find out whether those people are treated, before you recalibrate.",
@@ -31,8 +31,8 @@ _CURES = {
         "are not, plan to retrain the model."
     ),
     "ranking_fell": RETRAIN,
-    "confined_to": _LOOK_THERE,
-    "followers": _LOOK_THERE,
+    "confined_to": LOOK_THERE,
+    "followers": LOOK_THERE,
     "chosen": "Set predictions.repeats to first or all, before you recalibrate.",
 }
 """In place of a recalibration, by the figure that calls for each."""
