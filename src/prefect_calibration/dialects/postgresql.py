@@ -1,11 +1,13 @@
 """PostgreSQL."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, timedelta
+from functools import reduce
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
 from sqlalchemy import exc
 from sqlalchemy.dialects.postgresql import ARRAY
@@ -18,6 +20,7 @@ from prefect_calibration.dialects.standard import (
     NUMBERS,
     WHOLE_NUMBER_PATTERN,
     ZONED_TIME_PATTERN,
+    Arrays,
     Diagnosis,
     Dialect,
     Expression,
@@ -107,6 +110,27 @@ class PostgreSQL(Dialect):
     def prefer_merge_join(self, connection: sa.Connection) -> None:
         # The planner does not price the cache misses of a hash table with millions of rows.
         connection.execute(sa.select(sa.func.set_config("enable_hashjoin", "off", True)))
+
+    def arrays(
+        self, connection: sa.Connection, query: sa.SelectBase, texts: Collection[str]
+    ) -> Arrays:
+        # The numbers come as their bytes, so that none is printed, parsed or made an object.
+        rows, unknown = query.subquery(), sa.cast(sa.literal_column("'NaN'"), sa.Double)
+        labels = [column for column in rows.c if column.name in texts]
+        numbers = [column for column in rows.c if column.name not in texts]
+        sent: list[Expression] = [
+            sa.func.float8send(sa.func.coalesce(sa.cast(column, sa.Double), unknown))
+            for column in numbers
+        ]
+        packed = sa.func.string_agg(reduce(lambda a, b: a.op("||")(b), sent), sa.null())
+        groups = connection.execute(sa.select(packed, *labels).group_by(*labels)).all()
+        blocks = [np.frombuffer(group[0] or b"", ">f8") for group in groups]
+        values = np.concatenate([np.empty(0), *blocks]).reshape(-1, len(numbers))
+        found: Arrays = {column.name: values[:, i].copy() for i, column in enumerate(numbers)}
+        sizes = [len(block) // len(numbers) for block in blocks]
+        for i, label in enumerate(labels, 1):
+            found[label.name] = np.array([group[i] for group in groups], object).repeat(sizes)
+        return found
 
     def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
         return HOLDS_BY_OID.get(type_code, "other")

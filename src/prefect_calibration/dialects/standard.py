@@ -1,6 +1,6 @@
 """Standard SQL, from which each database's own class departs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
+import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
 from sqlalchemy import exc
 
 from prefect_calibration.core.windows import midnight
 from prefect_calibration.families.scales import Maths
 
 Expression = sa.ColumnElement[Any]
+Arrays = dict[str, NDArray[Any]]
 Number = Literal["integer", "decimal", "float4", "float8"]
 Holds = Literal[Number, "boolean", "text", "mixed", "date", "naive", "aware", "other"]
 """What a column holds. `naive` and `aware` are timestamps without and with a zone, and `mixed`
@@ -150,6 +153,19 @@ class Dialect:
 
     def prefer_merge_join(self, connection: sa.Connection) -> None:
         """Ask for a join that walks both tables in the order of their keys."""
+
+    def arrays(
+        self, connection: sa.Connection, query: sa.SelectBase, texts: Collection[str]
+    ) -> Arrays:
+        """The columns of a large result, in any order of rows. All but `texts` are floats."""
+        result = connection.execute(query)
+        types = {name: object if name in texts else float for name in list(result.keys())}
+        parts = {name: [np.empty(0, holds)] for name, holds in types.items()}
+        # Rows are Python objects only a few thousand at a time.
+        for some in result.partitions(5000):
+            for (name, holds), column in zip(types.items(), zip(*some, strict=True), strict=True):
+                parts[name].append(np.array(column, holds))
+        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
     def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
         """What a column holds, given its entry in the cursor's description."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
+from typing import NamedTuple
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import CalibrationError
@@ -18,8 +19,11 @@ from prefect_calibration.engine.spellings import respelled
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.survey import Size
+from prefect_calibration.storage.readings import Change
 
 LONGEST_LOAD = timedelta(days=2)
+SERIES_A_COMMIT = 100
+"""Windows are stored together up to about this many series, since each commit waits for a disk."""
 
 
 @dataclass
@@ -43,13 +47,20 @@ class Intake:
         return Intake(saved, purged, self.has_doubts or later.has_doubts, later.waits_for)
 
 
+class _Revision(NamedTuple):
+    reading: Reading
+    change: Change
+    measured: dict[Series, tuple[Tally, Panel]]
+    casts_doubt: bool
+
+
 def read_windows(source: Source, batch: Sequence[Size], shortcut: Layout | None) -> list[Reading]:
     """It needs nothing but the source, so it can run on another machine."""
     return source.read(batch, shortcut)
 
 
 def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake:
-    """Each window is stored in a transaction of its own, so a killed run keeps what it did."""
+    """A window is stored whole or not at all, and a killed run keeps those that it stored."""
     with job.reading() as stored:
         require_own_source(job, stored)
         known = stored.readings.windows()
@@ -62,6 +73,7 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
     own = {start: item for start, item in known.items() if start not in terms.foreign}
     purges = Purges(job.source, own, {r.window: r.profile for r in readings}, terms)
     intake, read_again = Intake(), []
+    due: list[_Revision] = []
     for reading in readings:
         window, start = reading.window, reading.window.start
         if window == terms.first_new and purges.is_loading(window):
@@ -74,22 +86,36 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
             intake.purged.append(start)
             continue
         measured = {series: _measured(job.monitor, reading, series) for series in change.series}
-        with job.writing() as stored:
-            require_own_source(job, stored)
-            is_added = stored.readings.add(reading, change, measured)
-            if not intake.has_doubts and start in own and purges.casts_doubt(window):
-                stored.readings.mark_doubtful(terms.planned_at)
-                intake.has_doubts = True
+        casts_doubt = not intake.has_doubts and start in own and purges.casts_doubt(window)
+        intake.has_doubts |= casts_doubt
+        due.append(_Revision(reading, change, measured, casts_doubt))
         if start in own:
             own[start] = replace(own[start], profile=reading.profile)
-        if is_added:
-            intake.saved.append(start)
-            for series, (tally, _) in measured.items():
-                job.tallies.keep(series, start, change.revision + 1, tally)
-    if read_again:
-        with job.writing() as stored:
-            stored.readings.mark_read(read_again)
+        if sum(len(each.measured) for each in due) >= SERIES_A_COMMIT:
+            intake.saved += _commit(job, due, terms)
+            due = []
+    if due or read_again:
+        intake.saved += _commit(job, due, terms, read_again)
     return intake
+
+
+def _commit(
+    job: Job, due: Sequence[_Revision], terms: Terms, read_again: Sequence[date] = ()
+) -> list[date]:
+    """Returns the starts of the windows that got a revision."""
+    with job.writing() as stored:
+        require_own_source(job, stored)
+        added = [
+            each for each in due if stored.readings.add(each.reading, each.change, each.measured)
+        ]
+        if any(each.casts_doubt for each in due):
+            stored.readings.mark_doubtful(terms.planned_at)
+        if read_again:
+            stored.readings.mark_read(read_again)
+    for reading, change, measured, _ in added:
+        for series, (tally, _) in measured.items():
+            job.tallies.keep(series, reading.window.start, change.revision + 1, tally)
+    return [each.reading.window.start for each in added]
 
 
 def waiting_note(job: Job, start: date) -> str:

@@ -15,7 +15,7 @@ from prefect_calibration.sources.bins import bins_of, chosen, parts, place_among
 from prefect_calibration.sources.follow_up import in_steps
 from prefect_calibration.sources.labels import with_non_events
 from prefect_calibration.sources.rows import Rows
-from prefect_calibration.sources.tallies import fetch_cells, tally_of
+from prefect_calibration.sources.tallies import tally_of
 from prefect_calibration.sources.tally_query import GROUPED_COLUMNS, cell_sums
 from prefect_calibration.stats.censoring import is_out_of_reach, uncensored
 
@@ -62,7 +62,7 @@ def tally_bins(
     each = crossed.join_from(usable, feature.table, sa.true()).subquery()
     keys, centre = list(each.c)[: 3 + len(further)], bands[len(bands) // 2]
     query = sa.select(*keys, *cell_sums(rows, each, centre)).group_by(*keys)
-    cells = fetch_cells(connection.execute(query))
+    cells = rows.dialect.arrays(connection, query, ("segment", "version"))
 
     counts = np.ones(len(cells["bin"]), dtype=bool)
     if series.column:

@@ -38,7 +38,7 @@ def read_tallies(
         return [
             Reading(size.window, Profile(), {EVERYONE: Tally.of([], [])}) for size in batch
         ], True
-    columns = fetch_cells(connection.execute(tally_query(rows, batch)))
+    columns = rows.dialect.arrays(connection, tally_query(rows, batch), ("segment", "version"))
     readings, adds_up = [], True
     for size in batch:
         start, end = size.window.start.toordinal(), size.window.end.toordinal()
@@ -53,16 +53,6 @@ def read_tallies(
             reading = noting(reading, Repeats(passed_over=float(passed_over)))
         readings.append(reading)
     return readings, bool(adds_up)
-
-
-def fetch_cells(result: sa.CursorResult[Any]) -> dict[str, NDArray[Any]]:
-    """The result's columns. Rows are Python objects only a few thousand at a time."""
-    types = {k: object if k in ("segment", "version") else float for k in list(result.keys())}
-    parts = {name: [np.empty(0, holds)] for name, holds in types.items()}
-    for some in result.partitions(5000):
-        for (name, holds), column in zip(types.items(), zip(*some, strict=True), strict=True):
-            parts[name].append(np.array(column, holds))
-    return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
 
 def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: float) -> Reading:
@@ -142,9 +132,11 @@ def _at_stake(cells: Tally, state: Floats, no_id: int) -> list[float]:
 def tally_of(cells: dict[str, Floats], centre: float) -> Tally:
     sums = {name[4:]: column for name, column in cells.items() if name.startswith("sum_")}
     rows, total = sums.pop("rows", cells["size"]), sums.pop("total")
-    size, lowest, highest = sums.get("weight", rows), cells["lowest"], cells["highest"]
-    # A mean of equal scores can be off in its last digit, which would split a tie.
-    prediction = np.clip(cells["predicted"] / size, lowest, highest)
+    size, lowest = sums.get("weight", rows), cells["lowest"]
+    prediction, highest = lowest, cells.get("highest", lowest)
+    if "predicted" in cells:
+        # A mean of equal scores can be off in its last digit, which would split a tie.
+        prediction = np.clip(cells["predicted"] / size, lowest, highest)
     if "xx" in cells:
         offset, error = prediction - centre, total / size - prediction
         xx = np.where(lowest < highest, np.maximum(cells["xx"] - size * offset**2, 0), 0)

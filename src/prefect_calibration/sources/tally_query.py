@@ -21,12 +21,13 @@ from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
 GROUPED_COLUMNS = ("state", "prediction", "outcome", "size_", classes.RISK)
 
 
-def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
+def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.SelectBase:
     """Counts and sums by day, version, segment, state and cell, for each segment column in turn."""
     monitor, dialect = rows.monitor, rows.dialect
     span = Window(batch[0].window.start, batch[-1].window.end)
     joined = rows.during(span)
-    if any(size.grids for size in batch):
+    is_exact = not any(size.grids for size in batch)
+    if not is_exact:
         # A place on a grid uses its axis twice, and a logarithm is dear.
         line = partial(monitor.family.link.line, maths=dialect.maths)
         axes = monitor.family.axes(as_double(joined.c.prediction), joined.c.outcome, line)
@@ -64,7 +65,7 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.Executable:
         sa.select(sa.literal_column(str(i)).label("part"), each.c.day, each.c.state)
         .add_columns(*(column.label("segment") for column in segment))
         .add_columns(*(key for key in keys if key.name in ("version", "ended", "censored")))
-        .add_columns(*cell_sums(rows, each, centre_of(batch)))
+        .add_columns(*cell_sums(rows, each, centre_of(batch), is_exact=is_exact))
         .group_by(*keys, *segment)
         for i, segment in enumerate([[each.c[column.name]] for column in segments] or [[]])
     ]
@@ -96,7 +97,10 @@ def centre_of(batch: Sequence[Size]) -> float:
     return max(batch, key=lambda size: size.rows).mean
 
 
-def cell_sums(rows: Rows, each: sa.FromClause, centre: float) -> list[sa.Label[Any]]:
+def cell_sums(
+    rows: Rows, each: sa.FromClause, centre: float, *, is_exact: bool = False
+) -> list[sa.Label[Any]]:
+    """If the cells are exact, each has one prediction, which is its `lowest`."""
     prediction, outcome = each.c.prediction, each.c.outcome
     added = rows.sums(each) | classes.sums(rows.monitor, rows.dialect, each)
     weight = added.get("weight", added.get("rows"))
@@ -109,10 +113,10 @@ def cell_sums(rows: Rows, each: sa.FromClause, centre: float) -> list[sa.Label[A
     sums = {
         "size": sa.func.count(),
         "lowest": sa.func.min(prediction),
-        "highest": sa.func.max(prediction),
-        "predicted": sa.func.sum(weighted(prediction)),
         **{f"sum_{name}": sa.func.sum(column) for name, column in added.items()},
     }
+    if not is_exact:
+        sums |= {"highest": sa.func.max(prediction), "predicted": sa.func.sum(weighted(prediction))}
     if SCATTER[0] in rows.monitor.family.sums:
         # Squares of small differences keep the digits that squares of large values lose.
         offset, error = prediction - centre, outcome - prediction

@@ -50,5 +50,5 @@ def rounded(column: NDArray[Any], digits: int) -> list[float | None]:
     size, span = max(-low, high), high - low
     if 0 < span < size:
         digits = min(digits + int(log10(size / span)), 15)
-    pattern = f"%.{digits}g"
-    return [float(pattern % value) if isfinite(value) else None for value in values]
+    shortened = map(float, (f"%.{digits}g " * len(values) % tuple(values)).split())
+    return [value if isfinite(value) else None for value in shortened]

@@ -35,9 +35,10 @@ def grade_tests(risk: Floats, rows: Floats, events: Floats) -> dict[str, Floats]
 
 def add_grades(draft: Draft, cells: Tally) -> None:
     """The tests of all rows, and of each score if there are few. Follows `add_discrimination`."""
-    whole = cells.merged()
-    is_weighted = not np.allclose(cells.squared_weight, cells.rows)
-    for name, p in grade_tests(whole.prediction, whole.weight, whole.total).items():
+    rows, events = cells.weight.sum(keepdims=True), cells.total.sum(keepdims=True)
+    risk = np.clip(cells.expected.sum() / rows, cells.prediction[0], cells.prediction[-1])
+    is_weighted = bool(cells.sums) and not np.allclose(cells.squared_weight, cells.rows)
+    for name, p in grade_tests(risk, rows, events).items():
         draft.metric(name, Estimate(reason=_WEIGHTED) if is_weighted else p[0])
     auc = draft.metrics["auc"]
     value, lower, upper = (x if x is None else 2 * x - 1 for x in (auc.value, auc.lower, auc.upper))

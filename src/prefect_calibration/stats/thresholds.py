@@ -1,6 +1,7 @@
 """What follows from treating everyone whose risk is at or above a threshold."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ SPACINGS = np.outer(10.0 ** np.arange(-6, -1), [1, 2, 2.5, 5]).ravel()[:-1]
 AT_THRESHOLDS = ("share_flagged", "sensitivity", "specificity", "ppv", "net_benefit")
 
 
+@cache
 def metric_at(figure: str, threshold: float) -> str:
     """
     >>> metric_at("ppv", 0.1)
@@ -48,20 +50,21 @@ def add_thresholds(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> N
         net_benefit=_net_benefit(flagged, caught, at) / rows,
         treat_all=_net_benefit(rows, events, at) / rows,
     )
+    # The squared weights of true and false positives and negatives.
     of_events, of_others = squares(cells, 1, 0), squares(cells, 0, 1)
-    for threshold, above, hits, share, i in zip(at, flagged, caught, reached, first, strict=True):
-        # The squared weights of true and false positives and negatives.
-        tp, fn, fp, tn = (part.sum() for x in (of_events, of_others) for part in (x[i:], x[:i]))
-        benefit = _net_benefit(above, hits, threshold) / rows
-        gains = np.array([1, -threshold / (1 - threshold), 0]) - benefit
-        estimates = (
-            _share(share, rows, tp + fp, tn + fn, "there are no rows"),
-            _share(hits, events, tp, fn, "there are no events"),
-            _share(rows - events - (above - hits), rows - events, tn, fp, "there are only events"),
-            _share(hits, above, tp, fp, "nobody is flagged"),
-            Estimate.wald(float(benefit), np.sqrt(gains**2 @ [tp, fp, tn + fn]) / rows),
-        )
-        for figure, estimate in zip(AT_THRESHOLDS, estimates, strict=True):
+    tp, fp = _from(of_events, first), _from(of_others, first)
+    fn, tn = (np.append(0, np.cumsum(each))[first] for each in (of_events, of_others))
+    benefit, cost = _net_benefit(flagged, caught, at) / rows, at / (1 - at)
+    spread = tp * (1 - benefit) ** 2 + fp * (cost + benefit) ** 2 + (tn + fn) * benefit**2
+    figures = (
+        _shares(reached, rows, tp + fp, tn + fn, "there are no rows"),
+        _shares(caught, events, tp, fn, "there are no events"),
+        _shares(rows - events - (flagged - caught), rows - events, tn, fp, "there are only events"),
+        _shares(caught, flagged, tp, fp, "nobody is flagged"),
+        list(map(Estimate.wald, benefit, np.sqrt(spread) / rows)),
+    )
+    for figure, estimates in zip(AT_THRESHOLDS, figures, strict=True):
+        for threshold, estimate in zip(at.tolist(), estimates, strict=True):
             draft.metric(metric_at(figure, threshold), estimate)
 
 
@@ -97,13 +100,16 @@ def people_above(cells: Tally, first: Ints) -> dict[str, Floats]:
     return {"flagged": _from(cells.rows, first), **events}
 
 
-def _share(part: Any, whole: Any, inside: Any, outside: Any, if_none: str) -> Estimate:
-    if not inside + outside:
-        return Estimate(reason=if_none)
+def _shares(
+    part: Floats, whole: Any, inside: Floats, outside: Floats, if_none: str
+) -> list[Estimate]:
     share = np.clip(part / whole, 0, 1)
     size = effective_rows(share, whole, inside, outside)
-    lower, upper = wilson(share * size, size)
-    return Estimate(share, np.sqrt(share * (1 - share) / size), float(lower), float(upper))
+    columns = np.array([share, np.sqrt(share * (1 - share) / size), *wilson(share * size, size)])
+    return [
+        Estimate(*parts) if weight else Estimate(reason=if_none)
+        for weight, parts in zip(inside + outside, columns.T.tolist(), strict=True)
+    ]
 
 
 def _first(cells: Tally, thresholds: Floats) -> Ints:

@@ -1,11 +1,11 @@
 """Tallies and panels as the bytes that are stored. docs/store.md gives the format."""
 
-import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from pydantic_core import from_json, to_json
 
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.plain import from_plain
@@ -23,11 +23,11 @@ def unpack_tally(packed: bytes, names: Sequence[str]) -> Tally:
 
 
 def pack_panel(panel: Panel) -> bytes:
-    return zlib.compress(json.dumps(panel.to_dict(), separators=(",", ":")).encode(), 3)
+    return zlib.compress(to_json(panel.to_dict()), 3)
 
 
 def unpack_panel(packed: bytes) -> Panel:
-    return from_plain(Panel, json.loads(zlib.decompress(packed)))
+    return from_plain(Panel, from_json(zlib.decompress(packed)))
 
 
 def metric_rows(metrics: Mapping[str, Estimate]) -> Iterator[dict[str, Any]]:
