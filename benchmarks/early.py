@@ -1,6 +1,6 @@
 """The study of `early` and `shift`: false incidents and delays, as Markdown tables.
 
-python -m benchmarks.early [false] [delays] [--runs 100] [--seed 2031]
+python -m benchmarks.early [false] [delays] [--runs 100] [--seed 2044]
 
 Days are simulated as sums, and put before the product's rules on every day of a year.
 """
@@ -43,6 +43,7 @@ class Scenario:
         slow_feed: from mid-year, this share of events takes 20 days longer to be recorded.
         change: of the level, for the predictions from the first day that is watched.
         is_even: events come evenly over the horizon. Otherwise half come in its first third.
+        sizes: the SD of the log of each event's amount. The tolerance is then a rate's, of 5%.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Scenario:
     slow_feed: float = 0.0
     change: float = 0.0
     is_even: bool = False
+    sizes: float = 0.0
 
     @property
     def start(self) -> int:
@@ -78,6 +80,7 @@ UNCHANGED = [
     Scenario("The same, 200 rows a week", rows=200, **_ALL),
     Scenario("The same, 100,000 rows a week", rows=100_000, **_ALL),
     Scenario("The same, 1-year outcome", horizon=365, **_ALL),
+    Scenario("Calm, with claims of lognormal size, sigma 1.5", sizes=1.5),
 ]
 
 
@@ -126,10 +129,13 @@ class Stream:
             happened += np.array([0, 0, 0, 0, 0, 2, 1])[happened % 7]
         is_slowed = happened >= scenario.start + YEAR // 2
         slow = rng.binomial(count, scenario.slow_feed * is_slowed)
-        cells = np.repeat(np.column_stack([scored, happened, count, count]), 2, axis=0).astype(
-            float
-        )
-        cells[:, 2:] = np.column_stack([count - slow, slow]).reshape(-1, 1)
+        counts = np.column_stack([count - slow, slow]).ravel()
+        sums = [counts, counts]
+        if scenario.sizes:
+            cell = np.repeat(np.arange(len(counts)), counts)
+            sizes = rng.lognormal(0, scenario.sizes, len(cell))
+            sums = [np.bincount(cell, sizes**power, len(counts)) for power in (1, 2)]
+        cells = np.column_stack([scored.repeat(2), happened.repeat(2), *sums, counts]).astype(float)
         seen = cells[:, 1] + LAG + np.tile([0, 20], len(scored))
         return cells[cells[:, 2] > 0], seen[cells[:, 2] > 0]
 
@@ -150,14 +156,16 @@ def first_warning(stream: Stream) -> int | None:
     usual = BINARY.mapped(every, habit.line)
     expected = np.bincount(every.day, usual.expected, len(stream.days))
     tolerance = 0.2 * (1 - usual.expected @ usual.prediction / usual.expected.sum())
+    tolerance = 0.05 if scenario.sizes else tolerance
     for today in range(scenario.start + 1, len(stream.days) + 1):
         # The oldest day of the oldest week that is not yet mature.
         first = max((today - scenario.horizon - LAG) // 7 * 7, REFERENCE)
         kept = max(min(first, today - 63), REFERENCE)
         part = slice(*events[:, 0].searchsorted([kept, today]))
         cohorts = Cohorts(kept, expected[kept:today], events[part][seen[part] < today])
+        cohorts = cohorts.in_units(habit.unit)
         is_new = (seen[part] < today) & (seen[part] >= today - 7)
-        lag = recording_lag((seen[part] - events[part, 1])[is_new], events[part, 2][is_new])
+        lag = recording_lag((seen[part] - events[part, 1])[is_new], events[part, 4][is_new])
         arrivals = Arrivals(habit.timing, cohorts, today - max(lag, LAG))
         if arrivals.warning(SHARE * 0.05, tolerance, first - kept):
             return today - scenario.start
@@ -222,7 +230,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["false", "delays"])
     parser.add_argument("--runs", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=2031)
+    parser.add_argument("--seed", type=int, default=2044)
     options = parser.parse_args()
     for part in options.parts:
         {"false": false_incidents, "delays": delays}[part](options.runs, options.seed)

@@ -21,8 +21,8 @@ class Day:
         faults: the bad ones, by reason.
         scores: the valid ones in at most `SCORE_CELLS` cells: prediction, rows and weight.
         features: rows by bin, under the series' name and then the feature's.
-        arrivals: cells of the day scored, the day of the event, weight and squared weight. Days
-            are ordinals. None until they have been read.
+        arrivals: cells of the day scored, the day of the event, weight, squared weight and count.
+            Days are ordinals, and an amount weighs its size. None until they have been read.
         loads: the day's age and its rows, at the last look before each time that they changed.
         age: in days, when it was last read.
     """
@@ -68,7 +68,8 @@ class Tail:
 
     Attributes:
         psi: of the latest week's scores against the reference.
-        events, events_due: those seen so far, and those that the reference leads one to expect.
+        events, events_due: how many were seen so far, and how many the reference leads one to
+            expect, were each as heavy as its average one.
     """
 
     segment: str

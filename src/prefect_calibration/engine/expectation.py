@@ -15,7 +15,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.days import scores_of
 from prefect_calibration.core.plain import from_plain, to_plain
-from prefect_calibration.core.series import ALL, Series
+from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.drift.recent.arrivals import recording_lag
@@ -45,8 +45,8 @@ def usual_span(monitor: Monitor, pinned: Window | None, first_day: date) -> Wind
 def why_no_early(monitor: Monitor) -> str | None:
     if not monitor.drift.early:
         return "drift.early is false"
-    if not monitor.family.has_events or monitor.predictions.classes:
-        return "they are for binary models"
+    if not (monitor.family.has_events or monitor.family.has_exposure):
+        return "they are for events and claims, which arrive one by one"
     return None if monitor.outcomes.times else "outcomes.time is not set"
 
 
@@ -72,25 +72,26 @@ def learnt_habits(
             for series in history.first_seen
         }
     days, events = diary.during(span), diary.events(span, None)
-    ages = monitor.outcomes.delay.days + 1
+    ages, family = monitor.outcomes.delay.days + 1, monitor.family.of_one_target
     habits = {
-        name: Habit.learnt(monitor.family, tally, scores_of(days, name), events[name][:, 1:], ages)
+        name: Habit.learnt(family, tally, scores_of(days, name), events[name][:, 1:], ages)
         for name, tally in judged.items()
         if name in events
     }
     return {
         "key": key,
         "from": span.start.isoformat(),
-        "lag": _lag(monitor, events.get(ALL)),
+        "lag": _lag(monitor, [*events.values()]),
         "habits": {name: to_plain(habit) for name, habit in habits.items() if habit},
     }
 
 
-def _lag(monitor: Monitor, events: Floats | None) -> int | None:
+def _lag(monitor: Monitor, events: Sequence[Floats]) -> int | None:
     """The days that it takes to record an event; None where nothing says."""
     outcomes = monitor.outcomes
-    if outcomes.recorded and outcomes.time and events is not None:
-        return recording_lag(events[:, 0] - events[:, 2], events[:, 3])
+    if outcomes.recorded and outcomes.time and events:
+        seen, _, happened, *_, count = np.concatenate(events).T
+        return recording_lag(seen - happened, count)
     if outcomes.within is None:
         return None
     return ceil((outcomes.delay - outcomes.within) / timedelta(days=1))
@@ -102,10 +103,34 @@ def expectation_of(
     """`after` is the end of the reference."""
     habits, lag = (learnt["habits"], learnt["lag"]) if learnt else ({}, None)
     later = [switch for switch in switches if switch.day >= after]
+    doubt = None
+    if monitor.family.has_exposure and monitor.outcomes.value:
+        doubt = "Amounts may yet be revised upwards, so only too high a total is warned of."
+    elif lag is None:
+        within = (
+            " or outcomes.within"
+            if monitor.family.has_events and not monitor.family.has_classes
+            else ""
+        )
+        doubt = (
+            "Too few events could be a slow feed, so only too many are warned of. Set "
+            f"outcomes.recorded{within} beside outcomes.time to have both."
+        )
+    if (
+        monitor.family.has_classes
+        and switches
+        and switches[-1].version
+        and switches[-1].logged == "raw"
+    ):
+        # One class's scores cannot be mapped without the others.
+        habits, doubt = (
+            {},
+            "Under a live map, classes get early warnings only with logged: corrected.",
+        )
     return Expectation(
         {name: from_plain(Habit, plain) for name, plain in habits.items()},
         lag or 0,
-        lag is not None,
+        doubt,
         later[-1].day if later else after,
         partial(as_served, monitor.family, switches),
         monitor.reference is PERFECT or bool(later and later[-1].version),

@@ -262,13 +262,10 @@ class RecentDays:
         )
         if why := why_no_early(monitor):
             notes.append(f"There are no early warnings, as {why}.")
-        elif not progress:
+        elif not (learnt and learnt["habits"]):
             notes.append("Early warnings need a mature reference with 50 events that have a time.")
-        elif not expect(None).knows_lag:
-            notes.append(
-                "Too few events could be a slow feed, so only too many are warned of. Set "
-                "outcomes.recorded or outcomes.within beside outcomes.time to have both."
-            )
+        elif doubt := expect(None).doubt:
+            notes.append(doubt)
         return summarise(scene, yardstick, progress, delay, notes)
 
     def _save(self, stored: Stored, summary: Recent | None) -> None:

@@ -206,6 +206,11 @@ class Family(ABC):
         """
         return {"level": 0.2, "slope": 0.15, "shape": 0.15}
 
+    @property
+    def of_one_target(self) -> "Family":
+        """The family of one of `parts`, taken alone."""
+        return self
+
     def parts(self, tally: Tally) -> list[Tally]:
         """The cells of each target."""
         return [tally]

@@ -73,6 +73,10 @@ class Multiclass(Binary):
         loss="mean log loss of a class against the rest",
     )
 
+    @property
+    def of_one_target(self) -> Binary:
+        return _ONE_CLASS
+
     def parts(self, tally: Tally) -> list[Tally]:
         return list(classes.unstacked(tally).values()) or [tally]
 

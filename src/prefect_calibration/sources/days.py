@@ -15,7 +15,7 @@ from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.series import EVERYONE, Series, plain_text
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.windows import Window
-from prefect_calibration.dialects.standard import Expression
+from prefect_calibration.dialects.standard import Expression, double
 from prefect_calibration.sources.bins import count_bins
 from prefect_calibration.sources.ids import all_equal, join_keys, numbered
 from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
@@ -69,10 +69,22 @@ def read_arrivals(source: Source, scored: Window, seen: Window | None) -> dict[S
     """The events of the predictions of `scored` that could first be seen during `seen`, or ever.
 
     Returns:
-        Cells of the day first seen, the day scored, the day of the event, weight and squared
-        weight. Days are ordinals.
+        Cells of the day first seen, the day scored, the day of the event, weight, squared weight
+        and count. Days are ordinals.
     """
-    rows = replace(source.rows, is_timed=True)
+    monitor = source.monitor
+    targets = monitor.further_scores if monitor.family.has_classes else {EVERYONE: monitor}
+    return {
+        series.within(whole): cells
+        for whole, own in targets.items()
+        for rows in [replace(source.rows, monitor=own, is_timed=True)]
+        for series, cells in _arrivals(source, rows, scored, seen).items()
+    }
+
+
+def _arrivals(
+    source: Source, rows: Rows, scored: Window, seen: Window | None
+) -> dict[Series, Floats]:
     if seen:
         rows = replace(rows, layout=replace(rows.layout, predictions=_with_news(rows, seen)))
     monitor, dialect, joined = rows.monitor, rows.dialect, rows.during(scored)
@@ -87,18 +99,19 @@ def read_arrivals(source: Source, scored: Window, seen: Window | None) -> dict[S
             *(dialect.text(rows.carried(joined, n)).label(f"cut_{i}") for i, n in enumerate(names)),
             sums["total"].label("total"),
             sums.get("squared_total", sums["total"]).label("squared_total"),
+            (joined.c.outcome if monitor.family.has_events else double(1)).label("events"),
         ).where(joined.c.state == 0, joined.c.outcome > 0, joined.c.event_day.is_not(None))
     )
-    *keys, total, squared = each.c
-    query = sa.select(*keys, sa.func.sum(total), sa.func.sum(squared)).group_by(*keys)
+    keys, added = list(each.c)[:-3], list(each.c)[-3:]
+    query = sa.select(*keys, *(sa.func.sum(column) for column in added)).group_by(*keys)
     found: dict[Series, dict[tuple[int, ...], Any]] = defaultdict(dict)
     with source.connect() as connection:
-        for seen_day, scored_day, event_day, *cuts, weight, square in connection.execute(query):
+        for seen_day, scored_day, event_day, *rest in connection.execute(query):
             key = int(seen_day) + _EPOCH, int(scored_day), int(event_day) + _EPOCH
             if not seen or seen.start.toordinal() <= key[0] < seen.end.toordinal():
-                for series in _series_of(monitor.segments, cuts):
-                    before = found[series].get(key, (0.0, 0.0))
-                    found[series][key] = before[0] + float(weight), before[1] + float(square)
+                cell = np.array(rest[-3:], dtype=float)
+                for series in _series_of(monitor.segments, rest[:-3]):
+                    found[series][key] = found[series].get(key, 0.0) + cell
     return {
         series: np.array([(*key, *cell) for key, cell in sorted(cells.items())])
         for series, cells in found.items()

@@ -42,6 +42,16 @@ class OutcomeJoin:
     layout: Layout
     is_timed: bool = False
 
+    @property
+    def _adds_up(self) -> bool:
+        """In a table of claims alone, each row of an id is one more."""
+        return self.monitor.family.has_exposure and self.monitor.outcomes.missing == "no_event"
+
+    @property
+    def kept_apart(self) -> tuple[str, ...]:
+        """The columns by which an id keeps several rows: each of its claims has its own day."""
+        return ("event_day", "seen_day") if self.is_timed and self._adds_up else ()
+
     def joined(
         self, scores: sa.FromClause, alias: sa.FromClause, span: Window
     ) -> tuple[sa.FromClause, Expressions]:
@@ -73,7 +83,7 @@ class OutcomeJoin:
     def _of_each_id(
         self, table: SourceTable, span: Window
     ) -> tuple[sa.FromClause, list[Expression], Expressions]:
-        """At most one row for each id: what to join, its keys, and its columns."""
+        """One row for each id and `kept_apart`: what to join, its keys, and its columns."""
         monitor, dialect, predictions = self.monitor, self.dialect, self.layout.predictions
         alias, names = table.open(), outcome_ids(monitor)
         ids = [table.column(alias, name) for name in names]
@@ -83,9 +93,7 @@ class OutcomeJoin:
             if not monitor.outcomes.value:
                 observed["outcome"] = sa.case((keys[0].is_not(None), observed["outcome"]))
             return alias, keys, observed
-        # In a table of claims alone, each row of an id is one more.
-        adds_up = monitor.family.has_exposure and monitor.outcomes.missing == "no_event"
-        if monitor.outcomes.time and monitor.outcomes.value and not adds_up:
+        if monitor.outcomes.time and monitor.outcomes.value and not self._adds_up:
             moment = dialect.milliseconds(table.column(alias, monitor.outcomes.time))
             newest_first = [sa.func.coalesce(moment, 0).desc()]
             if monitor.outcomes.followed_until:
@@ -100,10 +108,11 @@ class OutcomeJoin:
             .subquery()
         )
         merged, grouped = _merged(rows), list(rows.c)[: len(keys)]
-        if adds_up:
+        if self._adds_up:
             merged["outcome"] = merged["other_outcome"] = sa.func.sum(rows.c.outcome)
         named = (column.label(name) for name, column in merged.items())
-        single = sa.select(*grouped, *named).group_by(*grouped).subquery()
+        days = (rows.c[name] for name in self.kept_apart)
+        single = sa.select(*grouped, *named).group_by(*grouped, *days).subquery()
         return single, [*single.c[: len(keys)]], {name: single.c[name] for name in merged}
 
     def _is_hidden(self, table: SourceTable, alias: sa.FromClause) -> Expression | None:

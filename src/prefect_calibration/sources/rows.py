@@ -224,7 +224,8 @@ class Rows:
             if "event_time" in columns:
                 columns["moment"] = moment
         if self.is_ranked:
-            columns["place"] = sa.func.row_number().over(partition_by=keys, order_by=order)
+            apart = [*keys, *(observed[name] for name in outcomes.kept_apart)]
+            columns["place"] = sa.func.row_number().over(partition_by=apart, order_by=order)
         named = (column.label(name) for name, column in columns.items())
         return self.dialect.once(sa.select(*named).select_from(source).where(*conditions))
 

@@ -13,7 +13,7 @@ from prefect_calibration.core.plain import from_plain, to_plain
 from prefect_calibration.storage.scope import Scope
 from prefect_calibration.storage.tables import days, recent
 
-_CELLS = {"scores": 3, "arrivals": 4}
+_CELLS = {"scores": 3, "arrivals": 5}
 
 
 class StoredDays(Scope):

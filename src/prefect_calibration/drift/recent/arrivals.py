@@ -15,12 +15,15 @@ from prefect_calibration.core.tally import Floats
 
 LOOK_BACKS = (7, 10, 14, 21, 28, 42, 56, 84, 112, 168, 252, 364)
 """Days of predictions, back from the newest whose events can be trusted."""
-TESTS_A_YEAR = 365
-"""What a year of daily looks amounts to, in independent tests. Set by simulation."""
+TESTS_A_YEAR = 75
+"""What a year of daily looks amounts to for each look-back, in independent tests. Set by
+simulation, with six look-backs and with twelve. Fewer overlap less, so they count as six."""
 NOT_THE_FEED = 3.0
 """Standard errors by which the newer predictions must lack more events than the older ones."""
 LEAST_EVENTS = 50
 _NEARLY_ALL = 0.95
+_MEMORIES = np.linspace(0, 0.8, 41)
+"""How far one day's shock may be correlated with the next day's."""
 
 
 class Cohorts(NamedTuple):
@@ -28,20 +31,24 @@ class Cohorts(NamedTuple):
 
     Attributes:
         expected: each day's events in all, by the calibration that is taken to hold.
-        events: cells of the day scored, the day of the event, weight and squared weight.
+        events: cells of the day scored, the day of the event, weight, squared weight and count.
     """
 
     first: int
     expected: Floats
     events: Floats
 
-    def cells(self, ages: int, before: float = inf) -> tuple[Floats, Floats, Floats]:
-        """Place of the day scored, age and weight of the events that count."""
-        scored, happened, weight, _ = self.events.T
+    def in_units(self, unit: float) -> "Cohorts":
+        """With weights as multiples of a typical event's, so that their own unit is no matter."""
+        return Cohorts(self.first, self.expected / unit, self.events / [1, 1, unit, unit**2, 1])
+
+    def cells(self, ages: int, before: float = inf) -> tuple[Floats, ...]:
+        """Place of the day scored, age, weight, squared weight and count of those that count."""
+        scored, happened, *sums = self.events.T
         place, age = (scored - self.first).astype(int), np.maximum(happened - scored, 0).astype(int)
         counts = (place >= 0) & (place < len(self.expected)) & (age < ages) & (happened < before)
         counts[counts] = self.expected[place[counts]] > 0
-        return place[counts], age[counts], weight[counts]
+        return place[counts], age[counts], *(each[counts] for each in sums)
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,7 @@ class Timing:
         cls, reference: Cohorts, ages: int, repeats: float = 1.0, risk: float = 0.0
     ) -> Self | None:
         """None if the reference has too few events with a time. `risk` is that of a typical one."""
-        place, age, weight = reference.cells(ages)
+        place, age, weight, *_ = reference.cells(ages)
         expected, total = reference.expected, float(weight.sum())
         inflation = repeats * reference.events[:, 3].sum() / (reference.events[:, 2].sum() or 1)
         if not total or total < LEAST_EVENTS * inflation:
@@ -106,6 +113,13 @@ class Timing:
         )
 
     @cached_property
+    def memory(self) -> float:
+        """The correlation of shocks from day to day that makes weeks vary as much as they did."""
+        day, week, _ = self.shocks
+        shares = [_lasting(np.full(7, 1 / 7), memory) for memory in _MEMORIES]
+        return float(np.interp(week / day, shares, _MEMORIES)) if day else 0.0
+
+    @cached_property
     def rates(self) -> Floats:
         """Of one expected event, the part that comes at each age; by the weekday scored."""
         ages = np.arange(len(self.by_age))
@@ -133,6 +147,16 @@ def recording_lag(lags: Floats, weights: Floats) -> int:
     return int(shares.searchsorted(_NEARLY_ALL * shares[-1]))
 
 
+def _lasting(days: Floats, memory: float) -> float:
+    """The variance of a sum of days' shocks of variance 1, with these weights.
+
+    >>> _lasting(np.array([1.0, 2.0]), 0.5)
+    7.0
+    """
+    pairs = np.correlate(days, days, "full")
+    return float(pairs @ memory ** np.abs(np.arange(len(pairs)) - len(days) + 1))
+
+
 def _blocks(values: Floats, days: int) -> Floats:
     """Sums over so many days, counted from the end."""
     return sums_by(np.arange(len(values))[::-1] // days, values)
@@ -157,8 +181,8 @@ class Arrivals:
     def __init__(self, timing: Timing, cohorts: Cohorts, before: int) -> None:
         self.timing, self.cohorts, self.before = timing, cohorts, before
         ages, days = len(timing.by_age), cohorts.first + np.arange(len(cohorts.expected))
-        self.cells = place, _, weight = cohorts.cells(ages, before)
-        self.seen = sums_by(place, weight, len(days))
+        self.cells = place, _, *sums = cohorts.cells(ages, before)
+        self.seen, self.squares, self.counts = (sums_by(place, each, len(days)) for each in sums)
         self.ripe = timing.so_far[days % 7, np.clip(before - days, 0, ages)]
         self.due = cohorts.expected * self.ripe
 
@@ -170,9 +194,9 @@ class Arrivals:
             tolerance: on the log of the ratio of seen to due.
             earliest: the place before which no look-back starts.
         """
-        critical = -ndtri(budget / TESTS_A_YEAR / 2)
         newest = min(self.before - self.cohorts.first, len(self.due))
         starts = {max(newest - days, earliest) for days in LOOK_BACKS}
+        critical = -ndtri(budget / (TESTS_A_YEAR * max(len(starts), 6)) / 2)
         looks = [
             self.look(start)
             for start in sorted(starts)
@@ -195,6 +219,8 @@ class Arrivals:
         seen, due = float(self.seen[start:].sum()), float(self.due[start:].sum())
         if not due:
             return EventCount(start, seen, due, 0.0)
+        # One claim that is larger than any in the reference is no excess of claims.
+        inflation = max(inflation, float(self.squares[start:].sum()) / max(seen, due))
         # The young ages count most here, and the reference has only its few events at those.
         reach, by_age = self._grid[start:].sum(0), np.array(timing.by_age)
         known = due**2 / float((reach**2 / np.maximum(by_age, 1e-9)).sum())
@@ -202,17 +228,25 @@ class Arrivals:
         deviance = xlogy(seen, seen / (seen + known) / share)
         deviance += known * log(known / (seen + known) / (1 - share))
         chance = due + due**2 / known
-        spreads = self.due[start:], _blocks(self.due[start:], 7), _blocks(self._by_day(start), 7)
-        shock = max(
-            size * (float(spread @ spread) + due**2 / (timing.weeks * days))
-            for size, spread, days in zip(timing.shocks, spreads, (7, 1, 1), strict=True)
-        )
+        shock = self._shock(start)
         variance = inflation * chance + shock
         errors = sqrt(max(2 * deviance, 0) * chance / variance)
-        # Shocks are known only as well as the reference's weeks show them.
-        freedom = max(timing.weeks - 1, 1) * (variance / max(shock, 1e-3 * variance)) ** 2
+        # Shocks are known only as well as the reference shows them, and its weeks can share one.
+        freedom = max((timing.weeks - 1) / 2, 1) * (variance / max(shock, 1e-3 * variance)) ** 2
         strength = min(-float(ndtri(stdtr(freedom, -errors))), errors)
         return EventCount(start, seen, due, strength if seen > due else -strength)
+
+    def _shock(self, start: int) -> float:
+        """The variance that shocks add, now and through the reference. The worst sort counts."""
+        timing, due = self.timing, self.due[start:]
+        (of_days, of_weeks, of_events), memory = timing.shocks, timing.memory
+        usual = float(due.sum()) ** 2 / timing.weeks
+        weeks, events = _blocks(due, 7), _blocks(self._by_day(start), 7)
+        return max(
+            of_days * (_lasting(due, memory) + usual / 7 * (1 + memory) / (1 - memory)),
+            of_weeks * (float(weeks @ weeks) + usual),
+            of_events * (float(events @ events) + usual),
+        )
 
     @cached_property
     def _grid(self) -> Floats:
@@ -235,7 +269,7 @@ class Arrivals:
         A slow feed holds back the events of a day whenever they were predicted, so each day's
         events are taken as given. This is Mantel and Haenszel's test.
         """
-        place, age, weight = self.cells
+        place, age, weight, *_ = self.cells
         newer, every = self._by_day(start), self._by_day(0)
         share = np.divide(newer, every, out=np.zeros(len(every)), where=every > 0)
         came = sums_by((place + age).astype(int), weight, len(every))[: len(every)]

@@ -1,14 +1,14 @@
 """`early`: the events seen so far already disagree with the predictions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Self
 
 import numpy as np
 
 from prefect_calibration.core.days import Day, scores_of
-from prefect_calibration.core.series import ALL, Series
+from prefect_calibration.core.series import LEAST_GROUP, Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.drift.case import Rule
@@ -31,19 +31,33 @@ SHARE = 0.7
 """Of `drift.false_alarms_per_year`, in a budget of its own. The rest is left for `shift`."""
 FADED = 1.5
 """Standard errors, under which a warning is withdrawn."""
-_NO_EVENTS = np.empty((0, 4))
+_NO_EVENTS = np.empty((0, 5))
 
 
-def _risk_of_an_event(scores: Tally) -> float:
-    return float(scores.expected @ scores.prediction / (scores.expected.sum() or 1))
+def _risk_of_an_event(family: Family, scores: Tally) -> float:
+    """By this share a count varies less than Poisson's. It is 0 for a rate."""
+    expected = scores.expected.sum()
+    return float(1 - scores.weight @ family.unit_information(scores) / expected) if expected else 0
+
+
+def _pooled(series: Series) -> Series:
+    """With all classes. They share their incidents, as a fault in one shows in the others."""
+    return replace(series, target=None)
+
+
+def _names(series: Series) -> set[str]:
+    """Those under which an incident covers its rows."""
+    return {each.name for own in (series, _pooled(series)) for each in (own, own.whole)}
 
 
 @dataclass(frozen=True)
 class Habit:
-    """A series in the reference: its calibration line, and how fast its events came."""
+    """A series in the reference: its calibration line, how fast its events came, and their mean
+    weight or amount, which is the `unit` of all sums."""
 
     line: Step
     timing: Timing
+    unit: float
 
     @classmethod
     def learnt(
@@ -60,9 +74,11 @@ class Habit:
             return None
         line, first = family.updates(judged)[:2][-1], int(scores.day.min())
         usual = family.mapped(scores, line)
-        cohorts = Cohorts(first, sums_by(scores.day - first, usual.expected), events)
-        timing = Timing.learnt(cohorts, ages, design_effect(judged), _risk_of_an_event(usual))
-        return cls(line, timing) if timing else None
+        unit = float(events[:, 2].sum() / (events[:, 4].sum() or 1)) or 1.0
+        cohorts = Cohorts(first, sums_by(scores.day - first, usual.expected), events).in_units(unit)
+        risk = _risk_of_an_event(family, usual)
+        timing = Timing.learnt(cohorts, ages, design_effect(judged), risk)
+        return cls(line, timing, unit) if timing else None
 
 
 @dataclass(frozen=True)
@@ -72,7 +88,7 @@ class Expectation:
     Attributes:
         habits: by the name of the series, where the reference has enough events.
         lag: the latest days, whose events may not all have been recorded.
-        knows_lag: if not, too few events could always be a slow feed.
+        doubt: a sentence on why too few events prove nothing here, if they do not.
         start: no earlier prediction is looked at: the reference's end, or the day a map went live.
         served: takes the table's scores to those that were served.
         is_stated: they are taken at their word, as under a map or `reference: perfect`.
@@ -80,7 +96,7 @@ class Expectation:
 
     habits: Mapping[str, Habit]
     lag: int
-    knows_lag: bool
+    doubt: str | None
     start: date
     served: Callable[[Tally], Tally] = lambda tally: tally
     is_stated: bool = False
@@ -90,7 +106,8 @@ class Progress:
     """One series' events so far, beside those due by the reference and by the stated risks."""
 
     def __init__(self, scene: Scene, expectation: Expectation, series: Series, read: Sequence[Day]):
-        family, name, self.expectation = scene.monitor.family, series.name, expectation
+        family, name = scene.monitor.family.of_one_target, series.name
+        self.expectation = expectation
         # A new version has no reference of its own, but its events come as fast as the others'.
         own = expectation.habits.get(name)
         habit = own or expectation.habits[series.served.name]
@@ -101,13 +118,15 @@ class Progress:
         usual = served if expectation.is_stated or not own else family.mapped(served, habit.line)
         expected, stated = (sums_by(t.day - first, t.expected, length) for t in (usual, served))
         events = [(day.arrivals or {}).get(name, _NO_EVENTS) for day in read]
-        cohorts = Cohorts(first, expected, np.concatenate([_NO_EVENTS, *events]))
+        cohorts = Cohorts(first, expected, np.concatenate([_NO_EVENTS, *events])).in_units(
+            habit.unit
+        )
         lag = max(expectation.lag, lag_now(read))
         self.arrivals = Arrivals(habit.timing, cohorts, scene.today.toordinal() - lag)
-        self.stated = stated * self.arrivals.ripe
+        self.stated = stated / habit.unit * self.arrivals.ripe
         # A change of log odds moves a common event's count by less.
         level = scene.monitor.drift.tolerance.citl or family.tolerances(1, 1, 1)["level"]
-        self.tolerance = level * max(1 - _risk_of_an_event(usual), 0.5)
+        self.tolerance = level * max(1 - _risk_of_an_event(family, usual), 0.5)
 
     def place(self, day: date) -> int:
         return max((day - self.first).days, 0)
@@ -117,6 +136,12 @@ class Progress:
         own = part.arrivals.look(look.start)
         rest = look._replace(seen=look.seen - own.seen, due=max(look.due - own.due, 0))
         return bool(rest.change * np.sign(look.strength) < self.tolerance)
+
+    def stands_out(self, classes: Sequence["Progress"], look: EventCount) -> bool:
+        """Labels that come sooner or later move every class alike."""
+        others = [each.arrivals.look(look.start) for each in classes if each is not self]
+        rest = look._replace(seen=sum(o.seen for o in others), due=sum(o.due for o in others))
+        return rest.change / look.change < 0.5
 
     def is_for_the_worse(self, look: EventCount) -> bool:
         """A move towards the stated risks is no drift."""
@@ -137,9 +162,9 @@ def progress_of(
 
 def lag_now(read: Sequence[Day]) -> int:
     """The days that it took to record the events of the last week. A feed may have slowed."""
-    cells = [(day.day.toordinal(), (day.arrivals or {}).get(ALL, _NO_EVENTS)) for day in read[-7:]]
+    cells = [(d.day.toordinal(), own) for d in read[-7:] for own in (d.arrivals or {}).values()]
     lags = np.concatenate([np.empty(0), *(seen - own[:, 1] for seen, own in cells)])
-    return recording_lag(lags, np.concatenate([np.empty(0), *(own[:, 2] for _, own in cells)]))
+    return recording_lag(lags, np.concatenate([np.empty(0), *(own[:, 4] for _, own in cells)]))
 
 
 def look_at_events(scene: Scene, progress: Mapping[Series, Progress]) -> None:
@@ -150,19 +175,25 @@ def look_at_events(scene: Scene, progress: Mapping[Series, Progress]) -> None:
         _follow(scene, incident, series, progress[series] if series else None)
     rule = Rule.for_monitor(scene.monitor, segments=len({each.segment for each in progress}))
     told = {*was_open, *scene.open_ones(*ALARMS, recent=False)}
+    told |= {_pooled(named[name]).name for name in was_open if name in named}
     found: dict[Series, EventCount] = {}
     for series, own in progress.items():
-        if told & {series.name, series.whole.name}:
+        if told & _names(series):
             continue
-        budget = SHARE * rule.budget(series)
-        start = max(scene.mature_before, scene.last_ending("early", series.name))
+        classes = {each: progress[each] for each in progress if _pooled(each) == _pooled(series)}
+        budget = SHARE * rule.budget(series) / len(classes)
+        start = max(scene.mature_before, *(scene.last_ending("early", c.name) for c in classes))
         look = own.arrivals.warning(budget, own.tolerance, own.place(start))
-        if look and own.is_for_the_worse(look) and (look.strength > 0 or own.expectation.knows_lag):
+        if not look or (look.strength < 0 and own.expectation.doubt):
+            continue
+        if own.is_for_the_worse(look) and own.stands_out([*classes.values()], look):
             found[series] = look
+    clearest = max(found, key=lambda each: abs(found[each].strength), default=Series())
+    found = {each: look for each, look in found.items() if each.target == clearest.target}
     # A change for everyone shows in some segments first, by chance, and is not theirs.
     for whole in [each for each in found if each.is_whole]:
         parts = [each for each in progress if each.whole == whole and each != whole]
-        suspects = [each for each in parts if each in found or each.name in told]
+        suspects = [each for each in parts if each in found or _pooled(each).name in told]
         if any(progress[whole].lies_in(progress[each], found[whole]) for each in suspects):
             del found[whole]
         else:
@@ -175,14 +206,28 @@ def look_at_events(scene: Scene, progress: Mapping[Series, Progress]) -> None:
             _open(scene, series, progress[series], found[series])
 
 
+def _against_due(scene: Scene, progress: Progress, look: EventCount) -> str:
+    count = round(progress.arrivals.counts[look.start :].sum())
+    is_plain = count < LEAST_GROUP or abs(look.seen - count) < 1e-6 * count
+    if is_plain or not look.due:
+        return f"{people(count)} events, where about {look.due:,.0f} were due"
+    total = "total" if scene.monitor.family.has_exposure else "weight"
+    return f"{count:,} events, whose {total} is {look.seen / look.due:.2f} times what was due"
+
+
 def _open(scene: Scene, series: Series, progress: Progress, look: EventCount) -> None:
     since = progress.first + look.start * DAY
     rows = sum(day.size(series.name) for day in scene.days_of(series) if day.day >= since)
-    seen, way = round(look.seen), "understate" if look.strength > 0 else "overstate"
+    seen = round(progress.arrivals.counts[look.start :].sum())
+    way, subject = (
+        "understate" if look.strength > 0 else "overstate",
+        scene.monitor.family.words.subject,
+    )
+    subject = f"the risk of {series.target}" if series.target else subject
     summary = (
-        f"Provisional: the predictions made since {day_name(since)} seem to {way} risk. They have "
-        f"had {people(seen)} events so far, where about {look.due:,.0f} were due by now. Their "
-        "outcomes are not yet mature, so this will be confirmed or withdrawn."
+        f"Provisional: the predictions made since {day_name(since)} seem to {way} {subject}. So "
+        f"far they have had {_against_due(scene, progress, look)}. Their outcomes are not yet "
+        "mature, so this will be confirmed or withdrawn."
     )
     scene.open(
         "early",
@@ -195,6 +240,7 @@ def _open(scene: Scene, series: Series, progress: Progress, look: EventCount) ->
         rows=rows,
         events=seen if people(seen)[0] != "<" else None,
         events_due=look.due,
+        ratio=look.seen / look.due if seen >= LEAST_GROUP else None,
         strength=look.strength,
     )
 
@@ -205,7 +251,7 @@ def _follow(
     series: Series | None,
     progress: Progress | None,
 ) -> None:
-    names = {incident.segment, series.whole.name if series else incident.segment}
+    names = _names(series) if series else {incident.segment}
     alarms = (
         each
         for each in scene.incidents
@@ -228,7 +274,6 @@ def _follow(
     if has_faded or (is_mature and sign * look.change < progress.tolerance):
         ending = (
             f"Withdrawn: later outcomes do not bear it out. The predictions made since "
-            f"{day_name(incident.since)} have now had {people(round(look.seen))} events, where "
-            f"about {look.due:,.0f} were due."
+            f"{day_name(incident.since)} have now had {_against_due(scene, progress, look)}."
         )
         scene.end(incident, ending, "withdrawn")

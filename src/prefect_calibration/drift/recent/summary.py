@@ -29,7 +29,7 @@ def summarise(
         sums = np.zeros((2, len(days)))
         for own in parts:
             place = ordinals - own.first.toordinal()
-            sums[:, place >= 0] += np.array([own.arrivals.seen, own.arrivals.due])[
+            sums[:, place >= 0] += np.array([own.arrivals.counts, own.arrivals.due])[
                 :, place[place >= 0]
             ]
         return sums if parts else None
