@@ -10,6 +10,7 @@ import pytest
 from prefect_calibration.flows import monitor_calibration
 from prefect_calibration.server import temporary
 from prefect_calibration.server.client import api, home
+from tests.recent.sites import between, day, kinds, load, patients, told
 from tests.site import history, shift, stream
 
 
@@ -26,6 +27,18 @@ def test_the_flow_gives_what_a_plain_run_gives_and_leaves_its_tasks(site):
         names = [run.name for run in client.read_flow_runs()]
         assert client.read_flow_run(status.last_run.run_id).state.is_completed()
     assert sum(name.startswith("flow as of") for name in names) == 2
+
+
+def test_the_flow_warns_of_days_that_are_not_yet_mature(site):
+    frame = patients(16, 700, truth=shift(1.5, 14))
+    frame.loc[between(frame, 8), "lab"] *= 88
+    load(site, frame, features=["lab"])
+    status = monitor_calibration(site.config, as_of=day(14))
+    assert sorted(kinds(status.open_incidents)) == [("early", "all"), ("shift", "all")]
+    assert sorted(told(site)) == [("early", "opened"), ("shift", "opened")]
+    assert status.recent.last_prediction == day(13)
+    with api() as client:
+        assert client.read_flow_run(status.last_run.run_id).state.is_completed()
 
 
 def test_the_temporary_server_asks_for_its_password():
