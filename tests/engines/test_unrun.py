@@ -2,18 +2,24 @@
 
 import re
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
+from unittest.mock import MagicMock
 
+import duckdb
 import pandas as pd
 import pytest
+import sqlalchemy as sa
 import sqlglot
 from sqlglot import exp
 
 from prefect_calibration import Store
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import windows_between
 from prefect_calibration.dialects import dialect_for
+from prefect_calibration.dialects.standard import Typed
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import run_monitor
 from prefect_calibration.sources import days, survey
@@ -37,6 +43,20 @@ BUILT_IN = ("mssql", "oracle")
 FOREIGN = re.compile(r"\bLIMIT\b|(?<!')\b(true|false)\b|::|epoch|GROUP BY [^)]*CASE")
 NOT_IN_SQLGLOT = {"SWITCHOFFSET", "SYS_EXTRACT_UTC", "FROM_TZ", "TRUNC"}
 NOT_IN_SQLGLOT |= {"TRY_TO_TIMESTAMP_NTZ", "TRY_TO_TIMESTAMP_TZ"}
+# The functions and sized types that docs/warehouses.md lists. Look up any that is added.
+ALL_USE = "ABS CAST COALESCE COUNT EXP FLOOR LAG LOWER MAX MIN NULLIF RANK REPLACE ROUND"
+ALL_USE += " ROW_NUMBER SUM TRIM"
+MOST_USE = f"{ALL_USE} GREATEST LEAST LENGTH LN REGEXP_REPLACE"
+FUNCTIONS = {
+    "mssql": f"{ALL_USE} DATEDIFF DATEDIFF_BIG DECIMAL LOG NVARCHAR SUBSTRING SWITCHOFFSET "
+    "TRY_CAST",
+    "oracle": f"{MOST_USE} FROM_TZ MOD NUMBER REGEXP_LIKE SUBSTR SYS_EXTRACT_UTC TO_CHAR TRUNC",
+    "snowflake": f"{MOST_USE} CONVERT_TIMEZONE DATEDIFF DATE_PART DECIMAL REGEXP_LIKE SUBSTR "
+    "TRY_CAST TRY_TO_TIMESTAMP_NTZ TRY_TO_TIMESTAMP_TZ",
+    "bigquery": f"{MOST_USE} DATETIME MOD REGEXP_CONTAINS SAFE_CAST SUBSTR TIMESTAMP UNIX_DATE "
+    "UNIX_MILLIS",
+    "redshift": f"{MOST_USE} DATEDIFF DECIMAL SUBSTRING TRY_CAST",
+}
 WITHIN = {"time": "noted", "within": "3 days", "delay": "3 days"}
 SETTINGS = {
     "plain": {"outcomes": {"value": "flag"}},
@@ -107,6 +127,24 @@ class Relay(Source):
         return extent, rows, [(each.profile, each.features) for each in readings]
 
 
+def depth_of_case(node):
+    below = max(map(depth_of_case, node.iter_expressions()), default=0)
+    return below + isinstance(node, exp.Case | exp.Nullif | exp.Coalesce)
+
+
+def assert_within_the_manuals(name, text, tree):
+    """Rules that sqlglot does not know."""
+    called = re.findall(r"(\w+)\(", re.sub("'[^']*'", "", text.upper()))
+    assert set(called) <= set(FUNCTIONS[name].split())
+    if name == "mssql":
+        assert depth_of_case(tree) <= 10
+    if name == "oracle":
+        assert all(-130 <= int(power) <= 125 for power in re.findall(r"\de([-+]\d+)", text))
+    for window in tree.find_all(exp.Window) if name == "redshift" else ():
+        if window.args.get("order") and isinstance(window.this, exp.Count | exp.Sum | exp.Max):
+            assert window.args["spec"].args["kind"].upper() == "ROWS"
+
+
 class Checker:
     """Records DuckDB's answers to its own SQL, and then checks a vendor's."""
 
@@ -115,6 +153,9 @@ class Checker:
         module, _, attribute = path.partition(":")
         needs(find_spec(module.partition(".")[0]), f"no {module}; install the extra `engines`")
         self.vendor = getattr(import_module(module), attribute)(paramstyle="named")
+        if name == "oracle":
+            # As it would find on a server before version 23.
+            self.vendor.supports_native_boolean = False
         self.name, self.is_translated, self.answers = name, is_translated, []
 
     def record(self, connection, query):
@@ -126,6 +167,7 @@ class Checker:
         tree = sqlglot.parse_one(text, self.language)
         assert {each.name.upper() for each in tree.find_all(exp.Anonymous)} <= NOT_IN_SQLGLOT
         assert not (self.name in BUILT_IN and FOREIGN.search(text))
+        assert_within_the_manuals(self.name, text, tree)
         if not self.is_translated:
             # sqlglot cannot translate these, so they get DuckDB's answers to its own SQL.
             return self.answers.pop(0)()
@@ -161,3 +203,40 @@ def test_every_query_of_a_run(tables, tmp_path, monkeypatch, name, case):
             run_monitor(job, day)
             found.append(cases.findings(Store(job.monitor, job.database, as_of=day)))
     cases.assert_alike(*found)
+
+
+def test_sql_server_tells_a_year_of_days_apart_without_nesting():
+    choices = [(START + timedelta(days=i), sa.literal(i)) for i in range(366)]
+    chosen = dialect_for("mssql").by_day(Typed(sa.column("noted"), "date"), choices)
+    tree = sqlglot.parse_one(str(chosen.compile(compile_kwargs={"literal_binds": True})), "tsql")
+    assert depth_of_case(tree) == 1
+    every = f"range(DATE '{START}', DATE '{START}' + 366, INTERVAL 1 DAY) AS days(noted)"
+    found = duckdb.sql(f"SELECT {tree.sql('duckdb')} FROM {every} ORDER BY noted").fetchall()
+    assert found == [(i,) for i in range(366)]
+
+
+def test_bigquery_refuses_ids_that_are_floats(tables, tmp_path):
+    site = DuckDBSite(tmp_path, tables, None)
+    site.set(predictions={"person": "ward"})
+    with pytest.raises(InputError, match=r"^predictions\.person: 'ward' is a floating-point"):
+        Relay(site.monitor, "bigquery", sa.Connection.execute).extent()
+
+
+@pytest.mark.slow
+def test_bigquery_gives_each_query_the_time_limit():
+    needs(find_spec("sqlalchemy_bigquery"), "no sqlalchemy_bigquery; install the extra `engines`")
+    from google.api_core.exceptions import Cancelled
+
+    client, dialect = MagicMock(), dialect_for("bigquery")
+    engine = sa.create_engine(
+        "bigquery://project?user_supplied_client=True", connect_args={"client": client}
+    )
+    with engine.connect() as connection:
+        dialect.prepare(connection, timedelta(seconds=90))
+        message = "Job execution was cancelled: Job timed out after 90 sec"
+        client.query_and_wait.side_effect = Cancelled(message)
+        with pytest.raises(sa.exc.DBAPIError) as raised:
+            connection.execute(sa.select(1))
+    sent = client.query_and_wait.call_args.kwargs["job_config"].to_api_repr()
+    assert sent["jobTimeoutMs"] == "90000"
+    assert dialect.diagnose(raised.value).trouble == "timeout"

@@ -104,6 +104,8 @@ class Dialect:
     """If so, a table's exact name, under which its keys are kept, must be looked up."""
     is_known = False
     """If not, what a setting needs of the database is tried before it is relied on."""
+    partitions_by_floats = True
+    """Whether a window function may group rows by a floating-point column."""
     takes_turns = False
     """If so, one query runs at a time, as each needs all the memory that the engine has."""
     other_errors: tuple[str, ...] = ()

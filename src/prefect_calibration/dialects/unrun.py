@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import date, timedelta
+from importlib import import_module
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
@@ -52,6 +54,7 @@ class Snowflake(Warehouse):
 
 
 class BigQuery(Warehouse):
+    partitions_by_floats = False
     types: ClassVar[Mapping[str, Holds]] = {
         "INTEGER|INT64": "integer",
         "(BIG)?NUMERIC": "decimal",
@@ -75,6 +78,17 @@ class BigQuery(Warehouse):
     aware_to_milliseconds = "UNIX_MILLIS({0})"
     to_days = "UNIX_DATE(CAST({0} AS DATE))"
     edges: ClassVar[Mapping[str, str]] = {**Warehouse.edges, "naive": "DATETIME '{0}'"}
+
+    def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
+        # It has no session, so each query carries its limit.
+        configure = import_module("google.cloud.bigquery").QueryJobConfig
+        limit = timeout // timedelta(milliseconds=1)
+        connection.execution_options(job_config=configure(job_timeout_ms=limit))
+
+    def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
+        if "Job timed out" in str(error.orig):
+            return Diagnosis("timeout", "the job timed out")
+        return super().diagnose(error)
 
 
 class Redshift(Warehouse):
@@ -190,6 +204,15 @@ class SQLServer(Warehouse):
             ),
             else_=self.sql("TRY_CAST({0} AS DATETIME2)", text),
         )
+
+    def by_day(self, column: Typed, choices: Sequence[tuple[date, Any]]) -> Any:
+        # Halving would nest CASE deeper than the ten levels that it allows.
+        clock = self.clock(column)
+        earlier = [
+            (clock < self.edge(end, column.holds), choice)
+            for (_, choice), (end, _) in pairwise(choices)
+        ]
+        return sa.case(*earlier, else_=choices[-1][1]) if earlier else choices[0][1]
 
     def during(self, column: Typed, start: date, end: date) -> Expression:
         return Dialect.during(self, column, start, end)

@@ -1,4 +1,4 @@
-"""On a database that has no dialect here, trying the SQL that each setting needs."""
+"""Refusing a setting that the database cannot serve. Where it has no dialect, the SQL is tried."""
 
 from collections.abc import Iterator
 
@@ -8,10 +8,17 @@ from prefect_calibration.core.errors import InputError
 from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import Expression
 from prefect_calibration.sources import values
+from prefect_calibration.sources.layout import outcome_ids
 from prefect_calibration.sources.rows import Rows
 
 
 def refuse_what_it_lacks(connection: sa.Connection, connector: Connector, rows: Rows) -> None:
+    for key, name in () if rows.dialect.partitions_by_floats else _float_ids(rows):
+        raise InputError(
+            f"{key}: {name!r} is a floating-point column, by which "
+            f"{connector.url.get_backend_name()} cannot group rows. Cast it to an integer or to "
+            "text in a query."
+        )
     for key, need, expression in () if rows.dialect.is_known else _needs(rows):
         try:
             with connector.explained(connector.key):
@@ -21,6 +28,17 @@ def refuse_what_it_lacks(connection: sa.Connection, connector: Connector, rows: 
                 f"{key}: {connector.url.get_backend_name()} does not take the standard SQL for "
                 f"{need}. Do without this setting, or do its work in a query. ({error})"
             ) from None
+
+
+def _float_ids(rows: Rows) -> Iterator[tuple[str, str]]:
+    monitor, layout = rows.monitor, rows.layout
+    for key, table, names in (
+        ("predictions.id", layout.predictions, monitor.predictions.id),
+        ("predictions.person", layout.predictions, monitor.predictions.person),
+        ("outcomes.id", layout.outcomes, outcome_ids(monitor)),
+    ):
+        if table:
+            yield from ((key, name) for name in names if table.holds([name]) == ["float8"])
 
 
 def _needs(rows: Rows) -> Iterator[tuple[str, str, Expression]]:

@@ -170,7 +170,7 @@ def _quantiles(dialect: Dialect, values: sa.Subquery) -> "sa.Select[*tuple[Any, 
     fraction = sa.case((dialect.floor(value) - dialect.floor(double(0)) == value, 0), else_=1)
     ranked = sa.select(
         *values.c,
-        sa.func.sum(people).over(partition_by=part, order_by=value).label("up_to"),
+        sa.func.sum(people).over(partition_by=part, order_by=value, rows=(None, 0)).label("up_to"),
         sa.func.sum(people).over(partition_by=part).label("everyone"),
         sa.func.count().over(partition_by=part).label("kinds"),
         sa.func.row_number()

@@ -123,12 +123,13 @@ def _each_row(
     keys, kept = [c.start, c.segment], list(c)[3:]
     ranked = sa.select(
         *keys,
-        _count().over(partition_by=keys, order_by=c.prediction).label("up_to"),
+        # Redshift has no running count that takes tied rows together.
+        sa.func.rank().over(partition_by=keys, order_by=c.prediction.desc()).label("place"),
         _count().over(partition_by=keys).label("everyone"),
         *kept,
     ).subquery()
     c = ranked.c
-    rest = sa.case((c.up_to * 10 > c.everyone * 9, 0), else_=1).label("rest")
+    rest = sa.case(((c.place - 1) * 10 < c.everyone, 0), else_=1).label("rest")
     large = sa.select(c.start, c.segment, rest, *list(c)[4:]).where(c.everyone >= LEAST_SEGMENT)
     return large.subquery()
 

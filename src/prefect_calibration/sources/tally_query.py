@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.core.tally import SCATTER
 from prefect_calibration.core.windows import Window
-from prefect_calibration.dialects.standard import Expression, as_double
+from prefect_calibration.dialects.standard import Expression, as_double, double
 from prefect_calibration.sources import classes
 from prefect_calibration.sources.follow_up import in_steps
 from prefect_calibration.sources.rows import Rows
@@ -106,8 +106,8 @@ def cell_sums(
     weight = added.get("weight", added.get("rows"))
 
     def weighted(value: Expression) -> Expression:
-        # PostgreSQL raises an error where a product underflows.
-        is_seen = sa.func.abs(value) > SMALLEST**2
+        # PostgreSQL raises an error where a product underflows. Oracle has no constant 1e-200.
+        is_seen = as_double(sa.func.abs(value)) * double(1 / SMALLEST) > SMALLEST
         return value if weight is None else sa.case((is_seen, value), (~is_seen, 0.0)) * weight
 
     sums = {

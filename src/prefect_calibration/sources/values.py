@@ -40,8 +40,10 @@ def score(dialect: Dialect, monitor: Monitor, column: Typed) -> Expression:
     if monitor.family.sums:
         # It will be squared.
         prediction = sa.case((sa.func.abs(number) < SMALLEST, 0.0), else_=prediction)
+    lowest = scale.prediction(scale.low)
     end = sa.case(
-        (number < scale.low, double(scale.prediction(scale.low))),
+        # Oracle's constants end at 1e-130.
+        (number < scale.low, double(max(lowest, SMALLEST) if scale.is_line else lowest)),
         else_=double(scale.prediction(scale.high)),
     )
     is_inside = number.between(scale.low, scale.high)
