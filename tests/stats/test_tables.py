@@ -147,7 +147,7 @@ def density(panel):
     return squares
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", ["binary", "regression"])
 def test_a_panel_is_small_and_survives_json(kind):
     sample = binary_sample if kind == "binary" else regression_sample
     panel = measure(*sample(8, 200_000), kind=kind)
@@ -155,3 +155,15 @@ def test_a_panel_is_small_and_survives_json(kind):
     assert len(text) < 15_000
     assert from_plain(Panel, {**json.loads(text), "status": "ok"}) == panel
     assert all(panel.metrics[name].value is not None for name in FAMILIES[kind].metrics)
+
+
+def test_panels_of_rates_and_classes_survive_json():
+    random = np.random.default_rng(8)
+    rate, risks = random.gamma(2, 0.1, 5000), random.dirichlet([2, 3, 4], 5000)
+    labels = np.array(list("abc"))[(random.random((5000, 1)) > risks.cumsum(axis=1)).sum(axis=1)]
+    for panel in (
+        measure(random.poisson(rate), rate, kind="rate"),
+        measure(labels, dict(zip("abc", risks.T, strict=True)), kind="multiclass"),
+    ):
+        assert from_plain(Panel, json.loads(json.dumps(panel.to_dict(), allow_nan=False))) == panel
+        assert all(estimate.value is not None for estimate in panel.metrics.values())

@@ -14,6 +14,7 @@ from prefect_calibration.cli.terminal import (
     configs_argument,
     json_option,
     print_json,
+    print_json_list,
 )
 
 if TYPE_CHECKING:
@@ -62,12 +63,11 @@ def history(config: Path, segment: str | None, as_json: bool, as_csv: bool, tabl
     if as_json and as_csv:
         raise click.UsageError("Choose one of --json and --csv.")
     store = _open(config)
-    results = store.history(segment)
     if as_json:
-        print_json([result.to_dict(tables=tables) for result in results])
+        print_json_list(result.to_dict(tables=tables) for result in store.stream(segment))
     elif as_csv:
-        print_csv(results, store.monitor.metrics)
-    elif results:
+        print_csv(store.stream(segment), store.monitor)
+    elif results := store.history(segment):
         print_results(results, with_window=True)
     else:
         click.echo(NOTHING_YET, err=True)

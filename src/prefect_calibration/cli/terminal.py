@@ -43,6 +43,15 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, allow_nan=False))
 
 
+def print_json_list(items: Iterable[Any]) -> None:
+    """As `print_json` prints a list, without holding it."""
+    opening = "["
+    for item in items:
+        click.echo(opening + json.dumps([item], indent=2, allow_nan=False)[1:-2], nl=False)
+        opening = ","
+    click.echo("[]" if opening == "[" else "\n]")
+
+
 def console() -> "Console":
     """Prints users' text as it is, and does not cut lines that go to a file or a pipe."""
     from rich.console import Console

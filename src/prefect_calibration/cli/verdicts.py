@@ -4,6 +4,7 @@ import csv
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from prefect_calibration.cli.terminal import console, print_table
@@ -105,11 +106,13 @@ def _figures(result: Result, metric: str) -> str:
     return judged if judged == raw else f"{judged} ({raw})"
 
 
-def print_csv(results: Sequence["Result"], metrics: Sequence[str]) -> None:
+def print_csv(results: Iterator[Result], monitor: Monitor) -> None:
+    # An unknown segment is refused before the header is printed.
+    results, metrics = chain(list(islice(results, 1)), results), monitor.metrics
     shown = ["window_start", "window_end", "segment", "status", "reasons", "rows", "events"]
     shown += ["missing_outcomes", "recalibration"]
-    shown += ["version"] if any(result.series.version for result in results) else []
-    shown += ["class"] if any(result.series.target for result in results) else []
+    shown += ["version"] if monitor.predictions.version else []
+    shown += ["class"] if monitor.predictions.classes else []
     parts = {"": "value", "_se": "se", "_lower": "lower", "_upper": "upper"}
     names = [name + suffix for name in metrics for suffix in parts]
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)

@@ -104,7 +104,7 @@ def judge_from(
     panels = judgements.reference_panels()
     rule = _rule(history, panels)
     earlier = [item.window for item in history.within(Window(reference.end, start))][-HISTORY - 1 :]
-    resumes = judgements.verdicts(earlier[-1].start) if earlier else {}
+    resumes = judgements.verdicts(earlier[-1]) if earlier else {}
     judgements.drop_other_segments([series.name for series in history.first_seen])
 
     pooled = Window(earlier[0].start if earlier else reference.end, date.max)

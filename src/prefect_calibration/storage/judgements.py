@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Check
 from prefect_calibration.core.verdicts import Call, Incident, Verdict
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import EVERY_DAY, Window
 from prefect_calibration.drift.identity import cut_off
 from prefect_calibration.storage import packing
 from prefect_calibration.storage.scope import Condition, Scope
@@ -138,12 +138,11 @@ class Judgements(Scope):
             self._insert(reference_metrics, ({"segment": segment, **row} for row in rows))
 
     def verdicts(
-        self, start: date | None = None, name: str | None = None
+        self, span: Window = EVERY_DAY, name: str | None = None
     ) -> dict[str, list[Verdict]]:
-        """Each segment's verdicts in order: all of them, or those of one window or series."""
-        query = self._verdicts().order_by(verdicts.c.window_start)
-        if start is not None:
-            query = query.where(verdicts.c.window_start == start)
+        """Each segment's verdicts in order: all of them, or those of a span or series."""
+        start = verdicts.c.window_start
+        query = self._verdicts().where(start >= span.start, start < span.end).order_by(start)
         if name is not None:
             query = query.where(verdicts.c.segment == name)
         found: dict[str, list[Verdict]] = {}
@@ -153,14 +152,13 @@ class Judgements(Scope):
             found.setdefault(row.segment, []).append(verdict)
         return found
 
-    def corrected(self, start: date | None = None) -> dict[str, dict[date, Panel]]:
+    def corrected(self, span: Window) -> dict[str, dict[date, Panel]]:
         """The panels that were judged in place of the raw ones, by segment and window start.
 
         Only windows in which a map was live with `logged: raw` have one.
         """
-        query = self._select(corrected_panels)
-        if start is not None:
-            query = query.where(corrected_panels.c.window_start == start)
+        start = corrected_panels.c.window_start
+        query = self._select(corrected_panels).where(start >= span.start, start < span.end)
         found: dict[str, dict[date, Panel]] = defaultdict(dict)
         for row in self.connection.execute(query):
             found[row.segment][row.window_start] = packing.unpack_panel(row.panel)

@@ -1,7 +1,7 @@
 """Reading a monitor's results."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 _HEADLINE = ("status", "reasons", "window_start", "window_end")
 T = TypeVar("T")
+_RESULTS_AT_ONCE = 500
 
 
 @dataclass(frozen=True)
@@ -117,11 +118,12 @@ class Store:
     def status(self) -> Status:
         with self.open() as stored:
             start = stored.judgements.latest_start()
+            latest = start and window_of(start, self.monitor.window)
             register = stored.decisions.register().as_of(self.as_of)
             if (register.examined or date.min) >= stored.judgements.before:
                 register = register.noting(None)
             return Status(
-                latest=_named(stored, _results(stored, start)) if start else [],
+                latest=_named(stored, _results(stored, latest)) if latest else [],
                 open_incidents=stored.decisions.with_acknowledgements(
                     [i for i in stored.judgements.incidents() if i.closed is None]
                 ),
@@ -137,7 +139,20 @@ class Store:
     def history(self, segment: str | None = None) -> list[Result]:
         """The current revision of every window, oldest first."""
         with self.open() as stored:
-            return _results(stored, segment=segment)
+            _require_segment(segment, {name for name, *_ in stored.judgements.statuses()})
+            return _results(stored, EVERY_DAY, segment)
+
+    def stream(self, segment: str | None = None) -> Iterator[Result]:
+        """The same, a few windows at a time. A slow reader holds up no run."""
+        standings = self.standings()
+        _require_segment(segment, standings)
+        windows = sorted({each.window for own in standings.values() for each in own})
+        size = max(_RESULTS_AT_ONCE // (len(standings) or 1), 1)
+        for first in range(0, len(windows), size):
+            span = Window(windows[first].start, windows[first : first + size][-1].end)
+            with self.open() as stored:
+                results = _results(stored, span, segment)
+            yield from results
 
     def to_frame(self) -> "pd.DataFrame":
         """The history as a tidy table, with a row for each window, segment and metric."""
@@ -216,8 +231,7 @@ class Store:
     def pooled(self, span: Window, segment: str = ALL) -> Panel:
         """One panel of a segment's rows in the windows of `span` that are sound, as served."""
         with self.open() as stored:
-            if segment not in (known := stored.readings.series):
-                raise InputError(f"There is no segment {segment!r}. {suggest(segment, known)}")
+            _require_segment(segment, known := stored.readings.series)
             tally = served_rows(stored, known[segment], span)
         return self.monitor.family.panel(tally, self.monitor.thresholds)
 
@@ -248,19 +262,21 @@ def _incidents(stored: Stored) -> list[Incident]:
     return (judgements if stored.runs.has_settings() else judgements.of_last_run()).incidents()
 
 
-def _results(stored: Stored, start: date | None = None, segment: str | None = None) -> list[Result]:
+def _require_segment(segment: str | None, known: Collection[str]) -> None:
+    if known and segment is not None and segment not in known:
+        raise InputError(f"There is no segment {segment!r}. {suggest(segment, known)}")
+
+
+def _results(stored: Stored, span: Window, segment: str | None = None) -> list[Result]:
     readings, judgements = stored.readings, stored.judgements
-    verdicts = judgements.verdicts(start)
-    if verdicts and segment is not None and segment not in verdicts:
-        raise InputError(f"There is no segment {segment!r}. {suggest(segment, verdicts)}")
-    span = window_of(start, stored.monitor.window) if start else EVERY_DAY
+    verdicts = judgements.verdicts(span, segment)
     windows, panels = readings.windows(span), readings.panels(span, segment)
-    references, corrected = judgements.reference_panels(), judgements.corrected(start)
+    references, corrected = judgements.reference_panels(), judgements.corrected(span)
     register = stored.decisions.register()
     empty = stored.monitor.family.panel(Tally.of([], []), stored.monitor.thresholds)
     empty = replace(empty, metrics=dict.fromkeys(empty.metrics, Estimate(reason="no rows")))
     results = []
-    for name in verdicts if segment is None else verdicts.keys() & {segment}:
+    for name in verdicts:
         reference = references.get(name, empty).metrics
         series = readings.series.get(name) or Series(name)
         for verdict in verdicts[name]:
