@@ -10,6 +10,7 @@ from prefect_calibration.cli import main
 from prefect_calibration.core.errors import InputError
 from tests.real_data import real_data
 from tests.site import START, stream, week
+from tests.sources.reading import reasons
 
 AUTO = {"approval": "auto", "logged": "raw"}
 
@@ -123,7 +124,7 @@ def test_a_table_of_claims_alone_is_added_up(any_site, value):
 
 def test_zero_exposures_are_counted_and_left_out_and_impossible_ones_are_bad(any_site):
     frame = policies(2, 400)
-    frame.loc[:49, "years"] = 0
+    frame.loc[:49, ["years", "died"]] = 0
     frame.loc[[60, 61], "years"] = -1, np.nan
     frame.loc[62, "died"] = -5
     frame.loc[400:439, "years"] = -0.5
@@ -144,7 +145,7 @@ def test_zero_exposures_are_counted_and_left_out_and_impossible_ones_are_bad(any
     [
         ({"exposure": [1, -1, 1]}, "exposure: 1 of 3 values are missing, negative"),
         ({"exposure": [1, np.inf, 1]}, "The first is in row 2"),
-        ({"exposure": [0, 0, 0]}, "No row is left"),
+        ({"exposure": [0, 0, 0], "y_true": [0, 0, 0]}, "No row is left"),
         ({"exposure": [1, 1]}, "and exposure has 2"),
         ({"y_true": [0, -3, 1]}, "Net off refunds"),
         ({"y_pred": [1, -3, 1]}, "set kind: regression"),
@@ -197,3 +198,13 @@ def test_a_few_huge_claims_widen_the_interval_and_leave_the_standard_error():
     )
     assert (plain.upper - plain.value) / plain.se < 2
     assert (heavy.upper - heavy.value) / heavy.se > 2.4
+
+
+def test_a_claim_without_exposure_is_a_bad_row(any_site):
+    frame = policies(1, 400)
+    frame.loc[frame.index[frame.died > 0][:40], "years"] = 0
+    said = reasons(monitored(any_site, frame), weeks=1)
+    assert "exposure: 40 of 400" in said
+    assert "0 with an outcome above 0" in said
+    with pytest.raises(InputError, match="exposure: 40 of 400"):
+        measure(frame.died, frame.risk, kind="rate", exposure=frame.years)

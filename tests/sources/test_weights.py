@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.weights import followed
 from prefect_calibration import measure
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.sources import survey
 from tests.site import START, stream
@@ -98,7 +99,7 @@ def test_each_bad_size_has_its_cause_and_zeros_are_only_counted(db):
     load(db, pd.DataFrame({"risk": 0.2, "w": w, "n": n, "died": died}))
     db.set(predictions={"weight": "w", "count": "n"})
     (reading,) = read(db, weeks=1)
-    expected = {"bad_weight": 20, "bad_count": 2, "over_count": 3, "bad_outcome": 4}
+    expected = {"bad_weight": 20, "bad_count": 2, "over_count": 4, "bad_outcome": 4}
     assert reading.profile.left_out_of("all") == expected | {"zero_weight": 11}
     tally = reading.tallies[EVERYONE]
     sums = tally.rows, tally.weight, tally.squared_weight, tally.total, tally.events
@@ -176,3 +177,27 @@ def test_people_who_repeat_widen_weighted_and_censored_intervals(db):
     )
     found, wanted = panel(db).metrics["citl"], alone.metrics["citl"]
     assert (found.value, found.se) == pytest.approx((wanted.value, wanted.se), rel=0.01)
+
+
+@pytest.mark.parametrize("count", [0, 3, None])
+def test_a_summed_row_with_a_bad_count_weighs_as_its_events(db, count):
+    frame = pd.DataFrame({"risk": 0.05, "n": [count] * 3 + [5000] * 7, "died": 250})
+    load(db, frame)
+    db.set(predictions={"count": "n"})
+    assert "predictions.count: 750 of 35,750" in reasons(db, weeks=1)
+    with pytest.raises(InputError, match=r"count: 3 of 10 .* 2\.1% of all"):
+        measure(frame.died, frame.risk, count=frame.n)
+
+
+def test_a_window_whose_weights_are_all_0_is_bad_data(site):
+    load(site, pd.DataFrame({"risk": 0.2, "w": 0.0, "died": [0, 1] * 20}))
+    site.set(predictions={"weight": "w"})
+    assert "predictions.weight: it is 0 for 40 predictions" in reasons(site, weeks=1)
+
+
+def test_a_summed_table_without_its_count_is_told_of_it(site):
+    frame = pd.DataFrame({"risk": 0.2, "died": range(40)})
+    load(site, frame)
+    assert "set predictions.count" in reasons(site, weeks=1)
+    with pytest.raises(InputError, match="sum of cases, set count"):
+        measure(frame.died, frame.risk)

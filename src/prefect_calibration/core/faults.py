@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import sqrt
 
 BAD_SIZES = ("bad_weight", "bad_count", "bad_exposure", "over_count")
 BAD_ENDS = ("no_end", "early_end")
@@ -45,11 +46,15 @@ class Undated:
 
 @dataclass(frozen=True)
 class Allowance:
-    """`share` is of the rows; `key` is the setting that raises it; `tolerance` is of the level."""
+    """`share` is of the rows; `key` is the setting that raises it; `tolerance` is of the level.
+
+    `sides` names the events and then the others, as far as to lose them moves the level.
+    """
 
     key: str
     share: float
     tolerance: float
+    sides: tuple[str, ...]
 
     def too_many(self, bad: int, rows: int, room: float = 0.0) -> str | None:
         if bad <= rows * self.share + room + 1e-9:
@@ -58,15 +63,14 @@ class Allowance:
 
     def too_telling(self, bad: float, bad_events: float, rows: float, events: float) -> str | None:
         """Whether the `bad` rows take so much of one outcome that the other `rows` mislead."""
-        taken = {
-            "events": (bad_events, events),
-            "non-events": (bad - bad_events, rows - events),
-        }
-        for name, (lost, kept) in taken.items():
+        taken = (bad_events, events), (bad - bad_events, rows - events)
+        for name, (lost, kept) in zip(self.sides, taken, strict=False):
             if lost < _FEWEST_AT_STAKE:
                 continue
             # Rows that go bad at random take their own share of both.
-            excess = lost / (lost + kept) - bad / (bad + rows)
-            if excess > _PART_OF_THE_TOLERANCE * self.tolerance:
+            due = (lost + kept) * bad / (bad + rows)
+            if lost - due > max(
+                _PART_OF_THE_TOLERANCE * self.tolerance * (lost + kept), 3 * sqrt(due)
+            ):
                 return f"The bad rows may hold enough of the {name} to change the verdict."
         return None

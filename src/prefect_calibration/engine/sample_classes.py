@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core.errors import InputError
-from prefect_calibration.core.faults import UNKNOWN_OUTCOME, Allowance
+from prefect_calibration.core.faults import UNKNOWN_OUTCOME
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import plain_text
 from prefect_calibration.core.tally import Floats, Tally
@@ -106,8 +106,11 @@ def measure_classes(
         ]
         return family.panel(classes.stacked(parts), (), fitted=fitted)
 
+    # "An impossible score" alone would not say what to mend.
+    causes = [f"{each.column}: some values {each.describe()}" for each in faults.values()]
     return replace(
         panel_of(slice(None)),
+        notes=tuple(causes),
         segments={name: panel_of(rows) for name, rows in segment_rows(segment, kept).items()},
         missing_outcomes=int((~is_known).sum()),
         bad_rows=sum(left_out.values()),
@@ -120,7 +123,7 @@ def _excess(
 ) -> str | None:
     """Why the bad rows cannot be left out, if they cannot."""
     lost = place[~np.isnan(place) & ~kept]
-    allowance = Allowance("max_bad_rows", max_bad_rows, family.tolerances(1, 1, 1)["level"])
+    allowance = family.allowance("max_bad_rows", max_bad_rows)
     found = [allowance.too_many(len(lost), len(kept)), None if kept.any() else "No row is left."]
     for own in range(count if kept.any() else 0):
         at_stake = (lost == own).sum() + UNKNOWN_OUTCOME * np.isinf(lost).sum()

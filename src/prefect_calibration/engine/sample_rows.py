@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core.errors import InputError
-from prefect_calibration.core.faults import UNKNOWN_OUTCOME, Allowance, bad_only
+from prefect_calibration.core.faults import UNKNOWN_OUTCOME, bad_only
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
@@ -100,7 +100,11 @@ def usable_rows(
         outcome, is_censored = _at_the_horizon(outcomes, event, follow_up)
     elif "count" in sizes:
         outcome = as_numbers(outcomes)
-        outcome = np.where((outcome < 0) | (outcome > np.floor(outcome)), np.inf, outcome)
+        outcome = np.where(
+            (outcome < 0) | (outcome > np.floor(outcome)) | (outcome > MOST_COUNTED),
+            np.inf,
+            outcome,
+        )
     else:
         outcome = as_events(outcomes, event) if family.has_events else as_numbers(outcomes)
     score = as_numbers(scores)
@@ -133,19 +137,25 @@ def usable_rows(
         faults[why] = fault._replace(rows=fault.rows & kept)
         kept &= ~fault.rows
     # As in a monitor, a summed row counts as the rows that it stands for.
-    count = np.maximum(sizes["count"], 1) if "count" in sizes else np.broadcast_to(1, kept.shape)
+    count = np.broadcast_to(1.0, kept.shape)
+    if "count" in sizes:
+        count = np.fmax(np.maximum(sizes["count"], 1), np.where(is_stray, 0, outcome))
     counts = {
         why: int(count[fault.rows].sum()) for why, fault in faults.items() if fault.rows.any()
     }
     bad = sum(bad_only(counts).values())
     if bad or not kept.any():
-        allowance = Allowance("max_bad_rows", max_bad_rows, family.tolerances(1, 1, 1)["level"])
+        allowance = family.allowance("max_bad_rows", max_bad_rows)
         excess = allowance.too_many(bad, count.sum()) or (None if kept.any() else "No row is left.")
-        if family.has_events and not excess:
+        if family.sides and not excess:
             is_bad = np.logical_or.reduce([faults[why].rows for why in bad_only(counts)])
-            lost = np.minimum(outcome, np.where(np.isinf(outcome), np.inf, count))[is_bad]
-            at_stake = float(np.where(np.isinf(lost), UNKNOWN_OUTCOME, lost).sum())
-            excess = allowance.too_telling(bad, at_stake, count[kept].sum(), outcome[kept].sum())
+            # An amount above 0 is one event.
+            events = np.where(
+                is_stray, UNKNOWN_OUTCOME * count, np.minimum(np.ceil(outcome), count)
+            )
+            excess = allowance.too_telling(
+                bad, events[is_bad].sum(), count[kept].sum(), events[kept].sum()
+            )
         if excess:
             raise InputError(" ".join([*(described(faults[why], lines) for why in counts), excess]))
     if not kept.all():

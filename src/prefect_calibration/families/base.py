@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from prefect_calibration.core.faults import Allowance
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.families.scales import ARRAYS, LARGEST, Link, Maths, Scale
@@ -80,6 +81,8 @@ class Family(ABC):
         has_classes: a prediction is a risk for each class, and the outcome is one of them.
         has_units: the line is in the outcome's own units. Otherwise a change of unit only moves it.
         outcomes: the amounts that are valid.
+        sides: the outcomes of which bad rows must not hold too many; see `Allowance`.
+        if_missing: its own advice for too many missing outcomes.
         counted: what `count` counts, in general.
         sums: the tally's columns of scatter, which the database is asked for.
         stored_cells: the most cells on each axis of a stored day.
@@ -104,6 +107,8 @@ class Family(ABC):
     has_classes: ClassVar[bool] = False
     has_units: ClassVar[bool] = False
     outcomes: ClassVar[Amounts] = Amounts(-LARGEST, LARGEST, "a finite number. Correct these rows")
+    sides: ClassVar[tuple[str, ...]] = ()
+    if_missing: ClassVar[str] = ""
     counted: ClassVar[str] = "events"
     sums: ClassVar[tuple[str, ...]] = ()
     stored_cells: ClassVar[tuple[int, ...]]
@@ -210,6 +215,9 @@ class Family(ABC):
     def of_one_target(self) -> "Family":
         """The family of one of `parts`, taken alone."""
         return self
+
+    def allowance(self, key: str, share: float, tolerance: float | None = None) -> Allowance:
+        return Allowance(key, share, tolerance or self.tolerances(1, 1, 1)["level"], self.sides)
 
     def parts(self, tally: Tally) -> list[Tally]:
         """The cells of each target."""

@@ -89,6 +89,8 @@ class Binary(Family):
     link = _LOGIT
     scales = MappingProxyType({scale.name: scale for scale in _SCALES})
     has_events = True
+    sides = ("events", "non-events")
+    if_missing = "If only events are recorded, set missing: no_event."
     stored_cells, memory_cells = (256,), (8192,)
     shown = _SHOWN
     by_segment: ClassVar[tuple[str, ...]] = ("jeffreys_p", "binomial_p", "auc")

@@ -62,6 +62,7 @@ class Multiclass(Binary):
         {"probability": _shares("class_probability", 1), "percent": _shares("class_percent", 100)}
     )
     has_classes = True
+    if_missing = ""
     counted = "cases outside the commonest class"
     stored_cells = (96,)
     shown = _SHOWN

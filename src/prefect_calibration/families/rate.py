@@ -59,6 +59,8 @@ class Rate(Family):
     link = _LOG
     scales = _SCALES
     has_exposure = True
+    sides = ("non-zero outcomes",)
+    if_missing = "If only claims are recorded, set missing: no_event."
     counted = "non-zero outcomes"
     outcomes = Amounts(
         0.0, _LARGEST, "a number of 0 or more. Net off refunds, or set kind: regression"

@@ -8,7 +8,7 @@ from math import sqrt
 from statistics import median
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.faults import Allowance, Undated, bad_only
+from prefect_calibration.core.faults import Undated, bad_only
 from prefect_calibration.core.readings import Profile
 from prefect_calibration.core.series import ALL, LEAST_GROUP
 from prefect_calibration.core.windows import Window, is_same_season
@@ -69,6 +69,13 @@ def _problems(
                     name,
                     f"outcomes.within: {censored:,} are censored, and {OUT_OF_REACH}",
                 )
+        if profile.zero_weight >= LEAST_GROUP and not profile.usable:
+            keys = " or ".join(f"predictions.{name}" for name in monitor.predictions.sizes)
+            reason = (
+                f"{keys}: it is 0 for {profile.zero_weight:,} predictions, and none is left to "
+                "judge. Check that the column is filled in."
+            )
+            yield window, ALL, reason
         if profile.are_classes:
             yield window, ALL, f"predictions.value: {PREDICTED_CLASSES}"
         if len({*profile.labels, *usual_label}) > 1:
@@ -90,8 +97,9 @@ def _bad_rows(monitor: Monitor, window: Window, profile: Profile) -> Iterator[Pr
         yield from ((window, ALL, reason) for reason in reasons)
         return
     share = monitor.quality.max_bad_rows
-    tolerance = monitor.drift.tolerance.citl or monitor.family.tolerances(1, 1, 1)["level"]
-    allowance = Allowance("quality.max_bad_rows", share, tolerance)
+    allowance = monitor.family.allowance(
+        "quality.max_bad_rows", share, monitor.drift.tolerance.citl
+    )
     for name, (scored, _) in {ALL: (profile.predictions, 0), **profile.segments}.items():
         if not (counts := bad_only(profile.left_out_of(name))):
             continue
@@ -108,7 +116,8 @@ def _bad_rows(monitor: Monitor, window: Window, profile: Profile) -> Iterator[Pr
 def faulty_rows(monitor: Monitor, counts: Mapping[str, int], scored: int) -> Iterator[str]:
     valid_outcome = (
         "0/1, true/false or yes/no. For other labels, such as 1/2 or died/alive, set "
-        "outcomes.event to the one that is the event"
+        "outcomes.event to the one that is the event. If each row is a sum of cases, set "
+        "predictions.count"
     )
     if not monitor.family.has_events:
         valid_outcome = monitor.family.outcomes.valid
@@ -161,11 +170,11 @@ def _missing_outcomes(monitor: Monitor, window: Window, profile: Profile) -> Ite
     cure = "If outcomes are only late, lengthen outcomes.delay."
     if monitor.outcomes.is_set:
         cure += " Check that the ids of both tables match."
-    if monitor.family.has_exposure:
-        cure += " If only claims are recorded, set missing: no_event."
-    elif monitor.family.has_events and not monitor.family.has_classes:
-        cure += " If only events are recorded, set missing: no_event."
-        if not (monitor.outcomes.followed_until or monitor.predictions.count):
+    if monitor.family.if_missing:
+        cure += f" {monitor.family.if_missing}"
+        if monitor.family.has_events and not (
+            monitor.outcomes.followed_until or monitor.predictions.count
+        ):
             cure += (
                 " But people who were lost to follow-up are censored, and to count them as no "
                 "event understates the risk: for censoring, set outcomes.followed_until."

@@ -90,7 +90,8 @@ def stray_outcomes(column: NDArray[Any], event: object) -> str:
     return (
         f"are stray: a binary outcome has two values, but there are {len(labels):,}. Leave unknown "
         "outcomes empty. For labels other than 0/1, true/false or yes/no, set event. If the "
-        "outcome is a quantity, set kind to regression. If these are the predictions, swap the two."
+        "outcome is a quantity, set kind to regression. If each row is a sum of cases, set count. "
+        "If these are the predictions, swap the two."
     )
 
 

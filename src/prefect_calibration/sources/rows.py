@@ -135,11 +135,11 @@ class Rows:
             if c.name in ("time", "event_day", "seen_day", "label") or c.name.startswith("carried")
         ]
         kept += classes.floored(rows)
-        # A row that is left out for its size is counted as one.
-        kept += [
-            as_double(sa.case((size > 0, size), else_=1.0)).label(f"size_{name}")
-            for name, size in sizes.items()
-        ]
+        for name, size in sizes.items():
+            # A row that is left out for its size counts as one, or as its events if it is a sum.
+            least = [((outcome > size) & (outcome > 0), outcome)] if name == "count" else []
+            size = sa.case(*least, (size > 0, size), else_=1.0)
+            kept.append(as_double(size).label(f"size_{name}"))
         return self.dialect.stage(
             sa.select(*kept, prediction.label("prediction"), as_double(outcome).label("outcome"))
             .add_columns(state.label("state"), *followed)

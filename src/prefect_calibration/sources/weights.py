@@ -25,6 +25,9 @@ def size_faults(sizes: Sizes, outcome: Any) -> dict[str, Any]:
     faults = {f"bad_{name}": size < 0 for name, size in sizes.items()}
     if "count" in sizes:
         faults["over_count"] = outcome > sizes["count"]
+    if "exposure" in sizes:
+        # To drop such a claim uncounted would lower actual over expected.
+        faults["bad_exposure"] |= (sizes["exposure"] == 0) & (outcome > 0)
     return faults | {"zero_weight": reduce(or_, (size == 0 for size in sizes.values()))}
 
 

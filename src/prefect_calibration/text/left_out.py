@@ -14,7 +14,10 @@ _NO_SIZE = "missing, negative, infinite or no number"
 SIZE_FAULTS = {
     "bad_weight": ("weight", f"{_NO_SIZE}. A weight is one over the chance of being sampled"),
     "bad_count": ("count", "missing, negative or no whole number. For fractions, use weight"),
-    "bad_exposure": ("exposure", f"{_NO_SIZE}. Net off cancellations, or leave those rows out"),
+    "bad_exposure": (
+        "exposure",
+        f"{_NO_SIZE}, or 0 with an outcome above 0. Net off cancellations, or leave those rows out",
+    ),
     "over_count": (
         "count",
         "below the number of events. The outcome must be how many of the count had the event",
