@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -207,4 +208,15 @@ def test_a_claim_without_exposure_is_a_bad_row(any_site):
     assert "exposure: 40 of 400" in said
     assert "0 with an outcome above 0" in said
     with pytest.raises(InputError, match="exposure: 40 of 400"):
+        measure(frame.died, frame.risk, kind="rate", exposure=frame.years)
+
+
+@pytest.mark.parametrize("holds_claims", [True, False])
+def test_a_few_bad_rows_may_not_hold_many_of_the_claims(site, holds_claims):
+    frame = policies(1, 2000)
+    frame.loc[200:, "died"] = 0
+    frame.loc[frame.index[(frame.died > 0) == holds_claims][:15], "risk"] = np.nan
+    said = reasons(monitored(site, frame), weeks=1)
+    assert ("enough of the non-zero outcomes" in said) == holds_claims
+    with pytest.raises(InputError, match="enough of") if holds_claims else nullcontext():
         measure(frame.died, frame.risk, kind="rate", exposure=frame.years)

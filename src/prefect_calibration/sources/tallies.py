@@ -9,7 +9,7 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from prefect_calibration.core.faults import BAD_ENDS, UNKNOWN_OUTCOME
+from prefect_calibration.core.faults import BAD_ENDS, BAD_SIZES, UNKNOWN_OUTCOME
 from prefect_calibration.core.readings import LEFT_OUT, Profile, Reading
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, plain_text
 from prefect_calibration.core.tally import Floats, Tally
@@ -22,11 +22,10 @@ from prefect_calibration.sources.tally_query import centre_of, tally_query
 from prefect_calibration.stats.censoring import is_out_of_reach, uncensored
 from prefect_calibration.stats.repeats import Repeats
 
-_OUTCOME_UNKNOWN = [STATES.index(name) for name in ("conflicting", "bad_outcome", "over_count")]
+_OUTCOME_UNKNOWN = [STATES.index(name) for name in ("conflicting", "bad_outcome")]
 # A repeated id's outcome is counted with its first score.
 _OUTCOME_LOST = [
-    STATES.index(name)
-    for name in ("no_score", "bad_score", "untimed", "bad_weight", "bad_count", *BAD_ENDS)
+    STATES.index(name) for name in ("no_score", "bad_score", "untimed", *BAD_SIZES, *BAD_ENDS)
 ]
 
 
@@ -88,7 +87,7 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     stakes = {
         series.name: _at_stake(tally[at], state[at], size.no_id if series == EVERYONE else 0)
         for series, at in members.items()
-        if has_events and (size.no_id or state[at].any())
+        if rows.monitor.family.sides and (size.no_id or state[at].any())
     }
     faults = {
         series.name: {why: n for why, n in count.items() if why in LEFT_OUT}
