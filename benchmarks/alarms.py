@@ -23,7 +23,7 @@ from prefect_calibration.drift.case import Basis, Case, Rule
 from prefect_calibration.drift.detector import Memory
 from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.ranking import Ranking
-from prefect_calibration.recalibration.doubts import other_cause
+from prefect_calibration.recalibration.doubts import may_be_treatment, other_cause
 
 SIZES = (200, 2_000, 100_000)
 Stream = dict[str, Floats]
@@ -197,14 +197,17 @@ def named_segments(rows: int, runs: int, seed: int, *, second: bool) -> Floats:
     return np.mean(shares, axis=0)
 
 
-def declined_maps(scenario: Scenario, rows: int, runs: int, seed: int) -> float:
-    """The share of runs in which so many rows, after the change, look like something else."""
+def doubted_maps(scenario: Scenario, rows: int, runs: int, seed: int) -> list[float]:
+    """The shares of runs in which so many rows, after the change, get their map declined, and
+    keep it on trial."""
     found = []
     for stream in streams(replace(scenario, reference=0, quiet=0), rows // 52, runs, seed):
         periods = as_periods(replace(scenario, reference=0, quiet=0), stream[ALL])
         tally = Tally.sum(period.tally for period in periods)
-        found.append(bool(other_cause(Rule().family, tally, (0.1, 0.2))))
-    return float(np.mean(found))
+        asked = Rule().family, tally, (0.1, 0.2)
+        is_declined = bool(other_cause(*asked))
+        found.append((is_declined, not is_declined and may_be_treatment(*asked)))
+    return list(np.mean(found, axis=0))
 
 
 def study_causes(runs: int, seed: int) -> None:
@@ -213,12 +216,13 @@ def study_causes(runs: int, seed: int) -> None:
     for name, second in (("x + 0.7 in site=0", False), ("And + 0.7 in race=0", True)):
         shares = [named_segments(rows, runs // 2, seed, second=second) for rows in SIZES[1:]]
         _row(name, *(_percent(pair, 0) for pair in zip(*shares, strict=True)))
-    _table("Maps declined, in percent, on 3,000 / 30,000 rows", "Truth", "Declined")
+
+
+def study_treatment(runs: int, seed: int) -> None:
+    _table("Maps, in percent, on 3,000 / 6,000 / 30,000 rows", "Truth", "Declined", "Kept on trial")
     for scenario in scenarios.CAUSES:
-        _row(
-            scenario.name,
-            _percent((declined_maps(scenario, n, runs, seed) for n in (3000, 30_000)), 0),
-        )
+        shares = [doubted_maps(scenario, rows, runs, seed) for rows in (3000, 6000, 30_000)]
+        _row(scenario.name, *(_percent(each, 0) for each in zip(*shares, strict=True)))
 
 
 PARTS = {
@@ -228,6 +232,7 @@ PARTS = {
     "populations": (study_populations, False),
     "population-delays": (study_population_delays, True),
     "causes": (study_causes, True),
+    "treatment": (study_treatment, True),
 }
 """Each with whether its streams drift."""
 

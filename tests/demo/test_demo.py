@@ -40,6 +40,12 @@ def test_covid_opens_one_incident_by_june(demo):
     assert "overstates risk" in incident.summary
 
 
+def test_covid_is_not_taken_for_treatment(demo):
+    store = Store(demo[0] / "covid-test.yml")
+    assert not any("overstated_above" in each.verdict.details for each in store.history())
+    assert store.recalibrations().candidate
+
+
 def test_covid_week_by_week_ends_in_the_same_verdicts(demo):
 
     at_once = Monitor.from_file(demo[0] / "covid-test.yml")

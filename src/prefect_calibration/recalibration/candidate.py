@@ -13,7 +13,12 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.approval import subject_of
 from prefect_calibration.recalibration.comparison import choose_update, gain, gather_evidence
-from prefect_calibration.recalibration.doubts import harmed_group, other_cause, wrongly_logged
+from prefect_calibration.recalibration.doubts import (
+    harmed_group,
+    may_be_treatment,
+    other_cause,
+    wrongly_logged,
+)
 from prefect_calibration.recalibration.newest import have_moved_on, newest_scores
 from prefect_calibration.recalibration.past import Amount, Past, Samples, latest, span_of
 from prefect_calibration.recalibration.register import Register, Version
@@ -165,6 +170,11 @@ def follow(
             both = Tally.sum(past.samples(Window(candidate.fitted_on.start, window.end)).values())
             doubt = other_cause(family, both, monitor.thresholds)
             doubt = doubt or harmed_group(family, segments, candidate.update)
+            if not doubt and may_be_treatment(family, both, monitor.thresholds):
+                return (
+                    f"Waiting for more later data: version {candidate.number} does better, but "
+                    "treatment of those above a threshold cannot be ruled out yet."
+                )
             if not doubt and _is_outdated(past, candidate, newest_scores(monitor, past, window)):
                 unlike = (
                     f"scores no longer look like those version {candidate.number} was fitted on"

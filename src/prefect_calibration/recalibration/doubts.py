@@ -14,7 +14,7 @@ from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.comparison import Gain, error_variance, gain
 from prefect_calibration.recalibration.register import Version
-from prefect_calibration.stats.patterns import looks_reversed, overstated_above
+from prefect_calibration.stats.patterns import CLEAR_LEAD, looks_reversed, overstated_above
 from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.stats.step import Step
 from prefect_calibration.stats.weighted import quantiles
@@ -45,15 +45,26 @@ def other_cause(family: Family, tally: Tally, thresholds: Sequence[float]) -> st
         family.ranks(cells), cells.expected.sum() / weight, cells.total.sum() / weight
     ):
         return REVERSED
-    information = max(float(tally.weight @ family.unit_information(tally)), 1e-200)
-    inflation = max(error_variance(family, tally, np.ones(len(tally))) / information, 1e-200)
-    above = overstated_above(cells, family.line(cells), cells.prediction, thresholds, inflation)
+    above = _step(family, tally, thresholds, CLEAR_LEAD)
     if above is None:
         return None
     return (
         f"{like_treatment(above)} A map would then take the flag from those whom it helps. If "
         "nobody is treated, `recalibration propose --force` fits one."
     )
+
+
+def may_be_treatment(family: Family, tally: Tally, thresholds: Sequence[float]) -> bool:
+    """Whether the data are still too few to tell a step at a threshold from a change of slope."""
+    return bool(family.at_thresholds) and _step(family, tally, thresholds, -CLEAR_LEAD) is not None
+
+
+def _step(family: Family, tally: Tally, thresholds: Sequence[float], lead: float) -> float | None:
+    information = max(float(tally.weight @ family.unit_information(tally)), 1e-200)
+    inflation = max(error_variance(family, tally, np.ones(len(tally))) / information, 1e-200)
+    cells = tally.by_prediction()
+    line = family.line(cells)
+    return overstated_above(cells, line, cells.prediction, thresholds, inflation, lead)
 
 
 def harmed_group(family: Family, segments: Mapping[Series, Tally], update: Step) -> str | None:

@@ -11,6 +11,10 @@ from prefect_calibration.stats.logistic import FitError, fit_logistic, log_likel
 
 SURE = 3.0
 """In standard errors."""
+CLEAR_LEAD = 2.0
+"""In deviance. Where a step and a line fit within this of each other, either may be the truth."""
+FADING = 2.5
+"""The standard errors by which a fall must fade at higher risks, to be no treatment."""
 
 
 def looks_reversed(auc: Estimate, predicted: float, observed: float) -> bool:
@@ -27,15 +31,21 @@ def looks_reversed(auc: Estimate, predicted: float, observed: float) -> bool:
 
 
 def overstated_above(
-    cells: Tally, line: Floats, expected: Floats, thresholds: Sequence[float], inflation: float
+    cells: Tally,
+    line: Floats,
+    expected: Floats,
+    thresholds: Sequence[float],
+    inflation: float,
+    lead: float = CLEAR_LEAD,
 ) -> float | None:
     """The risk from which on events are fewer than `expected`, if those below it are as expected
-    and that step fits better than a change of level and slope. Treatment looks like this.
+    and the step holds up to the highest risks. Treatment looks like this.
 
     Args:
         cells: in ascending order of their predictions, whose logits are `line`.
         thresholds: tried beside every twentieth of the information.
         inflation: of the rows' variance.
+        lead: by how much the step must fit better than a change of level and slope.
     """
     excess = (cells.total - cells.weight * expected) / inflation
     information = cells.weight * expected * (1 - expected) / inflation
@@ -57,19 +67,26 @@ def overstated_above(
     if evidence[best] <= SURE or not is_rest_right:
         return None
 
-    def fit(*terms: Floats) -> float:
-        """Twice the log-likelihood. A score test would take a deep step for a slope."""
+    def fit(*terms: Floats) -> tuple[float, Floats]:
+        """Twice the log-likelihood, and the coefficients. A score test would take a deep step
+        for a slope."""
         # The ridge keeps a fit finite where nobody above the step has an event.
         found = fit_logistic(
             np.array(terms).T, cells.weight, cells.total, offset=logit(expected), ridge=1e-3
         )
-        return 2 * log_likelihood(found.linear, cells.weight, cells.total) / inflation
+        likelihood = log_likelihood(found.linear, cells.weight, cells.total)
+        return 2 * likelihood / inflation, found.coefficients
 
-    ones = np.ones(len(cells))
+    ones, above = np.ones(len(cells)), 1.0 * (np.arange(len(cells)) >= first)
+    beyond = above * (line - line[first])
     try:
-        step, level = fit(ones * (np.arange(len(cells)) >= first)), fit(ones)
-        sloped = fit(ones, line - information @ line / total)
+        (step, _), (level, _) = fit(above), fit(ones)
+        sloped, _ = fit(ones, line - information @ line / total)
+        tilted, (depth, tilt) = fit(above, beyond)
     except FitError:
         return None
-    # A line has had two tries at the data and the step many, so a tie says little either way.
-    return float(cells.prediction[first]) if step > max(level + 4, sloped - 2) else None
+    # A dip in a band of scores, which the highest tenth hardly shares, has some other cause.
+    top = beyond[np.searchsorted(below, total - (total - below[first]) / 10, "right") - 1]
+    fades = tilted - step > FADING**2 and tilt * top > abs(depth) / 2
+    is_best = step > max(level + 4, sloped + lead)
+    return float(cells.prediction[first]) if is_best and not fades else None
