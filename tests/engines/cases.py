@@ -41,6 +41,10 @@ CASES = {
         "features": ["age", "site"],
         "outcomes": {"recorded": "noted", "delay": "7 days"},
     },
+    "claims as they come": {
+        "kind": "rate",
+        "outcomes": {"value": "claims", "missing": "no_event", "time": "noted", "delay": "7 days"},
+    },
 }
 
 
