@@ -28,7 +28,7 @@ def record_of(site):
 def test_sections_come_in_order(report):
     assert [section["id"] for section in report.all("section")] == [
         *("verdict", "time", "calibration", "ranking", "segments", "fairness"),
-        *("recalibration", "quality"),
+        *("back-test", "recalibration", "quality"),
     ]
 
 
