@@ -11,7 +11,7 @@ from prefect_calibration.core.decisions import Evidence
 from prefect_calibration.recalibration.news import lost_benefit
 from prefect_calibration.recalibration.register import Register, Version
 from prefect_calibration.text.figures import number
-from prefect_calibration.text.labels import METHODS, compared
+from prefect_calibration.text.labels import compared, method_label
 
 
 def print_versions(register: Register) -> None:
@@ -32,7 +32,8 @@ def print_recalibration(config: Path, register: Register) -> None:
     version = register.candidate or register.active
     if version:
         console().print(
-            f"Recalibration {version.number}, {METHODS[version.method]}: {version.state}. "
+            f"Recalibration {version.number}, {method_label(version.method, version.map.scale)}: "
+            f"{version.state}. "
             f"{version.reason}"
         )
         if version.evidence:

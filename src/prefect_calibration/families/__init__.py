@@ -11,6 +11,7 @@ from prefect_calibration.families.scales import Scale
 FAMILIES: dict[str, Family] = {
     family.name: family for family in (Binary(), Regression(), Rate(), Multiclass())
 }
+BY_SCALE = {scale.name: family for family in FAMILIES.values() for scale in family.scales.values()}
 
 
 def scale_named(name: str) -> Scale:

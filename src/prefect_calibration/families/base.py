@@ -46,6 +46,8 @@ class Words(NamedTuple):
     loss: str
     mean_outcome: str
     top_tenth: str
+    shift: str = "a new intercept"
+    line: str = "a new intercept and slope"
 
 
 class Amounts(NamedTuple):
@@ -227,6 +229,10 @@ class Family(ABC):
         """What `count` takes, of each cell."""
         return tally.events
 
+    def event_count(self, tally: Tally) -> int | None:
+        """As people are told it: of the sample, whatever its weights."""
+        return round(tally.events.sum()) if self.has_events else None
+
     def count(self, rows: float, events: float) -> tuple[float, str]:
         """What limits the precision: how many, and of what."""
         if not self.has_events:
@@ -302,7 +308,7 @@ class Family(ABC):
         return Panel(
             kind=self.name,
             rows=round(tally.rows.sum()),
-            events=round(tally.events.sum()) if self.has_events else None,
+            events=self.event_count(tally),
             metrics={
                 name: draft.metrics.get(name) or Estimate(reason=draft.unfitted)
                 for name in self.metrics_at(thresholds)

@@ -1,7 +1,6 @@
 """Risks of several classes, of which one comes true. Each is judged against the rest."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -72,6 +71,8 @@ class Multiclass(Binary):
     words = Binary.words._replace(
         mean_outcome="The top class: its risk, and how often it was right",
         loss="mean log loss of a class against the rest",
+        shift="a factor for each class",
+        line="a factor for each class, and a power",
     )
 
     @property
@@ -84,7 +85,7 @@ class Multiclass(Binary):
     def panel(self, tally: Tally, thresholds: Sequence[float], *, fitted: bool = False) -> Panel:
         parts = classes.unstacked(tally)
         if not parts:
-            empty = replace(super().panel(tally[:0], ()), events=None)
+            empty = super().panel(tally[:0], ())
             return _ONE_CLASS.panel(tally, (), fitted=fitted) if len(tally) else empty
         panels = {name: _ONE_CLASS.panel(each, (), fitted=fitted) for name, each in parts.items()}
         top = _ONE_CLASS.panel(classes.likeliest(parts), ())
@@ -117,6 +118,9 @@ class Multiclass(Binary):
         is_other = place != np.bincount(place, tally.total).argmax()
         cases: Floats = tally.total * is_other * len(classes.names_in(tally))
         return cases
+
+    def event_count(self, tally: Tally) -> None:
+        return None
 
     def count(self, rows: float, events: float) -> tuple[float, str]:
         return super().count(rows, events)[0], self.counted

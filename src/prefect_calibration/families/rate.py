@@ -75,6 +75,8 @@ class Rate(Family):
         loss="mean deviance",
         mean_outcome="Actual rate",
         top_tenth="the tenth with the highest rates",
+        shift="a factor",
+        line="a factor and a power",
     )
     level, ranking, loss = "citl", "gini", "deviance"
     loss_factor, curvature = 2.0, 0.0

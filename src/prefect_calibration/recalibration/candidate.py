@@ -87,7 +87,7 @@ def propose(
         parent=active.number if active else None,
         fitted_on=fitted_on,
         rows=round(tally.rows.sum()),
-        events=round(tally.total.sum()) if family.has_events and not family.has_classes else None,
+        events=family.event_count(tally),
         subject=subject_of(monitor),
         incident=alarm.opened if alarm else None,
         is_forced=force,

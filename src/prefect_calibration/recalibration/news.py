@@ -8,11 +8,11 @@ from prefect_calibration.core.series import ALL
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.register import Version
 from prefect_calibration.text.figures import side_by_side
-from prefect_calibration.text.labels import METHODS
+from prefect_calibration.text.labels import method_label
 
 
 def title(version: Version) -> str:
-    return f"Recalibration {version.number} ({METHODS[version.method]})"
+    return f"Recalibration {version.number} ({method_label(version.method, version.map.scale)})"
 
 
 def announcement(version: Version) -> str:

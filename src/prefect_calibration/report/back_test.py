@@ -26,7 +26,9 @@ def back_tests(panel: Panel, segments: Mapping[str, Panel] | None = None) -> lis
     ]
     if not tables or privacy.is_withheld(panel):
         return []
-    lead = f"From {cases(panel)}. {TESTED if 'jeffreys_p' in panel.metrics else ''}"
+    lead = f"From {cases(panel)}. "
+    if test := panel.metrics.get("jeffreys_p"):
+        lead += TESTED if test.value is not None else f"There are no p-values: {test.reason}."
     lead += "Predicted and observed are of each case's top class." if panel.classes else ""
     return [Section("back-test", "Back-test", lead.strip(), tables)]
 

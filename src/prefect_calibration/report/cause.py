@@ -76,7 +76,7 @@ def _blocks(contents: Contents, incident: Incident) -> list[Block]:
             f"By {column}, {when}",
             captions[side],
             f"Predicted and observed by {column}, as in the table that follows.",
-            partial(plot_bins, bins, side, is_risk=family.has_events or family.has_classes),
+            partial(plot_bins, bins, side, is_risk=family.has_events),
             height=0.9 + 0.22 * len(bins),
             left=0.25 + 0.068 * widest,
         )

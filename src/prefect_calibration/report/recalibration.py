@@ -12,7 +12,7 @@ from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases, value
 from prefect_calibration.report.page import Block, Chart, Section, Table, Topic
 from prefect_calibration.text.figures import days, interval, number, people, percent
-from prefect_calibration.text.labels import MAP_STATES, METHODS, compared, in_sentence
+from prefect_calibration.text.labels import MAP_STATES, compared, in_sentence, method_label
 
 MOST_IN_FULL = 6
 """Older versions, and rejected ones but the newest, show only their measures."""
@@ -30,7 +30,8 @@ def recalibration(contents: Contents) -> Section:
     )
     blocks: list[Block] = []
     for age, version in enumerate(reversed(register.versions)):
-        title = f"Version {version.number}, {METHODS[version.method]}: {MAP_STATES[version.state]}"
+        method = method_label(version.method, version.map.scale)
+        title = f"Version {version.number}, {method}: {MAP_STATES[version.state]}"
         blocks.append(Topic(title, _story(version)))
         if evidence := version.evidence:
             if age == 0 or (age < MOST_IN_FULL and version.state != "rejected"):

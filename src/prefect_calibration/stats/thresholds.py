@@ -38,6 +38,8 @@ def add_thresholds(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> N
     first = _first(cells, at)
     flagged, caught = _from(cells.weight, first), _from(cells.total, first)
     reached = _from(cells.column("population"), first)
+    # One running sum, so that with weights too a threshold that flags everyone gives exactly 0.
+    others = _from(cells.weight - cells.total, np.append(0, first))
     draft.table(
         "thresholds",
         threshold=at,
@@ -45,7 +47,7 @@ def add_thresholds(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> N
         true_positives=_from(cells.events, first),
         share_flagged=reached / rows,
         sensitivity=caught / events,
-        specificity=1 - (flagged - caught) / (rows - events),
+        specificity=(others[0] - others[1:]) / others[0],
         ppv=caught / flagged,
         net_benefit=_net_benefit(flagged, caught, at) / rows,
         treat_all=_net_benefit(rows, events, at) / rows,

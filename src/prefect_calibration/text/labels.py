@@ -2,7 +2,7 @@
 
 from prefect_calibration.core.decisions import Evidence, MapState
 from prefect_calibration.core.panel import Panel
-from prefect_calibration.families import FAMILIES
+from prefect_calibration.families import BY_SCALE, FAMILIES
 from prefect_calibration.families.base import Metric
 
 COMPARED = ("mean_prediction", "mean_outcome", "citl", "bias", "slope", "ici", "brier", "mae")
@@ -46,12 +46,6 @@ STATES = {
 """Of a monitor as a whole, worst first."""
 
 AT_THRESHOLD = {"share_flagged": "Share flagged", "sensitivity": "Sensitivity", "ppv": "PPV"}
-
-METHODS: dict[str, str] = {
-    "intercept": "a new intercept",
-    "intercept_and_slope": "a new intercept and slope",
-    "cubic": "an increasing cubic",
-}
 
 MAP_STATES: dict[MapState, str] = {
     "shadow": "on trial",
@@ -121,3 +115,13 @@ def undefined(panel: Panel) -> list[str]:
     listed = (panel.metrics[name] for name in FAMILIES[panel.kind].metrics if name in panel.metrics)
     reasons = dict.fromkeys(each.reason for each in listed if each.reason)
     return [f"A value shown as - is undefined: {reason}." for reason in reasons]
+
+
+def method_label(method: str, scale: str) -> str:
+    """
+    >>> method_label("intercept", "percent"), method_label("intercept", "rate")
+    ('a new intercept', 'a factor')
+    """
+    words = BY_SCALE[scale].words
+    labels = {"intercept": words.shift, "intercept_and_slope": words.line}
+    return labels.get(method, "an increasing cubic")
