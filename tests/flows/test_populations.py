@@ -40,6 +40,8 @@ def test_a_hospital_that_joins_later_is_judged_by_its_stated_risks(site):
         "mortality: miscalibrated in site=east"
     )
     assert site.store.status().to_dict()["headline"]["segment"] == "site=east"
+    latest = site.store.history("site=east")[-1].verdict.reasons[0]
+    assert f"In site=east: s{latest[1:]}" in report_of(site).text
     in_steps = history(site.config)
     site.set(name="at-once")
     site.run()
@@ -76,6 +78,7 @@ def test_a_constant_score_is_drift_in_ranking_and_gets_no_map(site):
     assert (incident.kind, incident.indicator, incident.opened) == ("drift", "ranking", week(6))
     assert not status.recalibrations.versions
     assert "no map can mend" in status.recalibrations.note
+    assert "not a default" in " ".join(advice_for(incident.kind, incident.details))
     site.run()
     (incident,) = (each for each in site.store.incidents() if each.kind != "shift")
     assert "rank the outcomes again since the week of 18 March 2024: AUC 0.7" in incident.ending

@@ -91,7 +91,7 @@ def _with_segments(contents: Contents, summary: Summary) -> Summary:
     if worst and worst != (summary.status, ALL):
         alike = [each for each in contents.open_incidents if each.kind == worst.status]
         first = next(each for each in alike if each.segment == worst.segment)
-        finding = first_sentence(contents.finding(first))
+        finding = first_sentence(_latest_on(contents, first))
         headline, steps = HEADLINES[first.kind], advice_for(first.kind, first.details)
         if first.segment == ALL:
             if first.is_recent and contents.history:
@@ -115,6 +115,15 @@ def _with_segments(contents: Contents, summary: Summary) -> Summary:
     if sparse and summary.status != "too_few_events":
         reasons.append(f"There is too little data to judge {counted(sparse, 'segment')}.")
     return replace(summary, reasons=reasons, advice=advice)
+
+
+def _latest_on(contents: Contents, incident: Incident) -> str:
+    """The figures that the terminal leads with: the latest verdict's, if it is about this."""
+    for result in contents.latest:
+        verdict = result.verdict
+        if (result.segment, verdict.status) == (incident.segment, incident.kind):
+            return privacy.sentences(verdict.reasons, verdict.details, result.cases)[0]
+    return contents.finding(incident)
 
 
 def _with_recalibration(contents: Contents, summary: Summary) -> Summary:

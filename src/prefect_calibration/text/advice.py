@@ -23,6 +23,7 @@ WARN = "Tell those who act on the predictions, and review any threshold that res
 RECALIBRATE = "If the cause is here to stay, recalibrate the model."
 RETRAIN = "Plan to retrain the model: its ranking has fallen, which recalibration cannot mend."
 LOOK_THERE = "Look for the cause where the fault lies, before you recalibrate for everyone."
+_CHECK_SCORING = "Check that the scores are the model's own, and not a default or a fallback."
 _CURES = {
     "reversed": "Correct the column or the event's label. Do not recalibrate.",
     "overstated_above": "Find out whether those people are treated, before you recalibrate.",
@@ -118,4 +119,6 @@ def advice_for(subject: str, details: Mapping[str, Any]) -> list[str]:
     if (details.get("cause") or {}).get("broken_input"):
         return [WARN, f"Check the feed of {details['cause']['column']}. Do not recalibrate."]
     cures = (cure for key, cure in _CURES.items() if details.get(key))
-    return [*ADVICE[subject], next(cures, RECALIBRATE)]
+    cure = next(cures, RECALIBRATE)
+    is_lost = cure == RETRAIN and details.get("indicator") == "ranking"
+    return [*ADVICE[subject], *[_CHECK_SCORING] * is_lost, cure]
