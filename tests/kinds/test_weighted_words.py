@@ -1,8 +1,10 @@
 """What people are told of weighted rows."""
 
 import numpy as np
+import pytest
 
 from prefect_calibration import measure
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.report.back_test import back_tests
 from tests.site import shift, stream
 
@@ -29,3 +31,13 @@ def test_a_map_counts_the_events_of_the_sample_and_not_their_weights(site):
     site.run()
     version = site.store.recalibrations().versions[0]
     assert 0 < version.events < version.rows
+
+
+def test_large_weights_do_not_hide_that_bad_rows_hold_the_events(site):
+    frame = stream(1, 2000).assign(w=1000.0, ward=["a", "A "] * 1000)
+    frame.loc[100:, "died"] = 0
+    frame.loc[frame.index[frame.died == 1][:8], "w"] = -1
+    site.load(frame)
+    site.set(predictions={"weight": "w"}, segments=["ward"], reference="perfect")
+    with pytest.raises(InputError, match="enough of the events"):
+        site.run()

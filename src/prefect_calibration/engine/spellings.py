@@ -64,6 +64,6 @@ def _renamed(reading: Reading, names: dict[Series, Series]) -> Reading:
         if stakes := [profile.at_stake[each] for each in written if each in profile.at_stake]:
             kept = tallies[series]
             lost = np.sum(stakes, axis=0)[:2].tolist()
-            at_stake[name] = [*lost, float(kept.rows.sum()), float(kept.total.sum())]
+            at_stake[name] = [*lost, float(kept.rows.sum()), float(kept.events.sum())]
     profile = replace(profile, segments=segments, segment_faults=faults, at_stake=at_stake)
     return replace(reading, profile=profile, tallies=tallies)
