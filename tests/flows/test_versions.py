@@ -6,6 +6,7 @@ import pytest
 from scipy.special import expit, logit
 
 from prefect_calibration.core.errors import InputError
+from tests.alerts.conftest import receiver  # noqa: F401
 from tests.site import shift, stream, week
 
 FAULT = 1.0
@@ -87,7 +88,7 @@ def test_a_roll_out_ends_each_hospitals_incident_in_turn_and_a_rollback_is_judge
     assert "Each version of the model is judged" in (site.folder / "report.html").read_text()
 
 
-def test_a_map_corrects_its_own_version_alone_and_is_retired_with_it(site):
+def test_a_map_corrects_its_own_version_alone_and_is_retired_with_it(site, receiver):  # noqa: F811
     frame = retrained(17, "week >= 13 and site == 'north' or week >= 15", rows=600)
     frame["model"] = frame["model"].replace("v1", "v'1")
     site.load(frame)
@@ -114,7 +115,12 @@ def test_a_map_corrects_its_own_version_alone_and_is_retired_with_it(site):
     assert judged == pytest.approx(served.mean(), rel=1e-3)
     assert not any(each.corrected for each in store.history("v2 / all"))
 
+    site.set(alerts=[{"webhook": receiver.url(), "when": ["ready"]}])
     assert not site.run().open_incidents
+    site.run()
+    (alert,) = receiver.got()
+    assert alert["title"].endswith("A recalibration is retired")
+    assert "What to do: Stop applying any copy" in alert["text"]
     (retired,) = site.store.recalibrations().versions
     assert (retired.state, retired.live[0][1]) == ("retired", week(15))
 

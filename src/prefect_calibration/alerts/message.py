@@ -8,6 +8,7 @@ from typing import Any, Literal
 from prefect_calibration.alerts.wording import AlertText
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.routes import names_segment
+from prefect_calibration.core.decisions import MapState
 from prefect_calibration.core.findings import Alert, Finding
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS
@@ -15,7 +16,7 @@ from prefect_calibration.text.advice import LOOK_THERE, RECALIBRATE, advice_for
 from prefect_calibration.text.causes import with_why
 from prefect_calibration.text.figures import first_sentence, in_window
 from prefect_calibration.text.headline import Headline
-from prefect_calibration.text.labels import SUBJECTS
+from prefect_calibration.text.labels import MAP_STATES, SUBJECTS
 from prefect_calibration.text.markup import inert, slug
 
 PAYLOAD_VERSION = 1
@@ -77,7 +78,7 @@ def _where(segment: str) -> str:
 def _page_key(monitor: Monitor, finding: Finding) -> str:
     if incident := finding.details.get("announced_as") or finding.details.get("id"):
         return str(incident)
-    return slug(f"{monitor.name} {finding.topic}{' live' if _is_live(finding) else ''}")
+    return slug(f"{monitor.name} {finding.topic}{' live' if _switch(finding) else ''}")
 
 
 def _composed(monitor: Monitor, alert: Alert, still_open: str | None = None) -> Message:
@@ -163,7 +164,8 @@ def _paragraphs(monitor: Monitor, findings: Sequence[Finding]) -> Iterator[str]:
             text = with_why(text, finding.details.get("details", {}))
         if len(text) > LONGEST_FINDING:
             text = f"{text[:LONGEST_FINDING]}..."
-        yield f"{_heading(finding)}{_circumstances(monitor, finding)}. {text}"
+        heading = f"{_heading(finding)}{_circumstances(monitor, finding)}"
+        yield text if text.startswith(heading) else f"{heading}. {text}"
     if (left := len(findings) - MOST_LISTED) > 0:
         yield f"And {left:,} more. 'prefect-calibration incidents' lists them all."
 
@@ -173,8 +175,8 @@ def _heading(finding: Finding) -> str:
         return "The monitor runs again"
     if finding.subject == "ready" and finding.is_ending:
         return "A recalibration is withdrawn"
-    if _is_live(finding):
-        return "A recalibration is live"
+    if switch := _switch(finding):
+        return f"A recalibration is {MAP_STATES[switch]}"
     if finding.subject == "version":
         has = "has" if finding.details["is_mended"] else "has not"
         return f"Version {finding.details['version']} {has} mended the fault"
@@ -195,12 +197,14 @@ def _circumstances(monitor: Monitor, finding: Finding) -> str:
     return f" (found {opened}{f', on {rows:,} rows' if rows else ''})"
 
 
-def _is_live(finding: Finding) -> bool:
-    return finding.event == "ready" and finding.details.get("state") == "active"
+def _switch(finding: Finding) -> MapState | None:
+    """The state of a map that has gone live, or ceased to be, by itself."""
+    state = finding.details.get("state")
+    return state if finding.event == "ready" and state in ("active", "retired") else None
 
 
 def _advice(finding: Finding) -> list[str]:
-    subject = "active" if _is_live(finding) else finding.subject
+    subject = _switch(finding) or finding.subject
     steps = advice_for(subject, finding.details.get("details", {}))
     if subject in ALARMS:
         steps.append("'prefect-calibration report' shows where the predictions are off.")

@@ -66,9 +66,8 @@ def _deciding(job: Job) -> Iterator[Stored]:
         after = stored.decisions.register()
         states = {version.number: version.state for version in before.versions}
         for version in after.versions:
-            stored.outbox.add(
-                version_news(version, states.get(version.number)), muted=not job.alerts
-            )
+            news = version_news(version, states.get(version.number), has_heir=bool(after.active))
+            stored.outbox.add(news, muted=not job.alerts)
     for each in after.decisions[len(before.decisions) :]:
         job.host.log.info(f"Recalibration {each.version} is now {each.kind}. {each.reason}")
 

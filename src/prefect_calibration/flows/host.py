@@ -154,7 +154,9 @@ def emit_findings(monitor: Monitor, alert: Alert) -> None:
         labels = {
             key: finding.details[key] for key in ("kind", "segment") if key in finding.details
         }
-        is_withdrawal = finding.subject == "ready" and finding.is_ending
+        is_withdrawal = finding.subject == "ready" and (
+            finding.is_ending or finding.details["state"] == "retired"
+        )
         name = "recalibration.withdrawn" if is_withdrawal else _NAMES[finding.event]
         _emit(monitor, name, {**finding.to_dict(), "alert_id": alert.id}, labels)
 

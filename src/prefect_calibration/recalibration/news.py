@@ -16,7 +16,7 @@ def title(version: Version) -> str:
 
 
 def announcement(version: Version) -> str:
-    """What people are told when a version becomes ready, goes live by itself, or is withdrawn."""
+    """What people are told when a version is ready or withdrawn, or starts or ends by itself."""
     name = title(version)
     evidence, last = version.evidence, version.decisions[-1]
     if version.state not in ("ready", "active") or evidence is None:
@@ -55,8 +55,12 @@ def lost_benefit(evidence: Evidence) -> str | None:
     return f"It lowered net benefit at a threshold of {' or '.join(fell)}." if fell else None
 
 
-def version_news(version: Version, was: MapState | None) -> list[Finding]:
-    """Only what holds now is news, however many versions came and went on the way."""
+def version_news(version: Version, was: MapState | None, *, has_heir: bool) -> list[Finding]:
+    """Only what holds now is news, however many versions came and went on the way.
+
+    Args:
+        has_heir: a map is live now, and the news of that one says what to serve.
+    """
     state, topic = version.state, f"recalibration {version.number}"
     details = {
         "kind": "ready",
@@ -68,7 +72,8 @@ def version_news(version: Version, was: MapState | None) -> list[Finding]:
     }
     became_ready = state == "ready" and was != "ready"
     went_live = state == "active" and was not in ("active", "retired")
-    if became_ready or (went_live and version.decisions[-1].is_automatic):
+    left_none = state == "retired" and was in ("ready", "active") and not has_heir
+    if became_ready or ((went_live or left_none) and version.decisions[-1].is_automatic):
         return [Finding(topic, "ready", details)]
     if was == "ready" and state == "rejected":
         return [Finding(topic, "closed", details, is_correction=True)]

@@ -78,6 +78,10 @@ ADVICE: dict[str, list[str]] = {
         "that it scored, and decide whether to serve it."
     ],
     "version": ["'prefect-calibration compare' shows the versions side by side."],
+    "retired": [
+        "Stop applying any copy of the map, such as exported JSON: it does not fit the scores of "
+        "another version."
+    ],
     "active": [
         "Serve the new map: 'prefect-calibration recalibration export' prints it, and "
         "'prefect-calibration recalibration rollback' withdraws it."
