@@ -138,8 +138,8 @@ class Rows:
         for name, size in sizes.items():
             # A row that is left out for its size counts as one, or as its events if it is a sum.
             least = [((outcome > size) & (outcome > 0), outcome)] if name == "count" else []
-            size = sa.case(*least, (size > 0, size), else_=1.0)
-            kept.append(as_double(size).label(f"size_{name}"))
+            counted = sa.case(*least, (size > 0, size), else_=1.0)
+            kept.append(as_double(counted).label(f"size_{name}"))
         return self.dialect.stage(
             sa.select(*kept, prediction.label("prediction"), as_double(outcome).label("outcome"))
             .add_columns(state.label("state"), *followed)
