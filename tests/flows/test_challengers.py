@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, logit
 
-from prefect_calibration import measure
+from prefect_calibration import Monitor, measure
 from prefect_calibration.core.windows import EVERY_DAY
 from tests.alerts.conftest import receiver  # noqa: F401
 from tests.site import history, shift, stream, week
@@ -83,14 +83,37 @@ def test_a_better_challenger_is_announced_once_to_those_who_ask(site, receiver):
     assert last.startswith("worse is worse than the champion")
 
 
-def test_a_challenger_on_another_scale_gets_no_verdict(site):
+@pytest.mark.parametrize("rescale", [lambda x: x * 4, lambda x: x * 100 + 2, lambda _: "high"])
+def test_a_challenger_on_another_scale_gets_no_verdict(site, rescale):
     frame = rivals()
-    site.load(frame.assign(other=frame["other"] * 4))
+    site.load(frame.assign(other=rescale(frame["other"])))
     site.set(predictions={"challengers": ["other"]}, recalibration={"propose": "manual"})
     site.run()
     found = compared(site)["other"]
     assert found["verdict"] == "unknown"
     assert "of its scores are not" in found["sentence"]
+
+
+def test_a_win_over_an_earlier_champion_says_so_and_lost_labels_restart_nothing(site):
+    frame = rivals()
+    number = np.repeat(np.arange(8), 400)
+    frame["model"] = np.where(number < 6, "v1", "v2")
+    frame.loc[(number == 3) & (frame["id"] % 10 == 0), "model"] = None
+    frame.loc[number >= 6, "other"] = np.nan
+    site.load(frame)
+    site.set(predictions={"challengers": ["other"], "version": "model"})
+    site.set(recalibration={"propose": "manual"})
+    site.run()
+    found = compared(site)["other"]
+    assert (found["verdict"], found["rows"]) == ("better", 6 * 320)
+    assert found["sentence"].endswith("; that was before version v2 came into use.")
+
+
+def test_the_outcome_is_no_challenger():
+    settings = {"name": "m", "source": "sqlite://", "outcomes": {"value": "died", "delay": "1 day"}}
+    settings["predictions"] = {"table": "t", "time": "at", "value": "risk", "challengers": ["Died"]}
+    with pytest.raises(ValueError, match="'died' is the outcome"):
+        Monitor(**settings)
 
 
 @pytest.mark.parametrize(

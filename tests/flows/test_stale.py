@@ -33,6 +33,16 @@ def test_until_ends_the_silence_of_a_retired_model(any_site):
     assert (len(site.stored("verdicts")), len(site.stored("readings"))) == (6, 9)
 
 
+def test_until_ends_a_silence_that_was_found_before_its_days_matured(site):
+    site.load(stream(8))
+    site.set(until=None, outcomes={"delay": "14 days"}, predictions={"delay": "0 days"})
+    (silence,) = site.run(as_of=week(9)).open_incidents
+    assert silence.is_recent
+    site.set(until=week(8))
+    assert not site.run().open_incidents
+    assert [event for _, event in told(site)] == ["opened", "closed"]
+
+
 def test_until_does_so_beside_another_edit(site):
     site.load(stream(6))
     site.set(until=None)

@@ -157,3 +157,20 @@ def test_weekly_runs_and_a_backfill_agree_across_versions(site):
     assert records[0] == records[1]
     assert min(opened for _, _, opened, _ in incidents) == week(11)
     assert site.statuses()[7:10] == ["ok"] * 3
+
+
+def test_a_withdrawal_gives_the_exclusions_reason_and_blames_no_note(site):
+    frame = stream(9, 1000, truth=shift(-1.5, 6))
+    site.load(frame.assign(sex=np.where(frame.id % 2, "f", "m")))
+    site.set(segments=["site", "sex"], recalibration={"propose": "manual"})
+    site.run()
+    site.set(exclude=[span(6, 9, segment="site=north")], notes={week(1): "A note"})
+    site.run()
+    why = {each.segment: each.withdrawn for each in site.store.incidents() if each.withdrawn}
+    assert why.keys() == {"site=north", "sex=f", "sex=m"}
+    assert all(text.endswith("excluded rows: Wrong units") for text in why.values())
+    site.set(drift={"tolerance": {"citl": 3, "slope": 3, "shape": 3}}, notes={week(2): "Another"})
+    site.run()
+    (whole,) = (each for each in site.store.incidents() if each.segment == "all")
+    assert "drift.tolerance" in whole.withdrawn
+    assert "notes" not in whole.withdrawn

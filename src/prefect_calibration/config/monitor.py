@@ -286,6 +286,15 @@ class Monitor(Settings):
         return self
 
     @model_validator(mode="after")
+    def _no_challenger_is_the_outcome(self) -> Self:
+        outcome, rivals = self.outcomes.value, map(str.lower, self.predictions.challengers)
+        if outcome and not self.outcomes.is_set and outcome.lower() in rivals:
+            raise ValueError(
+                f"predictions.challengers: {outcome!r} is the outcome. List only columns of scores"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _counted_rows_are_sums(self) -> Self:
         of_one_case = {
             "predictions.person": self.predictions.person,

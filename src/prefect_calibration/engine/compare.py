@@ -10,7 +10,7 @@ from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.panel import Comparison, Estimate
 from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.readings import StoredWindow
-from prefect_calibration.core.series import ALL, LEAST_GROUP, Series, plain_text
+from prefect_calibration.core.series import ALL, LEAST_GROUP, NO_VALUE, Series, plain_text
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import Incident, Verdict
 from prefect_calibration.core.windows import EVERY_DAY, Window
@@ -76,7 +76,7 @@ def _news(stored: Stored, told: Collection[str]) -> Iterator[Finding]:
             yield Finding(_topic(each.version, each.replaced), "noted", details | {"segment": ALL})
     if not settings.challengers:
         return
-    start = _trial_starts(stored)[-1]
+    start = max(_champions(stored), default=date.min)
     for name, trial in _trials(stored, Window(start, date.max), with_metrics=False).items():
         topic = plain_text(f"challenger {name} from {start}")
         if trial.comparison.verdict == "better" and topic not in told:
@@ -136,10 +136,10 @@ def _answers(
     return found
 
 
-def _trial_starts(stored: Stored) -> list[date]:
-    """A new champion starts every comparison afresh."""
+def _champions(stored: Stored) -> dict[date, str]:
+    """Each starts every comparison afresh. Rows that have lost their label are no new champion."""
     verdicts = _verdicts(stored, ALL) if stored.monitor.predictions.version else []
-    return [date.min, *dict.fromkeys(day for day, _ in arrivals(verdicts))]
+    return {day: name for day, name in arrivals(verdicts) if name != NO_VALUE}
 
 
 def _trials(stored: Stored, period: Window | None, with_metrics: bool = True) -> dict[str, Trial]:
@@ -150,7 +150,7 @@ def _trials(stored: Stored, period: Window | None, with_metrics: bool = True) ->
         for start, item in (stored.readings.windows(period or EVERY_DAY) if wholes else {}).items()
         if start in checks and ALL not in checks[start].problems
     ]
-    starts = [date.min] if period or not wholes else _trial_starts(stored)
+    starts = [date.min] if period or not wholes else [date.min, *_champions(stored)]
     for series in wholes:
         name = str(series.model)
         items = [item for item in sound if not cut_in(stored.readings, series, item)]
@@ -175,8 +175,13 @@ def _trial(
     span = Window(items[0].window.start, items[-1].window.end) if rows else None
     names = list(family.differences(0.5, 0.5, monitor.thresholds))
     own = served_rows(stored, series, span) if span else Tally.of([], [])
+    garbled = sum(item.profile.left_out_of(series.name).get("bad_score", 0) for item in items)
+    misread = ""
+    if garbled > monitor.quality.max_bad_rows * (rows + garbled):
+        misread = f"{garbled:,} of its scores are not {monitor.scale.valid}"
     if span is None or rows < LEAST_GROUP or not _is_a_group(family, own):
-        none = Estimate(reason="it has scored too few of the rows whose outcomes are known")
+        few = "it has scored too few of the rows whose outcomes are known"
+        none = Estimate(reason=misread or few)
         said = conclusion(name, family, none, "unknown")
         return Trial(
             span, Comparison(rows, skipped, {}, dict.fromkeys(names, none), "unknown", said)
@@ -186,10 +191,9 @@ def _trial(
     absent = Estimate(reason="some windows were read before this threshold was set")
     difference = {each: found[each].estimate if each in found else absent for each in names}
     loss = found[names[0]]
-    garbled = sum(item.profile.left_out_of(series.name).get("bad_score", 0) for item in items)
     doubt = ""
-    if garbled > monitor.quality.max_bad_rows * (rows + garbled):
-        doubt = f"but {garbled:,} of its scores are not {monitor.scale.valid}"
+    if misread:
+        doubt = f"but {misread}"
     elif loss.weeks < LEAST_WEEKS:
         doubt = f"but it takes rows from {LEAST_WEEKS} different weeks to tell"
     elif family.size_of(own) < family.least:
@@ -198,6 +202,8 @@ def _trial(
         doubt = "which is not enough for a comparison that is looked at again and again"
     verdict = "unknown" if doubt else "better" if loss.value < 0 else "worse"
     said = conclusion(name, family, difference[names[0]], verdict, doubt)
+    if later := [new for day, new in _champions(stored).items() if day >= span.end]:
+        said = f"{said[:-1]}; that was before version {later[0]} came into use."
     if any(_corrects(stored, span)):
         said = f"{said[:-1]}; the champion's scores are taken before their recalibration."
     metrics = family.panel(own, monitor.thresholds).metrics if with_metrics else {}

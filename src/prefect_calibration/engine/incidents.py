@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date, datetime
 
-from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before
-from prefect_calibration.config.routes import names_segment
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.findings import Finding
-from prefect_calibration.core.series import ALL
+from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window, utc_now, window_of
 from prefect_calibration.drift.identity import OUTDATED_BY, identified
@@ -102,7 +100,7 @@ def _save(
         (earlier if is_judged and not is_over else others).append(incident)
     if found:
         others += [each for each in judgements.incidents_elsewhere() if each.id not in own]
-    now = identified(monitor.name, found, earlier, others, utc_now(), lambda i: _why(monitor, i))
+    now = identified(monitor.name, found, earlier, others, utc_now(), lambda i: _why(stored, i))
     changed = [each for each in now if each != own.get(each.id)]
     judgements.save_incidents(changed)
     today = datetime.now(monitor.zone).date()
@@ -111,13 +109,14 @@ def _save(
             stored.decisions.add(Decision("withdrawn", today, each.withdrawn, incident=each.id))
 
 
-def _why(monitor: Monitor, incident: Incident) -> str:
+def _why(stored: Stored, incident: Incident) -> str:
     """Why an incident was not found again."""
     if not (changed := incident.details.get(OUTDATED_BY)):
         return WITHDRAWN
+    monitor, series = stored.monitor, stored.readings.series.get(incident.segment, EVERYONE)
     rested_on = Window(incident.since, window_of(incident.opened, monitor.window).end)
     for each in monitor.exclude if "exclude" in changed else ():
-        is_own = ALL in (each.segment, incident.segment)
-        if each.touches(rested_on) and (is_own or names_segment(each.segment, incident.segment)):
+        is_spared = each.is_cut_by(series.column) and each.segment != series.segment
+        if each.touches(rested_on) and not is_spared:
             return f"This finding no longer holds, as it rested on excluded rows: {each.why}"
     return f"This finding no longer holds, after a change to the settings: {listed(changed)}."

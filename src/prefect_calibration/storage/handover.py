@@ -17,6 +17,7 @@ from prefect_calibration.storage.judgements import Judgements
 from prefect_calibration.storage.runs import changed_settings, shown_settings
 
 _BY_WINDOW = (tables.checks, tables.verdicts, tables.corrected_panels, tables.corrected_metrics)
+_SHAPE_NO_VERDICT = ("notes", "features", "schedule", "report_url", "reads")
 
 
 class Handover:
@@ -41,6 +42,7 @@ class Handover:
             ] + inherited
         before = next((h.settings for h in self._histories if h.fingerprint == last.history), None)
         changed = list(changed_settings(before, shown_settings(self.monitor))) if before else []
+        changed = [key for key in changed if key.partition(".")[0] not in _SHAPE_NO_VERDICT]
         kept, seen = [], set[object]()
         for each in [*inherited, *own.incidents()]:
             if seen.isdisjoint(keys := {each.id, (each.topic, each.indicator, each.opened)}):

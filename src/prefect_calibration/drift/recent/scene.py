@@ -99,6 +99,8 @@ def withdraw_unwatched(scene: Scene, *, is_over: bool) -> None:
             scene.end(incident, "Withdrawn: its segment is no longer listed.", "withdrawn")
         elif cut and not (cut.rest and incident.kind == "no_data"):
             scene.end(incident, f"Withdrawn. {cut.reason}", "withdrawn")
+        elif incident.since >= (scene.monitor.until or date.max):
+            scene.end(incident, "Withdrawn: its days are after `until`.", "withdrawn")
         elif is_over and incident.kind in ("shift", "early"):
             ending = "Every day before `until` is now mature, so the verdicts on those stand."
             scene.end(incident, ending, "matured")
