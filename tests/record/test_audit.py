@@ -55,6 +55,7 @@ def test_it_lists_a_life_in_order(site, monkeypatch):
         assert text in printed
     assert "seems to have begun in the week of 12 February 2024, and was found in" in printed
     assert receiver.url() not in printed
+    assert "to no destination" not in printed
 
 
 def test_it_says_what_nobody_was_told(site):
@@ -64,6 +65,26 @@ def test_it_says_what_nobody_was_told(site):
     past, present = (each["text"] for each in audit(site) if each["event"] == "opened")
     assert past.endswith("No alert was sent about it.")
     assert present.endswith("Alerts were off, so this was not sent.")
+
+
+def test_it_shows_who_was_to_be_told_and_what_reached_nobody(site):
+    site.load(stream(9, 1000, truth=shift(-1.2, 6)))
+    with http_receiver() as receiver:
+        site.set(alerts=[{"webhook": receiver.url()}], recalibration={"propose": "manual"})
+        site.run(as_of=week(5))
+        site.set(alerts=[{"webhook": receiver.url(), "when": ["failed"]}])
+        site.run()
+        site.set(alerts=[{"webhook": receiver.url("/other"), "when": ["failed"]}])
+        site.set(drift={"tolerance": {"citl": 0.25}})
+        site.run()
+    entries = audit(site)
+    (opened,) = (each["text"] for each in entries if each["event"] == "opened")
+    assert opened.endswith("It was sent to no destination.")
+    changes = [each["details"]["changed"] for each in entries if "changed" in each["details"]]
+    ([first], [narrowed]), (_, [moved]) = (each["alerts"] for each in changes)
+    assert narrowed == f"{first} when failed" != moved
+    assert "127.0.0.1" not in json.dumps(entries)
+    assert [each["event"] for each in entries].count("reference") == 1
 
 
 def test_a_monitor_that_never_ran_has_no_clean_audit(site):

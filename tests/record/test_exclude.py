@@ -174,3 +174,14 @@ def test_a_withdrawal_gives_the_exclusions_reason_and_blames_no_note(site):
     (whole,) = (each for each in site.store.incidents() if each.segment == "all")
     assert "drift.tolerance" in whole.withdrawn
     assert "notes" not in whole.withdrawn
+
+
+def test_validate_says_where_an_exclusion_takes_more_than_it_names(site, frame):
+    site.load(frame[:5000])
+    part = {"from": "2024-03-06", "before": "2024-03-12", "segment": "site=north", "why": "Units"}
+    site.set(segments=["site", "sex"], exclude=[span(7, 8), part])
+    lines = site.command("validate", "CONFIG").stdout.splitlines()
+    assert [line for line in lines if line.startswith("exclude")] == [
+        "exclude.1 takes out whole weeks: 4 Mar to 17 Mar 2024.",
+        "exclude.1 also takes out the segments of sex then.",
+    ]

@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import SecretStr
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.sections import Destination
 from prefect_calibration.config.values import Secret, substitute
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Alert, Finding
@@ -85,10 +86,8 @@ def routes(monitor: Monitor) -> list[Route]:
     """The monitor's destinations. One that is listed twice is sent one message."""
     found: dict[str, Route] = {}
     for number, destination in enumerate(monitor.alerts):
-        medium = next(medium for medium in MEDIA if getattr(destination, medium) is not None)
+        medium, written, key = _identity(destination, monitor.name)
         address = getattr(destination, medium)
-        written = address.get_secret_value() if isinstance(address, SecretStr) else address
-        key = f"{medium}:{_digest(getattr(written, 'block', written), monitor.name)}"
         when = destination.when or (_WORTH_RETRAINING if medium == "deployment" else ())
         if when and _pages(written):
             when = (*when, "closed")
@@ -96,6 +95,25 @@ def routes(monitor: Monitor) -> list[Route]:
         route = found.get(key) or Route(key, f"alerts.{number}.{medium}", medium, address, ())
         found[key] = replace(route, interests=(*route.interests, interest))
     return list(found.values())
+
+
+def on_record(monitor: Monitor) -> list[str]:
+    """Each entry of `alerts` for the audit, with a digest in place of its address."""
+    listed = []
+    for each in monitor.alerts:
+        medium, _, key = _identity(each, monitor.name)
+        when = f" when {', '.join(each.when)}" if each.when else ""
+        where = f" in {', '.join(each.segments)}" if each.segments else ""
+        listed.append(f"{medium} {key[-8:]}{when}{where}")
+    return listed
+
+
+def _identity(destination: Destination, salt: str) -> tuple[Medium, object, str]:
+    """Its medium, its address as written, and its key."""
+    medium = next(medium for medium in MEDIA if getattr(destination, medium) is not None)
+    address = getattr(destination, medium)
+    written = address.get_secret_value() if isinstance(address, SecretStr) else address
+    return medium, written, f"{medium}:{_digest(getattr(written, 'block', written), salt)}"
 
 
 def names_segment(written: str, series: str) -> bool:

@@ -5,6 +5,7 @@ from datetime import date, datetime
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before
+from prefect_calibration.config.routes import on_record
 from prefect_calibration.config.sections import PERFECT, Reference
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.drift.news import health_news
@@ -22,13 +23,14 @@ def start_run(job: Job, as_of: datetime) -> Run:
     monitor = job.monitor
     job.database.enter(monitor)
     outage = remembered_outage(job)
+    settings = {**shown_settings(monitor), "alerts": on_record(monitor)}
     with job.writing() as stored:
         if stored.runs.latest() is None:
             job.host.log.info(
                 "The store has no earlier run of this monitor: its history starts here."
             )
         _enter(stored)
-        if (settings := shown_settings(monitor)) != stored.decisions.latest_details("settings"):
+        if settings != stored.decisions.latest_details("settings"):
             today, reason = datetime.now(monitor.zone).date(), "A run first saw these settings."
             stored.decisions.add(Decision("settings", today, reason, details=settings))
         run = stored.runs.start(job.host.run_id(), as_of)

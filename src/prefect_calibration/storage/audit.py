@@ -1,6 +1,7 @@
 """Everything that was found, sent and decided about a monitor, in the order in which it was."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -9,6 +10,7 @@ from typing import Any
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.routes import routes
 from prefect_calibration.core.decisions import Decision
+from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.plain import Moment, from_plain, to_plain
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.storage.database import Stored
@@ -43,7 +45,7 @@ def audit_of(stored: Stored) -> list[AuditEntry]:
 
 
 def _failures(stored: Stored) -> Iterator[AuditEntry]:
-    told = {at: each for each, at, _ in stored.outbox.findings() if each.event == "failed"}
+    told = {row.found_at: each for each, row in stored.outbox.findings() if each.event == "failed"}
     for run in stored.runs.unsuccessful():
         details = {"run_id": run.run_id}
         if run.finished_at:
@@ -62,6 +64,7 @@ def _failures(stored: Stored) -> Iterator[AuditEntry]:
 
 def _decided(log: Sequence[Decision]) -> Iterator[AuditEntry]:
     settings: Mapping[str, Any] | None = None
+    reference = None
     for each in log:
         details = {**each.details, "day": each.day.isoformat()}
         about = [each.incident] if each.incident else []
@@ -74,6 +77,11 @@ def _decided(log: Sequence[Decision]) -> Iterator[AuditEntry]:
                 if not (changed := changed_settings(before, settings)):
                     continue
                 entry = replace(entry, text=_changes(changed), details={"changed": changed})
+        elif each.kind == "reference":
+            # Each edit that judges the windows again pins it again.
+            if each.reason == reference:
+                continue
+            reference = each.reason
         elif each.kind == "acknowledged" and each.details["until"]:
             entry = replace(entry, text=f"Until {each.details['until']}: {each.reason}")
         elif each.kind in MAP_STATES:
@@ -96,9 +104,14 @@ def _found(stored: Stored, log: Sequence[Decision]) -> Iterator[AuditEntry]:
     """Incidents in the words that people were told, and then those that nobody was told of."""
     withdrawn = {each.incident for each in log if each.kind == "withdrawn"}
     told: set[tuple[str, object]] = set()
-    for finding, at, is_muted in stored.outbox.findings():
-        said = finding.details
-        unsent = " Alerts were off, so this was not sent." if is_muted else ""
+    sent = defaultdict(list)
+    for attempt in stored.outbox.attempts():
+        sent[attempt.alert_id].append(attempt.message)
+    for finding, row in stored.outbox.findings():
+        said, at = finding.details, row.found_at
+        unsent = "" if _is_among(finding, sent[row.alert_id]) else " It was sent to no destination."
+        if row.is_muted:
+            unsent = " Alerts were off, so this was not sent."
         if "opened" not in said:
             if finding.event == "recovered":
                 yield AuditEntry(at, "recovered", said["text"])
@@ -116,6 +129,12 @@ def _found(stored: Stored, log: Sequence[Decision]) -> Iterator[AuditEntry]:
             entry = _about(stored.monitor, incident, incident.found_at, is_ending=False)
             ending = f" {incident.ending}" if incident.ending and not incident.withdrawn else ""
             yield replace(entry, text=f"{entry.text}{ending} No alert was sent about it.")
+
+
+def _is_among(finding: Finding, messages: Sequence[Mapping[str, Any] | None]) -> bool:
+    """A message lists its incidents, unless release 0.1.0 sent it."""
+    incident = finding.details.get("id")
+    return any(not (incident and each) or incident in each["incidents"] for each in messages)
 
 
 def _about(monitor: Monitor, incident: Incident, at: datetime, *, is_ending: bool) -> AuditEntry:

@@ -28,10 +28,10 @@ class Outbox(Scope):
             r.topic: Finding(r.topic, r.event, r.details) for r in self.connection.execute(query)
         }
 
-    def findings(self) -> list[tuple[Finding, datetime, bool]]:
-        """All of them in order, each with when it was made and whether it was muted."""
+    def findings(self) -> list[tuple[Finding, Any]]:
+        """All of them in order, each with its row: `found_at`, `is_muted` and `alert_id`."""
         rows = self.connection.execute(self._select(findings).order_by(findings.c.sequence))
-        return [(Finding(r.topic, r.event, r.details), r.found_at, r.is_muted) for r in rows]
+        return [(Finding(r.topic, r.event, r.details), r) for r in rows]
 
     def attempts(self) -> list[Any]:
         """How the sending of each alert to each destination stands, without single pages."""
