@@ -1,3 +1,5 @@
+from itertools import combinations
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -57,6 +59,17 @@ def test_regression_has_equal_axes_and_points_only_when_small(ax, rows, points):
     assert len(ax.collections) == (not points)
     x, y = drawn(ax, "Fitted line").get_data()
     assert y == pytest.approx(np.polyval(np.polyfit(data.prediction, data.outcome, 1), x))
+
+
+def test_the_names_of_changes_that_come_close_do_not_cover_each_other(ax, eventful_site):
+    history = eventful_site.store.history("all")
+    days = [history[place].verdict.window.start for place in (3, 4, 4)]
+    marks = timeline.Marks(changes=list(zip(days, ["(missing)", "v1", "off"], strict=True)))
+    timeline.plot_metric(history, "citl", marks=marks, ax=ax)
+    ax.figure.draw_without_rendering()
+    places = [text.get_window_extent() for text in ax.texts]
+    assert len(places) == 3
+    assert not any(a.padded(-2).overlaps(b.padded(-2)) for a, b in combinations(places, 2))
 
 
 def test_the_timeline_marks_what_happened(ax, eventful_site):

@@ -108,7 +108,7 @@ def _changes(contents: Contents) -> list[tuple[date, str]]:
     word = "map " if contents.monitor.predictions.version else "v"
     switches = contents.recalibrations.switches
     names = {s.day: f"{word}{s.version.number}" if s.version else "off" for s in switches}
-    return list((names | dict(arrivals([each.verdict for each in contents.history]))).items())
+    return [*names.items(), *arrivals([each.verdict for each in contents.history])]
 
 
 def _flags(contents: Contents, marks: timeline.Marks) -> list[Chart]:

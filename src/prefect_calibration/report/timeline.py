@@ -293,14 +293,7 @@ def _frame(ax: Axes, results: Sequence[Result], marks: Marks | None) -> None:
     incidents = [(i.opened, i.closed or end) for i in marks.incidents if i.kind in ALARMS]
     _spans(ax, incidents, 0, facecolor=RED, alpha=0.06)
     _spans(ax, incidents, 0.98, facecolor=RED, label="Incident")
-    for when, name in marks.changes:
-        (x,) = _numbers([when])
-        if edges[0] <= x <= edges[-1]:
-            ax.axvline(x, color=PURPLE, linewidth=1, linestyle="-.")
-            place = ax.get_xaxis_transform()
-            ax.annotate(
-                name[:20], (x, 0), (3, 3), place, "offset points", color=PURPLE, parse_math=False
-            )
+    _changes(ax, marks.changes, edges)
     ax.set_xlim(edges[0], max(edges[-1], edges[0] + 4))
     locator = AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
     formats = ["%Y", "%b", "%d %b", "", "", ""]
@@ -309,6 +302,20 @@ def _frame(ax: Axes, results: Sequence[Result], marks: Marks | None) -> None:
     ax.xaxis.set_major_formatter(
         ConciseDateFormatter(locator, formats=formats, zero_formats=zeros, show_offset=False)  # type: ignore[no-untyped-call]
     )
+
+
+def _changes(ax: Axes, changes: Sequence[tuple[date, str]], edges: Floats) -> None:
+    """Each is a line with its name, which moves up a row where it would cover another."""
+    letter, ends = (edges[-1] - edges[0]) / 42, [-np.inf] * 3
+    look: dict[str, Any] = {"color": PURPLE, "parse_math": False}
+    for when, name in sorted(changes):
+        (x,) = _numbers([when])
+        if edges[0] <= x <= edges[-1]:
+            row = 0 if ends[0] <= x else ends.index(min(ends))
+            ends[row] = x + letter * (len(name[:20]) + 1)
+            ax.axvline(x, color=PURPLE, linewidth=1, linestyle="-.")
+            place = ax.get_xaxis_transform()
+            ax.annotate(name[:20], (x, 0), (3, 3 + 10 * row), place, "offset points", **look)
 
 
 def _notes(ax: Axes, notes: Sequence[tuple[date, str]], edges: Floats) -> None:
