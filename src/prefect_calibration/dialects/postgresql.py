@@ -25,6 +25,7 @@ from prefect_calibration.dialects.standard import (
     Dialect,
     Expression,
     Holds,
+    Query,
     Trouble,
     Typed,
     own_words,
@@ -111,9 +112,7 @@ class PostgreSQL(Dialect):
         # The planner does not price the cache misses of a hash table with millions of rows.
         connection.execute(sa.select(sa.func.set_config("enable_hashjoin", "off", True)))
 
-    def arrays(
-        self, connection: sa.Connection, query: sa.SelectBase, texts: Collection[str]
-    ) -> Arrays:
+    def arrays(self, connection: sa.Connection, query: Query, texts: Collection[str]) -> Arrays:
         # The numbers come as their bytes, so that none is printed, parsed or made an object.
         rows, unknown = query.subquery(), sa.cast(sa.literal_column("'NaN'"), sa.Double)
         labels = [column for column in rows.c if column.name in texts]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -18,6 +18,7 @@ from prefect_calibration.core.windows import midnight
 from prefect_calibration.families.scales import Maths
 
 Expression = sa.ColumnElement[Any]
+Query: TypeAlias = "sa.Select[*tuple[Any, ...]] | sa.CompoundSelect[*tuple[Any, ...]]"
 Arrays = dict[str, NDArray[Any]]
 Number = Literal["integer", "decimal", "float4", "float8"]
 Holds = Literal[Number, "boolean", "text", "mixed", "date", "naive", "aware", "other"]
@@ -156,9 +157,7 @@ class Dialect:
     def prefer_merge_join(self, connection: sa.Connection) -> None:
         """Ask for a join that walks both tables in the order of their keys."""
 
-    def arrays(
-        self, connection: sa.Connection, query: sa.SelectBase, texts: Collection[str]
-    ) -> Arrays:
+    def arrays(self, connection: sa.Connection, query: Query, texts: Collection[str]) -> Arrays:
         """The columns of a large result, in any order of rows. All but `texts` are floats."""
         result = connection.execute(query)
         types = {name: object if name in texts else float for name in list(result.keys())}

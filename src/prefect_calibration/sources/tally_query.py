@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.core.tally import SCATTER
 from prefect_calibration.core.windows import Window
-from prefect_calibration.dialects.standard import Expression, as_double, double
+from prefect_calibration.dialects.standard import Expression, Query, as_double, double
 from prefect_calibration.sources import classes
 from prefect_calibration.sources.follow_up import in_steps
 from prefect_calibration.sources.rows import Rows
@@ -21,7 +21,7 @@ from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
 GROUPED_COLUMNS = ("state", "prediction", "outcome", "size_", classes.RISK)
 
 
-def tally_query(rows: Rows, batch: Sequence[Size]) -> sa.SelectBase:
+def tally_query(rows: Rows, batch: Sequence[Size]) -> Query:
     """Counts and sums by day, version, segment, state and cell, for each segment column in turn."""
     monitor, dialect = rows.monitor, rows.dialect
     span = Window(batch[0].window.start, batch[-1].window.end)
