@@ -13,7 +13,7 @@ from prefect_calibration.stats.weighted import quantiles
 from tests.stats.samples import assert_same_metrics, binary_sample, regression_sample
 
 pytestmark = pytest.mark.filterwarnings("error")
-each_kind = pytest.mark.parametrize("kind", FAMILIES)
+each_kind = pytest.mark.parametrize("kind", [k for k, f in FAMILIES.items() if not f.has_classes])
 
 
 def tied_sample(kind, seed, rows=400):
@@ -33,7 +33,22 @@ def test_row_order_changes_nothing(kind):
         outcome, prediction = tied_sample(kind, seed)
         order = np.random.default_rng(seed).permutation(len(outcome))
         shuffled = measure(outcome[order], prediction[order], kind=kind)
-        assert shuffled == measure(outcome, prediction, kind=kind)
+        panel = measure(outcome, prediction, kind=kind)
+        assert_same_metrics(shuffled, panel)
+        # A rate sums logarithms, whose last digit depends on their order.
+        assert shuffled == panel or kind == "rate"
+
+
+def test_the_order_of_rows_and_of_classes_changes_nothing():
+    random = np.random.default_rng(0)
+    risks, order = random.dirichlet([2, 3, 4], 400), random.permutation(400)
+    labels = np.array(list("abc"))[(random.random((400, 1)) > risks.cumsum(axis=1)).sum(axis=1)]
+    columns = dict(zip("abc", risks.T, strict=True))
+    shuffled = {name: columns[name][order] for name in "cab"}
+    assert_same_metrics(
+        measure(labels[order], shuffled, kind="multiclass"),
+        measure(labels, columns, kind="multiclass"),
+    )
 
 
 @each_kind
@@ -78,7 +93,7 @@ def test_weighted_quantiles_are_those_of_the_repeated_values():
 def test_degenerate_tallies_give_values_or_reasons(kind):
     random = np.random.default_rng(0)
     values = [0, 1, 0.5, 1e-300, 1e-13, 1 - 1e-16, 0.1, np.nextafter(0.1, 1), 0.2, 0.3, 0.7, 0.99]
-    values += [] if kind == "binary" else [-5, 1e60, -1e60]
+    values += {"regression": [-5, 1e60, -1e60], "rate": [5, 1e60]}.get(kind, [])
     for _ in range(300):
         size = random.integers(0, 9)
         prediction = random.choice(values, size)

@@ -147,7 +147,7 @@ def density(panel):
     return squares
 
 
-@pytest.mark.parametrize("kind", ["binary", "regression"])
+@pytest.mark.parametrize("kind", ["binary", "regression", "rate"])
 def test_a_panel_is_small_and_survives_json(kind):
     sample = binary_sample if kind == "binary" else regression_sample
     panel = measure(*sample(8, 200_000), kind=kind)

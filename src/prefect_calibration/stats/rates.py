@@ -45,7 +45,7 @@ def fit_poisson(design: Floats, cells: Tally, offset: Floats, ridge: Floats | fl
     for _ in range(MAX_STEPS):
         mean = cells.weight * np.exp(offset + design @ found)
         information = design.T * mean @ design + np.diag(penalty)
-        if not np.linalg.cond(information) < 1e12:
+        if not (np.isfinite(information).all() and np.linalg.cond(information) < 1e12):
             break
         step = np.linalg.solve(information, (cells.total - mean) @ design - penalty * found)
         largest = np.abs(design @ step).max()
