@@ -2,7 +2,8 @@
 
     python benchmarks/speed.py --postgres postgresql+psycopg://user@host/postgres [CASE...]
 
-It makes and drops databases of its own on that server, and starts a Prefect server on loopback.
+It makes and drops databases of its own on that server. Only the case `flow` has a Prefect server,
+which it starts on loopback.
 The sides of a comparison run in turn. Times are medians of wall-clock seconds, and memory is the
 peak resident size of the largest process, without the servers.
 """
@@ -22,6 +23,7 @@ from tempfile import TemporaryDirectory
 from uuid import uuid4
 
 import httpx
+import pandas as pd
 import sqlalchemy as sa
 from speed_baseline import panel
 from speed_data import execute, fill, sample, week, write_monitor
@@ -155,6 +157,31 @@ class Bench:
             }
             self.compare("Start-up", sides, repeats=5)
 
+    def case_flow(self):
+        with self.postgres(2000 * 52, 52) as url, prefect_server():
+            self.against_baseline("PostgreSQL, 2,000 rows a week, as a flow on a server", url)
+
+    def case_csv(self):
+        file, (outcome, risk) = self.folder / "sample.csv", sample(3_000_000)
+        pd.DataFrame({"outcome": outcome, "risk": risk}).to_csv(file, index=False)
+        words = COMMAND, "measure", file, "--outcome", "outcome", "--prediction", "risk"
+        sides = {
+            "measure": partial(process, *words),
+            "baseline": partial(process, sys.executable, BASELINE, file),
+        }
+        self.compare("A CSV of 3 million rows", sides)
+
+    def case_segments(self):
+        with self.postgres(2000 * 52, 52) as url:
+            execute(url, "UPDATE predictions SET site = 'site ' || id % 200", "VACUUM ANALYZE")
+            sides = {
+                "run": lambda: self.first_run(url),
+                "history --json": lambda: process(COMMAND, "history", self.latest, "--json"),
+                "history --csv": lambda: process(COMMAND, "history", self.latest, "--csv"),
+            }
+            self.compare("200 segment values, 2,000 rows a week", sides, repeats=1)
+            print(f"  store: {self.latest.with_suffix('.store').stat().st_size / 1e6:.1f} MB")
+
     def case_fifty(self):
         with self.postgres(2000 * 52, 52) as url:
             for jobs in (1, 2):
@@ -184,12 +211,11 @@ class Bench:
 
 
 @contextmanager
-def prefect_server(folder):
+def prefect_server():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     api = f"http://127.0.0.1:{port}/api"
-    os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
-    os.environ.update(PREFECT_HOME=str(folder / "prefect"), PREFECT_API_URL=api)
+    os.environ["PREFECT_API_URL"] = api
     start = [COMMAND.with_name("prefect"), "server", "start", "--host", "127.0.0.1", "--no-ui"]
     server = subprocess.Popen([*start, "--port", str(port)], stdout=subprocess.DEVNULL)
     try:
@@ -200,6 +226,7 @@ def prefect_server(folder):
             time.sleep(0.5)
         yield
     finally:
+        del os.environ["PREFECT_API_URL"]
         server.terminate()
         server.wait()
 
@@ -212,7 +239,10 @@ def main():
     parser.add_argument("--rows", type=int, default=10_000_000, help="of `large` and `text`")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    with TemporaryDirectory() as folder, prefect_server(Path(folder)):
+    with TemporaryDirectory() as folder:
+        os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
+        os.environ["PREFECT_HOME"] = str(Path(folder) / "prefect")
+        os.environ.pop("PREFECT_API_URL", None)
         bench = Bench(options, Path(folder))
         for case in options.cases or cases:
             getattr(bench, f"case_{case}")()

@@ -1,6 +1,6 @@
 """What a competent user would write instead: pandas, then statsmodels and scikit-learn.
 
-python benchmarks/speed_baseline.py URL
+python benchmarks/speed_baseline.py URL|FILE.csv
 """
 
 import sys
@@ -39,6 +39,10 @@ def panel(outcome, risk):
 
 
 def main(url):
+    if url.endswith(".csv"):
+        rows = pd.read_csv(url)
+        print(panel(rows.outcome.to_numpy(), rows.risk.to_numpy()))
+        return
     rows = pd.read_sql(
         "SELECT p.scored_at, p.site, p.risk, o.outcome"
         " FROM predictions p JOIN outcomes o ON o.id = p.id",

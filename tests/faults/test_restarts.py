@@ -29,7 +29,7 @@ def test_the_source_and_then_the_store_restart(servers, name, tmp_path, receiver
     with new_database(name, tmp_path) as url:
         site = Site(tmp_path, url, url)
         set_up(site, receiver)
-        for key, text in (("source", "AS observed"), ("store", "INSERT INTO calibration_findings")):
+        for key, text in (("source", "AS lowest"), ("store", "INSERT INTO calibration_findings")):
             pause = Pause(text)
             run = Run(site, pause)
             with pause.held():
