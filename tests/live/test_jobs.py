@@ -140,5 +140,5 @@ def test_each_monitor_tells_that_the_server_is_out_of_reach(drifting, receiver, 
     configs = [named(drifting, name) for name in ("one", "two")]
     env = environment(tmp_path, PREFECT_API_URL=f"http://127.0.0.1:{free_port()}/api")
     assert finished(*COMMAND, "run", *configs, "--jobs", 2, env=env).returncode == 1
-    titles = [body["title"] for body in receiver.got()]
+    titles = sorted(body["title"] for body in receiver.got())
     assert titles == ["one: The monitor cannot run", "two: The monitor cannot run"]

@@ -73,7 +73,7 @@ def test_without_their_times_a_replay_still_finds_drift(site):
 
 @pytest.mark.slow
 def test_a_stall_from_before_the_first_run_looks_like_drift_until_the_silence_shows(site):
-    load(site, stream(12, 1000), delay=28, stall=week(9))
+    load(site, stream(12, 2000), delay=28, stall=week(9))
     assert site.run(as_of=week(12)).has_drift
     status = site.run(as_of=week(14))
     assert not status.has_drift

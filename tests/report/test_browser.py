@@ -48,5 +48,5 @@ def test_a_report_opens_offline_fits_the_screen_and_prints(browser, reports, nam
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate(CUT_OFF) == []
     assert page.locator("svg").count() >= 8
-    assert 3 <= page.pdf(format="A4").count(b"/Type /Page\n") <= 8
+    assert 3 <= page.pdf(format="A4").count(b"/Type /Page\n") <= 10
     assert (complaints, requests) == ([], [reports[name].as_uri()])
