@@ -39,7 +39,8 @@ def without_outcomes(source: Source) -> Source:
         "features": (),
     }
     alone = Source(monitor.model_copy(update=changes))
-    alone.connector, alone.layout = source.connector, Layout(source.layout.predictions, None)
+    alone.connector = source.connector
+    alone.layout = Layout((source.looked_at or source.layout).predictions, None)
     return alone
 
 
@@ -49,7 +50,7 @@ def read_days(
     """Each day as a window is read, with the rows in each bin of each feature."""
     alone = without_outcomes(source)
     featured = alone.monitor.model_copy(update={"features": tuple(bins)})
-    for batch in alone.batches([Window(day, day + _DAY) for day in days]):
+    for batch in alone.batches([Window(day, day + _DAY) for day in days], is_rough=True):
         edges, counts = [*(size.window.start for size in batch), batch[-1].window.end], {}
         if bins and any(size.rows for size in batch):
             with alone.connect() as connection:

@@ -45,14 +45,20 @@ def _read_alone(connection: sa.Connection, rows: Rows, windows: Sequence[Window]
 
 
 class Source:
-    """A monitor's predictions and outcomes. Nothing is opened until it is needed."""
+    """A monitor's predictions and outcomes. Nothing is opened until it is needed.
+
+    Attributes:
+        looked_at: what `shortcut` found, if this run asked for it.
+    """
+
+    looked_at: Layout | None = None
 
     def __init__(self, monitor: Monitor, *, keeps: bool = False) -> None:
         self.monitor, self.keeps = monitor, keeps
 
     def hide_from(self, day: date | None) -> None:
         """Leave out what came on that day or later, as a replay of the past must."""
-        self.layout = self.layout.as_of(day)
+        self.layout, self.looked_at = self.layout.as_of(day), None
 
     def __getstate__(self) -> dict[str, Any]:
         """Another machine opens the source for itself, with its own secrets."""
@@ -101,10 +107,14 @@ class Source:
         with self.connect() as connection:
             return find_last_day(connection, rows)
 
-    def batches(self, windows: Sequence[Window]) -> list[list[survey.Size]]:
+    def batches(
+        self, windows: Sequence[Window], *, is_rough: bool = False
+    ) -> list[list[survey.Size]]:
         """The windows, in groups that `read` takes."""
         with self.connect() as connection:
-            return survey.batches(survey.find_sizes(connection, self.rows, windows))
+            return survey.batches(
+                survey.find_sizes(connection, self.rows, windows, is_rough=is_rough)
+            )
 
     def shortcut(self) -> Layout | None:
         """A layout that spares `read` its search for repeated ids. Ask for it after `batches`."""
@@ -117,7 +127,8 @@ class Source:
         except CalibrationError:
             # Such as a timeout. The reads do not depend on this.
             return None
-        return None if layout == self.layout else layout
+        self.looked_at = None if layout == self.layout else layout
+        return self.looked_at
 
     def read(self, batch: Sequence[survey.Size], shortcut: Layout | None = None) -> list[Reading]:
         layout, windows = shortcut or self.layout, [size.window for size in batch]

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from itertools import islice
 from math import prod, sqrt
@@ -23,6 +23,8 @@ from prefect_calibration.stats.grid import EXACT_LIMIT, Grid
 BATCH_CELLS = 300_000
 """About the most cells that one query returns, unless a single window has more."""
 BATCH_DAYS = 371
+ROUGH_LIMIT, ROUGH_CELLS = 2000, 512
+"""Where only the spread of the scores is wanted: the most rows read exactly, and the grid."""
 
 _SURVEY_WINDOWS = 400
 _TOO_MANY_SEGMENTS = (
@@ -46,13 +48,15 @@ class Size:
     cells: int = 0
 
 
-def find_sizes(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> list[Size]:
+def find_sizes(
+    connection: sa.Connection, rows: Rows, windows: Sequence[Window], *, is_rough: bool = False
+) -> list[Size]:
     """One query for each segment column and stretch of consecutive windows."""
     sizes = []
     for stretch in _stretches(windows):
         remaining = iter(stretch)
         while part := list(islice(remaining, _SURVEY_WINDOWS)):
-            sizes += _sizes(connection, rows, part)
+            sizes += _sizes(connection, rows, part, is_rough)
     return sizes
 
 
@@ -79,7 +83,9 @@ def _stretches(windows: Sequence[Window]) -> Iterator[Sequence[Window]]:
             first = i
 
 
-def _sizes(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> list[Size]:
+def _sizes(
+    connection: sa.Connection, rows: Rows, windows: Sequence[Window], is_rough: bool
+) -> list[Size]:
     monitor = rows.monitor
     sums: dict[Window, Any] = defaultdict(lambda: np.zeros(5))
     segments = 0
@@ -99,9 +105,11 @@ def _sizes(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> 
         mean = total / max(scored, 1)
         cells = count * max(len(monitor.segments), 1)
         grids: tuple[Grid, ...] = ()
-        if scored > EXACT_LIMIT:
+        if scored > (ROUGH_LIMIT if is_rough else EXACT_LIMIT):
             sd = sqrt(max(squares / scored - mean**2, 0))
             grids = monitor.family.grids(scored, mean, sd)
+            if is_rough:
+                grids = tuple(replace(grid, cells=min(grid.cells, ROUGH_CELLS)) for grid in grids)
             days = (window.end - window.start).days
             ends = 2 * STEPS if monitor.outcomes.followed_until else 1
             cells = min(cells, days * segments * ends * prod(grid.cells for grid in grids))
