@@ -130,7 +130,7 @@ def test_teams_gets_what_to_do_the_link_and_the_id_in_its_thousand_characters(si
     assert open_channel(routes(site.monitor)[0]).send(compose(site.monitor, alert(*found))) is None
     (text,) = sent
     assert 950 < len(text) <= 1000
-    for part in ("overstates risk", "recalibrate the model.", LINK, "alert an-id"):
+    for part in ("overstates risk", "before you recalibrate for everyone.", LINK, "alert an-id"):
         assert part in text.replace("\\", "")
 
 
