@@ -1,6 +1,6 @@
 """The `compare` command."""
 
-from datetime import date, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from prefect_calibration.cli.terminal import (
     config_argument,
     console,
     json_option,
+    period_between,
     print_json,
     print_table,
 )
@@ -27,16 +28,12 @@ if TYPE_CHECKING:
 @json_option
 def compare(config: Path, start: datetime | None, before: datetime | None, as_json: bool) -> None:
     """Say whether a new version mended a fault, and whether a challenger is better."""
-    from prefect_calibration.core.windows import Window
     from prefect_calibration.engine.compare import compare as compare_stored
     from prefect_calibration.engine.namesakes import own_store
     from prefect_calibration.engine.report import require_whole_windows
 
-    store, period = own_store(config), None
-    if start or before:
-        period = Window(start.date() if start else date.min, before.date() if before else date.max)
-        if period.start >= period.end:
-            raise click.UsageError("--from must be earlier than --before.")
+    store = own_store(config)
+    if period := period_between(start, before):
         require_whole_windows(store.monitor, period)
     with store.open() as stored:
         field = compare_stored(stored, period)

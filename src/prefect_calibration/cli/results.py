@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from datetime import date, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from prefect_calibration.cli.terminal import (
     config_argument,
     configs_argument,
     json_option,
+    period_between,
     print_json,
     print_json_list,
 )
@@ -89,14 +90,10 @@ def report(
     configs: Sequence[Path], output: Path | None, start: datetime | None, before: datetime | None
 ) -> None:
     """Write an HTML report from the store, or a site of several, and print its path."""
-    from prefect_calibration.core.windows import Window
     from prefect_calibration.engine.report import save_report
 
-    period, suffix = None, ""
-    if start or before:
-        period = Window(start.date() if start else date.min, before.date() if before else date.max)
-        if period.start >= period.end:
-            raise click.UsageError("--from must be earlier than --before.")
+    period, suffix = period_between(start, before), ""
+    if period:
         # A review does not take the place of the current report.
         edges = {"from": start, "before": before}
         suffix = "".join(f"-{key}-{day.date()}" for key, day in edges.items() if day)

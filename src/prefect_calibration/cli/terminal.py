@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from datetime import date, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from prefect_calibration.core.errors import CalibrationError, InputError
+from prefect_calibration.core.windows import Window
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -37,6 +39,16 @@ def complain(error: CalibrationError, about: str = "") -> int:
 
 def exit_code(error: CalibrationError) -> int:
     return 2 if isinstance(error, InputError) else 1
+
+
+def period_between(start: datetime | None, before: datetime | None) -> Window | None:
+    """What `--from` and `--before` name, if either is given."""
+    if not (start or before):
+        return None
+    period = Window(start.date() if start else date.min, before.date() if before else date.max)
+    if period.start >= period.end:
+        raise click.UsageError("--from must be earlier than --before.")
+    return period
 
 
 def print_json(value: Any) -> None:

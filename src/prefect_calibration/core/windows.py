@@ -26,7 +26,12 @@ class Window:
     end: date
 
 
+DAY = timedelta(days=1)
 EVERY_DAY = Window(date.min, date.max)
+
+
+def each_day(span: Window) -> list[date]:
+    return [span.start + i * DAY for i in range((span.end - span.start).days)]
 
 
 class Months(timedelta):

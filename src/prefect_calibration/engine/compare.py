@@ -12,7 +12,7 @@ from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.readings import StoredWindow
 from prefect_calibration.core.series import ALL, LEAST_GROUP, NO_VALUE, Series, plain_text
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.core.verdicts import Incident, Verdict
+from prefect_calibration.core.verdicts import UNSOUND, Incident, Verdict
 from prefect_calibration.core.windows import EVERY_DAY, Window
 from prefect_calibration.drift.case import Rule
 from prefect_calibration.drift.mending import answer, questions
@@ -96,12 +96,11 @@ def _standpoint(stored: Stored, series: Series, span: Window) -> Standpoint | No
     judged = Window(own[0].window.start, own[-1].window.end)
     rows = served_rows(stored, series, judged)
     # Too few people are counted, and not described.
-    panel = monitor.family.panel(
-        rows if _is_a_group(monitor.family, rows) else rows[:0], monitor.thresholds
-    )
+    is_a_group = _is_a_group(monitor.family, rows)
+    panel = monitor.family.panel(rows if is_a_group else rows[:0], monitor.thresholds)
     is_in_use = every[-1].window.start == stored.judgements.latest_start()
     size = round(rows.rows.sum())
-    events = panel.events if _is_a_group(monitor.family, rows) else None
+    events = panel.events if is_a_group else None
     return Standpoint(judged, size, events, panel.metrics, own[-1].status, is_in_use)
 
 
@@ -125,7 +124,7 @@ def _answers(
         verdicts = [
             each
             for each in _verdicts(stored, series.name)
-            if each.window.start < before and each.status not in ("bad_data", "excluded")
+            if each.window.start < before and each.status not in UNSOUND
         ]
         tallies = stored.kept(series, Window(incident.closed or date.min, before))
         served = stored.decisions.register().switches_of(series.version)

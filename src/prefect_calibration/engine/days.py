@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from datetime import date, timedelta
+from datetime import date
 
 import numpy as np
 
@@ -13,21 +13,16 @@ from prefect_calibration.core.faults import bad_only
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import DAY, Window, each_day
 from prefect_calibration.engine.spellings import name_among, respelled
 from prefect_calibration.sources.days import Binned, read_arrivals, read_days
 from prefect_calibration.sources.source import Source
 
-DAY = timedelta(days=1)
 READ_AGAIN = 3
 """Complete days that every run reads again."""
 IN_TURN = 4
 """Older days that the first run of a day reads again."""
 _LOADS_KEPT = 40
-
-
-def each_day(span: Window) -> list[date]:
-    return [span.start + i * DAY for i in range((span.end - span.start).days)]
 
 
 class Diary:

@@ -1,8 +1,6 @@
 """Writing a Great Expectations suite from a monitor's reference. Nothing is stored."""
 
 from collections.abc import Iterator
-from datetime import date
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +10,8 @@ from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.windows import Window, windows_between
 from prefect_calibration.dialects.standard import NUMBERS
-from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.engine.check import run_suite
+from prefect_calibration.engine.expectation import usual_span
 from prefect_calibration.engine.job import Job
 from prefect_calibration.quality.draft import Expectation, expectations
 from prefect_calibration.quality.suite_file import SuiteFile
@@ -91,10 +89,7 @@ def _reference(job: Job) -> Window:
                 return pinned
     if (first := job.source.extent().first_day) is None:
         raise InputError("predictions: there are no rows to write a suite from.")
-    windows = list(
-        islice(windows_between(first, date.max, monitor.window), LEAST_WINDOWS[monitor.window])
-    )
-    return Window(windows[0].start, windows[-1].end)
+    return usual_span(monitor, None, first)
 
 
 def _columns(job: Job) -> list[str]:

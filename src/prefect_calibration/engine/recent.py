@@ -13,7 +13,15 @@ from prefect_calibration.core.days import Day, Recent
 from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.plain import from_plain, to_plain
 from prefect_calibration.core.series import ALL, EVERYONE, Series
-from prefect_calibration.core.windows import Window, moved, span_json, utc_now, window_of
+from prefect_calibration.core.windows import (
+    DAY,
+    Window,
+    each_day,
+    moved,
+    span_json,
+    utc_now,
+    window_of,
+)
 from prefect_calibration.drift.identity import with_ids
 from prefect_calibration.drift.recent.early import look_at_events, progress_of
 from prefect_calibration.drift.recent.feed import FeedFault, look_at_quality, look_at_silence
@@ -23,7 +31,7 @@ from prefect_calibration.drift.recent.shift import Yardstick, accepted_span, loo
 from prefect_calibration.drift.recent.summary import summarise
 from prefect_calibration.engine.bins import feature_bins
 from prefect_calibration.engine.check import suite_of
-from prefect_calibration.engine.days import DAY, READ_AGAIN, Diary, each_day
+from prefect_calibration.engine.days import READ_AGAIN, Diary
 from prefect_calibration.engine.expectation import (
     as_raw,
     calibrated_since,
@@ -227,14 +235,15 @@ class RecentDays:
 
     def _detect(self, stored: Stored, scene: Scene) -> Recent:
         monitor, diary, checks = self.monitor, self.diary, stored.judgements.checks()
-        switches = cache(stored.decisions.register().as_of(self.today).switches_of)
+        register = stored.decisions.register()
+        switches = cache(register.as_of(self.today).switches_of)
         failed = {start for start, check in checks.items() if ALL in check.problems}
         reference = [
             day
             for day in (diary.during(self.usual) if self.memory["basis"][0] else ())
             if window_of(day.day, monitor.window).start not in failed
         ]
-        live = stored.decisions.register().live_on(self.today)
+        live = register.live_on(self.today)
         yardstick = Yardstick(
             reference,
             self.bins,

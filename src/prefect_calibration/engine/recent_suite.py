@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
 from prefect_calibration.core.days import Day
-from prefect_calibration.core.series import ALL, Series
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.series import ALL, LEAST_GROUP, Series
+from prefect_calibration.core.windows import DAY, Window
 from prefect_calibration.dialects.standard import Typed
 from prefect_calibration.drift.recent.feed import FeedFault, is_batched
 from prefect_calibration.engine.check import run_queries
@@ -18,7 +17,6 @@ from prefect_calibration.sources.days import without_outcomes
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.window_rows import prediction_columns, window_rows
 
-_DAY = timedelta(days=1)
 _MOST_SEGMENTS = 30
 _ABOUT_EACH_ROW = tuple(
     f"expect_{kind}"
@@ -34,8 +32,8 @@ def suite_faults(source: Source, file: SuiteFile, days: Sequence[Day]) -> dict[s
     columns = prediction_columns(alone)
     file = replace(file, expectations=_without_outcomes(source, file, columns))
     latest = filled[-1 if is_batched(days) else -2 :]
-    week = Window(min(latest[0], latest[-1] - 6 * _DAY), latest[-1] + _DAY)
-    for span in [*(Window(day, day + _DAY) for day in reversed(latest)), week]:
+    week = Window(min(latest[0], latest[-1] - 6 * DAY), latest[-1] + DAY)
+    for span in [*(Window(day, day + DAY) for day in reversed(latest)), week]:
         query = window_rows(alone, columns, span)
         if not (file.expectations and (found := run_queries(alone, file, {ALL: query}))[ALL]):
             return {}
@@ -71,7 +69,11 @@ def _by_segment(source: Source, query: sa.Select[Any]) -> dict[str, sa.Select[An
         exact, holds = source.layout.predictions.columns[name]
         text = source.dialect.text(Typed(query.selected_columns[exact], holds))
         each = query.with_only_columns(text.label("segment"), maintain_column_froms=True).subquery()
-        common = sa.select(each.c.segment).group_by(each.c.segment).having(sa.func.count() >= 10)
+        common = (
+            sa.select(each.c.segment)
+            .group_by(each.c.segment)
+            .having(sa.func.count() >= LEAST_GROUP)
+        )
         with source.connect() as connection:
             values = connection.scalars(common).all()
         if len(parts) + len(values) <= _MOST_SEGMENTS:

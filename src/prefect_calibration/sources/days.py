@@ -14,7 +14,7 @@ from prefect_calibration.core.bins import Bins
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.series import EVERYONE, Series, plain_text
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import DAY, Window, each_day
 from prefect_calibration.dialects.standard import Expression, double
 from prefect_calibration.sources.bins import count_bins
 from prefect_calibration.sources.ids import all_equal, join_keys, numbered
@@ -22,7 +22,6 @@ from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.source import Source
 
-_DAY = timedelta(days=1)
 _EPOCH = date(1970, 1, 1).toordinal()
 
 Binned = dict[Series, dict[str, list[float]]]
@@ -50,7 +49,7 @@ def read_days(
     """Each day as a window is read, with the rows in each bin of each feature."""
     alone = without_outcomes(source)
     featured = alone.monitor.model_copy(update={"features": tuple(bins)})
-    for batch in alone.batches([Window(day, day + _DAY) for day in days], is_rough=True):
+    for batch in alone.batches([Window(day, day + DAY) for day in days], is_rough=True):
         edges, counts = [*(size.window.start for size in batch), batch[-1].window.end], {}
         if bins and any(size.rows for size in batch):
             with alone.connect() as connection:
@@ -89,7 +88,7 @@ def _arrivals(
     if seen:
         rows = replace(rows, layout=replace(rows.layout, predictions=_with_news(rows, seen)))
     monitor, dialect, joined = rows.monitor, rows.dialect, rows.during(scored)
-    days = [scored.start + i * _DAY for i in range((scored.end - scored.start).days)]
+    days = each_day(scored)
     names = [*monitor.segments, *filter(None, [monitor.predictions.version])]
     sums = rows.sums(joined)
     each = dialect.once(

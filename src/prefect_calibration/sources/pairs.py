@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.series import plain_text
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import Window, each_day
 from prefect_calibration.dialects.standard import Expression, as_double, double
 from prefect_calibration.sources import values
 from prefect_calibration.sources.rows import Rows
@@ -41,7 +40,7 @@ def with_pairs(connection: sa.Connection, rows: Rows, batch: Sequence[Reading]) 
 
 def _query(rows: Rows, span: Window, column: str) -> tuple[list[str], sa.Executable]:
     monitor, dialect, joined = rows.monitor, rows.dialect, rows.during(span)
-    days = [span.start + timedelta(days=i) for i in range((span.end - span.start).days)]
+    days = each_day(span)
     scored = dialect.once(
         sa.select(
             dialect.day(rows.time(joined), days).label("day"),

@@ -11,10 +11,10 @@ import sqlalchemy as sa
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import Expression, Typed, as_double
+from prefect_calibration.sources.follow_up import DAY
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.repeats import Repeats
 
-_DAY = 86_400_000
 _DIGITS = 3
 """Few enough that the order in which a database adds makes no new revision."""
 
@@ -101,7 +101,7 @@ def _gaps(rows: Rows, windows: Sequence[Window]) -> "sa.Select[*tuple[Any, ...]]
     earlier = sa.func.lag(moment).over(partition_by=keys, order_by=moment)
     # Scores from before the first window are there only to be the earlier ones.
     start = _start(rows, time, [span, *windows])
-    each = sa.select(start.label("start"), ((moment - earlier) / _DAY).label("gap"))
+    each = sa.select(start.label("start"), ((moment - earlier) / DAY).label("gap"))
     scores = each.where(counts, *(key.is_not(None) for key in keys)).subquery()
     gap = sa.case((scores.c.gap < horizon, scores.c.gap))
     sums = sa.func.count(), sa.func.count(gap), sa.func.sum(gap), sa.func.sum(gap / horizon)

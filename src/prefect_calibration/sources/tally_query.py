@@ -1,7 +1,6 @@
 """The query that groups a batch's rows into cells."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from prefect_calibration.core.tally import SCATTER
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import Window, each_day
 from prefect_calibration.dialects.standard import Expression, Query, as_double, double
 from prefect_calibration.sources import classes
 from prefect_calibration.sources.follow_up import in_steps
@@ -35,7 +34,7 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> Query:
             sa.select(joined, *(a.label(f"axis_{i}") for i, a in enumerate(axes)))
         )
     time = rows.time(joined)
-    days = [span.start + timedelta(days=i) for i in range((span.end - span.start).days)]
+    days = each_day(span)
     stretches = [
         (next(sizes).window.start, _cell(rows, joined, grids))
         for grids, sizes in groupby(batch, lambda size: size.grids)

@@ -11,7 +11,6 @@ def timing(incident: Incident, cadence: Cadence) -> str:
     """When the change began, the window that showed it, and the day on which a run found it."""
     run = f", by the run of {day(incident.found_at.date())}" if incident.found_at else ""
     unit = "day" if incident.is_recent else cadence
-    cadence = "day" if incident.is_recent else cadence
     began, shown = (in_window(start, unit) for start in (incident.since, incident.opened))
     return f"It seems to have begun {began}, and was found {shown}{run}."
 

@@ -11,6 +11,7 @@ from prefect_calibration.core.days import Day, scores_of
 from prefect_calibration.core.series import LEAST_GROUP, Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
+from prefect_calibration.core.windows import DAY
 from prefect_calibration.drift.case import Rule
 from prefect_calibration.drift.recent.arrivals import (
     Arrivals,
@@ -20,7 +21,7 @@ from prefect_calibration.drift.recent.arrivals import (
     recording_lag,
     sums_by,
 )
-from prefect_calibration.drift.recent.scene import DAY, Scene
+from prefect_calibration.drift.recent.scene import Scene
 from prefect_calibration.families.base import Family
 from prefect_calibration.stats.repeats import design_effect
 from prefect_calibration.stats.step import Step

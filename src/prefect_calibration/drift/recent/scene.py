@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import date, timedelta
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -13,10 +13,8 @@ from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.verdicts import Incident, IncidentKind
-from prefect_calibration.core.windows import Cadence, Window, window_of
+from prefect_calibration.core.windows import DAY, Cadence, Window, window_of
 from prefect_calibration.drift.news import WITHDRAWN
-
-DAY = timedelta(days=1)
 
 
 @dataclass

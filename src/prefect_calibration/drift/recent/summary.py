@@ -7,8 +7,9 @@ import numpy as np
 from prefect_calibration.core.days import Daily, Recent, Tail
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
 from prefect_calibration.core.tally import Floats
+from prefect_calibration.core.windows import DAY
 from prefect_calibration.drift.recent.early import Progress
-from prefect_calibration.drift.recent.scene import DAY, Scene
+from prefect_calibration.drift.recent.scene import Scene
 from prefect_calibration.drift.recent.shift import Distribution, Yardstick
 from prefect_calibration.stats.stability import stability
 
