@@ -22,8 +22,8 @@ from prefect_calibration.drift.case import Case, Period, Rule
 from prefect_calibration.drift.detector import Memory
 from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.ranking import Ranking
-from prefect_calibration.engine.sample_rows import UsableRows
-from prefect_calibration.engine.sample_tally import sample_tally
+from prefect_calibration.engine.in_memory.rows import UsableRows
+from prefect_calibration.engine.in_memory.tally import sample_tally
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.sources.weights import row_sums
 from prefect_calibration.stats.censoring import uncensored

@@ -7,8 +7,8 @@ from prefect_calibration.core.panel import Panel
 
 if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
-    from prefect_calibration.engine.backtest import backtest
-    from prefect_calibration.engine.measure import measure
+    from prefect_calibration.engine.in_memory.backtest import backtest
+    from prefect_calibration.engine.in_memory.measure import measure
     from prefect_calibration.recalibration.map import Recalibration
     from prefect_calibration.storage.store import Store
 
@@ -19,8 +19,8 @@ _HOMES = {
     "Monitor": "config",
     "Recalibration": "recalibration.map",
     "Store": "storage.store",
-    "backtest": "engine.backtest",
-    "measure": "engine.measure",
+    "backtest": "engine.in_memory.backtest",
+    "measure": "engine.in_memory.measure",
 }
 
 

@@ -1,8 +1,8 @@
 """A second run gets in between two steps of the first."""
 
 from prefect_calibration.engine import order, read
-from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.judging.history import History
 from tests.flows.steps import read_without_judging
 from tests.site import stream, week
 

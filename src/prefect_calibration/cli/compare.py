@@ -30,7 +30,7 @@ def compare(config: Path, start: datetime | None, before: datetime | None, as_js
     """Say whether a new version mended a fault, and whether a challenger is better."""
     from prefect_calibration.engine.compare import compare as compare_stored
     from prefect_calibration.engine.namesakes import own_store
-    from prefect_calibration.engine.report import require_whole_windows
+    from prefect_calibration.engine.reporting.report import require_whole_windows
 
     store = own_store(config)
     if period := period_between(start, before):

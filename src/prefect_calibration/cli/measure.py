@@ -107,8 +107,8 @@ def measure(
 
     FILE is CSV, TSV, either of them gzipped, Parquet or xlsx, with one row per prediction.
     """
-    from prefect_calibration.engine.measure import family_for
-    from prefect_calibration.engine.measure import measure as measure_sample
+    from prefect_calibration.engine.in_memory.measure import family_for
+    from prefect_calibration.engine.in_memory.measure import measure as measure_sample
     from prefect_calibration.sources.files.sample import read_sample
     from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 

@@ -90,7 +90,7 @@ def report(
     configs: Sequence[Path], output: Path | None, start: datetime | None, before: datetime | None
 ) -> None:
     """Write an HTML report from the store, or a site of several, and print its path."""
-    from prefect_calibration.engine.report import save_report
+    from prefect_calibration.engine.reporting.report import save_report
 
     period, suffix = period_between(start, before), ""
     if period:

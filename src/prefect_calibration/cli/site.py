@@ -13,8 +13,8 @@ from prefect_calibration.cli.process import stopped_by_signals
 from prefect_calibration.cli.terminal import complain
 from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.windows import Window
-from prefect_calibration.engine.site import Drawing, save_site
-from prefect_calibration.engine.team import Member, team
+from prefect_calibration.engine.reporting.site import Drawing, save_site
+from prefect_calibration.engine.reporting.team import Member, team
 from prefect_calibration.text.figures import counted
 
 MOST_PROCESSES = 8

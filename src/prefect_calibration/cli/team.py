@@ -12,7 +12,7 @@ from prefect_calibration.cli.terminal import exit_code, print_json, print_table
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.verdicts import UNSOUND, IncidentKind
 from prefect_calibration.core.windows import midnight
-from prefect_calibration.engine.team import Member, team
+from prefect_calibration.engine.reporting.team import Member, team
 from prefect_calibration.report import privacy
 from prefect_calibration.report.glance import Glance
 from prefect_calibration.stats.thresholds import metric_at

@@ -17,8 +17,8 @@ from prefect_calibration.drift.case import Case, Period, Rule
 from prefect_calibration.drift.curve import INDICATORS
 from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.drift.worsening import Worse, calibration_worse, metric_worse
-from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.judging.history import History
 from prefect_calibration.recalibration.approval import day_and_actor
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.text.figures import day, in_window, number

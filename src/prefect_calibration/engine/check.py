@@ -13,8 +13,8 @@ from prefect_calibration.core.errors import suggest
 from prefect_calibration.core.readings import Check, Profile, StoredWindow
 from prefect_calibration.core.series import ALL, EVERYONE
 from prefect_calibration.core.windows import Window, window_of
-from prefect_calibration.engine.history import to_judge
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.judging.history import to_judge
 from prefect_calibration.engine.purge import has_lost_rows
 from prefect_calibration.quality.excluded import without
 from prefect_calibration.quality.gate import find_problems

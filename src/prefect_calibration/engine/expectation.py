@@ -22,8 +22,8 @@ from prefect_calibration.drift.recent.arrivals import recording_lag
 from prefect_calibration.drift.recent.early import Expectation, Habit
 from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.engine.days import Diary
-from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.judging.history import History
 from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.register import Switch, as_served
 

@@ -27,8 +27,8 @@ from prefect_calibration.drift.cause import (
 from prefect_calibration.drift.cause_figures import figures_of
 from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.engine.bins import feature_bins
-from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.judging.history import History
 from prefect_calibration.recalibration.register import Switch, as_served
 from prefect_calibration.sources.binned import Piece, tally_bins
 from prefect_calibration.sources.classes import completed

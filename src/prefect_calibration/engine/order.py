@@ -25,7 +25,7 @@ from prefect_calibration.engine.compare import compare_models
 from prefect_calibration.engine.deliver import deliver_alerts, report_outage
 from prefect_calibration.engine.explain import explain_incidents, is_explanation_due
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judge import judge_windows
+from prefect_calibration.engine.judging.judge import judge_windows
 from prefect_calibration.engine.namesakes import refuse_second_file
 from prefect_calibration.engine.plan import Plan, plan_doubtful, plan_reads
 from prefect_calibration.engine.read import Intake, read_windows, store_windows, waiting_note
@@ -36,7 +36,7 @@ from prefect_calibration.engine.recalibrate import (
     roll_back_version,
 )
 from prefect_calibration.engine.recent import watch_recent
-from prefect_calibration.engine.report import write_report
+from prefect_calibration.engine.reporting.report import write_report
 from prefect_calibration.engine.runs import (
     earlier_reference,
     enter_settings,

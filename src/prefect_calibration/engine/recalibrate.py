@@ -6,9 +6,9 @@ from datetime import date, timedelta
 
 from prefect_calibration.core.windows import EVERY_DAY
 from prefect_calibration.drift.news import replaced_openings
-from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judge import judge_from
+from prefect_calibration.engine.judging.history import History
+from prefect_calibration.engine.judging.judge import judge_from
 from prefect_calibration.recalibration.approval import approve, roll_back
 from prefect_calibration.recalibration.lifecycle import Request, advance, without_deciding
 from prefect_calibration.recalibration.news import version_news

@@ -40,8 +40,8 @@ from prefect_calibration.engine.expectation import (
     usual_span,
     why_no_early,
 )
-from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.judging.history import History
 from prefect_calibration.engine.recent_suite import suite_faults
 from prefect_calibration.quality.gate import faulty_rows
 from prefect_calibration.storage.database import Stored

@@ -9,8 +9,13 @@ from typing import NamedTuple
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import Window
-from prefect_calibration.engine.report import outline, require_whole_windows, save_report, stamp_of
-from prefect_calibration.engine.team import Member, unreadable
+from prefect_calibration.engine.reporting.report import (
+    outline,
+    require_whole_windows,
+    save_report,
+    stamp_of,
+)
+from prefect_calibration.engine.reporting.team import Member, unreadable
 from prefect_calibration.report.file import has_stamp, is_foreign, save
 from prefect_calibration.report.index import Entry, entry, index_html
 from prefect_calibration.storage.store import Store

@@ -19,8 +19,8 @@ from prefect_calibration.drift.judge import judge_series
 from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.reference import LEAST_WINDOWS, choose_reference, shortfall
 from prefect_calibration.drift.succession import Spell, holding, together
-from prefect_calibration.engine.history import History
-from prefect_calibration.engine.reference import unjudged
+from prefect_calibration.engine.judging.history import History
+from prefect_calibration.engine.judging.reference import unjudged
 from prefect_calibration.text.figures import in_window
 
 _AFRESH = Verdict(Window(date.min, date.min), "reference", [])

@@ -19,7 +19,7 @@ from prefect_calibration.drift.case import Basis, Period
 from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.drift.succession import Share, Spell, holding, spells
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.newest import unjudged_scores
+from prefect_calibration.engine.judging.newest import unjudged_scores
 from prefect_calibration.recalibration.past import Samples
 from prefect_calibration.recalibration.register import as_served, is_corrected
 from prefect_calibration.storage.database import Stored

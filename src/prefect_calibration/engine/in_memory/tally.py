@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.engine.sample_rows import UsableRows
+from prefect_calibration.engine.in_memory.rows import UsableRows
 from prefect_calibration.families.base import Family
 from prefect_calibration.sources.weights import row_sums
 from prefect_calibration.stats.censoring import is_out_of_reach, uncensored

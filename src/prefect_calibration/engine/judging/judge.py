@@ -20,11 +20,15 @@ from prefect_calibration.drift.news import news
 from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.drift.succession import holding
-from prefect_calibration.engine.history import History
-from prefect_calibration.engine.incidents import settle_incidents
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.reference import reference_panels, settle_reference, unjudged
-from prefect_calibration.engine.versions import Judged, Versions
+from prefect_calibration.engine.judging.history import History
+from prefect_calibration.engine.judging.incidents import settle_incidents
+from prefect_calibration.engine.judging.reference import (
+    reference_panels,
+    settle_reference,
+    unjudged,
+)
+from prefect_calibration.engine.judging.versions import Judged, Versions
 from prefect_calibration.recalibration.approval import check_settings
 from prefect_calibration.text.figures import days
 

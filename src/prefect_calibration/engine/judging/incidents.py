@@ -13,8 +13,8 @@ from prefect_calibration.core.windows import Window, utc_now, window_of
 from prefect_calibration.drift.identity import OUTDATED_BY, identified
 from prefect_calibration.drift.news import WITHDRAWN, news
 from prefect_calibration.drift.recent.scene import not_yet_told
-from prefect_calibration.engine.history import History
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.judging.history import History
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.text.figures import window_name
 from prefect_calibration.text.headline import worst_open

@@ -10,8 +10,8 @@ from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.panel import Comparison
 from prefect_calibration.core.series import LEAST_GROUP, plain_text
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.engine.sample_rows import UsableRows, impossible
-from prefect_calibration.engine.sample_tally import sample_tally
+from prefect_calibration.engine.in_memory.rows import UsableRows, impossible
+from prefect_calibration.engine.in_memory.tally import sample_tally
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
 from prefect_calibration.sources.columns import are_classes

@@ -15,7 +15,7 @@ from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import window_of
 from prefect_calibration.engine.namesakes import own_store
-from prefect_calibration.engine.report import as_served, next_due
+from prefect_calibration.engine.reporting.report import as_served, next_due
 from prefect_calibration.report import privacy
 from prefect_calibration.report.glance import SMALL_SEGMENT, Glance, placed
 from prefect_calibration.storage.database import Database, store_url

@@ -13,7 +13,7 @@ from prefect_calibration.core.verdicts import Call, Verdict
 from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.case import Period, Rule
 from prefect_calibration.drift.reference import choose_reference, reference_problem
-from prefect_calibration.engine.history import History
+from prefect_calibration.engine.judging.history import History
 
 
 def settle_reference(monitor: Monitor, history: History, pinned: Window | None) -> Window | None:

@@ -12,8 +12,8 @@ from prefect_calibration.core.faults import UNKNOWN_OUTCOME
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import plain_text
 from prefect_calibration.core.tally import Floats, Tally
-from prefect_calibration.engine.sample_rows import RowFault, described
-from prefect_calibration.engine.sample_segments import segment_rows
+from prefect_calibration.engine.in_memory.rows import RowFault, described
+from prefect_calibration.engine.in_memory.segments import segment_rows
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
 from prefect_calibration.sources.columns import are_classes, as_column, as_numbers, as_places

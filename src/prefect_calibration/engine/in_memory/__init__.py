@@ -1,0 +1,1 @@
+"""`measure` and `backtest`: data that the caller holds, with nothing stored."""

@@ -1,0 +1,1 @@
+"""From the stored windows to verdicts and incidents."""

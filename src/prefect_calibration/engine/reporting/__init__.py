@@ -1,0 +1,1 @@
+"""From the store to a report, and from many stores to an overview."""
