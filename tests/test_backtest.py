@@ -72,16 +72,18 @@ def test_a_last_window_is_judged_unless_it_has_barely_begun(days, windows):
 @pytest.mark.parametrize(
     ("data", "changes", "message"),
     [
-        (FRAME, {"prediction": "rsik"}, "no column 'rsik'. Did you mean 'risk'"),
+        (FRAME, {"prediction": "rsik"}, "^prediction: .*no column 'rsik'. Did you mean 'risk'"),
+        (FRAME, {"outcome": "site"}, "2024-01-01: outcome: 400 of 400 .* set outcomes.event"),
+        (FRAME, {"delay": "soon"}, "^delay: give a number"),
         (FRAME, {"windw": "day"}, "Did you mean 'window'"),
         (FRAME, {"outcomes": "died"}, "outcomes: .*dictionary"),
         (FRAME[:0], {}, "no rows"),
-        (FRAME.assign(at="soon"), {}, r"predictions\.time"),
+        (FRAME.assign(at="soon"), {}, "^time: "),
         (FRAME.rename(columns={"id": "risk"}), {}, "several columns are named 'risk'"),
         (FRAME.rename(columns={"id": "Risk"}), {}, "'risk' could be 'Risk' or 'risk_1'"),
         (pl.from_pandas(FRAME).rename({"id": "Risk"}), {}, "'risk' could be 'Risk' or 'risk_1'"),
         ([1, 2], {}, "not list"),
-        ("absent.csv", {}, "there is no file"),
+        ("absent.csv", {}, "^data: there is no file"),
     ],
 )
 def test_bad_input(data, changes, message):
@@ -123,7 +125,7 @@ def test_a_delay_leaves_out_the_windows_that_are_not_mature():
 
 def test_rows_in_no_window_are_warned_of():
     frame = FRAME.assign(at=["03/01/2024", *FRAME["at"][1:].astype(str)])
-    with pytest.warns(UserWarning, match="1 time is missing or unreadable"):
+    with pytest.warns(UserWarning, match="^time: 1 time is missing or unreadable"):
         backtest(frame, **NAMES, **SETTINGS)
 
 

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.order import recalibrate, roll_back_map
 from tests.flows.test_other_source import beside
 from tests.site import START, history, run, shift, stream
 
@@ -13,6 +15,7 @@ COMMANDS = [
     "status CONFIG --json",
     "history CONFIG",
     "incidents CONFIG",
+    "audit CONFIG",
     "report CONFIG",
     "recalibration list CONFIG",
     "recalibration export CONFIG",
@@ -23,6 +26,10 @@ COMMANDS = [
 
 
 def assert_refused(second):
+    # The flows come here without the commands' own look at the store.
+    for decide in (recalibrate, lambda job: roll_back_map(job, None, "Ana")):
+        with Job(second.monitor) as job, pytest.raises(InputError, match="new name"):
+            decide(job)
     for command in COMMANDS:
         result = second.command(*command.split())
         assert (result.exit_code, "new name" in result.stderr) == (2, True), command

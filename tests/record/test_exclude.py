@@ -185,3 +185,13 @@ def test_validate_says_where_an_exclusion_takes_more_than_it_names(site, frame):
         "exclude.1 takes out whole weeks: 4 Mar to 17 Mar 2024.",
         "exclude.1 also takes out the segments of sex then.",
     ]
+
+
+def test_validate_finds_a_misspelt_segment_but_not_one_that_starts_late(site, frame):
+    frame = frame.assign(site=frame["site"].mask(during(frame, 6, 8), "east"))
+    site.load(frame)
+    parts = [span(6, 7, segment=f"site={name}") for name in ("east", "nrth")]
+    site.set(segments=["site"], exclude=parts)
+    (line,) = (x for x in site.command("validate", "CONFIG").stdout.splitlines() if "exclude" in x)
+    assert line.startswith("exclude.1.segment: there is no segment 'site=nrth'")
+    assert line.endswith("Did you mean 'site=north'?")

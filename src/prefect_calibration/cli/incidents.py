@@ -89,9 +89,9 @@ def audit(config: Path, as_json: bool) -> None:
     from textwrap import fill
 
     from prefect_calibration.core.plain import to_plain
-    from prefect_calibration.storage.store import Store
+    from prefect_calibration.engine.namesakes import own_store
 
-    entries = Store(config).audit()
+    entries = own_store(config).audit()
     if as_json:
         print_json([to_plain(entry) for entry in entries])
         return

@@ -1,7 +1,7 @@
 """What the detectors are given: the rule, a series' windows, and what those are compared with."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from typing import NamedTuple, Self
@@ -40,7 +40,7 @@ class Rule:
 
     @classmethod
     def for_monitor(
-        cls, monitor: Monitor, *, segments: int, newcomers: Sequence[date] = ()
+        cls, monitor: Monitor, *, segments: int = 1, newcomers: Sequence[date] = ()
     ) -> Self:
         drift = monitor.drift
         return cls(
@@ -105,6 +105,10 @@ class Period:
     @property
     def is_usable(self) -> bool:
         return len(self.tally) > 0 and not self.problems
+
+
+def usable_tally(periods: Iterable[Period]) -> Tally:
+    return Tally.sum(period.tally for period in periods if period.is_usable)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from datetime import date
 from prefect_calibration.core.findings import MONITOR, Finding
 from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.text.headline import worst_open
 
 WITHDRAWN = "With the data or settings as they are now, this finding no longer holds."
 
@@ -63,6 +64,15 @@ def news(
             reason = why.get(told[topic].details.get("id", ""), WITHDRAWN)
             found.append(_withdrawal(told[topic], earlier, reason))
     return found
+
+
+def with_headline(
+    findings: Iterable[Finding], incidents: Iterable[Incident], **more: str
+) -> list[Finding]:
+    """With the worst of what is open, which their alert says first."""
+    worst = worst_open(incidents)
+    standing = {"headline": worst and worst._asdict(), **more}
+    return [replace(each, details={**each.details, **standing}) for each in findings]
 
 
 def _changes(incident: Incident) -> list[tuple[date, Finding]]:

@@ -15,6 +15,7 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.bases import Baselines
 from prefect_calibration.drift.case import Case, Period, Rule
 from prefect_calibration.drift.curve import INDICATORS
+from prefect_calibration.drift.news import with_headline
 from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.drift.worsening import Worse, calibration_worse, metric_worse
 from prefect_calibration.engine.job import Job
@@ -22,7 +23,6 @@ from prefect_calibration.engine.judging.history import History
 from prefect_calibration.recalibration.approval import day_and_actor
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.text.figures import day, in_window, number
-from prefect_calibration.text.headline import worst_open
 
 MOST_LISTED = 20
 
@@ -75,8 +75,7 @@ def raise_again(job: Job, as_of: datetime) -> None:
     """Tell people anew of those that have clearly worsened, or whose time has run out."""
     monitor, today = job.monitor, as_of.astimezone(job.monitor.zone).date()
     with job.writing() as stored:
-        history = History(job, stored, stored.judgements.checks())
-        worst = worst_open(stored.judgements.incidents())
+        history, incidents = History(job, stored), stored.judgements.incidents()
         for incident, owned in _acknowledged(stored):
             whose = f"{owned.by} acknowledged it on {day(owned.at.date())}"
             if worse := _worse(history, incident, owned.judged_before):
@@ -91,8 +90,10 @@ def raise_again(job: Job, as_of: datetime) -> None:
                 continue
             stored.decisions.add(Decision("raised", today, why, incident=incident.id))
             details = {**to_plain(incident), "acknowledged": None, "raised": why}
-            details |= {"text": f"{why} {incident.summary}", "headline": worst and worst._asdict()}
-            stored.outbox.add([Finding(incident.topic, "opened", details)], muted=not job.alerts)
+            finding = Finding(
+                incident.topic, "opened", details | {"text": f"{why} {incident.summary}"}
+            )
+            stored.outbox.add(with_headline([finding], incidents), muted=not job.alerts)
             job.host.log.warning(f"Incident raised again ({incident.segment}): {why}")
 
 
@@ -127,7 +128,7 @@ def _compared(
     before: Sequence[Period],
     after: Sequence[Period],
 ) -> Worse | None:
-    rule, figures = Rule.for_monitor(history.monitor, segments=1), incident.details
+    rule, figures = Rule.for_monitor(history.monitor), incident.details
     if incident.indicator == RANKING:
         usual = figures.get("reference_ranking")
         return metric_worse(rule, rule.family.ranking, -1, usual, before, after[-HISTORY:])

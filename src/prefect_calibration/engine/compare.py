@@ -1,7 +1,6 @@
 """Versions and challengers side by side, from what is stored, and the news of them."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from datetime import date
 
 from prefect_calibration.core.errors import InputError
@@ -16,6 +15,7 @@ from prefect_calibration.core.verdicts import UNSOUND, Incident, Verdict
 from prefect_calibration.core.windows import EVERY_DAY, Window
 from prefect_calibration.drift.case import Rule
 from prefect_calibration.drift.mending import answer, questions
+from prefect_calibration.drift.news import with_headline
 from prefect_calibration.drift.succession import arrivals
 from prefect_calibration.engine.job import Job
 from prefect_calibration.families.base import Family
@@ -26,7 +26,6 @@ from prefect_calibration.storage.database import Stored
 from prefect_calibration.storage.kept import cut_in
 from prefect_calibration.storage.store import served_rows
 from prefect_calibration.text.comparisons import conclusion
-from prefect_calibration.text.headline import worst_open
 
 
 def compare(stored: Stored, period: Window | None = None) -> Field:
@@ -53,12 +52,7 @@ def compare(stored: Stored, period: Window | None = None) -> Field:
 def compare_models(job: Job) -> None:
     """Tell people, once, whether a new version mended a fault, and of a better challenger."""
     with job.writing() as stored:
-        worst = worst_open(stored.judgements.incidents())
-        standing = {"headline": worst and worst._asdict()}
-        found = [
-            replace(each, details={**each.details, **standing})
-            for each in _news(stored, stored.outbox.told())
-        ]
+        found = with_headline(_news(stored, stored.outbox.told()), stored.judgements.incidents())
         stored.outbox.add(found, muted=not job.alerts)
     for each in found:
         job.host.log.info(each.details["text"])
@@ -117,7 +111,7 @@ def _answers(
     is_wanted: Callable[[Incident, str], bool] = lambda *_: True,
     before: date = date.max,
 ) -> list[Answer]:
-    rule, found = Rule.for_monitor(stored.monitor, segments=1), []
+    rule, found = Rule.for_monitor(stored.monitor), []
     for incident, series in questions(stored.judgements.incidents(), stored.readings.series):
         if not is_wanted(incident, str(series.version)) or (incident.closed or date.max) >= before:
             continue

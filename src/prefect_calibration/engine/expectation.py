@@ -18,6 +18,7 @@ from prefect_calibration.core.plain import from_plain, to_plain
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import Window, window_of
+from prefect_calibration.drift.case import usable_tally
 from prefect_calibration.drift.recent.arrivals import recording_lag
 from prefect_calibration.drift.recent.early import Expectation, Habit
 from prefect_calibration.drift.reference import LEAST_WINDOWS
@@ -68,7 +69,7 @@ def learnt_habits(
         history = History(job, stored, checks)
         wide = Window(window_of(span.start, monitor.window).start, span.end)
         judged = {
-            series.name: Tally.sum(p.tally for p in history.periods(series, wide) if p.is_usable)
+            series.name: usable_tally(history.periods(series, wide))
             for series in history.first_seen
         }
     days, events = diary.during(span), diary.events(span, None)

@@ -15,6 +15,7 @@ from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.core.windows import Window, span_json
 from prefect_calibration.drift.broken_input import Commonest
+from prefect_calibration.drift.case import usable_tally
 from prefect_calibration.drift.cause import (
     LOOKS,
     Cause,
@@ -29,6 +30,7 @@ from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.engine.bins import feature_bins
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
+from prefect_calibration.engine.judging.reference import stages_of
 from prefect_calibration.recalibration.register import Switch, as_served
 from prefect_calibration.sources.binned import Piece, tally_bins
 from prefect_calibration.sources.classes import completed
@@ -64,13 +66,14 @@ def is_explanation_due(job: Job) -> bool:
     with job.reading() as stored:
         reference, incidents = stored.judgements.reference(), stored.judgements.incidents()
         # The reference is summed at once, as the source may not keep it until it is needed.
-        is_new = bool(job.monitor.features and reference and reference.start < reference.end)
-        is_new = (
-            is_new
-            and reference is not None
-            and not all(stored.binned.has(reference, each) for each in _targets(job))
-        )
-    return is_new or any(map(_lacks_cause, incidents))
+        for series in _targets(job) if job.monitor.features else ():
+            if (
+                reference
+                and reference.start < reference.end
+                and not stored.binned.has(reference, series)
+            ):
+                return True
+    return any(map(_lacks_cause, incidents))
 
 
 def explain_incidents(job: Job) -> None:
@@ -119,14 +122,15 @@ def _explanation(job: Job, incident: Incident, reference: Window) -> dict[str, A
     past = [each for each in windows if incident.since <= each.start <= incident.opened][-HISTORY:]
     later = [each for each in windows if incident.opened <= each.start <= latest]
     later = [each for each in later if each.start < (incident.closed or date.max)]
-    # A new version has no reference of its own, but its inputs have.
-    before = _sample(job, series, reference) or _sample(job, replace(series, model=None), reference)
+    own = _reference_of(job, series, reference, incident.opened)
+    # A new version has no reference of its own yet, but its inputs have.
+    before = _sample(job, series, own) or _sample(job, series.served, reference)
     columns: list[Column] = []
     for last in (later[look] for look in LOOKS if look < len(later)):
         if not (now := _sample(job, series, Window(past[0].start, last.end))):
             continue
         columns = list(_columns(job, now, before, reference))
-        question = _question(job, incident, now, reference)
+        question = _question(job, incident, now, own)
         if cause := find_cause(question, columns) or _confined(question, columns, incident, now):
             found = figures_of(question, cause) | span_json(now.span)
             return {
@@ -137,6 +141,18 @@ def _explanation(job: Job, incident: Incident, reference: Window) -> dict[str, A
     kinds = {column.is_segment for column in columns}
     said = no_cause_text(has_features=False in kinds, has_segments=True in kinds)
     return {"cause": None, "no_cause": said}
+
+
+def _reference_of(job: Job, series: Series, reference: Window, day: date) -> Window:
+    """The monitor's, unless a version had come to have its own by that day."""
+    if not series.version:
+        return reference
+    with job.reading() as stored:
+        history = History(job, stored)
+        is_judged = history.items and series.whole in history.first_seen
+        stages = stages_of(history, reference, series.whole) if is_judged else []
+    begun = [each.reference for each in stages if each.span.start <= day]
+    return max([reference, *begun], key=lambda span: span.end)
 
 
 def _question(job: Job, incident: Incident, now: Sample, reference: Window) -> Question:
@@ -213,8 +229,8 @@ def _by_segment(sample: Sample, column: str, levels: list[str], bands: Sequence[
 def _sample(job: Job, series: Series, span: Window) -> Sample | None:
     """None if it has no sound rows."""
     with job.reading() as stored:
-        history = History(job, stored, stored.judgements.checks())
-        periods, switches = history.periods(series, span), history.register.switches
+        history = History(job, stored)
+        periods, switches = history.periods(series, span), history.switches(series)
         sound = {period.window for period in periods if period.is_usable}
         if not sound:
             return None
@@ -239,7 +255,7 @@ def _sample(job: Job, series: Series, span: Window) -> Sample | None:
             for each in history.first_seen
             if each.whole == series and not each.is_whole
         }
-    tally = Tally.sum(period.tally for period in periods if period.is_usable)
+    tally = usable_tally(periods)
     return Sample(series, span, tally, segments, pieces, _digest(revisions), switches)
 
 

@@ -19,11 +19,15 @@ def own_store(config: Monitor | Path, database: Database | None = None) -> Store
     """The monitor's results. Refused if those under its name are another monitor's."""
     store = Store(config, database)
     job = Job(store.monitor, database=store.database)
-    refuse_second_file(job)
     with closing(job.source):
-        if refusal := _refusal_of_another_source(job):
-            raise InputError(refusal)
+        require_own_results(job)
     return store
+
+
+def require_own_results(job: Job) -> None:
+    refuse_second_file(job)
+    if refusal := _refusal_of_another_source(job):
+        raise InputError(refusal)
 
 
 def refuse_second_file(job: Job) -> None:

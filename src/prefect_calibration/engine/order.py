@@ -20,13 +20,14 @@ from prefect_calibration.engine.acknowledge import (
     has_acknowledged,
     raise_again,
 )
-from prefect_calibration.engine.check import check_quality, unknown_exclusions
+from prefect_calibration.engine.check import check_quality
 from prefect_calibration.engine.compare import compare_models
 from prefect_calibration.engine.deliver import deliver_alerts, report_outage
+from prefect_calibration.engine.exclusions import unknown_exclusions
 from prefect_calibration.engine.explain import explain_incidents, is_explanation_due
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.judge import judge_windows
-from prefect_calibration.engine.namesakes import refuse_second_file
+from prefect_calibration.engine.namesakes import refuse_second_file, require_own_results
 from prefect_calibration.engine.plan import Plan, plan_doubtful, plan_reads
 from prefect_calibration.engine.read import Intake, read_windows, store_windows, waiting_note
 from prefect_calibration.engine.recalibrate import (
@@ -50,6 +51,8 @@ from prefect_calibration.recalibration.lifecycle import Request
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.storage.runs import Run
 from prefect_calibration.storage.store import Status
+
+_RECORDED = "This is recorded, but the"
 
 
 def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) -> Status:
@@ -161,7 +164,7 @@ def recalibrate(
 ) -> Register:
     """Move recalibration on. Unless `deliver`, alerts and the report are left to the caller."""
     today = min(as_of or date.max, datetime.now(job.monitor.zone).date())
-    job.host.admit(job.monitor)
+    _admit(job)
     while job.host.step(advance_recalibration)(job, today, request):
         _explain(job)
     _explain(job)
@@ -169,23 +172,30 @@ def recalibrate(
     if register.note:
         job.host.log.info(f"Recalibration: {register.note}")
     if deliver:
-        _raise_any(_announce(job) + _report(job, "This is recorded, but the"))
+        _raise_any(_announce(job) + _report(job, _RECORDED))
     return register
 
 
 def approve_map(job: Job, version: int | None, day: date | None, by: str | None) -> Register:
-    job.host.admit(job.monitor)
+    _admit(job)
     job.host.step(approve_version)(job, version, *day_and_actor(job.monitor, day, by))
-    _explain(job)
-    _raise_any(_report(job, "This is recorded, but the"))
-    return job.store.recalibrations()
+    return _switched(job)
 
 
 def roll_back_map(job: Job, day: date | None, by: str | None) -> Register:
-    job.host.admit(job.monitor)
+    _admit(job)
     job.host.step(roll_back_version)(job, *day_and_actor(job.monitor, day, by))
+    return _switched(job)
+
+
+def _admit(job: Job) -> None:
+    job.host.admit(job.monitor)
+    require_own_results(job)
+
+
+def _switched(job: Job) -> Register:
     _explain(job)
-    _raise_any(_report(job, "This is recorded, but the"))
+    _raise_any(_report(job, _RECORDED))
     return job.store.recalibrations()
 
 
@@ -193,7 +203,7 @@ def acknowledge_and_report(
     job: Job, incident_id: str, note: str, by: str | None, until: date | None
 ) -> Incident:
     incident = acknowledge_incident(job, incident_id, note, by, until)
-    _raise_any(_report(job, "This is recorded, but the"))
+    _raise_any(_report(job, _RECORDED))
     return incident
 
 

@@ -9,6 +9,7 @@ from prefect_calibration.drift.news import replaced_openings
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
 from prefect_calibration.engine.judging.judge import judge_from
+from prefect_calibration.engine.judging.past import StoredPast
 from prefect_calibration.recalibration.approval import approve, roll_back
 from prefect_calibration.recalibration.lifecycle import Request, advance, without_deciding
 from prefect_calibration.recalibration.news import version_news
@@ -22,8 +23,8 @@ LONGEST_WINDOW = timedelta(days=366)
 def is_recalibration_due(job: Job) -> bool:
     """Whether there is anything to decide. If not, the windows count as examined."""
     with job.writing() as stored:
-        history = _history(job, stored)
-        if examined := without_deciding(history.register, job.monitor, history):
+        history = History(job, stored)
+        if examined := without_deciding(history.register, job.monitor, StoredPast(history)):
             stored.decisions.extend(history.register, examined)
         return examined is None
 
@@ -33,8 +34,8 @@ def advance_recalibration(job: Job, today: date, request: Request | None) -> boo
     with _deciding(job) as stored:
         has_switched = True
         while has_switched:
-            history = _history(job, stored)
-            decided = advance(history.register, job.monitor, history, today, request)
+            history = History(job, stored)
+            decided = advance(history.register, job.monitor, StoredPast(history), today, request)
             has_switched = _apply(job, stored, history.register, decided)
             if has_switched and job.monitor.features:
                 return True
@@ -51,10 +52,6 @@ def roll_back_version(job: Job, day: date, actor: str) -> None:
     with _deciding(job) as stored:
         register = stored.decisions.register()
         _apply(job, stored, register, roll_back(register, job.monitor, day, actor))
-
-
-def _history(job: Job, stored: Stored) -> History:
-    return History(job, stored, stored.judgements.checks())
 
 
 @contextmanager
@@ -94,7 +91,7 @@ def _apply(job: Job, stored: Stored, before: Register, after: Register) -> bool:
     if not (day := next((each.day for each in new if each.kind in ("active", "retired")), None)):
         return False
     stored.judgements.outdate_other_settings(day - LONGEST_WINDOW)
-    history, reference = _history(job, stored), stored.judgements.reference()
+    history, reference = History(job, stored), stored.judgements.reference()
     affected = [item.window for item in history.within(EVERY_DAY) if item.window.end > day]
     if not history.is_checked:
         # Another run is at work, or was killed. Whichever judges next starts from the reference.

@@ -1,7 +1,6 @@
 """Looking at the days that are not yet mature. Incidents and their news are committed together."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from datetime import date, datetime, timedelta
 from functools import cache
 from typing import Any
@@ -23,6 +22,7 @@ from prefect_calibration.core.windows import (
     window_of,
 )
 from prefect_calibration.drift.identity import with_ids
+from prefect_calibration.drift.news import with_headline
 from prefect_calibration.drift.recent.early import look_at_events, progress_of
 from prefect_calibration.drift.recent.feed import FeedFault, look_at_quality, look_at_silence
 from prefect_calibration.drift.recent.loading import lag, learnt_delay
@@ -30,7 +30,6 @@ from prefect_calibration.drift.recent.scene import Scene, recent_news, withdraw_
 from prefect_calibration.drift.recent.shift import Yardstick, accepted_span, look_at_shifts
 from prefect_calibration.drift.recent.summary import summarise
 from prefect_calibration.engine.bins import feature_bins
-from prefect_calibration.engine.check import suite_of
 from prefect_calibration.engine.days import READ_AGAIN, Diary
 from prefect_calibration.engine.expectation import (
     as_raw,
@@ -43,9 +42,9 @@ from prefect_calibration.engine.expectation import (
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
 from prefect_calibration.engine.recent_suite import suite_faults
+from prefect_calibration.engine.suite import suite_of
 from prefect_calibration.quality.gate import faulty_rows
 from prefect_calibration.storage.database import Stored
-from prefect_calibration.text.headline import worst_open
 
 SHORTEST = timedelta(weeks=9)
 """Days are kept for this long even once they are mature, as they show what is usual."""
@@ -225,11 +224,7 @@ class RecentDays:
                 self._save(stored, summary)
             incidents = with_ids(self.monitor.name, scene.incidents, utc_now())
             stored.judgements.save_incidents([each for each in incidents if each not in before])
-            worst = worst_open(incidents)
-            findings = [
-                replace(each, details={**each.details, "headline": worst and worst._asdict()})
-                for each in recent_news(incidents, stored.outbox.told())
-            ]
+            findings = with_headline(recent_news(incidents, stored.outbox.told()), incidents)
             stored.outbox.add(findings, muted=not self.job.alerts)
             return findings
 

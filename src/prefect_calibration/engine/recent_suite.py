@@ -11,8 +11,8 @@ from prefect_calibration.core.series import ALL, LEAST_GROUP, Series
 from prefect_calibration.core.windows import DAY, Window
 from prefect_calibration.dialects.standard import Typed
 from prefect_calibration.drift.recent.feed import FeedFault, is_batched
-from prefect_calibration.engine.check import run_queries
-from prefect_calibration.quality.suite_file import SuiteFile
+from prefect_calibration.engine.suite import run_queries
+from prefect_calibration.quality.suite_file import SuiteFile, columns_of
 from prefect_calibration.sources.days import without_outcomes
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.window_rows import prediction_columns, window_rows
@@ -50,8 +50,7 @@ def _without_outcomes(source: Source, file: SuiteFile, columns: Sequence[str]) -
     known = {name.lower() for name in columns} - (set() if source.layout.outcomes else later)
 
     def is_ready(settings: dict[str, Any]) -> bool:
-        named = [settings[key] for key in ("column", "column_A", "column_B") if key in settings]
-        names = {str(name).lower() for name in (*named, *(settings.get("column_list") or ()))}
+        names = {str(name).lower() for name in columns_of(settings)}
         condition = str(settings.get("row_condition") or "").lower()
         return names <= known and not any(name in condition for name in later)
 

@@ -1,7 +1,7 @@
 """`validate`: a real run up to the end of the reference, on a store that is thrown away."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -12,15 +12,16 @@ from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import ALL, EVERYONE
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.core.windows import EVERY_DAY, Window, window_of
+from prefect_calibration.core.windows import EVERY_DAY, Window
 from prefect_calibration.drift.reference import LEAST_WINDOWS
-from prefect_calibration.engine.check import run_suite, suite_of
+from prefect_calibration.engine.exclusions import reach_of_exclusions, unknown_in_source
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.namesakes import refuse_second_file
 from prefect_calibration.engine.order import catch_up
 from prefect_calibration.engine.origin import source_refusal
 from prefect_calibration.engine.plan import mature_windows
 from prefect_calibration.engine.runs import start_run
+from prefect_calibration.engine.suite import run_suite, suite_of
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.quality.gate import find_problems
 from prefect_calibration.quality.suite_file import SuiteFile
@@ -31,7 +32,6 @@ from prefect_calibration.stats.patterns import looks_reversed
 from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.store import Store
-from prefect_calibration.text.figures import days
 from prefect_calibration.text.verdicts import CHOSEN, LIKE_A_RATE, REVERSED, about_class, versus
 
 
@@ -57,7 +57,7 @@ def validate_monitor(monitor: Monitor) -> Iterator[str]:
                     raise InputError(refusal)
         yield from extent.notes()
         yield from missing_indexes(job.source)
-        yield from _reach_of_exclusions(monitor)
+        yield from reach_of_exclusions(monitor)
         start = monitor.reference.start if monitor.reference else extent.first_day
         windows = mature_windows(monitor, start, datetime.now(UTC)) if start else []
         yield f"Windows old enough to be judged: {len(windows):,}."
@@ -69,18 +69,10 @@ def validate_monitor(monitor: Monitor) -> Iterator[str]:
         else:
             _run_up_to_the_reference(job, windows, extent.first_day)
             yield from _what_it_found(job)
-
-
-def _reach_of_exclusions(monitor: Monitor) -> Iterator[str]:
-    """Those that take out more than they name."""
-    for number, each in enumerate(monitor.exclude):
-        last = window_of(each.before - timedelta(days=1), monitor.window)
-        taken = Window(window_of(each.start, monitor.window).start, last.end)
-        if taken != Window(each.start, each.before):
-            yield f"exclude.{number} takes out whole {monitor.window}s: {days(taken)}."
-        others = [column for column in monitor.segments if not each.is_cut_by(column)]
-        if others and each.segment != ALL:
-            yield f"exclude.{number} also takes out the segments of {', '.join(others)} then."
+        if windows and monitor.exclude:
+            with store.open() as kept, job.reading() as trial:
+                known = [*kept.readings.series.values(), *trial.readings.series.values()]
+            yield from unknown_in_source(job.source, windows, known)
 
 
 def _try_latest(job: Job, suite: SuiteFile | None, window: Window) -> Iterator[str]:

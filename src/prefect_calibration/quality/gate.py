@@ -247,7 +247,8 @@ def _volumes(monitor: Monitor, profiles: Mapping[Window, Profile]) -> Iterator[P
         first = sum(window.end <= before for window in volumes) if before else _FIRST_WINDOWS
         for i, (window, count) in enumerate(volumes.items()):
             recent = counts[max(i - _RECENT_WINDOWS, 0) : i]
-            if not (recent and first):
+            # The rows that are excluded are not missing.
+            if not (recent and first) or monitor.excludes_any_of(window):
                 continue
             usual = min(median(counts[: min(first, i)]), median(recent))
             if count < usual * monitor.quality.min_volume:

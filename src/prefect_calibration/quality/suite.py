@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.dialects.connector import Connector
-from prefect_calibration.quality.suite_file import SuiteFile
+from prefect_calibration.quality.suite_file import SuiteFile, columns_of
 
 with warnings.catch_warnings():
     # It imports PySpark wherever that is installed, although no suite here uses it.
@@ -123,15 +123,10 @@ def _expectation(item: dict[str, Any]) -> Any:
         raise InputError(f"quality.suite: {item['type']} cannot be used: {cause}") from None
 
 
-def _columns(settings: Mapping[str, Any]) -> Iterator[str]:
-    yield from (settings[key] for key in ("column", "column_A", "column_B") if key in settings)
-    yield from settings.get("column_list") or ()
-
-
 def _refuse_unknown_columns(file: SuiteFile, known: list[str]) -> None:
     for item in file.expectations:
         is_about_names = item["type"].startswith(("expect_table_", "expect_column_to_exist"))
-        for name in () if is_about_names else _columns(item["kwargs"]):
+        for name in () if is_about_names else columns_of(item["kwargs"]):
             if str(name).lower() not in map(str.lower, known):
                 raise InputError(
                     f"quality.suite: {item['type']} names the column {name!r}, which the "
@@ -142,7 +137,7 @@ def _refuse_unknown_columns(file: SuiteFile, known: list[str]) -> None:
 def _reason(result: ExpectationValidationResult) -> str:
     config = result.expectation_config
     assert config is not None
-    columns = ", ".join(_columns(config.kwargs))
+    columns = ", ".join(columns_of(config.kwargs))
     name = f"{config.type} on {columns}" if columns else config.type
     details = result.exception_info or {}
     if details.get("raised_exception", bool(details)):

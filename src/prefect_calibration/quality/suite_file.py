@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,11 @@ def read_suite(path: Path) -> SuiteFile:
         f"quality.suite: {path} needs a list of expectations, each with a type and kwargs. "
         "Save it from Great Expectations 1.x with json.dumps(suite.to_json_dict())."
     )
+
+
+def columns_of(settings: Mapping[str, Any]) -> Iterator[str]:
+    yield from (settings[key] for key in ("column", "column_A", "column_B") if key in settings)
+    yield from settings.get("column_list") or ()
 
 
 def _is_expectation(item: Any) -> bool:

@@ -1,10 +1,11 @@
 """The figures of the days that are not yet mature, for `status` and the report."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cache
 
 import numpy as np
 
-from prefect_calibration.core.days import Daily, Recent, Tail
+from prefect_calibration.core.days import Daily, Day, Recent, Tail
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.windows import DAY
@@ -35,25 +36,28 @@ def summarise(
             ]
         return sums if parts else None
 
+    scores = cache(lambda series: Distribution(scene, yardstick, series, None))
+
+    def psi(series: Series, some: Sequence[Day]) -> float | None:
+        """With versions, of that with most rows. One that is not in the reference has none."""
+        versions = (each for each in scene.series if each.version and each.served == series)
+        lead = max(versions, key=lambda each: sum(d.size(each.name) for d in some), default=series)
+        return stability(scores(lead).counts(some)[1].sum(0), scores(lead).usual.total).value
+
     tails, dailies = [], []
     for series in scene.series:
         rows = sum(day.size(series.name) for day in days)
         if rows < LEAST_GROUP and series != EVERYONE:
             continue
-        scores, so_far = Distribution(scene, yardstick, series, None), events(series)
-        filled, counts = scores.counts(days)
-        latest = stability(counts[-7:].sum(0), scores.usual.total).value
+        week, so_far = [day for day in days if day.size(series.name)][-7:], events(series)
+        latest = psi(series, week)
         totals = [None, None] if so_far is None else so_far.sum(1).tolist()
         bad = sum(day.bad(series.name) for day in days)
         tails.append(Tail(series.name, rows, bad, latest, *totals))
         if series == EVERYONE:
-            psi = {
-                d.day: stability(c, scores.usual.total).value
-                for d, c in zip(filled, counts, strict=True)
-            }
             pairs = [(None, None)] * len(days) if so_far is None else so_far.T.tolist()
             dailies = [
-                Daily(day.day, day.size(), day.bad(), psi.get(day.day), *pair)
+                Daily(day.day, day.size(), day.bad(), psi(series, [day]), *pair)
                 for day, pair in zip(days, pairs, strict=True)
             ]
     before = scene.last + DAY

@@ -1,5 +1,6 @@
 """`backtest`: a monitor's whole run on a frame or a file, in memory."""
 
+import re
 import sys
 import warnings
 from collections.abc import Mapping
@@ -25,6 +26,13 @@ from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.store import Store
 
 _USUAL_WINDOWS = 5
+_ARGUMENTS = {
+    "source:": "data:",
+    "predictions.time": "time",
+    "predictions.value": "prediction",
+    "outcomes.value": "outcome",
+    "outcomes.delay": "delay",
+}
 
 
 class Backtest(Store):
@@ -90,7 +98,7 @@ def backtest(
     try:
         monitor = Monitor.model_validate(settings)
     except ValidationError as error:
-        raise InputError(explain(error)) from None
+        raise InputError(_as_called(explain(error))) from None
     source = Source(monitor, keeps=True)
     try:
         if not is_path:
@@ -99,12 +107,20 @@ def backtest(
         job = Job(source.monitor, alerts=False, database=Database.in_memory())
         job.source = source
         run = run_monitor(job).last_run
+    except InputError as error:
+        raise InputError(_as_called(str(error))) from None
     finally:
         source.close()
     for note in run.notes if run else ():
         # Such as rows that are in no window. A notebook shows no log.
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(_as_called(note), stacklevel=2)
     return Backtest(job.monitor, job.database)
+
+
+def _as_called(message: str) -> str:
+    """With the arguments that stand for a monitor's keys."""
+    keys = "|".join(map(re.escape, _ARGUMENTS))
+    return re.sub(rf"(?<!\S)({keys})", lambda key: _ARGUMENTS[key[0]], message)
 
 
 def _readable(frame: Any) -> Any:

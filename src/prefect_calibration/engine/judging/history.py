@@ -1,7 +1,6 @@
-"""A monitor's stored windows, in the forms that the detectors and recalibration take."""
+"""A monitor's stored windows, in the form that the detectors take."""
 
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import replace
 from datetime import date, timedelta
 from functools import cache, cached_property, partial
@@ -13,15 +12,12 @@ from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Check, Profile, StoredWindow
 from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.case import Basis, Period
 from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.drift.succession import Share, Spell, holding, spells
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judging.newest import unjudged_scores
-from prefect_calibration.recalibration.past import Samples
-from prefect_calibration.recalibration.register import as_served, is_corrected
+from prefect_calibration.recalibration.register import Switch, as_served, is_corrected
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.storage.kept import cut_in, kept_tallies
 
@@ -43,19 +39,20 @@ def _treated_share(profile: Profile, series: Series) -> float:
 class History:
     """Consecutive windows, with the gate's check of each and the decisions that bear on them.
 
-    It lives inside one transaction, and writes nothing.
+    It lives inside one transaction, and writes nothing. Unless given, the checks are those stored.
     """
 
-    def __init__(self, job: Job, stored: Stored, checks: Mapping[date, Check]) -> None:
+    def __init__(
+        self, job: Job, stored: Stored, checks: Mapping[date, Check] | None = None
+    ) -> None:
+        checks = stored.judgements.checks() if checks is None else checks
         checks = {k: check for k, check in checks.items() if k >= stored.judgements.since}
         self.monitor, self.stored, self.checks = job.monitor, stored, checks
         span = Window(min(checks), max(checks) + timedelta(days=1)) if checks else None
         self.items = to_judge(stored, span) if span else []
         self.register = stored.decisions.register()
         self._tallies, self._switches = job.tallies, cache(self.register.switches_of)
-        self.model: str | None = None
-        self.spells, self.of = cache(self._spells), cache(self._of)
-        self._served: dict[Window, Tally] = {}
+        self.spells = cache(self._spells)
         self._cut_by: dict[Window, set[str | None]] = {}
 
     @property
@@ -162,12 +159,15 @@ class History:
             live.sort(key=lambda each: (-item.profile.predictions_in(each), each.name))
         return [str(each.version) for each in live]
 
+    def switches(self, series: Series) -> list[Switch]:
+        """Those that bear on any of its rows."""
+        return self._switches(series.version) if series.version else self.register.switches
+
     def measured(
         self, series: Series, periods: Sequence[Period], after: date
     ) -> tuple[list[Period], dict[date, Panel]]:
         """`periods`, with metrics for those that start after a day; and their corrected panels."""
-        monitor = self.monitor
-        switches = self._switches(series.version) if series.version else self.register.switches
+        monitor, switches = self.monitor, self.switches(series)
         if not (monitor.drift.limits or switches or monitor.exclude):
             return list(periods), {}
         raw = self.stored.readings.panels(Window(after, date.max), series.name)[series.name]
@@ -220,48 +220,6 @@ class History:
             if rows >= ROWS_FOR_A_SCALE:
                 return periods
         return []
-
-    # The rest is what recalibration knows as `Past`.
-
-    @cached_property
-    def windows(self) -> list[Window]:
-        reference = self.stored.judgements.reference()
-        later = self.within(Window(reference.end, date.max)) if reference else []
-        return [item.window for item in later]
-
-    @cached_property
-    def incidents(self) -> list[Incident]:
-        judgements, named = self.stored.judgements, self.stored.readings.series
-        found = [each for each in judgements.incidents() if each.opened >= judgements.since]
-        if self.model is None:
-            return found
-        own = {name: each.served.name for name, each in named.items() if each.version == self.model}
-        return [replace(each, segment=own[each.segment]) for each in found if each.segment in own]
-
-    def _of(self, model: str) -> "History":
-        """The past of one version, as if it were the monitor's only model."""
-        view = copy(self)
-        view.model, view._served = model, {}
-        vars(view).pop("incidents", None)
-        return view
-
-    @property
-    def unjudged(self) -> Tally:
-        return unjudged_scores(self.stored, Series(model=self.model), self.span.end)
-
-    def samples(self, span: Window) -> Samples:
-        windows, whole = [item.window for item in self.within(span)], Series(model=self.model)
-        if lacking := [window for window in windows if window not in self._served]:
-            for period in self.periods(whole, Window(lacking[0].start, lacking[-1].end)):
-                self._served[period.window] = period.tally if period.is_usable else period.tally[:0]
-        return {window: self._served[window] for window in windows if len(self._served[window])}
-
-    def segments(self, span: Window) -> dict[Series, Tally]:
-        return {
-            series: Tally.sum(p.tally for p in self.periods(series, span) if p.is_usable)
-            for series in self.first_seen
-            if series.whole == Series(model=self.model) and not series.is_whole
-        }
 
     @cached_property
     def _checked(self) -> list[StoredWindow]:

@@ -11,13 +11,12 @@ from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window, utc_now, window_of
 from prefect_calibration.drift.identity import OUTDATED_BY, identified
-from prefect_calibration.drift.news import WITHDRAWN, news
+from prefect_calibration.drift.news import WITHDRAWN, news, with_headline
 from prefect_calibration.drift.recent.scene import not_yet_told
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.text.figures import window_name
-from prefect_calibration.text.headline import worst_open
 from prefect_calibration.text.verdicts import listed
 
 
@@ -28,7 +27,8 @@ def settle_incidents(
     judged_after: Mapping[str, date],
     known: date,
 ) -> list[Finding]:
-    """
+    """Store the incidents that were `found`, and queue the news of them.
+
     Args:
         judged_after: for each series, the start of the last window whose verdict still stands.
         known: the start of the last window that had been judged before.
@@ -51,10 +51,8 @@ def settle_incidents(
         if each.withdrawn or (each.id, each.closed) not in over
         if judgements.since <= each.opened <= reached
     ]
-    worst = worst_open([*incidents, *recent])
-    standing = {"headline": worst and worst._asdict(), "judged_before": str(history.span.end)}
     fresh = news(incidents, stored.outbox.told(), known, reached)
-    fresh = [replace(each, details={**each.details, **standing}) for each in fresh]
+    fresh = with_headline(fresh, [*incidents, *recent], judged_before=str(history.span.end))
     stored.outbox.add(fresh, muted=not job.alerts)
     return findings + fresh
 

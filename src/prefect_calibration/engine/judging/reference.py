@@ -1,7 +1,9 @@
-"""Settling a monitor's reference, and what windows are called until it is settled."""
+"""Settling the reference of a monitor or a version, and what windows are called until then."""
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import date
+from typing import NamedTuple
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import PERFECT
@@ -12,8 +14,10 @@ from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import Call, Verdict
 from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.case import Period, Rule
-from prefect_calibration.drift.reference import choose_reference, reference_problem
+from prefect_calibration.drift.reference import choose_reference, reference_problem, shortfall
 from prefect_calibration.engine.judging.history import History
+
+_FIRST_TRIED = 8
 
 
 def settle_reference(monitor: Monitor, history: History, pinned: Window | None) -> Window | None:
@@ -25,7 +29,7 @@ def settle_reference(monitor: Monitor, history: History, pinned: Window | None) 
         if not pinned and (reason := why_most_failed(history.periods(EVERYONE, history.span))):
             raise InputError(reason)
         return Window(history.span.start, history.span.start)
-    rule = Rule.for_monitor(monitor, segments=1)
+    rule = Rule.for_monitor(monitor)
     span = (
         Window(monitor.reference.start, monitor.reference.before) if monitor.reference else pinned
     )
@@ -87,6 +91,40 @@ def why_most_failed(periods: Sequence[Period]) -> str | None:
         f"There is no usable reference: {len(failed)} of {len(filled)} windows failed the "
         f"quality gate. In the one from {start}: {' '.join(failed[start])}"
     )
+
+
+class Stage(NamedTuple):
+    """Windows that share a reference. One of no days stands for the stated risks."""
+
+    span: Window
+    reference: Window
+
+
+def stages_of(history: History, reference: Window, whole: Series) -> list[Stage]:
+    """A version has the monitor's reference, if enough of that is its own. Otherwise it is judged
+    by its stated risks, until its own first windows make one."""
+    rule, start = Rule.for_monitor(history.monitor), max(reference.end, history.first_seen[whole])
+    is_perfect = history.monitor.reference is PERFECT
+    if not (is_perfect or shortfall(rule, history.periods(whole, reference))):
+        return [Stage(Window(start, date.max), reference)]
+    stated = Window(date.min, date.min)
+    if is_perfect or not (own := _own_reference(rule, history, whole, history.first_seen[whole])):
+        return [Stage(Window(start, date.max), stated)]
+    end = max(start, own.end)
+    return [Stage(Window(start, end), stated), Stage(Window(end, date.max), own)]
+
+
+def _own_reference(rule: Rule, history: History, whole: Series, start: date) -> Window | None:
+    items, count, found = history.within(Window(start, date.max)), _FIRST_TRIED, None
+    # A version's life can be long, and its reference seldom is.
+    while items and not found and count < 2 * len(items) + _FIRST_TRIED:
+        span = Window(start, items[:count][-1].window.end)
+        found, count = choose_reference(rule, history.periods(whole, span)), 2 * count
+    # Scores from before and after a change of map do not make one reference.
+    for switch in history.switches(whole):
+        if found and found.start < switch.day < found.end:
+            return _own_reference(rule, history, whole, switch.day)
+    return found
 
 
 def reference_panels(monitor: Monitor, history: History, span: Window) -> dict[str, Panel]:

@@ -6,21 +6,18 @@ from datetime import date
 from functools import cache, partial
 from typing import NamedTuple
 
-from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import Series
-from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import Incident, Verdict
 from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.calibration import given_a_reference
-from prefect_calibration.drift.case import Case, Rule
+from prefect_calibration.drift.case import Case, Rule, usable_tally
 from prefect_calibration.drift.detector import Memory
 from prefect_calibration.drift.judge import judge_series
 from prefect_calibration.drift.population import Population
-from prefect_calibration.drift.reference import LEAST_WINDOWS, choose_reference, shortfall
 from prefect_calibration.drift.succession import Spell, holding, together
 from prefect_calibration.engine.judging.history import History
-from prefect_calibration.engine.judging.reference import unjudged
+from prefect_calibration.engine.judging.reference import Stage, stages_of, unjudged
 from prefect_calibration.text.figures import in_window
 
 _AFRESH = Verdict(Window(date.min, date.min), "reference", [])
@@ -33,13 +30,6 @@ class Judged(NamedTuple):
     verdicts: list[Verdict]
     corrected: dict[date, Panel]
     incidents: list[Incident]
-
-
-class Stage(NamedTuple):
-    """Windows that share a reference. One of no days stands for the stated risks."""
-
-    span: Window
-    reference: Window
 
 
 class Versions:
@@ -62,7 +52,8 @@ class Versions:
         self.history, self.rule, self.reference, self.resumes = history, rule, reference, resumes
         self.after = earlier[-1].start if earlier else date.min
         self.pooled_from = earlier[0].start if earlier else date.min
-        self._stages, self._population = cache(self._find_stages), cache(self._find_population)
+        self._stages = cache(partial(stages_of, history, reference))
+        self._population = cache(self._find_population)
         self._judged: dict[Series, Judged] = {}
 
     def judge(self, series: Series) -> Judged:
@@ -106,7 +97,7 @@ class Versions:
 
     def _follow(self, series: Series, spell: Spell, judged: Judged, last: Verdict | None) -> None:
         """Add a spell's results to `judged`. A version that returns is judged afresh."""
-        incidents = _still_open(series, last)
+        incidents = Memory.recall(series.name, last.memory if last else {}).incidents
         for stage in self._stages(series.whole):
             start = max(
                 spell.start,
@@ -148,7 +139,7 @@ class Versions:
     def _case(self, series: Series, stage: Stage, span: Window) -> Case:
         history, family = self.history, self.rule.family
         reference, metrics = history.periods(series, stage.reference), {}
-        if self.rule.limits and len(rows := Tally.sum(p.tally for p in reference if p.is_usable)):
+        if self.rule.limits and len(rows := usable_tally(reference)):
             metrics = dict(family.panel(rows, history.monitor.thresholds).metrics)
         bases = history.bases(series, stage.reference, span.start)
         return Case(self.rule, series, reference, history.periods(series, span), metrics, bases)
@@ -157,34 +148,3 @@ class Versions:
         span = Window(max(stage.span.start, self.pooled_from), stage.span.end)
         members = [each for each in self.history.first_seen if each.whole == whole]
         return Population(members, partial(self._case, stage=stage, span=span))
-
-    def _find_stages(self, whole: Series) -> list[Stage]:
-        """The monitor's reference, if enough of it is this version's. Otherwise its stated risks,
-        until its own first windows make one."""
-        history, reference = self.history, self.reference
-        start = max(reference.end, history.first_seen[whole])
-        is_perfect = history.monitor.reference is PERFECT
-        if not (is_perfect or shortfall(self.rule, history.periods(whole, reference))):
-            return [Stage(Window(start, date.max), reference)]
-        stated = Window(date.min, date.min)
-        if is_perfect or not (own := self._own_reference(whole, history.first_seen[whole])):
-            return [Stage(Window(start, date.max), stated)]
-        end = max(start, own.end)
-        return [Stage(Window(start, end), stated), Stage(Window(end, date.max), own)]
-
-    def _own_reference(self, whole: Series, start: date) -> Window | None:
-        items, count = self.history.within(Window(start, date.max)), LEAST_WINDOWS["week"]
-        found = None
-        # A version's life can be long, and its reference seldom is.
-        while items and not found and count < 2 * len(items) + LEAST_WINDOWS["week"]:
-            span = Window(start, items[:count][-1].window.end)
-            found, count = choose_reference(self.rule, self.history.periods(whole, span)), 2 * count
-        # Scores from before and after a change of map do not make one reference.
-        for switch in self.history.register.switches_of(whole.model):
-            if found and found.start < switch.day < found.end:
-                return self._own_reference(whole, switch.day)
-        return found
-
-
-def _still_open(series: Series, last: Verdict | None) -> list[Incident]:
-    return Memory.recall(series.name, last.memory if last else {}).incidents
