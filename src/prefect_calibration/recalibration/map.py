@@ -1,7 +1,6 @@
 """A recalibration map, and how to apply it."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.named import by_name, has_names
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.families import scale_named
 from prefect_calibration.stats.classes import sums_to_one
@@ -69,12 +69,12 @@ class Recalibration:
 
     def _rows(self, given: Any) -> Floats:
         labels, columns = zip(*self.classes, strict=True)
-        if isinstance(given, Mapping) or hasattr(given, "columns"):
-            keys = {str(key).lower(): key for key in getattr(given, "columns", given)}
+        if has_names(given):
+            named = {name.lower(): column for name, column in by_name(given).items()}
             names = [[name.lower() for name in each] for each in (columns, labels)]
-            if not (found := next((each for each in names if keys.keys() >= {*each}), None)):
+            if not (found := next((each for each in names if named.keys() >= {*each}), None)):
                 raise InputError(f"predictions: give the columns {', '.join(columns)}.")
-            given = np.stack([np.array(given[keys[name]], np.float64) for name in found], axis=-1)
+            given = np.stack([np.array(named[name], np.float64) for name in found], axis=-1)
         rows = np.array(given, np.float64)
         if rows.shape[-1:] != (len(labels),):
             raise InputError(f"predictions: give each row a risk of {', '.join(labels)}, in order.")

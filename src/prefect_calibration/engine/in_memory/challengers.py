@@ -1,12 +1,13 @@
 """Challengers of a sample in memory, each against the champion on the rows that both scored."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.named import by_name
 from prefect_calibration.core.panel import Comparison
 from prefect_calibration.core.series import LEAST_GROUP, plain_text
 from prefect_calibration.core.tally import Floats
@@ -22,14 +23,8 @@ from prefect_calibration.text.left_out import PREDICTED_CLASSES
 MAX_CHALLENGERS = 10
 
 
-def by_name(given: Any) -> dict[str, Any]:
-    """One column, or a mapping or data frame of several."""
-    if given is None:
-        return {}
-    if isinstance(given, Mapping) or hasattr(given, "columns"):
-        columns = {plain_text(str(key)): given[key] for key in getattr(given, "columns", given)}
-    else:
-        columns = {plain_text(str(getattr(given, "name", None) or "challenger")): given}
+def challenger_columns(given: Any) -> dict[str, Any]:
+    columns = {plain_text(name): each for name, each in by_name(given, "challenger").items()}
     if len(columns) > MAX_CHALLENGERS:
         raise InputError(f"challenger: give at most {MAX_CHALLENGERS}, not {len(columns):,}.")
     return columns

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.faults import UNKNOWN_OUTCOME
+from prefect_calibration.core.named import by_name, has_names
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import plain_text
 from prefect_calibration.core.tally import Floats, Tally
@@ -26,9 +27,9 @@ def class_columns(given: Any, outcomes: NDArray[Any], name: str) -> dict[str, An
     """Each class's column. A data frame's may share a prefix, such as `p_`. Those of an array are
     the classes 0, 1, 2 and so on, or else the outcomes in sorted order, as in scikit-learn."""
     labels = [*dict.fromkeys(outcomes[~np.isnan(as_places(outcomes, ()))].tolist())]
-    if isinstance(given, Mapping) or hasattr(given, "columns"):
-        keys = list(getattr(given, "columns", given))
-        names, columns = [str(key) for key in keys], [given[key] for key in keys]
+    if has_names(given):
+        named = by_name(given)
+        names, columns = list(named), list(named.values())
         if not np.isfinite(as_places(np.array(labels, object), names)).any():
             names = _without_prefix(names)
     else:

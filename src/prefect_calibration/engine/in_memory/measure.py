@@ -11,7 +11,11 @@ from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.faults import MAX_BAD_ROWS, bad_only
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.engine.in_memory.challengers import by_name, compared, predictions
+from prefect_calibration.engine.in_memory.challengers import (
+    challenger_columns,
+    compared,
+    predictions,
+)
 from prefect_calibration.engine.in_memory.classes import class_columns, measure_classes
 from prefect_calibration.engine.in_memory.rows import FollowUp, usable_rows
 from prefect_calibration.engine.in_memory.segments import segment_rows
@@ -96,7 +100,7 @@ def measure(
     if family.has_classes:
         beside = {"weight": weight, "count": count, "exposure": exposure, "event": event}
         beside |= {"follow_up": follow_up, "horizon": horizon, "competing": competing or None}
-        beside["challenger"] = by_name(challenger) or None
+        beside["challenger"] = challenger_columns(challenger) or None
         beside["thresholds"] = None if thresholds == [*DEFAULT_THRESHOLDS] else thresholds
         for name in (name for name, given in beside.items() if given is not None):
             raise InputError(f"{name} does not apply to a {kind} model. Remove it.")
@@ -146,7 +150,7 @@ def measure(
 
     panel, members = panel_of(slice(None)), segment_rows(segment, usable.kept)
     panel.segments.update({name: as_segment(panel_of(rows)) for name, rows in members.items()})
-    for name, column in by_name(challenger).items():
+    for name, column in challenger_columns(challenger).items():
         other = predictions(name, _beside(y_true, column, name)[usable.kept], written, max_bad_rows)
         if as_column(column, name).dtype == np.float32:
             _move_onto(thresholds, other, written.unit)

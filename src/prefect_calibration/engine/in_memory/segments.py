@@ -1,7 +1,6 @@
 """The segments of a sample in memory."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.labels import MISSING
+from prefect_calibration.core.named import by_name
 from prefect_calibration.core.series import MAX_SEGMENT_VALUES, Series, natural
 
 
@@ -18,14 +18,8 @@ def segment_rows(given: Any, kept: NDArray[np.bool_]) -> dict[str, NDArray[np.in
     Args:
         given: a column, or several by name, as in a dictionary or a data frame.
     """
-    if given is None:
-        return {}
-    if isinstance(given, Mapping) or hasattr(given, "columns"):
-        columns = {name: given[name] for name in getattr(given, "columns", given)}
-    else:
-        columns = {getattr(given, "name", None) or "segment": given}
     found = {}
-    for name, column in columns.items():
+    for name, column in by_name(given, "segment").items():
         values = np.asarray(column, dtype=object)
         if values.shape != kept.shape:
             raise InputError(f"segment: {name!r} needs one value for each of {len(kept):,} rows.")
@@ -35,7 +29,7 @@ def segment_rows(given: Any, kept: NDArray[np.bool_]) -> dict[str, NDArray[np.in
         codes = np.fromiter(texts, np.intp)
         members: dict[str, list[int]] = defaultdict(list)
         for text, place in places.items():
-            members[Series.of(str(name), _label(text)).name].append(place)
+            members[Series.of(name, _label(text)).name].append(place)
         if len(members) > MAX_SEGMENT_VALUES:
             raise InputError(
                 f"segment: {name!r} has more than {MAX_SEGMENT_VALUES} values, which is the "
