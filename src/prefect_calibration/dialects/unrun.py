@@ -1,4 +1,4 @@
-"""Databases on which the tests cannot run. Their SQL is only parsed; see docs/warehouses.md."""
+"""Databases on which the tests cannot run. Their SQL is only parsed; see docs/databases.md."""
 
 from collections.abc import Mapping, Sequence
 from datetime import date, timedelta
