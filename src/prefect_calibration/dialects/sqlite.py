@@ -25,6 +25,7 @@ from prefect_calibration.dialects.standard import (
     Trouble,
     Typed,
     as_double,
+    by_halving,
     double,
     own_words,
     withheld,
@@ -169,6 +170,14 @@ class SQLite(Dialect):
         is_padded = column.sql.between(" ", "!")
         is_inside = self.clock(column).between(start.toordinal(), end.toordinal() - 1)
         return sa.and_(is_near | is_padded, is_inside)
+
+    def by_day(self, column: Typed, choices: Sequence[tuple[date, Any]]) -> Any:
+        if len(choices) < 3:
+            return super().by_day(column, choices)
+        # A subquery parses the text once, where each halving would parse it again.
+        parsed = sa.select(self.clock(column).label("day")).correlate_except(None).subquery()
+        chosen = by_halving(parsed.c.day, [(day.toordinal(), each) for day, each in choices])
+        return sa.select(chosen).correlate_except(parsed).scalar_subquery()
 
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
         return self.clock(column)

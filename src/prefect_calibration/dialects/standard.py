@@ -94,6 +94,15 @@ def double(value: float) -> Expression:
     return sa.literal_column(f"({text})" if text.startswith("-") else text, sa.Double)
 
 
+def by_halving(value: Expression, choices: Sequence[tuple[Any, Any]]) -> Any:
+    """The last choice whose edge the value has reached, or else the first."""
+    if len(choices) == 1:
+        return choices[0][1]
+    half = len(choices) // 2
+    earlier, later = by_halving(value, choices[:half]), by_halving(value, choices[half:])
+    return sa.case((value < choices[half][0], earlier), else_=later)
+
+
 class Dialect:
     """Each method that converts gives NULL for a value that it cannot read."""
 
@@ -244,15 +253,9 @@ class Dialect:
         )
 
     def by_day(self, column: Typed, choices: Sequence[tuple[date, Any]]) -> Any:
-        """The last choice whose day the time has reached, found by halving."""
-        if len(choices) == 1:
-            return choices[0][1]
-        half = len(choices) // 2
-        is_earlier = self.clock(column) < self.edge(choices[half][0], column.holds)
-        return sa.case(
-            (is_earlier, self.by_day(column, choices[:half])),
-            else_=self.by_day(column, choices[half:]),
-        )
+        """The last choice whose day the time has reached."""
+        edges = [(self.edge(day, column.holds), choice) for day, choice in choices]
+        return by_halving(self.clock(column), edges)
 
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
         """The ordinal of a day that lies between the same two `edges` as the time."""
