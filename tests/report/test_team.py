@@ -1,6 +1,8 @@
 """Many monitors at once: `status`, Prometheus and the site."""
 
+import html
 import json
+import re
 import shutil
 import subprocess
 from datetime import date
@@ -46,7 +48,6 @@ def test_a_line_for_each_monitor_worst_first(configs):
     assert "no table 'results'" in rows["falls 9"]["cause"]
     assert rows["falls 9"]["since"] == rows["falls 9"]["last_run"]["started_at"][:10]
     assert rows["kidney injury 5"]["since"] == str(week(8))
-    assert rows["sepsis 2"]["open_incidents"][0]["summary"].startswith(rows["sepsis 2"]["cause"])
     assert rows["readmission 1"]["since"] == str(week(4))
     one = json.loads(command("status", configs[1], "--json").stdout)
     assert one.items() < rows["sepsis 2"].items() and "state" not in one
@@ -141,6 +142,17 @@ def test_only_what_changed_is_drawn_again(site, configs, tmp_path):
     }
     index = (tmp_path / "out/index.html").read_text("utf-8")
     assert "Cannot be read" in index and "junk.db" not in index
+
+
+@pytest.mark.parametrize("number", [1, 2, 5], ids=["drift", "in a segment", "bad data"])
+def test_the_index_and_status_quote_what_the_report_leads_with(configs, tmp_path, number):
+    config = configs[number]
+    _, row = json.loads(command("status", config, "absent.yml", "--json").stdout)
+    command("report", config, "-o", tmp_path)
+    index, page = sorted(tmp_path.iterdir(), key=lambda path: path.name != "index.html")
+    assert row["cause"] in Report(index.read_text("utf-8")).text
+    finding = re.search('class="finding">(.*)</p>', page.read_text("utf-8"))[1]
+    assert html.unescape(finding).startswith(row["cause"])
 
 
 def test_a_site_overwrites_nothing_that_is_not_a_report(configs, tmp_path):

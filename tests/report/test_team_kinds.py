@@ -1,9 +1,11 @@
 """The team's views of classes, rates, versions, owners and days that are not yet mature."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from prefect_calibration import measure
 from tests.kinds.test_multiclass_monitor import COLUMNS, LABELS, monitored, triage
@@ -62,6 +64,23 @@ def test_a_version_s_drift_is_dated_from_its_beginning(site):
     (incident,) = row["open_incidents"]
     assert row["since"] == incident["since"] < incident["opened"]
     assert row["cause"].startswith("Version v1: Since")
+    assert row["cause"] == row["segments"][0]["reasons"][0]
+    assert row["cause"].removeprefix("Version v1: ") not in incident["summary"]
+
+
+@pytest.mark.parametrize("kind", ["rate", "regression"])
+def test_nothing_speaks_of_risks_or_events_where_there_are_none(site, tmp_path, kind):
+    data = policies(6, 1500).assign(site=lambda d: np.where(d.id % 2, "a", "b"))
+    site.load(data.assign(risk=data.risk * 2))
+    site.sql("ALTER TABLE scores RENAME risk TO quoted")
+    site.set(kind=kind, predictions={"value": "quoted"}, segments=["site"], reference="perfect")
+    if kind == "rate":
+        site.set(predictions={"exposure": "years"}, outcomes={"missing": "no_event"})
+    assert site.run().open_incidents
+    command("report", site.config, "-o", tmp_path / "out")
+    said = [page(tmp_path / "out", name).text for name in ("index.html", "mortality.html")]
+    said += [command(each, site.config).output for each in ("validate", "status", "audit")]
+    assert re.findall(r"(?i).{0,30}\b(?:risk|event|AUC)s?\b", " ".join(said)) == []
 
 
 def test_a_stopped_monitor_s_page_does_not_advise_nothing(site, tmp_path):

@@ -15,7 +15,7 @@ from prefect_calibration.recalibration.news import title
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.storage.store import Status
 from prefect_calibration.text.causes import with_why
-from prefect_calibration.text.figures import first_sentence, number, ratio
+from prefect_calibration.text.figures import first_sentence, labelled, number, ratio
 from prefect_calibration.text.headline import opening_lines
 from prefect_calibration.text.incidents import ownership, timing
 from prefect_calibration.text.left_out import left_out
@@ -44,9 +44,8 @@ def print_status(monitor: Monitor, status: Status) -> None:
         out.print(" ".join(said))
     for incident in status.open_incidents:
         headline = with_why(first_sentence(incident.summary), incident.details)
-        out.print(
-            f"Open: {incident.kind} in {incident.segment}, incident {incident.id}. {headline}"
-        )
+        out.print(f"Open: {incident.kind} in {incident.segment}, incident {incident.id}.")
+        out.print(f"  {labelled('When it was found', headline)}")
         out.print(f"  {timing(incident, monitor.window)}")
         if incident.acknowledged:
             out.print(f"  {ownership(incident.acknowledged)}")

@@ -10,8 +10,9 @@ from typing import Any
 
 from prefect_calibration.core.verdicts import ALARMS, RANKING, Incident
 from prefect_calibration.drift.detector import Detector, Judgement
+from prefect_calibration.text.figures import listed
 from prefect_calibration.text.labels import STATUSES
-from prefect_calibration.text.verdicts import about_class, listed
+from prefect_calibration.text.verdicts import about_class
 
 _KEYS = (RANKING, *ALARMS)
 _CALM = "No evidence of drift: "

@@ -40,7 +40,7 @@ def reference_problem(rule: Rule, periods: Sequence[Period]) -> str | None:
         return None
     cure = (
         "Lengthen or move it, leave reference unset to have it chosen, or set reference: perfect "
-        "to judge the model against its stated risks."
+        "to judge the model against perfect calibration."
     )
     failed = [period for period in periods if period.problems]
     if excluded := sum(bool(period.is_excluded or period.left_out) for period in periods):

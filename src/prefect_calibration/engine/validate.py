@@ -134,13 +134,14 @@ def _what_it_found(job: Job) -> Iterator[str]:
     panels = store.reference()
     sizes = {name: FAMILIES[p.kind].size_in(p) for name, p in panels.items()}
     if job.monitor.reference is PERFECT:
-        yield "There is no reference: every window is judged against its stated risks."
+        yield f"There is no reference: every window is judged against its {family.words.stated}."
     elif not reference:
         yield "They do not complete a reference, so nothing will be judged until more arrive."
     elif small := [
         r.segment for r in store.status().latest if sizes.get(r.segment, 0) < family.least
     ]:
-        yield f"Judged by their stated risks, for want of a reference: {', '.join(small)}."
+        stated = family.words.stated
+        yield f"Judged by their {stated}, for want of a reference: {', '.join(small)}."
     with job.reading() as stored:
         checks = stored.judgements.checks()
     for start, check in checks.items():

@@ -38,7 +38,15 @@ class Metric(NamedTuple):
 
 
 class Words(NamedTuple):
-    """A family's terms in sentences."""
+    """A family's terms in sentences.
+
+    Attributes:
+        stated: what it is judged against, where it has no reference.
+        calibrated: an example of what it is to be so.
+        means, both_means: the labels of the mean prediction and outcome, apart and together.
+        of_means: a sentence on what those are, if it is not plain.
+        kept: what a map leaves as it is.
+    """
 
     subject: str
     level: str
@@ -46,8 +54,14 @@ class Words(NamedTuple):
     loss: str
     mean_outcome: str
     top_tenth: str
+    stated: str
+    calibrated: str
     shift: str = "a new intercept"
     line: str = "a new intercept and slope"
+    means: tuple[str, str] = ("Predicted", "Observed")
+    both_means: str = "Predicted and observed"
+    of_means: str = ""
+    kept: str = "their order"
 
 
 class Amounts(NamedTuple):

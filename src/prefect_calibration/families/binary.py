@@ -102,6 +102,8 @@ class Binary(Family):
         loss="log loss",
         mean_outcome="Event rate",
         top_tenth="the highest-risk tenth",
+        stated="stated risks",
+        calibrated="of the people given a risk of 10%, one in ten has the event",
     )
     level, ranking, loss = "citl", "auc", "log_loss"
     curvature = 0.25

@@ -71,6 +71,11 @@ class Multiclass(Binary):
     words = Binary.words._replace(
         mean_outcome="The top class: its risk, and how often it was right",
         loss="mean log loss of a class against the rest",
+        calibrated="of the cases given a risk of 10% for a class, one in ten is in that class",
+        means=("Top class", "Right"),
+        both_means="Top class: risk, and share right",
+        of_means="Predicted and observed are of each case's top class, by risk.",
+        kept="their sum",
         shift="a factor for each class",
         line="a factor for each class, and a power",
     )

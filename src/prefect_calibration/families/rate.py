@@ -75,6 +75,8 @@ class Rate(Family):
         loss="mean deviance",
         mean_outcome="Actual rate",
         top_tenth="the tenth with the highest rates",
+        stated="stated rates",
+        calibrated="at a predicted rate of 0.1, 100 units of exposure come to about 10",
         shift="a factor",
         line="a factor and a power",
     )

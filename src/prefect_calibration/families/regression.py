@@ -59,6 +59,8 @@ class Regression(Family):
         loss="mean squared error",
         mean_outcome="Mean outcome",
         top_tenth="the tenth with the highest predictions",
+        stated="stated predictions",
+        calibrated="the cases with a prediction of 10 have outcomes that average 10",
     )
     level, ranking, loss = "bias", "r2", "rmse"
     level_sign, loss_factor = -1, 2.0

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import LEAST_GROUP, natural
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases
@@ -29,7 +30,7 @@ def back_tests(panel: Panel, segments: Mapping[str, Panel] | None = None) -> lis
     lead = f"From {cases(panel)}. "
     if test := panel.metrics.get("jeffreys_p"):
         lead += TESTED if test.value is not None else f"There are no p-values: {test.reason}."
-    lead += "Predicted and observed are of each case's top class." if panel.classes else ""
+    lead += FAMILIES[panel.kind].words.of_means
     return [Section("back-test", "Back-test", lead.strip(), tables)]
 
 

@@ -25,7 +25,7 @@ from prefect_calibration.report.style import (
     axes,
     legend,
 )
-from prefect_calibration.text.figures import days, outcome_format
+from prefect_calibration.text.figures import days, outcome_format, shortened
 
 MOST_EXPLAINED = 3
 _LONGEST_LABEL = 24
@@ -125,13 +125,9 @@ def plot_bins(bins: Sequence[Bin], side: str, *, is_risk: bool, ax: Axes | None 
     low, high = 0 if is_risk else min(every), max(every)
     margin = (high - low) / 25 or 0.01
     ax.set(xlim=(low - margin, high + margin), ylim=(len(bins) - 0.5, -0.5))
-    labels = [_cut(each["values"]) for each in bins]
+    labels = [shortened(each["values"], _LONGEST_LABEL) for each in bins]
     # Dollar signs in a user's text are not mathematics.
     ax.set_yticks(range(len(bins)), labels, color=INK, parse_math=False, usetex=False)
     (as_percent if is_risk else as_amount)(ax.xaxis)
     legend(ax)
     return ax
-
-
-def _cut(label: str) -> str:
-    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…"

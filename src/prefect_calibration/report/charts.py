@@ -9,6 +9,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm
 
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.tally import Floats
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import privacy
 from prefect_calibration.report.privacy import Columns
 from prefect_calibration.report.style import (
@@ -27,6 +28,7 @@ from prefect_calibration.report.style import (
     nothing,
 )
 from prefect_calibration.stats.features import Contrast
+from prefect_calibration.text.figures import shortened
 
 _SHADES = LinearSegmentedColormap.from_list("density", ["#dbe7f3", BLUE])
 _WIDEST_BAND = 400
@@ -37,7 +39,7 @@ def plot_calibration(
     panel: Panel, reference: Panel | None = None, *, ax: Axes | None = None
 ) -> Axes:
     """Observed against predicted by decile; for risks, with the smooth curve and its band."""
-    is_risk = panel.events is not None
+    is_risk = FAMILIES[panel.kind].has_events
     names = ("Predicted risk", "Observed rate") if is_risk else ("Mean prediction", "Mean outcome")
     ax = axes(ax, *names)
     if not (deciles := privacy.table(panel, "deciles")):
@@ -207,7 +209,7 @@ def plot_features(contrasts: Sequence[Contrast], *, ax: Axes | None = None) -> A
     for row, each in enumerate(shown):
         # Dollar signs in a user's text are not mathematics.
         place = ax.get_yaxis_transform()
-        name = _cut(feature_name(each))
+        name = shortened(feature_name(each), 40)
         ax.text(0, row - 0.24, name, transform=place, color=INK, parse_math=False, usetex=False)
     ax.plot([0] * len(shown), range(len(shown)), "|", color=MUTED, markersize=10, mew=0.7)
     ax.use_sticky_edges = False
@@ -228,11 +230,6 @@ def _smooth_curve(panel: Panel, height: float) -> Columns:
     is_unknown = upper * (1 - lower) > _WIDEST_BAND * lower * (1 - upper)
     is_unknown &= upper - lower > height / 10
     return {name: np.where(is_unknown, np.nan, column) for name, column in curve.items()}
-
-
-def _cut(name: str) -> str:
-    name = "".join(letter if letter.isprintable() else " " for letter in name)
-    return name if len(name) <= 40 else f"{name[:39]}…"
 
 
 def _square(ax: Axes, low: float, high: float, diagonal: str = "Ideal") -> None:

@@ -8,45 +8,29 @@ from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.verdicts import Result
 from prefect_calibration.report import privacy, timeline
 from prefect_calibration.report.back_test import grade_table
-from prefect_calibration.report.figures import cases, value
+from prefect_calibration.report.figures import both_means, cases
 from prefect_calibration.report.page import Block, Chart, Section
-from prefect_calibration.report.sketches import Curves, curves
-from prefect_calibration.text.figures import percent
+from prefect_calibration.report.sketches import curves_of_each
 from prefect_calibration.text.grades import by_class
 
 
 def class_sections(panel: Panel, history: Sequence[Result] = ()) -> list[Section]:
     if not panel.classes or privacy.is_withheld(panel):
         return []
-    drawn = [
-        (name, _means(each), curve)
-        for (name, each), curve in zip(
-            panel.classes.items(), curves([*panel.classes.values()]), strict=True
-        )
-    ]
-    caption = (
-        "Observed (up) against predicted (across), by decile, with 95% intervals. Below the dotted "
-        "diagonal the model overstates that class; above it, it understates it."
-    )
     blocks: list[Block] = [
         *grade_table("Each class against the rest", "Class", by_class(panel), set()),
-        Curves("Each class's calibration", drawn, caption),
+        curves_of_each(panel.classes, "class"),
     ]
     for name, each in panel.classes.items() if history else ():
         own = [_of_class(result, name) for result in history]
-        draw = partial(timeline.plot_means, own, timeline.Marks([], []))
+        draw = partial(timeline.plot_means, own)
         caption = "The two lines should move together."
-        blocks.append(Chart(f"The share of {name}", caption, f"Now {_means(each)}.", draw, 2.2))
+        blocks.append(Chart(f"The share of {name}", caption, f"Now {both_means(each)}.", draw, 2.2))
     lead = (
         f"From {cases(panel)}. Each class is judged against the rest. The risks sum to 1, so a "
         "fault in one class shows in the others too, with the sign reversed."
     )
     return [Section("classes", "Classes", lead, blocks)]
-
-
-def _means(panel: Panel) -> str:
-    means = (value(panel, name, percent) for name in ("mean_prediction", "mean_outcome"))
-    return "{} predicted, {} observed".format(*means)
 
 
 def _of_class(result: Result, name: str) -> Result:

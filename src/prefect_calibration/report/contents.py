@@ -86,6 +86,10 @@ class Contents:
         """A segment's name, unless that could point to someone."""
         return SMALL_SEGMENT if segment != ALL and self.has_few(segment) else segment
 
+    def whom(self, segment: str) -> str:
+        """The same within a sentence."""
+        return "all cases" if segment == ALL else self.name_of(segment)
+
     def has_few(self, segment: str) -> bool:
         """Whether few people have been in it, counting those whose rows were left out."""
         return privacy.is_small(

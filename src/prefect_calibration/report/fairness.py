@@ -9,19 +9,24 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.families.base import Family
 from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.figures import cases, value
+from prefect_calibration.report.figures import cases
 from prefect_calibration.report.page import Block, Key, Note, Section
-from prefect_calibration.report.sketches import Curves, Forest, Mark, Ruler, Tree, curves
+from prefect_calibration.report.sketches import (
+    Forest,
+    Mark,
+    Ruler,
+    Tree,
+    curves_of_each,
+)
 from prefect_calibration.stats.differences import outliers
 from prefect_calibration.text.figures import (
     amount,
     counted,
     days,
     interval,
-    outcome_format,
+    listed,
     percent,
 )
 from prefect_calibration.text.labels import AT_THRESHOLD
@@ -103,7 +108,8 @@ def fairness(contents: Contents) -> list[Section]:
         notes.append(
             f"Shown: {MOST_SEGMENTS} of {len(ranked):,}; those that differ, then the largest."
         )
-    blocks += [Note(" ".join(notes)), _curves(monitor.family, drawn)]
+    named = {_name(series): panel for series, panel in drawn.items()}
+    blocks += [Note(" ".join(notes)), curves_of_each(named, "segment")]
     small = [s for s in ranked if s not in differing and not _suffices(panels[s])]
     lead = f"{days(span)}: {cases(panels[EVERYONE])}. {_findings(panels, apart)}"
     lead += f" Too small to tell: {_listed(small)}." if small else ""
@@ -199,24 +205,6 @@ def _forest(
     return Forest(title, columns, trees, is_folded)
 
 
-def _curves(family: Family, panels: Mapping[Series, Panel]) -> Curves:
-    show = outcome_format(family)
-    drawn = [
-        (
-            _name(series),
-            f"{value(panel, 'mean_prediction', show)} predicted, "
-            f"{value(panel, 'mean_outcome', show)} observed",
-            curve,
-        )
-        for (series, panel), curve in zip(panels.items(), curves([*panels.values()]), strict=True)
-    ]
-    caption = (
-        "Observed (up) against predicted (across), by decile, with 95% intervals. Below the dotted "
-        "diagonal the model predicts too much for that segment; above it, too little."
-    )
-    return Curves("Each segment's calibration", drawn, caption)
-
-
 def _findings(panels: Mapping[Series, Panel], apart: Apart) -> str:
     by_label: dict[str, set[Series]] = {}
     for series, measure in sorted(
@@ -230,8 +218,7 @@ def _findings(panels: Mapping[Series, Panel], apart: Apart) -> str:
 
 
 def _listed(segments: Sequence[Series]) -> str:
-    names = sorted(series.name for series in segments)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return listed(sorted(series.name for series in segments), 3)
 
 
 def _name(series: Series) -> str:

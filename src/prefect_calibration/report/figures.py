@@ -1,47 +1,26 @@
-"""A panel's figures as text and as tables, with small groups withheld."""
-
-from collections.abc import Mapping
-
-import numpy as np
+"""A panel's figures as text, with small groups withheld."""
 
 from prefect_calibration.core.panel import Panel
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import privacy
-from prefect_calibration.report.page import Table
-from prefect_calibration.report.privacy import Columns
-from prefect_calibration.text.figures import Show, counted, number, people, ratio
-
-JOINED = f" Groups are joined until no count in them is of {privacy.TOO_FEW}."
+from prefect_calibration.text.figures import Show, counted, outcome_format, people, ratio
 
 
 def value(panel: Panel, metric: str, show: Show = ratio) -> str:
     return show(privacy.metrics(panel)[metric].value)
 
 
+def means(panel: Panel) -> list[str]:
+    """The mean prediction and the mean outcome."""
+    show = outcome_format(FAMILIES[panel.kind])
+    return [value(panel, name, show) for name in ("mean_prediction", "mean_outcome")]
+
+
+def both_means(panel: Panel) -> str:
+    return "{} predicted, {} observed".format(*means(panel))
+
+
 def cases(panel: Panel) -> str:
     has_events = panel.events is not None and not privacy.is_withheld(panel)
     events = f" with {counted(panel.events or 0, 'event')}" if has_events else ""
     return f"{people(panel.rows)} cases{events}"
-
-
-def column_table(
-    title: str, columns: Columns, shown: Mapping[str, tuple[str, Show]], caption: str
-) -> list[Table]:
-    """A table of those columns that exist; none if there are none."""
-    cells = {
-        f">{heading}": [show(None if np.isnan(cell) else float(cell)) for cell in columns[key]]
-        for key, (heading, show) in shown.items()
-        if key in columns
-    }
-    if "highest" in shown and cells:
-        # The top group's bound would be one person's score.
-        cells[f">{shown['highest'][0]}"][-1] = "the top"
-    rows = list(zip(*cells.values(), strict=True))
-    return [Table(title, list(cells), rows, caption)] if rows else []
-
-
-def whole(figure: float | None) -> str:
-    return number(None if figure is None else round(figure))
-
-
-def tenths(figure: float | None) -> str:
-    return "-" if figure is None else f"{figure:z,.1f}"

@@ -1,10 +1,14 @@
 """One monitor in a line, as `status` and a site's index give it. This module is cheap to import."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date, datetime
 
 from prefect_calibration.core.series import ALL
+from prefect_calibration.core.verdicts import Incident, Result
 from prefect_calibration.core.windows import Window
+from prefect_calibration.report import privacy
+from prefect_calibration.text.figures import labelled
 from prefect_calibration.text.labels import STATES
 
 SMALL_SEGMENT = "a small segment"
@@ -49,8 +53,10 @@ class Glance:
 
 
 def placed(finding: str, segment: str) -> str:
-    """
-    >>> placed("Since May it overstates risk.", "ward=3")
-    'In ward=3: since May it overstates risk.'
-    """
-    return finding if segment == ALL else f"In {segment}: {finding[0].lower()}{finding[1:]}"
+    return finding if segment == ALL else labelled(f"In {segment}", finding)
+
+
+def latest_word(incident: Incident, latest: Iterable[Result]) -> str | None:
+    """What the latest verdict says of an open incident, if it is about that."""
+    own = (r for r in latest if (r.segment, r.verdict.status) == (incident.segment, incident.kind))
+    return next((privacy.reasons(result)[0] for result in own), None)

@@ -9,14 +9,14 @@ from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, Incident, Standing
 from prefect_calibration.core.windows import Window
 from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.figures import value
+from prefect_calibration.report.figures import means, value
 from prefect_calibration.report.glance import Glance
 from prefect_calibration.report.page import Strip, render
 from prefect_calibration.report.review import period_name, summarise_period
 from prefect_calibration.report.segments import strip
 from prefect_calibration.report.sketches import Sketch, curves
-from prefect_calibration.text.figures import counted, day, outcome_format
-from prefect_calibration.text.headline import Headline
+from prefect_calibration.text.figures import counted, day
+from prefect_calibration.text.headline import rank
 from prefect_calibration.text.labels import STATES, STATUSES
 
 MOST_WINDOWS = 52
@@ -57,7 +57,7 @@ def entry(glance: Glance, page: str, contents: Contents) -> Entry:
         cause = " ".join([summary.reasons[0], *summary.warnings])
         glance = Glance(glance.name, state, cause)
         incidents = [each for each in contents.incidents if not each.withdrawn]
-    incidents.sort(key=lambda each: Headline(each.kind, each.segment).rank)
+    incidents.sort(key=rank)
     listed = [(_label(contents, i), _anchor(contents, i)) for i in incidents[:MOST_INCIDENTS]]
     if more := incidents[MOST_INCIDENTS:]:
         listed.append((f"{len(more):,} more", _anchor(contents, more[0])))
@@ -69,10 +69,8 @@ def entry(glance: Glance, page: str, contents: Contents) -> Entry:
         found = replace(found, strip=strip(ALL, standings, windows), ends=ends)
     if contents.now:
         panel, family = contents.now.panel, contents.monitor.family
-        predicted, observed = ("Top class", "Right") if panel.classes else ("Predicted", "Observed")
         figures = [
-            (predicted, value(panel, "mean_prediction", outcome_format(family))),
-            (observed, value(panel, "mean_outcome", outcome_format(family))),
+            *zip(family.words.means, means(panel), strict=True),
             (family.shown[family.ranking].label, value(panel, family.ranking)),
         ]
         found = replace(found, curve=curves([panel])[0], figures=figures)

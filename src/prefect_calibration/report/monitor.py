@@ -28,11 +28,11 @@ def monitor_page(contents: Contents, stamp: str = "", home: str | None = None) -
         sections += [segments(contents), *fairness(contents)]
         sections += model_sections(contents.monitor.family, contents.field)
         sections += monitor_back_tests(contents)
-    name = contents.monitor.name
+    name, family = contents.monitor.name, contents.monitor.family
     if contents.period:
         sections = [record(contents), *sections, provenance(contents)]
         subject = f"Review {period_name(contents.period)}"
-        return Page(name, summarise_period(contents), sections, stamp, subject, home)
+        return Page(name, family, summarise_period(contents), sections, stamp, subject, home)
     # What is open there is the news, and otherwise the verdicts come first.
     is_news = any(incident.is_recent for incident in contents.open_incidents)
     place = 0 if is_news else len(sections)
@@ -41,7 +41,7 @@ def monitor_page(contents: Contents, stamp: str = "", home: str | None = None) -
         sections.append(recalibration(contents))
     sections.append(provenance(contents))
     subject = f"As of {day(contents.as_of)}" if contents.as_of else Page.subject
-    return Page(name, summarise(contents), sections, stamp, subject, home)
+    return Page(name, family, summarise(contents), sections, stamp, subject, home)
 
 
 def _now(contents: Contents) -> list[Section]:

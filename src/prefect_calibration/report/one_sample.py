@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.drift.sample import judge_sample
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import privacy
 from prefect_calibration.report.back_test import back_tests
 from prefect_calibration.report.challengers import challenger_sections
@@ -19,7 +20,7 @@ from prefect_calibration.text.left_out import left_out
 
 
 def sample_page(panel: Panel, name: str) -> Page:
-    return Page(name, summarise(panel), sections(panel))
+    return Page(name, FAMILIES[panel.kind], summarise(panel), sections(panel))
 
 
 def sections(panel: Panel) -> list[Section]:

@@ -11,7 +11,9 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.succession import arrivals
 from prefect_calibration.report import privacy, remarks, timeline
 from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.page import Block, Chart, Key, Section, Table
+from prefect_calibration.report.incidents import incident_table
+from prefect_calibration.report.page import Block, Chart, Key, Section
+from prefect_calibration.report.time_axis import Marks
 from prefect_calibration.stats.thresholds import metric_at
 from prefect_calibration.text.figures import (
     Show,
@@ -19,14 +21,11 @@ from prefect_calibration.text.figures import (
     counted,
     day,
     days,
-    first_sentence,
     number,
     outcome_format,
     people,
     percent,
 )
-from prefect_calibration.text.incidents import ownership
-from prefect_calibration.text.labels import STATUSES
 
 MOST_INCIDENTS = 10
 MOST_THRESHOLDS = 4
@@ -40,7 +39,7 @@ _HEIGHT = 2.2
 def over_time(contents: Contents) -> Section:
     history, family, unit = contents.history, contents.monitor.family, contents.monitor.window
     reference = contents.reference_panel
-    marks = timeline.Marks(
+    marks = Marks(
         [each for each in contents.incidents if each.segment == ALL and not each.withdrawn],
         _changes(contents),
         remarks.notes(contents),
@@ -111,7 +110,7 @@ def _changes(contents: Contents) -> list[tuple[date, str]]:
     return [*names.items(), *arrivals([each.verdict for each in contents.history])]
 
 
-def _flags(contents: Contents, marks: timeline.Marks) -> list[Chart]:
+def _flags(contents: Contents, marks: Marks) -> list[Chart]:
     """Of many thresholds, those with a limit are drawn first."""
     monitor, charts = contents.monitor, []
     for figure in filter(monitor.family.at_thresholds.__contains__, _FLAGS):
@@ -127,7 +126,7 @@ def _flags(contents: Contents, marks: timeline.Marks) -> list[Chart]:
     return charts if monitor.thresholds else []
 
 
-def _key(contents: Contents, marks: timeline.Marks) -> Key:
+def _key(contents: Contents, marks: Marks) -> Key:
     statuses = {result.verdict.status for result in contents.history}
     end = contents.history[-1].verdict.window.end
     entries = (
@@ -164,40 +163,3 @@ def _course(history: Sequence[Result], metric: str, show: Show) -> str:
     if not (values := [each for each in found if each is not None]):
         return "There is too little data to draw."
     return f"From {show(min(values))} to {show(max(values))}; most recently {show(values[-1])}."
-
-
-def incident_table(contents: Contents, most: int) -> list[Table]:
-    ordered = sorted(
-        contents.incidents,
-        key=lambda i: (i.closed is None, i.segment == ALL, i.opened),
-        reverse=True,
-    )
-    rows = []
-    for incident in ordered[:most]:
-        finding = contents.finding(incident)
-        if incident.segment != ALL:
-            finding = first_sentence(finding)
-        elif incident.ending and finding != privacy.WITHHELD:
-            finding += f" {incident.ending}"
-        if incident.withdrawn and incident.withdrawn not in finding:
-            finding += f" {incident.withdrawn}"
-        if incident.found_at:
-            finding += f" A run found it on {day(incident.found_at.date())}."
-        if incident.acknowledged:
-            finding += f" {ownership(incident.acknowledged)}"
-        state = f"Closed {day(incident.closed)}" if incident.closed else "Still open"
-        state = "Withdrawn" if incident.withdrawn else state
-        kind = STATUSES[incident.kind]
-        where = "all cases" if incident.segment == ALL else contents.name_of(incident.segment)
-        rows.append([day(incident.since), day(incident.opened), state, f"{kind}: {where}", finding])
-    caption = ""
-    if len(ordered) > len(rows):
-        caption = f"{len(rows)} of {len(ordered):,}. The command “incidents” lists them all."
-    headings = [
-        "Began",
-        "Found in",
-        "State",
-        "Incident",
-        "What was found at the time",
-    ]
-    return [Table("Incidents", headings, rows, caption, is_wide=True)] if rows else []

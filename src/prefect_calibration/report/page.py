@@ -14,6 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from prefect_calibration.families.base import Family
 from prefect_calibration.report.rulers import take_rulers
 from prefect_calibration.report.sketches import Curves, Forest
 from prefect_calibration.text.figures import day
@@ -166,6 +167,7 @@ class Page:
     """`stamp` names what the page was made from, so that a current one is not drawn again."""
 
     name: str
+    family: Family
     summary: Summary
     sections: Sequence[Section]
     stamp: str = ""

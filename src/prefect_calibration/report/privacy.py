@@ -9,6 +9,7 @@ import numpy as np
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Ints
+from prefect_calibration.core.verdicts import Result
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.features import Contrast
 from prefect_calibration.stats.thresholds import metric_at
@@ -101,6 +102,13 @@ def sentences(said: Sequence[str], details: Mapping[str, Any], people: int) -> l
     rows = details.get("rows") or people
     is_telling = is_small(rows) or _is_small_share(details.get("observed") or 0, rows)
     return [WITHHELD] if is_telling else list(said)
+
+
+def reasons(result: Result) -> list[str]:
+    """A verdict's sentences. Those on bad data also rest on the rows that were left out."""
+    verdict = result.verdict
+    faulty = sum(result.panel.left_out.values()) if verdict.status == "bad_data" else 0
+    return sentences(verdict.reasons, verdict.details, result.cases + faulty)
 
 
 def _any_small(people: Floats) -> bool:

@@ -16,6 +16,8 @@ from prefect_calibration.text.figures import counted, days, people, percent
 from prefect_calibration.text.labels import FAULT_LABELS, STATUSES
 
 MOST_FAULTS = 12
+_OF_SOME_MONITORS = (*BAD_SIZES, *BAD_ENDS, "zero_weight", "untimed", "after_event", "treated")
+"""Faults that only certain settings can give. They have a row where they were found."""
 
 
 def provenance(contents: Contents) -> Section:
@@ -46,7 +48,7 @@ def _checks(contents: Contents) -> Table:
     is_telling = any(map(privacy.is_small, totals.values()))
     rows = []
     for name, total in totals.items():
-        if not total and name in (*BAD_SIZES, *BAD_ENDS, "zero_weight"):
+        if not total and name in _OF_SOME_MONITORS:
             continue
         is_withheld = is_telling if name == "usable" else privacy.is_small(total)
         share = percent(total / predictions) if total and not is_withheld else ""
@@ -79,7 +81,7 @@ def _faults(contents: Contents) -> list[Table]:
 
 def _settings(contents: Contents) -> Iterator[tuple[str, str]]:
     """Never an address or the text of a query, which may hold a password."""
-    monitor, outcomes = contents.monitor, contents.monitor.outcomes
+    monitor, outcomes, family = contents.monitor, contents.monitor.outcomes, contents.monitor.family
     columns = ", ".join(column for _, column in monitor.predictions.classes)
     yield "Predictions", _source(monitor.predictions, columns or monitor.predictions.value)
     yield "Outcomes", _source(outcomes if outcomes.is_set else monitor.predictions, outcomes.value)
@@ -89,13 +91,14 @@ def _settings(contents: Contents) -> Iterator[tuple[str, str]]:
     elif outcomes.within:
         yield "Event", f"Within {_long(outcomes.within)}"
     allowed = f"Left out, up to {monitor.quality.max_missing_outcomes * 100:g}% of a window"
-    yield "Missing outcomes", allowed if outcomes.missing == "unknown" else "Counted as no event"
+    as_none = "Counted as no event" if family.has_events else "Counted as 0"
+    yield "Missing outcomes", allowed if outcomes.missing == "unknown" else as_none
     when = f"{_long(outcomes.delay)} after" if outcomes.delay else "when"
     yield "Window", f"A {monitor.window} ({monitor.timezone}), judged {when} it ends"
     if reference := contents.reference:
         yield "Reference", f"{days(reference.span)}, {counted(reference.panel.rows, 'case')}"
     elif monitor.reference is PERFECT:
-        yield "Reference", "None: the model is judged against its stated risks"
+        yield "Reference", f"None: the model is judged against its {family.words.stated}"
     tolerances = (result.verdict.details.get("tolerance") for result in reversed(contents.history))
     if tolerance := next(filter(None, tolerances), None):
         listed = (f"{name} {float(f'{size:.3g}'):,g}" for name, size in tolerance.items() if size)

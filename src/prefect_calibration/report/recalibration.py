@@ -23,7 +23,7 @@ def recalibration(contents: Contents) -> Section:
     state = "None has been proposed."
     if register.versions:
         state = f"Version {register.active.number} is live." if register.active else "None is live."
-    keeps = "their sum" if register.classes else "their order"
+    keeps = contents.monitor.family.words.kept
     lead = (
         f"A recalibration corrects the predictions without changing {keeps}. It is fitted on "
         f"one span and must prove itself on a later one. {state} {register.note or ''}"

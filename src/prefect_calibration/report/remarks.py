@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from datetime import date, timedelta
 
-from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Table
-from prefect_calibration.text.figures import day, days
+from prefect_calibration.text.figures import day, days, shortened
 
 MOST_IN_THE_KEY = 6
 
@@ -24,7 +23,7 @@ def key(shown: Sequence[tuple[date, str]]) -> dict[str, str]:
     """A few notes are spelt out above the charts."""
     if len(shown) > MOST_IN_THE_KEY:
         return {"line": "Notes, listed below"}
-    cut = (text if len(text) <= 50 else f"{text[:47]}..." for _, text in shown)
+    cut = (shortened(text, 50) for _, text in shown)
     return {f"line note-{number}": f"{number}: {text}" for number, text in enumerate(cut, 1)}
 
 
@@ -45,8 +44,7 @@ def remarks_table(contents: Contents) -> list[Table]:
         for number, (when, text) in enumerate(notes(contents), 1)
     ]
     for span, segment, why in excluded(contents):
-        what = "all cases" if segment == ALL else contents.name_of(segment)
-        rows.append((span.start, [days(span), f"Excluded: {what}", why]))
+        rows.append((span.start, [days(span), f"Excluded: {contents.whom(segment)}", why]))
     ordered = [row for _, row in sorted(rows)]
     table = Table("Notes and excluded spans", ["When", "What", "Text"], ordered, is_wide=True)
     return [table] if rows else []

@@ -10,11 +10,11 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases
 from prefect_calibration.report.glance import placed
-from prefect_calibration.report.over_time import incident_table
+from prefect_calibration.report.incidents import incident_table
 from prefect_calibration.report.page import Block, Fact, Section, Summary, Table
 from prefect_calibration.report.verdict import headline_figures
 from prefect_calibration.text.figures import counted, day, days, first_sentence
-from prefect_calibration.text.headline import Headline
+from prefect_calibration.text.headline import rank
 from prefect_calibration.text.labels import MAP_STATES, STATUSES
 
 
@@ -43,7 +43,7 @@ def summarise_period(contents: Contents) -> Summary:
     status: str = min(judged or counts, key=list(STATUSES).index)
     headline = "No incident in this period" if judged else "Nothing could be judged in this period"
     if standing:
-        worst = min(standing, key=lambda i: Headline(i.kind, i.segment).rank)
+        worst = min(standing, key=rank)
         status, headline = worst.kind, f"{counted(len(standing), 'incident')} in this period"
         finding = first_sentence(contents.finding(worst))
         reasons.insert(0, placed(finding, contents.name_of(worst.segment)))

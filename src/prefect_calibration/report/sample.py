@@ -7,8 +7,9 @@ import numpy as np
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import charts, privacy
-from prefect_calibration.report.figures import JOINED, column_table, tenths, value, whole
+from prefect_calibration.report.figures import value
 from prefect_calibration.report.page import Block, Chart, Note, Section, Table
+from prefect_calibration.report.tables import JOINED, column_table, tenths, whole
 from prefect_calibration.text.figures import (
     Show,
     chance,
@@ -68,9 +69,9 @@ def _scatter(panel: Panel) -> Chart:
 
 
 def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
-    show = outcome_format(FAMILIES[panel.kind])
-    if panel.classes:
-        lead += " The chart and the deciles are of each case's top class, by risk."
+    family = FAMILIES[panel.kind]
+    show = outcome_format(family)
+    lead = f"{lead} {family.words.of_means}".strip()
     deciles = column_table(
         "By decile of the prediction",
         privacy.table(panel, "deciles"),
@@ -84,7 +85,7 @@ def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: st
         "The mean prediction and the mean outcome of each group." + JOINED,
     )
     blocks: list[Block] = [
-        *([_scatter(panel)] if FAMILIES[panel.kind].has_units else []),
+        *([_scatter(panel)] if family.has_units else []),
         _calibration(panel, reference, show, height=4.0),
         metrics_table(panel, reference),
         *deciles,

@@ -3,7 +3,7 @@
 A place runs from 0 to 100.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import privacy
+from prefect_calibration.report.figures import both_means
 from prefect_calibration.report.style import short
 from prefect_calibration.text.figures import outcome_format
 
@@ -114,3 +115,13 @@ def curves(panels: Sequence[Panel]) -> list[Sketch]:
             said = "The highest group is predicted {} and has {}.".format(*map(show, rows[-1, :2]))
         drawn.append(Sketch([tuple(map(ruler.place, row)) for row in rows], ruler, said))
     return drawn
+
+
+def curves_of_each(panels: Mapping[str, Panel], each: str) -> Curves:
+    """`each` is what a curve is of, such as a segment."""
+    drawn = zip(panels, map(both_means, panels.values()), curves([*panels.values()]), strict=True)
+    caption = (
+        "Observed (up) against predicted (across), by decile, with 95% intervals. Below the dotted "
+        f"diagonal the model predicts too much for that {each}; above it, too little."
+    )
+    return Curves(f"Each {each}'s calibration", list(drawn), caption)

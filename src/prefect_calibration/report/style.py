@@ -76,7 +76,7 @@ def legend(ax: Axes) -> None:
     )
 
 
-def nothing(ax: Axes, why: str = "Too little data to draw") -> Axes:
+def nothing(ax: Axes) -> Axes:
     ax.set(xticks=[], yticks=[], xlabel="", ylabel="")
-    ax.text(0.5, 0.5, why, transform=ax.transAxes, ha="center", color=MUTED)
+    ax.text(0.5, 0.5, "Too little data to draw", transform=ax.transAxes, ha="center", color=MUTED)
     return ax

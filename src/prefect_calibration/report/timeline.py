@@ -1,20 +1,16 @@
 """Charts over time. Each takes one segment's `Store.history`, draws on `ax` and returns it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import date
-from itertools import cycle, groupby, pairwise
+from collections.abc import Mapping, Sequence
+from itertools import cycle, pairwise
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, UNSOUND, Incident, Result
+from prefect_calibration.core.verdicts import ALARMS, UNSOUND, Result
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Metric
 from prefect_calibration.report import privacy
@@ -34,6 +30,7 @@ from prefect_calibration.report.style import (
     legend,
     nothing,
 )
+from prefect_calibration.report.time_axis import Marks, draw_time_axis, edges_of, middles_of
 from prefect_calibration.text.labels import AT_THRESHOLD
 
 _MARKERS = (
@@ -45,22 +42,6 @@ _MARKERS = (
 _LEAST_P = 1e-6
 _CROWDED = 80
 """With more windows than this, intervals are a band and markers are small."""
-
-
-@dataclass(frozen=True)
-class Marks:
-    """What a chart marks beside its values. `changes` names each new map or model.
-
-    Attributes:
-        excluded: the first day of each such span, and the day after it.
-        reference_from: the windows before this day were compared with an earlier reference.
-    """
-
-    incidents: Sequence[Incident] = ()
-    changes: Sequence[tuple[date, str]] = ()
-    notes: Sequence[tuple[date, str]] = ()
-    excluded: Sequence[tuple[date, date]] = ()
-    reference_from: date = date.min
 
 
 def plot_metric(
@@ -80,7 +61,7 @@ def plot_metric(
     value, lower, upper = _series(results, metric)
     if np.isnan(value).all():
         return nothing(ax)
-    _frame(ax, results, marks)
+    draw_time_axis(ax, results, marks)
     if is_p:
         _points(ax, results, np.log10(np.maximum(value, _LEAST_P)))
         ax.axhline(np.log10(0.05), label="0.05", **IDEAL)
@@ -111,15 +92,15 @@ def plot_means(
     observed, lower, upper = _series(results, "mean_outcome")
     if np.isnan(observed).all():
         return nothing(axes(ax))
-    is_rate = results[0].panel.events is not None
-    ax = axes(ax, y="Event rate" if is_rate else "Mean")
+    is_rate = FAMILIES[results[0].panel.kind].has_events
+    ax = axes(ax, y="Mean" if results[0].panel.events is None else "Event rate")
     predicted = _series(results, "mean_prediction")[0]
     _intervals(ax, results, lower, upper)
-    x, size = _middles(results), _marker_size(results)
+    x, size = middles_of(results), _marker_size(results)
     ax.plot(x, observed, "o-", color=BLUE, linewidth=0.8, ms=size, mew=0, label="Observed")
     ax.plot(x, predicted, "x--", color=AMBER, linewidth=1, ms=size * 0.8, label="Predicted")
     legend(ax)
-    _frame(ax, results, marks)
+    draw_time_axis(ax, results, marks)
     if is_rate:
         ax.set_ylim(0, min(np.nanmax([observed, predicted]) * 1.35, 1.02) or 1)
     (as_percent if is_rate else as_amount)(ax.yaxis)
@@ -135,14 +116,14 @@ def plot_volume(
     known, missing = np.where(counts < LEAST_GROUP, 0, counts).T
     if not (known + missing).any():
         return nothing(ax)
-    edges = _edges(results)
+    edges = edges_of(results)
     ax.stairs(known, edges, fill=True, color=BLUE, alpha=0.55, label="With an outcome")
     if missing.any():
         ax.stairs(
             known + missing, edges, baseline=known, fill=True, color=AMBER, label="Without (on top)"
         )
     legend(ax)
-    _frame(ax, results, marks)
+    draw_time_axis(ax, results, marks)
     ax.set_ylim(0, (known + missing).max() * 1.12)
     as_amount(ax.yaxis)
     return ax
@@ -164,13 +145,13 @@ def plot_thresholds(
         values[[result.verdict.status in UNSOUND for result in results]] = np.nan
         if not np.isnan(values).all():
             look: dict[str, Any] = {"color": colour, "lw": 0.9, "ms": _marker_size(results) * 0.8}
-            ax.plot(_middles(results), values, "o-", mew=0, label=f"At {at * 100:g}%", **look)
+            ax.plot(middles_of(results), values, "o-", mew=0, label=f"At {at * 100:g}%", **look)
             for bound in filter(None, bounds):
                 ax.axhline(bound, **{**IDEAL, "color": colour})
     if not ax.lines:
         return nothing(ax)
     legend(ax)
-    _frame(ax, results, marks)
+    draw_time_axis(ax, results, marks)
     ax.set_ylim(0, min(ax.get_ylim()[1] * 1.08, 1.04))
     as_percent(ax.yaxis)
     return ax
@@ -186,7 +167,7 @@ def _as_read(ax: Axes, results: Sequence[Result], metric: str, judged: Floats) -
     if np.isnan(raw).all():
         return []
     size = _marker_size(results)
-    ax.plot(_middles(results), raw, "x", color=GREY, ms=size, label="Before correction")
+    ax.plot(middles_of(results), raw, "x", color=GREY, ms=size, label="Before correction")
     # A fault in the data must not flatten the chart.
     is_mapped = np.array([bool(result.corrected and result.recalibration) for result in results])
     return list(raw[is_mapped & ~np.isnan(raw)])
@@ -202,32 +183,19 @@ def _series(results: Sequence[Result], metric: str) -> Floats:
     return figures
 
 
-def _numbers(days: Iterable[date]) -> Floats:
-    return np.asarray(date2num(list(days)), dtype=np.float64)  # type: ignore[no-untyped-call]
-
-
-def _edges(results: Sequence[Result]) -> Floats:
-    return _numbers([*(r.verdict.window.start for r in results), results[-1].verdict.window.end])
-
-
-def _middles(results: Sequence[Result]) -> Floats:
-    edges = _edges(results)
-    return (edges[:-1] + edges[1:]) / 2
-
-
 def _marker_size(results: Sequence[Result]) -> float:
     return float(np.clip(22 / len(results) ** 0.5, 1.1, 4.2))
 
 
 def _intervals(ax: Axes, results: Sequence[Result], lower: Floats, upper: Floats) -> None:
     if len(results) > _CROWDED:
-        ax.fill_between(_middles(results), lower, upper, step="mid", color=BLUE, alpha=0.16, lw=0)
+        ax.fill_between(middles_of(results), lower, upper, step="mid", color=BLUE, alpha=0.16, lw=0)
     else:
-        ax.vlines(_middles(results), lower, upper, color=BLUE, alpha=0.45, linewidth=0.9)
+        ax.vlines(middles_of(results), lower, upper, color=BLUE, alpha=0.45, linewidth=0.9)
 
 
 def _points(ax: Axes, results: Sequence[Result], values: Floats) -> None:
-    x, size = _middles(results), _marker_size(results)
+    x, size = middles_of(results), _marker_size(results)
     for statuses, marker, edge, face, label in _MARKERS:
         if (chosen := np.isin([r.verdict.status for r in results], statuses)).any():
             ax.plot(
@@ -246,7 +214,7 @@ def _reference(
     ax: Axes, results: Sequence[Result], metric: str, level: float, ideal: int | None, marks: Marks
 ) -> list[float]:
     """Draw the reference's level and the tolerance about it. Returns their extent."""
-    edges = _edges(results)
+    edges = edges_of(results)
     # A live map brings a reference of its own, on which it is calibrated, from its first whole
     # window on.
     maps = [
@@ -276,65 +244,3 @@ def _reference(
         high, edges, baseline=low, fill=True, color=GREEN, alpha=0.14, lw=0, label="Tolerance"
     )
     return [low.min(), high.max()]
-
-
-def _frame(ax: Axes, results: Sequence[Result], marks: Marks | None) -> None:
-    """The time axis, unjudged windows, incidents and recalibrations."""
-    edges, marks = _edges(results), marks or Marks()
-    unjudged, hatched = [], set(UNJUDGED) - {"excluded"}
-    for is_unjudged, run in groupby(results, lambda result: result.verdict.status in hatched):
-        windows = [result.verdict.window for result in run]
-        if is_unjudged:
-            unjudged.append((windows[0].start, windows[-1].end))
-    _spans(ax, unjudged, 0, facecolor="none", edgecolor="#c9cfd6", hatch="////", label="Not judged")
-    _spans(ax, marks.excluded, 0, facecolor=GREY, alpha=0.22, label="Excluded")
-    _notes(ax, marks.notes, edges)
-    end = results[-1].verdict.window.end
-    incidents = [(i.opened, i.closed or end) for i in marks.incidents if i.kind in ALARMS]
-    _spans(ax, incidents, 0, facecolor=RED, alpha=0.06)
-    _spans(ax, incidents, 0.98, facecolor=RED, label="Incident")
-    _changes(ax, marks.changes, edges)
-    ax.set_xlim(edges[0], max(edges[-1], edges[0] + 4))
-    locator = AutoDateLocator(minticks=3, maxticks=7)  # type: ignore[no-untyped-call]
-    formats = ["%Y", "%b", "%d %b", "", "", ""]
-    zeros = ["", "%Y", "%d %b", "%d %b", "", ""]
-    ax.xaxis.set_major_locator(locator)
-    ax.xaxis.set_major_formatter(
-        ConciseDateFormatter(locator, formats=formats, zero_formats=zeros, show_offset=False)  # type: ignore[no-untyped-call]
-    )
-
-
-def _changes(ax: Axes, changes: Sequence[tuple[date, str]], edges: Floats) -> None:
-    """Each is a line with its name, which moves up a row where it would cover another."""
-    letter, ends = (edges[-1] - edges[0]) / 42, [-np.inf] * 3
-    look: dict[str, Any] = {"color": PURPLE, "parse_math": False}
-    for when, name in sorted(changes):
-        (x,) = _numbers([when])
-        if edges[0] <= x <= edges[-1]:
-            row = 0 if ends[0] <= x else ends.index(min(ends))
-            ends[row] = x + letter * (len(name[:20]) + 1)
-            ax.axvline(x, color=PURPLE, linewidth=1, linestyle="-.")
-            place = ax.get_xaxis_transform()
-            ax.annotate(name[:20], (x, 0), (3, 3 + 10 * row), place, "offset points", **look)
-
-
-def _notes(ax: Axes, notes: Sequence[tuple[date, str]], edges: Floats) -> None:
-    """Each is a line with its number, unless that would cover the number before."""
-    room, last = (edges[-1] - edges[0]) / 25, -np.inf
-    badge = {"boxstyle": "round,pad=0.22", "facecolor": "white", "edgecolor": MUTED, "lw": 0.6}
-    look: dict[str, Any] = {"color": MUTED, "size": 7, "ha": "center", "va": "top", "bbox": badge}
-    for number, (when, _) in enumerate(notes, 1):
-        (x,) = _numbers([when])
-        ax.axvline(x, color=MUTED, linewidth=0.6, zorder=0.7)
-        if x - last >= room:
-            ax.text(x, 0.99, str(number), transform=ax.get_xaxis_transform(), **look)
-            last = x
-
-
-def _spans(ax: Axes, spans: Sequence[tuple[date, date]], bottom: float, **look: Any) -> None:
-    boxes = [[(a, bottom), (a, 1), (b, 1), (b, bottom)] for a, b in map(_numbers, spans)]
-    if boxes:
-        place = ax.get_xaxis_transform()
-        ax.add_collection(
-            PolyCollection(boxes, transform=place, linewidth=0, zorder=0.6, **look), autolim=False
-        )

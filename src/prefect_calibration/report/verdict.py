@@ -9,7 +9,8 @@ from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.news import lost_benefit
 from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.figures import value
+from prefect_calibration.report.figures import means, value
+from prefect_calibration.report.glance import latest_word, placed
 from prefect_calibration.report.page import Fact, Summary
 from prefect_calibration.text.advice import ADVICE, HEADLINES, RECALIBRATE, advice_for
 from prefect_calibration.text.causes import why, with_cause
@@ -19,10 +20,13 @@ from prefect_calibration.text.figures import (
     days,
     first_sentence,
     interval,
-    outcome_format,
+    listed,
     ratio,
 )
-from prefect_calibration.text.headline import headline_of, under_a_label, worst_open
+from prefect_calibration.text.headline import (
+    leading_incident,
+    under_a_label,
+)
 from prefect_calibration.text.incidents import ownership
 from prefect_calibration.text.labels import STATUSES
 
@@ -54,7 +58,7 @@ def _of_all_cases(contents: Contents) -> Summary:
     latest = contents.history[-1]
     status = latest.verdict.status
     label, headline, advice = STATUSES[status], HEADLINES[status], ADVICE[status]
-    first, *rest = privacy.sentences(latest.verdict.reasons, latest.verdict.details, latest.cases)
+    first, *rest = privacy.reasons(latest)
     reasons = [under_a_label(first), *rest]
     own = [i for i in contents.open_incidents if i.kind in ALARMS and i.segment == ALL]
     if status == "reference":
@@ -83,15 +87,10 @@ def _with_segments(contents: Contents, summary: Summary) -> Summary:
     found = [incident for incident in contents.open_incidents if incident.segment != ALL]
     alarms = [incident for incident in found if incident.kind in ALARMS]
     reasons, advice = list(summary.reasons), list(summary.advice)
-    worst = (
-        headline_of(contents.history[-1], contents.open_incidents)
-        if contents.history
-        else worst_open(contents.incidents)
-    )
-    if worst and worst != (summary.status, ALL):
-        alike = [each for each in contents.open_incidents if each.kind == worst.status]
-        first = next(each for each in alike if each.segment == worst.segment)
-        finding = first_sentence(_latest_on(contents, first))
+    first = leading_incident(contents.history[-1] if contents.history else None, contents.incidents)
+    if first and (first.kind, first.segment) != (summary.status, ALL):
+        alike = [each for each in contents.open_incidents if each.kind == first.kind]
+        finding = first_sentence(latest_word(first, contents.latest) or contents.finding(first))
         headline, steps = HEADLINES[first.kind], advice_for(first.kind, first.details)
         if first.segment == ALL:
             if first.is_recent and contents.history:
@@ -99,7 +98,7 @@ def _with_segments(contents: Contents, summary: Summary) -> Summary:
             reasons, advice = [finding, *reasons], [*steps, *advice]
         else:
             reasons = [
-                f"In {first.segment}: {finding[0].lower()}{finding[1:]}",
+                placed(finding, contents.name_of(first.segment)),
                 f"All cases together: {summary.label.lower()}.",
                 reasons[0],
             ]
@@ -107,23 +106,14 @@ def _with_segments(contents: Contents, summary: Summary) -> Summary:
             headline += f" in {counted(len({each.segment for each in alike}), 'segment')}"
         summary = replace(summary, status=first.kind, label=STATUSES[first.kind], headline=headline)
     if alarms:
-        reasons.append(f"An incident is open in {_listed(alarms)}.")
+        reasons.append(f"An incident is open in {_listed(contents, alarms)}.")
     if silent := [incident for incident in found if incident.kind in ("no_data", "bad_data")]:
-        reasons.append(f"Data are missing or faulty in {_listed(silent)}.")
+        reasons.append(f"Data are missing or faulty in {_listed(contents, silent)}.")
         advice = [*advice, "Have the data checked where they are missing or faulty."]
     sparse = sum(result.verdict.status == "too_few_events" for result in contents.latest[1:])
     if sparse and summary.status != "too_few_events":
         reasons.append(f"There is too little data to judge {counted(sparse, 'segment')}.")
     return replace(summary, reasons=reasons, advice=advice)
-
-
-def _latest_on(contents: Contents, incident: Incident) -> str:
-    """The figures that the terminal leads with: the latest verdict's, if it is about this."""
-    for result in contents.latest:
-        verdict = result.verdict
-        if (result.segment, verdict.status) == (incident.segment, incident.kind):
-            return privacy.sentences(verdict.reasons, verdict.details, result.cases)[0]
-    return contents.finding(incident)
 
 
 def _with_recalibration(contents: Contents, summary: Summary) -> Summary:
@@ -172,22 +162,15 @@ def _with_owners(contents: Contents, summary: Summary) -> Summary:
     reasons = list(summary.reasons)
     for each in contents.open_incidents:
         if each.acknowledged:
-            where = "all cases" if each.segment == ALL else contents.name_of(each.segment)
+            where = contents.whom(each.segment)
             reasons.append(f"{STATUSES[each.kind]} in {where}. {ownership(each.acknowledged)}")
     return replace(summary, reasons=reasons)
 
 
 def headline_figures(panel: Panel, reference: Panel | None = None) -> list[Fact]:
     family = FAMILIES[panel.kind]
-
-    def means(of: Panel) -> list[str]:
-        return [
-            value(of, name, outcome_format(family)) for name in ("mean_prediction", "mean_outcome")
-        ]
-
     before = "{} and {} in the reference".format(*means(reference)) if reference else ""
-    label = "Top class: risk, and share right" if panel.classes else "Predicted and observed"
-    facts = [Fact(label, " and ".join(means(panel)), before)]
+    facts = [Fact(family.words.both_means, " and ".join(means(panel)), before)]
     for name in ("slope", family.ranking):
         before = f"{value(reference, name, ratio)} in the reference" if reference else ""
         facts.append(Fact(family.shown[name].label, value(panel, name, ratio), before))
@@ -209,7 +192,5 @@ def _facts(contents: Contents) -> list[Fact]:
     return facts
 
 
-def _listed(incidents: list[Incident]) -> str:
-    segments = sorted({incident.segment for incident in incidents})
-    more = f" and {len(segments) - 3} more" if len(segments) > 3 else ""
-    return ", ".join(segments[:3]) + more
+def _listed(contents: Contents, incidents: list[Incident]) -> str:
+    return listed(sorted({contents.name_of(each.segment) for each in incidents}), 3)

@@ -117,7 +117,7 @@ def advice_for(subject: str, details: Mapping[str, Any]) -> list[str]:
     """`details` are the figures of the verdict or incident."""
     is_limit = str(details.get("indicator")).startswith("limit:")
     if subject == "ok" and details.get("chosen"):
-        return ["To have the risks themselves judged, set predictions.repeats to first or all."]
+        return ["To have the scores themselves judged, set predictions.repeats to first or all."]
     if subject not in ALARMS or is_limit:
         return list(ADVICE[subject])
     if (details.get("cause") or {}).get("broken_input"):

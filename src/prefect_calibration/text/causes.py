@@ -8,8 +8,8 @@ from typing import Any
 from prefect_calibration.core.bins import MISSING, OTHER, Bins
 from prefect_calibration.core.windows import Window
 from prefect_calibration.families.base import Family
-from prefect_calibration.text.figures import days
-from prefect_calibration.text.verdicts import MOST_NAMED, like_treatment, versus
+from prefect_calibration.text.figures import MOST_NAMED, days, labelled, listed
+from prefect_calibration.text.verdicts import like_treatment, versus
 
 UNSEEN = "new or rare"
 _REST = {
@@ -35,7 +35,7 @@ def values_of(bins: Bins, places: Sequence[int]) -> str:
         names = [bins.label(span[0], span[-1]) for span in spans]
     if len(names) > MOST_NAMED:
         names = [*names[: MOST_NAMED - 1], f"one of {len(names) - MOST_NAMED + 1} more"]
-    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return listed(names, word="or")
 
 
 def cause_text(family: Family, indicator: str, cause: Mapping[str, Any]) -> str:
@@ -86,7 +86,7 @@ def with_cause(
         later = [each.replace(like_treatment(details["overstated_above"]), "") for each in later]
     if cause and text and dated:
         span = Window(*(date.fromisoformat(cause[key]) for key in ("from", "before")))
-        text = f"From the rows of {days(span)}: {text[0].lower()}{text[1:]}"
+        text = labelled(f"From the rows of {days(span)}", text)
     return [each for each in (first, text, *later) if each]
 
 

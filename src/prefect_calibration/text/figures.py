@@ -1,6 +1,6 @@
 """How numbers and dates are written."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import date, timedelta
 from math import floor, log10
 
@@ -9,6 +9,7 @@ from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.windows import Cadence, Window
 from prefect_calibration.families.base import Family
 
+MOST_NAMED = 6
 Show = Callable[[float | None], str]
 
 
@@ -77,6 +78,30 @@ def first_sentence(text: str) -> str:
     'It predicts 8.3%.'
     """
     return text.partition(". ")[0].removesuffix(".") + "."
+
+
+def labelled(label: str, text: str) -> str:
+    """
+    >>> labelled("In ward=3", "Since May it overstates risk.")
+    'In ward=3: since May it overstates risk.'
+    """
+    return f"{label}: {text[0].lower()}{text[1:]}"
+
+
+def listed(names: Sequence[str], most: int = MOST_NAMED, word: str = "and") -> str:
+    """
+    >>> listed(["a"]), listed(list("abc"), word="or"), listed(list("abcde"), 3)
+    ('a', 'a, b or c', 'a, b, c and 2 more')
+    """
+    if len(names) > most:
+        names = [*names[:most], f"{len(names) - most} more"]
+    return f" {word} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def shortened(text: str, most: int) -> str:
+    """For a label, on one line."""
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
 def window_name(start: date, cadence: Cadence) -> str:

@@ -21,14 +21,31 @@ class Headline(NamedTuple):
         return list(STATUSES).index(self.status), self.segment != ALL, self.segment
 
 
+def rank(incident: Incident) -> tuple[int, bool, str]:
+    """Lower is worse."""
+    return Headline(incident.kind, incident.segment).rank
+
+
 def worst_open(incidents: Iterable[Incident]) -> Headline | None:
-    found = (Headline(each.kind, each.segment) for each in incidents if each.closed is None)
-    return min(found, key=lambda each: each.rank, default=None)
+    worst = leading_incident(None, incidents)
+    return Headline(worst.kind, worst.segment) if worst else None
+
+
+def leading_incident(whole: Result | None, incidents: Iterable[Incident]) -> Incident | None:
+    """The worst open one, unless the latest verdict on all cases together is worse."""
+    worst = min((each for each in incidents if each.closed is None), key=rank, default=None)
+    is_outranked = worst and whole and Headline(whole.verdict.status).rank < rank(worst)
+    return None if is_outranked else worst
 
 
 def headline_of(whole: Result, incidents: Iterable[Incident]) -> Headline:
-    latest = Headline(whole.verdict.status)
-    return min(latest, worst_open(incidents) or latest, key=lambda each: each.rank)
+    worst = leading_incident(whole, incidents)
+    return Headline(worst.kind, worst.segment) if worst else Headline(whole.verdict.status)
+
+
+def in_segment(segment: str) -> str:
+    """To follow a status."""
+    return "" if segment == ALL else f" in {segment}"
 
 
 def under_a_label(reason: str) -> str:
@@ -49,9 +66,11 @@ def opening_lines(
     status, segment = headline_of(whole, incidents)
     alike = [i for i in incidents if (i.kind, i.segment) == (status, segment) and not i.closed]
     if alike and all(each.is_recent for each in alike):
-        place = "" if segment == ALL else f" in {segment}"
         mature = f"The latest mature {cadence}: {whole.verdict.status}."
-        return f"{name}: {status}{place} since {alike[0].since}", f"{alike[0].summary} {mature}"
+        return (
+            f"{name}: {status}{in_segment(segment)} since {alike[0].since}",
+            f"{alike[0].summary} {mature}",
+        )
     when, reasons = in_window(whole.verdict.window.start, cadence), " ".join(whole.verdict.reasons)
     if segment == ALL:
         return f"{name}: {status} {when}", reasons

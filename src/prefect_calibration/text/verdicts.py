@@ -1,7 +1,7 @@
 """A verdict's figures as sentences for a clinician."""
 
 from calendar import month_name
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import date
 from typing import Any
 
@@ -9,7 +9,14 @@ import numpy as np
 
 from prefect_calibration.core.windows import Cadence
 from prefect_calibration.families.base import Family
-from prefect_calibration.text.figures import amount, percent, side_by_side, window_name
+from prefect_calibration.text.figures import (
+    amount,
+    labelled,
+    listed,
+    percent,
+    side_by_side,
+    window_name,
+)
 
 Figures = Mapping[str, Any]
 
@@ -20,13 +27,12 @@ REVERSED = (
 CHOSEN = (
     "predictions.repeats picks each id's score by what came after it, so even a perfect model "
     "would not match these outcomes, and only a change from the reference is judged. To judge "
-    "the risks themselves, set repeats to first or all."
+    "the scores themselves, set repeats to first or all."
 )
 LIKE_A_RATE = (
     "No value is negative and most outcomes are 0, as with claims. Consider kind: rate, which "
     "judges actual over expected, and corrects by a factor."
 )
-MOST_NAMED = 6
 _NOT_DRIFT = "This is not drift: it is not clearly worse than in the reference by the tolerance."
 _MAY_BE_A_SEASON = "The reference is shorter than a year, so a season cannot be ruled out."
 
@@ -36,16 +42,6 @@ def like_treatment(risk: float) -> str:
         f"Risk is overstated only from about {percent(risk)} up. Treatment of those above a "
         "threshold would look like this: if so, name the treated in predictions.treated."
     )
-
-
-def listed(names: Sequence[str]) -> str:
-    """
-    >>> listed(["a"]), listed(list("abc")), listed(list("abcdefgh"))
-    ('a', 'a, b and c', 'a, b, c, d, e, f and 2 more')
-    """
-    if len(names) > MOST_NAMED:
-        names = [*names[:MOST_NAMED], f"{len(names) - MOST_NAMED} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def versus(family: Family, predicted: float, observed: float) -> str:
@@ -72,7 +68,7 @@ class Wording:
             *_causes(found),
             *self._groups(found),
             self._movement(found),
-            *_circumstances(found),
+            *self._circumstances(found),
             *([_MAY_BE_A_SEASON] if found.get("seasons", True) is None else []),
             *self._ranking(found),
         ]
@@ -108,7 +104,7 @@ class Wording:
             *self._groups(found),
             self._movement(found),
             *([] if found.get("stated") else [_NOT_DRIFT]),
-            *_circumstances(found),
+            *self._circumstances(found),
             *([_MAY_BE_A_SEASON] if not from_start and found.get("seasons", True) is None else []),
         ]
 
@@ -117,14 +113,14 @@ class Wording:
             f"Worth watching, but not yet drift: since {self._since(found)} it seems that "
             f"{self._claim(found)}.",
             self._movement(found),
-            *_circumstances(found),
+            *self._circumstances(found),
         ]
 
     def ok(self, found: Figures) -> list[str]:
         return [
             f"No evidence of drift: since {self._since(found)} the model {self._versus(found)}.",
             self._detectable(found),
-            *_circumstances(found),
+            *self._circumstances(found),
         ]
 
     def recovered(self, found: Figures) -> str:
@@ -179,6 +175,19 @@ class Wording:
             f"the tolerance is {amount(found['tolerance'][indicator])}."
         )
 
+    def _circumstances(self, found: Figures) -> list[str]:
+        said = [CHOSEN] if found.get("chosen") else []
+        if found.get("stated"):
+            stated = self.family.words.stated
+            said.append(f"With no reference of its own, it is judged against its {stated}.")
+        if seasons := found.get("seasons"):
+            highest, lowest = month_name[seasons["highest"]], month_name[seasons["lowest"]]
+            said.append(
+                f"The reference shows a seasonal swing of {amount(seasons['swing'])} in level, "
+                f"with outcomes highest in {highest} and lowest in {lowest}. That is allowed for."
+            )
+        return said
+
     def _ranking(self, found: Figures) -> list[str]:
         if found["ranking_fell"] is None:
             return []
@@ -200,7 +209,7 @@ class Wording:
         start, end = side_by_side(self.family, predicted[0], moved[0])
         parts = [f"{amount(smallest['level'])} in level (as from {start} to {end})"]
         parts += [f"{amount(smallest[n])} in {n}" for n in ("slope", "shape") if smallest[n]]
-        sizes = " or ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+        sizes = listed(parts, word="or")
         return f"The smallest lasting change that could have been detected is about {sizes}."
 
 
@@ -215,21 +224,8 @@ def _causes(found: Figures) -> list[str]:
     return causes
 
 
-def _circumstances(found: Figures) -> list[str]:
-    said = [CHOSEN] if found.get("chosen") else []
-    if found.get("stated"):
-        said.append("With no reference of its own, it is judged against its stated risks.")
-    if seasons := found.get("seasons"):
-        highest, lowest = month_name[seasons["highest"]], month_name[seasons["lowest"]]
-        said.append(
-            f"The reference shows a seasonal swing of {amount(seasons['swing'])} in level, with "
-            f"outcomes highest in {highest} and lowest in {lowest}. That is allowed for."
-        )
-    return said
-
-
 def about_class(name: str, text: str) -> str:
-    return f"For the class {name}: {text[0].lower()}{text[1:]}"
+    return labelled(f"For the class {name}", text)
 
 
 def sentence(text: str) -> str:

@@ -16,8 +16,7 @@ from prefect_calibration.drift.recent.scene import not_yet_told
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
 from prefect_calibration.storage.database import Stored
-from prefect_calibration.text.figures import window_name
-from prefect_calibration.text.verdicts import listed
+from prefect_calibration.text.figures import listed, window_name
 
 
 def settle_incidents(

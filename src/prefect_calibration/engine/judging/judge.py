@@ -63,7 +63,8 @@ def judge_windows(job: Job, checks: Mapping[date, Check]) -> list[Finding] | Non
             return settle_incidents(job, history, [], {}, date.max)
         judgements.save_reference(reference, reference_panels(monitor, history, reference))
         if reference != pinned:
-            named = "the stated risks" if monitor.reference is PERFECT else days(reference)
+            stated = f"the {monitor.family.words.stated}"
+            named = stated if monitor.reference is PERFECT else days(reference)
             reason = f"The reference is {named}."
             stored.decisions.add(
                 Decision("reference", reference.end, reason, details=span_json(reference))

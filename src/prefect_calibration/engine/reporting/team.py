@@ -17,12 +17,15 @@ from prefect_calibration.core.windows import window_of
 from prefect_calibration.engine.namesakes import own_store
 from prefect_calibration.engine.reporting.report import as_served, next_due
 from prefect_calibration.report import privacy
-from prefect_calibration.report.glance import SMALL_SEGMENT, Glance, placed
+from prefect_calibration.report.glance import SMALL_SEGMENT, Glance, latest_word, placed
 from prefect_calibration.storage.database import Database, store_url
 from prefect_calibration.storage.store import Status, Store
 from prefect_calibration.text.advice import HEADLINES
 from prefect_calibration.text.figures import day, first_sentence
-from prefect_calibration.text.headline import Headline, headline_of, under_a_label, worst_open
+from prefect_calibration.text.headline import (
+    leading_incident,
+    under_a_label,
+)
 from prefect_calibration.text.incidents import owners
 from prefect_calibration.text.labels import STATES
 
@@ -110,28 +113,19 @@ def _finding(store: Store, status: Status) -> Glance:
     monitor = store.monitor
     versions = {each.segment: each.series for each in status.latest if each.series.version}
     incidents = [as_served(each, versions.get(each.segment)) for each in status.open_incidents]
-    worst = min(incidents, key=lambda i: Headline(i.kind, i.segment).rank, default=None)
-    leads = not status.latest or headline_of(status.latest[0], incidents) == worst_open(incidents)
-    if worst and worst.is_recent and leads:
-        cause = placed(first_sentence(worst.summary), worst.segment)
-        return Glance(monitor.name, worst.kind, cause, worst.since)
-    if not status.latest:
-        cause = f"{HEADLINES['reference']}." if status.last_run else "It has never run."
-        return Glance(monitor.name, "new", cause)
-    latest = status.latest[0]
-    headline = headline_of(latest, incidents)
-    if worst := next((i for i in incidents if (i.kind, i.segment) == headline), None):
-        cases = next((r.cases for r in status.latest if r.segment == worst.segment), 0)
-        if worst.segment == ALL and privacy.is_small(cases):
-            # Most rows may be faulty, and a finding on those describes them all.
-            with store.open() as stored:
-                (item,) = stored.readings.windows(latest.verdict.window).values()
-            cases = item.profile.predictions
-        cause = first_sentence(privacy.sentences([worst.summary], worst.details, cases)[0])
+    whole = status.latest[0] if status.latest else None
+    if worst := leading_incident(whole, incidents):
+        # The latest mature window says nothing of how many there were on later days.
+        own = (r.cases for r in status.latest if r.segment == worst.segment and not worst.is_recent)
+        cases = next(own, 0)
+        (when_found,) = privacy.sentences([worst.summary], worst.details, cases)
+        cause = first_sentence(latest_word(worst, status.latest) or when_found)
         name = SMALL_SEGMENT if worst.segment != ALL and privacy.is_small(cases) else worst.segment
         return Glance(monitor.name, worst.kind, placed(cause, name), worst.since)
-    verdict = latest.verdict
-    cause = privacy.sentences(verdict.reasons, verdict.details, latest.cases)[0]
+    if not whole:
+        cause = f"{HEADLINES['reference']}." if status.last_run else "It has never run."
+        return Glance(monitor.name, "new", cause)
+    verdict, cause = whole.verdict, privacy.reasons(whole)[0]
     with store.open() as stored:
         since = stored.judgements.held_since(ALL, verdict.status)
     return Glance(monitor.name, verdict.status, under_a_label(cause), since)
