@@ -19,9 +19,10 @@ from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS
 from prefect_calibration.core.windows import Window
-from prefect_calibration.drift.broken_input import Commonest
 from prefect_calibration.drift.case import Case, Period, Rule
-from prefect_calibration.drift.cause import LOOKS, Column, Question, band_edges, find_cause
+from prefect_calibration.drift.causes.blame import LOOKS, find_cause
+from prefect_calibration.drift.causes.broken_input import Commonest
+from prefect_calibration.drift.causes.column import Column, Question, band_edges
 from prefect_calibration.drift.judge import judge_series
 
 RULE, START = Rule(), date(2024, 1, 1)

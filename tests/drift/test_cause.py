@@ -6,8 +6,9 @@ import pytest
 from benchmarks import causes
 from prefect_calibration.core.bins import ABOVE, BELOW, FIRST, MISSING, Bins, keyed
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.drift.cause import Column, Question, find_cause
-from prefect_calibration.drift.cause_figures import _joined, figures_of, shift_cause
+from prefect_calibration.drift.causes.blame import find_cause
+from prefect_calibration.drift.causes.column import Column, Question
+from prefect_calibration.drift.causes.figures import _joined, figures_of, shift_cause
 from prefect_calibration.families import FAMILIES
 
 QUESTION = Question(FAMILIES["binary"], is_change=True, tolerance=0.2)

@@ -12,7 +12,7 @@ from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.drift.case import Case, Rule
 from prefect_calibration.drift.judge import judge_series
-from prefect_calibration.drift.spans import HISTORY
+from prefect_calibration.drift.look_backs import HISTORY
 from tests.drift.streams import amounts, judge, simulate, spoiled, switch
 
 REFERENCE = 8

@@ -9,7 +9,7 @@ import pytest
 
 from prefect_calibration.core.readings import Profile
 from prefect_calibration.core.windows import windows_between
-from prefect_calibration.quality.feed import stalled_windows, unmatched_windows
+from prefect_calibration.quality.stalls import stalled_windows, unmatched_windows
 from tests.site import START, shift, stream, week
 
 

@@ -78,8 +78,8 @@ def run_monitors(configs: Sequence[Path], options: "Options", processes: int = 1
 def _tell_of_broken_file(config: Path, failure: str, prefect: bool) -> None:
     """Under the host that its runs have, so that the first good one knows who was told."""
     from prefect_calibration.config.addressee import addressee
-    from prefect_calibration.engine.broken import report_broken_file
     from prefect_calibration.engine.host import Host
+    from prefect_calibration.engine.outage import report_broken_file
 
     if not (found := addressee(config)):
         return

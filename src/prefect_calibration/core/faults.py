@@ -19,6 +19,8 @@ BAD_ROWS = (
 )
 """The faults that `max_bad_rows` limits."""
 MAX_BAD_ROWS = 0.01
+STEADY_VOLUME = 30
+"""Below this, chance alone can take a window or a day under a quarter of its usual rows."""
 UNKNOWN_OUTCOME = 0.5
 """The part of an event that a bad row counts for, where its outcome cannot be known."""
 # Leaving out a share of the events moves the level by about that share.

@@ -1,5 +1,6 @@
 """Records to and from the types of JSON."""
 
+import hashlib
 from collections.abc import Callable
 from datetime import datetime
 from functools import cache
@@ -23,3 +24,8 @@ def from_plain(kind: type[T], plain: Any) -> T:
     """The inverse of `to_plain`. Keys that `kind` lacks are ignored."""
     record: T = _adapter(kind).validate_python(plain)
     return record
+
+
+def digest(value: object, length: int = 16) -> str:
+    """It changes whenever the value's `repr` does."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:length]

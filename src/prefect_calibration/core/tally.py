@@ -129,6 +129,12 @@ class Tally:
         return self.weight * self.prediction
 
     @property
+    def means(self) -> tuple[float, float]:
+        """The mean prediction and the mean outcome."""
+        weight = self.weight.sum()
+        return float(self.expected.sum() / weight), float(self.total.sum() / weight)
+
+    @property
     def scatter(self) -> Floats:
         return np.array([self.column(name) for name in SCATTER])
 

@@ -102,14 +102,15 @@ class Incident:
         return self.indicator in RECENT
 
     @property
+    def limited(self) -> str | None:
+        """The metric, if this is about one of `drift.limits`."""
+        return self.indicator.partition("limit:")[2] or None
+
+    @property
     def topic(self) -> str:
         """What people are told about. A topic has at most one open incident."""
-        subject = (
-            self.indicator
-            if self.indicator.startswith(("limit:", RANKING, "daily_"))
-            else self.kind
-        )
-        return f"{subject} {self.segment}"
+        is_its_own = self.indicator.startswith(("limit:", RANKING, "daily_"))
+        return f"{self.indicator if is_its_own else self.kind} {self.segment}"
 
 
 @dataclass(frozen=True)

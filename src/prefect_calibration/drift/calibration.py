@@ -12,10 +12,10 @@ from prefect_calibration.drift.baseline import Baseline
 from prefect_calibration.drift.bases import Baselines
 from prefect_calibration.drift.case import Basis, Case
 from prefect_calibration.drift.detector import POOL_FROM, Detector, Judgement, Memory
-from prefect_calibration.drift.look_backs import LOOK_BACKS
+from prefect_calibration.drift.look_backs import HISTORY, LOOK_BACKS
 from prefect_calibration.drift.population import Population
 from prefect_calibration.drift.reference import spans_a_year
-from prefect_calibration.drift.spans import HISTORY, Spans
+from prefect_calibration.drift.spans import Spans
 from prefect_calibration.drift.tracking import Followed, Tracker, strongest
 from prefect_calibration.text.figures import window_name
 from prefect_calibration.text.verdicts import CHOSEN, Wording

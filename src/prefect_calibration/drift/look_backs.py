@@ -25,6 +25,8 @@ Flags = NDArray[np.bool_]
 LOOK_BACKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 """In windows. The step between neighbours is itself a look-back, which `pool` relies on."""
 
+HISTORY = LOOK_BACKS[-1]
+"""The windows that a verdict can rest on."""
 TERM_SHARES = np.array([0.42, 0.3, 0.25, 0.03])
 """Of the false-alarm budget: level and slope are what usually moves."""
 

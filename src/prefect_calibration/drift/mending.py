@@ -75,8 +75,7 @@ def _finding(
             f"{on} its {family.words.ranking} is {now:.2f}; the reference's was {before:.2f}."
         )
         return now - 0.5 >= KEPT * (before - 0.5), evidence
-    metric = incident.indicator.removeprefix("limit:")
-    if limit := rule.limits.get(metric) if metric != incident.indicator else None:
+    if (metric := incident.limited) and (limit := rule.limits.get(metric)):
         now = family.panel(rows, rule.thresholds).metrics[metric].value if is_ample else None
         if now is None:
             return None
@@ -88,6 +87,5 @@ def _finding(
     is_long = is_ample and windows >= LEAST_WINDOWS[rule.cadence]
     if verdict.status != "ok" or not (would_show or is_long):
         return None
-    weight = rows.weight.sum()
-    said, seen = side_by_side(family, rows.expected.sum() / weight, rows.total.sum() / weight)
+    said, seen = side_by_side(family, *rows.means)
     return True, f"{on} it predicts {said} and {seen} is observed, with no sign of a fault."

@@ -1,9 +1,10 @@
 """Deciding what people must be told, given what they were told before."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from typing import Literal
 
 from prefect_calibration.core.findings import MONITOR, Finding
 from prefect_calibration.core.plain import to_plain
@@ -75,20 +76,24 @@ def with_headline(
     return [replace(each, details={**each.details, **standing}) for each in findings]
 
 
-def _changes(incident: Incident) -> list[tuple[date, Finding]]:
-    details = to_plain(incident)
-    opened = Finding(incident.topic, "opened", {**details, "text": incident.summary})
-    if incident.closed is None:
-        return [(incident.opened, opened)]
-    closed = Finding(incident.topic, "closed", {**details, "text": incident.ending})
-    return [(incident.opened, opened), (incident.closed, closed)]
+def finding_of(incident: Incident, event: Literal["opened", "closed"]) -> Finding:
+    text = incident.summary if event == "opened" else incident.ending
+    return Finding(incident.topic, event, {**to_plain(incident), "text": text})
+
+
+def taken_back(told: Finding, reason: str = WITHDRAWN) -> Finding:
+    return Finding(told.topic, "closed", {**told.details, "text": reason, "withdrawn": reason})
+
+
+def _changes(incident: Incident) -> Iterator[tuple[date, Finding]]:
+    yield incident.opened, finding_of(incident, "opened")
+    if incident.closed:
+        yield incident.closed, finding_of(incident, "closed")
 
 
 def _withdrawal(told: Finding, earlier: list[Finding], reason: str) -> Finding:
-    withdrawn = dict.fromkeys(("text", "withdrawn"), reason)
     ended = earlier and earlier[-1].details["closed"] > told.details["opened"]
-    details = earlier[-1].details if ended else {**told.details, **withdrawn}
-    return Finding(told.topic, "closed", details, is_correction=True)
+    return replace(earlier[-1] if ended else taken_back(told, reason), is_correction=True)
 
 
 def replaced_openings(incidents: Sequence[Incident], told: Mapping[str, Finding]) -> list[Finding]:

@@ -92,9 +92,7 @@ class Ranking(Detector):
         tally, family = Tally.sum(period.tally for period in periods), self.rule.family
         lead, precision = self._sums(periods)[:2].sum(axis=1).tolist()
         ranking = 0.5 + lead / (precision or 1)
-        weight = tally.weight.sum()
-        means = float(tally.expected.sum() / weight), float(tally.total.sum() / weight)
-        cells, causes = tally.by_prediction(), {}
+        means, cells, causes = tally.means, tally.by_prediction(), {}
         is_reversed = looks_reversed(family.ranks(cells), *means)
         if family.has_events and not is_reversed and ranking > 0.5 + LEAST_LEAD:
             line, thresholds = family.line(cells), self.rule.thresholds

@@ -10,9 +10,9 @@ import numpy as np
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.verdicts import CalibrationKind, Incident
 from prefect_calibration.drift.detector import Memory
-from prefect_calibration.drift.look_backs import LOOK_BACKS, Flags
+from prefect_calibration.drift.look_backs import HISTORY, LOOK_BACKS, Flags
 from prefect_calibration.drift.population import Blame, Fault, Population
-from prefect_calibration.drift.spans import HISTORY, Spans
+from prefect_calibration.drift.spans import Spans
 from prefect_calibration.text.verdicts import Wording
 
 FALL = 4.0

@@ -15,8 +15,8 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.bases import Baselines
 from prefect_calibration.drift.case import Case, Period, Rule
 from prefect_calibration.drift.curve import INDICATORS
+from prefect_calibration.drift.look_backs import HISTORY
 from prefect_calibration.drift.news import with_headline
-from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.drift.worsening import Worse, calibration_worse, metric_worse
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
@@ -132,8 +132,7 @@ def _compared(
     if incident.indicator == RANKING:
         usual = figures.get("reference_ranking")
         return metric_worse(rule, rule.family.ranking, -1, usual, before, after[-HISTORY:])
-    metric = incident.indicator.partition(":")[2]
-    if limit := rule.limits.get(metric):
+    if (metric := incident.limited) and (limit := rule.limits.get(metric)):
         is_high = limit.max is not None and figures["value"] > limit.max
         is_high |= bool(limit.max_rise and (figures["change"] or 0) > limit.max_rise)
         sign, usual = 1 if is_high else -1, figures["reference"]

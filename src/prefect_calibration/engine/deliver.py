@@ -3,22 +3,23 @@
 import hashlib
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from datetime import datetime
-from uuid import uuid4
 
 from prefect_calibration.alerts.destinations import Channel, open_channel
 from prefect_calibration.alerts.message import Message, compose
 from prefect_calibration.alerts.sending import SEND_SECONDS
 from prefect_calibration.config.routes import Route, names_segment, routes
-from prefect_calibration.core.findings import Alert, Waiting
-from prefect_calibration.core.windows import utc_now
+from prefect_calibration.core.findings import Waiting
 from prefect_calibration.drift.news import health_news
 from prefect_calibration.engine.job import Job
 
 BACK_OFF_SECONDS = (1.0, 4.0)
 CLAIM_SECONDS = SEND_SECONDS + 5
-_LONGEST_TEXT = 1_000
+
+
+def note_health(job: Job, failure: str | None) -> None:
+    """Queue the news that the monitor cannot run, or that it runs again."""
+    with job.writing() as stored:
+        stored.outbox.add(health_news(failure, stored.outbox.told()), muted=False)
 
 
 def deliver_alerts(job: Job) -> list[Waiting]:
@@ -101,40 +102,3 @@ def _send(job: Job, route: Route, channel: Channel, message: Message) -> str | N
         with job.writing() as stored:
             stored.outbox.record(message.id, key, None)
     return None
-
-
-@dataclass(frozen=True)
-class Outage:
-    """That the store, and so its outbox, is out of reach or unknown. The host remembers it.
-
-    `errors` has how the last send to each destination ended: None if it arrived.
-    """
-
-    id: str
-    began: str
-    text: str
-    errors: dict[str, str | None]
-
-    @property
-    def alert(self) -> Alert:
-        return Alert(self.id, datetime.fromisoformat(self.began), health_news(self.text, {}))
-
-
-def report_outage(job: Job, failure: str) -> None:
-    """Try once each destination that has not yet heard of this outage."""
-    monitor = job.monitor
-    outage = remembered_outage(job) or Outage(
-        str(uuid4()), utc_now().isoformat(), failure[:_LONGEST_TEXT], {}
-    )
-    for route in routes(monitor):
-        share = route.share_of(outage.alert, latest={})
-        if share and outage.errors.get(route.key, "untried"):
-            error = outage.errors[route.key] = open_channel(route).send(compose(monitor, share))
-            ending = f": {error}" if error else "."
-            job.host.log.warning(f"{'Could not tell' if error else 'Told'} {route.setting}{ending}")
-            job.host.keep_outage(monitor, vars(outage))
-
-
-def remembered_outage(job: Job) -> Outage | None:
-    kept = job.host.recall_outage(job.monitor) if job.monitor.alerts else None
-    return Outage(**kept) if kept else None

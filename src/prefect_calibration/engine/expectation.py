@@ -1,8 +1,6 @@
 """What the recent days are held against: the reference, its events' timing, and the live map."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from datetime import date, timedelta
 from functools import partial
 from itertools import takewhile
@@ -14,7 +12,7 @@ import numpy as np
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.days import scores_of
-from prefect_calibration.core.plain import from_plain, to_plain
+from prefect_calibration.core.plain import digest, from_plain, to_plain
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import Window, window_of
@@ -25,7 +23,6 @@ from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.engine.days import Diary
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
-from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.register import Switch, as_served
 
 _DAYS_TO_HOLD = 14
@@ -62,7 +59,7 @@ def learnt_habits(
         if not own or window_of(max(checks), monitor.window).end < span.end:
             return None
         shaping = span, own, monitor.outcomes, monitor.exclude, sorted(monitor.segments)
-        key = hashlib.sha256(repr(shaping).encode()).hexdigest()[:16]
+        key = digest(shaping)
         is_purged = window_of(first_day, monitor.window).start > span.start
         if kept and (kept["key"] == key or (is_purged and kept["from"] == span.start.isoformat())):
             return kept
@@ -108,26 +105,16 @@ def expectation_of(
     if monitor.family.has_exposure and monitor.outcomes.value:
         doubt = "Amounts may yet be revised upwards, so only too high a total is warned of."
     elif lag is None:
-        within = (
-            " or outcomes.within"
-            if monitor.family.has_events and not monitor.family.has_classes
-            else ""
-        )
+        has_horizon = monitor.family.has_events and not monitor.predictions.classes
+        within = " or outcomes.within" if has_horizon else ""
         doubt = (
             "Too few events could be a slow feed, so only too many are warned of. Set "
             f"outcomes.recorded{within} beside outcomes.time to have both."
         )
-    if (
-        monitor.family.has_classes
-        and switches
-        and switches[-1].version
-        and switches[-1].logged == "raw"
-    ):
+    if monitor.predictions.classes and switches and switches[-1].logged == "raw":
         # One class's scores cannot be mapped without the others.
-        habits, doubt = (
-            {},
-            "Under a live map, classes get early warnings only with logged: corrected.",
-        )
+        habits = {}
+        doubt = "Under a live map, classes get early warnings only with logged: corrected."
     return Expectation(
         {name: from_plain(Habit, plain) for name, plain in habits.items()},
         lag or 0,
@@ -136,27 +123,6 @@ def expectation_of(
         partial(as_served, monitor.family, switches),
         monitor.reference is PERFECT or bool(later and later[-1].version),
     )
-
-
-def as_raw(family: Family, switches: Sequence[Switch], tally: Tally) -> Tally:
-    """The model's own scores, on the days for which the table holds corrected ones."""
-    if not any(switch.logged == "corrected" for switch in switches):
-        return tally
-    spell = np.searchsorted([switch.day.toordinal() for switch in switches], tally.day, "right")
-    parts = [tally[spell == 0]]
-    for place, (_, version, logged) in enumerate(switches, 1):
-        part = tally[spell == place]
-        if version and logged == "corrected" and family.has_classes:
-            # One class's scores cannot be taken back without the others, so they are not compared.
-            continue
-        if version and logged == "corrected" and len(part):
-            line = family.line(part)
-            reach = 5 * (np.abs(line).max() + np.ptp(line))
-            grid = np.linspace(-reach, reach, 20_001)
-            raw = np.interp(line, version.map.on_line(grid), grid)
-            part = replace(part, prediction=family.link.mean(raw))
-        parts.append(part)
-    return Tally.sum(parts)
 
 
 def calibrated_since(history: History, series: Series, since: date) -> Window | None:

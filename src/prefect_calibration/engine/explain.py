@@ -1,6 +1,5 @@
 """Looking for the cause of each incident. The source is read only for those that lack one."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -10,23 +9,17 @@ import numpy as np
 
 from prefect_calibration.core.bins import FIRST, Bins, keyed
 from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.core.plain import digest
 from prefect_calibration.core.series import EVERYONE, Series, natural
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.core.windows import Window, span_json
-from prefect_calibration.drift.broken_input import Commonest
 from prefect_calibration.drift.case import usable_tally
-from prefect_calibration.drift.cause import (
-    LOOKS,
-    Cause,
-    Column,
-    Question,
-    band_edges,
-    blame,
-    find_cause,
-)
-from prefect_calibration.drift.cause_figures import figures_of
-from prefect_calibration.drift.spans import HISTORY
+from prefect_calibration.drift.causes.blame import LOOKS, Cause, blame, find_cause
+from prefect_calibration.drift.causes.broken_input import Commonest
+from prefect_calibration.drift.causes.column import Column, Question, band_edges
+from prefect_calibration.drift.causes.figures import figures_of
+from prefect_calibration.drift.look_backs import HISTORY
 from prefect_calibration.engine.bins import feature_bins
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
@@ -110,7 +103,7 @@ def _lacks_cause(incident: Incident) -> bool:
 
 def _explanation(job: Job, incident: Incident, reference: Window) -> dict[str, Any]:
     monitor, details = job.monitor, incident.details
-    if not (monitor.features or monitor.segments) or incident.indicator.startswith("limit:"):
+    if not (monitor.features or monitor.segments) or incident.limited:
         return {"cause": None}
     with job.reading() as stored:
         series = stored.readings.series.get(incident.segment)
@@ -256,14 +249,14 @@ def _sample(job: Job, series: Series, span: Window) -> Sample | None:
             if each.whole == series and not each.is_whole
         }
     tally = usable_tally(periods)
-    return Sample(series, span, tally, segments, pieces, _digest(revisions), switches)
+    return Sample(series, span, tally, segments, pieces, digest(revisions), switches)
 
 
 def _binned(job: Job, sample: Sample, bins: Mapping[str, Bins], bands: Sequence[float]) -> Tally:
     """From the store or else the source, as served. Empty if the source has lost the rows."""
     bins = dict(sorted(bins.items()))
-    key = sample.span, sample.series, _digest(bins)
-    revisions = _digest((sample.revisions, bands))
+    key = sample.span, sample.series, digest(bins)
+    revisions = digest((sample.revisions, bands))
     with job.reading() as stored:
         read_at, tally = stored.binned.tally(*key) or (None, _EMPTY)
     monitor = job.monitor.further_scores.get(sample.series.whole, job.monitor)
@@ -279,7 +272,3 @@ def _binned(job: Job, sample: Sample, bins: Mapping[str, Bins], bands: Sequence[
         with job.writing() as stored:
             stored.binned.save_tally(*key, revisions, tally)
     return as_served(monitor.family, sample.switches, tally)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -22,12 +22,13 @@ from prefect_calibration.engine.acknowledge import (
 )
 from prefect_calibration.engine.check import check_quality
 from prefect_calibration.engine.compare import compare_models
-from prefect_calibration.engine.deliver import deliver_alerts, report_outage
+from prefect_calibration.engine.deliver import deliver_alerts, note_health
 from prefect_calibration.engine.exclusions import unknown_exclusions
 from prefect_calibration.engine.explain import explain_incidents, is_explanation_due
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.judge import judge_windows
 from prefect_calibration.engine.namesakes import refuse_second_file, require_own_results
+from prefect_calibration.engine.outage import report_outage
 from prefect_calibration.engine.plan import Plan, plan_doubtful, plan_reads
 from prefect_calibration.engine.read import Intake, read_windows, store_windows, waiting_note
 from prefect_calibration.engine.recalibrate import (
@@ -42,7 +43,6 @@ from prefect_calibration.engine.runs import (
     earlier_reference,
     enter_settings,
     finish_run,
-    note_health,
     publish_summary,
     start_run,
 )

@@ -1,11 +1,11 @@
 """Making sure that the source is the one whose rows are stored under the monitor's name."""
 
-import hashlib
 from collections.abc import Sequence
 from datetime import date, datetime
 
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.plain import digest
 from prefect_calibration.core.readings import StoredWindow
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.tally import Tally
@@ -116,4 +116,4 @@ def _address(source: Source) -> str:
     url = source.connector.url
     options = sorted(item for item in url.query.items() if item[0] in _PLACES)
     place = str(source.connector), url.username, options
-    return hashlib.sha256(repr(place).encode()).hexdigest()[:16]
+    return digest(place)

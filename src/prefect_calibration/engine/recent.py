@@ -26,13 +26,13 @@ from prefect_calibration.drift.news import with_headline
 from prefect_calibration.drift.recent.early import look_at_events, progress_of
 from prefect_calibration.drift.recent.feed import FeedFault, look_at_quality, look_at_silence
 from prefect_calibration.drift.recent.loading import lag, learnt_delay
-from prefect_calibration.drift.recent.scene import Scene, recent_news, withdraw_unwatched
+from prefect_calibration.drift.recent.news import recent_news
+from prefect_calibration.drift.recent.scene import Scene, withdraw_unwatched
 from prefect_calibration.drift.recent.shift import Yardstick, accepted_span, look_at_shifts
 from prefect_calibration.drift.recent.summary import summarise
 from prefect_calibration.engine.bins import feature_bins
 from prefect_calibration.engine.days import READ_AGAIN, Diary
 from prefect_calibration.engine.expectation import (
-    as_raw,
     calibrated_since,
     expectation_of,
     learnt_habits,
@@ -44,6 +44,7 @@ from prefect_calibration.engine.judging.history import History
 from prefect_calibration.engine.recent_suite import suite_faults
 from prefect_calibration.engine.suite import suite_of
 from prefect_calibration.quality.gate import faulty_rows
+from prefect_calibration.recalibration.register import as_raw
 from prefect_calibration.storage.database import Stored
 
 SHORTEST = timedelta(weeks=9)

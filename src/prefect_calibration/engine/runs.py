@@ -8,9 +8,8 @@ from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.config.routes import on_record
 from prefect_calibration.config.sections import PERFECT, Reference
 from prefect_calibration.core.decisions import Decision
-from prefect_calibration.drift.news import health_news
-from prefect_calibration.engine.deliver import remembered_outage
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.outage import remembered_outage
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.storage.handover import Handover
 from prefect_calibration.storage.runs import Run, shown_settings
@@ -67,12 +66,6 @@ def earlier_reference(job: Job, as_of: datetime) -> Monitor | None:
     given, until = earlier["reference"], min(monitor.reference.start, monitor.until or date.max)
     reference = given and (PERFECT if given == PERFECT.value else Reference.model_validate(given))
     return monitor.model_copy(update={"reference": reference, "until": until})
-
-
-def note_health(job: Job, failure: str | None) -> None:
-    """Queue the news that the monitor cannot run, or that it runs again."""
-    with job.writing() as stored:
-        stored.outbox.add(health_news(failure, stored.outbox.told()), muted=False)
 
 
 def finish_run(job: Job, run: Run, failure: str | None, notes: Sequence[str]) -> None:

@@ -8,11 +8,11 @@ from math import sqrt
 from statistics import median
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.faults import Undated, bad_only
+from prefect_calibration.core.faults import STEADY_VOLUME, Undated, bad_only
 from prefect_calibration.core.readings import Profile
 from prefect_calibration.core.series import ALL, LEAST_GROUP
 from prefect_calibration.core.windows import Window, is_same_season
-from prefect_calibration.quality.feed import stalled_windows, unmatched_windows
+from prefect_calibration.quality.stalls import stalled_windows, unmatched_windows
 from prefect_calibration.text.left_out import (
     END_FAULTS,
     OUT_OF_REACH,
@@ -25,8 +25,6 @@ from prefect_calibration.text.left_out import (
 
 _RECENT_WINDOWS = 5
 _FIRST_WINDOWS = 8
-# Below this, chance alone can take a window under a quarter of the usual volume.
-_STEADY_VOLUME = 30
 # Below this, chance alone often doubles the share of missing outcomes.
 _STEADY_SHARE = 100
 
@@ -218,7 +216,7 @@ def _misdated(
         full: list[int] = []
         for window, count in volumes.items():
             usual = median(full[-_RECENT_WINDOWS:] or [0])
-            if count < usual / 2 and (usual >= _STEADY_VOLUME or not count):
+            if count < usual / 2 and (usual >= STEADY_VOLUME or not count):
                 lacking[window] = usual - count
             else:
                 full.append(count)
@@ -253,7 +251,7 @@ def _volumes(monitor: Monitor, profiles: Mapping[Window, Profile]) -> Iterator[P
             usual = min(median(counts[: min(first, i)]), median(recent))
             if count < usual * monitor.quality.min_volume:
                 usual = min([usual, *_in_season(window, dict(islice(volumes.items(), first)))])
-            if usual >= _STEADY_VOLUME and count < usual * monitor.quality.min_volume:
+            if usual >= STEADY_VOLUME and count < usual * monitor.quality.min_volume:
                 reason = (
                     f"quality.min_volume: {count:,} predictions where about {usual:,.0f} are "
                     "usual. Check that the table is fully loaded."

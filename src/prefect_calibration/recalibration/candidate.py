@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import date, timedelta
+from typing import NamedTuple
 
 import numpy as np
 
@@ -69,7 +70,7 @@ def propose(
     active = register.active
     doubt = None
     if active and not force:
-        then = Tally.sum(past.samples(active.own_span).values())
+        then = _pooled(past, active.own_span)
         doubt = wrongly_logged(
             family, active, active.decisions[-1].logged, then, tally, update.step
         )
@@ -133,9 +134,9 @@ def follow(
     samples = past.samples(Window(start, window.end))
     tally = Tally.sum(samples.values())
 
-    def decide(state: MapState, reason: str, *, with_evidence: bool = True) -> Decision:
+    def decide(state: MapState, reason: str) -> Decision:
         evidence = None
-        if with_evidence and samples and candidate.state == "shadow":
+        if samples and candidate.state == "shadow":
             span, update = span_of(samples), candidate.update
             evidence = gather_evidence(family, tally, update, span, monitor.thresholds)
             reason = f"{reason} {_figures(family, evidence)}{caution(candidate)}"
@@ -143,59 +144,70 @@ def follow(
 
     amount = Amount.of(family, samples)
     if candidate.subject != subject_of(monitor):
-        return decide(
-            "rejected", "Withdrawn: the monitor now reads other scores.", with_evidence=False
-        )
+        reason = "Withdrawn: the monitor now reads other scores."
+        return Decision("rejected", window.end, reason, version=candidate.number)
     if candidate.incident and not is_alarmed:
         return decide("rejected", "Withdrawn: the incident closed without it.")
     if candidate.state == "ready":
-        if amount.reaches(TO_PROVE):
-            recent = latest(family, samples, TO_PROVE)
-            found = gain(family, Tally.sum(recent.values()), candidate.update)
-            if found.value < -RELAPSE * found.se:
-                since = min(recent).start
-                reason = f"Withdrawn: since {since} it has done worse than no update."
-                return decide("rejected", reason)
-    elif lacking := amount.lacks(TO_PROVE, family):
+        relapse = _relapse(family, samples, candidate) if amount.reaches(TO_PROVE) else None
+        return decide("rejected", relapse) if relapse else None
+    if lacking := amount.lacks(TO_PROVE, family):
         return (
             f"Waiting for later data to prove version {candidate.number} on: there are {lacking} "
             f"since {start}."
         )
-    elif (found := gain(family, tally, candidate.update)).value <= 0:
+    if (found := gain(family, tally, candidate.update)).value <= 0:
         return decide("rejected", "It did no better on later data.")
-    elif found.value > MARGIN * found.se:
-        segments = past.segments(Window(candidate.fitted_on.start, window.end))
-        doubt = None
-        if not candidate.is_forced:
-            both = Tally.sum(past.samples(Window(candidate.fitted_on.start, window.end)).values())
-            doubt = other_cause(family, both, monitor.thresholds)
-            doubt = doubt or harmed_group(family, segments, candidate.update)
-            if not doubt and may_be_treatment(family, both, monitor.thresholds):
-                return (
-                    f"Waiting for more later data: version {candidate.number} does better, but "
-                    "treatment of those above a threshold cannot be ruled out yet."
-                )
-            if not doubt and _is_outdated(past, candidate, newest_scores(monitor, past, window)):
-                unlike = (
-                    f"scores no longer look like those version {candidate.number} was fitted on"
-                )
-                if not _is_outdated(past, candidate, Tally.sum(past.samples(window).values())):
-                    return f"Waiting for the newest outcomes: the newest {unlike}."
-                doubt = f"Withdrawn: the {unlike}."
-        return decide("rejected" if doubt else "ready", doubt or "It did better on later data.")
-    elif amount.reaches(TO_GIVE_UP):
+    if found.value > MARGIN * found.se:
+        if candidate.is_forced or not (doubt := _doubt(monitor, past, candidate, window)):
+            return decide("ready", "It did better on later data.")
+        return doubt.text if doubt.may_pass else decide("rejected", doubt.text)
+    if amount.reaches(TO_GIVE_UP):
         return decide("rejected", "It did not do clearly better on later data.")
-    else:
-        return (
-            f"Waiting for more later data: so far version {candidate.number} does better, but "
-            "by no more than chance explains."
-        )
+    return (
+        f"Waiting for more later data: so far version {candidate.number} does better, but by no "
+        "more than chance explains."
+    )
+
+
+def _relapse(family: Family, samples: Samples, candidate: Version) -> str | None:
+    recent = latest(family, samples, TO_PROVE)
+    found = gain(family, Tally.sum(recent.values()), candidate.update)
+    if found.value < -RELAPSE * found.se:
+        return f"Withdrawn: since {min(recent).start} it has done worse than no update."
     return None
+
+
+class _Doubt(NamedTuple):
+    text: str
+    may_pass: bool = False
+
+
+def _doubt(monitor: Monitor, past: Past, candidate: Version, window: Window) -> _Doubt | None:
+    """Why a candidate that did better is not ready."""
+    family, span = monitor.family, Window(candidate.fitted_on.start, window.end)
+    tally, name = _pooled(past, span), f"version {candidate.number}"
+    found = other_cause(family, tally, monitor.thresholds)
+    if found := found or harmed_group(family, past.segments(span), candidate.update):
+        return _Doubt(found)
+    if may_be_treatment(family, tally, monitor.thresholds):
+        text = "treatment of those above a threshold cannot be ruled out yet"
+        return _Doubt(f"Waiting for more later data: {name} does better, but {text}.", True)
+    if not _is_outdated(past, candidate, newest_scores(monitor, past, window)):
+        return None
+    unlike = f"scores no longer look like those {name} was fitted on"
+    if _is_outdated(past, candidate, _pooled(past, window)):
+        return _Doubt(f"Withdrawn: the {unlike}.")
+    return _Doubt(f"Waiting for the newest outcomes: the newest {unlike}.", True)
+
+
+def _pooled(past: Past, span: Window) -> Tally:
+    return Tally.sum(past.samples(span).values())
 
 
 def _is_outdated(past: Past, candidate: Version, scores: Tally) -> bool:
     spans = candidate.fitted_on, Window(date.min, past.windows[0].start)
-    return have_moved_on(scores, *(Tally.sum(past.samples(span).values()) for span in spans))
+    return have_moved_on(scores, *(_pooled(past, span) for span in spans))
 
 
 def _proof_start(past: Past, candidate: Version) -> date:

@@ -40,10 +40,7 @@ def other_cause(family: Family, tally: Tally, thresholds: Sequence[float]) -> st
         return CHOSEN
     if not family.at_thresholds:
         return None
-    cells, weight = tally.by_prediction(), tally.weight.sum()
-    if looks_reversed(
-        family.ranks(cells), cells.expected.sum() / weight, cells.total.sum() / weight
-    ):
+    if looks_reversed(family.ranks(tally.by_prediction()), *tally.means):
         return REVERSED
     above = _step(family, tally, thresholds, CLEAR_LEAD)
     if above is None:

@@ -4,18 +4,18 @@ So one backfill reaches the same maps as a run after every window.
 """
 
 from dataclasses import dataclass, replace
-from datetime import date, datetime, time
+from datetime import date
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import AUTOMATIC, Decision
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident
-from prefect_calibration.core.windows import Window, moved
+from prefect_calibration.core.windows import Window
 from prefect_calibration.recalibration.approval import approve, check_settings
 from prefect_calibration.recalibration.candidate import follow, propose
 from prefect_calibration.recalibration.doubts import ONE_SEGMENT
-from prefect_calibration.recalibration.past import Past, alarms, broken_input, lost_ranking
+from prefect_calibration.recalibration.past import Past, alarms, broken_input, lost_ranking, matured
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.recalibration.succession import past_at_issue, replaced_maps
 from prefect_calibration.text.causes import rows_with
@@ -56,8 +56,7 @@ def advance(
         was_on_trial = before is not None and before.state == "shadow"
         # Raw scores can be judged as if the map had gone live as soon as it could have.
         if monitor.recalibration.logged == "raw" and was_on_trial and _awaits(register, monitor):
-            matured = moved(datetime.combine(window.end, time()), monitor.outcomes.delay)
-            return _approved(register, monitor, min(matured.date(), today))
+            return _approved(register, monitor, min(matured(monitor, window), today))
     if _awaits(register, monitor):
         return _approved(register, monitor, today)
     if request and past.windows:

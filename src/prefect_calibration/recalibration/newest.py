@@ -1,13 +1,13 @@
 """Whether the newest scores still look like those that a map was fitted on."""
 
-from datetime import date, datetime, time
+from datetime import date
 
 import numpy as np
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.core.windows import Window, moved
-from prefect_calibration.recalibration.past import Past
+from prefect_calibration.core.windows import Window
+from prefect_calibration.recalibration.past import Past, matured
 from prefect_calibration.stats.stability import SMALL, binned, decile_edges, psi_beyond_chance
 
 _DAYS, _ROWS = 7, 500
@@ -19,8 +19,7 @@ def newest_scores(monitor: Monitor, past: Past, window: Window) -> Tally:
     """The last week that could be seen when `window` matured, or more if it has few rows."""
     known = Tally.sum([*past.samples(Window(window.start, date.max)).values(), past.unjudged])
     if window != past.windows[-1]:
-        matured = moved(datetime.combine(window.end, time()), monitor.outcomes.delay)
-        known = known[known.day < matured.toordinal()]
+        known = known[known.day < matured(monitor, window).toordinal()]
     start = int(known.day.max(initial=0)) + 1 - _DAYS
     while known.rows[known.day >= start].sum() < _ROWS and np.any(known.day < start):
         start -= _DAYS

@@ -1,17 +1,18 @@
 """What recalibration reads of a monitor's past, and how much of it is enough."""
 
 from collections.abc import Mapping, Sequence
-from datetime import date
+from datetime import date, datetime, time
 from typing import Any, NamedTuple, Protocol
 
+from prefect_calibration.config import Monitor
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, RANKING, Incident
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import Window, moved
 from prefect_calibration.families.base import Family
 from prefect_calibration.stats.repeats import design_effect
 
-_RANKING = (RANKING, "limit:auc", "limit:average_precision")
+_RANKING = (RANKING, "limit:auc", "limit:gini", "limit:average_precision")
 Samples = Mapping[Window, Tally]
 """Served scores in order, without the windows that are empty or failed the quality gate."""
 
@@ -120,3 +121,7 @@ def latest(family: Family, samples: Samples, enough: Amount) -> Samples:
             if Amount.of(family, found).reaches(enough):
                 return found
     return samples
+
+
+def matured(monitor: Monitor, window: Window) -> date:
+    return moved(datetime.combine(window.end, time()), monitor.outcomes.delay).date()

@@ -256,7 +256,7 @@ def _follow(
     alarms = (
         each
         for each in scene.incidents
-        if each.kind in ALARMS and not each.withdrawn and not each.indicator.startswith("limit:")
+        if each.kind in ALARMS and not each.withdrawn and not each.limited
         if (each.closed or date.max) > incident.since
         if each.segment in names or (series and series.is_whole and each.since <= incident.opened)
     )

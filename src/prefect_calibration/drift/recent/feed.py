@@ -9,6 +9,7 @@ from statistics import median, median_low
 from typing import NamedTuple
 
 from prefect_calibration.core.days import Day
+from prefect_calibration.core.faults import STEADY_VOLUME
 from prefect_calibration.core.series import ALL, EVERYONE, LEAST_GROUP, Series
 from prefect_calibration.core.verdicts import IncidentKind
 from prefect_calibration.core.windows import is_same_season
@@ -17,7 +18,6 @@ from prefect_calibration.drift.silence import LEAST_MISSED
 from prefect_calibration.text.figures import day as day_name
 
 USUAL_DAYS = 56
-_STEADY_VOLUME = 30
 _THIN_DAYS = 3
 """Two can be Christmas."""
 _LOOK_BACKS = (1, 2, 3, 7, 14, 28)
@@ -202,7 +202,7 @@ def _thin(scene: Scene, series: Series) -> FeedFault | None:
     thin: list[tuple[int, int, float]] = []
     for day in sorted(sizes, reverse=True):
         usual = median([sizes[at] for at in range(day - 35, day, 7) if at in sizes] or [0])
-        if usual < _STEADY_VOLUME and day > max(sizes) - 7 * _THIN_DAYS:
+        if usual < STEADY_VOLUME and day > max(sizes) - 7 * _THIN_DAYS:
             continue
         if sizes[day] >= usual * scene.monitor.quality.min_volume:
             break

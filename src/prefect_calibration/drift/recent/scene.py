@@ -1,6 +1,6 @@
 """What the detectors of recent days are given, and the incidents that they open and end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
@@ -9,12 +9,9 @@ from typing import Any
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.exclusions import Cut
 from prefect_calibration.core.days import Day
-from prefect_calibration.core.findings import Finding
-from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.verdicts import Incident, IncidentKind
-from prefect_calibration.core.windows import DAY, Cadence, Window, window_of
-from prefect_calibration.drift.news import WITHDRAWN
+from prefect_calibration.core.windows import DAY
 
 
 @dataclass
@@ -102,46 +99,3 @@ def withdraw_unwatched(scene: Scene, *, is_over: bool) -> None:
         elif is_over and incident.kind in ("shift", "early"):
             ending = "Every day before `until` is now mature, so the verdicts on those stand."
             scene.end(incident, ending, "matured")
-
-
-def recent_news(incidents: Sequence[Incident], told: Mapping[str, Finding]) -> list[Finding]:
-    """What brings people from what they were last told of recent days to the present."""
-    own = {each.id: each for each in incidents if each.is_recent}
-    believed = {
-        each.details["id"]: each
-        for each in told.values()
-        if each.event == "opened" and each.is_recent
-    }
-    found = []
-    for id_, finding in believed.items():
-        if id_ not in own:
-            withdrawn = dict.fromkeys(("text", "withdrawn"), WITHDRAWN)
-            found.append(Finding(finding.topic, "closed", {**finding.details, **withdrawn}))
-        elif own[id_].closed:
-            details = {**to_plain(own[id_]), "text": own[id_].ending}
-            found.append(Finding(finding.topic, "closed", details))
-    return found + [
-        Finding(each.topic, "opened", {**to_plain(each), "text": each.summary})
-        for each in own.values()
-        if each.closed is None and each.id not in believed
-    ]
-
-
-def not_yet_told(
-    found: Sequence[Incident], known: Sequence[Incident], latest: Window, cadence: Cadence
-) -> list[Incident]:
-    """The mature windows' incidents, without the stops and bad data that were found at the time.
-
-    Args:
-        latest: the last window that has been judged.
-    """
-
-    def is_told(incident: Incident, by: Incident) -> bool:
-        # Its first and last faulty window. One that the earlier finding misses has another cause.
-        first = window_of(incident.opened, cadence)
-        last = window_of(incident.closed - DAY, cadence) if incident.closed else latest
-        is_alike = (by.kind, by.segment) == (incident.kind, incident.segment)
-        return is_alike and by.since < first.end and last.start <= (by.closed or date.max)
-
-    recent = [each for each in known if each.is_recent and not each.withdrawn]
-    return [each for each in found if not any(is_told(each, by) for by in recent)]

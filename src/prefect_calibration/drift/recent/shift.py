@@ -13,7 +13,7 @@ from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.core.windows import Window
-from prefect_calibration.drift.cause_figures import shift_cause
+from prefect_calibration.drift.causes.figures import shift_cause
 from prefect_calibration.drift.recent.feed import USUAL_DAYS, is_batched
 from prefect_calibration.drift.recent.jumps import Jump, Usual
 from prefect_calibration.drift.recent.scene import Scene

@@ -12,7 +12,7 @@ from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window, utc_now, window_of
 from prefect_calibration.drift.identity import OUTDATED_BY, identified
 from prefect_calibration.drift.news import WITHDRAWN, news, with_headline
-from prefect_calibration.drift.recent.scene import not_yet_told
+from prefect_calibration.drift.recent.news import not_yet_told
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
 from prefect_calibration.storage.database import Stored

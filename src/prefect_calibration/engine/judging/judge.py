@@ -16,9 +16,9 @@ from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window, span_json
 from prefect_calibration.drift.case import Case, ClassResults, Rule
 from prefect_calibration.drift.judge import OF_THE_FEED, judge_series
+from prefect_calibration.drift.look_backs import HISTORY
 from prefect_calibration.drift.news import news
 from prefect_calibration.drift.population import Population
-from prefect_calibration.drift.spans import HISTORY
 from prefect_calibration.drift.succession import holding
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History

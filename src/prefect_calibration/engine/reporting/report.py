@@ -1,6 +1,5 @@
 """From the store to a report's file."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
@@ -12,6 +11,7 @@ from prefect_calibration.config.routes import names_segment
 from prefect_calibration.config.schedule import next_run
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.field import Field
+from prefect_calibration.core.plain import digest
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.verdicts import UNSOUND, Incident, Result
 from prefect_calibration.core.windows import EVERY_DAY, Window, midnight, moved, window_of
@@ -111,7 +111,9 @@ def outline(store: Store, status: Status, period: Window | None) -> Contents:
         latest=[each for each in status.latest if not each.series.version],
         standings=standings,
         incidents=[
-            as_served(i, versions.get(i.segment)) for i in store.incidents() if _was_open(i, span)
+            under_served_name(i, versions.get(i.segment))
+            for i in store.incidents()
+            if _was_open(i, span)
         ],
         profiles=profiles,
         reference=Pooled(status.reference, reference) if status.reference and reference else None,
@@ -126,7 +128,7 @@ def outline(store: Store, status: Status, period: Window | None) -> Contents:
     )
 
 
-def as_served(incident: Incident, series: Series | None) -> Incident:
+def under_served_name(incident: Incident, series: Series | None) -> Incident:
     """The report follows the scores that were served, whichever version made them."""
     if series is None:
         return incident
@@ -188,7 +190,7 @@ def stamp_of(store: Store, status: Status, period: Window | None, home: str | No
         next_due(store.monitor, status),
         _warnings(status),
     )
-    return hashlib.sha256(repr(shown).encode()).hexdigest()[:32]
+    return digest(shown, 32)
 
 
 def _now(store: Store, history: Sequence[Result], status: Status) -> Pooled | None:

@@ -1,6 +1,5 @@
 """From many monitors' stores to a folder of pages."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.plain import digest
 from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.reporting.report import (
     outline,
@@ -75,7 +75,7 @@ def save_site(
             failed.append(unreadable(member.config, member.glance.name, fault))
     entries |= {member.config: Entry(member.glance) for member in failed}
     shown = version("prefect-calibration"), period, list(entries.values())
-    stamp = hashlib.sha256(repr(shown).encode()).hexdigest()[:32]
+    stamp = digest(shown, 32)
     if not has_stamp(folder / INDEX, stamp):
         save(index_html(list(entries.values()), period, stamp), folder / INDEX)
     return faults.count(None), failed

@@ -15,7 +15,7 @@ from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import window_of
 from prefect_calibration.engine.namesakes import own_store
-from prefect_calibration.engine.reporting.report import as_served, next_due
+from prefect_calibration.engine.reporting.report import next_due, under_served_name
 from prefect_calibration.report import privacy
 from prefect_calibration.report.glance import SMALL_SEGMENT, Glance, latest_word, placed
 from prefect_calibration.storage.database import Database, store_url
@@ -112,7 +112,9 @@ def glance(store: Store, status: Status) -> Glance:
 def _finding(store: Store, status: Status) -> Glance:
     monitor = store.monitor
     versions = {each.segment: each.series for each in status.latest if each.series.version}
-    incidents = [as_served(each, versions.get(each.segment)) for each in status.open_incidents]
+    incidents = [
+        under_served_name(each, versions.get(each.segment)) for each in status.open_incidents
+    ]
     whole = status.latest[0] if status.latest else None
     if worst := leading_incident(whole, incidents):
         # The latest mature window says nothing of how many there were on later days.

@@ -9,8 +9,9 @@ import numpy as np
 from prefect_calibration.core.bins import MISSING, Bins
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Tally
-from prefect_calibration.drift.broken_input import foreign_bins
-from prefect_calibration.drift.cause import Cause, Column, Misfit, Question
+from prefect_calibration.drift.causes.blame import Cause, Misfit
+from prefect_calibration.drift.causes.broken_input import foreign_bins
+from prefect_calibration.drift.causes.column import Column, Question
 from prefect_calibration.families.base import Family
 from prefect_calibration.text.causes import shift_text, values_of
 
@@ -146,7 +147,5 @@ def _is_small(family: Family, cells: Tally) -> bool:
 
 
 def _means(cells: Tally) -> dict[str, float]:
-    means = np.array([cells.expected.sum(), cells.total.sum()]) / cells.weight.sum()
-    return {
-        name: float(f"{x:.4g}") for name, x in zip(("predicted", "observed"), means, strict=True)
-    }
+    predicted, observed = (float(f"{mean:.4g}") for mean in cells.means)
+    return {"predicted": predicted, "observed": observed}
