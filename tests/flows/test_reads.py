@@ -7,7 +7,8 @@ import pytest
 from prefect.states import Failed
 
 from prefect_calibration.core.errors import InputError, TransientError
-from prefect_calibration.engine.host import Host, in_turn
+from prefect_calibration.core.threads import in_turn
+from prefect_calibration.engine.host import Host
 from prefect_calibration.engine.plan import mature_windows
 from prefect_calibration.engine.read import read_windows
 from prefect_calibration.tasks import as_task

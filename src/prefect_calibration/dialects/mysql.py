@@ -60,7 +60,7 @@ _TROUBLES: dict[int, Trouble] = {
 
 
 class MySQL(Dialect):
-    enforces_keys = is_known = True
+    enforces_keys = is_known = sorts_written_times = True
 
     def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
         code = next(iter(getattr(error.orig, "args", ())), None)
@@ -141,7 +141,7 @@ class MySQL(Dialect):
         )
 
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
-        if column.holds != "text":
+        if column.holds == "aware":
             return super().day(column, edges)
         return sa.func.to_days(self.clock(column)) - _DAY_NUMBER_OF_ORDINAL_0
 

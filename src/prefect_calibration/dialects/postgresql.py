@@ -25,6 +25,7 @@ from prefect_calibration.dialects.standard import (
     Dialect,
     Expression,
     Holds,
+    Key,
     Query,
     Trouble,
     Typed,
@@ -59,11 +60,21 @@ _TROUBLES: dict[str, Trouble] = {
     **dict.fromkeys(("42803", "42804", "42883", "42P01"), "input"),
     "57014": "timeout",
 }
+_FIRST_DAY: Expression = sa.literal_column("DATE '0001-01-01'", sa.Date)
+# Reflection also lists an index that failed to build, and a key that children do not inherit.
+_HAS_SOUND_KEY = sa.text("""
+    SELECT true FROM pg_index JOIN pg_class ON pg_class.oid = indrelid
+    WHERE indrelid = to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:table)))
+    AND indisunique AND indisvalid AND indpred IS NULL AND (relkind = 'p' OR NOT relhassubclass)
+    AND CAST(indkey AS smallint[]) <@ ARRAY(
+        SELECT attnum FROM pg_attribute WHERE attrelid = indrelid AND attname = ANY(:ids)
+    )
+""")
 _REFUSED_LOGIN = re.compile(r"authentication failed|no password supplied|does not exist|denied")
 
 
 class PostgreSQL(Dialect):
-    joins_without_index = enforces_keys = is_known = True
+    joins_without_index = enforces_keys = is_known = sorts_written_times = True
 
     def connect_args(self, url: sa.URL) -> dict[str, Any]:
         # Behind a transaction pooler, a prepared statement is gone by the next transaction.
@@ -131,6 +142,9 @@ class PostgreSQL(Dialect):
             found[label.name] = np.array([group[i] for group in groups], object).repeat(sizes)
         return found
 
+    def vouches_for_key(self, connection: sa.Connection, key: Key) -> bool:
+        return bool(connection.scalar(_HAS_SOUND_KEY, key._asdict()))
+
     def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
         return HOLDS_BY_OID.get(type_code, "other")
 
@@ -158,6 +172,9 @@ class PostgreSQL(Dialect):
         return rows.offset(sa.literal_column("0")).subquery()
 
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
+        if column.holds != "aware":
+            return sa.type_coerce(sa.cast(self.clock(column), sa.Date) - _FIRST_DAY, sa.Integer) + 1
+        # Comparisons are quicker than the zone's calendar.
         starts = [Dialect.edge(self, day, column.holds) for day in edges]
         ordinals = sa.literal([day.toordinal() for day in edges], ARRAY(sa.Integer))
         bounds = sa.literal(starts, ARRAY(sa.literal(starts[0]).type))

@@ -4,12 +4,12 @@ import math
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from threading import local
-from typing import Any
+from typing import Any, cast
 from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
@@ -25,7 +25,6 @@ from prefect_calibration.dialects.standard import (
     Trouble,
     Typed,
     as_double,
-    by_halving,
     double,
     own_words,
     withheld,
@@ -55,6 +54,8 @@ _CALLBACK_FAILED = ("interrupted", "user-defined function raised exception")
 
 class SQLite(Dialect):
     joins_without_index = enforces_keys = finds_tables_in_any_case = is_known = True
+    sorts_written_times = True
+    other_errors = ("DatabaseError",)
 
     def __init__(self, zone: ZoneInfo) -> None:
         super().__init__(zone)
@@ -100,6 +101,9 @@ class SQLite(Dialect):
         if not connection.scalar(sa.func.sqlite_compileoption_used("ENABLE_MATH_FUNCTIONS")):
             database.create_function("ln", 1, lambda x: x if x is None else math.log(x))
             database.create_function("exp", 1, lambda x: x if x is None else math.exp(x))
+
+    def tuples(self, result: "sa.CursorResult[*tuple[Any, ...]]") -> Iterator[tuple[Any, ...]]:
+        return cast(sqlite3.Cursor, result.cursor)
 
     def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
         sample = sa.select(sa.func.typeof(column)).where(column.is_not(None)).limit(_SAMPLE_ROWS)
@@ -149,9 +153,25 @@ class SQLite(Dialect):
         return sa.select(rows.cte()).subquery()
 
     def clock(self, column: Typed) -> Expression:
-        # By the date alone: julianday() would round 23:59:59.9999 into the next day.
-        day = sa.func.julianday(sa.func.substr(self._local_text(column), 1, 10), type_=sa.Double)
-        return sa.cast(day - _JULIAN_DAY_OF_ORDINAL_0, sa.Integer)
+        return sa.cast(self.parsed(column).sql - double(_JULIAN_DAY_OF_ORDINAL_0), sa.Integer)
+
+    def parsed(self, column: Typed) -> Typed:
+        """As a Julian day, by the clocks of the monitor's zone. Common forms stay out of Python."""
+        if column.holds == "naive":
+            return column
+        value = column.sql
+        is_plain = [
+            sa.func.substr(value, 8, 3).between("-01", "-28")
+            | (value.like("____-%") & sa.func.substr(value, 6, 5).not_in(_DOUBTFUL_DAYS)),
+            # It would round 23:59:59.9999 into the next day.
+            sa.func.instr(value, "59.999") == 0,
+        ]
+        if not self.is_utc:
+            is_plain.append(~sa.func.substr(value, 17).bool_op("GLOB")("*[^0-9:.]*"))
+        plain = sa.case((sa.and_(*is_plain), sa.func.julianday(value)))
+        # As bytes, since Python's driver fails on text that is not valid UTF-8.
+        other = sa.func.julianday(sa.func.wall_clock(sa.cast(value, sa.BLOB)))
+        return Typed(sa.func.coalesce(plain, other, type_=sa.Double), "naive")
 
     def edge(self, day: date, holds: Holds) -> Any:
         return day.toordinal()
@@ -160,43 +180,10 @@ class SQLite(Dialect):
         return date.fromordinal(clock)
 
     def milliseconds(self, column: Typed) -> Expression:
-        day = sa.func.julianday(self._local_text(column), type_=sa.Double)
-        return sa.func.round((day - _JULIAN_DAY_OF_1970) * 86_400_000)
-
-    def during(self, column: Typed, start: date, end: date) -> Expression:
-        # The bounds on the text let an index help. They leave room for any offset.
-        room = timedelta(days=2)
-        is_near = column.sql.between(str(start - room), str(end + room))
-        is_padded = column.sql.between(" ", "!")
-        is_inside = self.clock(column).between(start.toordinal(), end.toordinal() - 1)
-        return sa.and_(is_near | is_padded, is_inside)
-
-    def by_day(self, column: Typed, choices: Sequence[tuple[date, Any]]) -> Any:
-        if len(choices) < 3:
-            return super().by_day(column, choices)
-        # A subquery parses the text once, where each halving would parse it again.
-        parsed = sa.select(self.clock(column).label("day")).correlate_except(None).subquery()
-        chosen = by_halving(parsed.c.day, [(day.toordinal(), each) for day, each in choices])
-        return sa.select(chosen).correlate_except(parsed).scalar_subquery()
+        return sa.func.round((self.parsed(column).sql - _JULIAN_DAY_OF_1970) * 86_400_000)
 
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
         return self.clock(column)
-
-    def _local_text(self, column: Typed) -> Expression:
-        """ISO text as clocks show it in the monitor's zone. Common forms stay out of Python."""
-        value = column.sql
-        ending = sa.func.substr(value, 17)
-        needs_no_shift: Expression = ~ending.bool_op("GLOB")("*[^0-9:.]*")
-        if self.is_utc:
-            needs_no_shift |= ending.bool_op("GLOB")("*Z") | ending.bool_op("GLOB")("*+00:00")
-        is_plain = sa.and_(
-            sa.func.substr(value, 5, 1) == "-",
-            sa.func.substr(value, 6, 5).not_in(_DOUBTFUL_DAYS),
-            needs_no_shift,
-            sa.func.julianday(value).is_not(None),
-        )
-        # As bytes, since Python's driver fails on text that is not valid UTF-8.
-        return sa.case((is_plain, value), else_=sa.func.wall_clock(sa.cast(value, sa.BLOB)))
 
     def _wall_clock(self, encoding: str, written: bytes | None) -> str | None:
         text = (written or b"").decode(encoding, "replace")
@@ -207,4 +194,5 @@ class SQLite(Dialect):
         except (ValueError, OverflowError):
             return None
         # Other ISO forms, such as 20200504, do not sort among the bounds of a window.
-        return moment.isoformat() if text.strip()[4:8:3] == "--" else None
+        is_sorted = text.strip()[4:8:3] == "--"
+        return moment.isoformat(timespec="milliseconds") if is_sorted else None

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 from zoneinfo import ZoneInfo
@@ -28,6 +29,8 @@ is an SQLite id with both numbers and text."""
 EARLIEST = date(1970, 1, 3)
 """Earlier times are placeholders, such as the zero of the Unix clock."""
 EARLIEST_MILLISECOND = 2 * 86_400_000
+ANY_OFFSET = timedelta(days=2)
+"""The day written in a time is nearer than this to its day in any zone."""
 
 NUMBERS: frozenset[Holds] = frozenset({"integer", "decimal", "float4", "float8"})
 TIMES: frozenset[Holds] = frozenset({"date", "naive", "aware"})
@@ -65,6 +68,12 @@ class Typed:
     holds: Holds
 
 
+class Key(NamedTuple):
+    schema: str | None
+    table: str
+    ids: list[str]
+
+
 class Diagnosis(NamedTuple):
     """What a database's error means. `cause` never holds a row's value."""
 
@@ -82,6 +91,11 @@ def withheld(name: str) -> str:
     return f"the database reported {name}. Its text is withheld, as it may quote a row"
 
 
+def written(day: date) -> Expression:
+    """Text that sorts before the times of that day, and after those of earlier days."""
+    return sa.literal_column(f"'{day}'", sa.String)
+
+
 def as_double(expression: Any) -> Expression:
     """Mark an expression as a double, so that SQLAlchemy adds no cast to its divisions."""
     return sa.type_coerce(expression, sa.Double)
@@ -92,15 +106,6 @@ def double(value: float) -> Expression:
     text = repr(float(value))
     text = text if "e" in text else f"{text.removesuffix('.0')}e0"
     return sa.literal_column(f"({text})" if text.startswith("-") else text, sa.Double)
-
-
-def by_halving(value: Expression, choices: Sequence[tuple[Any, Any]]) -> Any:
-    """The last choice whose edge the value has reached, or else the first."""
-    if len(choices) == 1:
-        return choices[0][1]
-    half = len(choices) // 2
-    earlier, later = by_halving(value, choices[:half]), by_halving(value, choices[half:])
-    return sa.case((value < choices[half][0], earlier), else_=later)
 
 
 class Dialect:
@@ -116,6 +121,8 @@ class Dialect:
     """If not, what a setting needs of the database is tried before it is relied on."""
     partitions_by_floats = True
     """Whether a window function may group rows by a floating-point column."""
+    sorts_written_times = False
+    """Whether bounds on the text of a time keep every row that `clock` can read within them."""
     takes_turns = False
     """If so, one query runs at a time, as each needs all the memory that the engine has."""
     other_errors: tuple[str, ...] = ()
@@ -170,12 +177,15 @@ class Dialect:
         """The columns of a large result, in any order of rows. All but `texts` are floats."""
         result = connection.execute(query)
         types = {name: object if name in texts else float for name in list(result.keys())}
-        parts = {name: [np.empty(0, holds)] for name, holds in types.items()}
-        # Rows are Python objects only a few thousand at a time.
-        for some in result.partitions(5000):
-            for (name, holds), column in zip(types.items(), zip(*some, strict=True), strict=True):
-                parts[name].append(np.array(column, holds))
-        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+        rows = np.fromiter(self.tuples(result), list(types.items()))
+        return {name: rows[name] for name in types}
+
+    def tuples(self, result: "sa.CursorResult[*tuple[Any, ...]]") -> Iterator[tuple[Any, ...]]:
+        return map(tuple, chain.from_iterable(result.partitions(5000)))
+
+    def vouches_for_key(self, connection: sa.Connection, key: Key) -> bool:
+        """Whether it is sure that no two rows share these ids, which are whole numbers."""
+        return False
 
     def holds(self, connection: sa.Connection, column: Expression, type_code: Any) -> Holds:
         """What a column holds, given its entry in the cursor's description."""
@@ -224,6 +234,10 @@ class Dialect:
         """A time, in a form that can be compared with `edge`."""
         return sa.cast(column.sql, sa.DateTime) if column.holds == "text" else column.sql
 
+    def parsed(self, column: Typed) -> Typed:
+        """The time in a form that is quick to use again and again."""
+        return Typed(self.clock(column), "naive") if column.holds == "text" else column
+
     def edge(self, day: date, holds: Holds) -> Any:
         """The start of `day` on that clock."""
         if holds == "aware":
@@ -247,15 +261,27 @@ class Dialect:
         return sa.func.round(sa.extract("epoch", self.clock(column)) * 1000)
 
     def during(self, column: Typed, start: date, end: date) -> Expression:
+        if column.holds == "text" and self.sorts_written_times:
+            # These bounds reach an index, or partitions named by the day. Padded text sorts first.
+            is_near = column.sql.between(written(start - ANY_OFFSET), written(end + ANY_OFFSET))
+            is_padded = column.sql < sa.literal_column("'!'")
+            day = self.day(column, ())
+            return (is_near | is_padded) & day.between(start.toordinal(), end.toordinal() - 1)
         clock = self.clock(column)
         return sa.and_(
             clock >= self.edge(start, column.holds), clock < self.edge(end, column.holds)
         )
 
     def by_day(self, column: Typed, choices: Sequence[tuple[date, Any]]) -> Any:
-        """The last choice whose day the time has reached."""
-        edges = [(self.edge(day, column.holds), choice) for day, choice in choices]
-        return by_halving(self.clock(column), edges)
+        """The last choice whose day the time has reached, found by halving. Parse text first."""
+        if len(choices) == 1:
+            return choices[0][1]
+        half = len(choices) // 2
+        is_earlier = self.clock(column) < self.edge(choices[half][0], column.holds)
+        return sa.case(
+            (is_earlier, self.by_day(column, choices[:half])),
+            else_=self.by_day(column, choices[half:]),
+        )
 
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
         """The ordinal of a day that lies between the same two `edges` as the time."""

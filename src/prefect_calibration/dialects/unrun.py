@@ -154,6 +154,8 @@ class Oracle(Warehouse):
 
 
 class SQLServer(Warehouse):
+    # Some drivers report a DATETIMEOFFSET as text.
+    sorts_written_times = False
     """It has no regular expressions, so its own parser reads text."""
 
     # Its drivers describe a column too vaguely, so one value is fetched.
@@ -213,9 +215,6 @@ class SQLServer(Warehouse):
             for (_, choice), (end, _) in pairwise(choices)
         ]
         return sa.case(*earlier, else_=choices[-1][1]) if earlier else choices[0][1]
-
-    def during(self, column: Typed, start: date, end: date) -> Expression:
-        return Dialect.during(self, column, start, end)
 
     def on_wall(self, column: Typed) -> Typed:
         # AT TIME ZONE takes only the names that Windows has for zones.

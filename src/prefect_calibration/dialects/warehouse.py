@@ -53,7 +53,7 @@ def _fill(element: _Filled, compiler: Any, **options: Any) -> str:
 class Warehouse(Dialect):
     """In each piece of SQL, `{0}` is a value and ZONE is the monitor's time zone."""
 
-    is_known = True
+    is_known = sorts_written_times = True
     types: ClassVar[Mapping[str, Holds]] = {}
     """By a pattern for the type's name in a cursor's description."""
     session: ClassVar[Sequence[str]] = ()
@@ -179,15 +179,6 @@ class Warehouse(Dialect):
         is_aware = column.holds == "aware"
         counted = self.aware_to_milliseconds if is_aware else self.naive_to_milliseconds
         return as_double(self.sql(self.to_double, self.sql(counted, self.clock(column))))
-
-    def during(self, column: Typed, start: date, end: date) -> Expression:
-        if column.holds != "text":
-            return super().during(column, start, end)
-        # The bounds on the text reach partitions named by the day. They leave room for any offset.
-        room = timedelta(days=2)
-        low, high = (sa.literal_column(f"'{day}'", sa.String) for day in (start - room, end + room))
-        is_near = column.sql.between(low, high) | (column.sql < sa.literal_column("'!'"))
-        return is_near & self.day(column, ()).between(start.toordinal(), end.toordinal() - 1)
 
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
         wall = self.on_wall(column).sql if column.holds == "aware" else self.clock(column)

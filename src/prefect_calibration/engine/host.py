@@ -4,20 +4,18 @@ import hashlib
 import json
 import logging
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import wraps
-from itertools import islice
 from pathlib import Path
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, TypeVar
 from uuid import uuid4
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import TransientError
 from prefect_calibration.core.findings import Alert, Waiting
+from prefect_calibration.core.threads import in_threads
 from prefect_calibration.server.client import home
 from prefect_calibration.storage.store import Status, Store
 from prefect_calibration.text.markup import slug
@@ -62,12 +60,8 @@ class Host:
         self, monitor: Monitor, function: Callable[..., R], calls: Iterable[dict[str, Any]]
     ) -> Generator[R, None, None]:
         """The results of a step that reads the source, in order. Several run at once."""
-        pool = ThreadPoolExecutor(monitor.reads.concurrency)
-        try:
-            futures = (pool.submit(self.step(function), **call) for call in calls)
-            yield from in_turn(futures, monitor.reads.concurrency)
-        finally:
-            pool.shutdown(wait=False)
+        tried = self.step(function)
+        return in_threads(lambda call: tried(**call), calls, monitor.reads.concurrency)
 
     def nest(self, job: Any, day: date, recalibrate: Callable[..., object]) -> None:
         """Recalibrate within a monitoring run."""
@@ -103,21 +97,3 @@ class Host:
 def _outage_file(monitor: Monitor) -> Path:
     place = hashlib.sha256(bytes(monitor.folder)).hexdigest()[:8]
     return home() / "calibration" / f"outage-{slug(monitor.name)}-{place}.json"
-
-
-T_co = TypeVar("T_co", covariant=True)
-
-
-class Pending(Protocol[T_co]):
-    def result(self, timeout: float | None = None) -> T_co: ...
-
-
-def in_turn(
-    futures: Iterator[Pending[R]], at_once: int, seconds: float | None = None
-) -> Iterator[R]:
-    """Take a future, which starts its work, only while fewer than `at_once` are running."""
-    running = deque(islice(futures, at_once))
-    while running:
-        result = running.popleft().result(seconds)
-        running.extend(islice(futures, 1))
-        yield result

@@ -21,8 +21,9 @@ from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Alert, Waiting
 from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.series import ALL
+from prefect_calibration.core.threads import in_turn
 from prefect_calibration.dialects import dialect_for
-from prefect_calibration.engine.host import Host, Log, in_turn
+from prefect_calibration.engine.host import Host, Log
 from prefect_calibration.flows.cluster import dask_runner
 from prefect_calibration.server.client import api
 from prefect_calibration.storage.database import store_url

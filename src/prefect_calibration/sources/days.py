@@ -21,6 +21,7 @@ from prefect_calibration.sources.ids import all_equal, join_keys, numbered
 from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.source import Source
+from prefect_calibration.sources.survey import Size
 
 _EPOCH = date(1970, 1, 1).toordinal()
 
@@ -49,12 +50,17 @@ def read_days(
     """Each day as a window is read, with the rows in each bin of each feature."""
     alone = without_outcomes(source)
     featured = alone.monitor.model_copy(update={"features": tuple(bins)})
-    for batch in alone.batches([Window(day, day + DAY) for day in days], is_rough=True):
+
+    def read(batch: Sequence[Size]) -> tuple[list[Reading], Mapping[Series, Mapping[str, Floats]]]:
         edges, counts = [*(size.window.start for size in batch), batch[-1].window.end], {}
         if bins and any(size.rows for size in batch):
             with alone.connect() as connection:
                 counts = count_bins(connection, replace(alone.rows, monitor=featured), bins, edges)
-        for place, reading in enumerate(alone.read(batch)):
+        return alone.read(batch), counts
+
+    batches = alone.batches([Window(day, day + DAY) for day in days], is_rough=True)
+    for readings, counts in alone.side_by_side(read, batches):
+        for place, reading in enumerate(readings):
             yield (
                 reading,
                 {

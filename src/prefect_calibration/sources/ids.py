@@ -57,7 +57,8 @@ def as_if_keyed(
         once_each: an id may have only one score.
     """
     predictions, outcomes = layout.predictions, layout.outcomes
-    if once_each and (predictions.ids_are_unique or dialect.joins_without_index):
+    is_open = once_each and not predictions.is_looked_at
+    if is_open and (predictions.ids_are_unique or dialect.joins_without_index):
         predictions = _looked_at(connection, dialect, predictions, monitor.predictions.id)
     if outcomes and not outcomes.ids_are_unique and dialect.joins_without_index:
         outcomes = _looked_at(connection, dialect, outcomes, outcome_ids(monitor))

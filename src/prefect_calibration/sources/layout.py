@@ -15,7 +15,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import Relation
 from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.dialects.connector import Connector
-from prefect_calibration.dialects.standard import TIMES, Dialect, Holds, Typed
+from prefect_calibration.dialects.standard import TIMES, Dialect, Holds, Key, Typed
 from prefect_calibration.sources.files.header import refuse_a_twin
 from prefect_calibration.sources.files.tables import files_query
 from prefect_calibration.sources.opening import FileConnector
@@ -31,7 +31,7 @@ class SourceTable:
     Attributes:
         columns: for each column that the monitor names, its exact name and what it holds.
         ids_are_unique: a key says so, or the rows do. Keys can be wrong, so each read checks it.
-        is_looked_at: the rows were searched for a repeated id, in this run.
+        is_looked_at: the rows were searched for a repeated id in this run, or need not be.
         before: rows that came on this day or later are hidden, as in a replay of the past.
         indexed: the first column of each index; None where that cannot be known.
     """
@@ -64,6 +64,9 @@ class SourceTable:
     def column(self, alias: sa.FromClause, name: str) -> Typed:
         exact, holds = self.columns[name]
         return Typed(alias.c[exact], holds)
+
+    def has_index_on(self, name: str) -> bool:
+        return self.columns[name][0] in (self.indexed or ())
 
     def holds(self, names: Sequence[str]) -> list[Holds]:
         return [self.columns[name][1] for name in names]
@@ -184,11 +187,16 @@ def _find(
             return SourceTable(columns, query=query)
         ids = {columns[given][0] for key, given in wanted if key.endswith(".id")}
         keys = _keys(inspector, name, schema) if dialect.enforces_keys else None
+        has_key = any(is_unique and set(key) <= ids for key, is_unique in keys or ())
+        # An index on text can be broken by a change of the system's collation.
+        is_whole = all(holds == "integer" for exact, holds in columns.values() if exact in ids)
+        is_sure = is_whole and dialect.vouches_for_key(connection, Key(schema, name, sorted(ids)))
         return SourceTable(
             columns,
             name,
             schema,
-            ids_are_unique=any(is_unique and set(key) <= ids for key, is_unique in keys or ()),
+            ids_are_unique=has_key,
+            is_looked_at=has_key and is_sure,
             indexed=None if keys is None else frozenset(key[0] for key, _ in keys),
         )
 

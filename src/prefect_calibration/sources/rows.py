@@ -68,7 +68,8 @@ class Rows:
 
     def time(self, rows: sa.FromClause) -> Typed:
         """The time column of what `during` returns."""
-        return Typed(rows.c.time, self.layout.predictions.columns[self.monitor.predictions.time][1])
+        (holds,) = self.layout.predictions.holds([self.monitor.predictions.time])
+        return Typed(rows.c.time, "naive" if holds == "text" else holds)
 
     def carried(self, rows: sa.FromClause, name: str) -> Typed:
         """A segment, feature, person or treatment column of what `during` returns."""
@@ -198,7 +199,7 @@ class Rows:
         outcomes = OutcomeJoin(self.monitor, self.dialect, self.layout, self.is_timed)
         source, observed = outcomes.joined(source, alias, span)
         columns = {
-            "time": time.sql,
+            "time": self.dialect.parsed(time).sql,
             "prediction": prediction,
             "has_score": sa.case((is_unscored, 0), else_=1),
             **{f"{classes.RISK}{i}": risk for i, risk in enumerate(risks)},

@@ -1,11 +1,11 @@
 """The user's database or files, which are only ever read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
@@ -13,9 +13,10 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
 from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.readings import Reading
+from prefect_calibration.core.threads import in_threads
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.connector import Connector
-from prefect_calibration.dialects.standard import Dialect
+from prefect_calibration.dialects.standard import Dialect, Query
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.abilities import refuse_what_it_lacks
 from prefect_calibration.sources.classes import with_all_classes
@@ -36,10 +37,17 @@ from prefect_calibration.sources.people import with_repeats
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import read_tallies
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def _answer(connection: sa.Connection, query: Query) -> Sequence[Sequence[Any]]:
+    return connection.execute(query).all()
+
 
 def _read_alone(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> list[Reading]:
     """Another score column has grids of its own, so it gets its own survey."""
-    sizes = survey.find_sizes(connection, rows, windows)
+    sizes = survey.find_sizes(partial(map, partial(_answer, connection)), rows, windows)
     rows = with_non_events(connection, rows, windows)
     return with_repeats(connection, rows, read_tallies(connection, rows, sizes)[0])
 
@@ -111,10 +119,17 @@ class Source:
         self, windows: Sequence[Window], *, is_rough: bool = False
     ) -> list[list[survey.Size]]:
         """The windows, in groups that `read` takes."""
+        ask = partial(self.side_by_side, self._answer)
+        return survey.batches(survey.find_sizes(ask, self.rows, windows, is_rough=is_rough))
+
+    def side_by_side(self, read: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        """In order, with as many at once as `reads.concurrency` allows."""
+        at_once = 1 if self.dialect.takes_turns else min(self.monitor.reads.concurrency, len(items))
+        return in_threads(read, items, at_once) if at_once > 1 else map(read, items)
+
+    def _answer(self, query: Query) -> Sequence[Sequence[Any]]:
         with self.connect() as connection:
-            return survey.batches(
-                survey.find_sizes(connection, self.rows, windows, is_rough=is_rough)
-            )
+            return _answer(connection, query)
 
     def shortcut(self) -> Layout | None:
         """A layout that spares `read` its search for repeated ids. Ask for it after `batches`."""

@@ -1,11 +1,10 @@
 """Each window's size, which decides how it is read and with which others."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from itertools import islice
-from math import prod, sqrt
+from math import ceil, prod, sqrt
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import sqlalchemy as sa
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import MAX_SEGMENT_VALUES
 from prefect_calibration.core.windows import Window, window_of
-from prefect_calibration.dialects.standard import Expression
+from prefect_calibration.dialects.standard import Expression, Query
 from prefect_calibration.sources import values
 from prefect_calibration.sources.follow_up import STEPS
 from prefect_calibration.sources.rows import Rows
@@ -26,7 +25,10 @@ BATCH_DAYS = 371
 ROUGH_LIMIT, ROUGH_CELLS = 2000, 512
 """Where only the spread of the scores is wanted: the most rows read exactly, and the grid."""
 
-_SURVEY_WINDOWS = 400
+Ask = Callable[[Sequence[Query]], Iterable[Sequence[Sequence[Any]]]]
+"""Gives the rows of each query."""
+
+_SURVEY_WINDOWS, _FEWEST_SHARED = 400, 16
 _TOO_MANY_SEGMENTS = (
     "segments: {}. Group them into bands in predictions.query, or leave the column out."
 )
@@ -49,14 +51,12 @@ class Size:
 
 
 def find_sizes(
-    connection: sa.Connection, rows: Rows, windows: Sequence[Window], *, is_rough: bool = False
+    ask: Ask, rows: Rows, windows: Sequence[Window], *, is_rough: bool = False
 ) -> list[Size]:
-    """One query for each segment column and stretch of consecutive windows."""
     sizes = []
     for stretch in _stretches(windows):
-        remaining = iter(stretch)
-        while part := list(islice(remaining, _SURVEY_WINDOWS)):
-            sizes += _sizes(connection, rows, part, is_rough)
+        for first in range(0, len(stretch), _SURVEY_WINDOWS):
+            sizes += _sizes(ask, rows, stretch[first : first + _SURVEY_WINDOWS], is_rough)
     return sizes
 
 
@@ -83,21 +83,19 @@ def _stretches(windows: Sequence[Window]) -> Iterator[Sequence[Window]]:
             first = i
 
 
-def _sizes(
-    connection: sa.Connection, rows: Rows, windows: Sequence[Window], is_rough: bool
-) -> list[Size]:
+def _sizes(ask: Ask, rows: Rows, windows: Sequence[Window], is_rough: bool) -> list[Size]:
     monitor = rows.monitor
     sums: dict[Window, Any] = defaultdict(lambda: np.zeros(5))
     segments = 0
     for i, name in enumerate(monitor.segments or [None]):
-        groups = _groups(connection, rows, windows, name, _TOO_MANY_SEGMENTS)
+        groups = _groups(ask, rows, windows, name, _TOO_MANY_SEGMENTS)
         segments += len({group[1] for group in groups})
         for day, _, *numbers in groups if i == 0 else ():
             sums[window_of(date.fromordinal(day), monitor.window)] += [
                 float(number or 0) for number in numbers
             ]
     if column := monitor.predictions.version:
-        groups = _groups(connection, rows, windows, column, _TOO_MANY_VERSIONS)
+        groups = _groups(ask, rows, windows, column, _TOO_MANY_VERSIONS)
         segments *= max(Counter(group[0] for group in groups).values(), default=1)
     sizes = []
     for window in windows:
@@ -118,12 +116,21 @@ def _sizes(
 
 
 def _groups(
-    connection: sa.Connection,
-    rows: Rows,
-    windows: Sequence[Window],
-    segment: str | None,
-    refusal: str,
-) -> Sequence[Sequence[Any]]:
+    ask: Ask, rows: Rows, windows: Sequence[Window], segment: str | None, refusal: str
+) -> list[Sequence[Any]]:
+    # With an index, each of several queries reads only its own share.
+    is_shared = rows.layout.predictions.has_index_on(rows.monitor.predictions.time)
+    share = ceil(len(windows) / (rows.monitor.reads.concurrency if is_shared else 1))
+    share = max(share, _FEWEST_SHARED)
+    queries = [_query(rows, windows[i : i + share], segment) for i in range(0, len(windows), share)]
+    groups = [group for found in ask(queries) for group in found]
+    if len({group[1] for group in groups}) > MAX_SEGMENT_VALUES:
+        excess = f"{segment!r} has more than {MAX_SEGMENT_VALUES} values, which is the limit"
+        raise InputError(refusal.format(excess))
+    return groups
+
+
+def _query(rows: Rows, windows: Sequence[Window], segment: str | None) -> Query:
     """Day, segment value, then the count of rows, missing ids and scores, and the scores' sums."""
     monitor, dialect, table = rows.monitor, rows.dialect, rows.layout.predictions
     alias = table.open()
@@ -143,13 +150,9 @@ def _groups(
     )
     # A score of 1e-200 would underflow when squared.
     square = sa.case((sa.func.abs(each.c.score) > values.SMALLEST, each.c.score * each.c.score))
-    groups = connection.execute(
+    return (
         sa.select(each.c.day, each.c.segment, sa.func.count(), sa.func.sum(each.c.no_id))
         .add_columns(sa.func.count(each.c.score), sa.func.sum(each.c.score), sa.func.sum(square))
         .group_by(each.c.day, each.c.segment)
         .limit((end - start).days * MAX_SEGMENT_VALUES + 1)
-    ).all()
-    if len({group[1] for group in groups}) > MAX_SEGMENT_VALUES:
-        excess = f"{segment!r} has more than {MAX_SEGMENT_VALUES} values, which is the limit"
-        raise InputError(refusal.format(excess))
-    return groups
+    )
