@@ -7,7 +7,10 @@ import pytest
 import sqlalchemy as sa
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.sqlite import SQLite
 from prefect_calibration.sources.source import Source
+from tests.site import stream, week
 from tests.sources.reading import assert_reads_as, cells, pairs, read, source_is
 
 SPRING = {"start": date(2024, 3, 4), "before": date(2024, 4, 8)}
@@ -118,6 +121,49 @@ def test_unreadable_times_are_counted(db):
     assert (extent.first_day, extent.undated.count) == (date(2024, 2, 29), len(bad))
     assert f"{len(bad) - 2} times are missing or unreadable" in next(extent.notes())
     assert cells(read(db, weeks=12)) == [(date(2024, 2, 29), 0.5, 1)]
+
+
+A_YEAR = [f"{day:%Y-%m-%d} 23:30" for day in pd.date_range("2023-03-01", "2024-02-29")]
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        [*A_YEAR, "2024-03-01 10:00", "2024-03-01 10:00 CET", "2024/03/01", "01/03/2024", None, ""],
+        [" 2024-03-09", "2022-01-01", "2022-02-30", *A_YEAR],
+        A_YEAR[5:],
+        A_YEAR[100:],
+        A_YEAR[:200],
+    ],
+    ids=["new faults", "older rows", "a purge", "a large purge", "half loaded"],
+)
+def test_passing_over_times_that_were_readable_changes_nothing(db, later):
+    today = date(2024, 3, 2)
+    load_times(db, A_YEAR)
+    readable = Source(db.monitor).extent(today).readable
+    assert readable == Window(date(2023, 3, 29), date(2024, 2, 1))
+    load_times(db, later)
+    assert Source(db.monitor).extent(today, readable) == Source(db.monitor).extent(today)
+
+
+def test_an_old_unreadable_time_is_counted_by_every_run(site):
+    frame = stream(12)
+    frame["at"] = frame["at"].astype(str).mask(frame.id == 2200, "2024-02-07 10:00 CET")
+    site.load(frame)
+    for _ in range(2):
+        assert "1 time is missing or unreadable" in " ".join(site.run(as_of=week(12)).run.notes)
+
+
+def test_a_run_parses_only_the_ends_of_a_table_that_was_readable(site, monkeypatch):
+    frame = stream(30)
+    # With an offset without minutes, each time is parsed in Python.
+    site.load(frame.assign(at=frame["at"].astype(str) + "+00"))
+    site.run(as_of=week(30))
+    parsed, parse = [], SQLite._wall_clock
+    monkeypatch.setattr(SQLite, "_wall_clock", lambda *given: parsed.append(1) or parse(*given))
+    monkeypatch.setattr(Source, "batches", lambda *_, **__: [])
+    site.run(as_of=week(30))
+    assert 7 * 400 < len(parsed) < 9 * 400
 
 
 def test_placeholders_in_a_timestamp_column(db):

@@ -128,8 +128,8 @@ def catch_up(
         _log(job, findings or ())
         if findings is not None:
             break
-    if with_recent and plan.extent.first_day and not intake.waits_for:
-        _log(job, step(watch_recent)(job, as_of, plan.extent.first_day, since))
+    if with_recent and not intake.waits_for:
+        _log(job, step(watch_recent)(job, as_of, plan.extent, since))
     _explain(job)
     return notes
 

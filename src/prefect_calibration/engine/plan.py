@@ -7,6 +7,7 @@ from datetime import UTC, date, datetime, timedelta
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.plain import from_plain
 from prefect_calibration.core.readings import StoredWindow
 from prefect_calibration.core.windows import Window, midnight, utc_now, window_of, windows_between
 from prefect_calibration.engine.job import Job
@@ -47,7 +48,10 @@ class Plan:
 def plan_reads(job: Job, as_of: datetime, since: date | None) -> Plan:
     monitor, source, extras = job.monitor, job.source, job.monitor.extras
     source.hide_from(_horizon(job, as_of))
-    extent = source.extent()
+    with job.reading() as stored:
+        readable = None if since else stored.days.memory().get("readable")
+    today = as_of.astimezone(monitor.zone).date()
+    extent = source.extent(today, readable and from_plain(Window, readable))
     admit_source(job, extent.first_day, since)
     set_aside_immature(job)
     extent, now = _with_last_event(job, extent), utc_now()

@@ -45,6 +45,7 @@ from prefect_calibration.engine.recent_suite import suite_faults
 from prefect_calibration.engine.suite import suite_of
 from prefect_calibration.quality.gate import faulty_rows
 from prefect_calibration.recalibration.register import as_raw
+from prefect_calibration.sources.extent import Extent
 from prefect_calibration.storage.database import Stored
 
 SHORTEST = timedelta(weeks=9)
@@ -54,9 +55,12 @@ LONGEST_REFERENCE = timedelta(weeks=53)
 _MOST_FAULTY = 28
 
 
-def watch_recent(job: Job, as_of: datetime, first_day: date, since: date | None) -> list[Finding]:
+def watch_recent(job: Job, as_of: datetime, extent: Extent, since: date | None) -> list[Finding]:
     """Read what is new of those days, and open and end their incidents."""
-    look = RecentDays(job, as_of, first_day)
+    if extent.first_day is None or extent.last_day is None:
+        return []
+    look = RecentDays(job, as_of, extent.first_day, extent.last_day)
+    look.memory["readable"] = to_plain(extent.readable)
     if look.is_overtaken(look.memory):
         return []
     if not look.is_over:
@@ -77,9 +81,10 @@ class RecentDays:
         memory: JSON that the last look left.
     """
 
-    def __init__(self, job: Job, as_of: datetime, first_day: date) -> None:
+    def __init__(self, job: Job, as_of: datetime, first_day: date, last_day: date) -> None:
         monitor = self.monitor = job.monitor
         self.job, self.first_day, self.now = job, first_day, as_of.astimezone(monitor.zone)
+        self.last_day = last_day
         today = self.today = self.now.date()
         self.mature_before = mature_before(monitor, as_of)
         matured = moved(self.now, monitor.outcomes.delay, -1).date()
@@ -154,7 +159,7 @@ class RecentDays:
             return True
         if self.reference.end > self.today - self.memory.get("delay", 0) * DAY:
             return False
-        return (self.job.source.last_day() or date.min) >= max(self.reference.end, self.span.start)
+        return self.last_day >= max(self.reference.end, self.span.start)
 
     def _doubtful(self) -> list[date]:
         """The days that were last read before they had settled, and those of an open fault."""

@@ -1,20 +1,24 @@
 """What a run first finds out about the source as a whole."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.faults import Undated
-from prefect_calibration.dialects.standard import EARLIEST, Dialect, Typed
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.standard import ANY_OFFSET, EARLIEST, Dialect, Typed, written
 from prefect_calibration.sources.layout import outcome_ids
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.text.left_out import without_a_window
 
 _FURTHEST_AHEAD = timedelta(days=366)
+_MARGIN = timedelta(weeks=4)
+"""At each end of a table, where rows come and go, every run parses the times."""
 _EXACT_BITS = {"float4": 24, "float8": 53}
 
 
@@ -23,14 +27,17 @@ class Extent:
     """What holds for the source as a whole.
 
     Attributes:
-        first_day: the day of the earliest prediction, if there is one.
+        first_day, last_day: those of the predictions, if there are any.
         undated: predictions whose time is missing, unreadable or impossible.
+        readable: where times are text, past days among which none is unreadable.
         last_event: with `missing: no_event` and `outcomes.time`, the day of the newest row.
         outcome_rows: with `missing: no_event` and no such time, how many outcomes there are.
     """
 
     first_day: date | None
+    last_day: date | None
     undated: Undated
+    readable: Window | None = None
     last_event: date | None = None
     outcome_rows: int | None = None
 
@@ -41,53 +48,92 @@ class Extent:
             yield without_a_window(self.undated)
 
 
-def find_extent(connection: sa.Connection, rows: Rows) -> Extent:
+class _Times(NamedTuple):
+    """Of a column. `is_readable` says whether all text that sorts among the settled days is."""
+
+    first: date | None
+    last: date | None
+    undated: Undated
+    is_readable: bool = False
+
+
+def find_extent(
+    connection: sa.Connection, rows: Rows, today: date, readable: Window | None = None
+) -> Extent:
+    """`readable` is that of an earlier extent. Its rows are passed over, which an index can do."""
     monitor, dialect, layout = rows.monitor, rows.dialect, rows.layout
     time = layout.predictions.column(layout.predictions.open(), monitor.predictions.time)
-    first_day, undated = _extreme_day(connection, dialect, time, sa.func.min)
-    if undated.count and first_day is None:
+    look = partial(_times, connection, dialect, time, settled=today - _MARGIN)
+    times = look(passed_over=readable)
+    if readable and not (_starts_before(times, readable) and _ends_after(times, readable)):
+        times = look()
+    first, last, undated, is_readable = times
+    if undated.count and first is None:
         raise InputError(
             f"{without_a_window(undated)} That leaves none of the values of "
             f"{monitor.predictions.time!r}. Convert it in predictions.query."
         )
+    extent = Extent(first, last, undated)
+    if first and last and is_readable and first + _MARGIN < (end := min(last, today) - _MARGIN):
+        extent = replace(extent, readable=Window(first + _MARGIN, end))
     if monitor.outcomes.missing != "no_event":
-        return Extent(first_day, undated)
+        return extent
     table = layout.outcomes or layout.predictions
-    if monitor.outcomes.time:
-        time = table.column(table.open(), monitor.outcomes.time)
-        last, _ = _extreme_day(connection, dialect, time, sa.func.max, table.before)
-        return Extent(first_day, undated, last)
-    counted = table.column(table.open(), monitor.outcomes.value or outcome_ids(monitor)[0])
-    count = connection.scalar(sa.select(sa.func.count(counted.sql)))
-    return Extent(first_day, undated, outcome_rows=count)
+    if not monitor.outcomes.time:
+        counted = table.column(table.open(), monitor.outcomes.value or outcome_ids(monitor)[0])
+        count = connection.scalar(sa.select(sa.func.count(counted.sql)))
+        return replace(extent, outcome_rows=count)
+    time = table.column(table.open(), monitor.outcomes.time)
+    look = partial(_times, connection, dialect, time, latest=table.before)
+    events = look(passed_over=extent.readable)
+    if extent.readable and not _ends_after(events, extent.readable):
+        events = look()
+    return replace(extent, last_event=events.last)
 
 
-def find_last_day(connection: sa.Connection, rows: Rows) -> date | None:
-    scores = rows.layout.predictions
-    time = scores.column(scores.open(), rows.monitor.predictions.time)
-    return _extreme_day(connection, rows.dialect, time, sa.func.max)[0]
+def _starts_before(times: _Times, span: Window) -> bool:
+    return (times.first or date.max) < span.start - ANY_OFFSET
 
 
-def _extreme_day(
-    connection: sa.Connection, dialect: Dialect, time: Typed, extreme: Any, last: date | None = None
-) -> tuple[date | None, Undated]:
-    """The first or last day, and how many rows have no real time."""
-    last = last or date.today() + _FURTHEST_AHEAD
-    earliest, latest = (dialect.edge(day, time.holds) for day in (EARLIEST, last))
-    clock = dialect.clock(time)
+def _ends_after(times: _Times, span: Window) -> bool:
+    return (times.last or date.min) > span.end + ANY_OFFSET
+
+
+def _times(
+    connection: sa.Connection,
+    dialect: Dialect,
+    time: Typed,
+    *,
+    latest: date | None = None,
+    settled: date = EARLIEST,
+    passed_over: Window | None = None,
+) -> _Times:
+    latest = latest or date.today() + _FURTHEST_AHEAD
+    low, high = (dialect.edge(day, time.holds) for day in (EARLIEST, latest))
+    clock, sorts = dialect.clock(time), time.holds == "text" and dialect.sorts_written_times
     if time.holds == "text":
-        # Every row must be parsed, so that is done once for both answers.
-        clock = dialect.once(sa.select(clock.label("clock"))).c.clock
-    faults = clock.is_(None), clock < earliest, clock > latest
+        # Parsing is dear, so it is done once for all the answers.
+        is_settled = time.sql.between(written(EARLIEST), written(settled)) if sorts else sa.false()
+        rows = sa.select(clock.label("clock"), sa.case((is_settled, 1), else_=0).label("settled"))
+        if passed_over and sorts:
+            start, end = written(passed_over.start), written(passed_over.end)
+            rows = rows.where(time.sql.is_(None) | (time.sql < start) | (time.sql >= end))
+        clock, is_settled = dialect.once(rows).c
+    faults = clock.is_(None), clock < low, clock > high
     counted = [sa.func.count(sa.case((fault, 1))) for fault in faults]
     if time.holds == "text":
-        real = sa.case((clock.between(earliest, latest), clock))
-        found, *counts = connection.execute(sa.select(extreme(real), *counted)).one()
+        real = sa.case((clock.between(low, high), clock))
+        stray = sa.func.count(sa.case((clock.is_(None) & (is_settled == 1), 1)))
+        everything = sa.select(sa.func.min(real), sa.func.max(real), stray, *counted)
+        first, last, strays, *counts = connection.execute(everything).one()
+        sorts = sorts and not strays
     else:
         # An index on time answers each of these without a scan.
-        found = connection.scalar(sa.select(extreme(clock)).where(clock.between(earliest, latest)))
+        ends = sa.select(sa.func.min(clock), sa.func.max(clock)).where(clock.between(low, high))
+        first, last = connection.execute(ends).one()
         counts = list(connection.execute(sa.select(*counted).where(sa.or_(*faults))).one())
-    return None if found is None else dialect.day_of(found, time.holds), Undated(*map(int, counts))
+    first, last = (end and dialect.day_of(end, time.holds) for end in (first, last))
+    return _Times(first, last, Undated(*map(int, counts)), sorts)
 
 
 def refuse_rounded_ids(connection: sa.Connection, rows: Rows) -> None:

@@ -23,7 +23,6 @@ from prefect_calibration.sources.classes import with_all_classes
 from prefect_calibration.sources.extent import (
     Extent,
     find_extent,
-    find_last_day,
     refuse_rounded_ids,
 )
 from prefect_calibration.sources.features import with_features
@@ -102,18 +101,12 @@ class Source:
             self.dialect.prepare(connection, self.monitor.reads.timeout)
             yield connection
 
-    def extent(self) -> Extent:
+    def extent(self, today: date | None = None, readable: Window | None = None) -> Extent:
         rows = self.rows
         with self.connect() as connection:
             refuse_what_it_lacks(connection, self.connector, rows)
             refuse_rounded_ids(connection, rows)
-            return find_extent(connection, rows)
-
-    def last_day(self) -> date | None:
-        """That of the latest prediction."""
-        rows = self.rows
-        with self.connect() as connection:
-            return find_last_day(connection, rows)
+            return find_extent(connection, rows, today or date.today(), readable)
 
     def batches(
         self, windows: Sequence[Window], *, is_rough: bool = False

@@ -168,9 +168,8 @@ def _lend(source: Source, frame: Any) -> None:
 
 def _end(source: Source) -> date:
     """Of the last window, unless the data stop so early in it that it would fail for volume."""
-    monitor, last = source.monitor, source.last_day()
+    monitor, last = source.monitor, source.extent().last_day
     if last is None:
-        source.extent()
         raise InputError("data: there are no rows.")
     window = window_of(last, monitor.window)
     start = window.start - _USUAL_WINDOWS * (window.end - window.start)
