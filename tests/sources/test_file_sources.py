@@ -85,6 +85,18 @@ def test_a_query_names_files_in_the_folder(site, data):
     assert_reads_as(site, CLEAN)
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "*.parquet"])
+def test_a_querys_file_is_not_taken_from_the_working_directory(site, data, monkeypatch, name):
+    save(CLEAN, data / "a.parquet")
+    save(CLEAN.assign(died=1 - CLEAN.died), site.folder / "a.parquet")
+    query(site, f"SELECT * FROM '{name}'")
+    monkeypatch.chdir(site.folder)
+    with pytest.raises(InputError, match="and in the working directory"):
+        read(site)
+    monkeypatch.chdir(data)
+    assert_reads_as(site, CLEAN)
+
+
 def test_a_databases_own_file(site):
     site.set(outcomes={"table": None})
     for source in ("duckdb:///a.duckdb", "a.duckdb"):

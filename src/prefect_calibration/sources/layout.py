@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -17,6 +18,7 @@ from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import TIMES, Dialect, Holds, Key, Typed
 from prefect_calibration.sources.files.header import refuse_a_twin
+from prefect_calibration.sources.files.places import refuse_two_meanings
 from prefect_calibration.sources.files.tables import files_query
 from prefect_calibration.sources.opening import FileConnector
 
@@ -162,6 +164,8 @@ def _find(
             schema, name = _locate(inspector, dialect, where, relation.table)
         elif not query:
             raise InputError(f"{section}: give the table, or the query, that holds the {section}.")
+        elif connector.url.get_backend_name() == "duckdb":
+            refuse_two_meanings(query, Path(str(connector.url.query["folder"])), where)
         bare = SourceTable({}, name, schema, query)
         type_codes = bare.type_codes(connection)
         columns = {}

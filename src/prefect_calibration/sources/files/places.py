@@ -119,6 +119,26 @@ class Files:
         return next(iter(found))
 
 
+def refuse_two_meanings(query: str, folder: Path, key: str) -> None:
+    """DuckDB looks for a query's files in the working directory before it looks in `folder`."""
+    here = Path.cwd()
+    for _, name in re.findall(r"""(['"])(.*?)\1""", query):
+        is_path = DATA_FILE.search(name) or "/*" in name
+        if is_path and (meant := _matches(folder, name)) and _matches(here, name) - meant:
+            raise InputError(
+                f"{key}: {name!r} is both in {folder} and in the working directory, {here}, "
+                "whose file would be read. Write the whole path in the query."
+            )
+
+
+def _matches(folder: Path, pattern: str) -> set[Path]:
+    """Empty for a whole path, or for text that is no pattern."""
+    try:
+        return {path.resolve() for path in folder.glob(pattern)}
+    except (NotImplementedError, ValueError, OSError):
+        return set()
+
+
 def _inside(path: Path, folder: Path) -> Iterator[Path]:
     """Writers keep unfinished files and their own notes under names that start with . or _"""
     for file in path.rglob("*") if path.is_dir() else [path]:
