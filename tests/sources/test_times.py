@@ -150,14 +150,18 @@ def test_an_old_unreadable_time_is_counted_by_every_run(site):
     frame = stream(12)
     frame["at"] = frame["at"].astype(str).mask(frame.id == 2200, "2024-02-07 10:00 CET")
     site.load(frame)
+    site.set(until=None)
     for _ in range(2):
-        assert "1 time is missing or unreadable" in " ".join(site.run(as_of=week(12)).run.notes)
+        assert "1 time is missing or unreadable" in " ".join(
+            site.run(as_of=week(12)).last_run.notes
+        )
 
 
 def test_a_run_parses_only_the_ends_of_a_table_that_was_readable(site, monkeypatch):
     frame = stream(30)
     # With an offset without minutes, each time is parsed in Python.
     site.load(frame.assign(at=frame["at"].astype(str) + "+00"))
+    site.set(until=None)
     site.run(as_of=week(30))
     parsed, parse = [], SQLite._wall_clock
     monkeypatch.setattr(SQLite, "_wall_clock", lambda *given: parsed.append(1) or parse(*given))
