@@ -20,6 +20,10 @@ from prefect_calibration.core.errors import CalibrationError
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order in which a user comes to need them."""
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -32,13 +36,18 @@ class _Commands(click.Group):
 def main() -> None:
     """Watch a risk model's calibration, alert when it drifts, and recalibrate it.
 
-    Exit codes: 0 done, 1 failed, 2 bad settings or input, 3 drift with --fail-on-drift.
+    CONFIG is a monitor's YAML file, and a DATE is written as 2025-01-31.
+
+    \b
+    Exit codes: 0 done, 1 failed, 2 bad settings or input,
+    3 drift with `run --fail-on-drift`.
     """
     prepare_process()
 
 
 for command in (
     run.demo,
+    measure.measure,
     start.init,
     start.validate,
     suite.suite,
@@ -51,7 +60,6 @@ for command in (
     incidents.audit,
     compare.compare,
     results.report,
-    measure.measure,
     recalibration.recalibration,
     start.alerts,
 ):

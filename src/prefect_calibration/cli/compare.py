@@ -1,6 +1,6 @@
 """The `compare` command."""
 
-from datetime import datetime
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from prefect_calibration.cli.terminal import (
     config_argument,
     console,
     json_option,
+    open_store,
     period_between,
     print_json,
     print_table,
@@ -23,16 +24,18 @@ if TYPE_CHECKING:
 
 @click.command()
 @config_argument
-@click.option("--from", "start", type=DATE, metavar="DATE", help="Only from this day on.")
-@click.option("--before", type=DATE, metavar="DATE", help="Only up to the day before this.")
+@click.option("--from", "start", type=DATE, help="Only from this day on.")
+@click.option("--before", type=DATE, help="Only up to the day before this.")
 @json_option
-def compare(config: Path, start: datetime | None, before: datetime | None, as_json: bool) -> None:
-    """Say whether a new version mended a fault, and whether a challenger is better."""
+def compare(config: Path, start: date | None, before: date | None, as_json: bool) -> None:
+    """Compare the model's versions and challengers.
+
+    It says whether a new version mended a fault, and whether a challenger is better.
+    """
     from prefect_calibration.engine.compare import compare as compare_stored
-    from prefect_calibration.engine.namesakes import own_store
     from prefect_calibration.engine.reporting.report import require_whole_windows
 
-    store = own_store(config)
+    store = open_store(config)
     if period := period_between(start, before):
         require_whole_windows(store.monitor, period)
     with store.open() as stored:
@@ -75,15 +78,13 @@ def _print(family: "Family", field: "Field") -> None:
     from prefect_calibration.text.figures import days
 
     out = console()
-    print_table(*comparisons.side_by_side(family, field))
+    print_table(*comparisons.models_table(family, field))
     for name, trial in field.challengers.items():
         if trial.span:
             out.print(
                 f"\n{name}, {days(trial.span)}. {comparisons.rows_compared(trial.comparison)}"
             )
-            first, *others = comparisons.HEADINGS
-            headings = [first, *(f">{each}" for each in others)]
-            print_table(headings, comparisons.difference_rows(trial.comparison))
+            print_table(comparisons.HEADINGS, comparisons.difference_rows(trial.comparison))
     out.print()
     for sentence in comparisons.conclusions(field):
         out.print(sentence, style="bold")

@@ -1,6 +1,6 @@
 """`incidents`, `acknowledge` and `audit`: what was found, and what people did about it."""
 
-from datetime import datetime
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from prefect_calibration.cli.terminal import (
     config_argument,
     console,
     json_option,
+    open_store,
     print_json,
     print_table,
 )
@@ -25,9 +26,8 @@ if TYPE_CHECKING:
 def incidents(config: Path, as_json: bool) -> None:
     """Show the incidents, open, closed and withdrawn."""
     from prefect_calibration.core.plain import to_plain
-    from prefect_calibration.engine.namesakes import own_store
 
-    found = own_store(config).incidents()
+    found = open_store(config).incidents()
     if as_json:
         print_json([to_plain(incident) for incident in found])
     elif found:
@@ -62,19 +62,20 @@ def _row(incident: "Incident") -> list[str]:
 @click.argument("incident_id", metavar="ID")
 @click.option("--note", required=True, metavar="TEXT", help="Why, or what is being done.")
 @click.option("--by", metavar="NAME", help="Who owns it. By default, your user name.")
-@click.option("--until", type=DATE, metavar="DATE", help="Raise it again after this day.")
+@click.option("--until", type=DATE, help="Raise it again after this day.")
 def acknowledge(
-    config: Path, incident_id: str, note: str, by: str | None, until: datetime | None
+    config: Path, incident_id: str, note: str, by: str | None, until: date | None
 ) -> None:
-    """Record that someone owns an open incident. It then no longer fails --fail-on-drift."""
+    """Record that someone owns an open incident.
+
+    It then no longer fails `run --fail-on-drift`. `incidents` lists the IDs.
+    """
     from prefect_calibration.engine.job import Job
-    from prefect_calibration.engine.namesakes import own_store
     from prefect_calibration.engine.order import acknowledge_and_report
     from prefect_calibration.text.incidents import ownership
 
-    with Job(own_store(config).monitor) as job:
-        last_day = until.date() if until else None
-        incident = acknowledge_and_report(job, incident_id, note, by, last_day)
+    with Job(open_store(config).monitor) as job:
+        incident = acknowledge_and_report(job, incident_id, note, by, until)
     out = console()
     out.print(f"Incident {incident.id}, {incident.kind} in {incident.segment}, stays open.")
     if incident.acknowledged:
@@ -89,9 +90,8 @@ def audit(config: Path, as_json: bool) -> None:
     from textwrap import fill
 
     from prefect_calibration.core.plain import to_plain
-    from prefect_calibration.engine.namesakes import own_store
 
-    entries = own_store(config).audit()
+    entries = open_store(config).audit()
     if as_json:
         print_json([to_plain(entry) for entry in entries])
         return

@@ -161,8 +161,6 @@ def measure(
         click.echo(json.dumps(panel.to_dict(), allow_nan=False))
         return
 
-    from rich.console import Console
+    from prefect_calibration.cli.panel import print_panel
 
-    from prefect_calibration.cli.panel import render_panel
-
-    Console().print(render_panel(panel))
+    print_panel(panel)

@@ -2,15 +2,11 @@
 
 from collections.abc import Iterator
 
-from rich import box
-from rich.console import Group, RenderableType
-from rich.table import Table
-from rich.text import Text
-
-from prefect_calibration.core.panel import Comparison, Panel
+from prefect_calibration.cli.terminal import console, print_table
+from prefect_calibration.core.panel import Panel
 from prefect_calibration.text.comparisons import HEADINGS, difference_rows, rows_compared
 from prefect_calibration.text.figures import chance, interval, number
-from prefect_calibration.text.grades import Grade, by_class, by_score, by_segment
+from prefect_calibration.text.grades import by_class, by_score, by_segment
 from prefect_calibration.text.labels import RIVALS, TESTS, measures, undefined
 from prefect_calibration.text.left_out import left_out
 
@@ -46,89 +42,70 @@ TABLES = {
 }
 
 
-def render_panel(panel: Panel) -> RenderableType:
+def print_panel(panel: Panel) -> None:
     """Counts, metrics, tests, the main tables and the notes, with a blank line between them."""
-    parts: list[RenderableType | None] = [_counts(panel), _metrics(panel), _tests(panel)]
-    parts += _tables(panel)
-    parts.append(_grades("Class", by_class(panel)))
-    parts += [_grades("Segment", by_segment(panel.segments)), _grades("Score", by_score(panel))]
-    parts.append(_remarks(panel))
-    parts += map(render_comparison, panel.challengers.values())
-    spaced: list[RenderableType] = []
-    for part in filter(None, parts):
-        spaced += [part, ""]
-    return Group(*spaced[:-1])
+    out = console()
+    out.print(_counts(panel), style="bold")
+    for headings, rows in _tables(panel):
+        if rows:
+            out.print()
+            print_table(headings, rows)
+    if remarks := [*panel.notes, *_rivals(panel), *undefined(panel)]:
+        out.print("", *remarks, sep="\n")
+    for comparison in panel.challengers.values():
+        out.print()
+        print_table(HEADINGS, difference_rows(comparison))
+        out.print(rows_compared(comparison))
+        out.print(comparison.sentence, style="bold")
 
 
-def render_comparison(comparison: Comparison) -> RenderableType:
-    table = _table(*HEADINGS)
-    for row in difference_rows(comparison):
-        table.add_row(*row)
-    return Group(table, Text(rows_compared(comparison)), Text(comparison.sentence, style="bold"))
-
-
-def _counts(panel: Panel) -> Text:
+def _counts(panel: Panel) -> str:
     counts = f"Rows: {panel.rows:,}."
     if panel.events is not None:
         counts += f" Events: {panel.events:,}."
     if panel.missing_outcomes:
         counts += f" Left out for want of an outcome: {panel.missing_outcomes:,}."
-    return Text(f"{counts} {left_out(panel.left_out)}".strip(), style="bold")
+    return f"{counts} {left_out(panel.left_out)}".strip()
 
 
-def _table(first: str, *others: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column(first, overflow="fold")
-    for heading in others:
-        table.add_column(heading, justify="right", overflow="fold")
-    return table
-
-
-def _metrics(panel: Panel) -> Table:
-    table = _table("Metric", "Value", "95% interval", "Ideal")
-    for name, (label, ideal, *_) in measures(panel).items():
-        estimate = panel.metrics[name]
-        band = f" ({panel.auc_band})" if name == "auc" and panel.auc_band else ""
-        table.add_row(
-            label + band,
-            number(estimate.value),
-            interval(estimate),
-            "" if ideal is None else str(ideal),
-        )
-    return table
-
-
-def _tests(panel: Panel) -> Table | None:
-    table = _table("Test of calibration", "Statistic", "p")
-    for label, statistic, p in TESTS:
-        if p in panel.metrics:
-            shown = chance(panel.metrics[p].value)
-            table.add_row(label, number(panel.metrics[statistic].value) if statistic else "", shown)
-    return table if table.row_count else None
-
-
-def _tables(panel: Panel) -> Iterator[Table]:
+def _tables(panel: Panel) -> Iterator[tuple[list[str], list[list[str]]]]:
+    yield ["Metric", ">Value", ">95% interval", ">Ideal"], list(_metrics(panel))
+    found = panel.metrics
+    tests = [
+        [label, number(found[statistic].value) if statistic else "", chance(found[p].value)]
+        for label, statistic, p in TESTS
+        if p in found
+    ]
+    yield ["Test of calibration", ">Statistic", ">p"], tests
     for name, headings in TABLES.items():
         stored = panel.tables.get(name, {})
         if shown := {headings[key]: stored[key] for key in headings if key in stored}:
-            table = _table(*shown)
-            for row in zip(*shown.values(), strict=True):
-                table.add_row(*map(number, row))
-            yield table
+            rows = zip(*shown.values(), strict=True)
+            yield _headings(*shown), [list(map(number, row)) for row in rows]
+    graded = {
+        "Class": by_class(panel),
+        "Segment": by_segment(panel.segments),
+        "Score": by_score(panel),
+    }
+    for first, grades in graded.items():
+        if grades:
+            yield _headings(first, *grades[0].cells), [[g.name, *g.cells.values()] for g in grades]
 
 
-def _grades(first: str, grades: list[Grade]) -> Table | None:
-    if not grades:
-        return None
-    table = _table(first, *grades[0].cells)
-    table.collapse_padding = True
-    for grade in grades:
-        table.add_row(Text(grade.name), *grade.cells.values())
-    return table
+def _headings(first: str, *others: str) -> list[str]:
+    return [first, *(f">{each}" for each in others)]
 
 
-def _remarks(panel: Panel) -> Text:
-    return Text("\n".join([*panel.notes, *_rivals(panel), *undefined(panel)]))
+def _metrics(panel: Panel) -> Iterator[list[str]]:
+    for name, (label, ideal, *_) in measures(panel).items():
+        estimate = panel.metrics[name]
+        label += f" ({panel.auc_band})" if name == "auc" and panel.auc_band else ""
+        yield [
+            label,
+            number(estimate.value),
+            interval(estimate),
+            "" if ideal is None else str(ideal),
+        ]
 
 
 def _rivals(panel: Panel) -> list[str]:

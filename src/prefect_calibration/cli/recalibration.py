@@ -1,7 +1,7 @@
 """`recalibration`: list, propose, approve, roll back and export maps."""
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from prefect_calibration.cli.terminal import (
     DATE,
     config_argument,
     json_option,
+    open_store,
     prefect_option,
     print_json,
 )
@@ -21,16 +22,18 @@ if TYPE_CHECKING:
     from prefect_calibration.engine.job import Job
     from prefect_calibration.recalibration.register import Register
 
-version_option = click.option("--version", type=int, metavar="N", help="Another version.")
 from_option = click.option(
-    "--from", "day", type=DATE, metavar="DATE", help="The first day it holds. By default, today."
+    "--from", "day", type=DATE, help="The first day it holds. By default, today."
 )
 by_option = click.option("--by", metavar="NAME", help="Who decides. By default, your user name.")
 
 
 @click.group()
 def recalibration() -> None:
-    """Correct the model's scores with a map that is proven on later data."""
+    """Correct the model's scores with a proven map.
+
+    A map is fitted on some windows and tried on later ones. It goes live when it is approved.
+    """
 
 
 @recalibration.command("list")
@@ -38,10 +41,9 @@ def recalibration() -> None:
 @json_option
 def list_versions(config: Path, as_json: bool) -> None:
     """Show every version, and the evidence for the candidate."""
-    from prefect_calibration.cli.versions import print_recalibration, print_versions
-    from prefect_calibration.engine.namesakes import own_store
+    from prefect_calibration.cli.maps import print_recalibration, print_versions
 
-    register = own_store(config).recalibrations()
+    register = open_store(config).recalibrations()
     if as_json:
         print_json([version.to_dict() for version in register.versions])
     else:
@@ -51,25 +53,23 @@ def list_versions(config: Path, as_json: bool) -> None:
 
 @recalibration.command()
 @config_argument
-@click.option("--since", type=DATE, metavar="DATE", help="Fit on the windows from this day on.")
+@click.option("--since", type=DATE, help="Fit on the windows from this day on.")
 @click.option("--force", is_flag=True, help="Replace the candidate, and never decline.")
 @click.option("--no-alerts", is_flag=True, help="Never send what this finds.")
 @prefect_option
-def propose(
-    config: Path, since: datetime | None, force: bool, no_alerts: bool, prefect: bool
-) -> None:
+def propose(config: Path, since: date | None, force: bool, no_alerts: bool, prefect: bool) -> None:
     """Fit a map on the stored windows, or say what it is waiting for."""
-    from prefect_calibration.cli.versions import print_recalibration
+    from prefect_calibration.cli.maps import print_recalibration
     from prefect_calibration.engine.order import recalibrate
     from prefect_calibration.recalibration.lifecycle import Request
 
     monitor, _ = _monitor_and_register(config)
-    start, alerts = since.date() if since else None, not no_alerts
+    alerts = not no_alerts
     register = _decide(
         monitor,
         prefect,
-        lambda flows: flows.recalibrate_model(monitor, alerts=alerts, since=start, force=force),
-        lambda job: recalibrate(job, request=Request(start, force)),
+        lambda flows: flows.recalibrate_model(monitor, alerts=alerts, since=since, force=force),
+        lambda job: recalibrate(job, request=Request(since, force)),
         alerts,
     )
     print_recalibration(config, register)
@@ -77,20 +77,20 @@ def propose(
 
 @recalibration.command()
 @config_argument
-@version_option
+@click.option("--version", type=int, metavar="N", help="An earlier map, to put live again.")
 @from_option
 @by_option
 @prefect_option
 def approve(
-    config: Path, version: int | None, day: datetime | None, by: str | None, prefect: bool
+    config: Path, version: int | None, day: date | None, by: str | None, prefect: bool
 ) -> None:
     """Put the ready map live."""
-    from prefect_calibration.cli.versions import print_switch
+    from prefect_calibration.cli.maps import print_switch
     from prefect_calibration.engine.order import approve_map
     from prefect_calibration.recalibration import approval
 
     monitor, rehearsal = _monitor_and_register(config)
-    start, actor = approval.day_and_actor(monitor, day.date() if day else None, by)
+    start, actor = approval.day_and_actor(monitor, day, by)
     approval.approve(rehearsal, monitor, version, start, actor)
     register = _decide(
         monitor,
@@ -106,14 +106,14 @@ def approve(
 @from_option
 @by_option
 @prefect_option
-def rollback(config: Path, day: datetime | None, by: str | None, prefect: bool) -> None:
+def rollback(config: Path, day: date | None, by: str | None, prefect: bool) -> None:
     """Retire the live map, and restore the one before it."""
-    from prefect_calibration.cli.versions import print_switch
+    from prefect_calibration.cli.maps import print_switch
     from prefect_calibration.engine.order import roll_back_map
     from prefect_calibration.recalibration import approval
 
     monitor, rehearsal = _monitor_and_register(config)
-    start, actor = approval.day_and_actor(monitor, day.date() if day else None, by)
+    start, actor = approval.day_and_actor(monitor, day, by)
     approval.roll_back(rehearsal, monitor, start, actor)
     register = _decide(
         monitor,
@@ -126,14 +126,18 @@ def rollback(config: Path, day: datetime | None, by: str | None, prefect: bool) 
 
 @recalibration.command()
 @config_argument
-@click.option("--format", "form", type=click.Choice(["json", "sql"]), default="json")
-@version_option
+@click.option(
+    "--format", "form", type=click.Choice(["json", "sql"]), default="json", show_default=True
+)
+@click.option("--version", type=int, metavar="N", help="A proven map other than the live one.")
 def export(config: Path, form: str, version: int | None) -> None:
-    """Print the live map, as JSON or as an SQL expression over the prediction column."""
-    from prefect_calibration.engine.namesakes import own_store
+    """Print the live map, as JSON or SQL.
+
+    The SQL is an expression over the prediction column, for the source's database.
+    """
     from prefect_calibration.recalibration.approval import exportable
 
-    store = own_store(config)
+    store = open_store(config)
     chosen = exportable(store.recalibrations(), store.monitor, version)
     if form == "sql":
         from prefect_calibration.sources.export import as_sql
@@ -154,10 +158,9 @@ def export(config: Path, form: str, version: int | None) -> None:
 
 def _monitor_and_register(config: Path) -> tuple["Monitor", "Register"]:
     """A decision is rehearsed on this register, so that a refusal need not wait for Prefect."""
-    from prefect_calibration.engine.namesakes import own_store
     from prefect_calibration.recalibration.approval import check_settings
 
-    store = own_store(config)
+    store = open_store(config)
     store.require_a_run()
     register = store.recalibrations()
     check_settings(register, store.monitor)

@@ -2,9 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -13,21 +12,13 @@ from prefect_calibration.cli.terminal import (
     config_argument,
     configs_argument,
     json_option,
+    open_store,
     period_between,
     print_json,
     print_json_list,
 )
 
-if TYPE_CHECKING:
-    from prefect_calibration.storage.store import Store
-
 SITE = "calibration-site"
-
-
-def _open(config: Path) -> "Store":
-    from prefect_calibration.engine.namesakes import own_store
-
-    return own_store(config)
 
 
 @click.command()
@@ -35,16 +26,24 @@ def _open(config: Path) -> "Store":
 @json_option
 @click.option("--prometheus", is_flag=True, help="Print Prometheus's text format.")
 def status(configs: Sequence[Path], as_json: bool, prometheus: bool) -> None:
-    """Show the latest verdict and the open incidents; of several monitors, a line for each."""
+    """Show the latest verdict and the open incidents.
+
+    Several monitors get a line each, the worst first.
+    """
     if as_json and prometheus:
         raise click.UsageError("Choose one of --json and --prometheus.")
-    if len(configs) > 1 or prometheus:
+    if prometheus:
+        from prefect_calibration.cli.prometheus import print_gauges
+
+        print_gauges(configs)
+        return
+    if len(configs) > 1:
         from prefect_calibration.cli.team import print_team
 
-        sys.exit(print_team(configs, as_json, prometheus))
+        sys.exit(print_team(configs, as_json))
     from prefect_calibration.cli.verdicts import print_status
 
-    store = _open(configs[0])
+    store = open_store(configs[0])
     if as_json:
         print_json({"monitor": store.monitor.name, **store.status().to_dict()})
     else:
@@ -53,7 +52,7 @@ def status(configs: Sequence[Path], as_json: bool, prometheus: bool) -> None:
 
 @click.command()
 @config_argument
-@click.option("--segment", help="Only this segment: `all`, or `column=value`.")
+@click.option("--segment", metavar="NAME", help="Only this segment: `all`, or `column=value`.")
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV, safe to open in a spreadsheet.")
 @click.option("--tables", is_flag=True, help="With --json, add the curves and tables.")
@@ -63,7 +62,7 @@ def history(config: Path, segment: str | None, as_json: bool, as_csv: bool, tabl
 
     if as_json and as_csv:
         raise click.UsageError("Choose one of --json and --csv.")
-    store = _open(config)
+    store = open_store(config)
     if as_json:
         print_json_list(result.to_dict(tables=tables) for result in store.stream(segment))
     elif as_csv:
@@ -84,19 +83,22 @@ def history(config: Path, segment: str | None, as_json: bool, as_csv: bool, tabl
     help="A file for one monitor's report, or a folder for a site.  [default: the monitor's "
     f"`report`, or CONFIG with .html; for several, {SITE}]",
 )
-@click.option("--from", "start", type=DATE, metavar="DATE", help="Review from this day on.")
-@click.option("--before", type=DATE, metavar="DATE", help="Review up to the day before this.")
+@click.option("--from", "start", type=DATE, help="Review from this day on.")
+@click.option("--before", type=DATE, help="Review up to the day before this.")
 def report(
-    configs: Sequence[Path], output: Path | None, start: datetime | None, before: datetime | None
+    configs: Sequence[Path], output: Path | None, start: date | None, before: date | None
 ) -> None:
-    """Write an HTML report from the store, or a site of several, and print its path."""
+    """Write an HTML report from the store, and print its path.
+
+    Several monitors get a folder with a page each and an index.
+    """
     from prefect_calibration.engine.reporting.report import save_report
 
     period, suffix = period_between(start, before), ""
     if period:
         # A review does not take the place of the current report.
         edges = {"from": start, "before": before}
-        suffix = "".join(f"-{key}-{day.date()}" for key, day in edges.items() if day)
+        suffix = "".join(f"-{key}-{day}" for key, day in edges.items() if day)
     if len(configs) > 1 or (output and _is_folder(output)):
         from prefect_calibration.cli.site import write_site
 
@@ -106,7 +108,7 @@ def report(
         code = write_site(configs, folder, period)
         click.echo(folder / "index.html")
         sys.exit(code)
-    store = _open(configs[0])
+    store = open_store(configs[0])
     named = store.monitor.report and store.monitor.folder / store.monitor.report
     usual = named or configs[0].with_suffix(".html")
     path = output or usual.with_stem(usual.stem + suffix)

@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from datetime import datetime
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,8 +24,8 @@ MAX_JOBS = 64
 
 @click.command()
 @configs_argument
-@click.option("--as-of", type=DATE, metavar="DATE", help="Run as if it were the start of this day.")
-@click.option("--since", type=DATE, metavar="DATE", help="Read again the windows from this day on.")
+@click.option("--as-of", type=DATE, help="Run as if it were the start of this day.")
+@click.option("--since", type=DATE, help="Read again the windows from this day on.")
 @click.option("--no-alerts", is_flag=True, help="Send nothing of what this run finds, ever.")
 @click.option("--fail-on-drift", is_flag=True, help="Exit with 3 on unacknowledged drift.")
 @prefect_option
@@ -39,8 +39,8 @@ MAX_JOBS = 64
 )
 def run(
     configs: Sequence[Path],
-    as_of: datetime | None,
-    since: datetime | None,
+    as_of: date | None,
+    since: date | None,
     no_alerts: bool,
     fail_on_drift: bool,
     prefect: bool,
@@ -49,8 +49,7 @@ def run(
     """Judge the windows that are due, and send alerts."""
     from prefect_calibration.cli.jobs import Options
 
-    days = as_of.date() if as_of else None, since.date() if since else None
-    codes = run_monitors(configs, Options(*days, not no_alerts, prefect), processes)
+    codes = run_monitors(configs, Options(as_of, since, not no_alerts, prefect), processes)
     sys.exit(min(codes - {0} - (set() if fail_on_drift else {DRIFT}), default=0))
 
 
@@ -109,7 +108,10 @@ def _print(ending: "Ending") -> int:
 @click.command()
 @configs_argument
 def serve(configs: Sequence[Path]) -> None:
-    """Run each monitor on its schedule, until stopped. Needs a Prefect server."""
+    """Run each monitor on its schedule, until stopped.
+
+    It needs a Prefect server, which PREFECT_API_URL names. Without one, have cron call `run`.
+    """
     from prefect_calibration.flows.serve import serve_monitors
 
     serve_monitors(configs)
@@ -118,10 +120,13 @@ def serve(configs: Sequence[Path]) -> None:
 @click.command()
 @click.argument("folder", default="calibration-demo", metavar="[DIR]", type=Path)
 def demo(folder: Path) -> None:
-    """Build four monitors on real data in DIR, and run them."""
+    """Build four monitors on real data in DIR, and run them.
+
+    DIR is calibration-demo by default. Files that are already there are kept.
+    """
     from prefect_calibration.cli.jobs import Options
+    from prefect_calibration.cli.maps import print_recalibration
     from prefect_calibration.cli.site import write_site
-    from prefect_calibration.cli.versions import print_recalibration
     from prefect_calibration.demo import build_demo
     from prefect_calibration.storage.store import Store
 
@@ -138,7 +143,7 @@ Look closer:
   prefect-calibration incidents {first}
 
 Do the same on your own data:
-  prefect-calibration init monitor.yml       # then name your tables and columns in it
+  prefect-calibration init SOURCE            # a database's URL or a file; drafts monitor.yml
   prefect-calibration validate monitor.yml
   prefect-calibration run monitor.yml
 

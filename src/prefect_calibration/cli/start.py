@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import click
 
-from prefect_calibration.cli.terminal import config_argument
+from prefect_calibration.cli.terminal import config_argument, write_new
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import utc_now
 
@@ -16,13 +16,18 @@ from prefect_calibration.core.windows import utc_now
 @click.command()
 @click.argument("source", required=False)
 @click.option(
-    "-o", "--output", "file", type=click.Path(path_type=Path), help="By default, monitor.yml."
+    "-o",
+    "--output",
+    "file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="By default, monitor.yml.",
 )
 def init(source: str | None, file: Path | None) -> None:
-    """Write a starter monitor, with guesses at the tables and columns of SOURCE.
+    """Draft a monitor's file, with guesses from SOURCE.
 
-    SOURCE is a database's URL, or a Parquet or CSV file or folder. A name that ends in .yml or
-    .yaml is taken as the file to write.
+    SOURCE is a database's URL, or a Parquet or CSV file or folder. Without it, the file is a
+    blank starter. A name that ends in .yml or .yaml is taken as the file to write.
     """
     if source and not file and source.lower().endswith((".yml", ".yaml")):
         file, source = Path(source), None
@@ -33,11 +38,7 @@ def init(source: str | None, file: Path | None) -> None:
         starter = drafted(source, file)
     else:
         starter = files(__package__).joinpath("starter.yml").read_text(encoding="utf-8")
-    try:
-        with file.open("x", encoding="utf-8") as new:
-            new.write(starter.replace("FILE", file.name, 2))
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror}. Name another file.") from None
+    write_new(file, starter.replace("FILE", file.name, 2))
     command = f"prefect-calibration validate {shlex.quote(str(file))}"
     task = "Check its guesses and set outcomes.delay" if source else "Edit it"
     click.echo(f"Wrote {file}. {task}, then run: {command}")

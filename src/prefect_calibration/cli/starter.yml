@@ -19,7 +19,7 @@ outcomes:
   value: outcome         # 0/1, true/false or yes/no; for other labels, set event: died
   delay: 30 days         # how long outcomes take to be complete
 
-window: week             # or day, month, quarter
+window: week             # or day, month, quarter, year
 timezone: UTC
 
 # A period in which you trust the model. Unset, it is the first windows with enough events.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from prefect_calibration.cli.terminal import config_argument
+from prefect_calibration.cli.terminal import config_argument, write_new
 from prefect_calibration.core.errors import InputError
 
 
@@ -17,10 +17,11 @@ from prefect_calibration.core.errors import InputError
     "--output",
     "file",
     type=click.Path(path_type=Path),
+    metavar="FILE",
     help="By default, NAME.suite.json beside CONFIG.",
 )
 def suite(config: Path, file: Path | None) -> None:
-    """Write a Great Expectations suite from the reference, for you to edit."""
+    """Draft a Great Expectations suite from the reference."""
     from prefect_calibration.config import Monitor
     from prefect_calibration.engine.draft_suite import draft_suite
     from prefect_calibration.text.figures import counted, days
@@ -30,11 +31,7 @@ def suite(config: Path, file: Path | None) -> None:
     if file.exists():
         raise InputError(f"{file}: it exists, and may hold your edits. Name another file with -o.")
     drafted = draft_suite(monitor)
-    try:
-        with file.open("x", encoding="utf-8") as new:
-            new.write(json.dumps(drafted.suite, indent=2, ensure_ascii=False) + "\n")
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror}. Name another file with -o.") from None
+    write_new(file, json.dumps(drafted.suite, indent=2, ensure_ascii=False) + "\n")
     for reason in drafted.left_out:
         click.echo(f"Left out, since the reference fails it: {reason.partition(': ')[2]}", err=True)
     count = counted(len(drafted.suite["expectations"]), "expectation")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from datetime import date, datetime
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,8 @@ from prefect_calibration.core.windows import Window
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from prefect_calibration.storage.store import Store
+
 config_argument = click.argument("config", type=click.Path(path_type=Path))
 configs_argument = click.argument(
     "configs", nargs=-1, required=True, metavar="CONFIG...", type=click.Path(path_type=Path)
@@ -23,12 +25,37 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 prefect_option = click.option(
     "--prefect", is_flag=True, help="Run as a flow, on a temporary server if none is configured."
 )
-DATE = click.DateTime(["%Y-%m-%d"])
+
+
+class _Date(click.DateTime):
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return "DATE"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return super().convert(value, param, ctx).date()
+
+
+DATE = _Date(["%Y-%m-%d"])
 
 _STYLES = {"ok": "green", "watch": "yellow", "drift": "bold red", "miscalibrated": "bold red"}
 _STYLES |= dict.fromkeys(("early", "shift"), "yellow")
 _STYLES |= dict.fromkeys(("no_data", "bad_data"), "magenta")
 _STYLES |= dict.fromkeys(("unreadable", "failed", "stopped"), "bold reverse")
+
+
+def open_store(config: Path) -> "Store":
+    from prefect_calibration.engine.namesakes import own_store
+
+    return own_store(config)
+
+
+def write_new(file: Path, text: str) -> None:
+    """A file that exists may hold someone's edits."""
+    try:
+        with file.open("x", encoding="utf-8") as new:
+            new.write(text)
+    except OSError as error:
+        raise InputError(f"{file}: {error.strerror}. Name another file with -o.") from None
 
 
 def complain(error: CalibrationError, about: str = "") -> int:
@@ -41,11 +68,11 @@ def exit_code(error: CalibrationError) -> int:
     return 2 if isinstance(error, InputError) else 1
 
 
-def period_between(start: datetime | None, before: datetime | None) -> Window | None:
+def period_between(start: date | None, before: date | None) -> Window | None:
     """What `--from` and `--before` name, if either is given."""
     if not (start or before):
         return None
-    period = Window(start.date() if start else date.min, before.date() if before else date.max)
+    period = Window(start or date.min, before or date.max)
     if period.start >= period.end:
         raise click.UsageError("--from must be earlier than --before.")
     return period

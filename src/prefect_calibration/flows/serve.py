@@ -1,12 +1,14 @@
 """Running monitors on their schedules from one long-lived process."""
 
-from collections.abc import Iterable
-from contextlib import suppress
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import cast
 
 from prefect import serve
 from prefect.deployments.runner import RunnerDeployment
+from prefect.logging.handlers import PrefectConsoleHandler
 from prefect.types.entrypoint import EntrypointType
 
 from prefect_calibration.alerts.destinations import open_channel
@@ -95,11 +97,24 @@ def _tell_if_broken(config: Path) -> None:
         if not (found := addressee(config)):
             return
         if configured_url():
-            with suppress(ServerError), connected():
+            with suppress(ServerError), _quiet(), connected():
                 with suppress(InputError):
                     monitor_calibration(config)
                 return
         report_broken_file(found, Host(), str(error))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Prefect would print a traceback for the failure that is about to be explained."""
+    consoles = [each for each in logging.root.handlers if isinstance(each, PrefectConsoleHandler)]
+    for each in consoles:
+        logging.root.removeHandler(each)
+    try:
+        yield
+    finally:
+        for each in consoles:
+            logging.root.addHandler(each)
 
 
 def _check_addresses(monitor: Monitor) -> None:

@@ -12,17 +12,15 @@ from prefect_calibration.text.comparisons import (
     HEADINGS,
     conclusions,
     difference_rows,
+    models_table,
     rows_compared,
-    side_by_side,
 )
 
 
 def challenger_sections(comparisons: Mapping[str, Comparison]) -> list[Section]:
     shown = {name: each for name, each in comparisons.items() if not privacy.is_small(each.rows)}
-    first, *others = HEADINGS
-    headings = [first, *(f">{each}" for each in others)]
     tables = [
-        Table(name, headings, difference_rows(each), rows_compared(each))
+        Table(name, HEADINGS, difference_rows(each), rows_compared(each))
         for name, each in shown.items()
         if each.rows
     ]
@@ -38,5 +36,5 @@ def model_sections(family: Family, field: Field | None) -> list[Section]:
         return sections
     own = replace(field, challengers={})
     lead = " ".join(["Each version of the model is judged on its own cases.", *conclusions(own)])
-    table = Table("Versions", *side_by_side(family, own), is_wide=True)
+    table = Table("Versions", *models_table(family, own), is_wide=True)
     return [Section("versions", "Versions", lead, [table]), *sections]

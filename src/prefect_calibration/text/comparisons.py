@@ -16,7 +16,7 @@ _LABELS = {
     "mse": "Mean squared error",
     "deviance": "Mean deviance",
 }
-HEADINGS = ("Challenger minus champion", "Difference", "95% interval", "Better is")
+HEADINGS = ("Challenger minus champion", ">Difference", ">95% interval", ">Better is")
 
 
 def signed(value: float | None) -> str:
@@ -56,7 +56,7 @@ def conclusion(name: str, family: Family, loss: Estimate, verdict: str, doubt: s
     return f"Whether {name} is better is not yet known: {figure}, {doubt or 'which may be chance'}."
 
 
-def side_by_side(family: Family, field: Field) -> tuple[list[str], list[list[str]]]:
+def models_table(family: Family, field: Field) -> tuple[list[str], list[list[str]]]:
     """The headings and rows of a table of every model. `>` sets a column to the right."""
     shown = {name: metric.heading for name, metric in family.shown.items() if metric.heading}
     shown |= {family.loss: family.shown[family.loss].label}
