@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from math import hypot, isfinite
+from math import hypot, isfinite, nan
 from typing import Any, ClassVar
 
 Lists = dict[str, list[int | float | None]]
@@ -28,18 +28,22 @@ class Estimate:
         value, se = float(value), float(se)
         return cls(value, se, value - Z_95 * se, value + Z_95 * se)
 
-    def finite(self) -> "Estimate":
+    @classmethod
+    def checked(cls, value: float, se: float, lower: float, upper: float) -> "Estimate":
         """Without the NaN or infinity that a degenerate sample gives."""
-        value, se, lower, upper = (
-            float(part) if part is not None and isfinite(part) else None
-            for part in (self.value, self.se, self.lower, self.upper)
-        )
-        if value is None:
-            return Estimate(reason=self.reason or "the values are too extreme to compute it")
-        if lower is None or upper is None or lower == upper:
+        if not isfinite(value):
+            return _TOO_EXTREME
+        if lower == upper or not (isfinite(lower) and isfinite(upper)):
             # A sample without variation does not show that the estimate is certain.
-            return Estimate(value)
-        return Estimate(value, se or None, lower, upper)
+            return cls(value)
+        return cls(value, se if se and isfinite(se) else None, lower, upper)
+
+    def finite(self) -> "Estimate":
+        """The same for one that is already made."""
+        if self.reason:
+            return self
+        parts = self.value, self.se, self.lower, self.upper
+        return Estimate.checked(*(nan if part is None else float(part) for part in parts))
 
     def change_from(self, reference: "Estimate") -> "Estimate":
         """This estimate minus an independent one."""
@@ -50,6 +54,9 @@ class Estimate:
         if self.se is None or reference.se is None:
             return Estimate(self.value - reference.value)
         return Estimate.wald(self.value - reference.value, hypot(self.se, reference.se))
+
+
+_TOO_EXTREME = Estimate(reason="the values are too extreme to compute it")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The tally: rows grouped into cells, from which every statistic is computed."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -82,7 +82,7 @@ class Tally:
     def __len__(self) -> int:
         return len(self.prediction)
 
-    def __getitem__(self, cells: NDArray[Any] | slice) -> "Tally":
+    def __getitem__(self, cells: Any) -> "Tally":
         sums = {name: column[cells] for name, column in self.sums.items()}
         return Tally(
             self.day[cells], self.prediction[cells], self.rows[cells], self.total[cells], sums
@@ -96,7 +96,7 @@ class Tally:
     def column(self, name: str) -> Floats:
         if name in self.sums:
             return self.sums[name]
-        return self.rows if name in COUNTS else np.zeros(len(self))
+        return self.rows if name in COUNTS else np.zeros_like(self.prediction)
 
     @property
     def weight(self) -> Floats:
@@ -139,12 +139,13 @@ class Tally:
         return np.array([self.column(name) for name in SCATTER])
 
     def without_days(self) -> "Tally":
-        return replace(self, day=np.zeros(len(self), dtype=np.int64))
+        day = np.zeros(len(self), dtype=np.int64)
+        return Tally(day, self.prediction, self.rows, self.total, self.sums)
 
     def by_prediction(self) -> "Tally":
         """One cell for each distinct prediction, in ascending order and without days."""
         # Sorting one key is several times as quick as the sort in `merged`.
-        cells = self.without_days()[np.argsort(self.prediction)]
+        cells = self.without_days()[self.prediction.argsort()]
         has_ties = (cells.prediction[1:] == cells.prediction[:-1]).any()
         return cells.merged(cells.prediction) if has_ties else cells
 
@@ -159,6 +160,8 @@ class Tally:
         for key in (self.day, *keys):
             ordered = key[order]
             is_first[1:] |= ordered[1:] != ordered[:-1]
+        if is_first.all():
+            return cells
         firsts = np.flatnonzero(is_first)
         group = np.cumsum(is_first) - 1
 

@@ -169,7 +169,7 @@ def _dispersion(curve: Curve, tally: Tally, days: Days) -> Floats:
         # Only weights give events a scatter of their own.
         return np.where(measured > 0, measured, 1.0)
     # A reference without errors must not make drift of rounding.
-    return np.maximum(measured, (1e-6 * curve.spread) ** 2 * heft(tally))
+    return np.maximum(measured, (1e-6 * curve.spread) ** 2 * float(heft(tally)))
 
 
 def _with_seasons(curve: Curve, tally: Tally, days: Days) -> tuple[Curve, Days, Days]:

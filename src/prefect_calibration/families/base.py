@@ -21,6 +21,7 @@ from prefect_calibration.stats.step import Step
 from prefect_calibration.stats.thresholds import metric_at
 
 Mapper = Callable[[Floats], Floats]
+Samples = Sequence[tuple[Draft, Tally]]
 
 
 class Metric(NamedTuple):
@@ -152,10 +153,8 @@ class Family(ABC):
         """What the grids cut, as arrays or SQL. `line` takes a prediction through the link."""
 
     @abstractmethod
-    def measure(
-        self, draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool
-    ) -> None:
-        """Add the metrics and tables of a tally that is not empty."""
+    def measure(self, samples: Samples, thresholds: Sequence[float], fitted: bool) -> None:
+        """Add to each draft the metrics and tables of its tally, which is not empty."""
 
     @abstractmethod
     def information(self, mean: Floats) -> Floats:
@@ -284,51 +283,81 @@ class Family(ABC):
         """The tally at the bounded size in which it is stored. No cell straddles a threshold."""
         if not len(tally):
             return tally
-        mean = float(np.average(tally.prediction, weights=tally.weight))
-        sd = sqrt(np.average((tally.prediction - mean) ** 2, weights=tally.weight))
-        grids = self.grids(tally.rows.sum(), mean, sd)
-        axes = self.cuts(tally.prediction, tally.outcome)
-        keys = [
-            np.floor(Grid(grid.centre, grid.reach, cells).position(axis))
-            for grid, axis, cells in zip(grids, axes, self.stored_cells, strict=True)
-        ]
-        if len(keys) == 1 and len(np.unique(tally.prediction)) <= MOST_GRADES:
-            keys = [tally.prediction]
-        side = np.searchsorted(sorted(thresholds), tally.prediction + THRESHOLD_SLACK, "right")
-        return tally.merged(*keys, side)
+        risks, weight = tally.prediction, tally.weight
+        keys: list[Any] = [risks]
+        if len(self.stored_cells) > 1 or not _are_grades(risks):
+            mean = float(weight @ risks / weight.sum())
+            sd = sqrt(weight @ (risks - mean) ** 2 / weight.sum())
+            grids, axes = self.grids(tally.rows.sum(), mean, sd), self.cuts(risks, tally.outcome)
+            keys = [
+                np.floor(Grid(grid.centre, grid.reach, cells).position(axis))
+                for grid, axis, cells in zip(grids, axes, self.stored_cells, strict=True)
+            ]
+            keys.append(np.searchsorted(sorted(thresholds), risks + THRESHOLD_SLACK, "right"))
+        return tally.merged(*keys)
 
     def panel(self, tally: Tally, thresholds: Sequence[float], *, fitted: bool = False) -> Panel:
-        """Measure a tally. What it cannot define is null with a reason; nothing raises or warns.
+        return self.panels([tally], thresholds, fitted=fitted)[0]
+
+    def panels(
+        self,
+        tallies: Sequence[Tally],
+        thresholds: Sequence[float],
+        *,
+        fitted: bool = False,
+        drawn: Sequence[bool] | None = None,
+    ) -> list[Panel]:
+        """Measure tallies. What one cannot define is null with a reason; nothing raises or warns.
+
+        Many together cost far less than each alone, and give the same.
 
         Args:
             fitted: the model was fitted on these rows, which costs tests of fit some freedom.
+            drawn: for each, whether its tables are wanted. Unless it is given, all are.
         """
-        if not tally.rows.all():
-            tally = tally[tally.rows > 0]
-        draft = Draft(unfitted=None if len(tally) else NO_ROWS)
-        if len(tally):
-            # Draft turns the NaN of a degenerate sample into a null.
-            with np.errstate(all="ignore"):
-                self.measure(draft, tally, thresholds, fitted)
-                draft.notes += filter(None, [weights_note(tally)])
-                repeats, heavy = design_effect(tally), doubt(tally)
-                if repeats > 1 or heavy > 1.01:
-                    fewer = Draft()
-                    self.measure(fewer, thinned(tally, repeats * heavy), thresholds, fitted)
-                    if repeats > 1:
-                        allow_for_repeats(draft, fewer, tally)
-                    else:
-                        widen(draft, fewer)
-        return Panel(
-            kind=self.name,
-            rows=round(tally.rows.sum()),
-            events=self.event_count(tally),
-            metrics={
-                name: draft.metrics.get(name) or Estimate(reason=draft.unfitted)
-                for name in self.metrics_at(thresholds)
-            },
-            tables=draft.tables,
-            notes=tuple(draft.notes),
-            auc_band=draft.auc_band,
-            clipped=draft.clipped,
-        )
+        samples = [
+            (Draft(is_drawn), tally if tally.rows.all() else tally[tally.rows > 0])
+            for is_drawn, tally in zip(drawn or [True] * len(tallies), tallies, strict=True)
+        ]
+        # Draft turns the NaN of a degenerate sample into a null.
+        with np.errstate(all="ignore"):
+            self._measure_with_care([each for each in samples if len(each[1])], thresholds, fitted)
+        names, panels = self.metrics_at(thresholds), []
+        for draft, tally in samples:
+            lacking = Estimate(reason=draft.unfitted if len(tally) else NO_ROWS)
+            panel = Panel(
+                kind=self.name,
+                rows=round(tally.rows.sum()),
+                events=self.event_count(tally),
+                metrics=dict.fromkeys(names, lacking) | draft.metrics,
+                tables=draft.tables,
+                notes=tuple(draft.notes),
+                auc_band=draft.auc_band,
+                clipped=draft.clipped,
+            )
+            panels.append(panel)
+        return panels
+
+    def _measure_with_care(
+        self, samples: Samples, thresholds: Sequence[float], fitted: bool
+    ) -> None:
+        """Where people repeat or a few rows weigh much, intervals are those of fewer rows."""
+        fewer = {}
+        for place, (_, tally) in enumerate(samples):
+            repeats, heavy = design_effect(tally), doubt(tally)
+            if repeats > 1 or heavy > 1.01:
+                fewer[place] = Draft(is_drawn=False), thinned(tally, repeats * heavy)
+        self.measure([*samples, *fewer.values()], thresholds, fitted)
+        for place, (draft, tally) in enumerate(samples):
+            draft.notes += filter(None, [weights_note(tally)])
+            if place in fewer and design_effect(tally) > 1:
+                allow_for_repeats(draft, fewer[place][0], tally)
+            elif place in fewer:
+                widen(draft, fewer[place][0])
+
+
+def _are_grades(risks: Floats) -> bool:
+    """Whether they take few enough values to be kept apart. The first hundred mostly say no."""
+    if len(risks) <= MOST_GRADES:
+        return True
+    return all(len(np.unique(some)) <= MOST_GRADES for some in (risks[:100], risks))

@@ -10,27 +10,30 @@ import numpy as np
 
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.tally import Floats, Tally
-from prefect_calibration.families.base import LINE, MEANS, Family, Metric, Words
+from prefect_calibration.families.base import LINE, MEANS, Family, Metric, Samples, Words
 from prefect_calibration.families.scales import ARRAYS, Logit, Maths, Scale
 from prefect_calibration.stats.calibration import (
+    add_clipped,
     add_curve,
     add_mean_calibration,
     add_scores,
     add_weak_calibration,
+    fit_line,
 )
 from prefect_calibration.stats.censoring import censoring_note
-from prefect_calibration.stats.discrimination import add_discrimination, add_distribution, auc
-from prefect_calibration.stats.draft import Draft
+from prefect_calibration.stats.discrimination import add_discrimination, auc
+from prefect_calibration.stats.draft import Drafts
 from prefect_calibration.stats.grades import add_grades
 from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid, steady
 from prefect_calibration.stats.hosmer_lemeshow import (
+    add_adjusted,
     add_deciles,
     add_equal_events,
-    cubic_adjustment,
 )
 from prefect_calibration.stats.logistic import LOGIT_CLIP, FitError, fit_logistic, logit
 from prefect_calibration.stats.rounding import unrounded
 from prefect_calibration.stats.sampling import at_sample_size, by_chance, is_weighted, squares
+from prefect_calibration.stats.stack import sample, stacks
 from prefect_calibration.stats.step import Step, fit_logit_step
 from prefect_calibration.stats.thresholds import (
     AT_THRESHOLDS,
@@ -155,40 +158,30 @@ class Binary(Family):
     def axes(self, prediction: Any, outcome: Any, line: Any) -> tuple[Any, ...]:
         return (line(prediction),)
 
-    def measure(
-        self, draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool
-    ) -> None:
-        cells = at_sample_size(tally).by_prediction()
-        draft.notes += filter(None, [censoring_note(cells)])
-        logits = self.line(cells)
-        extreme = np.minimum(cells.prediction, 1 - cells.prediction) < LOGIT_CLIP
-        draft.clipped = round(cells.rows[extreme].sum())
-        if (np.abs(logits[extreme]) < self.link.limit - 1).any():
-            draft.notes.append(
-                f"The risks look rounded, so for the logit those of 0 or 1 ({draft.clipped:,}) "
-                "were taken for the likely mean of the risks that round to them."
-            )
-        elif draft.clipped:
-            draft.notes.append(
-                f"Predictions of 0 or 1 ({draft.clipped:,}) were moved inwards by {LOGIT_CLIP:g} "
-                "for the logit. They weigh heavily on the slope and the log loss."
-            )
-        add_mean_calibration(draft, cells, logits)
-        add_scores(draft, cells, logits)
-        add_deciles(draft, cells, fitted=fitted)
-        try:
-            line = add_weak_calibration(draft, cells, logits)
-            add_curve(draft, cells, logits, line)
-            adjusted = cubic_adjustment(cells, logits, line)
-        except FitError as error:
-            # Each of these fits extends the line, and fails where the one before it did.
-            draft.unfitted, adjusted = str(error), None
-        add_equal_events(draft, cells, adjusted, fitted=fitted)
-        add_discrimination(draft, cells)
-        add_grades(draft, cells)
-        add_distribution(draft, cells)
-        add_thresholds(draft, cells, thresholds)
-        add_decision_curve(draft, cells, thresholds)
+    def measure(self, samples: Samples, thresholds: Sequence[float], fitted: bool) -> None:
+        ordered = [at_sample_size(tally).by_prediction() for _, tally in samples]
+        for (draft, _), cells in zip(samples, ordered, strict=True):
+            draft.notes += filter(None, [censoring_note(cells)])
+        for places, cells in stacks(ordered):
+            drafts, logits = Drafts(samples[place][0] for place in places), self.line(cells)
+            add_clipped(drafts, cells, logits)
+            add_mean_calibration(drafts, cells, logits)
+            add_scores(drafts, cells, logits)
+            add_deciles(drafts, cells, fitted=fitted)
+            add_equal_events(drafts, cells, fitted=fitted)
+            line = fit_line(cells, logits)
+            drafts.unfitted(line.failure)
+            # Each of these fits extends the line, and fails where that did.
+            if (fits := line.failure == "").any():
+                some, line = (drafts.where(fits), cells[:, fits], logits[:, fits]), line.of(fits)
+                add_weak_calibration(*some, line)
+                add_curve(*some, line.linear)
+                add_adjusted(*some, line.linear)
+            add_discrimination(drafts, cells)
+            add_grades(drafts, cells)
+            add_thresholds(drafts, cells, thresholds)
+            for place, draft in drafts.drawn():
+                add_decision_curve(draft, sample(cells, place), thresholds)
 
     def line(self, tally: Tally) -> Floats:
         return logit(unrounded(tally.prediction, tally.rows))

@@ -1,6 +1,7 @@
 """Risks of several classes, of which one comes true. Each is judged against the rest."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
@@ -87,13 +88,33 @@ class Multiclass(Binary):
     def parts(self, tally: Tally) -> list[Tally]:
         return list(classes.unstacked(tally).values()) or [tally]
 
-    def panel(self, tally: Tally, thresholds: Sequence[float], *, fitted: bool = False) -> Panel:
-        parts = classes.unstacked(tally)
-        if not parts:
-            empty = super().panel(tally[:0], ())
-            return _ONE_CLASS.panel(tally, (), fitted=fitted) if len(tally) else empty
-        panels = {name: _ONE_CLASS.panel(each, (), fitted=fitted) for name, each in parts.items()}
-        top = _ONE_CLASS.panel(classes.likeliest(parts), ())
+    def panels(
+        self,
+        tallies: Sequence[Tally],
+        thresholds: Sequence[float],
+        *,
+        fitted: bool = False,
+        drawn: Sequence[bool] | None = None,
+    ) -> list[Panel]:
+        wanted, split = drawn or [True] * len(tallies), list(map(classes.unstacked, tallies))
+        each = [list(own.values()) or [tally] for own, tally in zip(split, tallies, strict=True)]
+        of_each = [is_drawn for is_drawn, own in zip(wanted, each, strict=True) for _ in own]
+        of_classes = iter(_ONE_CLASS.panels([*chain(*each)], (), fitted=fitted, drawn=of_each))
+        likeliest = [classes.likeliest(own) if own else Tally.of([], []) for own in split]
+        tops, found = _ONE_CLASS.panels(likeliest, (), drawn=wanted), []
+        for tally, parts, top in zip(tallies, split, tops, strict=True):
+            if parts:
+                panels = {name: next(of_classes) for name in parts}
+                found.append(self._of_all(tally, parts, panels, top))
+            else:
+                own = next(of_classes)
+                found.append(own if len(tally) else super().panels([tally], ())[0])
+        return found
+
+    def _of_all(
+        self, tally: Tally, parts: dict[str, Tally], panels: dict[str, Panel], top: Panel
+    ) -> Panel:
+        """From the panel of each class, and that of each row's likeliest."""
         with np.errstate(all="ignore"):
             found = top.metrics | classes.overall_scores(parts, design_effect(tally))
         areas = [

@@ -9,9 +9,8 @@ import numpy as np
 
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.tally import Floats, Tally
-from prefect_calibration.families.base import LINE, MEANS, Amounts, Family, Metric, Words
+from prefect_calibration.families.base import LINE, MEANS, Amounts, Family, Metric, Samples, Words
 from prefect_calibration.families.scales import ARRAYS, Link, Maths, Scale
-from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grid import Grid, steady
 from prefect_calibration.stats.logistic import FitError
 from prefect_calibration.stats.rates import LEAST_RATE, add_rates, fit_poisson, gini, squares
@@ -104,10 +103,9 @@ class Rate(Family):
             "nonzero": maths.clip(outcome / LEAST_RATE, 0.0, 1.0),
         }
 
-    def measure(
-        self, draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool
-    ) -> None:
-        add_rates(draft, tally)
+    def measure(self, samples: Samples, thresholds: Sequence[float], fitted: bool) -> None:
+        for draft, tally in samples:
+            add_rates(draft, tally)
 
     def events(self, tally: Tally) -> Floats:
         return tally.column("nonzero")

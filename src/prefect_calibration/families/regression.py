@@ -9,9 +9,8 @@ import numpy as np
 
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.tally import SCATTER, Floats, Tally
-from prefect_calibration.families.base import LINE, MEANS, Family, Mapper, Metric, Words
+from prefect_calibration.families.base import LINE, MEANS, Family, Mapper, Metric, Samples, Words
 from prefect_calibration.families.scales import LARGEST, Link, Scale
-from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grid import Grid, steady
 from prefect_calibration.stats.regression import add_regression
 from prefect_calibration.stats.sampling import heft
@@ -85,10 +84,9 @@ class Regression(Family):
     def axes(self, prediction: Any, outcome: Any, line: Any) -> tuple[Any, ...]:
         return prediction, outcome - prediction
 
-    def measure(
-        self, draft: Draft, tally: Tally, thresholds: Sequence[float], fitted: bool
-    ) -> None:
-        add_regression(draft, tally)
+    def measure(self, samples: Samples, thresholds: Sequence[float], fitted: bool) -> None:
+        for draft, tally in samples:
+            add_regression(draft, tally)
 
     def information(self, mean: Floats) -> Floats:
         return np.ones_like(mean)

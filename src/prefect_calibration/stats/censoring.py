@@ -70,7 +70,7 @@ def uncensored(cells: Tally, ended: Floats, is_censored: Flags) -> Tally:
 
 
 def censoring_note(cells: Tally) -> str | None:
-    if not (censored := cells.column("censored").sum()):
+    if "censored" not in cells.sums or not (censored := cells.sums["censored"].sum()):
         return None
     assumed = "that being lost says nothing of the outcome"
     if cells.column("banded").sum() > cells.rows.sum() / 2:

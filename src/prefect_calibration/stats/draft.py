@@ -1,10 +1,11 @@
 """A panel in the making, to which each family of statistics adds its part."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from math import isfinite, log10
+from math import isfinite, log10, nan
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core.panel import Estimate, Lists
@@ -17,6 +18,8 @@ DRAWN_DIGITS = 5
 class Draft:
     """Keeps NaN and infinity out, and tables small."""
 
+    is_drawn: bool = True
+    """Whether its tables are wanted."""
     metrics: dict[str, Estimate] = field(default_factory=dict)
     tables: dict[str, Lists] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -33,13 +36,51 @@ class Draft:
         self.metrics.update(dict.fromkeys(names, Estimate(reason=reason)))
 
     def table(self, name: str, digits: int = 8, /, **columns: NDArray[Any]) -> None:
-        self.tables[name] = {key: rounded(column, digits) for key, column in columns.items()}
+        if self.is_drawn:
+            table = self.tables.setdefault(name, {})
+            table |= {key: rounded(column, digits) for key, column in columns.items()}
+
+
+class Drafts(list[Draft]):
+    """Those of a stack. Each figure that they are given has a value for each sample."""
+
+    def where(self, is_wanted: NDArray[np.bool_]) -> "Drafts":
+        return Drafts(self[place] for place in np.flatnonzero(is_wanted).tolist())
+
+    def drawn(self) -> Iterator[tuple[int, Draft]]:
+        return ((place, draft) for place, draft in enumerate(self) if draft.is_drawn)
+
+    def metric(
+        self, name: str, value: Any, se: Any = nan, lower: Any = nan, upper: Any = nan
+    ) -> None:
+        parts = np.empty((4, len(self)))
+        parts[0], parts[1], parts[2], parts[3] = value, se, lower, upper
+        for draft, estimate in zip(self, map(Estimate.checked, *parts.tolist()), strict=True):
+            draft.metrics[name] = estimate
+
+    def undefined(self, names: Iterable[str], reason: str) -> None:
+        lacking = dict.fromkeys(names, Estimate(reason=reason))
+        for draft in self:
+            draft.metrics |= lacking
+
+    def failed(self, names: Iterable[str], reasons: NDArray[Any]) -> None:
+        """Undefined in each sample whose reason is not empty."""
+        for reason in set(reasons.tolist()) - {""}:
+            self.where(reasons == reason).undefined(names, reason)
+
+    def unfitted(self, reasons: NDArray[Any]) -> None:
+        for draft, reason in zip(self, reasons.tolist(), strict=True):
+            draft.unfitted = draft.unfitted or reason or None
+
+    def table(self, name: str, is_shown: NDArray[np.bool_], /, **columns: NDArray[Any]) -> None:
+        for place, draft in self.drawn():
+            rows = is_shown[:, place]
+            draft.table(name, **{key: column[rows, place] for key, column in columns.items()})
 
 
 def rounded(column: NDArray[Any], digits: int) -> list[float | None]:
     """Whole numbers as they are; others with enough digits to tell near values apart.
 
-    >>> import numpy as np
     >>> rounded(np.array([0.123456, 0.5, np.nan]), 3), rounded(np.array([0.100012, 0.100034]), 3)
     ([0.123, 0.5, None], [0.100012, 0.100034])
     """

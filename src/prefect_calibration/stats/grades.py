@@ -6,10 +6,11 @@ import numpy as np
 
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.tally import Floats, Tally
-from prefect_calibration.stats.draft import Draft
+from prefect_calibration.stats.discrimination import RANKINGS
+from prefect_calibration.stats.draft import Drafts
 from prefect_calibration.stats.grid import MOST_GRADES
+from prefect_calibration.stats.stack import sample, total
 
-_RANKINGS = ("auc", "gini", "average_precision")
 _WEIGHTED = "the Jeffreys and binomial tests count events, and these rows are weighted"
 
 
@@ -33,32 +34,31 @@ def grade_tests(risk: Floats, rows: Floats, events: Floats) -> dict[str, Floats]
     }
 
 
-def add_grades(draft: Draft, cells: Tally) -> None:
-    """The tests of all rows, and of each score if there are few. Follows `add_discrimination`."""
-    rows, events = cells.weight.sum(keepdims=True), cells.total.sum(keepdims=True)
-    risk = np.clip(cells.expected.sum() / rows, cells.prediction[0], cells.prediction[-1])
-    is_weighted = bool(cells.sums) and not np.allclose(cells.squared_weight, cells.rows)
-    for name, p in grade_tests(risk, rows, events).items():
-        draft.metric(name, Estimate(reason=_WEIGHTED) if is_weighted else p[0])
-    auc = draft.metrics["auc"]
-    value, lower, upper = (x if x is None else 2 * x - 1 for x in (auc.value, auc.lower, auc.upper))
-    draft.metric("gini", Estimate(value, auc.se and 2 * auc.se, lower, upper, auc.reason))
-    if len(cells) <= MOST_GRADES:
-        draft.table(
-            "scores",
-            10,
-            predicted=cells.prediction,
-            rows=cells.rows,
-            events=cells.events,
-            observed=cells.outcome,
-            **({} if is_weighted else grade_tests(cells.prediction, cells.weight, cells.total)),
-        )
+def add_grades(drafts: Drafts, cells: Tally) -> None:
+    """The tests of all rows, and of each score if there are few."""
+    rows = total(cells.weight)
+    risk = np.clip(total(cells.expected) / rows, cells.prediction[0], cells.prediction[-1])
+    is_weighted = total(~np.isclose(cells.squared_weight, cells.rows)) > 0
+    for name, p in grade_tests(risk, rows, total(cells.total)).items():
+        drafts.metric(name, p)
+        drafts.where(is_weighted).undefined([name], _WEIGHTED)
+    for place, draft in drafts.drawn():
+        if len(own := sample(cells, place)) <= MOST_GRADES:
+            draft.table(
+                "scores",
+                10,
+                predicted=own.prediction,
+                rows=own.rows,
+                events=own.events,
+                observed=own.outcome,
+                **{} if is_weighted[place] else grade_tests(own.prediction, own.weight, own.total),
+            )
 
 
 def as_segment(panel: Panel) -> Panel:
     """Within one grade the score ranks nobody, and an AUC of 0.5 would read as a fault."""
     if len(panel.tables.get("scores", {}).get("rows", ())) != 1:
         return panel
-    unranked = dict.fromkeys(_RANKINGS, Estimate(reason="the score does not vary"))
+    unranked = dict.fromkeys(RANKINGS, Estimate(reason="the score does not vary"))
     notes = tuple(note for note in panel.notes if not note.startswith("The ranking"))
     return replace(panel, metrics=panel.metrics | unranked, auc_band=None, notes=notes)

@@ -1,17 +1,21 @@
 """Logistic regression on cells of rows, by Newton's method."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from prefect_calibration.core.tally import Floats
+from prefect_calibration.stats.stack import dot
 
 NO_ROWS = "there are no rows with an outcome"
 NO_EVENTS = "there are no events"
 ONLY_EVENTS = "every row is an event"
 SEPARATED = "the predictions separate events from non-events, so the fit has no finite solution"
 TOO_FEW_VALUES = "the predictions take too few distinct values"
+_LACKING = np.array(["", ONLY_EVENTS, NO_EVENTS, NO_ROWS], dtype=object)
 
 MAX_STEPS = 200
 MAX_HALVINGS = 60
@@ -34,20 +38,27 @@ class FitError(ArithmeticError):
 
 @dataclass(frozen=True, eq=False)
 class LogisticFit:
-    """A maximum of the likelihood.
+    """A maximum of the likelihood. Of a stack, `linear` has the samples last and the rest first.
 
     Attributes:
         covariance: the inverse of the information, ridge included.
         linear: each cell's fitted logit, offset included.
+        failure: why a sample of a stack has no fit, and NaN for figures. Empty where it has one.
     """
 
     coefficients: Floats
     covariance: Floats
     linear: Floats
+    failure: Any
+
+    def of(self, samples: Any) -> "LogisticFit":
+        """One of a stack's samples, or some."""
+        parts = self.coefficients[samples], self.covariance[samples], self.linear[:, samples]
+        return LogisticFit(*parts, self.failure[samples])
 
     @property
     def se(self) -> Floats:
-        return np.sqrt(np.diag(self.covariance))
+        return np.sqrt(self.covariance.diagonal(axis1=-2, axis2=-1))
 
 
 def logit(probability: Floats) -> Floats:
@@ -60,19 +71,17 @@ def expit(linear: Floats) -> Floats:
     return risk
 
 
-def log_likelihood(linear: Floats, rows: Floats, events: Floats) -> float:
+def log_likelihood(linear: Floats, rows: Floats, events: Floats) -> Any:
     """Of the single rows in cells whose logits are `linear`, so grouping does not change it."""
     surprises = np.where(linear > 0, rows - events, events)
-    return -float(surprises @ np.abs(linear) + rows @ np.log1p(_lesser_odds(linear)))
+    return -dot(surprises, np.abs(linear)) - dot(rows, np.log1p(_lesser_odds(linear)))
 
 
-def one_class(rows: Floats, events: Floats) -> str | None:
-    """What is lacking, unless there are both events and non-events."""
-    if not rows.any():
-        return NO_ROWS
-    if not events.any():
-        return NO_EVENTS
-    return None if (events < rows).any() else ONLY_EVENTS
+def one_class(rows: Floats, events: Floats) -> Any:
+    """What each sample lacks. Empty if it has both events and non-events."""
+    lacks = np.where((events < rows).any(axis=0), 0, 1)
+    lacks = np.where(rows.any(axis=0), np.where(events.any(axis=0), lacks, 2), 3)
+    return _LACKING[lacks]
 
 
 def fit_logistic(
@@ -99,49 +108,103 @@ def fit_logistic(
     >>> round(float(expit(fit.coefficients)[0]), 9), round(float(fit.se[0]), 9)
     (0.2, 0.25)
     """
-    terms = np.ascontiguousarray(design.T)
-    penalty = np.zeros(len(terms)) + np.asarray(ridge, dtype=np.float64)
-    penalty_matrix = np.diag(penalty)
     if not rows.any():
         raise FitError(NO_ROWS)
+    offset = np.zeros(len(rows)) + np.asarray(offset, dtype=np.float64)
+    terms = [term[:, None] for term in design.T]
+    fit = fit_stack(terms, rows[:, None], events[:, None], offset[:, None], ridge)
+    if fit.failure[0]:
+        raise FitError(fit.failure[0])
+    return fit.of(0)
 
-    def penalised(linear: Floats, coefficients: Floats) -> float:
-        return log_likelihood(linear, rows, events) - float(penalty @ coefficients**2) / 2
 
-    # 1 for a cell of events alone, -1 for one without. A ridge keeps the logits from running away.
-    side = np.where(penalty.any(), 0.0, (events == rows) * 1.0 - (events == 0))
-    coefficients = np.zeros(len(terms))
-    linear = np.zeros(len(rows)) + np.asarray(offset, dtype=np.float64)
+def fit_stack(
+    design: Sequence[Floats], rows: Floats, events: Floats, offset: Floats, ridge: ArrayLike = 0.0
+) -> LogisticFit:
+    """The same for each sample of a stack. `design` has an array like `rows` for each term."""
+    terms = np.empty((rows.shape[1], len(design), len(rows)))
+    for place, term in enumerate(design):
+        terms[:, place] = term.T
+    count, size = terms.shape[:2]
+    penalty = np.zeros(size) + np.asarray(ridge, dtype=np.float64)
+    found = LogisticFit(
+        np.full((count, size), np.nan),
+        np.full((count, size, size), np.nan),
+        np.full_like(offset, np.nan),
+        np.full(count, "", dtype=object),
+    )
+    with np.errstate(all="ignore"):
+        _climb(found, terms, rows.T, events.T, offset.T, penalty)
+        if (has_failed := np.isnan(found.coefficients[:, 0])).any():
+            lacks = one_class(rows, events)[has_failed]
+            is_singular = _inverse(_information(terms[has_failed], rows.T[has_failed], penalty))[1]
+            lacks[lacks == ""], lacks[is_singular & (lacks != NO_ROWS)] = SEPARATED, TOO_FEW_VALUES
+            found.failure[has_failed] = lacks
+    return found
+
+
+def _climb(
+    found: LogisticFit, terms: Floats, rows: Floats, events: Floats, linear: Floats, penalty: Floats
+) -> None:
+    """Fill in each sample that reaches its maximum. Here the samples come first."""
+    places, coefficients = np.arange(len(terms)), np.zeros(terms.shape[:2])
     for _ in range(MAX_STEPS):
         residual, weight = _residual_and_weight(linear, rows, events)
-        covariance = _inverse((terms * weight) @ terms.T + penalty_matrix)
-        if covariance is None:
-            break
-        gradient = terms @ residual - penalty * coefficients
-        step = covariance @ gradient
-        change = step @ terms
-        gain, largest = gradient @ step, np.abs(change).max()
-        # Under separation the likelihood levels off while the logits keep running away. A step
-        # that takes every cell towards its own outcome proves that dozens of steps sooner.
-        if largest > 0.5 and (gain < 1e-9 or (side * change).min() > 0):
-            break
-        if gain < 1e-15:
-            return LogisticFit(coefficients + step, covariance, linear + change)
-        if largest > SAFE_CHANGE:
-            # Far from the solution a full step can be astronomic, so logits may at most double.
-            room = 5 * rows.sum() + rows @ np.abs(linear)
-            length = min(1.0, room / (rows @ np.abs(change) + 1e-300))
-            before = penalised(linear, coefficients)
-            for _ in range(MAX_HALVINGS):
-                after = penalised(linear + length * change, coefficients + length * step)
-                if after >= before - 1e-9 * (1 + abs(before)):
-                    break
-                length /= 2
-            step, change = length * step, length * change
+        covariance, is_lost = _inverse(_information(terms, weight, penalty))
+        gradient = (
+            np.vecdot(terms, np.ascontiguousarray(residual)[:, None]) - penalty * coefficients
+        )
+        step = np.vecdot(covariance, gradient[:, None])
+        change = (step[:, None] @ terms)[:, 0]
+        gain, largest = np.vecdot(gradient, step), np.abs(change).max(axis=1)
+        # Under separation the likelihood levels off while the logits keep running away.
+        if (is_running := largest > 0.5).any():
+            is_lost |= is_running & ((gain < 1e-9) | _separates(change, rows, events, penalty))
+        is_done = (gain < 1e-15) & ~is_lost
+        if (is_far := (largest > SAFE_CHANGE) & ~is_lost & ~is_done).any():
+            far = (each[is_far] for each in (linear, change, coefficients, step, rows, events))
+            length = _safe_length(penalty, *far)[:, None]
+            step[is_far] *= length
+            change[is_far] *= length
         coefficients, linear = coefficients + step, linear + change
-    if _inverse((terms * rows) @ terms.T + penalty_matrix) is None:
-        raise FitError(TOO_FEW_VALUES)
-    raise FitError(one_class(rows, events) or SEPARATED)
+        if (has_ended := is_done | is_lost).any():
+            done = places[is_done]
+            found.coefficients[done] = coefficients[is_done]
+            found.covariance[done], found.linear.T[done] = covariance[is_done], linear[is_done]
+            if has_ended.all():
+                return
+            places, terms, rows, events, linear, coefficients = (
+                each[~has_ended] for each in (places, terms, rows, events, linear, coefficients)
+            )
+
+
+def _separates(change: Floats, rows: Floats, events: Floats, penalty: Floats) -> Any:
+    """A step that takes every cell towards its own outcome proves it, dozens of steps sooner.
+
+    A ridge keeps the logits from running away.
+    """
+    is_nearer = ((change > 0) & (events == rows)) | ((change < 0) & (events == 0))
+    return (is_nearer | (rows == 0)).all(axis=1) & ~penalty.any()
+
+
+def _safe_length(penalty: Floats, *of_each: Floats) -> Floats:
+    """The share of each step that does not lower the likelihood."""
+    linear, change, coefficients, step, rows, events = of_each
+
+    def penalised(length: Floats) -> Any:
+        moved = coefficients + length[:, None] * step
+        logits = linear + length[:, None] * change
+        return log_likelihood(logits.T, rows.T, events.T) - np.vecdot(moved**2, penalty) / 2
+
+    # Far from the solution a full step can be astronomic, so logits may at most double.
+    room = 5 * rows.sum(axis=1) + np.vecdot(rows, np.abs(linear))
+    length: Floats = np.minimum(1.0, room / (np.vecdot(rows, np.abs(change)) + 1e-300))
+    before = penalised(np.zeros(len(length)))
+    for _ in range(MAX_HALVINGS):
+        if (is_safe := penalised(length) >= before - 1e-9 * (1 + abs(before))).all():
+            break
+        length[~is_safe] /= 2
+    return length
 
 
 def _lesser_odds(linear: Floats) -> Floats:
@@ -158,16 +221,17 @@ def _residual_and_weight(linear: Floats, rows: Floats, events: Floats) -> tuple[
     return residual, expected * (1 - chance)
 
 
-def _inverse(information: Floats) -> Floats | None:
-    """None where the matrix is singular, whatever the units of its terms."""
-    diagonal = information.diagonal()
-    if not (np.isfinite(information).all() and diagonal.min() > 1e-150):
-        return None
-    if len(diagonal) == 1:
-        return 1 / information
-    scale = np.sqrt(diagonal[:, None] * diagonal)
-    values, vectors = np.linalg.eigh(information / scale)
-    if values[0] < 1e-13:
-        return None
-    inverse: Floats = (vectors / values) @ vectors.T / scale
-    return inverse
+def _information(terms: Floats, weight: Floats, penalty: Floats) -> Floats:
+    found: Floats = (terms * weight[:, None]) @ terms.mT + np.diag(penalty)
+    return found
+
+
+def _inverse(information: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+    """Of each matrix; and whether it is singular, whatever the units of its terms."""
+    diagonal = information.diagonal(axis1=1, axis2=2)
+    is_singular = ~(np.isfinite(information).all(axis=(1, 2)) & (diagonal.min(axis=1) > 1e-150))
+    if diagonal.shape[1] == 1:
+        return 1 / information, is_singular
+    scale = np.sqrt(diagonal[:, None] * diagonal[:, :, None])
+    values, vectors = np.linalg.eigh(np.where(is_singular[:, None, None], 1, information / scale))
+    return (vectors / values[:, None]) @ vectors.mT / scale, is_singular | (values[:, 0] < 1e-13)

@@ -63,7 +63,7 @@ def add_rates(draft: Draft, tally: Tally) -> None:
     draft.metric("nonzero_rows", cells.column("nonzero").sum())
     draft.metric("mean_prediction", expected / exposure)
     spread = np.sqrt(squares(cells, 1, actual / exposure).sum())
-    draft.metric("mean_outcome", on_log_scale(actual / exposure, spread / exposure))
+    draft.metric("mean_outcome", Estimate(*on_log_scale(actual / exposure, spread / exposure)))
     _add_level(draft, cells)
     is_zero = cells.prediction <= LEAST_RATE
     draft.clipped = round(cells.rows[is_zero].sum())
@@ -76,7 +76,8 @@ def add_rates(draft: Draft, tally: Tally) -> None:
     if cells.total[is_zero].any():
         draft.undefined(["deviance"], "it is infinite: a prediction of 0 had an outcome above 0")
     draft.metric("gini", gini(cells))
-    _add_deciles(draft, cells)
+    if draft.is_drawn:
+        _add_deciles(draft, cells)
 
 
 def gini(cells: Tally) -> Estimate:
@@ -101,7 +102,7 @@ def _add_level(draft: Draft, cells: Tally) -> None:
     else:
         ratio = actual / expected
         se = np.sqrt(squares(cells, 1, ratio * cells.prediction).sum()) / actual
-        draft.metric("oe_ratio", on_log_scale(ratio, ratio * se))
+        draft.metric("oe_ratio", Estimate(*on_log_scale(ratio, ratio * se)))
         draft.metric("citl", Estimate.wald(np.log(ratio), se))
 
 

@@ -28,8 +28,9 @@ def add_regression(draft: Draft, tally: Tally) -> None:
     _add_errors(draft, cells)
     _add_r2(draft, cells)
     _add_line(draft, cells)
-    _add_deciles(draft, cells)
-    _add_density(draft, cells)
+    if draft.is_drawn:
+        _add_deciles(draft, cells)
+        _add_density(draft, cells)
 
 
 def _within(cells: Tally, x: Floats | float, y: Floats | float) -> Floats:
@@ -54,7 +55,7 @@ def _add_errors(draft: Draft, cells: Tally) -> None:
     # Cells keep no fourth moments, so the spread of squares within one is taken to first order.
     mse = mean_estimate(error**2 + within / rows, cells, 4 * error**2 * within)
     rmse = np.sqrt(mse.value or 0.0)
-    draft.metric("rmse", on_log_scale(rmse, (mse.se or 0.0) / (2 * rmse)))
+    draft.metric("rmse", Estimate(*on_log_scale(rmse, (mse.se or 0.0) / (2 * rmse))))
 
 
 def _add_r2(draft: Draft, cells: Tally) -> None:

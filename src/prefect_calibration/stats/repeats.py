@@ -44,7 +44,9 @@ class Repeats(NamedTuple):
     @classmethod
     def of(cls, tally: Tally) -> "Repeats":
         rows = tally.rows.sum() or 1.0
-        return cls(*(float(tally.column(name).sum() / rows) for name in cls._fields))
+        return cls(
+            *(float(tally.sums[n].sum() / rows) if n in tally.sums else 0.0 for n in cls._fields)
+        )
 
     def added_to(self, tally: Tally) -> Tally:
         columns = {name: value * tally.rows for name, value in self._asdict().items() if value}
@@ -87,6 +89,8 @@ def inflation(sums: Floats) -> Floats:
 
 
 def design_effect(tally: Tally) -> float:
+    if tally.sums.keys().isdisjoint(Repeats._fields):
+        return 1.0
     return float(inflation(repeat_sums(tally)))
 
 

@@ -20,7 +20,8 @@ def unrounded(risks: Floats, weights: Floats) -> Floats:
     """
     for end, distance in ((0.0, risks), (1.0, 1 - risks)):
         if (is_end := distance == 0).any():
-            risks = np.where(is_end, abs(end - _hidden(distance, weights)), risks)
+            hidden = np.vectorize(_hidden, [float], signature="(n),(n)->()")(distance.T, weights.T)
+            risks = np.where(is_end, abs(end - hidden), risks)
     return risks
 
 

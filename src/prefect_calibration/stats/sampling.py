@@ -1,13 +1,16 @@
 """Errors where rows have weights. A weight is no frequency: it stands squared in a variance."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from prefect_calibration.core.panel import Z_95
 from prefect_calibration.core.tally import SCATTER, Floats, Tally
 from prefect_calibration.stats.draft import Draft
-from prefect_calibration.stats.logistic import LogisticFit, expit, fit_logistic
+from prefect_calibration.stats.logistic import LogisticFit, expit, fit_stack
+from prefect_calibration.stats.stack import total
 
 _POWERS = {
     **dict.fromkeys(("weight", "population", "decile_total", *SCATTER), 1),
@@ -30,9 +33,9 @@ def at_sample_size(tally: Tally) -> Tally:
     return replace(tally, total=tally.total * scale, sums=sums)
 
 
-def heft(tally: Tally) -> float:
+def heft(tally: Tally) -> Any:
     """The variance of a weighted sum, for each unit of weight, where a row's variance is 1."""
-    return float(tally.squared_weight.sum() / tally.weight.sum()) if is_weighted(tally) else 1.0
+    return total(tally.squared_weight) / total(tally.weight) if is_weighted(tally) else 1.0
 
 
 def weights_note(tally: Tally) -> str | None:
@@ -55,13 +58,14 @@ def squares(cells: Tally, on_event: Floats | float, on_other: Floats | float) ->
     return found
 
 
-def variance(cells: Tally, on_event: Floats | float, on_other: Floats | float) -> float:
+def variance(cells: Tally, on_event: Floats | float, on_other: Floats | float) -> Any:
     """Of the weighted sum of values whose mean is 0, with credit for estimating the censoring."""
-    known = float(squares(cells, on_event, on_other).sum())
-    if not (scale := cells.column("credit_scale").sum()):
+    known = total(squares(cells, on_event, on_other))
+    if "credit_scale" not in cells.sums:
         return known
+    scale = total(cells.column("credit_scale"))
     along = cells.column("event_credit") * on_event + cells.column("other_credit") * on_other
-    return max(known - float(along.sum() ** 2 / scale), 0.0)
+    return np.maximum(known - total(along) ** 2 / np.where(scale, scale, np.inf), 0.0)
 
 
 def by_chance(cells: Tally, risk: Floats) -> Floats:
@@ -71,9 +75,11 @@ def by_chance(cells: Tally, risk: Floats) -> Floats:
     risk. So events and non-events are taken at their chances and at the sample's usual weights for
     each, scaled by how heavy the cell's own rows are.
     """
-    parts = np.array([cells.total, np.maximum(cells.weight - cells.total, 0)])
-    squared = np.array([squares(cells, 1, 0).sum(), squares(cells, 0, 1).sum()])
-    usual = squared / parts.sum(axis=1) if squared.all() and parts.any(axis=1).all() else np.ones(2)
+    parts = cells.total, np.maximum(cells.weight - cells.total, 0)
+    sizes = np.array([total(part) for part in parts])
+    squared = np.array([total(squares(cells, 1, 0)), total(squares(cells, 0, 1))])
+    has_both = squared.all(axis=0) & sizes.all(axis=0)
+    usual = np.divide(squared, sizes, out=np.ones_like(sizes), where=has_both)
     own = cells.squared_weight / np.maximum(usual[0] * parts[0] + usual[1] * parts[1], 1e-300)
     each = (1 - risk) * usual[0] + risk * usual[1]
     found: Floats = cells.weight * risk * (1 - risk) * each * own
@@ -122,11 +128,17 @@ def effective_rows(share: Floats, whole: Floats, inside: Floats, outside: Floats
     return found
 
 
-def fit_cells(design: Floats, cells: Tally, offset: Floats) -> LogisticFit:
-    """A logistic fit. With weights its covariance is the sandwich, HC0."""
-    fit = fit_logistic(design, cells.weight, cells.total, offset=offset)
+def fit_cells(design: Sequence[Floats], cells: Tally, offset: Floats) -> LogisticFit:
+    """A logistic fit of a stack. With weights its covariance is the sandwich, HC0."""
+    fit = fit_stack(design, cells.weight, cells.total, offset)
     if not is_weighted(cells):
         return fit
     risk = expit(fit.linear)
-    meat = design.T * squares(cells, 1 - risk, risk) @ design
+    meat = cross_products(design, squares(cells, 1 - risk, risk))
     return replace(fit, covariance=fit.covariance @ meat @ fit.covariance)
+
+
+def cross_products(design: Sequence[Floats], weight: Floats) -> Floats:
+    """For each sample, the matrix of the weighted sums of each term times each other."""
+    found = np.array([[total(weight * one * other) for one in design] for other in design])
+    return np.ascontiguousarray(found.T)

@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
-from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.tally import Floats, Ints, Tally
-from prefect_calibration.stats.draft import DRAWN_DIGITS, Draft
+from prefect_calibration.stats.draft import DRAWN_DIGITS, Draft, Drafts
 from prefect_calibration.stats.grid import THRESHOLD_SLACK
 from prefect_calibration.stats.sampling import effective_rows, is_weighted, squares
-from prefect_calibration.stats.weighted import quantiles, wilson
+from prefect_calibration.stats.stack import pick, search, total
+from prefect_calibration.stats.weighted import on_own_scale, quantiles, wilson
 
 DEFAULT_THRESHOLDS = (0.05, 0.1, 0.2, 0.3)
 POINTS = 40
@@ -29,19 +28,21 @@ def metric_at(figure: str, threshold: float) -> str:
     return f"{figure}_at_{np.format_float_positional(threshold, 12)}"
 
 
-def add_thresholds(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> None:
+def add_thresholds(drafts: Drafts, cells: Tally, thresholds: Sequence[float]) -> None:
     """The counts and rates at the user's own thresholds."""
-    if not len(thresholds):
+    if not (cuts := sorted(set(thresholds))):
         return
-    at = np.unique(thresholds)
-    rows, events = cells.weight.sum(), cells.total.sum()
+    at = np.multiply.outer(np.array(cuts), np.ones(len(drafts)))
+    rows, events = total(cells.weight), total(cells.total)
     first = _first(cells, at)
     flagged, caught = _from(cells.weight, first), _from(cells.total, first)
     reached = _from(cells.column("population"), first)
+    benefit, cost = _net_benefit(flagged, caught, at) / rows, at / (1 - at)
     # One running sum, so that with weights too a threshold that flags everyone gives exactly 0.
-    others = _from(cells.weight - cells.total, np.append(0, first))
-    draft.table(
+    others = _from(cells.weight - cells.total, np.insert(first, 0, 0, axis=0))
+    drafts.table(
         "thresholds",
+        np.full(at.shape, True),
         threshold=at,
         flagged=_from(cells.rows, first),
         true_positives=_from(cells.events, first),
@@ -49,25 +50,31 @@ def add_thresholds(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> N
         sensitivity=caught / events,
         specificity=(others[0] - others[1:]) / others[0],
         ppv=caught / flagged,
-        net_benefit=_net_benefit(flagged, caught, at) / rows,
+        net_benefit=benefit,
         treat_all=_net_benefit(rows, events, at) / rows,
     )
     # The squared weights of true and false positives and negatives.
     of_events, of_others = squares(cells, 1, 0), squares(cells, 0, 1)
     tp, fp = _from(of_events, first), _from(of_others, first)
-    fn, tn = (np.append(0, np.cumsum(each))[first] for each in (of_events, of_others))
-    benefit, cost = _net_benefit(flagged, caught, at) / rows, at / (1 - at)
+    fn, tn = (_from(each[::-1], len(cells) - first) for each in (of_events, of_others))
+    spared = rows - events - (flagged - caught)
+    for figure, part, whole, inside, outside, if_none in (
+        ("share_flagged", reached, rows, tp + fp, tn + fn, "there are no rows"),
+        ("sensitivity", caught, events, tp, fn, "there are no events"),
+        ("specificity", spared, rows - events, tn, fp, "there are only events"),
+        ("ppv", caught, flagged, tp, fp, "nobody is flagged"),
+    ):
+        # Sums in another order must not leave a share of all or none off in its last digit.
+        share = np.clip(part / whole, 0, 1)
+        share = np.where(share * (1 - share) < 1e-13, share.round(), share)
+        size = effective_rows(share, whole, inside, outside)
+        figures = share, np.sqrt(share * (1 - share) / size), *wilson(share * size, size)
+        for cut, weight, *own in zip(cuts, inside + outside, *figures, strict=True):
+            drafts.metric(metric_at(figure, cut), *own)
+            drafts.where(weight == 0).undefined([metric_at(figure, cut)], if_none)
     spread = tp * (1 - benefit) ** 2 + fp * (cost + benefit) ** 2 + (tn + fn) * benefit**2
-    figures = (
-        _shares(reached, rows, tp + fp, tn + fn, "there are no rows"),
-        _shares(caught, events, tp, fn, "there are no events"),
-        _shares(rows - events - (flagged - caught), rows - events, tn, fp, "there are only events"),
-        _shares(caught, flagged, tp, fp, "nobody is flagged"),
-        list(map(Estimate.wald, benefit, np.sqrt(spread) / rows)),
-    )
-    for figure, estimates in zip(AT_THRESHOLDS, figures, strict=True):
-        for threshold, estimate in zip(at.tolist(), estimates, strict=True):
-            draft.metric(metric_at(figure, threshold), estimate)
+    for cut, *own in zip(cuts, *on_own_scale(benefit, np.sqrt(spread) / rows), strict=True):
+        drafts.metric(metric_at("net_benefit", cut), *own)
 
 
 def add_decision_curve(draft: Draft, cells: Tally, thresholds: Sequence[float]) -> None:
@@ -102,26 +109,14 @@ def people_above(cells: Tally, first: Ints) -> dict[str, Floats]:
     return {"flagged": _from(cells.rows, first), **events}
 
 
-def _shares(
-    part: Floats, whole: Any, inside: Floats, outside: Floats, if_none: str
-) -> list[Estimate]:
-    share = np.clip(part / whole, 0, 1)
-    size = effective_rows(share, whole, inside, outside)
-    columns = np.array([share, np.sqrt(share * (1 - share) / size), *wilson(share * size, size)])
-    return [
-        Estimate(*parts) if weight else Estimate(reason=if_none)
-        for weight, parts in zip(inside + outside, columns.T.tolist(), strict=True)
-    ]
-
-
 def _first(cells: Tally, thresholds: Floats) -> Ints:
-    return np.searchsorted(cells.prediction, thresholds - THRESHOLD_SLACK)
+    return search(cells.prediction, thresholds - THRESHOLD_SLACK)
 
 
 def _from(column: Floats, first: Ints) -> Floats:
     """The column's sum from each of these cells on."""
-    found: Floats = np.append(np.cumsum(column[::-1])[::-1], 0)[first]
-    return found
+    sums = pick(column[::-1].cumsum(axis=0), np.maximum(len(column) - 1 - first, 0))
+    return np.where(first < len(column), sums, 0)
 
 
 def _net_benefit(flagged: Floats, caught: Floats, thresholds: Floats) -> Floats:

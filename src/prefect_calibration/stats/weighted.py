@@ -1,12 +1,17 @@
 """Means, quantiles and groups of values that each stand for a number of rows."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from prefect_calibration.core.panel import Z_95, Estimate
 from prefect_calibration.core.tally import Floats, Ints, Tally
+from prefect_calibration.stats.stack import dot, pick, search, total
 
 GROUPS = 10
+Figures = tuple[Any, Any, Any, Any]
+"""A value, its standard error and its interval: of one sample, or of each in a stack."""
 
 
 def quantiles(ordered: Floats, rows: Floats, levels: ArrayLike) -> Floats:
@@ -15,30 +20,40 @@ def quantiles(ordered: Floats, rows: Floats, levels: ArrayLike) -> Floats:
     >>> quantiles(np.array([1.0, 5.0]), np.array([3.0, 1.0]), [0.5, 0.75])
     array([1., 2.])
     """
-    ends = np.cumsum(rows)
-    rank = (ends[-1] - 1) * np.asarray(levels, dtype=np.float64)
+    ends = rows.cumsum(axis=0)
+    rank = np.multiply.outer(np.asarray(levels, dtype=np.float64), ends[-1] - 1)
     whole = np.floor(rank)
-    cells = np.minimum(np.searchsorted(ends, [whole, whole + 1], "right"), len(ordered) - 1)
-    below, above = ordered[cells]
+    cells = search(ends, np.concatenate([whole, whole + 1]), "right")
+    around = pick(ordered, np.minimum(cells, len(ordered) - 1))
+    below, above = around[: len(rank)], around[len(rank) :]
     result: Floats = below + (rank - whole) * (above - below)
     return result
 
 
+def decile_edges(ordered: Floats, rows: Floats) -> Ints:
+    """The first cell of each tenth, closed on the right, and then the end. Ties empty some."""
+    breaks = np.sort(quantiles(ordered, rows, np.arange(GROUPS + 1) * (1 / GROUPS)), axis=0)
+    edges = np.where(breaks < breaks[-1], search(ordered, breaks, "right"), len(ordered))
+    edges[:-1][breaks[:-1] == breaks[0]] = 0
+    return edges
+
+
 def decile_starts(ordered: Floats, rows: Floats) -> Ints:
-    """The first cell of each group, cut at the distinct deciles and closed on the right."""
-    breaks = np.unique(quantiles(ordered, rows, np.arange(GROUPS + 1) * (1 / GROUPS)))
-    return np.unique(np.append(0, np.searchsorted(ordered, breaks[1:-1], "right")))
+    """The first cell of each tenth that is not empty."""
+    return np.unique(decile_edges(ordered, rows))[:-1]
 
 
 def group_ranges(ordered: Floats, starts: Ints) -> dict[str, Floats]:
-    return {"lowest": ordered[starts], "highest": ordered[np.append(starts[1:], 0) - 1]}
+    ends = np.concatenate([starts[1:], np.full_like(starts[:1], len(ordered))])
+    lowest = pick(ordered, np.minimum(starts, len(ordered) - 1))
+    return {"lowest": lowest, "highest": pick(ordered, ends - 1)}
 
 
-def standardised(values: Floats, rows: Floats) -> tuple[Floats, float, float]:
+def standardised(values: Floats, rows: Floats) -> tuple[Floats, Any, Any]:
     """The values in standard deviations from their mean; then that mean and deviation."""
-    mean = rows @ values / rows.sum()
-    sd = np.sqrt(rows @ (values - mean) ** 2 / rows.sum())
-    return (values - mean) / sd, float(mean), float(sd)
+    mean = dot(rows, values) / total(rows)
+    sd = np.sqrt(dot(rows, (values - mean) ** 2) / total(rows))
+    return (values - mean) / sd, mean, sd
 
 
 def mean_estimate(means: Floats, cells: Tally, within: Floats) -> Estimate:
@@ -49,16 +64,21 @@ def mean_estimate(means: Floats, cells: Tally, within: Floats) -> Estimate:
     return Estimate.wald(mean, np.sqrt(squares / (count - 1) / count))
 
 
-def on_log_scale(value: float, se: float) -> Estimate:
+def on_own_scale(value: Any, se: Any) -> Figures:
+    """With Wald's interval."""
+    return value, se, value - Z_95 * se, value + Z_95 * se
+
+
+def on_log_scale(value: Any, se: Any) -> Figures:
     """A positive estimate with an interval that is symmetric in its logarithm."""
     factor = np.exp(Z_95 * np.divide(se, value))
-    return Estimate(value, se, value / factor, value * factor)
+    return value, se, value / factor, value * factor
 
 
 def positive_mean(means: Floats, cells: Tally, within: Floats) -> Estimate:
     """The mean of a loss, whose interval must stay above 0."""
     mean = mean_estimate(means, cells, within)
-    return on_log_scale(mean.value or 0.0, mean.se or 0.0)
+    return Estimate(*on_log_scale(mean.value or 0.0, mean.se or 0.0))
 
 
 def wilson(events: Floats, rows: Floats) -> tuple[Floats, Floats]:
