@@ -15,7 +15,7 @@ from prefect_calibration.core.verdicts import ALARMS
 from prefect_calibration.text.advice import LOOK_THERE, RECALIBRATE, advice_for
 from prefect_calibration.text.causes import with_why
 from prefect_calibration.text.figures import first_sentence, in_window
-from prefect_calibration.text.headline import Headline
+from prefect_calibration.text.headline import Headline, in_segment
 from prefect_calibration.text.labels import MAP_STATES, SUBJECTS
 from prefect_calibration.text.markup import inert, slug
 
@@ -68,11 +68,7 @@ def _still_open(alert: Alert) -> str | None:
         return None
     status, segment = Headline(**known[-1])
     is_told = any((each.subject, each.event) == (status, "opened") for each in alert.findings)
-    return None if is_told else f"{SUBJECTS[status]}{_where(segment)}"
-
-
-def _where(segment: str) -> str:
-    return "" if segment == ALL else f" in {segment}"
+    return None if is_told else f"{SUBJECTS[status]}{in_segment(segment)}"
 
 
 def _page_key(monitor: Monitor, finding: Finding) -> str:
@@ -82,8 +78,7 @@ def _page_key(monitor: Monitor, finding: Finding) -> str:
 
 
 def _composed(monitor: Monitor, alert: Alert, still_open: str | None = None) -> Message:
-    # Where a topic both opened and ended, its latest finding is how things stand.
-    standing = sorted({each.topic: each for each in alert.findings}.values(), key=_urgency)
+    standing = _standing(alert.findings)
     place = {finding.topic: number for number, finding in enumerate(standing)}
     findings = sorted(alert.findings, key=lambda finding: place[finding.topic])
     lead = standing[0]
@@ -139,8 +134,7 @@ def _message(
 
 def _change(findings: Sequence[Finding]) -> dict[str, Any] | None:
     """What a retraining job needs to know of the most urgent fault of the model that is open."""
-    standing = sorted({each.topic: each for each in findings}.values(), key=_urgency)
-    for finding in standing:
+    for finding in _standing(findings):
         if finding.subject in ALARMS and not finding.is_ending:
             incident, figures = finding.details, finding.details.get("details", {})
             return {
@@ -180,7 +174,7 @@ def _heading(finding: Finding) -> str:
     if finding.subject == "version":
         has = "has" if finding.details["is_mended"] else "has not"
         return f"Version {finding.details['version']} {has} mended the fault"
-    where = _where(finding.details.get("segment", ALL))
+    where = in_segment(finding.details.get("segment", ALL))
     if finding.details.get("raised") and not finding.is_ending:
         return f"{SUBJECTS[finding.subject]}{where} is raised again"
     return f"{SUBJECTS[finding.subject]}{where}{' has ended' if finding.is_ending else ''}"
@@ -225,6 +219,11 @@ def _is_part(finding: Finding) -> bool:
     return not names_segment(ALL, finding.details.get("segment", ALL))
 
 
+def _standing(findings: Sequence[Finding]) -> list[Finding]:
+    """Most urgent first. Where a topic both opened and ended, its latest finding stands."""
+    return sorted({each.topic: each for each in findings}.values(), key=_urgency)
+
+
 def _urgency(finding: Finding) -> tuple[bool, int, bool]:
     return finding.is_ending, list(SUBJECTS).index(finding.subject), _is_part(finding)
 
@@ -232,6 +231,6 @@ def _urgency(finding: Finding) -> tuple[bool, int, bool]:
 def _severity(lead: Finding) -> Severity:
     if lead.is_ending:
         return "success"
-    others: dict[str, Severity] = {"failed": "failure", "ready": "info"}
-    others |= {"challenger": "info", "version": "info"}
-    return others.get(lead.subject, "warning")
+    if lead.subject in ("ready", "challenger", "version"):
+        return "info"
+    return "failure" if lead.subject == "failed" else "warning"

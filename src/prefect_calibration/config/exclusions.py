@@ -3,10 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from pydantic import field_validator
-
 from prefect_calibration.config.sections import Reference
-from prefect_calibration.config.values import Remark
+from prefect_calibration.config.values import Remark, SegmentName
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.windows import Window
 
@@ -14,13 +12,8 @@ from prefect_calibration.core.windows import Window
 class Exclusion(Reference):
     """It takes out every window that it touches, since only whole windows are judged."""
 
-    segment: str = ALL
+    segment: SegmentName = ALL
     why: Remark
-
-    @field_validator("segment")
-    @classmethod
-    def _without_padding(cls, name: str) -> str:
-        return "=".join(part.strip() for part in name.split("=", 1))
 
     def touches(self, window: Window) -> bool:
         return self.start < window.end and window.start < self.before

@@ -10,6 +10,12 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
+from prefect_calibration.config.conflicts import (
+    check_challengers,
+    check_count,
+    check_ids,
+    check_kind,
+)
 from prefect_calibration.config.exclusions import Exclusion
 from prefect_calibration.config.file import explain, read_settings
 from prefect_calibration.config.schedule import checked_schedule
@@ -42,14 +48,9 @@ from prefect_calibration.core.windows import Cadence, Window, window_of
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
+from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 
-_SHAPES_DATA = {
-    "kind",
-    "predictions",
-    "outcomes",
-    "window",
-    "timezone",
-}
+_SHAPES_DATA = {"kind", "predictions", "outcomes", "window", "timezone"}
 
 
 class Monitor(Settings):
@@ -71,7 +72,7 @@ class Monitor(Settings):
     features: Annotated[Names, Field(max_length=50)] = ()
     decision_thresholds: Annotated[
         tuple[Annotated[Share, Field(ge=0, lt=1)], ...], OneOrMore, Field(max_length=20)
-    ] = (0.05, 0.1, 0.2, 0.3)
+    ] = DEFAULT_THRESHOLDS
     quality: Quality = Quality()
     drift: Drift = Drift()
     alerts: Annotated[tuple[Destination, ...], OneOrMore] = ()
@@ -134,9 +135,9 @@ class Monitor(Settings):
             for column in self.predictions.challengers
         }
 
-    def _scored_by(self, column: str, **changes: object) -> "Monitor":
+    def _scored_by(self, column: str) -> "Monitor":
         predictions = self.predictions.model_copy(update={"value": column, "challengers": ()})
-        return self.model_copy(update={"predictions": predictions, "features": (), **changes})
+        return self.model_copy(update={"predictions": predictions, "features": ()})
 
     @property
     def needs_prefect(self) -> bool:
@@ -170,20 +171,6 @@ class Monitor(Settings):
     def fingerprint(self) -> str:
         """Names the settings that shape verdicts."""
         return self._fingerprint(_SHAPES_DATA | {"reference", "quality", "drift", "exclude"})
-
-    def _of_one_risk(self) -> dict[str, object]:
-        """The settings that a model with classes cannot take, and whether each is set."""
-        keys = {
-            "predictions": ("version", "challengers", "weight", "count"),
-            "outcomes": ("event", "within", "followed_until", "competing"),
-        }
-        usual = type(self).model_fields["decision_thresholds"].default
-        return {
-            **{f"{at}.{key}": getattr(getattr(self, at), key) for at in keys for key in keys[at]},
-            "predictions.repeats: highest": self.predictions.repeats == "highest",
-            "outcomes.missing": self.outcomes.missing != "unknown",
-            "decision_thresholds": self.decision_thresholds not in (usual, ()),
-        }
 
     def _fingerprint(self, keys: set[str]) -> str:
         # Defaults are left out, so that a release that adds a setting keeps every history.
@@ -267,57 +254,13 @@ class Monitor(Settings):
         return self
 
     @model_validator(mode="after")
-    def _ids_fit(self) -> Self:
-        ids, outcome_ids = self.predictions.id, self.outcomes.id
-        if self.outcomes.is_set and not ids:
-            raise ValueError("predictions.id is required to join predictions to their outcomes")
-        if outcome_ids and len(outcome_ids) != len(ids):
-            raise ValueError("outcomes.id must name as many columns as predictions.id")
-        named = {"segments": self.segments, "features": self.features}
-        named["predictions.version"] = tuple(filter(None, [self.predictions.version]))
-        for key, columns in named.items():
-            if len(set(columns)) < len(columns):
-                raise ValueError(f"{key}: a column is listed twice")
-            if len(ids) == 1 and ids[0].lower() in map(str.lower, columns):
-                raise ValueError(f"{key}: {ids[0]!r} is the id, and ids are never stored")
-            person = self.predictions.person
-            if len(person) == 1 and person[0].lower() in map(str.lower, columns):
-                raise ValueError(f"{key}: {person[0]!r} names people, who are never stored")
-        return self
-
-    @model_validator(mode="after")
-    def _no_challenger_is_the_outcome(self) -> Self:
-        outcome, rivals = self.outcomes.value, map(str.lower, self.predictions.challengers)
-        if outcome and not self.outcomes.is_set and outcome.lower() in rivals:
-            raise ValueError(
-                f"predictions.challengers: {outcome!r} is the outcome. List only columns of scores"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _counted_rows_are_sums(self) -> Self:
-        of_one_case = {
-            "predictions.person": self.predictions.person,
-            "outcomes.event": self.outcomes.event,
-            "outcomes.followed_until": self.outcomes.followed_until,
-            "outcomes.time": self.outcomes.time,
-        }
-        for key in filter(of_one_case.get, of_one_case) if self.predictions.count else ():
-            raise ValueError(
-                f"predictions.count cannot be combined with {key}, which describes one case. "
-                "Remove it, or use the rows before they are summed"
-            )
-        if self.predictions.count and not self.outcomes.value:
-            raise ValueError("predictions.count needs outcomes.value, the number of events")
-        return self
-
-    @model_validator(mode="after")
-    def _challengers_can_be_paired(self) -> Self:
-        if self.predictions.challengers and self.outcomes.followed_until:
-            raise ValueError(
-                "predictions.challengers cannot be combined with outcomes.followed_until. Compare "
-                "them with `measure --challenger --follow-up`, or give each a monitor of its own"
-            )
+    def _sections_agree(self) -> Self:
+        predictions, outcomes = self.predictions, self.outcomes
+        check_ids(predictions, outcomes, self.segments, self.features)
+        check_challengers(predictions, outcomes)
+        check_count(predictions, outcomes)
+        has_own = self.decision_thresholds not in (DEFAULT_THRESHOLDS, ())
+        check_kind(self.family, predictions, outcomes, self.drift.tolerance, has_own)
         return self
 
     @model_validator(mode="after")
@@ -334,39 +277,9 @@ class Monitor(Settings):
         return self
 
     @model_validator(mode="after")
-    def _settings_suit_kind(self) -> Self:
-        family, tolerance = self.family, self.drift.tolerance
+    def _limits_name_metrics(self) -> Self:
         metrics = self.metrics
         for name in self.drift.limits:
             if name not in metrics:
                 raise ValueError(f"drift.limits: unknown metric {name!r}. {suggest(name, metrics)}")
-        unsuited: dict[str, object] = {
-            f"drift.tolerance.{name}": getattr(tolerance, name)
-            for name in {"citl", "bias"} - {family.level}
-        }
-        unsuited["predictions.scale"] = self.predictions.scale not in family.scales
-        if not family.has_exposure:
-            unsuited["predictions.exposure"] = self.predictions.exposure
-        if not family.has_events:
-            # A sum of amounts has lost the spread of its rows.
-            unsuited["predictions.count"] = self.predictions.count
-            unsuited["outcomes.event"] = self.outcomes.event
-            # A policy without a row has no claims, but a price without a row is not 0.
-            unsuited["outcomes.missing"] = (
-                self.outcomes.missing != "unknown" and not family.has_exposure
-            )
-            unsuited["outcomes.followed_until"] = self.outcomes.followed_until
-            unsuited["outcomes.within"] = self.outcomes.within
-        if family.has_classes != bool(self.predictions.classes):
-            raise ValueError(
-                "predictions.value: give each class's column, as in {low: p_low, high: p_high}"
-                if family.has_classes
-                else f"predictions.value: a {self.kind} model has one column. For a risk of each "
-                "class, set kind: multiclass"
-            )
-        if family.has_classes:
-            unsuited |= self._of_one_risk()
-        for key, is_set in unsuited.items():
-            if is_set:
-                raise ValueError(f"{key} does not apply to a {self.kind} model. Remove it")
         return self

@@ -7,16 +7,19 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Field, field_serializer, model_validator
 
 from prefect_calibration.config.values import (
     BLOCK_NAME,
     Duration,
+    Label,
     Names,
     OneOrMore,
     Secret,
+    SegmentName,
     Settings,
     Share,
+    label_text,
 )
 from prefect_calibration.core.faults import MAX_BAD_ROWS
 from prefect_calibration.core.series import plain_text
@@ -92,10 +95,7 @@ class Predictions(Relation):
     def _value_by_class(cls, given: Any) -> Any:
         if not (isinstance(given, dict) and isinstance(by_class := given.get("value"), dict)):
             return given
-        # YAML reads an unquoted yes or true as a boolean.
-        labels = [
-            str(label).lower() if isinstance(label, bool) else str(label) for label in by_class
-        ]
+        labels = [str(label_text(label)) for label in by_class]
         if problem := naming_problem(labels):
             raise ValueError(f"value: {problem}")
         if len({str(column).lower() for column in by_class.values()}) < len(labels):
@@ -118,31 +118,19 @@ class Predictions(Relation):
 
 class Outcomes(Relation):
     value: str | None = None
-    event: str | None = None
+    event: Label | None = None
     delay: Duration
     missing: Literal["unknown", "no_event"] = "unknown"
     time: str | None = None
     within: Duration | None = None
     recorded: str | None = None
     followed_until: str | None = None
-    competing: Names = ()
+    competing: Annotated[tuple[Label, ...], OneOrMore] = ()
 
     @property
     def times(self) -> list[str]:
         """The columns that say when a row could first be seen, the better one first."""
         return [*filter(None, (self.recorded, self.time))]
-
-    @field_validator("event", mode="before")
-    @classmethod
-    def _label_as_text(cls, given: Any) -> Any:
-        # YAML reads an unquoted yes or true as a boolean.
-        return str(given).lower() if isinstance(given, bool) else given
-
-    @field_validator("competing", mode="before")
-    @classmethod
-    def _labels_as_text(cls, given: Any) -> Any:
-        labels = given if isinstance(given, list | tuple) else [given]
-        return [cls._label_as_text(label) for label in labels]
 
     @model_validator(mode="before")
     @classmethod
@@ -248,12 +236,7 @@ class Destination(Settings):
     block: str | None = None
     deployment: str | None = None
     when: Annotated[tuple[When, ...], OneOrMore] = ()
-    segments: Names = ()
-
-    @field_validator("segments")
-    @classmethod
-    def _without_padding(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple("=".join(part.strip() for part in name.split("=", 1)) for name in names)
+    segments: Annotated[tuple[SegmentName, ...], OneOrMore] = ()
 
     @model_validator(mode="after")
     def _one_address(self) -> Self:

@@ -88,6 +88,15 @@ def _listed(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
+def label_text(given: Any) -> Any:
+    """YAML reads an unquoted yes or true as a boolean."""
+    return str(given).lower() if isinstance(given, bool) else given
+
+
+def _without_padding(segment: str) -> str:
+    return "=".join(part.strip() for part in segment.split("=", 1))
+
+
 def as_remark(text: str) -> str:
     """
     >>> as_remark(" New\\n analyser ")
@@ -112,6 +121,8 @@ Share = Annotated[float, BeforeValidator(_share)]
 OneOrMore = BeforeValidator(_listed)
 Place = Annotated[Path, AfterValidator(from_home)]
 Names = Annotated[tuple[str, ...], OneOrMore]
+Label = Annotated[str, BeforeValidator(label_text)]
+SegmentName = Annotated[str, AfterValidator(_without_padding)]
 Remark = Annotated[str, AfterValidator(as_remark)]
 """A person's words, as one printable line."""
 Secret = SecretStr | BlockName

@@ -1,7 +1,7 @@
 """Prefect as the host of a run: tasks, the run's log, events, an artifact and a variable."""
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
@@ -10,21 +10,20 @@ from uuid import UUID
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.context import FlowRunContext
-from prefect.events import emit_event
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.variables import Variable
 
-from prefect_calibration.alerts.summary import summary_page
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Alert, Waiting
-from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.threads import in_turn
 from prefect_calibration.dialects import dialect_for
 from prefect_calibration.engine.host import Host, Log
 from prefect_calibration.flows.cluster import dask_runner
+from prefect_calibration.flows.events import emit_checked, emit_findings, emit_undelivered
+from prefect_calibration.report.artifact import summary_page
 from prefect_calibration.server.client import api
 from prefect_calibration.storage.database import store_url
 from prefect_calibration.storage.store import Status, Store
@@ -33,14 +32,6 @@ from prefect_calibration.text.markup import slug
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_NAMES = {
-    "opened": "incident.opened",
-    "closed": "incident.closed",
-    "ready": "recalibration.ready",
-    "noted": "model.compared",
-    "failed": "monitor.failed",
-    "recovered": "monitor.recovered",
-}
 
 
 class FlowHost(Host):
@@ -148,39 +139,3 @@ class Threads(ThreadPoolTaskRunner[Any]):
 
 def _is_stop(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, Exception)
-
-
-def emit_findings(monitor: Monitor, alert: Alert) -> None:
-    for finding in alert.findings:
-        labels = {
-            key: finding.details[key] for key in ("kind", "segment") if key in finding.details
-        }
-        is_withdrawal = finding.subject == "ready" and (
-            finding.is_ending or finding.details["state"] == "retired"
-        )
-        name = "recalibration.withdrawn" if is_withdrawal else _NAMES[finding.event]
-        _emit(monitor, name, {**finding.to_dict(), "alert_id": alert.id}, labels)
-
-
-def emit_undelivered(monitor: Monitor, waiting: Sequence[Waiting]) -> None:
-    _emit(monitor, "alert.undelivered", {"waiting": [to_plain(each) for each in waiting]}, {})
-
-
-def emit_checked(monitor: Monitor, status: Status) -> None:
-    verdict = status.latest[0].verdict if status.latest else None
-    payload = {
-        "status": verdict and verdict.status,
-        "window_start": verdict and verdict.window.start.isoformat(),
-        "reasons": list(verdict.reasons) if verdict else [],
-        "open_incidents": len(status.open_incidents),
-    }
-    _emit(monitor, "monitor.checked", payload, {"status": verdict.status} if verdict else {})
-
-
-def _emit(monitor: Monitor, name: str, payload: dict[str, Any], labels: Mapping[str, str]) -> None:
-    resource = {
-        "prefect.resource.id": f"prefect-calibration.monitor.{monitor.name}",
-        "prefect.resource.name": monitor.name,
-        **{f"prefect-calibration.{key}": value for key, value in labels.items()},
-    }
-    emit_event(f"prefect-calibration.{name}", resource, payload=payload)

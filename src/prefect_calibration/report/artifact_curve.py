@@ -1,84 +1,17 @@
-"""Where a monitor stands, as a Markdown page for Prefect's UI.
-
-Every flow run draws its small calibration curve, so that does without Matplotlib.
-"""
+"""The artifact's calibration curve. Every flow run draws it, so it does without Matplotlib."""
 
 import base64
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from prefect_calibration.config import Monitor
-from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import LEAST_GROUP
-from prefect_calibration.core.verdicts import Incident, Result
-from prefect_calibration.text.figures import interval, number, people
-from prefect_calibration.text.headline import opening_lines
-from prefect_calibration.text.labels import measures
-from prefect_calibration.text.markup import inert
+from prefect_calibration.families import FAMILIES
+from prefect_calibration.report import privacy
 
-MOST_ROWS = 30
 _LEFT, _TOP, _SIDE = 70, 36, 320
 _NOW, _THEN, _INK = "#0b62a4", "#c46a00", "#333"
-
-
-def summary_page(
-    monitor: Monitor,
-    latest: Sequence[Result],
-    reference: Panel | None,
-    incidents: Sequence[Incident],
-    failure: str | None,
-) -> str:
-    """`latest` has each segment in the latest window, `all` first."""
-    parts = [f"**The run failed.** {_text(failure)}"] if failure else []
-    if not latest:
-        return "\n\n".join([f"# {_text(monitor.name)}", *parts, "No window has been judged yet."])
-    whole, *segments = latest
-    title, reasons = opening_lines(monitor.name, monitor.window, latest, incidents)
-    parts = [f"# {_text(title)}", *parts, _text(reasons)]
-    if whole.corrected:
-        parts.append(f"This window is shown after recalibration {whole.recalibration}.")
-    if image := curve_image(whole.judged, reference):
-        parts.append(f"![Calibration curve: observed against predicted]({image})")
-    if whole.panel.rows >= LEAST_GROUP:
-        parts += ["## Against the reference", _metrics(whole.judged, reference)]
-    if incidents:
-        rows = [[each.segment, each.kind, str(each.since), str(each.opened)] for each in incidents]
-        parts += ["## Open incidents", _table(["Segment", "Kind", "Since", "Opened"], rows)]
-    if segments:
-        rows = [[each.segment, each.verdict.status, people(each.panel.rows)] for each in segments]
-        parts += ["## Segments", _table(["Segment", "Status", "Rows"], rows)]
-    return "\n\n".join(parts)
-
-
-def _metrics(panel: Panel, reference: Panel | None) -> str:
-    before = reference.metrics if reference else {}
-    rows = [["Rows", f"{panel.rows:,}", f"{reference.rows:,}" if reference else "-", ""]]
-    for name, metric in measures(panel).items():
-        now, then = panel.metrics[name], before.get(name, Estimate())
-        change = now.change_from(then)
-        moved = number(change.value) + (f" ({interval(change)})" if interval(change) else "")
-        rows.append([metric.label, number(now.value), number(then.value), moved])
-    return _table(["Metric", "This window", "Reference", "Change (95% interval)"], rows)
-
-
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    lines = [line(headings), line("---" for _ in headings)]
-    lines += [line(map(_text, row)) for row in rows[:MOST_ROWS]]
-    if len(rows) > MOST_ROWS:
-        lines.append(f"\nAnd {len(rows) - MOST_ROWS:,} more.")
-    return "\n".join(lines)
-
-
-def _text(text: str) -> str:
-    """Prefect's UIs differ in the escapes that they know, so none is used."""
-    line = inert(text).replace("|", "\uff5c").replace("\\", "\uff3c")
-    # A word joiner keeps an address from becoming a link.
-    return re.sub(r"(?<=www)(?=\.)|(?=://)|(?=@)", "\u2060", line, flags=re.I)
 
 
 class _Point(NamedTuple):
@@ -107,7 +40,7 @@ def curve_image(panel: Panel, reference: Panel | None) -> str | None:
 
     band = [at(p.predicted, p.lower) for p in now] + [at(p.predicted, p.upper) for p in now[::-1]]
     diagonal = f"{at(ticks[0], ticks[0])} {at(ticks[-1], ticks[-1])}"
-    scale, unit = (100, "%") if panel.events is not None else (1, "")
+    scale, unit = (100, "%") if FAMILIES[panel.kind].has_events else (1, "")
     svg = "".join(
         [
             '<svg xmlns="http://www.w3.org/2000/svg" width="420" height="404" '
@@ -129,7 +62,7 @@ def curve_image(panel: Panel, reference: Panel | None) -> str | None:
 def _points(panel: Panel) -> list[_Point]:
     """The smooth curve where there is one, or else the deciles."""
     table = panel.tables.get("curve") or panel.tables.get("deciles")
-    if not table:
+    if not table or privacy.is_withheld(panel):
         return []
     counts = table.get("rows") or [panel.rows / 10] * len(table["predicted"])
     columns = [table[name] for name in _Point._fields]

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,10 +10,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 from prefect_calibration import measure
-from prefect_calibration.alerts.summary import curve_image, summary_page
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.verdicts import Result, Verdict
 from prefect_calibration.core.windows import Window
+from prefect_calibration.report.artifact import summary_page
+from prefect_calibration.report.artifact_curve import curve_image
 from tests.alerts.samples import HOSTILE
 from tests.site import shift, stream, week
 
@@ -43,6 +45,24 @@ def test_a_regression_is_drawn_and_a_handful_of_people_is_not():
     price = np.random.default_rng(0).normal(300_000, 50_000, (2, 500))
     assert len(lines(curve_image(measure(price.mean(0), price[0], kind="regression"), None))[2]) > 5
     assert curve_image(panel(60), None) is None
+
+
+def page_of(site, sample, **more):
+    result = Result(Series(), Verdict(Window(week(0), week(1)), "ok", ["Fine."]), sample, {}, 1)
+    return summary_page(site.monitor, [replace(result, **more)], None, [], None)
+
+
+def test_a_few_events_are_withheld_as_in_the_report(site):
+    risks = np.linspace(0.005, 0.05, 300)
+    few, many = (page_of(site, measure(np.arange(300) % n == 0, risks)) for n in (100, 10))
+    assert "Mean outcome" in many and "data:image" in many
+    assert "Mean outcome" not in few and "data:image" not in few
+
+
+def test_rows_that_are_excluded_are_not_called_a_recalibration(site):
+    sample = panel(500)
+    assert "without its excluded rows" in page_of(site, sample, corrected=sample)
+    assert "after recalibration 2" in page_of(site, sample, corrected=sample, recalibration=2)
 
 
 @pytest.mark.parametrize("value", [*HOSTILE, "a | b"])

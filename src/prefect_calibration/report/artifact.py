@@ -1,0 +1,76 @@
+"""Where a monitor stands, as a Markdown page for Prefect's UI."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from prefect_calibration.config import Monitor
+from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.verdicts import Incident, Result
+from prefect_calibration.report import privacy
+from prefect_calibration.report.artifact_curve import curve_image
+from prefect_calibration.text.figures import interval, number, people
+from prefect_calibration.text.headline import opening_lines
+from prefect_calibration.text.labels import measures
+from prefect_calibration.text.markup import inert
+
+MOST_ROWS = 30
+
+
+def summary_page(
+    monitor: Monitor,
+    latest: Sequence[Result],
+    reference: Panel | None,
+    incidents: Sequence[Incident],
+    failure: str | None,
+) -> str:
+    """`latest` has each segment in the latest window, `all` first."""
+    parts = [f"**The run failed.** {_text(failure)}"] if failure else []
+    if not latest:
+        return "\n\n".join([f"# {_text(monitor.name)}", *parts, "No window has been judged yet."])
+    whole, *segments = latest
+    title, reasons = opening_lines(monitor.name, monitor.window, latest, incidents)
+    parts = [f"# {_text(title)}", *parts, _text(reasons)]
+    if whole.corrected and whole.recalibration:
+        parts.append(f"This window is shown after recalibration {whole.recalibration}.")
+    elif whole.corrected:
+        parts.append("This window is shown without its excluded rows.")
+    if image := curve_image(whole.judged, reference):
+        parts.append(f"![Calibration curve: observed against predicted]({image})")
+    if whole.judged.rows and not privacy.is_withheld(whole.judged):
+        parts += ["## Against the reference", _metrics(whole.judged, reference)]
+    if incidents:
+        rows = [[each.segment, each.kind, str(each.since), str(each.opened)] for each in incidents]
+        parts += ["## Open incidents", _table(["Segment", "Kind", "Since", "Opened"], rows)]
+    if segments:
+        rows = [[each.segment, each.verdict.status, people(each.panel.rows)] for each in segments]
+        parts += ["## Segments", _table(["Segment", "Status", "Rows"], rows)]
+    return "\n\n".join(parts)
+
+
+def _metrics(panel: Panel, reference: Panel | None) -> str:
+    before = reference.metrics if reference else {}
+    rows = [["Rows", f"{panel.rows:,}", f"{reference.rows:,}" if reference else "-", ""]]
+    for name, metric in measures(panel).items():
+        now, then = panel.metrics[name], before.get(name, Estimate())
+        change = now.change_from(then)
+        moved = number(change.value) + (f" ({interval(change)})" if interval(change) else "")
+        rows.append([metric.label, number(now.value), number(then.value), moved])
+    return _table(["Metric", "This window", "Reference", "Change (95% interval)"], rows)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return f"| {' | '.join(cells)} |"
+
+    lines = [line(headings), line("---" for _ in headings)]
+    lines += [line(map(_text, row)) for row in rows[:MOST_ROWS]]
+    if len(rows) > MOST_ROWS:
+        lines.append(f"\nAnd {len(rows) - MOST_ROWS:,} more.")
+    return "\n".join(lines)
+
+
+def _text(text: str) -> str:
+    """Prefect's UIs differ in the escapes that they know, so none is used."""
+    line = inert(text).replace("|", "\uff5c").replace("\\", "\uff3c")
+    # A word joiner keeps an address from becoming a link.
+    return re.sub(r"(?<=www)(?=\.)|(?=://)|(?=@)", "\u2060", line, flags=re.I)
