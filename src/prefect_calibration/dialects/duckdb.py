@@ -1,11 +1,12 @@
 """DuckDB: its own files, and the engine through which Parquet, CSV and data frames are read."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import date
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
 import sqlalchemy as sa
 from sqlalchemy import exc
 from sqlalchemy.dialects import registry
@@ -13,10 +14,12 @@ from sqlalchemy.dialects import registry
 from prefect_calibration.core.embedded import MEMORY
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.dialects.standard import (
+    Arrays,
     Diagnosis,
     Dialect,
     Expression,
     Holds,
+    Query,
     Typed,
     own_words,
     withheld,
@@ -31,6 +34,7 @@ _ABOUT_NAMES = ("BinderException", "CatalogException", "ParserException", "Permi
 
 class DuckDB(Warehouse):
     joins_without_index = finds_tables_in_any_case = takes_turns = True
+    other_errors = ("DatabaseError",)
     types: ClassVar[Mapping[str, Holds]] = {
         "U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?": "integer",
         "DECIMAL.*": "decimal",
@@ -91,6 +95,17 @@ class DuckDB(Warehouse):
         if kind in _ABOUT_NAMES or "read-only mode" in cause:
             return Diagnosis("input", cause)
         return Diagnosis("input", withheld(kind))
+
+    def arrays(self, connection: sa.Connection, query: Query, texts: Collection[str]) -> Arrays:
+        rows = query.subquery()
+        plain = (c if c.name in texts else sa.cast(c, sa.Double).label(c.name) for c in rows.c)
+        with connection.execute(sa.select(*plain)) as result:
+            cursor: Any = result.cursor
+            columns = cursor.fetchnumpy()
+        return {
+            name: np.where(np.ma.getmask(column), None if name in texts else np.nan, column)
+            for name, column in columns.items()
+        }
 
     def clock(self, column: Typed) -> Expression:
         if column.holds != "text":

@@ -73,6 +73,11 @@ _HAS_SOUND_KEY = sa.text("""
 _REFUSED_LOGIN = re.compile(r"authentication failed|no password supplied|does not exist|denied")
 
 
+def _set_locally(connection: sa.Connection, **settings: str) -> None:
+    """For this transaction only, as a connection pooler requires."""
+    connection.execute(sa.select(*(sa.func.set_config(*each, True) for each in settings.items())))
+
+
 class PostgreSQL(Dialect):
     joins_without_index = enforces_keys = is_known = sorts_written_times = True
 
@@ -108,20 +113,20 @@ class PostgreSQL(Dialect):
         connection.commit()
 
     def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
-        settings = {
-            "transaction_read_only": "on",
-            "statement_timeout": f"{timeout.total_seconds():.0f}s",
-            "timezone": self.zone.key,
-            "extra_float_digits": "1",
+        _set_locally(
+            connection,
+            transaction_read_only="on",
+            statement_timeout=f"{timeout.total_seconds():.0f}s",
+            timezone=self.zone.key,
+            extra_float_digits="1",
             # With the usual 4 MB, joins and groups spill to disk.
-            "work_mem": "64MB",
-        }
-        # Set for this transaction only, as a connection pooler requires.
-        connection.execute(sa.select(*(sa.func.set_config(*s, True) for s in settings.items())))
+            work_mem="64MB",
+        )
 
     def prefer_merge_join(self, connection: sa.Connection) -> None:
         # The planner does not price the cache misses of a hash table with millions of rows.
-        connection.execute(sa.select(sa.func.set_config("enable_hashjoin", "off", True)))
+        # In a merge join, each parallel worker would sort the whole of one side again.
+        _set_locally(connection, enable_hashjoin="off", max_parallel_workers_per_gather="0")
 
     def arrays(self, connection: sa.Connection, query: Query, texts: Collection[str]) -> Arrays:
         # The numbers come as their bytes, so that none is printed, parsed or made an object.

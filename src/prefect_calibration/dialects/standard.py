@@ -1,6 +1,6 @@
 """Standard SQL, from which each database's own class departs."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
@@ -20,6 +20,8 @@ from prefect_calibration.families.scales import Maths
 
 Expression = sa.ColumnElement[Any]
 Query: TypeAlias = "sa.Select[*tuple[Any, ...]] | sa.CompoundSelect[*tuple[Any, ...]]"
+Ask = Callable[[Sequence["Query"]], Iterable[Sequence[Sequence[Any]]]]
+"""Gives the rows of each query."""
 Arrays = dict[str, NDArray[Any]]
 Number = Literal["integer", "decimal", "float4", "float8"]
 Holds = Literal[Number, "boolean", "text", "mixed", "date", "naive", "aware", "other"]

@@ -7,7 +7,15 @@ import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.windows import Window
-from prefect_calibration.dialects.standard import NUMBERS, Dialect, Expression, Holds, Typed
+from prefect_calibration.dialects.standard import (
+    NUMBERS,
+    Ask,
+    Dialect,
+    Expression,
+    Holds,
+    Query,
+    Typed,
+)
 from prefect_calibration.sources import values
 from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
 
@@ -49,20 +57,21 @@ def all_equal(keys: Sequence[Expression], others: Sequence[Expression]) -> Expre
 
 
 def as_if_keyed(
-    connection: sa.Connection, monitor: Monitor, dialect: Dialect, layout: Layout, once_each: bool
+    ask: Ask, monitor: Monitor, dialect: Dialect, layout: Layout, once_each: bool
 ) -> Layout:
     """The layout, with `ids_are_unique` wherever that holds just now. It scans whole tables.
 
     Args:
         once_each: an id may have only one score.
     """
-    predictions, outcomes = layout.predictions, layout.outcomes
+    predictions, outcomes, queries = layout.predictions, layout.outcomes, {}
     is_open = once_each and not predictions.is_looked_at
     if is_open and (predictions.ids_are_unique or dialect.joins_without_index):
-        predictions = _looked_at(connection, dialect, predictions, monitor.predictions.id)
+        queries["predictions"] = _repeats(dialect, predictions, monitor.predictions.id)
     if outcomes and not outcomes.ids_are_unique and dialect.joins_without_index:
-        outcomes = _looked_at(connection, dialect, outcomes, outcome_ids(monitor))
-    return Layout(predictions, outcomes)
+        queries["outcomes"] = _repeats(dialect, outcomes, outcome_ids(monitor))
+    answers = zip(queries, ask([*queries.values()]), strict=True)
+    return replace(layout, **{k: _looked_at(getattr(layout, k), found) for k, found in answers})
 
 
 def with_key_checked(
@@ -73,22 +82,26 @@ def with_key_checked(
     if table.is_looked_at or not table.ids_are_unique:
         return layout
     scored = scored_ids(monitor, dialect, table, span, table.holds(names))
-    return replace(layout, predictions=_looked_at(connection, dialect, table, names, scored))
+    found = connection.execute(_repeats(dialect, table, names, scored)).all()
+    return replace(layout, predictions=_looked_at(table, found))
 
 
-def _looked_at(
-    connection: sa.Connection,
-    dialect: Dialect,
-    table: SourceTable,
-    names: Sequence[str],
-    among: sa.Subquery | None = None,
-) -> SourceTable:
+def _looked_at(table: SourceTable, repeats: Sequence[object]) -> SourceTable:
+    return replace(table, ids_are_unique=not repeats, is_looked_at=True)
+
+
+def _repeats(
+    dialect: Dialect, table: SourceTable, names: Sequence[str], among: sa.Subquery | None = None
+) -> Query:
+    """It gives a row if any id repeats."""
     alias = table.open()
     keys = join_keys(dialect, [table.column(alias, name) for name in names], table.holds(names))
     every = sa.select(*numbered(keys)).where(*(key.is_not(None) for key in keys))
     if among is not None:
         every = every.select_from(alias.join(among, all_equal(keys, list(among.c))))
-    ids = every.subquery()
-    repeated = sa.select(sa.literal(1)).group_by(*ids.c).having(sa.func.count() > 1)
-    found = connection.scalar(repeated.select_from(ids).limit(1))
-    return replace(table, ids_are_unique=found is None, is_looked_at=True)
+    ids, count = every.subquery(), sa.func.count()
+    if table.holds(names) == ["integer"]:
+        # Whole numbers sort several times quicker than they group.
+        extra = sa.select((count - sa.func.count(ids.c[0].distinct())).label("extra")).subquery()
+        return sa.select(extra).where(extra.c.extra > 0)
+    return sa.select(count).select_from(ids).group_by(*ids.c).having(count > 1).limit(1)

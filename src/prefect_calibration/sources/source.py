@@ -39,6 +39,8 @@ from prefect_calibration.sources.tallies import read_tallies
 T = TypeVar("T")
 R = TypeVar("R")
 
+_MANY_ROWS = 500_000
+
 
 def _answer(connection: sa.Connection, query: Query) -> Sequence[Sequence[Any]]:
     return connection.execute(query).all()
@@ -112,26 +114,27 @@ class Source:
         self, windows: Sequence[Window], *, is_rough: bool = False
     ) -> list[list[survey.Size]]:
         """The windows, in groups that `read` takes."""
-        ask = partial(self.side_by_side, self._answer)
-        return survey.batches(survey.find_sizes(ask, self.rows, windows, is_rough=is_rough))
+        return survey.batches(survey.find_sizes(self._ask, self.rows, windows, is_rough=is_rough))
 
     def side_by_side(self, read: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         """In order, with as many at once as `reads.concurrency` allows."""
         at_once = 1 if self.dialect.takes_turns else min(self.monitor.reads.concurrency, len(items))
         return in_threads(read, items, at_once) if at_once > 1 else map(read, items)
 
-    def _answer(self, query: Query) -> Sequence[Sequence[Any]]:
-        with self.connect() as connection:
-            return _answer(connection, query)
+    def _ask(self, queries: Sequence[Query]) -> Iterator[Sequence[Sequence[Any]]]:
+        def answer(query: Query) -> Sequence[Sequence[Any]]:
+            with self.connect() as connection:
+                return _answer(connection, query)
+
+        return self.side_by_side(answer, queries)
 
     def shortcut(self) -> Layout | None:
         """A layout that spares `read` its search for repeated ids. Ask for it after `batches`."""
         rows = self.rows
         try:
-            with self.connect() as connection:
-                layout = as_if_keyed(
-                    connection, rows.monitor, rows.dialect, rows.layout, rows.has_one_score_per_id
-                )
+            layout = as_if_keyed(
+                self._ask, rows.monitor, rows.dialect, rows.layout, rows.has_one_score_per_id
+            )
         except CalibrationError:
             # Such as a timeout. The reads do not depend on this.
             return None
@@ -141,7 +144,7 @@ class Source:
     def read(self, batch: Sequence[survey.Size], shortcut: Layout | None = None) -> list[Reading]:
         layout, windows = shortcut or self.layout, [size.window for size in batch]
         with self.connect() as connection:
-            if self._joins_on_serial_keys:
+            if self._merges_well(sum(size.rows for size in batch)):
                 self.dialect.prefer_merge_join(connection)
             if self.rows.has_one_score_per_id:
                 span = Window(windows[0].start, windows[-1].end)
@@ -165,15 +168,17 @@ class Source:
                 ]
             return [with_all_classes(self.monitor, reading) for reading in readings]
 
-    @property
-    def _joins_on_serial_keys(self) -> bool:
-        """Whether both tables have a whole-number key, in whose order such tables are filled."""
+    def _merges_well(self, rows: int) -> bool:
+        """Tables are filled in the order of a whole-number id. Where it is no key they must be
+        sorted, which pays only if many rows are read."""
         layout = self.layout
         sides = [
             (layout.predictions, self.monitor.predictions.id),
             (layout.outcomes, outcome_ids(self.monitor)),
         ]
         return all(
-            table and table.ids_are_unique and list(table.holds(ids)) == ["integer"]
+            table
+            and table.holds(ids) == ["integer"]
+            and (table.ids_are_unique or (table.indexed is not None and rows > _MANY_ROWS))
             for table, ids in sides
         )

@@ -1,7 +1,7 @@
 """Each window's size, which decides how it is read and with which others."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from math import ceil, prod, sqrt
@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import MAX_SEGMENT_VALUES
 from prefect_calibration.core.windows import Window, window_of
-from prefect_calibration.dialects.standard import Expression, Query
+from prefect_calibration.dialects.standard import Ask, Expression, Query
 from prefect_calibration.sources import values
 from prefect_calibration.sources.follow_up import STEPS
 from prefect_calibration.sources.rows import Rows
@@ -25,8 +25,6 @@ BATCH_DAYS = 371
 ROUGH_LIMIT, ROUGH_CELLS = 2000, 512
 """Where only the spread of the scores is wanted: the most rows read exactly, and the grid."""
 
-Ask = Callable[[Sequence[Query]], Iterable[Sequence[Sequence[Any]]]]
-"""Gives the rows of each query."""
 
 _SURVEY_WINDOWS, _FEWEST_SHARED = 400, 16
 _TOO_MANY_SEGMENTS = (
