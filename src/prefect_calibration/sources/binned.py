@@ -38,7 +38,7 @@ def tally_bins(
     further columns `feature` (a place in `bins`), `bin` and `band`."""
     rows, dialect = with_non_events(connection, rows, piece.windows), rows.dialect
     span, series = Window(piece.windows[0].start, piece.windows[-1].end), next(iter(piece.members))
-    joined = rows.during(span)
+    joined, names = rows.during(span), {member.segment for member in piece.members}
     version = rows.monitor.predictions.version if series.model else None
     further = [
         dialect.text(rows.carried(joined, column)).label(name)
@@ -53,8 +53,11 @@ def tally_bins(
         ]
     kept = [column for column in joined.c if column.name.startswith(GROUPED_COLUMNS)]
     band = place_among(joined.c.prediction, bands).label("band")
+    wanted = [joined.c.state == 0]
+    if series.column and (others := _other_values(connection, rows, span, series.column, names)):
+        wanted.append(further[0].element.is_(None) | further[0].element.not_in(others))
     usable = dialect.once(
-        sa.select(*bins_of(rows, joined, bins), band, *further, *kept).where(joined.c.state == 0)
+        sa.select(*bins_of(rows, joined, bins), band, *further, *kept).where(*wanted)
     )
     feature, columns = parts("feature", len(bins)), list(usable.c)
     place = chosen(feature, columns[: len(bins)]).label("bin")
@@ -66,7 +69,6 @@ def tally_bins(
 
     counts = np.ones(len(cells["bin"]), dtype=bool)
     if series.column:
-        names = {member.segment for member in piece.members}
         counts &= [Series.of(series.column, value).segment in names for value in cells["segment"]]
     if version:
         counts &= [plain_text(value) == series.model for value in cells["version"]]
@@ -76,6 +78,18 @@ def tally_bins(
         for number in range(len(bins))
         if (at := counts & (cells["feature"] == number)).any()
     )
+
+
+def _other_values(
+    connection: sa.Connection, rows: Rows, span: Window, column: str, names: Collection[str]
+) -> list[str]:
+    """The column's values that belong to none of the segments `names`, so need not be summed."""
+    table = rows.layout.predictions
+    alias = table.open()
+    time = table.column(alias, rows.monitor.predictions.time)
+    query = sa.select(rows.dialect.text(table.column(alias, column))).distinct()
+    found = connection.scalars(query.where(rows.dialect.during(time, span.start, span.end)))
+    return [value for value in found if value and Series.of(column, value).segment not in names]
 
 
 def _merged(cells: dict[str, Floats], centre: float, within: timedelta | None) -> Tally:

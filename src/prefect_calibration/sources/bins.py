@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -69,17 +70,21 @@ def count_bins(
     if segments:
         keys.append(chosen(cut, columns[len(bins) + 1 :]).label("segment"))
     each = sa.select(*keys).join_from(counted, pairs, sa.true()).subquery()
-    counts: Counts = defaultdict(
-        lambda: {name: np.zeros((len(days) - 1, len(own))) for name, own in bins.items()}
+    query = sa.select(sa.func.count().label("size"), *each.c).group_by(*each.c)
+    found = dialect.arrays(connection, query, ["segment"])
+    feature, period, place, column = (
+        found[key].astype(int) for key in ("part", "period", "bin", "cut")
     )
-    names = list(bins)
-    for count, period, feature, place, column, *value in connection.execute(
-        sa.select(sa.func.count(), *each.c).group_by(*each.c)
-    ):
-        whole = [] if column else [EVERYONE]
-        for series in (*whole, *(Series.of(monitor.segments[column], v) for v in value)):
-            counts[series][names[feature]][period, place] += count
-    return dict(counts)
+    members = {EVERYONE: np.flatnonzero(column == 0).tolist()} if len(column) else {}
+    named = cache(lambda i, value: members.setdefault(Series.of(monitor.segments[i], value), []))
+    for at, key in enumerate(zip(column.tolist(), found.get("segment", ()), strict=False)):
+        named(*key).append(at)
+    counts: Counts = {}
+    for series, cells in members.items():
+        table = np.zeros((len(bins), len(days) - 1, max(map(len, bins.values()))))
+        np.add.at(table, (feature[cells], period[cells], place[cells]), found["size"][cells])
+        counts[series] = {name: table[i, :, : len(bins[name])] for i, name in enumerate(bins)}
+    return counts
 
 
 def bins_of(rows: Rows, joined: sa.FromClause, bins: Mapping[str, Bins]) -> list[sa.Label[Any]]:
@@ -115,7 +120,7 @@ def parts(name: str, count: int) -> Any:
 
 def chosen(part: Expression, columns: Sequence[Expression]) -> Expression:
     """The column whose place is `part`."""
-    return sa.case(*((part == _whole(i), column) for i, column in enumerate(columns)))
+    return sa.case(*((_whole(i), column) for i, column in enumerate(columns)), value=part)
 
 
 def _whole(number: int) -> Expression:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 from prefect_calibration.core.readings import FeatureSums, Reading
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, plain_text
 from prefect_calibration.core.windows import Window
-from prefect_calibration.dialects.standard import NUMBERS
+from prefect_calibration.dialects.standard import NUMBERS, Expression
 from prefect_calibration.sources.bins import chosen, parts
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.values import finite
@@ -34,13 +35,14 @@ def with_features(connection: sa.Connection, rows: Rows, batch: Sequence[Reading
         return list(batch)
     sums: dict[Group, Sums] = defaultdict(lambda: defaultdict(lambda: [[0, 0, 0], [0, 0, 0]]))
     too_varied: dict[Group, list[str]] = defaultdict(list)
-    for column in (None, *monitor.segments):
-        for group, key, side, found in _read(connection, rows, filled, column):
-            if found is None:
-                too_varied[group].append(key[0])
-            else:
-                own = sums[group][key]
-                own[side] = [a + float(b or 0) for a, b in zip(own[side], found, strict=True)]
+    for group, key, side, found in _read(connection, rows, filled):
+        if key[0] == group[1].column:
+            continue
+        if found is None:
+            too_varied[group].append(key[0])
+        else:
+            own = sums[group][key]
+            own[side] = [a + float(b or 0) for a, b in zip(own[side], found, strict=True)]
 
     def of(group: Group) -> FeatureSums:
         items = sorted(sums[group].items(), key=lambda item: (item[0][0], item[0][1] or ""))
@@ -64,40 +66,52 @@ def with_features(connection: sa.Connection, rows: Rows, batch: Sequence[Reading
 
 
 def _read(
-    connection: sa.Connection, rows: Rows, readings: Sequence[Reading], column: str | None
+    connection: sa.Connection, rows: Rows, readings: Sequence[Reading]
 ) -> Iterator[tuple[Group, tuple[str, str | None], int, Sequence[Any] | None]]:
     """A group, a feature and level, 0 for the top or 1 for the rest, and count, sum and squares.
 
     Those are None where a feature has too many levels. Numbers take one scan, and text another.
     """
-    holds = rows.layout.predictions.columns
-    names = [name for name in rows.monitor.features if name != column]
+    holds, names, columns = (
+        rows.layout.predictions.columns,
+        rows.monitor.features,
+        rows.monitor.segments,
+    )
     numbers = [name for name in names if holds[name][1] in NUMBERS]
 
-    def group(start: int, value: str | None) -> Group:
-        return start, Series.of(column, value) if column else EVERYONE
+    @cache
+    def series(cut: int, value: str | None) -> Series:
+        return Series.of(columns[cut], value) if cut < len(columns) else EVERYONE
 
     if numbers:
-        each = _each_row(rows, readings, column, numbers)
-        keys, values = list(each.c)[:3], list(each.c)[3:]
+        each, values = _each_row(rows, readings, numbers)
         moments = [f for c in values for f in (_count(c), _sum(c), _sum(c * c))]
-        query = sa.select(*keys, *moments).group_by(*keys)
-        for start, value, side, *found in connection.execute(query):
+        c = _by_series(each, len(columns), [], moments).c
+        keys = list(c)[:4]
+        query = sa.select(*keys, *map(_sum, list(c)[4:])).group_by(*keys)
+        for start, cut, value, side, *found in connection.execute(query):
             for i, name in enumerate(numbers):
-                yield group(start, value), (name, None), side, found[3 * i : 3 * i + 3]
+                yield (start, series(cut, value)), (name, None), side, found[3 * i : 3 * i + 3]
     if texts := [name for name in names if name not in numbers]:
-        query = _levels(_each_row(rows, readings, column, texts))
-        for start, value, part, level, *counts in connection.execute(query):
+        each, values = _each_row(rows, readings, texts)
+        part = parts("part", len(texts))
+        crossed = sa.select(
+            *list(each.c)[: -len(texts)], part, chosen(part, values).label("level_name")
+        )
+        each = crossed.join_from(each, part.table, sa.true()).subquery()
+        query = _levels(_by_series(each, len(columns), list(each.c)[-2:], [_count()]))
+        for start, cut, value, place, level, *counts in connection.execute(query):
+            group, key = (start, series(cut, value)), (texts[place], plain_text(level))
             for side, count in enumerate(counts):
-                key = texts[part], plain_text(level)
-                yield group(start, value), key, side, None if count is None else [count] * 3
+                yield group, key, side, None if count is None else [count] * 3
 
 
 def _each_row(
-    rows: Rows, readings: Sequence[Reading], column: str | None, features: Sequence[str]
-) -> sa.Subquery:
-    """Columns: the window's start, the segment, 0 for its top tenth or 1 for the rest, then each
-    feature."""
+    rows: Rows, readings: Sequence[Reading], features: Sequence[str]
+) -> tuple[sa.Subquery, list[Any]]:
+    """Columns: the window's start; the segments; for each of those and then for everyone, 0 in the
+    top tenth, 1 in the rest and NULL in a small segment; and the features, which are also returned.
+    """
     dialect = rows.dialect
     joined = rows.during(Window(readings[0].window.start, readings[-1].window.end))
 
@@ -106,47 +120,71 @@ def _each_row(
         literals = map(sa.literal, choices)
         return dialect.by_day(rows.time(joined), list(zip(starts, literals, strict=True)))
 
-    start = by_window([reading.window.start.toordinal() for reading in readings]).label("start")
+    start = by_window([reading.window.start.toordinal() for reading in readings])
+    cut = by_window([top_decile_cut(reading.tallies[EVERYONE]) for reading in readings])
+    segments = [dialect.text(rows.carried(joined, name)) for name in rows.monitor.segments]
     values = [
         finite(dialect.number(each)) if each.holds in NUMBERS else dialect.text(each)
         for each in (rows.carried(joined, name) for name in features)
     ]
-    named = [value.label(f"feature_{i}") for i, value in enumerate(values)]
-    if column is None:
-        cut = by_window([top_decile_cut(reading.tallies[EVERYONE]) for reading in readings])
-        rest = sa.case((joined.c.prediction < cut, 1), else_=0).label("rest")
-        everyone = sa.select(start, sa.literal("").label("segment"), rest, *named)
-        return dialect.once(everyone.where(joined.c.state == 0))
-    segment = dialect.text(rows.carried(joined, column)).label("segment")
-    usable = sa.select(start, segment, joined.c.prediction, *named).where(joined.c.state == 0)
-    c = usable.subquery().c
-    keys, kept = [c.start, c.segment], list(c)[3:]
-    ranked = sa.select(
-        *keys,
+    usable = dialect.once(
+        sa.select(
+            joined.c.prediction,
+            start.label("start"),
+            *(segment.label(f"segment_{i}") for i, segment in enumerate(segments)),
+            sa.case((joined.c.prediction < cut, 1), else_=0).label("rest"),
+            *(value.label(f"feature_{i}") for i, value in enumerate(values)),
+        ).where(joined.c.state == 0)
+    )
+    prediction, *columns = usable.c
+    keys, kept = columns[: 1 + len(segments)], columns[1 + len(segments) :]
+
+    def side(segment: Expression) -> Expression:
         # Redshift has no running count that takes tied rows together.
-        sa.func.rank().over(partition_by=keys, order_by=c.prediction.desc()).label("place"),
-        _count().over(partition_by=keys).label("everyone"),
-        *kept,
-    ).subquery()
-    c = ranked.c
-    rest = sa.case(((c.place - 1) * 10 < c.everyone, 0), else_=1).label("rest")
-    large = sa.select(c.start, c.segment, rest, *list(c)[4:]).where(c.everyone >= LEAST_SEGMENT)
-    return large.subquery()
+        place = sa.func.rank().over(partition_by=[start, segment], order_by=prediction.desc())
+        everyone = _count().over(partition_by=[start, segment])
+        return sa.case(
+            (everyone >= LEAST_SEGMENT, sa.case(((place - 1) * 10 < everyone, 0), else_=1))
+        )
+
+    start = usable.c.start
+    sides = [side(segment).label(f"rest_{i}") for i, segment in enumerate(keys[1:])]
+    each = sa.select(*keys, *sides, *kept).subquery()
+    return each, list(each.c)[-len(features) :]
 
 
-def _levels(each: sa.Subquery) -> "sa.Select[*tuple[Any, ...]]":
+def _by_series(
+    each: sa.Subquery, cuts: int, keys: Sequence[Any], sums: Sequence[Expression]
+) -> sa.Subquery:
+    """Columns: start, cut, segment, rest, then `keys` and `sums`, which must still be added up.
+
+    One scan groups the rows by all `cuts` segment columns. Each group then stands once for each
+    column, and once more for everyone.
+    """
+    shared = [*list(each.c)[: 2 + 2 * cuts], *keys]
+    labelled = (total.label(f"sum_{i}") for i, total in enumerate(sums))
+    fine = sa.select(*shared, *labelled).group_by(*shared).subquery()
+    start, *columns = fine.c
+    cut = parts("cut", cuts + 1)
+    segment = chosen(cut, columns[:cuts]) if cuts else sa.literal("")
+    rest = chosen(cut, columns[cuts : 2 * cuts + 1])
+    own = sa.select(
+        start, cut, segment.label("segment"), rest.label("rest"), *columns[2 * cuts + 1 :]
+    )
+    return own.join_from(fine, cut.table, sa.true()).where(rest.is_not(None)).subquery()
+
+
+def _levels(by_series: sa.Subquery) -> "sa.Select[*tuple[Any, ...]]":
     """Each group's levels with their counts; one row of NULLs where a feature has too many.
 
     Levels that few people share are not named.
     """
-    columns = list(each.c)
-    part = parts("part", len(columns) - 3)
-    crossed = sa.select(*columns[:3], part, chosen(part, columns[3:]).label("level_name"))
-    c = crossed.join_from(each, part.table, sa.true()).subquery().c
-    keys = [c.start, c.segment, c.part]
+    c = by_series.c
+    keys = [c.start, c.cut, c.segment, c.part]
     counted = (
         sa.select(*keys, c.level_name)
-        .add_columns(_sum(1 - c.rest).label("in_top"), _sum(c.rest).label("in_rest"))
+        .add_columns(_sum((1 - c.rest) * c.sum_0).label("in_top"))
+        .add_columns(_sum(c.rest * c.sum_0).label("in_rest"))
         .add_columns(sa.func.count().over(partition_by=keys).label("levels"))
         .group_by(*keys, c.level_name)
         .subquery()
@@ -156,6 +194,5 @@ def _levels(each: sa.Subquery) -> "sa.Select[*tuple[Any, ...]]":
     is_named = c.level_name.is_(None) | (c.in_top + c.in_rest >= LEAST_GROUP)
     name = sa.case((is_few & is_named, c.level_name), (is_few, RARE)).label("level_name")
     counts = [sa.case((is_few, c[key])).label(key) for key in ("in_top", "in_rest")]
-    c = sa.select(c.start, c.segment, c.part, name, *counts).subquery().c
-    keys = [c.start, c.segment, c.part, c.level_name]
-    return sa.select(*keys, _sum(c.in_top), _sum(c.in_rest)).group_by(*keys)
+    *keys, in_top, in_rest = sa.select(*list(c)[:4], name, *counts).subquery().c
+    return sa.select(*keys, _sum(in_top), _sum(in_rest)).group_by(*keys)
