@@ -50,7 +50,7 @@ class Series:
         """Whether it is the segment `all`, of any model and target."""
         return self.column is None
 
-    @property
+    @cached_property
     def whole(self) -> "Series":
         """The segment `all` of the same model and target."""
         return replace(self, segment=ALL, column=None)

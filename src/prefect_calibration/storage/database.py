@@ -28,6 +28,7 @@ from prefect_calibration.storage.outbox import Outbox
 from prefect_calibration.storage.readings import Readings
 from prefect_calibration.storage.runs import Runs
 from prefect_calibration.storage.scope import history_keys
+from prefect_calibration.storage.statements import share_statements
 
 DEFAULT_STORE = "sqlite:///calibration.db"
 # Alembic keeps the running migration in a module-level variable.
@@ -68,6 +69,7 @@ def store_url(monitor: Monitor, folder: Path) -> sa.URL:
 class Database:
     def __init__(self, connector: Connector) -> None:
         self.connector = connector
+        share_statements(connector.engine)
 
     @classmethod
     def of(cls, monitor: Monitor, *, keeps: bool = False) -> Self:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -44,6 +45,11 @@ def has_same_extras(stored: Mapping[str, Any], monitor: Monitor) -> bool:
     return all(set(stored[key]) == set(getattr(monitor, key)) for key in keys)
 
 
+@lru_cache(maxsize=200)
+def _owned_by(table: sa.Table, **owner: str) -> tuple[Condition, ...]:
+    return tuple(key == owner[key.name] for key in table.primary_key if key.name in owner)
+
+
 class Scope:
     """One monitor's part of the store, inside one transaction."""
 
@@ -52,10 +58,8 @@ class Scope:
     ) -> None:
         self.connection, self.monitor, self._owner = connection, monitor, keys
 
-    def _own(self, table: sa.Table) -> list[Condition]:
-        return [
-            key == self._owner[key.name] for key in table.primary_key if key.name in self._owner
-        ]
+    def _own(self, table: sa.Table) -> tuple[Condition, ...]:
+        return _owned_by(table, **self._owner)
 
     def _select(self, table: sa.Table, *columns: Any) -> "sa.Select[*tuple[Any, ...]]":
         return sa.select(*columns or [table]).where(*self._own(table))
