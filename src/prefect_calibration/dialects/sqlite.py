@@ -4,11 +4,11 @@ import math
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import date, datetime, timedelta
 from functools import partial
 from pathlib import Path
-from threading import local
+from threading import Lock, local
 from typing import Any, cast
 from zoneinfo import ZoneInfo
 
@@ -18,10 +18,12 @@ from sqlalchemy import exc
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.dialects import standard
 from prefect_calibration.dialects.standard import (
+    Arrays,
     Diagnosis,
     Dialect,
     Expression,
     Holds,
+    Query,
     Trouble,
     Typed,
     as_double,
@@ -59,7 +61,7 @@ class SQLite(Dialect):
 
     def __init__(self, zone: ZoneInfo) -> None:
         super().__init__(zone)
-        self._late = local()
+        self._late, self._fetching = local(), Lock()
 
     def located(self, url: sa.URL, key: str, folder: Path) -> sa.URL:
         if url.database in (None, "", ":memory:"):
@@ -101,6 +103,11 @@ class SQLite(Dialect):
         if not connection.scalar(sa.func.sqlite_compileoption_used("ENABLE_MATH_FUNCTIONS")):
             database.create_function("ln", 1, lambda x: x if x is None else math.log(x))
             database.create_function("exp", 1, lambda x: x if x is None else math.exp(x))
+
+    def arrays(self, connection: sa.Connection, query: Query, texts: Collection[str]) -> Arrays:
+        # Two at once take three times as long, as they fight over SQLite's allocator and the GIL.
+        with self._fetching:
+            return super().arrays(connection, query, texts)
 
     def tuples(self, result: "sa.CursorResult[*tuple[Any, ...]]") -> Iterator[tuple[Any, ...]]:
         return cast(sqlite3.Cursor, result.cursor)
