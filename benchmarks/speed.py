@@ -9,6 +9,7 @@ peak resident size of the largest process, without the servers.
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import socket
@@ -16,26 +17,28 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from uuid import uuid4
 
+import duckdb
 import httpx
 import pandas as pd
 import sqlalchemy as sa
 from speed_baseline import panel
-from speed_data import execute, fill, sample, week, write_monitor
+from speed_data import execute, fill, sample, week, write_monitor, write_parquet
 
+import prefect_calibration
 from prefect_calibration import measure
 
 COMMAND = Path(sys.executable).with_name("prefect-calibration")
 BASELINE = Path(__file__).with_name("speed_baseline.py")
-BARE_JOIN = (
-    "SELECT date_trunc('week', scored_at), site, count(*), sum(risk), sum(outcome)"
-    " FROM predictions LEFT JOIN outcomes USING (id) GROUP BY 1, 2"
-)
+SUMS = "SELECT date_trunc('week', scored_at), site, count(*), sum(risk), sum(outcome) FROM"
+BY = "GROUP BY 1, 2"
+BARE_JOIN = f"{SUMS} predictions LEFT JOIN outcomes USING (id) {BY}"
 # A child's peak memory counts its parent's, so a small process stands between.
 LAUNCHER = """
 import resource, subprocess, sys, time
@@ -87,11 +90,11 @@ class Bench:
         finally:
             execute(server, f"DROP DATABASE {name} WITH (FORCE)")
 
-    def monitor(self, url):
-        return write_monitor(self.folder / f"m{uuid4().hex[:8]}.yml", url)
+    def monitor(self, url, **changes):
+        return write_monitor(self.folder / f"m{uuid4().hex[:8]}.yml", url, **changes)
 
-    def first_run(self, url, weeks=52):
-        self.latest = self.monitor(url)
+    def first_run(self, url, weeks=52, **changes):
+        self.latest = self.monitor(url, **changes)
         return process(COMMAND, "run", self.latest, "--as-of", week(weeks))
 
     def against_baseline(self, title, url, repeats=None, **others):
@@ -151,9 +154,6 @@ class Bench:
             sides = {
                 "--help": lambda: process(COMMAND, "--help"),
                 "status": lambda: process(COMMAND, "status", config),
-                "run with nothing new": lambda: process(
-                    COMMAND, "run", config, "--as-of", week(52)
-                ),
             }
             self.compare("Start-up", sides, repeats=5)
 
@@ -192,20 +192,49 @@ class Bench:
                 }
                 self.compare(f"50 monitors of 2,000 rows a week, --jobs {jobs}", sides, repeats=1)
 
-    def case_history(self):
-        with self.postgres(2000 * 521, 521) as url:
-            sides = {f"{n} stored windows": self.next_run(url, n) for n in (52, 520)}
-            self.compare("The next week's run, 2,000 rows a week", sides, repeats=5)
+    def case_parquet(self):
+        rows = 10 * self.options.rows
+        write_parquet(self.folder, rows)
+        source = str(self.folder / "predictions.parquet")
+        scores = {"time": "scored_at", "value": "risk"}
+        outcomes = {"value": "outcome", "delay": "0 days"}
+        joined = f"(SELECT * EXCLUDE outcome FROM '{source}') LEFT JOIN "
+        joined += f"'{self.folder}/outcomes.parquet' USING (id)"
+        for title, table, ids, apart in (
+            ("one file", f"'{source}'", {}, {}),
+            ("two files, joined", joined, {"id": "id"}, {"table": "outcomes.parquet"}),
+        ):
+            settings = {"predictions": scores | ids, "outcomes": outcomes | apart}
+            sides = {
+                "run": partial(self.first_run, source, **settings),
+                "bare weekly sums": partial(call, duckdb.connect().execute, f"{SUMS} {table} {BY}"),
+            }
+            self.compare(f"Parquet, {rows:,} rows in {title}", sides, repeats=1)
 
-    def next_run(self, url, weeks):
-        """Stores `weeks` windows. Returns a side that runs one more on a copy of them."""
+    def case_daily(self):
+        for weeks in (52, 520):
+            lite = f"sqlite:///{self.folder}/daily{weeks}.db"
+            fill(lite, 2000 * (weeks + 1), weeks + 1)
+            with self.postgres(2000 * (weeks + 1), weeks + 1) as url:
+                sides = {
+                    "PostgreSQL": self.later_run(url, weeks, days=1),
+                    "PostgreSQL, with a new week": self.later_run(url, weeks, days=7),
+                    "SQLite": self.later_run(lite, weeks, days=1),
+                }
+                self.compare(f"The next day's run, {weeks} weeks of 2,000 rows", sides, repeats=5)
+                execute(url, "ALTER TABLE predictions ALTER scored_at TYPE text", "VACUUM ANALYZE")
+                sides = {"PostgreSQL": self.later_run(url, weeks, days=1)}
+                self.compare("The same with times kept as text", sides, repeats=5)
+
+    def later_run(self, url, weeks, days):
+        """Stores `weeks` windows. Returns a side that runs some days later on a copy of them."""
         self.first_run(url, weeks)
         config, store = self.latest, self.latest.with_suffix(".store")
         saved = shutil.copy(store, store.with_suffix(".saved"))
 
         def side():
             shutil.copy(saved, store)
-            return process(COMMAND, "run", config, "--as-of", week(weeks + 1))
+            return process(COMMAND, "run", config, "--as-of", week(weeks) + timedelta(days))
 
         return side
 
@@ -236,9 +265,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of: {', '.join(cases)}")
     parser.add_argument("--postgres", required=True, metavar="URL")
-    parser.add_argument("--rows", type=int, default=10_000_000, help="of `large` and `text`")
+    parser.add_argument(
+        "--rows",
+        type=int,
+        default=10_000_000,
+        help="of `large` and `text`; `parquet` has ten times as many",
+    )
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    # As pip does when it installs a package.
+    compileall.compile_dir(prefect_calibration.__path__[0], quiet=1)
     with TemporaryDirectory() as folder:
         os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
         os.environ["PREFECT_HOME"] = str(Path(folder) / "prefect")

@@ -2,6 +2,7 @@
 
 from datetime import date, timedelta
 
+import duckdb
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
@@ -68,7 +69,23 @@ def _fill_sqlite(url, rows, step):
         pd.DataFrame(columns).to_sql(name, url, index=False, if_exists="append")
 
 
-def write_monitor(path, url):
+def write_parquet(folder, rows):
+    """predictions.parquet, which also has each outcome, and outcomes.parquet."""
+    uniform = "((hash(range, {}) % 1000000000 + 0.5) / 1e9)".format
+    normal = f"sqrt(-2 * ln({uniform(1)})) * cos(2 * pi() * {uniform(2)})"
+    duckdb.connect().execute(f"""
+        SET enable_progress_bar = false;
+        CREATE VIEW made AS SELECT range AS id, 'site ' || range % 3 AS site,
+            TIMESTAMP '{START}' + to_seconds(range * 364 * 86400 // {rows}) AS scored_at,
+            1 / (1 + exp(-({MEAN_LOGIT} + {SD_LOGIT} * {normal}))) AS risk,
+            ({uniform(3)} < risk)::TINYINT AS outcome
+        FROM range({rows});
+        COPY made TO '{folder}/predictions.parquet';
+        COPY (SELECT id, outcome FROM '{folder}/predictions.parquet') TO '{folder}/outcomes.parquet';
+    """)
+
+
+def write_monitor(path, url, **changes):
     """A monitor with a SQLite store beside it, named after its file."""
     settings = {
         "name": path.stem,
@@ -79,5 +96,5 @@ def write_monitor(path, url):
         "reference": {"from": START, "before": week(12)},
         "segments": ["site"],
     }
-    path.write_text(yaml.safe_dump(settings))
+    path.write_text(yaml.safe_dump(settings | changes))
     return path

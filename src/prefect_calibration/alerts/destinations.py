@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import httpx
-
 from prefect_calibration.alerts.message import Message
 from prefect_calibration.alerts.sending import REPLY_SECONDS, Sender, SendError, attempt, guarded
 from prefect_calibration.config.routes import Medium, Route
@@ -61,6 +59,8 @@ def _webhook(url: str) -> Channel:
     def send(message: Message) -> None:
         headers = {"Idempotency-Key": message.id, "User-Agent": "prefect-calibration"}
         # The status is the receipt, so the reply's body is not waited for.
+        import httpx
+
         with httpx.stream(
             "POST", url, json=message.payload, headers=headers, timeout=REPLY_SECONDS
         ) as reply:
