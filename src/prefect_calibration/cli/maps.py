@@ -91,7 +91,7 @@ def _threshold_row(row: dict[str, float]) -> list[str]:
 
 
 def _days(start: date, end: date | None) -> str:
-    """A span by its first and last day, as in the report."""
+    """A span by its first and last day."""
     return f"{start} to {end - timedelta(days=1) if end else 'now'}"
 
 

@@ -13,22 +13,9 @@ from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases
 from prefect_calibration.report.page import Block, Key, Note, Section
-from prefect_calibration.report.sketches import (
-    Forest,
-    Mark,
-    Ruler,
-    Tree,
-    curves_of_each,
-)
+from prefect_calibration.report.sketches import Forest, Mark, Ruler, Tree, curves_of_each
 from prefect_calibration.stats.differences import outliers
-from prefect_calibration.text.figures import (
-    amount,
-    counted,
-    days,
-    interval,
-    listed,
-    percent,
-)
+from prefect_calibration.text.figures import amount, counted, days, interval, listed, percent
 from prefect_calibration.text.labels import AT_THRESHOLD
 
 MOST_SEGMENTS = 60

@@ -4,10 +4,7 @@ from prefect_calibration.core.series import ALL
 from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Table
-from prefect_calibration.text.figures import (
-    day,
-    first_sentence,
-)
+from prefect_calibration.text.figures import day, first_sentence
 from prefect_calibration.text.incidents import ownership
 from prefect_calibration.text.labels import STATUSES
 

@@ -14,14 +14,7 @@ from prefect_calibration.report.charts import feature_name, plot_features
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Block, Chart, Key, Note, Section, Strip, Strips, Table
 from prefect_calibration.stats.features import Contrast
-from prefect_calibration.text.figures import (
-    counted,
-    day,
-    days,
-    number,
-    percent,
-    ratio,
-)
+from prefect_calibration.text.figures import counted, day, days, number, percent, ratio
 from prefect_calibration.text.labels import STATUSES
 
 MOST_SEGMENTS = 60

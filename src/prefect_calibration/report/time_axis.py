@@ -13,12 +13,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, Incident, Result
-from prefect_calibration.report.style import (
-    GREY,
-    MUTED,
-    PURPLE,
-    RED,
-)
+from prefect_calibration.report.style import GREY, MUTED, PURPLE, RED
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,7 @@ from prefect_calibration.text.figures import (
     listed,
     ratio,
 )
-from prefect_calibration.text.headline import (
-    leading_incident,
-    under_a_label,
-)
+from prefect_calibration.text.headline import leading_incident, under_a_label
 from prefect_calibration.text.incidents import ownership
 from prefect_calibration.text.labels import STATUSES
 
