@@ -81,7 +81,8 @@ def write_parquet(folder, rows):
             ({uniform(3)} < risk)::TINYINT AS outcome
         FROM range({rows});
         COPY made TO '{folder}/predictions.parquet';
-        COPY (SELECT id, outcome FROM '{folder}/predictions.parquet') TO '{folder}/outcomes.parquet';
+        COPY (SELECT id, outcome FROM '{folder}/predictions.parquet')
+            TO '{folder}/outcomes.parquet';
     """)
 
 
