@@ -36,7 +36,7 @@ def test_kills_one_after_another_at_the_worst_points(any_site, receiver, undistu
     set_up(any_site, receiver)
     for text in (
         "calibration_tallies (",
-        "INSERT INTO calibration_metrics",
+        "INSERT INTO calibration_estimates",
         "INSERT INTO calibration_findings",
         "UPDATE calibration_deliveries",
     ):

@@ -89,12 +89,16 @@ def reading(events):
     return Reading(Window(START, week(1)), profile, dict.fromkeys(SERIES, tally))
 
 
+def change(readings, item):
+    return readings.changes([item], date.max).get(item.window)
+
+
 def add(site, item):
     monitor, tally = site.monitor, item.tallies[EVERYONE]
     panel = FAMILIES["binary"].panel(tally, [0.5])
     with created(site).writing(monitor) as stored:
         stored.readings.add(
-            item, stored.readings.change(item), dict.fromkeys(SERIES, (tally, panel))
+            [(change(stored.readings, item), dict.fromkeys(SERIES, (tally, panel)))]
         )
     return panel
 
@@ -105,14 +109,15 @@ def test_revisions_come_back_as_they_were_stored(any_site):
     add(any_site, reading(2))
     panel = add(any_site, reading(3))
     with pytest.raises(ZeroDivisionError), database.writing(monitor) as stored:
-        assert stored.readings.add(reading(4), stored.readings.change(reading(4)), {})
+        assert stored.readings.add([(change(stored.readings, reading(4)), {})])
         raise ZeroDivisionError
     any_site.set(name="MORTALITY")
     add(any_site, reading(5))
 
     with database.reading(monitor) as transaction:
         stored = transaction.readings
-        assert [stored.change(reading(events)) for events in (2, 3)] == [(2, SERIES), None]
+        revised, same = (change(stored, reading(events)) for events in (2, 3))
+        assert (revised.revision, revised.series, same) == (2, SERIES, None)
         assert {k: w.revision for k, w in stored.windows().items()} == {date(2024, 1, 1): 2}
         panels = stored.panels(EVERY_DAY)
         assert sorted(panels) == sorted(SEGMENTS)

@@ -14,6 +14,7 @@ from alembic import command
 from alembic.config import Config
 
 from prefect_calibration import Store
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.storage.scope import history_keys
 from prefect_calibration.storage.tables import metadata
 from tests.faults.processes import PROCESSES, kill_at
@@ -120,3 +121,33 @@ def test_of_two_histories_the_latest_carries_on_unless_it_lost_the_reference(
         connection.execute(settings.insert(), latest)
         found = history_keys(connection, store.monitor)["fingerprint"]
     assert found == {"own": own["fingerprint"], "latest": "latest"}[carries_on]
+
+
+def test_the_views_hold_every_row_of_the_tables_that_they_replace(old, any_site):
+    engine = sa.create_engine(f"sqlite:///{old}/store.db", poolclass=sa.NullPool)
+    engine = engine if any_site.engine.name == "sqlite" else any_site.engine
+
+    def rows(name):
+        with engine.connect() as connection:
+            found = connection.exec_driver_sql(f"SELECT * FROM calibration_{name}")
+            return list(found.keys()), set(map(tuple, found))
+
+    names = ("metrics", "reference_metrics", "corrected_metrics")
+    before = list(map(rows, names))
+    Store(old / "mortality.yml")
+    for (columns, kept), (now_named, now) in zip(before, map(rows, names), strict=True):
+        assert columns == now_named
+        assert kept and kept == {row for row in now if "_at_" not in row[columns.index("metric")]}
+
+
+@pytest.mark.parametrize("any_site", ["postgresql"], indirect=True)
+def test_readers_keep_their_rights_and_a_users_own_view_is_named(old, any_site):
+    any_site.sql("GRANT SELECT ON calibration_metrics TO PUBLIC")
+    any_site.sql("CREATE VIEW slopes AS SELECT * FROM calibration_metrics")
+    with pytest.raises(InputError, match=r"depend on it: slopes\. Nothing was changed"):
+        Store(old / "mortality.yml")
+    any_site.sql("DROP VIEW slopes")
+    assert_whole(old)
+    with any_site.engine.connect() as connection:
+        may_read = sa.func.has_table_privilege("public", "calibration_metrics", "SELECT")
+        assert connection.scalar(sa.select(may_read))

@@ -1,7 +1,7 @@
 """The result of measuring one sample: metrics, and the tables from which its charts are drawn."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from math import hypot, isfinite, nan
 from typing import Any, ClassVar
 
@@ -98,13 +98,14 @@ class Panel:
         segments: from `measure`, the panel of each segment, in natural order.
         classes: the panel of each class against the rest, where a model has classes.
         challengers: from `measure`, by name.
+        has_one_score: all rows have the same risk, as within a rating's grade.
     """
 
     kind: str
     rows: int
     events: int | None
     metrics: dict[str, Estimate]
-    tables: dict[str, Lists] = field(default_factory=dict, repr=False)
+    tables: Mapping[str, Lists] = field(default_factory=dict, repr=False)
     notes: tuple[str, ...] = ()
     auc_band: str | None = None
     missing_outcomes: int = 0
@@ -114,6 +115,7 @@ class Panel:
     segments: dict[str, "Panel"] = field(default_factory=dict, repr=False)
     classes: dict[str, "Panel"] = field(default_factory=dict, repr=False)
     challengers: dict[str, Comparison] = field(default_factory=dict, repr=False)
+    has_one_score: bool = field(default=False, repr=False)
 
     drawn_by: ClassVar[Callable[["Panel"], str]]
     """Set by the package, so that a result need not import any drawing."""
@@ -123,7 +125,11 @@ class Panel:
         from prefect_calibration.core.plain import to_plain
 
         parts = {"segments": self.segments, "classes": self.classes}
-        plain: dict[str, Any] = to_plain(self, {*parts} if tables else {*parts, "tables"})
+        plain: dict[str, Any]
+        if tables:
+            plain = to_plain(replace(self, tables=dict(self.tables)), {*parts, "has_one_score"})
+        else:
+            plain = to_plain(self, {*parts, "has_one_score", "tables"})
         if not self.challengers:
             del plain["challengers"]
         for key, panels in parts.items():

@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
-from typing import NamedTuple
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import CalibrationError
-from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Reading, StoredWindow
-from prefect_calibration.core.series import EVERYONE, Series
-from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.likeness import was_loaded_twice
 from prefect_calibration.engine.origin import require_own_source
@@ -19,11 +16,11 @@ from prefect_calibration.engine.spellings import respelled
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.survey import Size
-from prefect_calibration.storage.readings import Change
+from prefect_calibration.storage.readings import Change, Measured
 
 LONGEST_LOAD = timedelta(days=2)
-SERIES_A_COMMIT = 100
-"""Windows are stored together up to about this many series, since each commit waits for a disk."""
+SERIES_A_COMMIT = 1000
+"""Windows are measured and stored together, up to about this many series."""
 
 
 @dataclass
@@ -47,13 +44,6 @@ class Intake:
         return Intake(saved, purged, self.has_doubts or later.has_doubts, later.waits_for)
 
 
-class _Revision(NamedTuple):
-    reading: Reading
-    change: Change
-    measured: dict[Series, tuple[Tally, Panel]]
-    casts_doubt: bool
-
-
 def read_windows(source: Source, batch: Sequence[Size], shortcut: Layout | None) -> list[Reading]:
     """It needs nothing but the source, so it can run on another machine."""
     return source.read(batch, shortcut)
@@ -66,14 +56,12 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
         known = stored.readings.windows()
         readings = list(respelled(readings, stored.readings.series.values()))
         afresh_after = (terms.since or date.max) if stored.judgements.reference() else date.min
-        changes = {
-            r.window: stored.readings.change(r, is_afresh=r.window.end > afresh_after)
-            for r in readings
-        }
+        changes = stored.readings.changes(readings, afresh_after)
     own = {start: item for start, item in known.items() if start not in terms.foreign}
     purges = Purges(job.source, own, {r.window: r.profile for r in readings}, terms)
     intake, read_again = Intake(), []
-    due: list[_Revision] = []
+    due: list[Change] = []
+    casts_doubt = False
     for reading in readings:
         window, start = reading.window, reading.window.start
         if window == terms.first_new and purges.is_loading(window):
@@ -85,37 +73,39 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
         if start in own and purges.explain(window) and not _is_repair(job, own[start], reading):
             intake.purged.append(start)
             continue
-        measured = {series: _measured(job.monitor, reading, series) for series in change.series}
-        casts_doubt = not intake.has_doubts and start in own and purges.casts_doubt(window)
-        intake.has_doubts |= casts_doubt
-        due.append(_Revision(reading, change, measured, casts_doubt))
+        if not intake.has_doubts and start in own and purges.casts_doubt(window):
+            intake.has_doubts = casts_doubt = True
+        due.append(change)
         if start in own:
             own[start] = replace(own[start], profile=reading.profile)
-        if sum(len(each.measured) for each in due) >= SERIES_A_COMMIT:
-            intake.saved += _commit(job, due, terms)
-            due = []
+        if sum(len(each.series) for each in due) >= SERIES_A_COMMIT:
+            intake.saved += _commit(job, due, terms, casts_doubt)
+            due, casts_doubt = [], False
     if due or read_again:
-        intake.saved += _commit(job, due, terms, read_again)
+        intake.saved += _commit(job, due, terms, casts_doubt, read_again)
     return intake
 
 
 def _commit(
-    job: Job, due: Sequence[_Revision], terms: Terms, read_again: Sequence[date] = ()
+    job: Job,
+    due: Sequence[Change],
+    terms: Terms,
+    casts_doubt: bool,
+    read_again: Sequence[date] = (),
 ) -> list[date]:
     """Returns the starts of the windows that got a revision."""
+    revisions = list(zip(due, _measured(job.monitor, due), strict=True))
     with job.writing() as stored:
         require_own_source(job, stored)
-        added = [
-            each for each in due if stored.readings.add(each.reading, each.change, each.measured)
-        ]
-        if any(each.casts_doubt for each in due):
+        added = stored.readings.add(revisions) if revisions else []
+        if casts_doubt:
             stored.readings.mark_doubtful(terms.planned_at)
         if read_again:
             stored.readings.mark_read(read_again)
-    for reading, change, measured, _ in added:
+    for change, measured in added:
         for series, (tally, _) in measured.items():
-            job.tallies.keep(series, reading.window.start, change.revision + 1, tally)
-    return [each.reading.window.start for each in added]
+            job.tallies.keep(series, change.reading.window.start, change.revision + 1, tally)
+    return [change.reading.window.start for change, _ in added]
 
 
 def waiting_note(job: Job, start: date) -> str:
@@ -142,9 +132,20 @@ def _is_repair(job: Job, item: StoredWindow, reading: Reading) -> bool:
     return was_loaded_twice((item.profile, tally), (reading.profile, reading.tallies[EVERYONE]))
 
 
-def _measured(monitor: Monitor, reading: Reading, series: Series) -> tuple[Tally, Panel]:
-    """The tally at the size in which it is stored, and the panel of its exact values."""
-    family, tally = monitor.family, reading.tallies[series]
-    panel = family.panel(tally, monitor.thresholds)
-    panel = replace(panel, missing_outcomes=reading.profile.missing_in(series))
-    return family.coarsened(tally, monitor.thresholds), panel
+def _measured(monitor: Monitor, due: Sequence[Change]) -> list[Measured]:
+    """Where the stored cells are the exact ones, the tables are left to be drawn from them."""
+    exact = [change.reading.tallies[series] for change in due for series in change.series]
+    coarse = [monitor.family.coarsened(tally, monitor.thresholds) for tally in exact]
+    is_coarser = [len(kept) < len(tally) for kept, tally in zip(coarse, exact, strict=True)]
+    panels = monitor.family.panels(exact, monitor.thresholds, drawn=is_coarser)
+    pairs = zip(coarse, panels, strict=True)
+    return [
+        {
+            series: (
+                tally,
+                replace(panel, missing_outcomes=change.reading.profile.missing_in(series)),
+            )
+            for series, (tally, panel) in zip(change.series, pairs, strict=False)
+        }
+        for change in due
+    ]

@@ -334,6 +334,7 @@ class Family(ABC):
                 notes=tuple(draft.notes),
                 auc_band=draft.auc_band,
                 clipped=draft.clipped,
+                has_one_score=draft.has_one_score,
             )
             panels.append(panel)
         return panels

@@ -25,6 +25,7 @@ class Draft:
     notes: list[str] = field(default_factory=list)
     auc_band: str | None = None
     clipped: int = 0
+    has_one_score: bool = False
     unfitted: str | None = None
     """The reason for every metric that was never added."""
 

@@ -42,6 +42,8 @@ def add_grades(drafts: Drafts, cells: Tally) -> None:
     for name, p in grade_tests(risk, rows, total(cells.total)).items():
         drafts.metric(name, p)
         drafts.where(is_weighted).undefined([name], _WEIGHTED)
+    for draft in drafts.where(cells.prediction[0] == cells.prediction[-1]):
+        draft.has_one_score = True
     for place, draft in drafts.drawn():
         if len(own := sample(cells, place)) <= MOST_GRADES:
             draft.table(
@@ -57,7 +59,7 @@ def add_grades(drafts: Drafts, cells: Tally) -> None:
 
 def as_segment(panel: Panel) -> Panel:
     """Within one grade the score ranks nobody, and an AUC of 0.5 would read as a fault."""
-    if len(panel.tables.get("scores", {}).get("rows", ())) != 1:
+    if not panel.has_one_score:
         return panel
     unranked = dict.fromkeys(RANKINGS, Estimate(reason="the score does not vary"))
     notes = tuple(note for note in panel.notes if not note.startswith("The ranking"))

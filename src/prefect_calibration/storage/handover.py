@@ -16,7 +16,6 @@ from prefect_calibration.storage import tables
 from prefect_calibration.storage.judgements import Judgements
 from prefect_calibration.storage.runs import changed_settings, shown_settings
 
-_BY_WINDOW = (tables.checks, tables.verdicts, tables.corrected_panels, tables.corrected_metrics)
 _SHAPE_NO_VERDICT = ("notes", "features", "schedule", "report_url", "reads")
 
 
@@ -33,8 +32,7 @@ class Handover:
         inherited = last.incidents()
         if (holder := self._holder()) and own.since > date.min:
             source = own.under(holder.fingerprint)
-            for table in _BY_WINDOW:
-                own.copy_earlier(table, source)
+            own.copy_earlier(source)
             inherited = [
                 each
                 for each in source.incidents()

@@ -13,15 +13,13 @@ from prefect_calibration.core.readings import Check
 from prefect_calibration.core.verdicts import Call, Incident, Verdict
 from prefect_calibration.core.windows import EVERY_DAY, Window
 from prefect_calibration.drift.identity import cut_off
-from prefect_calibration.storage import packing
-from prefect_calibration.storage.scope import Condition, Scope
+from prefect_calibration.storage.panels import PanelScope
+from prefect_calibration.storage.scope import Condition
 from prefect_calibration.storage.tables import (
     checks,
-    corrected_metrics,
     corrected_panels,
     incidents,
     monitors,
-    reference_metrics,
     reference_panels,
     settings,
     verdicts,
@@ -33,7 +31,7 @@ _SET_ASIDE = -1
 _STANDS = checks.c.revision != _SET_ASIDE
 
 
-class Judgements(Scope):
+class Judgements(PanelScope):
     before = date.max
     """Verdicts on the windows from this day on are not shown, nor what followed from them."""
     today = date.max
@@ -58,14 +56,18 @@ class Judgements(Scope):
         last = self.connection.scalar(self._select(monitors, monitors.c.fingerprint))
         return self.under(last or self.history)
 
-    def copy_earlier(self, table: sa.Table, source: "Judgements") -> None:
-        """Take a table's rows for the windows before `since` from another history."""
-        is_earlier = table.c.window_start < self.since
+    def copy_earlier(self, source: "Judgements") -> None:
+        """Take what another history made of the windows before `since`."""
         own = sa.literal(self.history, sa.String)
-        columns = [own if column.name == "fingerprint" else column for column in table.c]
-        self._delete(table, is_earlier)
-        rows = source._select(table, *columns).where(is_earlier)
-        self.connection.execute(table.insert().from_select(table.c.keys(), rows))
+        for table in (checks, verdicts):
+            is_earlier = table.c.window_start < self.since
+            columns = [own if column.name == "fingerprint" else column for column in table.c]
+            self._delete(table, is_earlier)
+            rows = source._select(table, *columns).where(is_earlier)
+            self.connection.execute(table.insert().from_select(table.c.keys(), rows))
+        self._delete_panels(corrected_panels, corrected_panels.c.window_start < self.since)
+        for segment, panels in source.corrected(Window(date.min, self.since)).items():
+            self._add_corrected(segment, panels)
 
     def checks(self, *, with_set_aside: bool = False) -> dict[date, Check]:
         """The revisions that the stored verdicts rest on, by window start."""
@@ -97,8 +99,8 @@ class Judgements(Scope):
 
     def set_aside(self, start: date) -> None:
         """Take back the verdicts from a window on. Its readings stay, to be judged again."""
-        for table in (verdicts, corrected_panels, corrected_metrics):
-            self._delete(table, table.c.window_start >= start)
+        self._delete(verdicts, verdicts.c.window_start >= start)
+        self._delete_panels(corrected_panels, corrected_panels.c.window_start >= start)
         # A check stays too: after a purge, the user's suite cannot be run again.
         self._update(checks, checks.c.window_start >= start, revision=_SET_ASIDE)
         # The gate looks at later windows, so it must look again.
@@ -124,18 +126,19 @@ class Judgements(Scope):
         return Window(*row) if row and row[0] and row[1] <= self.before else None
 
     def reference_panels(self) -> dict[str, Panel]:
-        rows = self.connection.execute(self._select(reference_panels))
-        return {row.segment: packing.unpack_panel(row.panel) for row in rows}
+        return {row.segment: panel for row, panel in self._panels(self._select(reference_panels))}
 
     def save_reference(self, span: Window, panels: Mapping[str, Panel]) -> None:
         self._update(settings, reference_start=span.start, reference_end=span.end)
-        self._delete(reference_panels)
-        self._delete(reference_metrics)
-        for segment, panel in panels.items():
-            counts = {"segment": segment, "row_count": panel.rows, "events": panel.events}
-            self._insert(reference_panels, [{**counts, "panel": packing.pack_panel(panel)}])
-            rows = packing.metric_rows(panel.metrics)
-            self._insert(reference_metrics, ({"segment": segment, **row} for row in rows))
+        self._delete_panels(reference_panels)
+        packed = zip(panels.items(), self._packed(list(panels.values())), strict=True)
+        self._insert(
+            reference_panels,
+            (
+                {"segment": segment, "row_count": panel.rows, "events": panel.events, **row}
+                for (segment, panel), row in packed
+            ),
+        )
 
     def verdicts(
         self, span: Window = EVERY_DAY, name: str | None = None
@@ -160,18 +163,20 @@ class Judgements(Scope):
         start = corrected_panels.c.window_start
         query = self._select(corrected_panels).where(start >= span.start, start < span.end)
         found: dict[str, dict[date, Panel]] = defaultdict(dict)
-        for row in self.connection.execute(query):
-            found[row.segment][row.window_start] = packing.unpack_panel(row.panel)
+        for row, panel in self._panels(query):
+            found[row.segment][row.window_start] = panel
         return found
 
     def replace_corrected(self, segment: str, after: date, panels: Mapping[date, Panel]) -> None:
         """Replace a segment's corrected panels after a window start."""
-        for table in (corrected_panels, corrected_metrics):
-            self._drop(table, table.c.segment == segment, table.c.window_start > after)
-        for start, panel in panels.items():
-            key = {"segment": segment, "window_start": start}
-            self._insert(corrected_panels, [{**key, "panel": packing.pack_panel(panel)}])
-            self._insert(corrected_metrics, (key | r for r in packing.metric_rows(panel.metrics)))
+        c = corrected_panels.c
+        self._drop(corrected_panels, c.segment == segment, c.window_start > after)
+        self._add_corrected(segment, panels)
+
+    def _add_corrected(self, segment: str, panels: Mapping[date, Panel]) -> None:
+        packed = zip(panels, self._packed(list(panels.values())), strict=True)
+        rows = ({"segment": segment, "window_start": start, **row} for start, row in packed)
+        self._insert(corrected_panels, rows)
 
     def latest_start(self) -> date | None:
         """The start of the latest window with a verdict."""
@@ -225,7 +230,8 @@ class Judgements(Scope):
 
     def _drop(self, table: sa.Table, *where: Condition) -> None:
         """What an earlier reference judged is final."""
-        self._delete(table, table.c.window_start >= self.since, *where)
+        delete = self._delete_panels if table is corrected_panels else self._delete
+        delete(table, table.c.window_start >= self.since, *where)
 
     def _verdicts(self, *columns: Any) -> "sa.Select[*tuple[Any, ...]]":
         return self._select(verdicts, *columns).where(verdicts.c.window_start < self.before)
@@ -256,5 +262,5 @@ class Judgements(Scope):
 
     def drop_other_segments(self, segments: Sequence[str]) -> None:
         """Forget verdicts on segments that corrected data or the settings no longer have."""
-        for table in (verdicts, corrected_panels, corrected_metrics):
+        for table in (verdicts, corrected_panels):
             self._drop(table, table.c.segment.not_in(segments))

@@ -19,21 +19,33 @@ from prefect_calibration.core.windows import EVERY_DAY, Window, utc_now
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.storage import packing, tables
-from prefect_calibration.storage.scope import Condition, Scope
-from prefect_calibration.storage.tables import metrics, readings, settings, tallies
+from prefect_calibration.storage.panels import PanelScope
+from prefect_calibration.storage.scope import Condition
+from prefect_calibration.storage.tables import readings, settings, tallies
 
 _SUMS = 7
 """The first numbers of a signature, which no setting changes."""
 
 
 class Change(NamedTuple):
-    """How a reading differs from the stored window, which is at `revision`; 0 if there is none."""
+    """How a reading differs from the stored window, which is at `revision`; 0 if there is none.
 
+    Attributes:
+        series: those that changed.
+        signature: of every series of the reading, by name.
+    """
+
+    reading: Reading
     revision: int
     series: list[Series]
+    signature: dict[str, list[float]]
 
 
-class Readings(Scope):
+Measured = Mapping[Series, tuple[Tally, Panel]]
+"""Each tally at the size in which it is stored, and the panel of its exact values."""
+
+
+class Readings(PanelScope):
     """Series of a column that the monitor no longer lists are kept, and not shown."""
 
     @cached_property
@@ -88,10 +100,10 @@ class Readings(Scope):
     def panels(self, span: Window, name: str | None = None) -> dict[str, dict[date, Panel]]:
         """By the name of the series, then by the window's start."""
         c = tallies.c
-        query = self._current(tallies, span, c.window_start, c.segment, c.panel)
+        query = self._current(tallies, span)
         found: dict[str, dict[date, Panel]] = defaultdict(dict)
-        for row in self.connection.execute(query.where(c.segment == name) if name else query):
-            found[row.segment][row.window_start] = packing.unpack_panel(row.panel)
+        for row, panel in self._panels(query.where(c.segment == name) if name else query):
+            found[row.segment][row.window_start] = panel
         return found
 
     def sizes(self) -> dict[tuple[str, date], tuple[int, int]]:
@@ -112,73 +124,55 @@ class Readings(Scope):
                     found[name][start] = _only(own, listed)
         return found
 
-    def change(self, reading: Reading, *, is_afresh: bool = False) -> Change | None:
-        """None if the current revision is this reading, apart from rounding.
+    def changes(self, read: Sequence[Reading], afresh_after: date) -> dict[Window, Change]:
+        """Of the readings that differ from their current revision by more than rounding.
 
         Args:
-            is_afresh: a window that `is_voided` is revised even if its rows are the same.
+            afresh_after: a later window that `is_voided` is revised even if its rows are the same.
         """
-        if (stored := self._row(reading.window)) is None:
-            return Change(0, list(reading.tallies))
-        changed = [
-            series
-            for series in reading.tallies
-            if not _is_close(stored.signature.get(series.name), self._signature(reading, series))
-        ]
-        profile = self._merged(reading, stored)["profile"]
-        before, now = _counts(stored.profile), _counts(profile)
-        if before.is_voided and not is_afresh:
-            now = replace(now, segment_faults={}, at_stake={}, is_voided=True)
-        is_counted_alike = before == now
-        sums = _only(stored.features, self.monitor.features.__contains__)
-        if changed or not is_counted_alike or not _is_alike(sums, reading.features):
-            return Change(stored.revision, changed)
-        return None
+        rows, found = self._rows(read), {}
+        for reading in read:
+            signature = {each.name: self._signature(reading, each) for each in reading.tallies}
+            change = Change(reading, 0, list(reading.tallies), signature)
+            if stored := rows.get(reading.window.start):
+                changed = [
+                    series
+                    for series in reading.tallies
+                    if not _is_close(stored.signature.get(series.name), signature[series.name])
+                ]
+                change = change._replace(revision=stored.revision, series=changed)
+                if not changed and self._is_as_stored(change, stored, afresh_after):
+                    continue
+            found[reading.window] = change
+        return found
 
-    def add(
-        self, reading: Reading, change: Change, measured: Mapping[Series, tuple[Tally, Panel]]
-    ) -> bool:
-        """Store a revision with the series that changed, unless another run has just stored one."""
-        start, stored = reading.window.start, self._row(reading.window)
-        if (stored.revision if stored else 0) != change.revision:
-            return False
-        row = self._merged(reading, stored)
-        if stored:
-            gone = stored.signature.keys() - row["signature"].keys()
-            outdated = [*gone, *(series.name for series in measured)]
-            self._update(readings, readings.c.window_start == start, is_current=False)
-            for table in (tallies, metrics):
-                is_outdated = table.c.window_start == start, table.c.segment.in_(outdated)
-                self._update(table, *is_outdated, is_current=False)
-        key = {"window_start": start, "revision": change.revision + 1, "is_current": True}
+    def add(self, due: Sequence[tuple[Change, Measured]]) -> list[tuple[Change, Measured]]:
+        """Store a revision of each window, and return those that no other run had just revised."""
+        rows = self._rows([change.reading for change, _ in due])
         times = dict.fromkeys(("created_at", "last_read_at"), utc_now())
-        self._insert(readings, [{**key, **row, **times, "window_end": reading.window.end}])
-        self._enter(measured)
-        self._insert(
-            tallies,
-            (
-                {
-                    **key,
-                    "segment": series.name,
-                    "row_count": panel.rows,
-                    "events": _events(panel),
-                    "missing_outcomes": panel.missing_outcomes,
-                    "cells": packing.pack_tally(tally),
-                    "cell_columns": list(tally.columns),
-                    "panel": packing.pack_panel(panel),
-                }
-                for series, (tally, panel) in measured.items()
-            ),
-        )
-        self._insert(
-            metrics,
-            (
-                {**key, **metric, "segment": series.name}
-                for series, (_, panel) in measured.items()
-                for metric in packing.metric_rows(panel.metrics)
-            ),
-        )
-        return True
+        added, of_windows, of_series = [], [], []
+        for change, measured in due:
+            start, end = change.reading.window.start, change.reading.window.end
+            stored = rows.get(start)
+            if (stored.revision if stored else 0) != change.revision:
+                continue
+            row = self._merged(change, stored)
+            if stored:
+                gone = stored.signature.keys() - row["signature"].keys()
+                is_outdated = tallies.c.segment.in_([*gone, *(each.name for each in measured)])
+                self._update(readings, readings.c.window_start == start, is_current=False)
+                self._update(
+                    tallies, tallies.c.window_start == start, is_outdated, is_current=False
+                )
+            key = {"window_start": start, "revision": change.revision + 1, "is_current": True}
+            added.append((change, measured))
+            of_windows.append({**key, **row, **times, "window_end": end})
+            of_series += [key | _tally_row(each, *own) for each, own in measured.items()]
+        self._insert(readings, of_windows)
+        self._enter({series for _, measured in added for series in measured})
+        packed = self._packed([panel for _, own in added for _, panel in own.values()])
+        self._insert(tallies, (row | panel for row, panel in zip(of_series, packed, strict=True)))
+        return added
 
     def mark_read(self, starts: Sequence[date]) -> None:
         is_read = readings.c.window_start.in_(starts), readings.c.is_current
@@ -207,13 +201,24 @@ class Readings(Scope):
         query = self._select(table, *columns).where(table.c.is_current)
         return query.where(start >= span.start, start < span.end).order_by(start)
 
-    def _row(self, window: Window) -> Any:
-        return self.connection.execute(self._current(readings, window)).first()
+    def _rows(self, read: Sequence[Reading]) -> dict[date, Any]:
+        """The current revisions of those windows that are stored."""
+        is_read = readings.c.window_start.in_([each.window.start for each in read])
+        rows = self.connection.execute(self._current(readings, EVERY_DAY).where(is_read))
+        return {row.window_start: row for row in rows}
 
-    def _merged(self, reading: Reading, stored: Any) -> dict[str, Any]:
+    def _is_as_stored(self, change: Change, stored: Any, afresh_after: date) -> bool:
+        """In its counts and its features."""
+        before, now = _counts(stored.profile), _counts(self._merged(change, stored)["profile"])
+        if before.is_voided and change.reading.window.end <= afresh_after:
+            now = replace(now, segment_faults={}, at_stake={}, is_voided=True)
+        sums = _only(stored.features, self.monitor.features.__contains__)
+        return before == now and _is_alike(sums, change.reading.features)
+
+    def _merged(self, change: Change, stored: Any) -> dict[str, Any]:
         """The reading's columns, with what is stored of series and features that it leaves out."""
+        reading, signature = change.reading, change.signature
         profile = {**vars(reading.profile), "labels": list(reading.profile.labels)}
-        signature = {series.name: self._signature(reading, series) for series in reading.tallies}
         features = reading.features
         if stored:
             # What was not read again is kept only while the window's rows are as they were.
@@ -256,7 +261,7 @@ class Readings(Scope):
                     "slice_column": each.column,
                     "is_challenger": each.is_challenger,
                 }
-                for each in series
+                for each in sorted(series, key=lambda each: each.name)
                 if each.name not in entered
             ),
         )
@@ -301,6 +306,17 @@ def _is_close(stored: Sequence[float] | None, read: Sequence[float]) -> bool:
     if stored is None or len(stored) != len(read):
         return False
     return all(isclose(a, b, rel_tol=1e-10) for a, b in zip(stored, read, strict=True))
+
+
+def _tally_row(series: Series, tally: Tally, panel: Panel) -> dict[str, Any]:
+    return {
+        "segment": series.name,
+        "row_count": panel.rows,
+        "events": _events(panel),
+        "missing_outcomes": panel.missing_outcomes,
+        "cells": packing.pack_tally(tally),
+        "cell_columns": list(tally.columns),
+    }
 
 
 def _events(panel: Panel) -> int | None:

@@ -18,6 +18,8 @@ metadata = sa.MetaData()
 _MOMENT = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
 _BYTES = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql", "mariadb")
 _PROSE = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
+# MySQL's default collation would take the segments `a` and `A` for one.
+_EXACT: dict[str, Any] = dict.fromkeys(("mysql_collate", "mariadb_collate"), "utf8mb4_bin")
 
 
 def _table(name: str, *columns: sa.Column[Any]) -> sa.Table:
@@ -26,9 +28,7 @@ def _table(name: str, *columns: sa.Column[Any]) -> sa.Table:
         metadata,
         sa.Column("monitor", sa.String(100), primary_key=True),
         *columns,
-        # MySQL's default collation would take the segments `a` and `A` for one.
-        mysql_collate="utf8mb4_bin",
-        mariadb_collate="utf8mb4_bin",
+        **_EXACT,
     )
 
 
@@ -48,13 +48,8 @@ def _revision_key() -> list[sa.Column[Any]]:
     ]
 
 
-def _estimate() -> list[sa.Column[Any]]:
-    return [
-        _key("segment", sa.String(200)),
-        _key("metric", sa.String(50)),
-        *(sa.Column(name, sa.Double) for name in ("value", "se", "ci_lower", "ci_upper")),
-        sa.Column("reason", _PROSE),
-    ]
+def _panel() -> list[sa.Column[Any]]:
+    return [_required("panel", _BYTES), sa.Column("panel_number", sa.BigInteger)]
 
 
 monitors = _table(
@@ -133,7 +128,7 @@ tallies = _table(
     sa.Column("events", sa.BigInteger),
     _required("missing_outcomes", sa.BigInteger),
     _required("cells", _BYTES),
-    _required("panel", _BYTES),
+    *_panel(),
     sa.Column("cell_columns", sa.JSON),
     sa.Column("is_current", sa.Boolean),
 )
@@ -153,7 +148,31 @@ recent = _table(
     sa.Column("summary", sa.JSON(none_as_null=True)),
 )
 
-metrics = _table("metrics", *_revision_key(), *_estimate(), _required("is_current", sa.Boolean))
+PANELS_A_BLOCK = 256
+panel_blocks = sa.Table(
+    "calibration_panel_blocks",
+    metadata,
+    sa.Column("block", sa.Integer, sa.Identity(), primary_key=True),
+    _required("monitor", sa.String(100)),
+    **_EXACT,
+)
+
+metric_labels = _table(
+    "metric_labels",
+    _key("label", sa.Integer),
+    _required("place", sa.Integer),
+    _required("metric", sa.String(50)),
+    sa.Column("reason", _PROSE),
+)
+
+estimates = sa.Table(
+    "calibration_estimates",
+    metadata,
+    _key("panel_number", sa.BigInteger),
+    _key("label", sa.Integer),
+    *(sa.Column(name, sa.Double) for name in ("value", "se", "ci_lower", "ci_upper")),
+    sqlite_with_rowid=False,
+)
 
 
 def _span_key() -> list[sa.Column[Any]]:
@@ -191,10 +210,8 @@ reference_panels = _table(
     _key("segment", sa.String(200)),
     _required("row_count", sa.BigInteger),
     sa.Column("events", sa.BigInteger),
-    _required("panel", _BYTES),
+    *_panel(),
 )
-
-reference_metrics = _table("reference_metrics", _key("fingerprint", sa.String(16)), *_estimate())
 
 verdicts = _table(
     "verdicts",
@@ -213,14 +230,7 @@ corrected_panels = _table(
     _key("fingerprint", sa.String(16)),
     _key("window_start", sa.Date),
     _key("segment", sa.String(200)),
-    _required("panel", _BYTES),
-)
-
-corrected_metrics = _table(
-    "corrected_metrics",
-    _key("fingerprint", sa.String(16)),
-    _key("window_start", sa.Date),
-    *_estimate(),
+    *_panel(),
 )
 
 incidents = _table(

@@ -1,4 +1,4 @@
-"""Views of the present results, for tools that should not have to join. docs/store.md has them.
+"""Views of the metrics and of the present results. docs/store.md describes them.
 
 They follow the tables and the families, so it is always the newest migration that creates them.
 """
@@ -15,26 +15,44 @@ from prefect_calibration.storage import tables
 
 def create_views(connection: sa.Connection) -> None:
     present = sa.inspect(connection).get_view_names()
-    for name, query in (("results", _results()), ("open_incidents", _open_incidents())):
+    for name, query in {
+        "metrics": _metrics(tables.tallies, tables.tallies.c.is_current),
+        "reference_metrics": _metrics(tables.reference_panels),
+        "corrected_metrics": _metrics(tables.corrected_panels),
+        "results": _results(),
+        "open_incidents": _open_incidents(),
+    }.items():
         if f"calibration_{name}" not in present:
             sql = query.compile(connection, compile_kwargs={"literal_binds": True})
             connection.exec_driver_sql(f"CREATE VIEW calibration_{name} AS {sql}")
 
 
+def _metrics(panels: sa.Table, *further: Any) -> "sa.Select[*tuple[Any, ...]]":
+    """A row for each metric of each panel."""
+    label, estimate = tables.metric_labels.c, tables.estimates.c
+    figures = estimate.value, estimate.se, estimate.ci_lower, estimate.ci_upper
+    columns = *panels.primary_key, label.metric, *further, *figures, label.reason
+    return (
+        sa.select(*(column.label(column.name) for column in columns))
+        .join_from(panels, tables.estimates, estimate.panel_number == panels.c.panel_number)
+        .join(
+            tables.metric_labels,
+            (label.monitor == panels.c.monitor) & _same(label, estimate, "label"),
+        )
+    )
+
+
 def _results() -> "sa.Select[*tuple[Any, ...]]":
     monitor, verdict, tally = tables.monitors.c, tables.verdicts.c, tables.tallies.c
-    raw, corrected, series = tables.metrics.c, tables.corrected_metrics.c, tables.series.c
+    label, estimate = tables.metric_labels.c, tables.estimates.c
+    corrected, series = tables.corrected_panels.c, tables.series.c
     names = dict.fromkeys(name for family in FAMILIES.values() for name in family.headline_metrics)
-    is_corrected = corrected.metric.is_not(None)
+    is_corrected = corrected.panel_number.is_not(None)
     is_shown = (tally.row_count >= LEAST_GROUP) & ~_has_few_events()
     figures = [
-        sa.func.max(
-            sa.case(
-                (sa.or_(raw.metric != name, ~is_shown), sa.null()),
-                (is_corrected, corrected[part]),
-                else_=raw[part],
-            )
-        ).label(name + suffix)
+        sa.func.max(sa.case(((label.metric == name) & is_shown, estimate[part]))).label(
+            name + suffix
+        )
         for name in names
         for suffix, part in (("", "value"), ("_lower", "ci_lower"), ("_upper", "ci_upper"))
     ]
@@ -53,13 +71,18 @@ def _results() -> "sa.Select[*tuple[Any, ...]]":
     figures.append(sa.func.max(verdict.details[PSI].as_numeric(16, 12)).label(PSI))
     window = verdict.window_start
     is_own = _same(corrected, verdict, "monitor", "fingerprint", "window_start", "segment")
+    is_headline = _same(label, verdict, "monitor") & label.metric.in_(list(names))
+    is_judged = estimate.panel_number == sa.func.coalesce(
+        corrected.panel_number, tally.panel_number
+    )
     return (
         sa.select(*(key.label(key.name) for key in keys), *counts, flag, *figures)
         .join_from(tables.monitors, tables.verdicts, _same(monitor, verdict, *_HISTORY))
         .outerjoin(tables.series, _same(series, verdict, "monitor", "segment"))
         .outerjoin(tables.tallies, _current(tally, verdict, window))
-        .outerjoin(tables.metrics, _current(raw, verdict, window) & raw.metric.in_(list(names)))
-        .outerjoin(tables.corrected_metrics, is_own & (corrected.metric == raw.metric))
+        .outerjoin(tables.corrected_panels, is_own)
+        .outerjoin(tables.metric_labels, is_headline & label.reason.is_(None))
+        .outerjoin(tables.estimates, is_judged & _same(label, estimate, "label"))
         .group_by(*keys)
     )
 

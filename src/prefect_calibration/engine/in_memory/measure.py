@@ -157,10 +157,11 @@ def measure(
         panel.challengers[name] = compared(name, family, usable, other, thresholds, exact=exact)
     if family.has_units and len(outcome) <= MAX_POINTS:
         order = np.lexsort((outcome, prediction))
-        panel.tables["points"] = {
+        points = {
             "predicted": rounded(prediction[order], DRAWN_DIGITS),
             "observed": rounded(outcome[order], DRAWN_DIGITS),
         }
+        panel = replace(panel, tables={**panel.tables, "points": points})
     notes = list(panel.notes)
     if missing and panel.events == panel.rows:
         notes.append("Every known outcome is an event. If empty means no event, fill in 0 there.")

@@ -129,12 +129,13 @@ def _own_reference(rule: Rule, history: History, whole: Series, start: date) -> 
 
 def reference_panels(monitor: Monitor, history: History, span: Window) -> dict[str, Panel]:
     """The panel of each series that has rows in the reference."""
-    panels = {}
-    for series in history.first_seen:
-        tally = Tally.sum(p.tally for p in history.periods(series, span) if not p.problems)
-        if len(tally):
-            panels[series.name] = monitor.family.panel(tally, monitor.thresholds)
-    return panels
+    pooled = {
+        series.name: Tally.sum(p.tally for p in history.periods(series, span) if not p.problems)
+        for series in history.first_seen
+    }
+    tallies = {name: tally for name, tally in pooled.items() if len(tally)}
+    panels = monitor.family.panels(list(tallies.values()), monitor.thresholds)
+    return dict(zip(tallies, panels, strict=True))
 
 
 def unjudged(monitor: Monitor, history: History, series: Series, span: Window) -> list[Verdict]:

@@ -1,13 +1,14 @@
-"""Series that are revised one by one, decisions, incidents with ids, and claims on sends.
+"""Series that are revised one by one, numbered metrics, decisions, and incidents with ids.
 
 MySQL commits each change to a table, so those come first and are skipped where they are done.
-All changes to rows follow, and commit together with the new format's number.
+The metrics move before their old tables are dropped. All other changes to rows follow, and commit
+together with the new format's number.
 """
 
 import hashlib
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import sqrt
 from typing import Any
 
@@ -16,6 +17,7 @@ import sqlalchemy as sa
 from alembic import op
 from sqlalchemy.dialects import mysql
 
+from prefect_calibration.core.errors import InputError
 from prefect_calibration.storage.views import create_views
 
 revision = "0002"
@@ -27,7 +29,9 @@ NEW_COLUMNS: dict[str, dict[str, Any]] = {
     "monitors": {"file": sa.JSON},
     "settings": {"judged_by": sa.String(16), "read_by": sa.String(16), "last_run_at": MOMENT},
     "readings": {"asked": sa.JSON},
-    "tallies": {"cell_columns": sa.JSON, "is_current": sa.Boolean},
+    "tallies": {"cell_columns": sa.JSON, "is_current": sa.Boolean, "panel_number": sa.BigInteger},
+    "reference_panels": {"panel_number": sa.BigInteger},
+    "corrected_panels": {"panel_number": sa.BigInteger},
     "incidents": {"id": sa.String(16), "found_at": MOMENT, "withdrawn": PROSE},
     "deliveries": {"claimed_until": MOMENT, "tried_at": MOMENT, "message": sa.JSON},
     "recalibrations": {"model": PROSE},
@@ -49,12 +53,32 @@ JUDGED_BY = READ_BY | {
 }
 SUMS_OF_A_SEGMENT = 7
 BAD_ROWS = ("no_id", "repeated", "no_score", "bad_score", "conflicting", "bad_outcome", "untimed")
+PANEL_KEYS = {
+    "tallies": ("data_fingerprint", "window_start", "revision"),
+    "reference_panels": ("fingerprint",),
+    "corrected_panels": ("fingerprint", "window_start"),
+}
+METRIC_TABLES = [f"calibration_{of}metrics" for of in ("", "reference_", "corrected_")]
+FIGURES = ("value", "se", "ci_lower", "ci_upper")
+PANELS_A_BLOCK = 256
+EXACT: dict[str, Any] = dict.fromkeys(("mysql_collate", "mariadb_collate"), "utf8mb4_bin")
+READERS = sa.text(
+    "SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC'"
+    " ELSE CAST(CAST(grantee AS regrole) AS text) END"
+    " FROM pg_class, aclexplode(relacl)"
+    " WHERE oid = CAST(:name AS regclass) AND privilege_type = 'SELECT'"
+)
+VIEWS_ON = sa.text(
+    "SELECT DISTINCT CAST(CAST(ev_class AS regclass) AS text) FROM pg_rewrite"
+    " JOIN pg_depend ON objid = pg_rewrite.oid WHERE refobjid = CAST(:name AS regclass)"
+)
 Z_95 = 1.959963984540054
 
 
 def upgrade() -> None:
     change_tables()
-    create_views(op.get_bind())
+    number_metrics()
+    replace_metric_tables()
     histories = {}
     for row in rows("settings", "monitor", "fingerprint", "data_fingerprint", "settings"):
         name_history(row)
@@ -68,10 +92,6 @@ def upgrade() -> None:
         values = {"monitor": monitor, "segment": name, "slice": name, "slice_column": column}
         op.execute(table("series", *values).insert().values(values))
     identify_incidents()
-    reading = ("data_fingerprint", "window_start", "revision", "is_current")
-    add_threshold_metrics("tallies", "metrics", *reading, is_current=True)
-    add_threshold_metrics("reference_panels", "reference_metrics", "fingerprint")
-    add_threshold_metrics("corrected_panels", "corrected_metrics", "fingerprint", "window_start")
 
 
 def change_tables() -> None:
@@ -123,6 +143,25 @@ def change_tables() -> None:
         ),
         sa.Column("cell_columns", sa.JSON, nullable=False),
     )
+    create(
+        "metric_labels",
+        sa.Column("label", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("place", sa.Integer, nullable=False),
+        sa.Column("metric", sa.String(50), nullable=False),
+        sa.Column("reason", PROSE),
+    )
+    create_table(
+        "panel_blocks",
+        sa.Column("block", sa.Integer, sa.Identity(), primary_key=True),
+        sa.Column("monitor", sa.String(100), nullable=False),
+    )
+    create_table(
+        "estimates",
+        sa.Column("panel_number", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("label", sa.Integer, primary_key=True, autoincrement=False),
+        *(sa.Column(name, sa.Double) for name in FIGURES),
+        sqlite_with_rowid=False,
+    )
     for name, columns in NEW_COLUMNS.items():
         present = sa.inspect(op.get_bind()).get_columns(f"calibration_{name}")
         for column, holds in columns.items():
@@ -136,10 +175,12 @@ def span_key() -> list[sa.Column[Any]]:
 
 
 def create(name: str, *columns: sa.Column[Any]) -> None:
+    create_table(name, sa.Column("monitor", sa.String(100), primary_key=True), *columns)
+
+
+def create_table(name: str, *columns: sa.Column[Any], **options: Any) -> None:
     if not sa.inspect(op.get_bind()).has_table(f"calibration_{name}"):
-        monitor = sa.Column("monitor", sa.String(100), primary_key=True)
-        exact: dict[str, Any] = dict.fromkeys(("mysql_collate", "mariadb_collate"), "utf8mb4_bin")
-        op.create_table(f"calibration_{name}", monitor, *columns, **exact)
+        op.create_table(f"calibration_{name}", *columns, **EXACT, **options)
 
 
 def name_history(row: Any) -> None:
@@ -225,20 +266,60 @@ def incident_id(monitor: str, topic: str, opened: object) -> str:
     return hashlib.sha256(f"{monitor} {topic} {opened} 0".encode()).hexdigest()[:8]
 
 
-def add_threshold_metrics(panels: str, metrics: str, *key: str, **where: Any) -> None:
-    """From the counts in each panel's table of thresholds."""
-    parts = ("value", "se", "ci_lower", "ci_upper", "reason")
-    for place in rows(panels, "monitor", "segment", *key, **where):
-        own = place._asdict()
-        panel = json.loads(zlib.decompress(rows(panels, "panel", **own)[0].panel))
-        added = []
-        for name, figures in threshold_metrics(panel):
-            keys = ("value", "se", "lower", "upper", "reason")
-            panel["metrics"][name] = dict(zip(keys, figures, strict=True))
-            added.append({**own, "metric": name, **dict(zip(parts, figures, strict=True))})
-        if added:
-            update(panels, own, panel=zlib.compress(json.dumps(panel).encode(), 3))
-            op.get_bind().execute(table(metrics, *added[0]).insert(), added)
+def number_metrics() -> None:
+    """Give each panel a number, and store its metrics under that, with those at its thresholds."""
+    labels: dict[str, dict[tuple[Any, ...], int]] = {}
+    for panels, key in PANEL_KEYS.items():
+        places = rows(panels, "monitor", *key, panel_number=None)
+        for place in dict.fromkeys(places):
+            own, numbers = place._asdict(), panel_numbers(place.monitor)
+            known, estimates = labels.setdefault(place.monitor, {}), []
+            for row, number in zip(rows(panels, "segment", "panel", **own), numbers, strict=False):
+                panel = json.loads(zlib.decompress(row.panel))
+                parts = ("value", "se", "lower", "upper", "reason")
+                metrics = {k: tuple(map(each.get, parts)) for k, each in panel["metrics"].items()}
+                metrics.update(threshold_metrics(panel))
+                for order, (name, (*figures, reason)) in enumerate(metrics.items()):
+                    label = known.setdefault((order, name, reason), len(known))
+                    estimates.append((number, label, *figures))
+                update(panels, {**own, "segment": row.segment}, panel_number=number)
+            insert("estimates", ("panel_number", "label", *FIGURES), estimates)
+    for monitor, known in labels.items():
+        named = [(monitor, label, *meaning) for meaning, label in known.items()]
+        insert("metric_labels", ("monitor", "label", "place", "metric", "reason"), named)
+
+
+def panel_numbers(monitor: str) -> Iterator[int]:
+    """No other process writes during a migration, so the highest block is the new one."""
+    blocks = table("panel_blocks", "block", "monitor")
+    while True:
+        insert("panel_blocks", ("monitor",), [(monitor,)])
+        first = op.get_bind().scalar(sa.select(sa.func.max(blocks.c.block))) * PANELS_A_BLOCK
+        yield from range(first, first + PANELS_A_BLOCK)
+
+
+def replace_metric_tables() -> None:
+    """By views with the same names and columns."""
+    connection, readers = op.get_bind(), []
+    present = sa.inspect(connection).get_table_names()
+    for name in (name for name in METRIC_TABLES if name in present):
+        # Only PostgreSQL ties rights and views to a table itself, and not to its name.
+        if connection.dialect.name == "postgresql":
+            refuse_users_views(name)
+            readers += [(name, role) for role in connection.scalars(READERS, {"name": name})]
+        op.drop_table(name)
+    create_views(connection)
+    for name, role in readers:
+        op.execute(sa.text(f"GRANT SELECT ON {name} TO {role}".replace(":", r"\:")))
+
+
+def refuse_users_views(name: str) -> None:
+    if views := op.get_bind().scalars(VIEWS_ON, {"name": name}).all():
+        raise InputError(
+            f"store: this release turns the table {name} into a view with the same columns, and "
+            f"these views depend on it: {', '.join(views)}. Nothing was changed. Drop them, run "
+            "this command again, and then create them as they were."
+        )
 
 
 def threshold_metrics(panel: dict[str, Any]) -> Iterator[tuple[str, tuple[Any, ...]]]:
@@ -279,6 +360,11 @@ def rows(name: str, *columns: str, **where: Any) -> list[Any]:
     source = table(name, *{*columns, *where})
     query = sa.select(*(source.c[each] for each in columns))
     return list(op.get_bind().execute(query.where(*(source.c[k] == v for k, v in where.items()))))
+
+
+def insert(name: str, columns: Sequence[str], values: Sequence[Sequence[Any]]) -> None:
+    named = [dict(zip(columns, row, strict=True)) for row in values]
+    op.get_bind().execute(table(name, *columns).insert(), named)
 
 
 def update(name: str, where: dict[str, Any], **values: Any) -> None:
