@@ -192,12 +192,12 @@ class PostgreSQL(Dialect):
         first_of_month = sa.cast(sa.func.left(text, 8).concat("01"), sa.Date)
         day = first_of_month + (sa.cast(sa.func.substr(text, 9, 2), sa.Integer) - 1)
         # A cast fails on a day such as 30 February, which the pattern lets through.
+        exists = (sa.func.substr(text, 9, 2) <= "28") | (
+            sa.extract("month", day) == sa.extract("month", first_of_month)
+        )
         return sa.case(
             (~column.sql.regexp_match(ZONED_TIME_PATTERN) | text.startswith("0000"), sa.null()),
-            (
-                sa.extract("month", day) == sa.extract("month", first_of_month),
-                sa.cast(sa.cast(column.sql, sa.DateTime(timezone=True)), sa.DateTime),
-            ),
+            (exists, sa.cast(sa.cast(column.sql, sa.DateTime(timezone=True)), sa.DateTime)),
         )
 
     def on_wall(self, column: Typed) -> Typed:

@@ -262,17 +262,20 @@ class Dialect:
         """A time as a number, counted from the start of 1970."""
         return sa.func.round(sa.extract("epoch", self.clock(column)) * 1000)
 
-    def during(self, column: Typed, start: date, end: date) -> Expression:
+    def near(self, column: Typed, start: date, end: date) -> Expression:
+        """Holds for the times of those days, and for few others. It parses no text if it can."""
         if column.holds == "text" and self.sorts_written_times:
             # These bounds reach an index, or partitions named by the day. Padded text sorts first.
             is_near = column.sql.between(written(start - ANY_OFFSET), written(end + ANY_OFFSET))
-            is_padded = column.sql < sa.literal_column("'!'")
-            day = self.day(column, ())
-            return (is_near | is_padded) & day.between(start.toordinal(), end.toordinal() - 1)
-        clock = self.clock(column)
-        return sa.and_(
-            clock >= self.edge(start, column.holds), clock < self.edge(end, column.holds)
-        )
+            return is_near | (column.sql < sa.literal_column("'!'"))
+        clock, holds = self.clock(column), column.holds
+        return (clock >= self.edge(start, holds)) & (clock < self.edge(end, holds))
+
+    def during(self, column: Typed, start: date, end: date) -> Expression:
+        is_near = self.near(column, start, end)
+        if column.holds == "text" and self.sorts_written_times:
+            return is_near & self.day(column, ()).between(start.toordinal(), end.toordinal() - 1)
+        return is_near
 
     def by_day(self, column: Typed, choices: Sequence[tuple[date, Any]]) -> Any:
         """The last choice whose day the time has reached, found by halving. Parse text first."""

@@ -15,6 +15,7 @@ from prefect_calibration.dialects.standard import (
     EARLIEST_MILLISECOND,
     Dialect,
     Expression,
+    Holds,
     Typed,
     as_double,
 )
@@ -68,8 +69,7 @@ class Rows:
 
     def time(self, rows: sa.FromClause) -> Typed:
         """The time column of what `during` returns."""
-        (holds,) = self.layout.predictions.holds([self.monitor.predictions.time])
-        return Typed(rows.c.time, "naive" if holds == "text" else holds)
+        return Typed(rows.c.time, "naive" if self._time_holds == "text" else self._time_holds)
 
     def carried(self, rows: sa.FromClause, name: str) -> Typed:
         """A segment, feature, person or treatment column of what `during` returns."""
@@ -93,8 +93,9 @@ class Rows:
         if "is_after_event" in rows.c:
             faults["after_event"] = rows.c.is_after_event == 1
         prediction: Expression = rows.c.prediction
-        if self.is_ranked:
+        if self.is_ranked or self._time_holds == "text":
             conditions.append(self.dialect.during(self.time(rows), span.start, span.end))
+        if self.is_ranked:
             faults[PASSED_OVER if self.monitor.predictions.repeats else "repeated"] = (
                 rows.c.place > 1
             )
@@ -148,6 +149,10 @@ class Rows:
         )
 
     @property
+    def _time_holds(self) -> Holds:
+        return self.layout.predictions.columns[self.monitor.predictions.time][1]
+
+    @property
     def _carried_names(self) -> list[str]:
         monitor, settings = self.monitor, self.monitor.predictions
         names = (
@@ -195,7 +200,7 @@ class Rows:
                 clock, edge = self.dialect.clock(time), self.dialect.edge(table.before, time.holds)
                 conditions.append((clock < edge) | clock.is_(None))
         else:
-            conditions.append(self.dialect.during(time, span.start, span.end))
+            conditions.append(self.dialect.near(time, span.start, span.end))
         outcomes = OutcomeJoin(self.monitor, self.dialect, self.layout, self.is_timed)
         source, observed = outcomes.joined(source, alias, span)
         columns = {

@@ -144,13 +144,14 @@ def _query(rows: Rows, windows: Sequence[Window], segment: str | None) -> Query:
             value.label("segment"),
             sa.case((lacks_id, 1), else_=0).label("no_id"),
             score.label("score"),
-        ).where(dialect.during(time, start, end))
+        ).where(dialect.near(time, start, end))
     )
     # A score of 1e-200 would underflow when squared.
     square = sa.case((sa.func.abs(each.c.score) > values.SMALLEST, each.c.score * each.c.score))
     return (
         sa.select(each.c.day, each.c.segment, sa.func.count(), sa.func.sum(each.c.no_id))
         .add_columns(sa.func.count(each.c.score), sa.func.sum(each.c.score), sa.func.sum(square))
+        .where(each.c.day.between(start.toordinal(), end.toordinal() - 1))
         .group_by(each.c.day, each.c.segment)
         .limit((end - start).days * MAX_SEGMENT_VALUES + 1)
     )
