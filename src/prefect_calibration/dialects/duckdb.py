@@ -34,6 +34,7 @@ _ABOUT_NAMES = ("BinderException", "CatalogException", "ParserException", "Permi
 
 class DuckDB(Warehouse):
     joins_without_index = finds_tables_in_any_case = takes_turns = True
+    most_rows_joined = 4e6
     other_errors = ("DatabaseError",)
     types: ClassVar[Mapping[str, Holds]] = {
         "U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?": "integer",

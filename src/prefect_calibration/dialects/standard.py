@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain
+from math import inf
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 from zoneinfo import ZoneInfo
@@ -127,6 +128,8 @@ class Dialect:
     """Whether bounds on the text of a time keep every row that `clock` can read within them."""
     takes_turns = False
     """If so, one query runs at a time, as each needs all the memory that the engine has."""
+    most_rows_joined = inf
+    """In one query, where a larger join would no longer fit in memory."""
     other_errors: tuple[str, ...] = ()
     """Classes of error that its driver does not derive from the standard one."""
 

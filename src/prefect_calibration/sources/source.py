@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
+from math import inf
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -114,7 +115,8 @@ class Source:
         self, windows: Sequence[Window], *, is_rough: bool = False
     ) -> list[list[survey.Size]]:
         """The windows, in groups that `read` takes."""
-        return survey.batches(survey.find_sizes(self._ask, self.rows, windows, is_rough=is_rough))
+        sizes = survey.find_sizes(self._ask, self.rows, windows, is_rough=is_rough)
+        return survey.batches(sizes, self.dialect.most_rows_joined if self.layout.outcomes else inf)
 
     def side_by_side(self, read: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         """In order, with as many at once as `reads.concurrency` allows."""

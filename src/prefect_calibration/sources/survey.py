@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from math import ceil, prod, sqrt
+from math import ceil, inf, prod, sqrt
 from typing import Any
 
 import numpy as np
@@ -58,17 +58,17 @@ def find_sizes(
     return sizes
 
 
-def batches(sizes: Sequence[Size]) -> list[list[Size]]:
+def batches(sizes: Sequence[Size], most_rows: float = inf) -> list[list[Size]]:
     """Consecutive windows that one query reads together, so that it scans the table once."""
     found: list[list[Size]] = []
-    cells = 0
+    cells = rows = 0
     for size in sizes:
-        cells += size.cells
+        cells, rows = cells + size.cells, rows + size.rows
         is_next = bool(found) and found[-1][-1].window.end == size.window.start
         fits = is_next and (size.window.end - found[-1][0].window.start).days <= BATCH_DAYS
-        if not (fits and cells <= BATCH_CELLS):
+        if not (fits and cells <= BATCH_CELLS and rows <= most_rows):
             found.append([])
-            cells = size.cells
+            cells, rows = size.cells, size.rows
         found[-1].append(size)
     return found
 
