@@ -12,7 +12,7 @@ from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases
-from prefect_calibration.report.page import Block, Key, Note, Section
+from prefect_calibration.report.page import Block, Legend, Note, Section
 from prefect_calibration.report.sketches import Forest, Mark, Ruler, Tree, curves_of_each
 from prefect_calibration.stats.differences import outliers
 from prefect_calibration.text.figures import amount, counted, days, interval, listed, percent
@@ -70,7 +70,7 @@ def fairness(contents: Contents) -> list[Section]:
     # The threshold nearest to the event rate stands for the others, until they are opened.
     rate = panels[EVERYONE].metrics["mean_outcome"].value or 0
     main = min(monitor.thresholds, key=lambda at: abs(at - rate), default=None)
-    blocks: list[Block] = [Key(_KEY)]
+    blocks: list[Block] = [Legend(_KEY)]
     groups = _measures(monitor, panels)
     for measures in sorted(groups, key=lambda group: group[0].threshold not in (None, main)):
         is_open = measures[0].threshold in (None, main)

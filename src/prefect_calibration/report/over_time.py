@@ -12,7 +12,7 @@ from prefect_calibration.drift.succession import arrivals
 from prefect_calibration.report import privacy, remarks, timeline
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.incidents import incident_table
-from prefect_calibration.report.page import Block, Chart, Key, Section
+from prefect_calibration.report.page import Block, Chart, Legend, Section
 from prefect_calibration.report.time_axis import Marks
 from prefect_calibration.stats.thresholds import metric_at
 from prefect_calibration.text.figures import (
@@ -126,7 +126,7 @@ def _flags(contents: Contents, marks: Marks) -> list[Chart]:
     return charts if monitor.thresholds else []
 
 
-def _key(contents: Contents, marks: Marks) -> Key:
+def _key(contents: Contents, marks: Marks) -> Legend:
     statuses = {result.verdict.status for result in contents.history}
     end = contents.history[-1].verdict.window.end
     entries = (
@@ -154,7 +154,7 @@ def _key(contents: Contents, marks: Marks) -> Key:
         ),
     )
     used = {mark: meaning for mark, meaning, is_used in entries if is_used}
-    return Key(used | remarks.key(marks.notes))
+    return Legend(used | remarks.key(marks.notes))
 
 
 def _course(history: Sequence[Result], metric: str, show: Show) -> str:

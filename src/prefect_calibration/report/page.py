@@ -106,7 +106,7 @@ class Topic:
 
 
 @dataclass(frozen=True)
-class Key:
+class Legend:
     """What the marks of the next blocks mean, by their class in the style sheet."""
 
     marks: dict[str, str]
@@ -130,7 +130,7 @@ class Strips:
     last: str
 
 
-Block = Chart | Table | Note | Topic | Key | Strips | Forest | Curves
+Block = Chart | Table | Note | Topic | Legend | Strips | Forest | Curves
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,16 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.report import privacy
 from prefect_calibration.report.charts import feature_name, plot_features
 from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.page import Block, Chart, Key, Note, Section, Strip, Strips, Table
+from prefect_calibration.report.page import (
+    Block,
+    Chart,
+    Legend,
+    Note,
+    Section,
+    Strip,
+    Strips,
+    Table,
+)
 from prefect_calibration.stats.features import Contrast
 from prefect_calibration.text.figures import counted, day, days, number, percent, ratio
 from prefect_calibration.text.labels import STATUSES
@@ -33,7 +42,7 @@ def segments(contents: Contents) -> Section:
     strips = [strip(name, contents.standings[name], windows) for name in (ALL, *shown)]
     used = {status for each in strips for status, _, _ in each.runs}
     blocks: list[Block] = [
-        Key({f"cell {status}": label for status, label in STATUSES.items() if status in used}),
+        Legend({f"cell {status}": label for status, label in STATUSES.items() if status in used}),
         Strips(
             strips, len(windows), day(windows[0].start), day(windows[-1].end - timedelta(days=1))
         ),
