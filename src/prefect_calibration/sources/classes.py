@@ -6,18 +6,21 @@ from functools import reduce
 from operator import add
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.dialects.standard import Dialect, Expression, as_double, double
+from prefect_calibration.dialects.standard import Arrays, Dialect, Expression, as_double, double
+from prefect_calibration.families.scales import LARGEST
 from prefect_calibration.stats.classes import class_sums, named, stacked, sums_to_one
 from prefect_calibration.stats.logistic import LOGIT_CLIP
 
 RISK = "risk_"
 """With a class's place, the name of its column in the joined rows."""
+CODE = "outcome_code"
 FIRST_CODE = 2.0
 """An outcome's code is this plus the place of its class. 1 would pass for an event with a time."""
 
@@ -36,21 +39,37 @@ def sums(monitor: Monitor, dialect: Dialect, rows: sa.FromClause) -> dict[str, E
     if not monitor.predictions.classes:
         return {}
     maths = dialect.maths
+    # So that each has a logarithm, and PostgreSQL can square it.
+    floored = (sa.case((x < LOGIT_CLIP, double(LOGIT_CLIP)), else_=x) for x in _risks(rows))
     return class_sums(
         _own(monitor),
         rows.c.outcome,
-        _risks(rows),
+        list(map(as_double, floored)),
         lambda risk: maths.exp(maths.ln(risk) * double(0.5)),
         lambda test, yes, no: as_double(sa.case((test, yes), else_=no)),
     )
 
 
-def floored(rows: sa.FromClause) -> list[sa.Label[Any]]:
-    """The risks, so that each has a logarithm and PostgreSQL can square it."""
-    return [
-        as_double(sa.case((risk < LOGIT_CLIP, double(LOGIT_CLIP)), else_=risk)).label(risk.name)
-        for risk in _risks(rows)
-    ]
+def kept(monitor: Monitor, rows: sa.FromClause) -> list[Expression]:
+    """Of the joined rows, what all classes need."""
+    code = as_double(rows.c.outcome).label(CODE)
+    return [*_risks(rows), code] if monitor.predictions.classes else []
+
+
+def shared_keys(rows: sa.FromClause) -> list[sa.Label[Any]]:
+    """Rows that share these are alike for every class, so one query's cells serve them all."""
+    risks = (as_double(sa.case((rows.c.state == 0, risk))) for risk in _risks(rows))
+    return [rows.c[CODE].label(CODE), *(each.label(f"{RISK}{i}") for i, each in enumerate(risks))]
+
+
+def own_cells(monitor: Monitor, cells: Arrays) -> Arrays:
+    """Cells that were grouped by `shared_keys`, with the sums of the monitor's own class."""
+    own, size, code = _own(monitor), cells["size"], cells[CODE]
+    risks = [cells[f"{RISK}{i}"] for i in range(len(monitor.predictions.classes))]
+    outcome = np.where(code <= LARGEST, code == FIRST_CODE + own, np.nan)
+    floored = [np.maximum(risk, LOGIT_CLIP) for risk in risks]
+    added = {"total": outcome, **class_sums(own, outcome, floored, np.sqrt, np.where)}
+    return {**cells, "lowest": risks[own], **{f"sum_{n}": size * x for n, x in added.items()}}
 
 
 def completed(monitor: Monitor, tally: Tally) -> Tally:

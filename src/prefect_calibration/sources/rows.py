@@ -136,7 +136,7 @@ class Rows:
             for c in rows.c
             if c.name in ("time", "event_day", "seen_day", "label") or c.name.startswith("carried")
         ]
-        kept += classes.floored(rows)
+        kept += classes.kept(self.monitor, rows)
         for name, size in sizes.items():
             # A row that is left out for its size counts as one, or as its events if it is a sum.
             least = [((outcome > size) & (outcome > 0), outcome)] if name == "count" else []

@@ -17,10 +17,10 @@ from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.threads import in_threads
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.connector import Connector
-from prefect_calibration.dialects.standard import Dialect, Query
+from prefect_calibration.dialects.standard import Arrays, Dialect, Query
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.abilities import refuse_what_it_lacks
-from prefect_calibration.sources.classes import with_all_classes
+from prefect_calibration.sources.classes import CODE, with_all_classes
 from prefect_calibration.sources.extent import (
     Extent,
     find_extent,
@@ -35,7 +35,7 @@ from prefect_calibration.sources.opening import open_source
 from prefect_calibration.sources.pairs import with_pairs
 from prefect_calibration.sources.people import with_repeats
 from prefect_calibration.sources.rows import Rows
-from prefect_calibration.sources.tallies import read_tallies
+from prefect_calibration.sources.tallies import read_cells, readings_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -47,11 +47,16 @@ def _answer(connection: sa.Connection, query: Query) -> Sequence[Sequence[Any]]:
     return connection.execute(query).all()
 
 
-def _read_alone(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> list[Reading]:
-    """Another score column has grids of its own, so it gets its own survey."""
-    sizes = survey.find_sizes(partial(map, partial(_answer, connection)), rows, windows)
-    rows = with_non_events(connection, rows, windows)
-    return with_repeats(connection, rows, read_tallies(connection, rows, sizes)[0])
+def _read_further(
+    connection: sa.Connection, rows: Rows, batch: Sequence[survey.Size], cells: Arrays
+) -> list[Reading]:
+    """Unless `cells` serve every class, another score column gets its own survey and grids."""
+    if CODE not in cells:
+        windows, ask = [size.window for size in batch], partial(map, partial(_answer, connection))
+        batch = survey.find_sizes(ask, rows, windows, is_rough=batch[0].is_rough)
+        rows = with_non_events(connection, rows, windows)
+        cells = read_cells(connection, rows, batch)
+    return with_repeats(connection, rows, readings_of(rows, batch, cells)[0])
 
 
 class Source:
@@ -154,7 +159,8 @@ class Source:
             # Other counts than the survey's mean that an id repeats, whatever the keys say.
             for tried in (layout, layout.without_keys()):
                 rows = with_non_events(connection, replace(self.rows, layout=tried), windows)
-                readings, adds_up = read_tallies(connection, rows, batch)
+                cells = read_cells(connection, rows, batch)
+                readings, adds_up = readings_of(rows, batch, cells)
                 if adds_up or tried == tried.without_keys():
                     break
             own = readings = with_features(
@@ -164,7 +170,9 @@ class Source:
             for whole, monitor in self.monitor.further_scores.items():
                 others = own
                 if monitor.predictions != self.monitor.predictions:
-                    others = _read_alone(connection, Rows(monitor, self.dialect, tried), windows)
+                    others = _read_further(
+                        connection, Rows(monitor, self.dialect, tried), batch, cells
+                    )
                 readings = [
                     with_further(a, whole, b) for a, b in zip(readings, others, strict=True)
                 ]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import sqlalchemy as sa
 
+from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import MAX_SEGMENT_VALUES
 from prefect_calibration.core.windows import Window, window_of
@@ -46,6 +47,7 @@ class Size:
     mean: float = 0.0
     grids: tuple[Grid, ...] = ()
     cells: int = 0
+    is_rough: bool = False
 
 
 def find_sizes(
@@ -109,8 +111,17 @@ def _sizes(ask: Ask, rows: Rows, windows: Sequence[Window], is_rough: bool) -> l
             days = (window.end - window.start).days
             ends = 2 * STEPS if monitor.outcomes.followed_until else 1
             cells = min(cells, days * segments * ends * prod(grid.cells for grid in grids))
-        sizes.append(Size(window, int(count), int(no_id), float(mean), grids, int(cells)))
+        cells *= _cost_of_a_cell(monitor)
+        sizes.append(Size(window, int(count), int(no_id), float(mean), grids, int(cells), is_rough))
     return sizes
+
+
+def _cost_of_a_cell(monitor: Monitor) -> float:
+    """In memory, against a plain one. Each class has a tally, with a column for every class."""
+    settings = monitor.predictions
+    return (
+        len(settings.classes) * (1 + len(settings.classes) / 8) or 1 + len(settings.challengers) / 2
+    )
 
 
 def _groups(

@@ -13,6 +13,8 @@ from prefect_calibration.core.faults import BAD_ENDS, BAD_SIZES, UNKNOWN_OUTCOME
 from prefect_calibration.core.readings import LEFT_OUT, Profile, Reading
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, plain_text
 from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.dialects.standard import Arrays
+from prefect_calibration.sources import classes
 from prefect_calibration.sources.columns import are_classes
 from prefect_calibration.sources.labels import digest
 from prefect_calibration.sources.people import noting
@@ -29,15 +31,20 @@ _OUTCOME_LOST = [
 ]
 
 
-def read_tallies(
-    connection: sa.Connection, rows: Rows, batch: Sequence[Size]
-) -> tuple[list[Reading], bool]:
-    """Also returns whether each window's join gave as many rows as the survey counted."""
+def read_cells(connection: sa.Connection, rows: Rows, batch: Sequence[Size]) -> Arrays:
     if not any(size.rows for size in batch):
+        return {}
+    return rows.dialect.arrays(connection, tally_query(rows, batch), ("segment", "version"))
+
+
+def readings_of(rows: Rows, batch: Sequence[Size], columns: Arrays) -> tuple[list[Reading], bool]:
+    """Also returns whether each window's join gave as many rows as the survey counted."""
+    if not columns:
         return [
             Reading(size.window, Profile(), {EVERYONE: Tally.of([], [])}) for size in batch
         ], True
-    columns = rows.dialect.arrays(connection, tally_query(rows, batch), ("segment", "version"))
+    if classes.CODE in columns:
+        columns = classes.own_cells(rows.monitor, columns)
     readings, adds_up = [], True
     for size in batch:
         start, end = size.window.start.toordinal(), size.window.end.toordinal()

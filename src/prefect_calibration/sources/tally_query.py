@@ -54,17 +54,28 @@ def tally_query(rows: Rows, batch: Sequence[Size]) -> Query:
             for is_large, sizes in groupby(batch, lambda size: bool(size.grids))
         ]
         cell += [dialect.by_day(time, ends).label("ended"), joined.c.censored.label("censored")]
+    is_shared = is_exact and bool(monitor.predictions.classes)
+    if is_shared:
+        cell = classes.shared_keys(joined)
     if name := monitor.predictions.version:
         cell.append(dialect.text(rows.carried(joined, name)).label("version"))
-    kept = [column for column in joined.c if column.name.startswith(GROUPED_COLUMNS)]
+    kept = [
+        column
+        for column in joined.c
+        if column.name.startswith("state" if is_shared else GROUPED_COLUMNS)
+    ]
     keyed = sa.select(dialect.day(time, days).label("day"), *cell, *segments, *kept)
     each = keyed.cte("calibration_rows") if len(segments) > 1 else dialect.once(keyed)
     keys = [each.c.day, each.c.state, *(each.c[key.name] for key in cell)]
+    if is_shared:
+        summed = [*keys[2:], sa.func.count().label("size")]
+    else:
+        summed = [key for key in keys if key.name in ("version", "ended", "censored")]
+        summed += cell_sums(rows, each, centre_of(batch), is_exact=is_exact)
     parts = [
         sa.select(sa.literal_column(str(i)).label("part"), each.c.day, each.c.state)
         .add_columns(*(column.label("segment") for column in segment))
-        .add_columns(*(key for key in keys if key.name in ("version", "ended", "censored")))
-        .add_columns(*cell_sums(rows, each, centre_of(batch), is_exact=is_exact))
+        .add_columns(*summed)
         .group_by(*keys, *segment)
         for i, segment in enumerate([[each.c[column.name]] for column in segments] or [[]])
     ]
