@@ -110,7 +110,7 @@ def centre_of(batch: Sequence[Size]) -> float:
 def cell_sums(
     rows: Rows, each: sa.FromClause, centre: float, *, is_exact: bool = False
 ) -> list[sa.Label[Any]]:
-    """If the cells are exact, each has one prediction, which is its `lowest`."""
+    """If the cells are exact, each has one prediction: its first key, and its `lowest`."""
     prediction, outcome = each.c.prediction, each.c.outcome
     added = rows.sums(each) | classes.sums(rows.monitor, rows.dialect, each)
     weight = added.get("weight", added.get("rows"))
@@ -122,7 +122,7 @@ def cell_sums(
 
     sums = {
         "size": sa.func.count(),
-        "lowest": sa.func.min(prediction),
+        "lowest": each.c.cell_0 if is_exact else sa.func.min(prediction),
         **{f"sum_{name}": sa.func.sum(column) for name, column in added.items()},
     }
     if not is_exact:
