@@ -3,7 +3,13 @@
 import zlib
 
 from prefect_calibration.storage.tables import metadata
-from tests.site import stream
+from tests.site import stream, week
+
+
+def everything(site):
+    with site.store.database.connector.connect() as connection:
+        rows = [row for t in metadata.sorted_tables for row in connection.execute(t.select())]
+    return " ".join(str(zlib.decompress(v) if isinstance(v, bytes) else v) for r in rows for v in r)
 
 
 def test_no_identifier_or_password_is_stored(site):
@@ -17,9 +23,25 @@ def test_no_identifier_or_password_is_stored(site):
     site.set(segments=["site"], features=["name", "site"])
     site.run()
     assert site.statuses()[-1] == "bad_data"
-    with site.store.database.connector.connect() as connection:
-        rows = [row for t in metadata.sorted_tables for row in connection.execute(t.select())]
-    text = " ".join(str(zlib.decompress(v) if isinstance(v, bytes) else v) for r in rows for v in r)
+    text = everything(site)
     assert "site=north" in text
     for secret in ("mrn0", "s3cret", "://"):
         assert secret not in text.lower()
+
+
+def test_a_version_is_named_only_once_ten_rows_share_it(any_site):
+    site, frame = any_site, stream(7)
+    frame["model"] = "v1"
+    # Stray text in two windows and on an event of the latest days, and a version that trickles in.
+    frame.loc[[5, 1700, frame.index[frame.died == 1][-1]], "model"] = "MRN00017"
+    frame.loc[range(1601, 2800, 100), "model"] = "v2"
+    site.load(frame)
+    site.set(predictions={"version": "model"}, segments=["site"], features=["site"], until=None)
+    site.set(outcomes={"delay": "7 days"})
+    site.run(as_of=week(7))
+    assert "mrn0" not in everything(site).lower()
+    rows = (
+        site.stored("tallies").query("segment.str.endswith('/ all')").groupby("segment").row_count
+    )
+    assert rows.sum().to_dict() == {"(rare) / all": 2, "v1 / all": 2390, "v2 / all": 8}
+    assert len(site.stored("days")) > 7

@@ -8,6 +8,8 @@ from functools import cached_property
 ALL = "all"
 """The segment that holds every row. The others are named `column=value`."""
 NO_VALUE = "(missing)"
+RARE = "(rare)"
+"""Stands for the levels of a feature, and the versions, that too few rows share."""
 LEAST_GROUP = 10
 """Groups of fewer people are not described."""
 MAX_SEGMENT_VALUES = 200

@@ -4,12 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from unicodedata import normalize
 
 import numpy as np
 
 from prefect_calibration.core.readings import Reading
-from prefect_calibration.core.series import EVERYONE, Series
+from prefect_calibration.core.series import EVERYONE, RARE, Series
 from prefect_calibration.core.tally import Tally
 
 # A series' name has its unprintable characters escaped.
@@ -34,12 +35,19 @@ def respelled(readings: Sequence[Reading], known: Iterable[Series]) -> Iterator[
 
 
 def name_among(known: Iterable[Series]) -> Callable[[Series], str]:
-    """Gives a series the name of its `known` spelling."""
+    """Gives a series the name of its `known` spelling. A version that is not known is rare."""
     names = {series: series.name for series in sorted(known, key=lambda each: each.name)}
     first = {_plain(series): name for series, name in names.items()}
-    return lambda series: names.get(series) or first.get(_plain(series), series.name)
+    versions = {None, *(series.version for series in names)}
+
+    def name_of(series: Series) -> str:
+        series = series if series.version in versions else replace(series, model=RARE)
+        return names.get(series) or first.get(_plain(series), series.name)
+
+    return name_of
 
 
+@lru_cache(maxsize=10_000)
 def _plain(series: Series) -> Series:
     """The same for values that differ in case, spacing or Unicode form, and for 3 and 3.0."""
     text = _BLANKS.sub(" ", _INVISIBLE.sub("", series.segment))

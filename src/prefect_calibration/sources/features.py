@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from prefect_calibration.core.readings import FeatureSums, Reading
-from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, plain_text
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, RARE, Series, plain_text
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import NUMBERS, Expression
 from prefect_calibration.sources.bins import chosen, parts
@@ -18,7 +18,6 @@ from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.values import finite
 from prefect_calibration.stats.features import MAX_LEVELS, top_decile_cut
 
-RARE = "(rare)"
 LEAST_SEGMENT = 10 * LEAST_GROUP
 """Rows in a window. A smaller segment's top tenth would be too few to leave the database."""
 Sums = dict[tuple[str, str | None], list[list[float]]]

@@ -21,6 +21,7 @@ from prefect_calibration.sources.people import noting
 from prefect_calibration.sources.rows import PASSED_OVER, STATES, NonEvent, Rows
 from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.tally_query import centre_of, tally_query
+from prefect_calibration.sources.versions import without_rare_versions
 from prefect_calibration.stats.censoring import is_out_of_reach, uncensored
 from prefect_calibration.stats.repeats import Repeats
 
@@ -34,7 +35,8 @@ _OUTCOME_LOST = [
 def read_cells(connection: sa.Connection, rows: Rows, batch: Sequence[Size]) -> Arrays:
     if not any(size.rows for size in batch):
         return {}
-    return rows.dialect.arrays(connection, tally_query(rows, batch), ("segment", "version"))
+    cells = rows.dialect.arrays(connection, tally_query(rows, batch), ("segment", "version"))
+    return without_rare_versions(connection, rows, cells)
 
 
 def readings_of(rows: Rows, batch: Sequence[Size], columns: Arrays) -> tuple[list[Reading], bool]:
