@@ -16,7 +16,7 @@ from prefect_calibration.sources.source import Source
 from prefect_calibration.storage.database import Database, Stored
 from prefect_calibration.storage.store import Store
 
-MOST_CELLS_KEPT = 2_000_000
+MOST_NUMBERS_KEPT = 12_000_000
 _EMPTY = Tally.of([], [])
 
 
@@ -70,12 +70,12 @@ class TallyCache:
 
     def __init__(self) -> None:
         self._kept: dict[tuple[Series, date, int], Tally] = {}
-        self._cells = 0
+        self._numbers = 0
 
     def keep(self, series: Series, start: date, revision: int, tally: Tally) -> None:
-        if self._cells < MOST_CELLS_KEPT:
+        if self._numbers < MOST_NUMBERS_KEPT:
             self._kept[series, start, revision] = tally
-            self._cells += len(tally)
+            self._numbers += len(tally) * len(tally.columns)
 
     def get(self, stored: Stored, series: Series, windows: Sequence[StoredWindow]) -> list[Tally]:
         found = {

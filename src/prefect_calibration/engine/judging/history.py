@@ -171,14 +171,25 @@ class History:
         if not (monitor.drift.limits or switches or monitor.exclude):
             return list(periods), {}
         raw = self.stored.readings.panels(Window(after, date.max), series.name)[series.name]
-        measured, corrected = [], {}
-        for period in periods:
-            start = period.window.start
-            panel = raw.get(start) if start > after else None
-            if panel and (period.left_out or is_corrected(switches, period.tally)):
-                fresh = monitor.family.panel(period.tally, monitor.thresholds)
-                panel = corrected[start] = replace(fresh, missing_outcomes=panel.missing_outcomes)
-            measured.append(replace(period, metrics=panel.metrics) if panel else period)
+        panels = {start: panel for start, panel in raw.items() if start > after}
+        due = {
+            period.window.start: period.tally
+            for period in periods
+            if period.window.start in panels
+            and (period.left_out or is_corrected(switches, period.tally))
+        }
+        fresh = monitor.family.panels(list(due.values()), monitor.thresholds)
+        corrected = {
+            start: replace(panel, missing_outcomes=panels[start].missing_outcomes)
+            for start, panel in zip(due, fresh, strict=True)
+        }
+        panels |= corrected
+        measured = [
+            replace(period, metrics=panel.metrics)
+            if (panel := panels.get(period.window.start))
+            else period
+            for period in periods
+        ]
         return measured, corrected
 
     def bases(self, series: Series, reference: Window, start: date) -> list[Basis]:
