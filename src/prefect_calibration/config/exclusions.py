@@ -41,7 +41,8 @@ def cut_of(
     The segments of one column add up to the whole, so the whole can do without some of them. Those
     of another column cannot: the store does not know how two columns cross.
     """
-    touching = [each for each in exclusions if each.touches(window)]
+    if not (touching := [each for each in exclusions if each.touches(window)]):
+        return None
     if own := [each for each in touching if each.segment in (ALL, series.segment)]:
         return Cut(f"Excluded: {_why(own)}")
     parts = [each for each in present if each.whole == series.whole and not each.is_whole]

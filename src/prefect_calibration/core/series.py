@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -61,7 +62,7 @@ class Series:
     def version(self) -> str | None:
         return None if self.is_challenger else self.model
 
-    @property
+    @cached_property
     def served(self) -> "Series":
         """The same segment and target, with the rows of every version."""
         return replace(self, model=None) if self.version else self
@@ -74,6 +75,15 @@ class Series:
 
 EVERYONE = Series()
 """Every row, with the score that was served. A window's own counts are about it."""
+
+
+def by_served(every: Iterable[Series]) -> dict[Series, list[Series]]:
+    """The versions' series, under that which holds the rows of all versions."""
+    found: dict[Series, list[Series]] = {}
+    for series in every:
+        if series.version:
+            found.setdefault(series.served, []).append(series)
+    return found
 
 
 def natural(name: str) -> tuple[object, ...]:

@@ -1,6 +1,6 @@
 """Looking at the days that are not yet mature. Incidents and their news are committed together."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta
 from functools import cache
 from typing import Any
@@ -185,17 +185,20 @@ class RecentDays:
 
     def _run_suite(self) -> None:
         if file := suite_of(self.monitor):
-            days = [day for day in self.complete if not self._cut(EVERYONE, day.day)]
+            cut = self._cuts()
+            days = [day for day in self.complete if not cut(EVERYONE, day.day)]
             key = [file.digest, *([str(day.day), day.size()] for day in days[-7:])]
             if self.memory.get("suite") != key:
                 self.suite = suite_faults(self.job.source, file, days)
             # What failed is tried again by every run, as it may have been put right.
             self.memory["suite"] = None if self.suite else key
 
-    def _cut(self, series: Series, day: date) -> Cut | None:
-        if not self.monitor.exclude:
-            return None
-        return cut_of(self.monitor.exclude, series, Window(day, day + DAY), self._series)
+    def _cuts(self) -> Callable[[Series, date], Cut | None]:
+        """What `exclude` does to a series on a day, given the series that are known by now."""
+        exclude, present = self.monitor.exclude, self._series
+        if not exclude:
+            return lambda *_: None
+        return cache(lambda series, day: cut_of(exclude, series, Window(day, day + DAY), present))
 
     @property
     def _series(self) -> list[Series]:
@@ -218,7 +221,7 @@ class RecentDays:
                 self.today,
                 self.mature_before,
                 [*before],
-                self._cut,
+                self._cuts(),
             )
             withdraw_unwatched(scene, is_over=self.is_over)
             summary = None if self.is_over else self._detect(stored, scene)

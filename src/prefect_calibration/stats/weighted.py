@@ -81,9 +81,9 @@ def positive_mean(means: Floats, cells: Tally, within: Floats) -> Estimate:
     return Estimate(*on_log_scale(mean.value or 0.0, mean.se or 0.0))
 
 
-def wilson(events: Floats, rows: Floats) -> tuple[Floats, Floats]:
-    """Wilson's 95% interval for a proportion."""
-    centre = events + Z_95**2 / 2
-    half = Z_95 * np.sqrt(events * (rows - events) / rows + Z_95**2 / 4)
-    lower, upper = (centre - half) / (rows + Z_95**2), (centre + half) / (rows + Z_95**2)
+def wilson(events: Floats, rows: Floats, z: float = Z_95) -> tuple[Floats, Floats]:
+    """Wilson's interval for a proportion."""
+    centre = events + z**2 / 2
+    half = z * np.sqrt(events * (rows - events) / rows + z**2 / 4)
+    lower, upper = (centre - half) / (rows + z**2), (centre + half) / (rows + z**2)
     return np.where(events > 0, lower, 0.0), np.where(events < rows, upper, 1.0)

@@ -126,7 +126,8 @@ class Database:
         """A transaction that holds the monitor's lock. A killed run's lock ends with it."""
         with self._transaction() as connection:
             lock = tables.monitors.update().where(tables.monitors.c.monitor == monitor.name)
-            connection.execute(lock.values(updated_at=utc_now()))
+            # It changes nothing, so a transaction that does no more need not wait for a disk.
+            connection.execute(lock.values(updated_at=tables.monitors.c.updated_at))
             yield Stored(connection, monitor)
 
     @contextmanager

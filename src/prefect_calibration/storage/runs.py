@@ -72,7 +72,9 @@ class Runs(Scope):
         """Make these the monitor's present settings. Returns them as they were last run here."""
         monitor, keys = self.monitor, self._owner
         history = {key: keys[key] for key in ("fingerprint", "data_fingerprint")}
-        self._update(monitors, **history, file=monitor.file and str(monitor.file))
+        self._update(
+            monitors, **history, file=monitor.file and str(monitor.file), updated_at=utc_now()
+        )
         before = self.connection.scalar(self._select(settings, settings.c.settings))
         row = {"settings": shown_settings(monitor), "last_run_at": utc_now()}
         if before:

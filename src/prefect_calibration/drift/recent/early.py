@@ -106,7 +106,9 @@ class Expectation:
 class Progress:
     """One series' events so far, beside those due by the reference and by the stated risks."""
 
-    def __init__(self, scene: Scene, expectation: Expectation, series: Series, read: Sequence[Day]):
+    def __init__(
+        self, scene: Scene, expectation: Expectation, series: Series, read: Sequence[Day], lag: int
+    ):
         family, name = scene.monitor.family.of_one_target, series.name
         self.expectation = expectation
         # A new version has no reference of its own, but its events come as fast as the others'.
@@ -122,7 +124,7 @@ class Progress:
         cohorts = Cohorts(first, expected, np.concatenate([_NO_EVENTS, *events])).in_units(
             habit.unit
         )
-        lag = max(expectation.lag, lag_now(read))
+        lag = max(expectation.lag, lag)
         self.arrivals = Arrivals(habit.timing, cohorts, scene.today.toordinal() - lag)
         self.stated = stated / habit.unit * self.arrivals.ripe
         # A change of log odds moves a common event's count by less.
@@ -154,14 +156,15 @@ def progress_of(
     scene: Scene, expect: Callable[[str | None], Expectation], read: Sequence[Day]
 ) -> dict[Series, Progress]:
     """`expect` takes a version. `read` are the stored days, complete or not."""
+    lag = _lag_now(read)
     return {
-        series: Progress(scene, expectation, series, read)
+        series: Progress(scene, expectation, series, read, lag)
         for series in (scene.scored if scene.days else ())
         if (expectation := expect(series.version)).habits.keys() & {series.name, series.served.name}
     }
 
 
-def lag_now(read: Sequence[Day]) -> int:
+def _lag_now(read: Sequence[Day]) -> int:
     """The days that it took to record the events of the last week. A feed may have slowed."""
     cells = [(d.day.toordinal(), own) for d in read[-7:] for own in (d.arrivals or {}).values()]
     lags = np.concatenate([np.empty(0), *(seen - own[:, 1] for seen, own in cells)])
@@ -177,11 +180,14 @@ def look_at_events(scene: Scene, progress: Mapping[Series, Progress]) -> None:
     rule = Rule.for_monitor(scene.monitor, segments=len({each.segment for each in progress}))
     told = {*was_open, *scene.open_ones(*ALARMS, recent=False)}
     told |= {_pooled(named[name]).name for name in was_open if name in named}
+    by_pool: dict[Series, dict[Series, Progress]] = {}
+    for series, own in progress.items():
+        by_pool.setdefault(_pooled(series), {})[series] = own
     found: dict[Series, EventCount] = {}
     for series, own in progress.items():
         if told & _names(series):
             continue
-        classes = {each: progress[each] for each in progress if _pooled(each) == _pooled(series)}
+        classes = by_pool[_pooled(series)]
         budget = SHARE * rule.budget(series) / len(classes)
         start = max(scene.mature_before, *(scene.last_ending("early", c.name) for c in classes))
         look = own.arrivals.warning(budget, own.tolerance, own.place(start))

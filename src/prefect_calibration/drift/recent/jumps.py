@@ -9,6 +9,7 @@ import numpy as np
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.stats.stability import LARGE, SMALL, log_ratios, psi, psi_beyond_chance
+from prefect_calibration.stats.weighted import wilson
 
 LOOK_BACKS = (1, 3, 7, 14, 28)
 """Days that have rows. One suffices only where scoring is rare."""
@@ -104,8 +105,4 @@ class Usual:
 
 
 def _least_share(count: Floats, rows: Floats, errors: float) -> Floats:
-    """Wilson's lower bound."""
-    rows = np.maximum(rows, 1)
-    spread = errors * np.sqrt(count * np.maximum(1 - count / rows, 0) + errors**2 / 4)
-    share: Floats = (count + errors**2 / 2 - spread) / (rows + errors**2)
-    return share
+    return wilson(count, np.maximum(rows, 1), errors)[0]

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from prefect_calibration.core.days import Daily, Day, Recent, Tail
-from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, by_served
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.windows import DAY
 from prefect_calibration.drift.recent.early import Progress
@@ -24,10 +24,11 @@ def summarise(
 ) -> Recent:
     days = [day for day in scene.days if day.day >= scene.mature_before]
     ordinals = np.array([day.day.toordinal() for day in days], dtype=int)
+    versions = by_served(scene.series)
 
     def events(series: Series) -> Floats | None:
         """Those seen and those due, by day. With versions, of all of them."""
-        parts = [own for each, own in progress.items() if series in (each, each.served)]
+        parts = [progress[each] for each in versions.get(series, [series]) if each in progress]
         sums = np.zeros((2, len(days)))
         for own in parts:
             place = ordinals - own.first.toordinal()
@@ -40,8 +41,7 @@ def summarise(
 
     def psi(series: Series, some: Sequence[Day]) -> float | None:
         """With versions, of that with most rows. One that is not in the reference has none."""
-        versions = (each for each in scene.series if each.version and each.served == series)
-        lead = max(versions, key=lambda each: sum(d.size(each.name) for d in some), default=series)
+        lead = max(versions.get(series, [series]), key=lambda s: sum(d.size(s.name) for d in some))
         return stability(scores(lead).counts(some)[1].sum(0), scores(lead).usual.total).value
 
     tails, dailies = [], []

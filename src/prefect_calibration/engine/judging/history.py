@@ -10,7 +10,7 @@ from prefect_calibration.config.exclusions import Cut
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Check, Profile, StoredWindow
-from prefect_calibration.core.series import ALL, EVERYONE, Series
+from prefect_calibration.core.series import ALL, EVERYONE, Series, by_served
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.case import Basis, Period
@@ -134,9 +134,11 @@ class History:
         return [Tally.sum(tallies) for tallies in zip(*each, strict=True)] if parts else each[0]
 
     def versions_of(self, series: Series) -> list[Series]:
-        if series.version or not self.monitor.predictions.version:
-            return []
-        return [each for each in self.first_seen if each.version and each.served == series]
+        return self._versions.get(series, []) if self.monitor.predictions.version else []
+
+    @cached_property
+    def _versions(self) -> dict[Series, list[Series]]:
+        return by_served(self.first_seen)
 
     def _spells(self, series: Series) -> list[Spell]:
         """When a version was in use, in a segment."""
@@ -168,7 +170,13 @@ class History:
     ) -> tuple[list[Period], dict[date, Panel]]:
         """`periods`, with metrics for those that start after a day; and their corrected panels."""
         monitor, switches = self.monitor, self.switches(series)
-        if not (monitor.drift.limits or switches or monitor.exclude):
+        altered = {
+            period.window
+            for period in periods
+            if period.window.start > after
+            if period.left_out or is_corrected(switches, period.tally)
+        }
+        if not (monitor.drift.limits or altered):
             return list(periods), {}
         raw = self.stored.readings.panels(Window(after, date.max), series.name)[series.name]
         panels = {start: panel for start, panel in raw.items() if start > after}
