@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from prefect_calibration.engine.order import read_planned
-from prefect_calibration.engine.plan import plan_reads
+from prefect_calibration.engine.reading.plan import plan_reads
 from tests.site import created
 
 

@@ -76,8 +76,8 @@ def test_a_purge_right_up_to_the_new_window_is_no_reason_to_wait(site, table, pu
 def large(monkeypatch):
     """As with large tables, a run has room for one window of each turn. Six count as a year."""
     for name in ("ROWS_FOR_COMPLETE", "ROWS_FOR_INCOMPLETE"):
-        monkeypatch.setattr(f"prefect_calibration.engine.plan.{name}", 1)
-    monkeypatch.setattr("prefect_calibration.engine.plan.READ_AGAIN_IN_TURN", 6)
+        monkeypatch.setattr(f"prefect_calibration.engine.reading.plan.{name}", 1)
+    monkeypatch.setattr("prefect_calibration.engine.reading.plan.READ_AGAIN_IN_TURN", 6)
 
 
 def one_table(site, frame):

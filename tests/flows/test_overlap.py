@@ -1,8 +1,10 @@
 """A second run gets in between two steps of the first."""
 
-from prefect_calibration.engine import order, read
+from prefect_calibration.engine import order
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
+from prefect_calibration.engine.judging.past import StoredPast
+from prefect_calibration.engine.reading import read
 from tests.flows.steps import read_without_judging
 from tests.site import stream, week
 
@@ -45,5 +47,5 @@ def test_recalibration_stops_before_a_window_that_has_yet_to_be_checked(site):
     site.sql(SPOIL_WEEK_5)
     read_without_judging(site)
     with Job(site.monitor) as job, job.reading() as stored:
-        past = History(job, stored, stored.judgements.checks())
+        past = StoredPast(History(job, stored))
         assert [window.start for window in past.windows] == [week(4)]

@@ -9,8 +9,8 @@ from prefect.states import Failed
 from prefect_calibration.core.errors import InputError, TransientError
 from prefect_calibration.core.threads import in_turn
 from prefect_calibration.engine.host import Host
-from prefect_calibration.engine.plan import mature_windows
-from prefect_calibration.engine.read import read_windows
+from prefect_calibration.engine.reading.plan import mature_windows
+from prefect_calibration.engine.reading.read import read_windows
 from prefect_calibration.tasks import as_task
 from tests.flows.steps import read_without_judging
 from tests.site import START, stream, week
@@ -40,7 +40,7 @@ def test_the_latest_windows_are_always_read_again_and_older_ones_in_turn(site, m
     site.load(stream(7))
     site.run()
     # Each run has room for one of the three older windows. Only the last of them changes.
-    monkeypatch.setattr("prefect_calibration.engine.plan.ROWS_FOR_COMPLETE", 400)
+    monkeypatch.setattr("prefect_calibration.engine.reading.plan.ROWS_FOR_COMPLETE", 400)
     site.sql(f"UPDATE scores SET risk = risk / 2 WHERE at >= '{week(2)}'")
     for first in (3, 3, 2):
         read_without_judging(site)

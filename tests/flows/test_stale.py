@@ -95,7 +95,7 @@ def test_a_longer_delay_takes_back_verdicts_until_their_outcomes_are_in(any_site
 
 def test_a_clock_that_was_a_year_ahead_leaves_no_trace_in_later_verdicts(any_site, monkeypatch):
     site, frame = any_site, stream(14, 600, truth=shift(-1.2, 7), seed=1)
-    monkeypatch.setattr("prefect_calibration.engine.plan.ROWS_FOR_INCOMPLETE", 0)
+    monkeypatch.setattr("prefect_calibration.engine.reading.plan.ROWS_FOR_INCOMPLETE", 0)
     site.load(frame[frame["at"] < str(week(6))])
     site.set(until=None)
     with on(58):

@@ -5,7 +5,7 @@ import json
 import pandas as pd
 import pytest
 
-from prefect_calibration.engine import days
+from prefect_calibration.engine.recent import diary
 from tests.recent.sites import between, day, kinds, load, patients, replay
 from tests.site import shift, week
 
@@ -32,8 +32,8 @@ def test_a_daily_run_reads_a_few_days_and_agrees_with_one_run(site, monkeypatch)
     frame = patients(15, 350)
     load(site, frame, segments=["site"], features=["lab"])
     site.run(as_of=day(1))
-    read, read_days = [], days.read_days
-    monkeypatch.setattr(days, "read_days", lambda *a: read.extend(a[1]) or read_days(*a))
+    read, read_days = [], diary.read_days
+    monkeypatch.setattr(diary, "read_days", lambda *a: read.extend(a[1]) or read_days(*a))
     recent = site.run(as_of=day(2)).recent
     assert 0 < len(read) <= 8
     late = frame[(frame["at"] >= pd.Timestamp(recent.start)) & ~between(frame, 2)]

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from prefect_calibration.engine.order import read_planned
-from prefect_calibration.engine.plan import plan_reads
+from prefect_calibration.engine.reading.plan import plan_reads
 from tests.site import START, created, stream, week
 
 WEEKS, ROWS = 5, 210

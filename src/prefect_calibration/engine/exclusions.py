@@ -8,7 +8,7 @@ from prefect_calibration.core.errors import suggest
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.spellings import respelled
+from prefect_calibration.engine.reading.spellings import respelled
 from prefect_calibration.sources.source import Source
 from prefect_calibration.text.figures import days
 

@@ -29,15 +29,20 @@ from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.judge import judge_windows
 from prefect_calibration.engine.namesakes import refuse_second_file, require_own_results
 from prefect_calibration.engine.outage import report_outage
-from prefect_calibration.engine.plan import Plan, plan_doubtful, plan_reads
-from prefect_calibration.engine.read import Intake, read_windows, store_windows, waiting_note
+from prefect_calibration.engine.reading.plan import Plan, plan_doubtful, plan_reads
+from prefect_calibration.engine.reading.read import (
+    Intake,
+    read_windows,
+    store_windows,
+    waiting_note,
+)
 from prefect_calibration.engine.recalibrate import (
     advance_recalibration,
     approve_version,
     is_recalibration_due,
     roll_back_version,
 )
-from prefect_calibration.engine.recent import watch_recent
+from prefect_calibration.engine.recent.watch import watch_recent
 from prefect_calibration.engine.reporting.report import write_report
 from prefect_calibration.engine.runs import (
     earlier_reference,

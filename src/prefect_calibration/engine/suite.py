@@ -10,7 +10,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.config.values import from_home
 from prefect_calibration.core.readings import Check, StoredWindow
 from prefect_calibration.core.windows import Window
-from prefect_calibration.engine.purge import has_lost_rows
+from prefect_calibration.engine.reading.purge import has_lost_rows
 from prefect_calibration.quality.suite_file import SuiteFile, read_suite
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.window_rows import prediction_columns, window_rows

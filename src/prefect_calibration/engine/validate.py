@@ -18,8 +18,8 @@ from prefect_calibration.engine.exclusions import reach_of_exclusions, unknown_i
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.namesakes import refuse_second_file
 from prefect_calibration.engine.order import catch_up
-from prefect_calibration.engine.origin import source_refusal
-from prefect_calibration.engine.plan import mature_windows
+from prefect_calibration.engine.reading.origin import source_refusal
+from prefect_calibration.engine.reading.plan import mature_windows
 from prefect_calibration.engine.runs import start_run
 from prefect_calibration.engine.suite import run_suite, suite_of
 from prefect_calibration.families import FAMILIES

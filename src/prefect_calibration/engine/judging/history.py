@@ -170,22 +170,17 @@ class History:
     ) -> tuple[list[Period], dict[date, Panel]]:
         """`periods`, with metrics for those that start after a day; and their corrected panels."""
         monitor, switches = self.monitor, self.switches(series)
-        altered = {
-            period.window
+        due = {
+            period.window.start: period.tally
             for period in periods
             if period.window.start > after
             if period.left_out or is_corrected(switches, period.tally)
         }
-        if not (monitor.drift.limits or altered):
+        if not (monitor.drift.limits or due):
             return list(periods), {}
         raw = self.stored.readings.panels(Window(after, date.max), series.name)[series.name]
         panels = {start: panel for start, panel in raw.items() if start > after}
-        due = {
-            period.window.start: period.tally
-            for period in periods
-            if period.window.start in panels
-            and (period.left_out or is_corrected(switches, period.tally))
-        }
+        due = {start: tally for start, tally in due.items() if start in panels}
         fresh = monitor.family.panels(list(due.values()), monitor.thresholds)
         corrected = {
             start: replace(panel, missing_outcomes=panels[start].missing_outcomes)

@@ -1,4 +1,4 @@
-"""Looking at the days that are not yet mature. Incidents and their news are committed together."""
+"""Which of the days that are not yet mature a run reads, and what it remembers of them."""
 
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta
@@ -9,43 +9,28 @@ from prefect_calibration.config.exclusions import Cut, cut_of
 from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.core.bins import Bins
 from prefect_calibration.core.days import Day, Recent
-from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.plain import from_plain, to_plain
-from prefect_calibration.core.series import ALL, EVERYONE, Series
+from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.windows import (
     DAY,
     Window,
     each_day,
     moved,
     span_json,
-    utc_now,
-    window_of,
 )
-from prefect_calibration.drift.identity import with_ids
-from prefect_calibration.drift.news import with_headline
-from prefect_calibration.drift.recent.early import look_at_events, progress_of
-from prefect_calibration.drift.recent.feed import FeedFault, look_at_quality, look_at_silence
+from prefect_calibration.drift.recent.feed import FeedFault
 from prefect_calibration.drift.recent.loading import lag, learnt_delay
-from prefect_calibration.drift.recent.news import recent_news
-from prefect_calibration.drift.recent.scene import Scene, withdraw_unwatched
-from prefect_calibration.drift.recent.shift import Yardstick, accepted_span, look_at_shifts
-from prefect_calibration.drift.recent.summary import summarise
+from prefect_calibration.drift.recent.shift import accepted_span
 from prefect_calibration.engine.bins import feature_bins
-from prefect_calibration.engine.days import READ_AGAIN, Diary
-from prefect_calibration.engine.expectation import (
-    calibrated_since,
-    expectation_of,
+from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.recent.diary import READ_AGAIN, Diary
+from prefect_calibration.engine.recent.expectation import (
     learnt_habits,
     usual_span,
     why_no_early,
 )
-from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judging.history import History
-from prefect_calibration.engine.recent_suite import suite_faults
+from prefect_calibration.engine.recent.suite import suite_faults
 from prefect_calibration.engine.suite import suite_of
-from prefect_calibration.quality.gate import faulty_rows
-from prefect_calibration.recalibration.register import as_raw
-from prefect_calibration.sources.extent import Extent
 from prefect_calibration.storage.database import Stored
 
 SHORTEST = timedelta(weeks=9)
@@ -53,23 +38,6 @@ SHORTEST = timedelta(weeks=9)
 LONGEST = timedelta(weeks=106)
 LONGEST_REFERENCE = timedelta(weeks=53)
 _MOST_FAULTY = 28
-
-
-def watch_recent(job: Job, as_of: datetime, extent: Extent, since: date | None) -> list[Finding]:
-    """Read what is new of those days, and open and end their incidents."""
-    if extent.first_day is None or extent.last_day is None:
-        return []
-    look = RecentDays(job, as_of, extent.first_day, extent.last_day)
-    look.memory["readable"] = to_plain(extent.readable)
-    if look.is_overtaken(look.memory):
-        return []
-    if not look.is_over:
-        look.read(since)
-    if (findings := look.judge(may_warn=False)) is None:
-        # Older days are read again only in turn, and a warning must not rest on stale ones.
-        look.read(look.span.start)
-        findings = look.judge(may_warn=True)
-    return findings or []
 
 
 class RecentDays:
@@ -185,7 +153,7 @@ class RecentDays:
 
     def _run_suite(self) -> None:
         if file := suite_of(self.monitor):
-            cut = self._cuts()
+            cut = self.cuts()
             days = [day for day in self.complete if not cut(EVERYONE, day.day)]
             key = [file.digest, *([str(day.day), day.size()] for day in days[-7:])]
             if self.memory.get("suite") != key:
@@ -193,100 +161,26 @@ class RecentDays:
             # What failed is tried again by every run, as it may have been put right.
             self.memory["suite"] = None if self.suite else key
 
-    def _cuts(self) -> Callable[[Series, date], Cut | None]:
+    def cuts(self) -> Callable[[Series, date], Cut | None]:
         """What `exclude` does to a series on a day, given the series that are known by now."""
-        exclude, present = self.monitor.exclude, self._series
+        exclude, present = self.monitor.exclude, self.series
         if not exclude:
             return lambda *_: None
         return cache(lambda series, day: cut_of(exclude, series, Window(day, day + DAY), present))
 
     @property
-    def _series(self) -> list[Series]:
+    def series(self) -> list[Series]:
         columns = None, *self.monitor.segments
         known = {EVERYONE, *self.diary.series.values()}
         listed = (each for each in known if each.column in columns and not each.is_challenger)
         return sorted(listed, key=lambda each: (each != EVERYONE, each.name))
 
-    def judge(self, *, may_warn: bool) -> list[Finding] | None:
-        """Does nothing, and returns None, if an early warning would open and may not."""
-        with self.job.writing() as stored:
-            if self.is_overtaken(stored.days.memory()):
-                return []
-            before = stored.judgements.incidents()
-            days = [] if self.is_over else self.complete
-            scene = Scene(
-                self.monitor,
-                self._series,
-                days,
-                self.today,
-                self.mature_before,
-                [*before],
-                self._cuts(),
-            )
-            withdraw_unwatched(scene, is_over=self.is_over)
-            summary = None if self.is_over else self._detect(stored, scene)
-            if not may_warn and any(
-                each.kind == "early" and not each.id for each in scene.incidents
-            ):
-                return None
-            if not self.is_over or "today" in self.memory:
-                self._save(stored, summary)
-            incidents = with_ids(self.monitor.name, scene.incidents, utc_now())
-            stored.judgements.save_incidents([each for each in incidents if each not in before])
-            findings = with_headline(recent_news(incidents, stored.outbox.told()), incidents)
-            stored.outbox.add(findings, muted=not self.job.alerts)
-            return findings
-
-    def _detect(self, stored: Stored, scene: Scene) -> Recent:
-        monitor, diary, checks = self.monitor, self.diary, stored.judgements.checks()
-        register = stored.decisions.register()
-        switches = cache(register.as_of(self.today).switches_of)
-        failed = {start for start, check in checks.items() if ALL in check.problems}
-        reference = [
-            day
-            for day in (diary.during(self.usual) if self.memory["basis"][0] else ())
-            if window_of(day.day, monitor.window).start not in failed
-        ]
-        live = register.live_on(self.today)
-        yardstick = Yardstick(
-            reference,
-            self.bins,
-            diary.during(self.accepted),
-            lambda series, tally: as_raw(monitor.family, switches(series.version), tally),
-            lambda series, since: calibrated_since(
-                History(self.job, stored, checks), series, since
-            ),
-            live.number if live and not monitor.predictions.version else None,
-        )
-        learnt = self.memory.get("learnt")
-        expect = cache(
-            lambda version: expectation_of(monitor, learnt, self.usual.end, switches(version))
-        )
-        progress = progress_of(scene, expect, diary.during(self.span))
-        # A table that is filled only once outcomes are known has nothing to tell early.
-        delay, waited = self.memory["delay"], monitor.outcomes.delay.days
-        if monitor.predictions.delay is not None or delay <= max(waited - 2, 2):
-            look_at_silence(scene, reference)
-        look_at_quality(scene, lambda *counts: list(faulty_rows(monitor, *counts)), self.suite)
-        look_at_shifts(scene, yardstick)
-        look_at_events(scene, progress)
-        notes = (
-            [] if reference else ["Shifts are looked for once the reference's days have passed."]
-        )
-        if why := why_no_early(monitor):
-            notes.append(f"There are no early warnings, as {why}.")
-        elif not (learnt and learnt["habits"]):
-            notes.append("Early warnings need a mature reference with 50 events that have a time.")
-        elif doubt := expect(None).doubt:
-            notes.append(doubt)
-        return summarise(scene, yardstick, progress, delay, notes)
-
-    def _save(self, stored: Stored, summary: Recent | None) -> None:
+    def save(self, stored: Stored, summary: Recent | None) -> None:
         diary = self.diary
         spans = filter(None, (self.span, self.usual, self.accepted))
         kept = {day for span in spans for day in each_day(span)}
         changed = (diary.days[day] for day in diary.changed & kept)
         stored.days.save(changed, self._stored.keys() - kept)
-        series = [to_plain(each) for each in self._series]
+        series = [to_plain(each) for each in self.series]
         memory = {**self.memory, "today": self.today.isoformat(), "series": series}
         stored.days.save_look(memory, summary)

@@ -10,7 +10,7 @@ from prefect_calibration.core.readings import StoredWindow
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.likeness import are_same_rows
+from prefect_calibration.engine.reading.likeness import are_same_rows
 from prefect_calibration.sources.source import Source
 from prefect_calibration.storage.database import Stored
 

@@ -20,9 +20,9 @@ from prefect_calibration.drift.case import usable_tally
 from prefect_calibration.drift.recent.arrivals import recording_lag
 from prefect_calibration.drift.recent.early import Expectation, Habit
 from prefect_calibration.drift.reference import LEAST_WINDOWS
-from prefect_calibration.engine.days import Diary
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
+from prefect_calibration.engine.recent.diary import Diary
 from prefect_calibration.recalibration.register import Switch, as_served
 
 _DAYS_TO_HOLD = 14

@@ -14,7 +14,7 @@ from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.windows import DAY, Window, each_day
-from prefect_calibration.engine.spellings import name_among, respelled
+from prefect_calibration.engine.reading.spellings import name_among, respelled
 from prefect_calibration.sources.days import Binned, read_arrivals, read_days
 from prefect_calibration.sources.source import Source
 
