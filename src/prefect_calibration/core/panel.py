@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from math import hypot, isfinite, nan
 from typing import Any, ClassVar
 
+from prefect_calibration.core.plain import to_plain
+
 Lists = dict[str, list[int | float | None]]
 """Columns of equal length. An undefined entry, such as the PPV of nobody, is None."""
 Z_95 = 1.959963984540054
@@ -122,8 +124,6 @@ class Panel:
 
     def to_dict(self, *, tables: bool = True) -> dict[str, Any]:
         """A copy in the types of JSON, with no NaN or infinity."""
-        from prefect_calibration.core.plain import to_plain
-
         parts = {"segments": self.segments, "classes": self.classes}
         plain: dict[str, Any]
         if tables:

@@ -1,18 +1,32 @@
 """Records to and from the types of JSON."""
 
 import hashlib
-from collections.abc import Callable
 from datetime import datetime
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
-from pydantic import PlainSerializer, TypeAdapter
-
 T = TypeVar("T")
-Moment = Annotated[datetime, PlainSerializer(lambda moment: moment.isoformat() + "Z")]
+
+
+class _InUtc:
+    """Pydantic is imported only once something is converted, which `measure` can do without."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic import PlainSerializer
+
+        serializer = PlainSerializer(lambda moment: moment.isoformat() + "Z")
+        return serializer.__get_pydantic_core_schema__(source, handler)
+
+
+Moment = Annotated[datetime, _InUtc()]
 """A time in UTC, held without a zone."""
 
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+@cache
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
 
 
 def to_plain(record: Any, exclude: Any = None) -> Any:

@@ -55,9 +55,8 @@ def as_events(column: NDArray[Any], event: object) -> Floats:
     Beside `event`, the commonest other label is the non-event.
     """
     if column.dtype.kind in "biuf" and event is None:
-        values = column.astype(np.float64, copy=False)
-        is_plain = (values == 0) | (values == 1) | np.isnan(values)
-        return values if is_plain.all() else np.where(is_plain, values, np.inf)
+        values, is_plain = column.astype(np.float64, copy=False), (column == 0) | (column == 1)
+        return values if is_plain.all() else np.where(is_plain | np.isnan(values), values, np.inf)
     wanted, other = "1", "0"
     if _text(event):
         wanted = plain_label(_text(event))
@@ -97,7 +96,9 @@ def stray_outcomes(column: NDArray[Any], event: object) -> str:
 
 def are_classes(risks: Floats) -> bool:
     """Whether they are all 0 or 1, with some of each."""
-    return bool(len(risks) and np.ptp(risks) == 1 and np.isin(risks, (0, 1)).all())
+    return bool(
+        len(risks) and risks[0] in (0, 1) and np.ptp(risks) == 1 and np.isin(risks, (0, 1)).all()
+    )
 
 
 def _labels(column: NDArray[Any]) -> list[tuple[str, int]]:

@@ -1,8 +1,9 @@
 """Grids, and rows held in memory grouped on one, as the database does for a large window."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from math import log2
+from math import log2, prod
 from typing import Any
 
 import numpy as np
@@ -63,31 +64,41 @@ def on_grid(
         further: the names of the tally's columns of scatter.
         row_sums: what each row adds to columns such as `weight`, `rows` and `total`.
     """
-    cell = np.empty(len(prediction), dtype=np.int64)
-    for start in range(0, len(cell), CHUNK):
-        part = slice(start, start + CHUNK)
-        cell[part] = _cell(prediction[part], outcome[part], axes, grids, thresholds)
-    row_sums = {"total": outcome, **(row_sums or {})}
-    sums = {name: np.bincount(cell, each).astype(np.float64) for name, each in row_sums.items()}
-    rows = sums.pop("rows") if "rows" in sums else np.bincount(cell).astype(np.float64)
-    total, weight = sums.pop("total"), row_sums.get("weight", row_sums.get("rows"))
-    divisor = np.maximum(sums.get("weight", rows), 1e-300)
-
-    def added(values: Floats) -> Floats:
-        return np.bincount(cell, values if weight is None else values * weight).astype(np.float64)
-
-    # Averaging offsets from one of a cell's own rows keeps equal predictions exactly equal.
-    anchor = np.zeros(len(rows))
-    anchor[cell] = prediction
-    dx = anchor.take(cell)
-    np.subtract(prediction, dx, out=dx)
-    shift = added(dx) / divisor
+    row_sums = {"rows": np.broadcast_to(1.0, outcome.shape), "total": outcome, **(row_sums or {})}
+    weight = row_sums.get("weight", row_sums["rows"])
+    size = (grids[0].cells + 1 + len(thresholds)) * prod(grid.cells + 1 for grid in grids[1:])
+    sums: dict[str, Floats] = defaultdict(lambda: np.zeros(size))
+    # Offsets from one of a cell's own rows keep equal values exactly equal, and squares precise.
+    x_anchor, y_anchor = np.full(size, np.nan), np.full(size, np.nan)
+    for part in (slice(start, start + CHUNK) for start in range(0, len(outcome), CHUNK)):
+        x, y = prediction[part], outcome[part]
+        cell = _cell(x, y, axes, grids, thresholds)
+        dx = _offsets(x, cell, x_anchor)
+        added = {name: each[part] for name, each in row_sums.items()} | {"dx": weight[part] * dx}
+        if SCATTER[0] in further:
+            dy = _offsets(y, cell, y_anchor)
+            added |= {"dy": weight[part] * dy, "xx": added["dx"] * dx, "xy": added["dx"] * dy}
+            added["yy"] = added["dy"] * dy
+        for name, each in added.items():
+            np.add.at(sums[name], cell, each)
+    divisor = np.maximum(sums.get("weight", sums["rows"]), 1e-300)
+    shift = sums.pop("dx") / divisor
     if SCATTER[0] in further:
-        dx -= shift.take(cell)
-        dy = outcome - (total / divisor).take(cell)
-        products = zip(SCATTER, ((dx, dx), (dx, dy), (dy, dy)), strict=True)
-        sums |= {name: added(a * b) for name, (a, b) in products}
-    return Tally(np.zeros(len(rows), np.int64), anchor + shift, rows, total, sums)[rows > 0]
+        rise = sums.pop("dy") / divisor
+        sums["xx"] = np.maximum(sums["xx"] - divisor * shift * shift, 0)
+        sums["xy"] -= divisor * shift * rise
+        sums["yy"] = np.maximum(sums["yy"] - divisor * rise * rise, 0)
+    columns = {"day": np.zeros(size, np.int64), "prediction": x_anchor + shift, **sums}
+    return Tally.from_columns(columns)[sums["rows"] > 0]
+
+
+def _offsets(values: Floats, cell: Ints, anchors: Floats) -> Floats:
+    """From each cell's anchor. A cell that has none yet takes one of these values."""
+    offsets: Floats = values - anchors.take(cell)
+    new = np.flatnonzero(np.isnan(offsets))
+    anchors[cell[new]] = values[new]
+    offsets[new] = values[new] - anchors[cell[new]]
+    return offsets
 
 
 def _cell(
@@ -97,15 +108,17 @@ def _cell(
     grids: Sequence[Grid],
     thresholds: Sequence[float],
 ) -> Ints:
-    first, *others = (
-        np.floor(grid.position(axis)).astype(np.int64) + grid.cells // 2
-        for grid, axis in zip(grids, axes(prediction, outcome), strict=True)
-    )
     # The first axis and the count of thresholds passed both rise with the prediction, so their
     # sum changes wherever either does.
-    cell: Ints = first
+    passed = np.zeros(len(prediction), np.int8)
     for threshold in thresholds:
-        cell += prediction >= threshold - THRESHOLD_SLACK
+        passed += (prediction >= threshold - THRESHOLD_SLACK).view(np.int8)
+    first, *others = (
+        np.floor(grid.position(axis)) + grid.cells // 2
+        for grid, axis in zip(grids, axes(prediction, outcome), strict=True)
+    )
+    cell: Ints = first.astype(np.int64)
+    cell += passed
     for grid, index in zip(grids[1:], others, strict=True):
-        cell = cell * (grid.cells + 1) + index
+        cell = cell * (grid.cells + 1) + index.astype(np.int64)
     return cell

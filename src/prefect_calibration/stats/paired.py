@@ -5,7 +5,6 @@ from math import log, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, stdtrit
 
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.tally import Floats, Tally
@@ -60,12 +59,16 @@ class Difference(NamedTuple):
 
     @property
     def estimate(self) -> Estimate:
+        from scipy.special import stdtrit
+
         reach = float(stdtrit(self.freedom, 0.975)) * self.se
         return Estimate(self.value, self.se, self.value - reach, self.value + reach).finite()
 
     @property
     def is_sure(self) -> bool:
         """Beyond Robbins's normal-mixture boundary, which holds at all times at once."""
+        from scipy.special import ndtr, stdtrit
+
         if self.weeks < LEAST_WEEKS:
             return False
         grown = 1 + self.weeks / SHARPEST_AT

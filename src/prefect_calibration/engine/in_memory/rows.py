@@ -111,9 +111,11 @@ def usable_rows(
     is_known = ~np.isnan(outcome)
     if not is_known.any():
         raise InputError(f"{names[0]}: no row has an outcome ({len(outcome):,} are missing).")
-    is_stray, is_unscored = np.abs(outcome) >= _LARGEST, np.isnan(score)
-    is_stray |= (outcome < family.outcomes.low) | (outcome > family.outcomes.high)
-    is_valid = (np.abs(score) < _LARGEST) & (scale.is_line | scale.allows(score))
+    least, most = max(family.outcomes.low, -_LARGEST), min(family.outcomes.high, _LARGEST)
+    is_stray, is_unscored = (outcome < least) | (outcome > most), np.isnan(score)
+    is_valid = (score > -_LARGEST) & (score < _LARGEST)
+    if not scale.is_line:
+        is_valid &= scale.allows(score)
     stray = partial(stray_outcomes, outcomes, event) if family.has_events else _NOT_A_NUMBER.format
     if family.outcomes.low == 0:
         stray = f"are not {family.outcomes.valid}.".format
@@ -161,7 +163,7 @@ def usable_rows(
     if not kept.all():
         outcome, score = outcome[kept], score[kept]
         sizes = {name: size[kept] for name, size in sizes.items()}
-    if not scale.is_line:
+    if not (scale.is_line or scale.low <= score.min() <= score.max() <= scale.high):
         score = np.clip(score, scale.low, scale.high)
     prediction = scale.prediction(score)
     if family.has_events and are_classes(prediction):

@@ -67,25 +67,26 @@ class Cells:
 
     def notations(self, names: dict[str, str], decimal: str | None, cure: str) -> list[Notation]:
         """For each cell's SQL in `names`. `cure` is for a column that can be read both ways."""
-        tests = ", ".join(
-            f"[bool_or(CASE WHEN TRY_CAST({c} AS DOUBLE) IS NULL THEN {is_present(c)} END), "
-            f"bool_or(contains({c}, ',')), "
-            f"bool_and(CASE WHEN contains({c}, '.') AND {c} != '.' THEN "
-            f"CASE WHEN prefix({c}, '0') THEN false "
-            f"ELSE regexp_full_match({c}, '{_COULD_BE_THOUSANDS}') END END)]"
+        oddities = (
+            f"max(if(TRY_CAST({c} AS DOUBLE) IS NULL, if({is_present(c)}, ',' IN {c}, NULL), NULL))"
             for c in names
         )
-        found = self.ask(f"SELECT {tests} FROM {self.table}") if names else []
+        # For each column: None if SQL reads all its cells, or else whether some have a comma.
+        found = self.ask(f"SELECT {', '.join(oddities)} FROM {self.table}") if names else []
         # Beside a column with decimal commas, 1.250 may well be in the thousands.
-        prefers_point = self.prefers_point and not any(commas for _, commas, _ in found)
+        prefers_point = self.prefers_point and not any(found)
         return [
             self._notation(cell, name, decimal, None if prefers_point else cure)
-            if is_odd or decimal == "," or (may_be_thousands and not prefers_point)
+            if odd is not None or decimal == "," or (not prefers_point and self._in_thousands(cell))
             else Notation()
-            for (cell, name), (is_odd, _, may_be_thousands) in zip(
-                names.items(), found, strict=True
-            )
+            for (cell, name), odd in zip(names.items(), found, strict=True)
         ]
+
+    def _in_thousands(self, cell: str) -> bool:
+        """Whether each point could stand before a group of three digits."""
+        test = f"if(prefix({cell}, '0'), false, regexp_full_match({cell}, '{_COULD_BE_THOUSANDS}'))"
+        has_point = f"contains({cell}, '.') AND {cell} != '.'"
+        return bool(self.ask(f"SELECT bool_and({test}) FROM {self.table} WHERE {has_point}")[0])
 
     def _notation(self, cell: str, name: str, decimal: str | None, cure: str | None) -> Notation:
         """The decimal mark is the one that reads whatever the other reads."""

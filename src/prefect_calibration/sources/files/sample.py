@@ -195,16 +195,10 @@ def _session(path: Path) -> Iterator[Session]:
 def _load_text(session: Session, path: Path, wanted: Wanted) -> Loaded:
     form = find_form(path, wanted)
     header = form.header
-    _load(
-        session,
-        f"(FROM {form.rows([path], numbered=True)} LIMIT {MAX_ROWS + 1})",
-        header,
-        form.is_misshapen,
-    )
-    last, misshapen = _ask(session, "SELECT max(ordinality), min(misshapen) FROM cases")
-    if last and last > MAX_ROWS:
+    _load(session, f"(FROM {form.rows([path])} LIMIT {MAX_ROWS + 1})", header, form.is_misshapen)
+    if _ask(session, "SELECT count(*) FROM parsed")[0] > MAX_ROWS:
         raise InputError(f"has over {MAX_ROWS:,} rows. Save it as Parquet.")
-    if misshapen:
+    if misshapen := _ask(session, "SELECT min(ordinality) FROM cases WHERE is_misshapen")[0]:
         _, line, fields = form.find([path], misshapen)
         raise form.misshapen(f"line {line}", fields)
     return header, lambda number: form.find([path], number)[1], form.prefers_point
@@ -213,19 +207,19 @@ def _load_text(session: Session, path: Path, wanted: Wanted) -> Loaded:
 def _load_workbook(session: Session, path: Path, wanted: Wanted, sheet: str | None) -> Loaded:
     header, rows = read_workbook(path, wanted, sheet)
     columns = {f"c{i}": np.array([row[i] for row in rows], object) for i in set(header.positions)}
-    session.register("sheet", {"ordinality": np.arange(len(rows)) + 1, **columns})
-    cells = "(SELECT ordinality, nullif(COLUMNS('^c')::VARCHAR, '') FROM sheet)"
+    session.register("sheet", columns)
+    cells = "(SELECT nullif(COLUMNS('^c')::VARCHAR, '') FROM sheet)"
     _load(session, cells, header, "false")
     return header, lambda number: header.row + number, True
 
 
 def _load(session: Session, rows: str, header: Header, is_misshapen: str) -> None:
-    """Parse once, into a table of the wanted cells."""
+    """Parse once, into a table of the wanted cells. Numbering them then would take one thread."""
     cells = ", ".join(f"{trimmed(i)} AS c{i}" for i in set(header.positions))
     session.execute(
-        f"CREATE TABLE cases AS SELECT ordinality, {cells}, "
-        f"CASE WHEN {is_misshapen} THEN ordinality END AS misshapen "
-        f"FROM {rows} WHERE {is_a_case(header)}"
+        f"CREATE TABLE parsed AS SELECT {cells}, {is_misshapen} AS is_misshapen, "
+        f"{is_a_case(header)} AS is_a_case FROM {rows}; "
+        "CREATE VIEW cases AS SELECT (rowid + 1)::INT AS ordinality, * FROM parsed WHERE is_a_case"
     )
 
 

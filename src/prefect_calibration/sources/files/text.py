@@ -63,7 +63,7 @@ class Form:
             fields = """regexp_extract_all(whole_line, '"(?:[^"]|"")*"|[^ ]+')"""
             cells = ", ".join(f"""trim({fields}[{i + 1}], '"') AS c{i}""" for i in range(width))
             lines = f"{reading}, delim = '\x1f', quote = '', columns = {{whole_line: 'VARCHAR'}})"
-            return f"(SELECT *, {cells} FROM {lines}{ending} WHERE trim(whole_line) != '')"
+            return f"(SELECT *, {cells} FROM {lines}{ending})"
         columns = ", ".join(f"c{i}: 'VARCHAR'" for i in range(width))
         marks = f"""delim = {literal(self.delimiter)}, quote = '"', escape = '"' """
         return f"{reading}, {marks}, columns = {{{columns}}}){ending}"
