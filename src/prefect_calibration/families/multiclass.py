@@ -1,7 +1,6 @@
 """Risks of several classes, of which one comes true. Each is judged against the rest."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -14,7 +13,7 @@ from prefect_calibration.families.binary import Binary
 from prefect_calibration.families.scales import ARRAYS, Maths, Scale
 from prefect_calibration.stats import classes
 from prefect_calibration.stats.logistic import LOGIT_CLIP, log_likelihood, logit
-from prefect_calibration.stats.repeats import design_effect
+from prefect_calibration.stats.repeats import Repeats, design_effect
 from prefect_calibration.stats.step import Step
 
 _POWERS = (0.2, 5.0)
@@ -52,6 +51,21 @@ _SHOWN = {
     "slope": LINE["slope"]._replace(label="Top class: slope", chart=None),
 }
 _ONE_CLASS = Binary()
+
+
+def _measured_once(parts: Sequence[tuple[Tally, bool]], fitted: bool) -> Iterator[Panel]:
+    """Each with whether it is drawn. A class comes twice: as a series, and among all classes."""
+    keys = [
+        (
+            is_drawn,
+            np.r_[t.day, t.prediction, t.rows, t.total, np.round(Repeats.of(t), 9)].tobytes(),
+        )
+        for t, is_drawn in parts
+    ]
+    distinct = {key: tally for key, (tally, _) in zip(keys, parts, strict=True)}
+    drawn = [is_drawn for is_drawn, _ in distinct]
+    panels = _ONE_CLASS.panels(list(distinct.values()), (), fitted=fitted, drawn=drawn)
+    return map(dict(zip(distinct, panels, strict=True)).__getitem__, keys)
 
 
 class Multiclass(Binary):
@@ -96,10 +110,17 @@ class Multiclass(Binary):
         fitted: bool = False,
         drawn: Sequence[bool] | None = None,
     ) -> list[Panel]:
-        wanted, split = drawn or [True] * len(tallies), list(map(classes.unstacked, tallies))
-        each = [list(own.values()) or [tally] for own, tally in zip(split, tallies, strict=True)]
-        of_each = [is_drawn for is_drawn, own in zip(wanted, each, strict=True) for _ in own]
-        of_classes = iter(_ONE_CLASS.panels([*chain(*each)], (), fitted=fitted, drawn=of_each))
+        wanted = drawn or [True] * len(tallies)
+        split = [
+            {name: classes.unmappable(part) for name, part in classes.unstacked(tally).items()}
+            for tally in tallies
+        ]
+        each = [
+            (part, is_drawn)
+            for tally, own, is_drawn in zip(tallies, split, wanted, strict=True)
+            for part in own.values() or [classes.unmappable(tally)]
+        ]
+        of_classes = _measured_once(each, fitted)
         likeliest = [classes.likeliest(own) if own else Tally.of([], []) for own in split]
         tops, found = _ONE_CLASS.panels(likeliest, (), drawn=wanted), []
         for tally, parts, top in zip(tallies, split, tops, strict=True):

@@ -92,6 +92,12 @@ def unstacked(tally: Tally) -> dict[str, Tally]:
     return {name: _whole_numbers(part) for name, part in parts.items()}
 
 
+def unmappable(tally: Tally) -> Tally:
+    """Without the many columns that only a map needs."""
+    names = (name for name in tally.sums if not name.startswith((_RISK, *_POWERS)))
+    return replace(tally, sums={name: tally.sums[name] for name in names})
+
+
 def _whole_numbers(tally: Tally) -> Tally:
     """Dividing and multiplying leaves counts off in their last digit."""
     return replace(tally, rows=tally.rows.round(6), total=tally.total.round(6))
