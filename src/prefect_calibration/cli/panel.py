@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from prefect_calibration.cli.terminal import console, print_table
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.text.comparisons import HEADINGS, difference_rows, rows_compared
-from prefect_calibration.text.figures import chance, interval, number
+from prefect_calibration.text.figures import interval, number
 from prefect_calibration.text.grades import by_class, by_score, by_segment
-from prefect_calibration.text.labels import RIVALS, TESTS, measures, undefined
+from prefect_calibration.text.labels import RIVALS, measures, rows_of_tests, undefined
 from prefect_calibration.text.left_out import left_out
 
 TABLES = {
@@ -70,13 +70,7 @@ def _counts(panel: Panel) -> str:
 
 def _tables(panel: Panel) -> Iterator[tuple[list[str], list[list[str]]]]:
     yield ["Metric", ">Value", ">95% interval", ">Ideal"], list(_metrics(panel))
-    found = panel.metrics
-    tests = [
-        [label, number(found[statistic].value) if statistic else "", chance(found[p].value)]
-        for label, statistic, p in TESTS
-        if p in found
-    ]
-    yield ["Test of calibration", ">Statistic", ">p"], tests
+    yield ["Test of calibration", ">Statistic", ">p"], rows_of_tests(panel.metrics)
     for name, headings in TABLES.items():
         stored = panel.tables.get(name, {})
         if shown := {headings[key]: stored[key] for key in headings if key in stored}:

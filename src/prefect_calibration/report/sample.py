@@ -12,14 +12,13 @@ from prefect_calibration.report.page import Block, Chart, Note, Section, Table
 from prefect_calibration.report.tables import JOINED, column_table, tenths, whole
 from prefect_calibration.text.figures import (
     Show,
-    chance,
     interval,
     number,
     outcome_format,
     percent,
     ratio,
 )
-from prefect_calibration.text.labels import RIVALS, TESTS, measures, undefined
+from prefect_calibration.text.labels import RIVALS, measures, rows_of_tests, undefined
 
 
 def panel_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
@@ -136,19 +135,11 @@ def _calibration(panel: Panel, reference: Panel | None, show: Show, height: floa
 
 
 def hosmer_lemeshow(panel: Panel) -> list[Block]:
-    found = privacy.metrics(panel)
+    rows = rows_of_tests(privacy.metrics(panel))
     tests = Table(
         "Tests of calibration",
         ["Test", ">Statistic", ">p"],
-        [
-            [
-                name.replace("  ", "Hosmer-Lemeshow, "),
-                number(found[s].value) if s else "",
-                chance(found[p].value),
-            ]
-            for name, s, p in TESTS
-            if p in found
-        ],
+        [[name.replace("  ", "Hosmer-Lemeshow, "), *cells] for name, *cells in rows],
         "A small p says that chance does not explain the misfit, not that the misfit matters. "
         "With many cases, trivial ones are significant too. The tests take the cases as "
         "independent.",

@@ -1,9 +1,12 @@
 """The names of metrics, tests, statuses and maps."""
 
+from collections.abc import Mapping
+
 from prefect_calibration.core.decisions import Evidence, MapState
-from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.families import BY_SCALE, FAMILIES
 from prefect_calibration.families.base import Metric
+from prefect_calibration.text.figures import chance, number
 
 COMPARED = ("mean_prediction", "mean_outcome", "citl", "bias", "slope", "ici", "brier", "mae")
 
@@ -95,6 +98,15 @@ def measures(panel: Panel) -> dict[str, Metric]:
     tests = {p for _, _, p in TESTS}
     shown = FAMILIES[panel.kind].shown
     return {name: shown[name] for name in shown if name in panel.metrics.keys() - tests}
+
+
+def rows_of_tests(metrics: Mapping[str, Estimate]) -> list[list[str]]:
+    """The name, statistic and p-value of each test that was made."""
+    return [
+        [name, number(metrics[statistic].value) if statistic else "", chance(metrics[p].value)]
+        for name, statistic, p in TESTS
+        if p in metrics
+    ]
 
 
 def compared(evidence: Evidence) -> dict[str, str]:
