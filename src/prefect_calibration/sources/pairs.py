@@ -52,12 +52,17 @@ def _query(rows: Rows, span: Window, column: str) -> tuple[list[str], sa.Executa
             ),
         ).where(joined.c.state == 0)
     )
-    own, other = (_tame(scored.c[name], _LEAST, _MOST) for name in ("prediction", "other"))
+    # Each step has a query of its own, as the next uses its results many times.
+    scores = (_tame(scored.c[name], _LEAST, _MOST).label(name) for name in ("prediction", "other"))
+    rest = (each for each in scored.c if each.name not in ("prediction", "other"))
+    scored = dialect.once(sa.select(*scores, *rest).where(scored.c.other.is_not(None)))
+    own, other = scored.c.prediction, scored.c.other
     terms = monitor.family.differences(own, other, monitor.thresholds, dialect.maths, _one_if)
     parts = row_parts(terms, rows.sums(scored))
     labelled = (_number(part).label(f"part_{i}") for i, part in enumerate(parts.values()))
-    each = dialect.once(sa.select(scored.c.day, *labelled).where(scored.c.other.is_not(None)))
-    tamed = (_tame(part, _LEAST**3, _MOST**2) for part in list(each.c)[1:])
+    day, *raw = dialect.once(sa.select(scored.c.day, *labelled)).c
+    each = dialect.once(sa.select(day, *(_tame(x, _LEAST**3, _MOST**2).label(x.name) for x in raw)))
+    tamed = list(each.c)[1:]
     products = row_products(dict(zip(parts, tamed, strict=True)))
     sums = sa.select(each.c.day, sa.func.count(), *map(sa.func.sum, products.values()))
     return ["day", "units", *products], sums.group_by(each.c.day)
