@@ -189,3 +189,12 @@ def test_every_kind_of_model(site, kind):
     cause = alarms(site, segment)[0].details["cause"]
     assert (cause["column"], cause["values"]) == ("ward", "C")
     assert cause["rest"] in ("calibrated", "unclear")
+
+
+def test_a_run_searches_only_so_many_segments_and_the_next_goes_on(site, monkeypatch):
+    monkeypatch.setattr("prefect_calibration.engine.explain.MOST_SEGMENTS", 2)
+    watch(site, patients("level"), segments=["site"])
+    for number, count in ((7, 2), (8, 3)):
+        site.run(as_of=week(number))
+        searched = {i.segment for i in site.store.incidents() if "cause" in i.details}
+        assert ("all" in searched, len(searched - {"all"})) == (True, count)

@@ -34,7 +34,13 @@ from prefect_calibration.text.causes import cause_text, no_cause_text
 
 MOST_SUMMED = 20_000_000
 """Rows times features, in one query."""
+MOST_SEGMENTS = 10
+"""For which one run scans the source. Each takes scans of its own."""
 _EMPTY = Tally.of([], [])
+
+
+class _PostponedError(Exception):
+    """The cause is left for a later run."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +86,12 @@ def explain_incidents(job: Job) -> None:
         for series in _targets(job) if job.monitor.features else ():
             if sample := _sample(job, series, reference):
                 _binned(job, sample, feature_bins(job, reference), band_edges(sample.tally))
-        for incident in lacking:
-            explained = replace(
-                incident, details={**incident.details, **_explanation(job, incident, reference)}
-            )
+        for incident in sorted(lacking, key=lambda each: bool(each.closed)):
+            try:
+                found = _explanation(job, incident, reference)
+            except _PostponedError:
+                continue
+            explained = replace(incident, details={**incident.details, **found})
             with job.writing() as stored:
                 if incident in stored.judgements.incidents():
                     stored.judgements.save_incidents([explained])
@@ -261,6 +269,10 @@ def _binned(job: Job, sample: Sample, bins: Mapping[str, Bins], bands: Sequence[
         read_at, tally = stored.binned.tally(*key) or (None, _EMPTY)
     monitor = job.monitor.further_scores.get(sample.series.whole, job.monitor)
     if read_at != revisions:
+        if not sample.series.is_whole:
+            if len(job.scanned | {sample.series}) > MOST_SEGMENTS:
+                raise _PostponedError
+            job.scanned.add(sample.series)
         monitor = monitor.model_copy(update={"features": job.monitor.features})
         rows = Rows(monitor, job.source.dialect, job.source.layout)
         with job.source.connect() as connection:

@@ -39,6 +39,7 @@ class Job:
         self.monitor, self.host, self.alerts = monitor, host or Host(), alerts
         self.source = Source(monitor, keeps=True)
         self.tallies = TallyCache()
+        self.scanned: set[Series] = set()  # The segments that it has read in search of a cause.
         self._database = database
 
     def __enter__(self) -> Self:
