@@ -103,10 +103,9 @@ class DuckDB(Warehouse):
         with connection.execute(sa.select(*plain)) as result:
             cursor: Any = result.cursor
             columns = cursor.fetchnumpy()
-        return {
-            name: np.where(np.ma.getmask(column), None if name in texts else np.nan, column)
-            for name, column in columns.items()
-        }
+        for name in columns.keys() & texts:
+            columns[name] = np.array(columns[name].tolist(), object)
+        return {name: np.ma.filled(column, np.nan) for name, column in columns.items()}
 
     def clock(self, column: Typed) -> Expression:
         if column.holds != "text":

@@ -272,7 +272,7 @@ class Dialect:
             is_near = column.sql.between(written(start - ANY_OFFSET), written(end + ANY_OFFSET))
             return is_near | (column.sql < sa.literal_column("'!'"))
         clock, holds = self.clock(column), column.holds
-        return (clock >= self.edge(start, holds)) & (clock < self.edge(end, holds))
+        return sa.and_(clock >= self.edge(start, holds), clock < self.edge(end, holds))
 
     def during(self, column: Typed, start: date, end: date) -> Expression:
         is_near = self.near(column, start, end)

@@ -12,7 +12,7 @@ from prefect_calibration.core.series import Series, plain_text
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import Window
 from prefect_calibration.sources.bins import bins_of, chosen, parts, place_among
-from prefect_calibration.sources.follow_up import in_steps
+from prefect_calibration.sources.follow_up import ends_of, in_steps
 from prefect_calibration.sources.labels import with_non_events
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.tallies import tally_of
@@ -96,8 +96,7 @@ def _merged(cells: dict[str, Floats], centre: float, within: timedelta | None) -
     """The cells of one feature, weighted for censoring as a window's are."""
     tally = tally_of(cells, centre)
     if within:
-        ended = cells["ended"] / (within / timedelta(milliseconds=1))
-        is_censored = (cells["censored"] == 1) & (ended < 1)
+        ended, is_censored = ends_of(cells, within)
         if is_out_of_reach(ended, is_censored):
             return tally[:0]
         tally = uncensored(tally, ended, is_censored)

@@ -118,12 +118,12 @@ def _times(
         if passed_over and sorts:
             start, end = written(passed_over.start), written(passed_over.end)
             rows = rows.where(time.sql.is_(None) | (time.sql < start) | (time.sql >= end))
-        clock, is_settled = dialect.once(rows).c
+        clock, among_settled = dialect.once(rows).c
     faults = clock.is_(None), clock < low, clock > high
     counted = [sa.func.count(sa.case((fault, 1))) for fault in faults]
     if time.holds == "text":
         real = sa.case((clock.between(low, high), clock))
-        stray = sa.func.count(sa.case((clock.is_(None) & (is_settled == 1), 1)))
+        stray = sa.func.count(sa.case((clock.is_(None) & (among_settled == 1), 1)))
         everything = sa.select(sa.func.min(real), sa.func.max(real), stray, *counted)
         first, last, strays, *counts = connection.execute(everything).one()
         sorts = sorts and not strays

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from prefect_calibration.dialects.standard import Dialect, Expression, as_double, double
+from prefect_calibration.core.tally import Floats
+from prefect_calibration.dialects.standard import Arrays, Dialect, Expression, as_double, double
+from prefect_calibration.stats.censoring import Flags
 
 DAY = 86_400_000
 UNTIMED = 1e18
@@ -63,3 +65,10 @@ def in_steps(dialect: Dialect, rows: sa.FromClause, within: timedelta) -> Expres
     return as_double(
         sa.case((rows.c.ended >= horizon, double(horizon)), (edge >= horizon, short), else_=edge)
     )
+
+
+def ends_of(cells: Arrays, within: timedelta) -> tuple[Floats, Flags]:
+    """When each cell's rows left, in horizons, and whether they were censored."""
+    ended = cells["ended"] / (within / timedelta(milliseconds=1))
+    # Whoever is rounded up to the horizon has reached it.
+    return ended, (cells["censored"] == 1) & (ended < 1)

@@ -131,7 +131,7 @@ class Rows:
         if self.monitor.outcomes.missing != "no_event":
             faults["no_outcome"] = (outcome if followed else rows.c.outcome).is_(None)
         state = sa.case(*((test, STATES.index(name)) for name, test in faults.items()), else_=0)
-        kept = [
+        kept: list[Expression] = [
             c
             for c in rows.c
             if c.name in ("time", "event_day", "seen_day", "label") or c.name.startswith("carried")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.dialects.standard import Arrays
 from prefect_calibration.sources import classes
 from prefect_calibration.sources.columns import are_classes
+from prefect_calibration.sources.follow_up import ends_of
 from prefect_calibration.sources.labels import digest
 from prefect_calibration.sources.people import noting
 from prefect_calibration.sources.rows import PASSED_OVER, STATES, NonEvent, Rows
@@ -72,11 +72,10 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     tallies = {name: tally[at[state[at] == 0]] for name, at in members.items()}
     out_of_reach = {}
     if (within := rows.monitor.outcomes.within) and "ended" in cells:
+        ends, are_censored = ends_of(cells, within)
         for series, at in members.items():
             usable = at[state[at] == 0]
-            ended = cells["ended"][usable] / (within / timedelta(milliseconds=1))
-            # Whoever is rounded up to the horizon has reached it.
-            is_censored = (cells["censored"][usable] == 1) & (ended < 1)
+            ended, is_censored = ends[usable], are_censored[usable]
             if is_out_of_reach(ended, is_censored):
                 out_of_reach[series.name] = int(tally.rows[usable][is_censored].sum())
                 tallies[series] = Tally.of([], [])

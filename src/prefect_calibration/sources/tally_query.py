@@ -120,7 +120,7 @@ def cell_sums(
         is_seen = as_double(sa.func.abs(value)) * double(1 / SMALLEST) > SMALLEST
         return value if weight is None else sa.case((is_seen, value), (~is_seen, 0.0)) * weight
 
-    sums = {
+    sums: dict[str, Expression] = {
         "size": sa.func.count(),
         "lowest": each.c.cell_0 if is_exact else sa.func.min(prediction),
         **{f"sum_{name}": sa.func.sum(column) for name, column in added.items()},

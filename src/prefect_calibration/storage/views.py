@@ -1,6 +1,6 @@
-"""Views of the metrics and of the present results. docs/store.md describes them.
+"""Views of the present results. docs/store.md describes them.
 
-They follow the tables and the families, so it is always the newest migration that creates them.
+They follow the tables and the families, so only the newest migration creates them.
 """
 
 from typing import Any
@@ -15,31 +15,10 @@ from prefect_calibration.storage import tables
 
 def create_views(connection: sa.Connection) -> None:
     present = sa.inspect(connection).get_view_names()
-    for name, query in {
-        "metrics": _metrics(tables.tallies, tables.tallies.c.is_current),
-        "reference_metrics": _metrics(tables.reference_panels),
-        "corrected_metrics": _metrics(tables.corrected_panels),
-        "results": _results(),
-        "open_incidents": _open_incidents(),
-    }.items():
+    for name, query in {"results": _results(), "open_incidents": _open_incidents()}.items():
         if f"calibration_{name}" not in present:
             sql = query.compile(connection, compile_kwargs={"literal_binds": True})
             connection.exec_driver_sql(f"CREATE VIEW calibration_{name} AS {sql}")
-
-
-def _metrics(panels: sa.Table, *further: Any) -> "sa.Select[*tuple[Any, ...]]":
-    """A row for each metric of each panel."""
-    label, estimate = tables.metric_labels.c, tables.estimates.c
-    figures = estimate.value, estimate.se, estimate.ci_lower, estimate.ci_upper
-    columns = *panels.primary_key, label.metric, *further, *figures, label.reason
-    return (
-        sa.select(*(column.label(column.name) for column in columns))
-        .join_from(panels, tables.estimates, estimate.panel_number == panels.c.panel_number)
-        .join(
-            tables.metric_labels,
-            (label.monitor == panels.c.monitor) & _same(label, estimate, "label"),
-        )
-    )
 
 
 def _results() -> "sa.Select[*tuple[Any, ...]]":

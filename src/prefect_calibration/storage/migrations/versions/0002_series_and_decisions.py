@@ -18,6 +18,7 @@ from alembic import op
 from sqlalchemy.dialects import mysql
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.storage.tables import FORMAT
 from prefect_calibration.storage.views import create_views
 
 revision = "0002"
@@ -58,7 +59,11 @@ PANEL_KEYS = {
     "reference_panels": ("fingerprint",),
     "corrected_panels": ("fingerprint", "window_start"),
 }
-METRIC_TABLES = [f"calibration_{of}metrics" for of in ("", "reference_", "corrected_")]
+METRICS_OF = {
+    "tallies": "calibration_metrics",
+    "reference_panels": "calibration_reference_metrics",
+    "corrected_panels": "calibration_corrected_metrics",
+}
 FIGURES = ("value", "se", "ci_lower", "ci_upper")
 PANELS_A_BLOCK = 256
 EXACT: dict[str, Any] = dict.fromkeys(("mysql_collate", "mariadb_collate"), "utf8mb4_bin")
@@ -79,6 +84,8 @@ def upgrade() -> None:
     change_tables()
     number_metrics()
     replace_metric_tables()
+    if revision == FORMAT:
+        create_views(op.get_bind())
     histories = {}
     for row in rows("settings", "monitor", "fingerprint", "data_fingerprint", "settings"):
         name_history(row)
@@ -300,17 +307,34 @@ def panel_numbers(monitor: str) -> Iterator[int]:
 
 def replace_metric_tables() -> None:
     """By views with the same names and columns."""
-    connection, readers = op.get_bind(), []
-    present = sa.inspect(connection).get_table_names()
-    for name in (name for name in METRIC_TABLES if name in present):
-        # Only PostgreSQL ties rights and views to a table itself, and not to its name.
-        if connection.dialect.name == "postgresql":
-            refuse_users_views(name)
-            readers += [(name, role) for role in connection.scalars(READERS, {"name": name})]
-        op.drop_table(name)
-    create_views(connection)
-    for name, role in readers:
-        op.execute(sa.text(f"GRANT SELECT ON {name} TO {role}".replace(":", r"\:")))
+    connection = op.get_bind()
+    inspector = sa.inspect(connection)
+    present, views = inspector.get_table_names(), inspector.get_view_names()
+    for panels, name in METRICS_OF.items():
+        readers: Sequence[str] = ()
+        if name in present:
+            # Only PostgreSQL ties rights and views to a table itself, and not to its name.
+            if connection.dialect.name == "postgresql":
+                refuse_users_views(name)
+                readers = connection.scalars(READERS, {"name": name}).all()
+            op.drop_table(name)
+        if name not in views:
+            op.execute(f"CREATE VIEW {name} AS {metrics_of(panels)}")
+        for role in readers:
+            op.execute(sa.text(f"GRANT SELECT ON {name} TO {role}".replace(":", r"\:")))
+
+
+def metrics_of(panels: str) -> str:
+    """A row for each metric of each panel."""
+    columns = [f"p.{name}" for name in ("monitor", *PANEL_KEYS[panels], "segment")]
+    columns += ["l.metric", *(["p.is_current"] if panels == "tallies" else [])]
+    columns += [*(f"e.{name}" for name in FIGURES), "l.reason"]
+    return (
+        f"SELECT {', '.join(f'{column} AS {column[2:]}' for column in columns)}"
+        f" FROM calibration_{panels} p"
+        " JOIN calibration_estimates e ON e.panel_number = p.panel_number"
+        " JOIN calibration_metric_labels l ON l.monitor = p.monitor AND l.label = e.label"
+    )
 
 
 def refuse_users_views(name: str) -> None:
