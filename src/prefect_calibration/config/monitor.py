@@ -1,6 +1,5 @@
 """A monitor's settings as a whole, and the fingerprints that name them."""
 
-import hashlib
 import json
 import re
 from datetime import date
@@ -42,6 +41,7 @@ from prefect_calibration.config.values import (
     from_home,
 )
 from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.core.plain import digest
 from prefect_calibration.core.readings import Extras
 from prefect_calibration.core.series import ALL, Series, plain_text
 from prefect_calibration.core.windows import Cadence, Window, window_of
@@ -186,7 +186,7 @@ class Monitor(Settings):
             exclude_none=True,
         )
         settings = {key: value for key, value in settings.items() if value != {}}
-        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+        return digest(json.dumps(settings, sort_keys=True))
 
     @field_validator("name")
     @classmethod

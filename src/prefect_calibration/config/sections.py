@@ -1,6 +1,5 @@
 """The sections of a monitor's settings."""
 
-import hashlib
 import re
 from datetime import date
 from enum import Enum
@@ -22,6 +21,7 @@ from prefect_calibration.config.values import (
     label_text,
 )
 from prefect_calibration.core.faults import MAX_BAD_ROWS
+from prefect_calibration.core.plain import digest
 from prefect_calibration.core.series import plain_text
 from prefect_calibration.stats.classes import naming_problem
 
@@ -55,7 +55,7 @@ class Relation(Settings):
     @field_serializer("query", when_used="json-unless-none")
     def _digest(self, query: str) -> str:
         # Prefect stores a flow's parameters in clear, and a query may hold a password.
-        return "sha256:" + hashlib.sha256(" ".join(query.split()).encode()).hexdigest()
+        return "sha256:" + digest(" ".join(query.split()), 64)
 
     @model_validator(mode="after")
     def _table_or_query(self) -> Self:

@@ -16,6 +16,10 @@ class TransientError(CalibrationError):
     """A database is unreachable or busy, so trying again may work."""
 
 
+class ServerError(CalibrationError):
+    """Prefect's server cannot be used."""
+
+
 class UnfinishedError(CalibrationError):
     """The results are stored, but an alert or the report did not get out."""
 
@@ -39,7 +43,3 @@ def suggest(name: str, known: Iterable[str]) -> str:
     options = list(by_lower_case.values())
     more = ", ..." if len(options) > 20 else "."
     return f"Choose from: {', '.join(options[:20])}{more}" if options else "There are none."
-
-
-class ServerError(CalibrationError):
-    """Prefect's server cannot be used."""

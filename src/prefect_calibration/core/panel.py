@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from math import hypot, isfinite, nan
+from math import hypot, inf, isfinite, nan
 from typing import Any, ClassVar
 
 from prefect_calibration.core.plain import to_plain
@@ -35,7 +35,7 @@ class Estimate:
         """Without the NaN or infinity that a degenerate sample gives."""
         if not isfinite(value):
             return _TOO_EXTREME
-        if lower == upper or not (isfinite(lower) and isfinite(upper)):
+        if not 1e-14 * abs(value) < abs(upper - lower) < inf:
             # A sample without variation does not show that the estimate is certain.
             return cls(value)
         return cls(value, se if se and isfinite(se) else None, lower, upper)
@@ -125,11 +125,9 @@ class Panel:
     def to_dict(self, *, tables: bool = True) -> dict[str, Any]:
         """A copy in the types of JSON, with no NaN or infinity."""
         parts = {"segments": self.segments, "classes": self.classes}
-        plain: dict[str, Any]
-        if tables:
-            plain = to_plain(replace(self, tables=dict(self.tables)), {*parts, "has_one_score"})
-        else:
-            plain = to_plain(self, {*parts, "has_one_score", "tables"})
+        own = replace(self, tables=dict(self.tables)) if tables else self
+        left_out = {*parts, "has_one_score", *([] if tables else ["tables"])}
+        plain: dict[str, Any] = to_plain(own, left_out)
         if not self.challengers:
             del plain["challengers"]
         for key, panels in parts.items():

@@ -1,6 +1,7 @@
 """Records to and from the types of JSON."""
 
 import hashlib
+from collections.abc import Callable
 from datetime import datetime
 from functools import cache
 from typing import Annotated, Any, TypeVar
@@ -22,11 +23,13 @@ Moment = Annotated[datetime, _InUtc()]
 """A time in UTC, held without a zone."""
 
 
-@cache
-def _adapter(kind: Any) -> Any:
+def _new_adapter(kind: Any) -> Any:
     from pydantic import TypeAdapter
 
     return TypeAdapter(kind)
+
+
+_adapter: Callable[[Any], Any] = cache(_new_adapter)
 
 
 def to_plain(record: Any, exclude: Any = None) -> Any:
@@ -41,5 +44,6 @@ def from_plain(kind: type[T], plain: Any) -> T:
 
 
 def digest(value: object, length: int = 16) -> str:
-    """It changes whenever the value's `repr` does."""
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:length]
+    """Of text, or else of the value's `repr`. Stores hold these, so the rule must not change."""
+    text = value if isinstance(value, str) else repr(value)
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:length]

@@ -1,10 +1,11 @@
 """A series: the rows that are judged together."""
 
-import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+
+from prefect_calibration.core.plain import digest
 
 ALL = "all"
 """The segment that holds every row. The others are named `column=value`."""
@@ -104,5 +105,5 @@ def plain_text(value: str | None) -> str:
     """
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in (value or "").strip())
     if len(text) > _LONGEST_NAME:
-        text = f"{text[: _LONGEST_NAME - 11]}...{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+        text = f"{text[: _LONGEST_NAME - 11]}...{digest(text, 8)}"
     return text or NO_VALUE

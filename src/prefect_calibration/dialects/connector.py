@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from json import JSONEncoder
 from pathlib import Path
 from threading import RLock
 from typing import Any
@@ -46,6 +47,11 @@ def _quotes(error: Exception, name: str) -> bool:
     return f"'{name}'" in str(error).replace('"', "'")
 
 
+_STORES = ("sqlite", "postgresql", "mysql", "mariadb")
+_TERSE: dict[str, Any] = {"json_serializer": JSONEncoder(separators=(",", ":")).encode}
+"""The spaces in JSON would take a tenth of what it does in a store."""
+
+
 class Connector:
     """The way to the database that the setting `key` names.
 
@@ -74,6 +80,7 @@ class Connector:
             self.engine = sa.create_engine(
                 url,
                 hide_parameters=True,
+                **(_TERSE if key == "store" and url.get_backend_name() in _STORES else {}),
                 connect_args=self.dialect.connect_args(url),
                 **(pool if keeps else {"poolclass": sa.NullPool}),
             )

@@ -1,11 +1,11 @@
 """Recognising incidents when windows are judged again, so that each keeps its id for good."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import date, datetime
 from itertools import count
 
+from prefect_calibration.core.plain import digest
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.drift.news import WITHDRAWN
 
@@ -68,7 +68,7 @@ def _overlap(one: Incident, other: Incident) -> bool:
 def _new_id(monitor: str, incident: Incident, in_use: set[str]) -> str:
     """The same in a backfill as in daily runs."""
     names = (f"{monitor} {incident.topic} {incident.opened} {number}" for number in count())
-    ids = (hashlib.sha256(name.encode()).hexdigest()[:8] for name in names)
+    ids = (digest(name, 8) for name in names)
     return next(each for each in ids if each not in in_use)
 
 

@@ -24,7 +24,7 @@ from prefect_calibration.stats.paired import LEAST_WEEKS, joined, over_days
 from prefect_calibration.stats.repeats import Repeats, design_effect
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.storage.kept import cut_in
-from prefect_calibration.storage.store import served_rows
+from prefect_calibration.storage.results import served_rows
 from prefect_calibration.text.comparisons import conclusion
 
 

@@ -1,6 +1,5 @@
 """Sealing a run's findings into one alert, and sending what the outbox holds."""
 
-import hashlib
 import time
 from collections.abc import Mapping
 
@@ -9,6 +8,7 @@ from prefect_calibration.alerts.message import Message, compose
 from prefect_calibration.alerts.sending import SEND_SECONDS
 from prefect_calibration.config.routes import Route, names_segment, routes
 from prefect_calibration.core.findings import Waiting
+from prefect_calibration.core.plain import digest
 from prefect_calibration.drift.news import health_news
 from prefect_calibration.engine.job import Job
 
@@ -93,7 +93,7 @@ def _send(job: Job, route: Route, channel: Channel, message: Message) -> str | N
     if len(pages := channel.parts(message)) == 1:
         return channel.send(message)
     for page in pages:
-        key = f"{route.key}/{hashlib.sha256(page.id.encode()).hexdigest()[:16]}"
+        key = f"{route.key}/{digest(page.id)}"
         with job.writing() as stored:
             if stored.outbox.has_arrived(message.id, key):
                 continue

@@ -1,6 +1,5 @@
 """What surrounds a run. This host calls each step itself; Prefect's runs them as tasks."""
 
-import hashlib
 import json
 import logging
 import time
@@ -15,6 +14,7 @@ from uuid import uuid4
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.errors import TransientError
 from prefect_calibration.core.findings import Alert, Waiting
+from prefect_calibration.core.plain import digest
 from prefect_calibration.core.threads import in_threads
 from prefect_calibration.server.client import home
 from prefect_calibration.storage.store import Status, Store
@@ -95,5 +95,5 @@ class Host:
 
 
 def _outage_file(monitor: Monitor) -> Path:
-    place = hashlib.sha256(bytes(monitor.folder)).hexdigest()[:8]
+    place = digest(str(monitor.folder), 8)
     return home() / "calibration" / f"outage-{slug(monitor.name)}-{place}.json"

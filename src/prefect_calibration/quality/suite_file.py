@@ -1,6 +1,5 @@
 """The file of the user's own suite. Reading it does not load Great Expectations."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_calibration.core.errors import InputError
+from prefect_calibration.core.plain import digest
 
 MAX_BYTES = 1_000_000
 
@@ -32,8 +32,7 @@ def read_suite(path: Path) -> SuiteFile:
     match suite:
         case {"expectations": [_, *_] as listed} if all(map(_is_expectation, listed)):
             kept = [{"type": item["type"], "kwargs": item["kwargs"]} for item in listed]
-            digest = hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()
-            return SuiteFile(kept, digest[:16])
+            return SuiteFile(kept, digest(json.dumps(kept, sort_keys=True)))
     raise InputError(
         f"quality.suite: {path} needs a list of expectations, each with a type and kwargs. "
         "Save it from Great Expectations 1.x with json.dumps(suite.to_json_dict())."

@@ -1,12 +1,12 @@
 """With `outcomes.event`: the label that each window has for a non-event. Any other is stray."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
 
 from prefect_calibration.core.labels import plain_label
+from prefect_calibration.core.plain import digest
 from prefect_calibration.core.series import LEAST_GROUP, plain_text
 from prefect_calibration.core.windows import Window
 from prefect_calibration.sources.rows import NonEvent, Rows
@@ -42,6 +42,6 @@ def with_non_events(connection: sa.Connection, rows: Rows, windows: Sequence[Win
     )
 
 
-def digest(label: str) -> str:
+def label_digest(label: str) -> str:
     """Enough to notice that the label has changed, without its text."""
-    return hashlib.sha256(plain_text(plain_label(label))[:40].encode()).hexdigest()[:8]
+    return digest(plain_text(plain_label(label))[:40], 8)

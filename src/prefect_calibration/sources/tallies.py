@@ -16,7 +16,7 @@ from prefect_calibration.dialects.standard import Arrays
 from prefect_calibration.sources import classes
 from prefect_calibration.sources.columns import are_classes
 from prefect_calibration.sources.follow_up import ends_of
-from prefect_calibration.sources.labels import digest
+from prefect_calibration.sources.labels import label_digest
 from prefect_calibration.sources.people import noting
 from prefect_calibration.sources.rows import PASSED_OVER, STATES, NonEvent, Rows
 from prefect_calibration.sources.survey import Size
@@ -116,7 +116,7 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     profile = Profile(
         **whole,  # type: ignore[arg-type]
         no_id=size.no_id,
-        labels=[] if label is None else [digest(label)],
+        labels=[] if label is None else [label_digest(label)],
         segments={s.name: [sum(n.values()), n.get("no_outcome", 0)] for s, n in counts.items()},
         days=days,
         out_of_reach=out_of_reach,

@@ -78,7 +78,7 @@ def _draw_ranking(draft: Draft, cells: Tally) -> None:
         "ranking",
         DRAWN_DIGITS,
         threshold=cells.prediction[::-1][shown],
-        **people_above(cells, len(cells) - 1 - shown),
+        **{k: v[::-1] for k, v in people_above(cells, len(cells) - 1 - shown[::-1]).items()},
         sensitivity=sensitivity[shown],
         specificity=1 - false_alarms[shown],
         ppv=ppv[shown],

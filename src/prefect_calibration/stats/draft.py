@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from math import isfinite, log10, nan
+from math import log10, nan
 from typing import Any
 
 import numpy as np
@@ -85,12 +85,12 @@ def rounded(column: NDArray[Any], digits: int) -> list[float | None]:
     >>> rounded(np.array([0.123456, 0.5, np.nan]), 3), rounded(np.array([0.100012, 0.100034]), 3)
     ([0.123, 0.5, None], [0.100012, 0.100034])
     """
-    values = column.tolist()
-    if all(value % 1 == 0 and abs(value) < 2**53 for value in values):
-        return [int(value) for value in values]
-    low, high = min(values), max(values)
+    values = column.astype(float, copy=False).tolist()
+    low, high = min(values, default=0), max(values, default=0)
     size, span = max(-low, high), high - low
+    if size < 2**53 and all(map(float.is_integer, values)):
+        return list(map(int, values))
     if 0 < span < size:
         digits = min(digits + int(log10(size / span)), 15)
-    shortened = map(float, (f"%.{digits}g " * len(values) % tuple(values)).split())
-    return [value if isfinite(value) else None for value in shortened]
+    written = (f"%.{digits}g " * len(values) % tuple(values)).split()
+    return [None if "n" in text else float(text) for text in written]  # As in nan and inf.

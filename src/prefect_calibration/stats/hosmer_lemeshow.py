@@ -11,7 +11,7 @@ from prefect_calibration.stats.sampling import by_chance, effective_rows, heft, 
 from prefect_calibration.stats.stack import group_sums, pick, search, total
 from prefect_calibration.stats.weighted import (
     GROUPS,
-    decile_edges,
+    decile_bounds,
     group_ranges,
     standardised,
     wilson,
@@ -30,7 +30,7 @@ def add_deciles(drafts: Drafts, cells: Tally, *, fitted: bool) -> None:
     from scipy.special import chdtrc, chdtri, chndtr
 
     population = cells.column("population")
-    edges = decile_edges(cells.prediction, population)
+    edges = decile_bounds(cells.prediction, population)
     groups = _groups(cells, edges)
     rows, is_filled = group_sums(population, edges), groups["rows"] > 0
     # With censoring, each decile shows its own Kaplan-Meier risk.

@@ -10,9 +10,7 @@ from prefect_calibration.stats.sampling import at_sample_size, is_weighted
 from prefect_calibration.stats.weighted import (
     decile_starts,
     group_ranges,
-    mean_estimate,
     on_log_scale,
-    positive_mean,
     quantiles,
 )
 
@@ -40,6 +38,14 @@ def _within(cells: Tally, x: Floats | float, y: Floats | float) -> Floats:
     return squares
 
 
+def _mean(means: Floats, cells: Tally, within: Floats) -> Estimate:
+    """The mean of all rows, given each cell's mean and sum of squares. Weights average 1."""
+    rows, count = cells.weight, cells.weight.sum()
+    mean = rows @ means / count
+    squares = cells.squared_weight @ ((means - mean) ** 2 + within / rows)
+    return Estimate.wald(mean, np.sqrt(squares / (count - 1) / count))
+
+
 def _varies(values: Floats, rows: Floats, within: Floats) -> bool:
     """Whether the spread is more than the rounding of a constant's sums."""
     squares = rows @ (values - rows @ values / rows.sum()) ** 2 + within.sum()
@@ -49,11 +55,12 @@ def _varies(values: Floats, rows: Floats, within: Floats) -> bool:
 def _add_errors(draft: Draft, cells: Tally) -> None:
     rows, error, within = cells.weight, cells.prediction - cells.outcome, _within(cells, 1, -1)
     draft.metric("mean_prediction", rows @ cells.prediction / rows.sum())
-    draft.metric("mean_outcome", mean_estimate(cells.outcome, cells, cells.column("yy")))
-    draft.metric("bias", mean_estimate(error, cells, within))
-    draft.metric("mae", positive_mean(np.abs(error), cells, within))
+    draft.metric("mean_outcome", _mean(cells.outcome, cells, cells.column("yy")))
+    draft.metric("bias", _mean(error, cells, within))
+    mae = _mean(np.abs(error), cells, within)
+    draft.metric("mae", Estimate(*on_log_scale(mae.value, mae.se)))
     # Cells keep no fourth moments, so the spread of squares within one is taken to first order.
-    mse = mean_estimate(error**2 + within / rows, cells, 4 * error**2 * within)
+    mse = _mean(error**2 + within / rows, cells, 4 * error**2 * within)
     rmse = np.sqrt(mse.value or 0.0)
     draft.metric("rmse", Estimate(*on_log_scale(rmse, (mse.se or 0.0) / (2 * rmse))))
 
@@ -68,7 +75,7 @@ def _add_r2(draft: Draft, cells: Tally) -> None:
     total = deviation**2 + cells.column("yy") / rows
     ratio = rows @ unexplained / (rows @ total)
     within = _within(cells, 2 * error, -2 * error - 2 * ratio * deviation)
-    influence = mean_estimate(unexplained - ratio * total, cells, within)
+    influence = _mean(unexplained - ratio * total, cells, within)
     se = (influence.se or 0.0) * rows.sum() / (rows @ total)
     factor = np.exp(Z_95 * se / ratio)
     draft.metric("r2", Estimate(1 - ratio, se, 1 - ratio * factor, 1 - ratio / factor))

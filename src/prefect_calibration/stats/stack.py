@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from prefect_calibration.core.tally import Floats, Ints, Tally
 
-CELLS_AT_ONCE = 16_384
+CELLS_AT_ONCE = 32_768
 """So that the intermediate arrays stay in the processor's cache."""
 
 
@@ -74,7 +74,9 @@ def search(ordered: Floats, values: Floats, side: Any = "left") -> Ints:
 
 
 def group_sums(values: Floats, edges: Ints) -> Floats:
-    """Of a stack's cells from each edge up to the next. The first is 0 and the last the end."""
-    flat = edges.T + len(values) * np.arange(values.shape[1])[:, None]
+    """Of the cells from each edge up to the next. The edges ascend."""
+    flat = (
+        edges if values.ndim == 1 else edges.T + len(values) * np.arange(values.shape[1])[:, None]
+    )
     sums = np.add.reduceat(np.append(values.T, 0), flat.ravel()).reshape(flat.shape)
     return np.where(edges[1:] > edges[:-1], sums.T[:-1], 0)

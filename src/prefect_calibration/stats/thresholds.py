@@ -9,7 +9,7 @@ from prefect_calibration.core.tally import Floats, Ints, Tally
 from prefect_calibration.stats.draft import DRAWN_DIGITS, Draft, Drafts
 from prefect_calibration.stats.grid import THRESHOLD_SLACK
 from prefect_calibration.stats.sampling import effective_rows, is_weighted, squares
-from prefect_calibration.stats.stack import pick, search, total
+from prefect_calibration.stats.stack import group_sums, search, total
 from prefect_calibration.stats.weighted import on_own_scale, quantiles, wilson
 
 DEFAULT_THRESHOLDS = (0.05, 0.1, 0.2, 0.3)
@@ -56,7 +56,7 @@ def add_thresholds(drafts: Drafts, cells: Tally, thresholds: Sequence[float]) ->
     # The squared weights of true and false positives and negatives.
     of_events, of_others = squares(cells, 1, 0), squares(cells, 0, 1)
     tp, fp = _from(of_events, first), _from(of_others, first)
-    fn, tn = (_from(each[::-1], len(cells) - first) for each in (of_events, of_others))
+    fn, tn = (_from(each[::-1], len(cells) - first[::-1])[::-1] for each in (of_events, of_others))
     spared = rows - events - (flagged - caught)
     for figure, part, whole, inside, outside, if_none in (
         ("share_flagged", reached, rows, tp + fp, tn + fn, "there are no rows"),
@@ -114,9 +114,9 @@ def _first(cells: Tally, thresholds: Floats) -> Ints:
 
 
 def _from(column: Floats, first: Ints) -> Floats:
-    """The column's sum from each of these cells on."""
-    sums = pick(column[::-1].cumsum(axis=0), np.maximum(len(column) - 1 - first, 0))
-    return np.where(first < len(column), sums, 0)
+    """The column's sum from each of these cells on, which ascend."""
+    ends = np.full_like(first[:1], len(column))
+    return group_sums(column, np.concatenate([first, ends]))[::-1].cumsum(axis=0)[::-1]
 
 
 def _net_benefit(flagged: Floats, caught: Floats, thresholds: Floats) -> Floats:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from prefect_calibration.core.panel import Z_95, Estimate
-from prefect_calibration.core.tally import Floats, Ints, Tally
+from prefect_calibration.core.panel import Z_95
+from prefect_calibration.core.tally import Floats, Ints
 from prefect_calibration.stats.stack import dot, pick, search, total
 
 GROUPS = 10
@@ -30,7 +30,7 @@ def quantiles(ordered: Floats, rows: Floats, levels: ArrayLike) -> Floats:
     return result
 
 
-def decile_edges(ordered: Floats, rows: Floats) -> Ints:
+def decile_bounds(ordered: Floats, rows: Floats) -> Ints:
     """The first cell of each tenth, closed on the right, and then the end. Ties empty some."""
     breaks = np.sort(quantiles(ordered, rows, np.arange(GROUPS + 1) * (1 / GROUPS)), axis=0)
     edges = np.where(breaks < breaks[-1], search(ordered, breaks, "right"), len(ordered))
@@ -40,7 +40,7 @@ def decile_edges(ordered: Floats, rows: Floats) -> Ints:
 
 def decile_starts(ordered: Floats, rows: Floats) -> Ints:
     """The first cell of each tenth that is not empty."""
-    return np.unique(decile_edges(ordered, rows))[:-1]
+    return np.unique(decile_bounds(ordered, rows))[:-1]
 
 
 def group_ranges(ordered: Floats, starts: Ints) -> dict[str, Floats]:
@@ -56,14 +56,6 @@ def standardised(values: Floats, rows: Floats) -> tuple[Floats, Any, Any]:
     return (values - mean) / sd, mean, sd
 
 
-def mean_estimate(means: Floats, cells: Tally, within: Floats) -> Estimate:
-    """The mean of all rows, given each cell's mean and sum of squares. Weights average 1."""
-    rows, count = cells.weight, cells.weight.sum()
-    mean = rows @ means / count
-    squares = cells.squared_weight @ ((means - mean) ** 2 + within / rows)
-    return Estimate.wald(mean, np.sqrt(squares / (count - 1) / count))
-
-
 def on_own_scale(value: Any, se: Any) -> Figures:
     """With Wald's interval."""
     return value, se, value - Z_95 * se, value + Z_95 * se
@@ -73,12 +65,6 @@ def on_log_scale(value: Any, se: Any) -> Figures:
     """A positive estimate with an interval that is symmetric in its logarithm."""
     factor = np.exp(Z_95 * np.divide(se, value))
     return value, se, value / factor, value * factor
-
-
-def positive_mean(means: Floats, cells: Tally, within: Floats) -> Estimate:
-    """The mean of a loss, whose interval must stay above 0."""
-    mean = mean_estimate(means, cells, within)
-    return Estimate(*on_log_scale(mean.value or 0.0, mean.se or 0.0))
 
 
 def wilson(events: Floats, rows: Floats, z: float = Z_95) -> tuple[Floats, Floats]:

@@ -95,8 +95,8 @@ class PanelScope(Scope):
         """The database numbers the blocks, so monitors that write at once never share one."""
         for first in range(0, count, PANELS_A_BLOCK):
             entry = panel_blocks.insert().values(monitor=self.monitor.name)
-            (block,) = self.connection.execute(entry).inserted_primary_key or ()
-            start = block * PANELS_A_BLOCK
+            key: Any = self.connection.execute(entry).inserted_primary_key
+            start = key.block * PANELS_A_BLOCK
             yield from range(start, start + min(PANELS_A_BLOCK, count - first))
 
     def _insert_estimates(self, flat: Sequence[Any]) -> None:
@@ -146,7 +146,7 @@ def _with_tables(panel: Panel, drawn: Callable[[], Panel]) -> Panel:
 
 def _redraw(family: Family, bare: dict[tuple[float, ...], list[Any]]) -> dict[int, Panel]:
     """All that were loaded together, by number, as that costs far less than one at a time."""
-    found = {}
+    found: dict[int, Panel] = {}
     for thresholds, rows in bare.items():
         panels = family.panels([unpack_tally(r.cells, r.cell_columns) for r in rows], thresholds)
         found |= {row.panel_number: panel for row, panel in zip(rows, panels, strict=True)}

@@ -1,11 +1,10 @@
 """Stored windows: each revision's profile, and the tallies and metrics of the series it changed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date, datetime
 from functools import cached_property
-from math import isclose, sqrt
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -17,14 +16,19 @@ from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import EVERY_DAY, Window, utc_now
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.storage import packing, tables
 from prefect_calibration.storage.panels import PanelScope
+from prefect_calibration.storage.sameness import (
+    NO_FEATURES,
+    SUMS,
+    counts_of,
+    has_like_features,
+    is_close,
+    only_features,
+    signature_of,
+)
 from prefect_calibration.storage.scope import Condition
 from prefect_calibration.storage.tables import readings, settings, tallies
-
-_SUMS = 7
-"""The first numbers of a signature, which no setting changes."""
 
 
 class Change(NamedTuple):
@@ -121,7 +125,7 @@ class Readings(PanelScope):
         for start, sums in self.connection.execute(query):
             for name, own in {ALL: sums, **sums.get("segments", {})}.items() if sums else ():
                 if name in self.series:
-                    found[name][start] = _only(own, listed)
+                    found[name][start] = only_features(own, listed)
         return found
 
     def changes(self, read: Sequence[Reading], afresh_after: date) -> dict[Window, Change]:
@@ -130,15 +134,17 @@ class Readings(PanelScope):
         Args:
             afresh_after: a later window that `is_voided` is revised even if its rows are the same.
         """
-        rows, found = self._rows(read), {}
+        rows, thresholds, found = self._rows(read), self.monitor.thresholds, {}
         for reading in read:
-            signature = {each.name: self._signature(reading, each) for each in reading.tallies}
+            signature = {
+                each.name: signature_of(reading, each, thresholds) for each in reading.tallies
+            }
             change = Change(reading, 0, list(reading.tallies), signature)
             if stored := rows.get(reading.window.start):
                 changed = [
                     series
                     for series in reading.tallies
-                    if not _is_close(stored.signature.get(series.name), signature[series.name])
+                    if not is_close(stored.signature.get(series.name), signature[series.name])
                 ]
                 change = change._replace(revision=stored.revision, series=changed)
                 if not changed and self._is_as_stored(change, stored, afresh_after):
@@ -209,11 +215,11 @@ class Readings(PanelScope):
 
     def _is_as_stored(self, change: Change, stored: Any, afresh_after: date) -> bool:
         """In its counts and its features."""
-        before, now = _counts(stored.profile), _counts(self._merged(change, stored)["profile"])
+        before, now = counts_of(stored.profile), counts_of(self._merged(change, stored)["profile"])
         if before.is_voided and change.reading.window.end <= afresh_after:
             now = replace(now, segment_faults={}, at_stake={}, is_voided=True)
-        sums = _only(stored.features, self.monitor.features.__contains__)
-        return before == now and _is_alike(sums, change.reading.features)
+        sums = only_features(stored.features, self.monitor.features.__contains__)
+        return before == now and has_like_features(sums, change.reading.features)
 
     def _merged(self, change: Change, stored: Any) -> dict[str, Any]:
         """The reading's columns, with what is stored of series and features that it leaves out."""
@@ -222,14 +228,16 @@ class Readings(PanelScope):
         features = reading.features
         if stored:
             # What was not read again is kept only while the window's rows are as they were.
-            is_same = _is_close(stored.signature[ALL][:_SUMS], signature[ALL][:_SUMS])
+            is_same = is_close(stored.signature[ALL][:SUMS], signature[ALL][:SUMS])
             unlisted = stored.signature.keys() - self.series.keys() if is_same else set()
             signature = {name: stored.signature[name] for name in unlisted} | signature
             counts = {name: stored.profile["segments"][name] for name in unlisted}
             profile["segments"] = counts | profile["segments"]
             if stored.features and is_same:
-                others = _only(stored.features, lambda name: name not in self.monitor.features)
-                own = features or _NO_FEATURES
+                others = only_features(
+                    stored.features, lambda name: name not in self.monitor.features
+                )
+                own = features or NO_FEATURES
                 features = FeatureSums(
                     sums=own["sums"] + others["sums"],
                     too_varied=own["too_varied"] + others["too_varied"],
@@ -237,16 +245,6 @@ class Readings(PanelScope):
                 )
         asked = to_plain(self.monitor.extras)
         return {"profile": profile, "signature": signature, "features": features, "asked": asked}
-
-    def _signature(self, reading: Reading, series: Series) -> list[float]:
-        """Numbers that change when any score, outcome or day does, or repeats, or a threshold."""
-        tally, sums = reading.tallies[series], []
-        day = tally.day - reading.window.start.toordinal() + 1
-        for weight in (tally.weight, tally.total):
-            sums += [weight.sum(), weight @ day, weight @ tally.prediction]
-        sums += [tally.weight @ tally.prediction**2, reading.profile.missing_in(series)]
-        sums += filter(None, Repeats.of(tally))
-        return [*map(float, sums), *self.monitor.thresholds]
 
     def _enter(self, series: Iterable[Series]) -> None:
         entered = set(self.connection.scalars(self._select(tables.series, tables.series.c.segment)))
@@ -266,46 +264,6 @@ class Readings(PanelScope):
             ),
         )
         vars(self).pop("series", None)
-
-
-_NO_FEATURES = FeatureSums(sums=[], too_varied=[])
-
-
-def _counts(profile: Mapping[str, Any]) -> Profile:
-    """Without the sums whose last digits vary from read to read. The signatures cover those."""
-    pairs: dict[str, Any] = {name: {} for name in profile.get("pairs", ())}
-    return Profile(**{**profile, "days": (), "pairs": pairs})
-
-
-def _only(features: FeatureSums | None, is_wanted: Callable[[str], bool]) -> FeatureSums:
-    features = features or _NO_FEATURES
-    return FeatureSums(
-        sums=[item for item in features["sums"] if is_wanted(item["feature"])],
-        too_varied=[name for name in features["too_varied"] if is_wanted(name)],
-    )
-
-
-def _is_alike(stored: FeatureSums, read: FeatureSums | None) -> bool:
-    read = read or _NO_FEATURES
-    before, now = (
-        {(i["feature"], i["level"]): _steady(*i["top"]) + _steady(*i["rest"]) for i in each["sums"]}
-        for each in (stored, read)
-    )
-    if before.keys() != now.keys() or set(stored["too_varied"]) != set(read["too_varied"]):
-        return False
-    return all(_is_close(before[key], sums) for key, sums in now.items())
-
-
-def _steady(count: float, total: float, squares: float) -> list[float]:
-    """With the total moved away from 0, where it would be all rounding."""
-    return [count, total + 2 * sqrt(count * squares), squares]
-
-
-def _is_close(stored: Sequence[float] | None, read: Sequence[float]) -> bool:
-    """A database may add in another order each time."""
-    if stored is None or len(stored) != len(read):
-        return False
-    return all(isclose(a, b, rel_tol=1e-10) for a, b in zip(stored, read, strict=True))
 
 
 def _tally_row(series: Series, tally: Tally, panel: Panel) -> dict[str, Any]:

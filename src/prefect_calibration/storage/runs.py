@@ -33,6 +33,9 @@ class Run:
     version: str = ""
 
 
+_OF_A_RUN = [runs.c[field.name] for field in fields(Run)]
+
+
 def shown_settings(monitor: Monitor) -> dict[str, Any]:
     return monitor.model_dump(mode="json", by_alias=True, exclude=_UNSTORED)
 
@@ -102,7 +105,7 @@ class Runs(Scope):
         )
 
     def unsuccessful(self) -> list[Run]:
-        query = self._select(runs, *(runs.c[field.name] for field in fields(Run)))
+        query = self._select(runs, *_OF_A_RUN)
         found = self.connection.execute(query.where(runs.c.state != "completed"))
         return [Run(*row) for row in found]
 
@@ -129,7 +132,7 @@ class Runs(Scope):
 
     def latest(self, ago: timedelta = timedelta(hours=-1)) -> Run | None:
         """The last to start that long ago. Those of a clock that was far ahead count as first."""
-        query = self._select(runs, *(runs.c[field.name] for field in fields(Run)))
+        query = self._select(runs, *_OF_A_RUN)
         query = query.order_by(runs.c.started_at.desc()).limit(1)
         row = self.connection.execute(query.where(runs.c.started_at <= utc_now() - ago)).first()
         if row is None and ago <= timedelta():

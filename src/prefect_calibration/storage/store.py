@@ -1,12 +1,11 @@
 """Reading a monitor's results."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
-from datetime import date, timedelta
+from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before, moment_of
@@ -14,21 +13,24 @@ from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.days import Recent
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.errors import InputError, suggest
-from prefect_calibration.core.faults import bad_only
 from prefect_calibration.core.findings import Waiting
-from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.plain import to_plain
-from prefect_calibration.core.series import ALL, LEAST_GROUP, Series, natural
-from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, Incident, Result, Standing
 from prefect_calibration.core.windows import EVERY_DAY, Window, span_json, window_of
 from prefect_calibration.recalibration.map import Recalibration
-from prefect_calibration.recalibration.register import Register, as_served
+from prefect_calibration.recalibration.register import Register
 from prefect_calibration.recalibration.succession import map_for
 from prefect_calibration.stats.features import Contrast, contrasts
-from prefect_calibration.stats.grades import as_segment
 from prefect_calibration.storage.audit import AuditEntry, audit_of
 from prefect_calibration.storage.database import Database, Stored
+from prefect_calibration.storage.results import (
+    results_in,
+    served_rows,
+    sound_starts,
+    without_small_segments,
+)
 from prefect_calibration.storage.runs import Run
 from prefect_calibration.text.headline import headline_of
 
@@ -36,7 +38,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _HEADLINE = ("status", "reasons", "window_start", "window_end")
-T = TypeVar("T")
 _RESULTS_AT_ONCE = 500
 
 
@@ -123,7 +124,7 @@ class Store:
             if (register.examined or date.min) >= stored.judgements.before:
                 register = register.noting(None)
             return Status(
-                latest=_named(stored, _results(stored, latest)) if latest else [],
+                latest=without_small_segments(stored, results_in(stored, latest)) if latest else [],
                 open_incidents=stored.decisions.with_acknowledgements(
                     [i for i in stored.judgements.incidents() if i.closed is None]
                 ),
@@ -140,7 +141,7 @@ class Store:
         """The current revision of every window, oldest first."""
         with self.open() as stored:
             _require_segment(segment, {name for name, *_ in stored.judgements.statuses()})
-            return _results(stored, EVERY_DAY, segment)
+            return results_in(stored, EVERY_DAY, segment)
 
     def stream(self, segment: str | None = None) -> Iterator[Result]:
         """The same, a few windows at a time. A slow reader holds up no run."""
@@ -151,7 +152,7 @@ class Store:
         for first in range(0, len(windows), size):
             span = Window(windows[first].start, windows[first : first + size][-1].end)
             with self.open() as stored:
-                results = _results(stored, span, segment)
+                results = results_in(stored, span, segment)
             yield from results
 
     def to_frame(self) -> "pd.DataFrame":
@@ -219,10 +220,11 @@ class Store:
         with self.open() as stored:
             checks = stored.judgements.checks()
             for name, sums in stored.readings.features(span).items():
+                sound = sound_starts(checks, name)
                 found[name] = contrasts(
                     each
                     for start, each in sums.items()
-                    if start in checks and checks[start].problems.keys().isdisjoint({ALL, name})
+                    if start in sound
                     # Sums do not say how segments cross, so any exclusion takes the whole window.
                     if not monitor.excludes_any_of(window_of(start, monitor.window))
                 )
@@ -230,10 +232,16 @@ class Store:
 
     def pooled(self, span: Window, segment: str = ALL) -> Panel:
         """One panel of a segment's rows in the windows of `span` that are sound, as served."""
+        return self.pooled_by_segment(span, [segment])[0]
+
+    def pooled_by_segment(self, span: Window, segments: Sequence[str]) -> list[Panel]:
+        """The same for several, in their order."""
         with self.open() as stored:
-            _require_segment(segment, known := stored.readings.series)
-            tally = served_rows(stored, known[segment], span)
-        return self.monitor.family.panel(tally, self.monitor.thresholds)
+            known = stored.readings.series
+            for segment in segments:
+                _require_segment(segment, known)
+            tallies = [served_rows(stored, known[segment], span) for segment in segments]
+        return self.monitor.family.panels(tallies, self.monitor.thresholds)
 
     def standings(self) -> dict[str, list[Standing]]:
         """Each segment's statuses and counts, oldest first. Much quicker than `history`."""
@@ -246,16 +254,6 @@ class Store:
         return found
 
 
-def served_rows(stored: Stored, series: Series, span: Window) -> Tally:
-    """Those of the sound windows, each through the map that was live for its version."""
-    register, served = stored.decisions.register(), []
-    for part in stored.readings.versions_of(series) or [series]:
-        tally = Tally.sum(_sound(stored, stored.kept(part, span), series.name))
-        switches = [] if part.is_challenger else register.switches_of(part.version)
-        served.append(as_served(stored.monitor.family, switches, tally))
-    return Tally.sum(served)
-
-
 def _incidents(stored: Stored) -> list[Incident]:
     """Settings that have yet to run will inherit those of the last run."""
     judgements = stored.judgements
@@ -265,51 +263,3 @@ def _incidents(stored: Stored) -> list[Incident]:
 def _require_segment(segment: str | None, known: Collection[str]) -> None:
     if known and segment is not None and segment not in known:
         raise InputError(f"There is no segment {segment!r}. {suggest(segment, known)}")
-
-
-def _results(stored: Stored, span: Window, segment: str | None = None) -> list[Result]:
-    readings, judgements = stored.readings, stored.judgements
-    verdicts = judgements.verdicts(span, segment)
-    windows, panels = readings.windows(span), readings.panels(span, segment)
-    references, corrected = judgements.reference_panels(), judgements.corrected(span)
-    register = stored.decisions.register()
-    empty = stored.monitor.family.panel(Tally.of([], []), stored.monitor.thresholds)
-    empty = replace(empty, metrics=dict.fromkeys(empty.metrics, Estimate(reason="no rows")))
-    results = []
-    for name in verdicts:
-        reference = references.get(name, empty).metrics
-        series = readings.series.get(name) or Series(name)
-        for verdict in verdicts[name]:
-            panel = panels[name].get(verdict.window.start, empty)
-            served = corrected.get(name, {}).get(verdict.window.start)
-            change = {
-                metric: estimate.change_from(reference[metric])
-                for metric, estimate in (served or panel).metrics.items()
-                if metric in reference and verdict.status != "reference"
-                if verdict.window.start >= judgements.since
-            }
-            item = windows[verdict.window.start]
-            revision, left_out = item.revision, item.profile.left_out_of(name)
-            panel = replace(panel, bad_rows=sum(bad_only(left_out).values()), left_out=left_out)
-            panel = panel if series.is_whole else as_segment(panel)
-            live = register.live_on(verdict.window.end - timedelta(days=1))
-            number = live.number if live and series.version in (None, live.model) else None
-            results.append(Result(series, verdict, panel, change, revision, served, number))
-    return sorted(results, key=lambda r: (r.verdict.window, r.segment != ALL, natural(r.segment)))
-
-
-def _named(stored: Stored, results: list[Result]) -> list[Result]:
-    """Without the segments that so few people have ever been in that their name is a disclosure."""
-    if all(result.segment == ALL or result.cases >= LEAST_GROUP for result in results):
-        return results
-    cases: Counter[str] = Counter()
-    for (name, _), size in stored.readings.sizes().items():
-        cases[name] += sum(size)
-    return [each for each in results if each.segment == ALL or cases[each.segment] >= LEAST_GROUP]
-
-
-def _sound(stored: Stored, by_start: Mapping[date, T], segment: str = ALL) -> list[T]:
-    """Of the windows that passed the quality gate."""
-    checks = stored.judgements.checks()
-    passed = {k for k, check in checks.items() if check.problems.keys().isdisjoint({ALL, segment})}
-    return [item for start, item in by_start.items() if start in passed]

@@ -1,7 +1,8 @@
 """Keeping names and segment values from being read as markup, mentions or headers."""
 
-import hashlib
 import re
+
+from prefect_calibration.core.plain import digest
 
 # Chat services differ in how they escape, and a notification block hides which one it is. So a
 # character that could begin markup gives way to one that looks the same and means nothing.
@@ -41,4 +42,4 @@ def slug(name: str) -> str:
     plain = "-".join(re.findall(r"[a-z0-9]+", name.lower()))
     if plain == name:
         return name
-    return f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip("-")
+    return f"{plain}-{digest(name, 8)}".lstrip("-")

@@ -171,7 +171,8 @@ def _compared(store: Store, contents: Contents) -> Compared | None:
         ]
     if len(series) < 2:
         return None
-    return Compared(span, {each: store.pooled(span, each.name) for each in series})
+    panels = store.pooled_by_segment(span, [each.name for each in series])
+    return Compared(span, dict(zip(series, panels, strict=True)))
 
 
 def stamp_of(store: Store, status: Status, period: Window | None, home: str | None) -> str:
