@@ -1,13 +1,23 @@
 """Databases for the tests. Servers are named by the environment; `.ci/databases` starts them."""
 
 import os
-from contextlib import contextmanager
+import sqlite3
+from contextlib import contextmanager, suppress
 from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
 
 from tests.site import Site, needs
+
+
+@sa.event.listens_for(sa.Engine, "connect")
+def wait_for_no_disk(connection, _):
+    """That guards only against a power cut, and takes as long as a small run's own work."""
+    if isinstance(connection, sqlite3.Connection):
+        # Some tests open files that are damaged or locked.
+        with suppress(sqlite3.DatabaseError):
+            connection.execute("PRAGMA synchronous = OFF")
 
 
 @contextmanager

@@ -73,6 +73,21 @@ def created(monitor):
     return job
 
 
+def _insert(frame, connection, names, rows):
+    """Straight through the driver, which is several times as quick as SQLAlchemy's insert."""
+    dialect, cursor = connection.dialect, connection.connection.cursor()
+    writers = [each.type.dialect_impl(dialect).bind_processor(dialect) for each in frame.table.c]
+    columns = zip(writers, zip(*rows, strict=True), strict=True)
+    rows = zip(*(map(write, own) if write else own for write, own in columns), strict=True)
+    table = dialect.identifier_preparer.format_table(frame.table)
+    if dialect.name == "sqlite":
+        cursor.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(names))})", rows)
+        return
+    with cursor.copy(f"COPY {table} FROM STDIN") as copy:
+        for row in rows:
+            copy.write_row(row)
+
+
 class Site:
     def __init__(self, folder, source, store):
         self.folder = folder
@@ -87,7 +102,8 @@ class Site:
         }
 
     def write(self, name, frame, **types):
-        frame.to_sql(name, self.engine, index=False, if_exists="replace", dtype=types)
+        quick = _insert if self.engine.driver in ("pysqlite", "psycopg") and not types else None
+        frame.to_sql(name, self.engine, index=False, if_exists="replace", dtype=types, method=quick)
 
     def load(self, frame):
         """A `stream` as the two tables of the default settings, which then end where it does."""

@@ -204,7 +204,12 @@ def test_commands_run(troubled, block, monkeypatch):
     follow(troubled, block.replace("817f8bf6", troubled.store.incidents()[0].id))
 
 
-@pytest.mark.parametrize("code", blocks("python"))
+def with_servers_slow(example):
+    marks = [pytest.mark.slow] if "def nightly" in example.values[0] else []
+    return pytest.param(*example.values, id=example.id, marks=marks)
+
+
+@pytest.mark.parametrize("code", [with_servers_slow(each) for each in blocks("python")])
 def test_python_runs(hospital, code):
     names = {}
     exec(code, names)

@@ -12,6 +12,9 @@ from prefect_calibration.core.windows import Window
 from tests.real_data import real_data
 from tests.site import run
 
+# The demo runs its monitors as flows, on a temporary server.
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):

@@ -14,6 +14,7 @@ from tests.recent.sites import between, day, kinds, load, patients, told
 from tests.site import history, shift, stream
 
 
+@pytest.mark.slow
 def test_the_flow_gives_what_a_plain_run_gives_and_leaves_its_tasks(site):
     site.load(stream(10, 1500, truth=shift(-1, 5)))
     site.set(segments=["site"])
@@ -29,6 +30,7 @@ def test_the_flow_gives_what_a_plain_run_gives_and_leaves_its_tasks(site):
     assert sum(name.startswith("flow as of") for name in names) == 2
 
 
+@pytest.mark.slow
 def test_the_flow_warns_of_days_that_are_not_yet_mature(site):
     frame = patients(16, 700, truth=shift(1.5, 14))
     frame.loc[between(frame, 8), "lab"] *= 88
@@ -41,6 +43,7 @@ def test_the_flow_warns_of_days_that_are_not_yet_mature(site):
         assert client.read_flow_run(status.last_run.run_id).state.is_completed()
 
 
+@pytest.mark.slow
 def test_the_temporary_server_asks_for_its_password():
     url, password = temporary.started(home())
     blocks = f"{url}/block_documents/filter"
