@@ -45,6 +45,7 @@ def test_two_monitors_of_one_name_are_refused(site):
 def test_serve_finds_a_useless_destination_before_it_starts(site, monkeypatch, url, fault):
     monkeypatch.setattr("prefect_calibration.flows.serve.configured_url", lambda: "set")
     monkeypatch.setattr("prefect_calibration.flows.serve.connected", nullcontext)
+    monkeypatch.setattr("prefect_calibration.engine.deliver.BACK_OFF_SECONDS", (0.01, 0.02))
     site.set(alerts=[{"url": url}])
     with pytest.raises(InputError, match=rf"mortality: alerts\.0\.url: {fault}"):
         serve_monitors([site.config])
