@@ -100,19 +100,22 @@ def measure_classes(
     if are_classes(risks.ravel()):
         raise InputError(f"{names[1]}: {PREDICTED_CLASSES}")
 
-    def panel_of(rows: Any) -> Panel:
+    def tally_of(rows: Any) -> Tally:
         parts = [
             classes.named(_tally(family, own, risks[:, rows], place[rows], exact), own, [*columns])
             for own in range(len(columns))
         ]
-        return family.panel(classes.stacked(parts), (), fitted=fitted)
+        return classes.stacked(parts)
 
+    members = segment_rows(segment, kept)
+    tallies = [tally_of(rows) for rows in (slice(None), *members.values())]
+    whole, *of_segments = family.panels(tallies, (), fitted=fitted)
     # "An impossible score" alone would not say what to mend.
     causes = [f"{each.column}: some values {each.describe()}" for each in faults.values()]
     return replace(
-        panel_of(slice(None)),
+        whole,
         notes=tuple(causes),
-        segments={name: panel_of(rows) for name, rows in segment_rows(segment, kept).items()},
+        segments=dict(zip(members, of_segments, strict=True)),
         missing_outcomes=int((~is_known).sum()),
         bad_rows=sum(left_out.values()),
         left_out=left_out,

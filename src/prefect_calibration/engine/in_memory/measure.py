@@ -144,12 +144,11 @@ def measure(
     if scores.dtype == np.float32:
         _move_onto(thresholds, prediction, written.unit)
 
-    def panel_of(rows: Any) -> Panel:
-        tally = sample_tally(family, usable[rows], thresholds, exact=exact)
-        return family.panel(tally, thresholds, fitted=fitted)
-
-    panel, members = panel_of(slice(None)), segment_rows(segment, usable.kept)
-    panel.segments.update({name: as_segment(panel_of(rows)) for name, rows in members.items()})
+    members = segment_rows(segment, usable.kept)
+    samples = (usable[rows] for rows in (slice(None), *members.values()))
+    tallies = [sample_tally(family, each, thresholds, exact=exact) for each in samples]
+    panel, *parts = family.panels(tallies, thresholds, fitted=fitted)
+    panel.segments.update(zip(members, map(as_segment, parts), strict=True))
     for name, column in challenger_columns(challenger).items():
         other = predictions(name, _beside(y_true, column, name)[usable.kept], written, max_bad_rows)
         if as_column(column, name).dtype == np.float32:
