@@ -1,5 +1,6 @@
 """Challengers of a sample in memory, each against the champion on the rows that both scored."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ from prefect_calibration.text.comparisons import conclusion
 from prefect_calibration.text.left_out import PREDICTED_CLASSES
 
 MAX_CHALLENGERS = 10
+_BLOCK = 32_768
 
 
 def challenger_columns(given: Any) -> dict[str, Any]:
@@ -63,8 +65,13 @@ def compared(
     )
     if not len(rows := sample_tally(family, both, thresholds, exact=True)):
         raise InputError(f"{name}: none of the rows that it scores was followed to the horizon.")
-    terms = family.differences(rows.prediction, other, thresholds)
-    sums = row_products(row_parts(terms, rows.columns)) | {"units": np.ones(len(rows))}
+    sums: dict[str, Floats] = defaultdict(lambda: np.zeros(1))
+    # A row has some fifty terms and products, so not all rows have theirs at once.
+    for block in (slice(i, i + _BLOCK) for i in range(0, len(rows), _BLOCK)):
+        terms = family.differences(rows.prediction[block], other[block], thresholds)
+        products = row_products(row_parts(terms, rows[block].columns))
+        for key, column in (products | {"units": np.ones(len(other[block]))}).items():
+            sums[key] += np.sum(column)
     difference = {metric: of_rows(sums, metric) for metric in terms}
     if family.has_events:
         difference["auc"] = auc_difference(rows, other)
