@@ -22,7 +22,6 @@ from prefect_calibration.alerts.message import trial_message
 from prefect_calibration.cli import main
 from prefect_calibration.core.findings import Alert
 from prefect_calibration.quality.suite_file import read_suite
-from prefect_calibration.storage.tables import metadata
 from tests.site import START, Site, stream, week
 
 ROOT = Path(__file__).parents[1]
@@ -299,13 +298,20 @@ def test_every_command_and_option_is_described():
             assert any(re.search(rf"[ `[]{name}\b", MANUAL) for name in spellings), spellings
 
 
-def test_names_and_files_that_are_named_exist():
+def stored_names(folder):
+    """The store's tables and views."""
+    with closing(sqlite3.connect(folder / "calibration.db")) as store:
+        listed = store.execute("SELECT name FROM sqlite_master WHERE type IN ('table', 'view')")
+        return {name for (name,) in listed if name.startswith("calibration_")}
+
+
+def test_names_and_files_that_are_named_exist(hospital):
     code = "".join(file.read_text("utf-8") for file in PACKAGE.rglob("*.py"))
     words = {*re.findall(r"\w+", code), "job_variables"}  # The last is Prefect's.
     names = {span for span in spans(MANUAL) if re.fullmatch(r"[a-z]+(_[a-z]+)+", span)}
-    # These are put together from parts.
-    built = {name for name in names if name.endswith("_at_t") or name.startswith("calibration_")}
-    assert names - words - built - set(measure([0, 1], [0.2, 0.3]).metrics) == set()
+    words |= {re.sub("_at_.*", "_at_t", name) for name in measure([0, 1], [0.2, 0.3]).metrics}
+    known = words | stored_names(hospital)
+    assert [name for name in names if not {name, f"calibration_{name}"} & known] == []
     files = re.findall(r"(?<=[ `])(?:\w+/)+\w+\.py\b", MANUAL)
     files += [f"{name.replace('.', '/')}.py" for name in re.findall(r"python -m ([\w.]+)", MANUAL)]
     assert [f for f in files if not ((ROOT / f).exists() or (PACKAGE / f).exists())] == []
@@ -333,14 +339,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", each.replace(" ", "-")) for each in headings]
 
 
-def test_every_setting_and_table_is_described():
+def test_every_setting_and_table_is_described(hospital):
     described = set(spans(text("configuration")))
     for name, field in Monitor.model_fields.items():
         is_section = isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
         keys = [f"{name}.{key}" for key in field.annotation.model_fields] if is_section else [name]
         assert set(keys) <= described
-    tables = {name.removeprefix("calibration_") for name in metadata.tables}
-    assert tables <= set(spans(text("store")))
+    listed = {f"calibration_{span.removeprefix('calibration_')}" for span in spans(text("store"))}
+    assert stored_names(hospital) <= listed
 
 
 def test_the_defaults_are_as_described():
