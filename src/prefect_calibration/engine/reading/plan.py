@@ -167,7 +167,7 @@ def _read_again(
         (complete, ROWS_FOR_COMPLETE),
         (old, ROWS_FOR_COMPLETE),
     ):
-        for item in sorted(items, key=lambda item: item.last_read_at):
+        for item in sorted(items, key=lambda item: (item.last_read_at, item.window)):
             if rows_left > 0:
                 yield item.window
             rows_left -= item.profile.predictions or ROWS_FOR_AN_EMPTY_WINDOW
