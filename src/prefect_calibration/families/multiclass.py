@@ -1,6 +1,7 @@
 """Risks of several classes, of which one comes true. Each is judged against the rest."""
 
 from collections.abc import Callable, Iterator, Sequence
+from hashlib import sha256
 from types import MappingProxyType
 from typing import Any
 
@@ -53,15 +54,14 @@ _SHOWN = {
 _ONE_CLASS = Binary()
 
 
+def _digest(tally: Tally) -> bytes:
+    repeats = np.round(Repeats.of(tally), 9)
+    return sha256(np.r_[tally.day, tally.prediction, tally.rows, tally.total, repeats]).digest()
+
+
 def _measured_once(parts: Sequence[tuple[Tally, bool]], fitted: bool) -> Iterator[Panel]:
     """Each with whether it is drawn. A class comes twice: as a series, and among all classes."""
-    keys = [
-        (
-            is_drawn,
-            np.r_[t.day, t.prediction, t.rows, t.total, np.round(Repeats.of(t), 9)].tobytes(),
-        )
-        for t, is_drawn in parts
-    ]
+    keys = [(is_drawn, _digest(tally)) for tally, is_drawn in parts]
     distinct = {key: tally for key, (tally, _) in zip(keys, parts, strict=True)}
     drawn = [is_drawn for is_drawn, _ in distinct]
     panels = _ONE_CLASS.panels(list(distinct.values()), (), fitted=fitted, drawn=drawn)
