@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -145,7 +146,7 @@ def measure(
         _move_onto(thresholds, prediction, written.unit)
 
     members = segment_rows(segment, usable.kept)
-    samples = (usable[rows] for rows in (slice(None), *members.values()))
+    samples = chain([usable], (usable[rows] for rows in members.values()))
     tallies = [sample_tally(family, each, thresholds, exact=exact) for each in samples]
     panel, *parts = family.panels(tallies, thresholds, fitted=fitted)
     panel.segments.update(zip(members, map(as_segment, parts), strict=True))
