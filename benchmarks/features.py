@@ -3,8 +3,10 @@
     python benchmarks/features.py [--postgres postgresql+psycopg://user@host/postgres] [CASE...]
 
 The source is SQLite unless a server is named, on which it makes and drops databases of its own.
-The usual size is 2,000 rows a week for 52 weeks at 3 sites. Each figure is of one process, start-up
-included. Only the case `flow` has a Prefect server, which it starts on loopback.
+The usual size is 2,000 rows a week for 52 weeks at 3 sites, with 5 features where there are any.
+Unless a line says otherwise, it is the rows that grow. Where the windows do, each has 500 rows.
+Each figure is of one run of one process, start-up included. Only the case `flow` has a Prefect
+server, which it starts on loopback.
 """
 
 import argparse
@@ -259,18 +261,25 @@ def case_migration(site):
     """Here the windows grow tenfold. Without `--old`, both are the tests' frozen store."""
     old, folder = site.bench.options.old, site.folder
     if old:
-        long = site.bench.site(Size(weeks=52 * site.size.rows // Size.rows))
+        long = site.bench.site(Size(rows=500, weeks=52 * site.size.rows // Size.rows))
         config = long.monitor("old", "binary")
         words = sys.executable, "-m", "prefect_calibration", "run", config, "--as-of", long.end
         process("env", f"PYTHONPATH={old}/src", *words)
     else:
         config = shutil.copy(FROZEN / "mortality.yml", folder)
         (folder / "store.db").write_bytes(lzma.decompress((FROZEN / "store.db.xz").read_bytes()))
-    yield "`status`, which migrates a 0.1.0 store", site.command("status", config)
+    yield (
+        f"`status`, which migrates a 0.1.0 store{' of 52 or 520 weeks' if old else ''}",
+        site.command("status", config),
+    )
 
 
 CASES = {name.removeprefix("case_"): case for name, case in [*globals().items()] if "case_" in name}
-GROWTHS = {"windows": {"weeks": 520}, "segments": {"sites": 30}, "features": {"features": 50}}
+GROWTHS = {
+    "windows": (Size(rows=500), Size(rows=500, weeks=520)),
+    "segments": (Size(), Size(sites=30)),
+    "features": (Size(), Size(features=50)),
+}
 
 
 class Bench(ExitStack):
@@ -279,6 +288,7 @@ class Bench(ExitStack):
         self.options = options
         self.folder = Path(options.keep or self.enter_context(TemporaryDirectory())).absolute()
         self.site = cache(lambda size: Site(self, size))
+        self.figures = cache(lambda case, size: list(case(self.site(size))))
         self.server = cache(lambda: self.enter_context(prefect_server()))
 
     def database(self, folder):
@@ -296,8 +306,8 @@ class Bench(ExitStack):
         return f"{used if self.options.cpu else seconds:.1f} s, {megabytes:,.0f} MB"
 
     def run(self, name):
-        case, more = CASES.get(name, case_drift), GROWTHS.get(name, {"rows": 10 * Size.rows})
-        usual, large = (case(self.site(size)) for size in (Size(), replace(Size(), **more)))
+        case, sizes = CASES.get(name, case_drift), GROWTHS.get(name, (Size(), Size(rows=20_000)))
+        usual, large = (self.figures(case, size) for size in sizes)
         for (title, first), (_, second) in zip(usual, large, strict=True):
             grown = f" (ten times the {name})" if name in GROWTHS else ""
             print(f"| {title}{grown} | {first} | {second} |", flush=True)
