@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import sqrt
 
 import numpy as np
 
@@ -28,7 +29,9 @@ def sample_tally(
     if exact or len(outcome) <= EXACT_LIMIT:
         scatter = {name: np.zeros(len(each)) for name in family.sums}
         return replace(each, sums={**scatter, **each.sums})
-    fitting = family.grids(len(prediction), float(prediction.mean()), float(prediction.std()))
+    mean = float(prediction.mean())
+    offsets = prediction - mean
+    fitting = family.grids(len(offsets), mean, sqrt(offsets @ offsets / len(offsets)))
     grids = [
         replace(grid, cells=max(grid.cells, fewest))
         for grid, fewest in zip(fitting, family.memory_cells, strict=True)
