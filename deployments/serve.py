@@ -7,7 +7,7 @@ with those of `prefect_calibration.flows.serve.monitor_deployments(paths)`.
 import sys
 from pathlib import Path
 
-from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.errors import CalibrationError
 from prefect_calibration.flows.serve import serve_monitors
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import polars as pl
 import pytest
 
 from prefect_calibration import backtest
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from tests.site import START, shift, stream, week
 
 FRAME = stream(7, 400, truth=shift(-1.5, 4))

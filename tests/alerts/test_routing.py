@@ -4,8 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import MONITOR, Finding
+from prefect_calibration.errors import InputError
 from tests.alerts.samples import finding
 from tests.alerts.test_outbox import deliver, queue, waiting
 from tests.site import run, shift, stream

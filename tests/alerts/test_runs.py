@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from prefect_calibration.core.errors import CalibrationError, InputError
+from prefect_calibration.errors import CalibrationError, InputError
 from tests.alerts.receivers import free_port
 from tests.site import shift, stream, week
 

@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from prefect_calibration.cli.measure import measure
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from tests.real_data import real_data
 
 

@@ -7,7 +7,7 @@ from getpass import getuser
 import pytest
 
 from prefect_calibration import Recalibration
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from tests.alerts.samples import finding
 from tests.recalibration.sites import drifting, load, twice
 from tests.report.pages import Report

@@ -5,7 +5,7 @@ import pytest
 
 from prefect_calibration import Monitor
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 
 FIVE_LINES = """\
 name: readmission

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 from prefect_calibration.config.schedule import checked_schedule, next_run
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 
 FIELDS = [
     ["0", "*/15", "5/20", "50-10", "60", "R", "H", "1,2"],

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.config.secrets import reveal
 from prefect_calibration.config.values import BlockName
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 
 PARTS = {"driver": "postgresql+psycopg", "username": "me", "password": "p@ss/w%rd", "host": "db"}
 

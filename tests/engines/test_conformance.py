@@ -11,11 +11,11 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from prefect_calibration import Recalibration, backtest, measure
-from prefect_calibration.core.errors import CalibrationError, InputError
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.windows import Window, windows_between
 from prefect_calibration.dialects.duckdb import DuckDB
 from prefect_calibration.engine.suite import run_suite, suite_of
+from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.export import as_sql
 from prefect_calibration.sources.source import Source

@@ -3,7 +3,7 @@
 import pytest
 
 from prefect_calibration import dialects
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from tests.site import stream
 from tests.sources.reading import assert_reads_as, read
 

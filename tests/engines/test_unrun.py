@@ -16,12 +16,12 @@ import sqlglot
 from sqlglot import exp
 
 from prefect_calibration import Store
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import windows_between
 from prefect_calibration.dialects import dialect_for
 from prefect_calibration.dialects.standard import Typed
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import run_monitor
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources import days, survey
 from prefect_calibration.sources.source import Source
 from prefect_calibration.storage.database import Database

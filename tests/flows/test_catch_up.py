@@ -5,7 +5,7 @@ from datetime import timedelta
 import pandas as pd
 import pytest
 
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from tests.flows.steps import told
 from tests.site import shift, stream, week
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from prefect_calibration import Monitor
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.flows.host import FlowHost
 from prefect_calibration.flows.serve import monitor_deployments, serve_monitors
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import sqlalchemy as sa
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import EVERY_DAY, Window
+from prefect_calibration.errors import InputError
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.storage import packing
 from tests.flows.steps import told

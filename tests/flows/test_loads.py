@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.errors import CalibrationError
 from tests.flows.steps import told
 from tests.flows.test_stale import on
 from tests.site import stream, week

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import recalibrate, roll_back_map
+from prefect_calibration.errors import InputError
 from tests.flows.test_other_source import beside
 from tests.site import START, history, run, shift, stream
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.engine import order
 from prefect_calibration.engine.reading.origin import _address
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.source import Source
 from tests.conftest import new_database
 from tests.flows.test_overlap import after_first_call

@@ -6,11 +6,11 @@ from unittest.mock import Mock
 import pytest
 from prefect.states import Failed
 
-from prefect_calibration.core.errors import InputError, TransientError
 from prefect_calibration.core.threads import in_turn
 from prefect_calibration.engine.host import Host
 from prefect_calibration.engine.reading.plan import mature_windows
 from prefect_calibration.engine.reading.read import read_windows
+from prefect_calibration.errors import InputError, TransientError
 from prefect_calibration.tasks import as_task
 from tests.flows.steps import read_without_judging
 from tests.site import START, stream, week

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from prefect_calibration import measure
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from tests.flows.steps import told
 from tests.recalibration.sites import drifting, load, lower_level, twice
 from tests.site import shift, week

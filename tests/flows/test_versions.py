@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from scipy.special import expit, logit
 
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from tests.alerts.conftest import receiver  # noqa: F401
 from tests.site import shift, stream, week
 

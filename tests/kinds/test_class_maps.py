@@ -4,8 +4,8 @@ import pytest
 from scipy.special import logit, softmax
 
 from prefect_calibration import Recalibration
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.tally import Tally
+from prefect_calibration.errors import InputError
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats import classes
 from prefect_calibration.stats.step import Step

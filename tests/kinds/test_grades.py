@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from prefect_calibration import measure
 from prefect_calibration.cli import main
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.report.back_test import back_tests
 from tests.real_data import real_data
 from tests.site import START, stream

@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 
 from prefect_calibration import Recalibration, measure
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from tests.kinds.test_multiclass import JOBS, R, assert_as_in_r
 from tests.site import START, history, stream, week
 

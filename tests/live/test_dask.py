@@ -8,7 +8,7 @@ from distributed import LocalCluster
 from pydantic import SecretStr
 
 from prefect_calibration.config.values import substitute
-from prefect_calibration.core.errors import CalibrationError, InputError
+from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.flows import cluster, monitor_calibration
 from tests.alerts.receivers import free_port
 from tests.live.server import finished

@@ -7,9 +7,9 @@ import great_expectations as gx
 import pandas as pd
 import pytest
 
-from prefect_calibration.core.errors import CalibrationError, InputError
 from prefect_calibration.core.windows import Window
 from prefect_calibration.engine import suite
+from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.quality.suite import quiet_context
 from prefect_calibration.sources.source import Source
 from tests.site import stream, week

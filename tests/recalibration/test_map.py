@@ -7,7 +7,7 @@ import pytest
 from scipy.special import expit, logit
 
 from prefect_calibration import Recalibration
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.stats.step import Step
 
 LINE = Step(-0.9, 0.7)

@@ -6,7 +6,7 @@ import re
 import pytest
 from markupsafe import escape
 
-from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.errors import CalibrationError
 from tests.alerts.receivers import http_receiver
 from tests.site import shift, stream, week
 

@@ -5,8 +5,8 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import EVERY_DAY, Window
+from prefect_calibration.errors import InputError
 from tests.flows.steps import told
 from tests.site import shift, stream, week
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import EVERY_DAY
+from prefect_calibration.errors import InputError
 from tests.flows.steps import told
 from tests.site import shift, stream, week
 

@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import pytest
 
-from prefect_calibration.core.errors import CalibrationError, InputError, TransientError
+from prefect_calibration.errors import CalibrationError, InputError, TransientError
 from prefect_calibration.sources.source import Source
 from tests.site import stream
 from tests.sources.reading import assert_holds, assert_reads_as, query, read, source_is

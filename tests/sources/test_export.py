@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from prefect_calibration import Recalibration
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.export import MAX_STEPS, as_sql
 from prefect_calibration.sources.source import Source
 from prefect_calibration.stats.step import Step

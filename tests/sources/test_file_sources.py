@@ -9,7 +9,7 @@ import duckdb
 import numpy as np
 import pytest
 
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.source import Source
 from tests.site import history, stream, week
 from tests.sources.reading import assert_holds, assert_reads_as, query, read

@@ -11,7 +11,7 @@ from openpyxl import Workbook
 from pyarrow.parquet import write_table
 
 from prefect_calibration import measure
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.files import sample
 from prefect_calibration.sources.files.sample import read_sample
 

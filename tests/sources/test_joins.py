@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 import sqlalchemy as sa
 
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from tests.site import stream
 from tests.sources.reading import assert_holds, assert_reads_as, pairs, read, reasons, source_is
 

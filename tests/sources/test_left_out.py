@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import sqlalchemy as sa
 
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources import layout
 from prefect_calibration.storage.tables import metadata
 from tests.site import shift, stream, week

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 import sqlalchemy as sa
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.sqlite import SQLite
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.source import Source
 from tests.site import stream, week
 from tests.sources.reading import assert_reads_as, cells, pairs, read, source_is

@@ -8,8 +8,8 @@ import pytest
 import sqlalchemy as sa
 from scipy.special import logit
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import EVERYONE
+from prefect_calibration.errors import InputError
 from prefect_calibration.families import FAMILIES
 from tests.site import stream
 from tests.sources.reading import assert_holds, assert_reads_as, read, reasons, source_is

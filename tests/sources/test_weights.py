@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks.weights import followed
 from prefect_calibration import measure
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import EVERYONE
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources import survey
 from tests.site import START, stream
 from tests.sources.reading import read, reasons

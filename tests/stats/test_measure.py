@@ -12,7 +12,7 @@ import pytest
 from scipy.special import logit
 
 from prefect_calibration import measure
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from tests.stats.samples import assert_same_metrics, binary_sample
 
 pytestmark = pytest.mark.filterwarnings("error")

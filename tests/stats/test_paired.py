@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from benchmarks.challengers import SCENARIOS, equal_levels, study, year
 from prefect_calibration import measure
 from prefect_calibration.cli import main
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.stats.paired import of_rows, over_days
 
 DATA = Path(__file__).parent.parent / "data"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from prefect_calibration import measure
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.stats.logistic import expit
 from tests.site import stream
 

@@ -11,11 +11,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from prefect_calibration import Store
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.readings import Profile, Reading
 from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import EVERY_DAY, Window
+from prefect_calibration.errors import InputError
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.storage import tables
 from prefect_calibration.storage.database import Database

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.dialects.connector import Connector, database_url
+from prefect_calibration.errors import InputError
 from tests.alerts.receivers import free_port
 from tests.conftest import new_database
 from tests.live.server import eventually

@@ -14,7 +14,7 @@ from alembic import command
 from alembic.config import Config
 
 from prefect_calibration import Store
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.storage.scope import history_keys
 from prefect_calibration.storage.tables import metadata
 from tests.faults.processes import PROCESSES, kill_at

@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.storage import store
 from tests.site import stream
 

@@ -6,8 +6,8 @@ import pytest
 from statsmodels.stats.proportion import proportion_confint
 
 from prefect_calibration import Monitor, Store, measure
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import Window
+from prefect_calibration.errors import InputError
 from tests.site import shift, stream, week
 from tests.storage.test_frozen import folder  # noqa: F401
 from tests.storage.test_migration import old  # noqa: F401

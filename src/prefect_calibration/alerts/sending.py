@@ -8,7 +8,7 @@ from contextvars import ContextVar, copy_context
 from threading import Thread
 
 from prefect_calibration.alerts.message import Message
-from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.errors import CalibrationError
 
 SEND_SECONDS = 15.0
 REPLY_SECONDS = SEND_SECONDS - 1

@@ -16,7 +16,7 @@ from prefect_calibration.cli import (
 )
 from prefect_calibration.cli.process import prepare_process
 from prefect_calibration.cli.terminal import complain
-from prefect_calibration.core.errors import CalibrationError
+from prefect_calibration.errors import CalibrationError
 
 
 class _Commands(click.Group):

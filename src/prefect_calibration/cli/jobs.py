@@ -19,9 +19,9 @@ from typing import cast
 
 from prefect_calibration.cli.process import hosted, prepare_process
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.errors import CalibrationError, ServerError, UnfinishedError
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import abandon, run_monitor
+from prefect_calibration.errors import CalibrationError, ServerError, UnfinishedError
 from prefect_calibration.storage.store import Status, Store
 
 _DIED = "The run's process died, perhaps for lack of memory. The next run will catch up."

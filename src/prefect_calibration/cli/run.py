@@ -13,7 +13,7 @@ import click
 
 from prefect_calibration.cli.process import hosted, stopped_by_signals
 from prefect_calibration.cli.terminal import DATE, complain, configs_argument, prefect_option
-from prefect_calibration.core.errors import CalibrationError, InputError, ServerError
+from prefect_calibration.errors import CalibrationError, InputError, ServerError
 
 if TYPE_CHECKING:
     from prefect_calibration.cli.jobs import Ending, Options

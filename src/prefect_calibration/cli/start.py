@@ -9,8 +9,8 @@ from uuid import uuid4
 import click
 
 from prefect_calibration.cli.terminal import config_argument, write_new
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.windows import utc_now
+from prefect_calibration.errors import InputError
 
 
 @click.command()

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from prefect_calibration.cli.terminal import config_argument, write_new
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 
 
 @click.command()

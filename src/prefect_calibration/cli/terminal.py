@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from prefect_calibration.core.errors import CalibrationError, InputError
 from prefect_calibration.core.windows import Window
+from prefect_calibration.errors import CalibrationError, InputError
 
 if TYPE_CHECKING:
     from rich.console import Console

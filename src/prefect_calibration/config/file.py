@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from prefect_calibration.config.values import substitute
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 
 MAX_BYTES = 100_000
 MAX_DEPTH = 10

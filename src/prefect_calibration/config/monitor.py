@@ -40,11 +40,11 @@ from prefect_calibration.config.values import (
     Share,
     from_home,
 )
-from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.readings import Extras
 from prefect_calibration.core.series import ALL, Series, plain_text
 from prefect_calibration.core.windows import Cadence, Window, window_of
+from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale

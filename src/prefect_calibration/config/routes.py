@@ -12,8 +12,8 @@ from pydantic import SecretStr
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import Destination
 from prefect_calibration.config.values import Secret, substitute
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Alert, Finding
+from prefect_calibration.errors import InputError
 
 Medium = Literal["url", "webhook", "block", "deployment"]
 MEDIA: tuple[Medium, ...] = ("url", "webhook", "block", "deployment")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from prefect_calibration.config.values import BlockName, Secret, substitute
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.server.client import api
 
 _CONNECTOR = "sqlalchemy-connector"

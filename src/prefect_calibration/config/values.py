@@ -16,8 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.windows import Months
+from prefect_calibration.errors import InputError, suggest
 
 BLOCK_NAME = r"^[a-z0-9-]+/[a-z0-9-]+$"
 LONGEST_REMARK = 1_000

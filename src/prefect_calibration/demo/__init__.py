@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 import pandas as pd
 
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 
 MONITORS = ("kangaroo-rat", "covid-test", "flight-late", "flight-minutes")
 SUITE = "covid-test.suite.json"

@@ -12,8 +12,8 @@ from zoneinfo import ZoneInfo
 import sqlalchemy as sa
 from sqlalchemy import exc
 
-from prefect_calibration.core.errors import CalibrationError, InputError, TransientError
 from prefect_calibration.dialects import UTC_ZONE, dialect_for
+from prefect_calibration.errors import CalibrationError, InputError, TransientError
 
 # Prefect's connector blocks often name an async driver. SQLAlchemy's `mysql` asks the server which
 # of the two it is, while its `mariadb` refuses MySQL.

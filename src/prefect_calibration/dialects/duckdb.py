@@ -12,7 +12,6 @@ from sqlalchemy import exc
 from sqlalchemy.dialects import registry
 
 from prefect_calibration.core.embedded import MEMORY
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.dialects.standard import (
     Arrays,
     Diagnosis,
@@ -25,6 +24,7 @@ from prefect_calibration.dialects.standard import (
     withheld,
 )
 from prefect_calibration.dialects.warehouse import Warehouse
+from prefect_calibration.errors import InputError
 
 DRIVER = "duckdb+embedded"
 registry.register(DRIVER.replace("+", "."), f"{__name__}_driver", "Driver")

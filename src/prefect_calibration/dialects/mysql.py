@@ -12,7 +12,6 @@ import sqlalchemy as sa
 from sqlalchemy import exc
 from sqlalchemy.dialects import mysql
 
-from prefect_calibration.core.errors import TransientError
 from prefect_calibration.dialects import standard
 from prefect_calibration.dialects.standard import (
     MIGRATION_LOCK,
@@ -31,6 +30,7 @@ from prefect_calibration.dialects.standard import (
     own_words,
     withheld,
 )
+from prefect_calibration.errors import TransientError
 
 _HOLDS_BY_FIELD_TYPE: dict[int, Holds] = {
     **dict.fromkeys((1, 2, 3, 8, 9, 13), "integer"),

@@ -15,7 +15,6 @@ from zoneinfo import ZoneInfo
 import sqlalchemy as sa
 from sqlalchemy import exc
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.dialects import standard
 from prefect_calibration.dialects.standard import (
     Arrays,
@@ -31,6 +30,7 @@ from prefect_calibration.dialects.standard import (
     own_words,
     withheld,
 )
+from prefect_calibration.errors import InputError
 
 _JULIAN_DAY_OF_ORDINAL_0 = 1721424.5
 _JULIAN_DAY_OF_1970 = 2440587.5

@@ -6,7 +6,6 @@ from datetime import date, datetime, timedelta
 
 from prefect_calibration.config.values import as_remark
 from prefect_calibration.core.decisions import Decision
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.series import Series
@@ -20,6 +19,7 @@ from prefect_calibration.drift.news import with_headline
 from prefect_calibration.drift.worsening import Worse, calibration_worse, metric_worse
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
+from prefect_calibration.errors import InputError
 from prefect_calibration.recalibration.approval import day_and_actor
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.text.figures import day, in_window, number

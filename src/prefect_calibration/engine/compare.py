@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import date
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.field import Answer, Field, Standpoint, Trial
 from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.panel import Comparison, Estimate
@@ -18,6 +17,7 @@ from prefect_calibration.drift.mending import answer, questions
 from prefect_calibration.drift.news import with_headline
 from prefect_calibration.drift.succession import arrivals
 from prefect_calibration.engine.job import Job
+from prefect_calibration.errors import InputError
 from prefect_calibration.families.base import Family
 from prefect_calibration.recalibration.register import as_served
 from prefect_calibration.stats.paired import LEAST_WEEKS, joined, over_days

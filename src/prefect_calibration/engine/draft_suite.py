@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.windows import Window, windows_between
 from prefect_calibration.dialects.standard import NUMBERS
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.recent.expectation import usual_span
 from prefect_calibration.engine.suite import run_suite
+from prefect_calibration.errors import InputError
 from prefect_calibration.quality.draft import Expectation, expectations
 from prefect_calibration.quality.suite_file import SuiteFile
 from prefect_calibration.sources.bins import count_bins, cut_bins

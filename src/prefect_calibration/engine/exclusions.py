@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.errors import suggest
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.reading.spellings import respelled
+from prefect_calibration.errors import suggest
 from prefect_calibration.sources.source import Source
 from prefect_calibration.text.figures import days
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from prefect_calibration.core.bins import FIRST, Bins, keyed
-from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.series import EVERYONE, Series, natural
 from prefect_calibration.core.tally import Tally
@@ -24,6 +23,7 @@ from prefect_calibration.engine.bins import feature_bins
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.history import History
 from prefect_calibration.engine.judging.reference import stages_of
+from prefect_calibration.errors import CalibrationError
 from prefect_calibration.recalibration.register import Switch, as_served
 from prefect_calibration.sources.binned import Piece, tally_bins
 from prefect_calibration.sources.classes import completed

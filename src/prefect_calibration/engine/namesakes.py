@@ -6,9 +6,9 @@ from pathlib import Path
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.values import BlockName
-from prefect_calibration.core.errors import CalibrationError, InputError
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.reading.origin import has_new_address, source_refusal
+from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.storage.database import Database, store_url
 from prefect_calibration.storage.store import Store
 

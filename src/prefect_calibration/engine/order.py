@@ -6,12 +6,6 @@ from datetime import UTC, date, datetime
 from typing import Any
 
 from prefect_calibration.config.maturity import mature_before, moment_of
-from prefect_calibration.core.errors import (
-    CalibrationError,
-    InputError,
-    UnfinishedError,
-    reason_for,
-)
 from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
@@ -50,6 +44,12 @@ from prefect_calibration.engine.runs import (
     finish_run,
     publish_summary,
     start_run,
+)
+from prefect_calibration.errors import (
+    CalibrationError,
+    InputError,
+    UnfinishedError,
+    reason_for,
 )
 from prefect_calibration.recalibration.approval import day_and_actor
 from prefect_calibration.recalibration.lifecycle import Request

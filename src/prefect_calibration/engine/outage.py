@@ -9,13 +9,13 @@ from prefect_calibration.alerts.destinations import open_channel
 from prefect_calibration.alerts.message import compose
 from prefect_calibration.config.addressee import Addressee
 from prefect_calibration.config.routes import routes
-from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.findings import MONITOR, Alert
 from prefect_calibration.core.windows import utc_now
 from prefect_calibration.drift.news import health_news
 from prefect_calibration.engine.deliver import deliver_alerts, note_health
 from prefect_calibration.engine.host import Host
 from prefect_calibration.engine.job import Job
+from prefect_calibration.errors import CalibrationError
 
 _LONGEST_TEXT = 1_000
 

@@ -9,7 +9,6 @@ from prefect_calibration.alerts.destinations import open_channel
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.routes import routes
 from prefect_calibration.config.sections import PERFECT
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import ALL, EVERYONE
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import EVERY_DAY, Window
@@ -22,6 +21,7 @@ from prefect_calibration.engine.reading.origin import source_refusal
 from prefect_calibration.engine.reading.plan import mature_windows
 from prefect_calibration.engine.runs import start_run
 from prefect_calibration.engine.suite import run_suite, suite_of
+from prefect_calibration.errors import InputError
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.quality.gate import find_problems
 from prefect_calibration.quality.suite_file import SuiteFile

@@ -1,6 +1,6 @@
 """The kinds of model. Each is one file, and is listed here."""
 
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.binary import Binary
 from prefect_calibration.families.multiclass import Multiclass

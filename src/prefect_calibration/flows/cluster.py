@@ -10,8 +10,8 @@ from prefect.task_runners import TaskRunner
 
 from prefect_calibration.config.secrets import reveal
 from prefect_calibration.config.values import Secret
-from prefect_calibration.core.errors import CalibrationError, InputError
 from prefect_calibration.dialects.standard import CONNECT_SECONDS
+from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.server.client import configured_url
 
 _PACKAGE = "prefect-calibration"

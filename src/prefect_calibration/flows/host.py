@@ -15,12 +15,12 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.variables import Variable
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Alert, Waiting
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.threads import in_turn
 from prefect_calibration.dialects import dialect_for
 from prefect_calibration.engine.host import Host, Log
+from prefect_calibration.errors import InputError
 from prefect_calibration.flows.cluster import dask_runner
 from prefect_calibration.flows.events import emit_checked, emit_findings, emit_undelivered
 from prefect_calibration.report.artifact import summary_page

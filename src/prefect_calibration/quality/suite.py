@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.dialects.connector import Connector
+from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.quality.suite_file import SuiteFile, columns_of
 
 with warnings.catch_warnings():

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.plain import digest
+from prefect_calibration.errors import InputError
 
 MAX_BYTES = 1_000_000
 

@@ -5,7 +5,7 @@ from getpass import getuser
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import AUTOMATIC, Decision
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.recalibration.register import Register, Version
 
 

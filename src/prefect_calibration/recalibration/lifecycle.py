@@ -8,10 +8,10 @@ from datetime import date
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import AUTOMATIC, Decision
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
+from prefect_calibration.errors import InputError
 from prefect_calibration.recalibration.approval import approve, check_settings
 from prefect_calibration.recalibration.candidate import follow, propose
 from prefect_calibration.recalibration.doubts import ONE_SEGMENT

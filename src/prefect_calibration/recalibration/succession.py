@@ -5,9 +5,9 @@ from warnings import warn
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import AUTOMATIC, Decision
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import plain_text
 from prefect_calibration.core.windows import Window, window_of
+from prefect_calibration.errors import InputError
 from prefect_calibration.recalibration.map import Recalibration
 from prefect_calibration.recalibration.past import Past, alarms
 from prefect_calibration.recalibration.register import Register

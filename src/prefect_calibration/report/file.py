@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from uuid import uuid4
 
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 
 
 def has_stamp(path: Path, stamp: str) -> bool:

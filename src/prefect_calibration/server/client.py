@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prefect_calibration.core.errors import ServerError
+from prefect_calibration.errors import ServerError
 from prefect_calibration.server import temporary
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from prefect.schedules import Cron, Schedule
 
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 
 
 def prefect_schedule(cron: str, timezone: str) -> Schedule:

@@ -17,7 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from threading import Lock, Thread
 
-from prefect_calibration.core.errors import ServerError
+from prefect_calibration.errors import ServerError
 
 _WAIT_FOR_TURN_SECONDS = 3600
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import Expression
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources import values
 from prefect_calibration.sources.layout import outcome_ids
 from prefect_calibration.sources.rows import Rows

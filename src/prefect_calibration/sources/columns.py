@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.labels import MISSING, plain_label
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats
+from prefect_calibration.errors import InputError
 
 
 def as_column(given: Any, name: str) -> NDArray[Any]:

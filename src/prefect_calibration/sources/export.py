@@ -5,9 +5,9 @@ from operator import add
 
 import sqlalchemy as sa
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import NO_VALUE
 from prefect_calibration.dialects.standard import Expression, Typed, as_double, double
+from prefect_calibration.errors import InputError
 from prefect_calibration.families import scale_named
 from prefect_calibration.families.scales import Maths
 from prefect_calibration.recalibration.map import Recalibration

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.faults import Undated
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import ANY_OFFSET, EARLIEST, Dialect, Typed, written
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.layout import outcome_ids
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.text.left_out import without_a_window

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import NUMBERS, TIMES, Holds
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.files.header import likeliest_header
 from prefect_calibration.sources.files.places import Files
 from prefect_calibration.sources.files.text import PARQUET, first_rows, listed

@@ -14,9 +14,9 @@ import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import Relation
-from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import TIMES, Dialect, Holds, Key, Typed
+from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.sources.files.header import refuse_a_twin
 from prefect_calibration.sources.files.places import refuse_two_meanings
 from prefect_calibration.sources.files.tables import files_query

@@ -3,9 +3,9 @@
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.dialects import UTC_ZONE
 from prefect_calibration.dialects.connector import Connector, database_url
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.files.places import Files
 
 

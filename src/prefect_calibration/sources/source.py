@@ -12,12 +12,12 @@ import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.threads import in_threads
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import Arrays, Dialect, Query
+from prefect_calibration.errors import CalibrationError
 from prefect_calibration.sources import survey
 from prefect_calibration.sources.abilities import refuse_what_it_lacks
 from prefect_calibration.sources.classes import CODE, with_all_classes

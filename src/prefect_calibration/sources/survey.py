@@ -11,10 +11,10 @@ import numpy as np
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.series import MAX_SEGMENT_VALUES
 from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.dialects.standard import Ask, Expression, Query
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources import values
 from prefect_calibration.sources.follow_up import STEPS
 from prefect_calibration.sources.rows import Rows

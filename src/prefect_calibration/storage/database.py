@@ -12,12 +12,12 @@ from sqlalchemy.exc import IntegrityError
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.readings import StoredWindow
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window, utc_now
 from prefect_calibration.dialects.connector import Connector, database_url
+from prefect_calibration.errors import InputError
 from prefect_calibration.storage import tables
 from prefect_calibration.storage.bins import Binned
 from prefect_calibration.storage.days import StoredDays

@@ -12,13 +12,13 @@ from prefect_calibration.config.maturity import mature_before, moment_of
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.days import Recent
 from prefect_calibration.core.decisions import Decision
-from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.findings import Waiting
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, Incident, Result, Standing
 from prefect_calibration.core.windows import EVERY_DAY, Window, span_json, window_of
+from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.recalibration.map import Recalibration
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.recalibration.succession import map_for

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.named import by_name
 from prefect_calibration.core.panel import Comparison
 from prefect_calibration.core.series import LEAST_GROUP, plain_text
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.engine.in_memory.rows import UsableRows, impossible
 from prefect_calibration.engine.in_memory.tally import sample_tally
+from prefect_calibration.errors import InputError
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
 from prefect_calibration.sources.columns import are_classes

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.faults import UNKNOWN_OUTCOME
 from prefect_calibration.core.named import by_name, has_names
 from prefect_calibration.core.panel import Panel
@@ -15,6 +14,7 @@ from prefect_calibration.core.series import plain_text
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.engine.in_memory.rows import RowFault, described
 from prefect_calibration.engine.in_memory.segments import segment_rows
+from prefect_calibration.errors import InputError
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
 from prefect_calibration.sources.columns import are_classes, as_column, as_numbers, as_places

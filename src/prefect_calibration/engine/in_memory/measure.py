@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from prefect_calibration.core.errors import InputError, suggest
 from prefect_calibration.core.faults import MAX_BAD_ROWS, bad_only
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.tally import Floats
@@ -21,6 +20,7 @@ from prefect_calibration.engine.in_memory.classes import class_columns, measure_
 from prefect_calibration.engine.in_memory.rows import FollowUp, usable_rows
 from prefect_calibration.engine.in_memory.segments import segment_rows
 from prefect_calibration.engine.in_memory.tally import sample_tally
+from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.sources.columns import as_column, as_numbers

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.faults import UNKNOWN_OUTCOME, bad_only
 from prefect_calibration.core.tally import Floats
+from prefect_calibration.errors import InputError
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
 from prefect_calibration.sources.columns import (

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.labels import MISSING
 from prefect_calibration.core.named import by_name
 from prefect_calibration.core.series import MAX_SEGMENT_VALUES, Series, natural
+from prefect_calibration.errors import InputError
 
 
 def segment_rows(given: Any, kept: NDArray[np.bool_]) -> dict[str, NDArray[np.intp]]:

@@ -8,7 +8,6 @@ from functools import cache
 from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.decisions import Decision
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.readings import Check
 from prefect_calibration.core.series import ALL, EVERYONE, Series
@@ -29,6 +28,7 @@ from prefect_calibration.engine.judging.reference import (
     unjudged,
 )
 from prefect_calibration.engine.judging.versions import Judged, Versions
+from prefect_calibration.errors import InputError
 from prefect_calibration.recalibration.approval import check_settings
 from prefect_calibration.text.figures import days
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import PERFECT
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.tally import Tally
@@ -16,6 +15,7 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.drift.case import Period, Rule
 from prefect_calibration.drift.reference import choose_reference, reference_problem, shortfall
 from prefect_calibration.engine.judging.history import History
+from prefect_calibration.errors import InputError
 
 _FIRST_TRIED = 8
 

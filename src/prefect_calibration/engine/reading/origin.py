@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from datetime import date, datetime
 
 from prefect_calibration.core.decisions import Decision
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.readings import StoredWindow
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.reading.likeness import are_same_rows
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.source import Source
 from prefect_calibration.storage.database import Stored
 

@@ -6,7 +6,6 @@ from datetime import UTC, date, datetime, timedelta
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.plain import from_plain
 from prefect_calibration.core.readings import StoredWindow
 from prefect_calibration.core.windows import Window, midnight, utc_now, window_of, windows_between
@@ -14,6 +13,7 @@ from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging.judge import set_aside_immature
 from prefect_calibration.engine.reading.origin import admit_source, earlier_sources
 from prefect_calibration.engine.reading.purge import Terms
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.extent import Extent
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.survey import Size

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.readings import Reading, StoredWindow
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.engine.job import Job
@@ -13,6 +12,7 @@ from prefect_calibration.engine.reading.likeness import was_loaded_twice
 from prefect_calibration.engine.reading.origin import require_own_source
 from prefect_calibration.engine.reading.purge import Purges, Terms
 from prefect_calibration.engine.reading.spellings import respelled
+from prefect_calibration.errors import CalibrationError
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.survey import Size

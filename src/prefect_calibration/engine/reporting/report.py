@@ -9,7 +9,6 @@ from pathlib import Path
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.routes import names_segment
 from prefect_calibration.config.schedule import next_run
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.field import Field
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.series import ALL, Series
@@ -18,6 +17,7 @@ from prefect_calibration.core.windows import EVERY_DAY, Window, midnight, moved,
 from prefect_calibration.drift.succession import arrivals
 from prefect_calibration.engine.compare import compare
 from prefect_calibration.engine.job import Job
+from prefect_calibration.errors import InputError
 from prefect_calibration.report.contents import Compared, Contents, Pooled
 from prefect_calibration.report.file import has_stamp, save
 from prefect_calibration.storage.store import Status, Store

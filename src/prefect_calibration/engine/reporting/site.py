@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.reporting.report import (
@@ -16,6 +15,7 @@ from prefect_calibration.engine.reporting.report import (
     stamp_of,
 )
 from prefect_calibration.engine.reporting.team import Member, unreadable
+from prefect_calibration.errors import InputError
 from prefect_calibration.report.file import has_stamp, is_foreign, save
 from prefect_calibration.report.index import Entry, entry, index_html
 from prefect_calibration.storage.store import Store

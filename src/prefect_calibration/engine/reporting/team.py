@@ -11,11 +11,11 @@ import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.schedule import next_run
-from prefect_calibration.core.errors import CalibrationError
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.windows import window_of
 from prefect_calibration.engine.namesakes import own_store
 from prefect_calibration.engine.reporting.report import next_due, under_served_name
+from prefect_calibration.errors import CalibrationError
 from prefect_calibration.report import privacy
 from prefect_calibration.report.glance import SMALL_SEGMENT, Glance, latest_word, placed
 from prefect_calibration.storage.database import Database, store_url

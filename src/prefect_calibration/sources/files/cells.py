@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefect_calibration.core.embedded import literal
-from prefect_calibration.core.errors import InputError
 from prefect_calibration.core.labels import MISSING
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.files.header import Header
 
 _COULD_BE_THOUSANDS = r"[+-]?[1-9]\d{0,2}\.\d{3}"

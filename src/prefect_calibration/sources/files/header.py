@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from unicodedata import normalize
 
-from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.errors import InputError, suggest
 
 HEADER_ROWS = 50
 

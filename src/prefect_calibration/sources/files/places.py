@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prefect_calibration.config.values import from_home
-from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.sources.files.text import PARQUET
 
 DATA_FILE = re.compile(r"\.(parquet|pq|csv|tsv|txt)(\.gz)?$", re.I)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core import embedded
-from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.sources.columns import as_column
 from prefect_calibration.sources.files.cells import Cells, is_a_case, is_present, trimmed
 from prefect_calibration.sources.files.header import (

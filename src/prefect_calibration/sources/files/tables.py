@@ -13,7 +13,7 @@ from sqlalchemy import exc
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.embedded import literal, quoted
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.files.cells import Cells, Notation, is_a_case, is_present, trimmed
 from prefect_calibration.sources.files.header import Wanted, positions_of
 from prefect_calibration.sources.files.places import DATA_FILE, Files

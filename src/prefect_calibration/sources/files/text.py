@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from prefect_calibration.core.embedded import literal
-from prefect_calibration.core.errors import InputError
+from prefect_calibration.errors import InputError
 from prefect_calibration.sources.files.header import (
     HEADER_ROWS,
     Header,

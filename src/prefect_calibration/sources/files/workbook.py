@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
-from prefect_calibration.core.errors import InputError, suggest
+from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.sources.files.header import (
     HEADER_ROWS,
     Header,
