@@ -8,23 +8,38 @@ It writes tests/storage/frozen/FORMAT: the source, the monitors, the store, and 
 import json
 import lzma
 import shutil
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
 
 from prefect_calibration.server.client import stop_usage_reports
 from prefect_calibration.storage.tables import FORMAT
 from tests.site import Site, shift, stream, week
 from tests.storage.test_frozen import FROZEN, FROZEN_AT, contents
 
+OTHERS = [
+    ("versions", "binary", {"version": "model", "challengers": ["rival"], "weight": "size"}),
+    ("rate", "rate", {"exposure": "size"}),
+    ("classes", "multiclass", {"value": {"1": "risk", "0": "rest"}}),
+]
+
 
 def fill(folder):
-    """Two monitors, with a revision, a bad window, incidents, a live map and an unsent alert."""
+    """Monitors of each kind, with a revision, a bad row, incidents with causes, an acknowledgement,
+    a live map, versions, a challenger, weights, recent days and an unsent alert."""
     site = Site(folder, f"sqlite:///{folder}/source.db", "sqlite:///store.db")
     frame = stream(FROZEN_AT + 2, 700, truth=shift(-0.9, 5), seed=1)
     frame["risk"] = frame.risk.round(2).clip(0.01)
     frame["at"] = frame["at"].dt.floor("D")
     frame.loc[4 * 700, "risk"] = -1
+    frame["model"] = np.where(frame["at"] < pd.Timestamp(week(10)), "v1", "v2")
+    frame = frame.assign(rival=(frame.risk / 2).round(2), rest=1 - frame.risk)
+    frame["size"] = 1 + frame.id % 2
     site.load(frame)
     site.set(source="sqlite:///source.db", segments=["site"], features=["site", "risk"])
     site.set(recalibration={"approval": "auto", "logged": "raw"})
@@ -32,12 +47,22 @@ def fill(folder):
     site.run(as_of=week(7))
     site.load(frame)
     site.run(as_of=week(FROZEN_AT))
-    binary = site.config
-    site.set(name="regression", kind="regression", segments=None, recalibration=None)
+    configs, plain = [site.config], site.settings["predictions"]
+    site.set(recalibration=None, segments=None, features=["site"])
+    for name, kind, settings in OTHERS:
+        site.settings["predictions"] = plain | settings
+        site.set(name=name, kind=kind)
+        site.run(as_of=week(FROZEN_AT))
+        configs.append(site.config)
+    incident = site.store.status().open_incidents[0]
+    owned = site.command("acknowledge", "CONFIG", incident.id, "--note", "Known", "--by", "on-call")
+    assert owned.exit_code == 0
+    site.settings["predictions"] = plain
+    site.set(name="regression", kind="regression")
     site.set(alerts=[{"webhook": "${FROZEN_STORE_HOOK}"}], features=None)
     # The variable is unset, so the alert stays in the outbox.
     assert site.command("run", "CONFIG", "--as-of", week(FROZEN_AT)).exit_code != 0
-    return binary, site.config
+    return [*configs, site.config]
 
 
 def main():
@@ -47,6 +72,9 @@ def main():
         sys.exit(f"{target} exists, and a frozen store is never rewritten.")
     with TemporaryDirectory() as scratch:
         configs = fill(Path(scratch))
+        with closing(sqlite3.connect(Path(scratch, "store.db"))) as store:
+            moved = f"replace(file, '{scratch}', '/monitors')"
+            store.executescript(f"UPDATE calibration_monitors SET file = {moved}; VACUUM")
         Path(scratch, "contents.json").write_text(
             json.dumps({c.name: contents(c) for c in configs})
         )

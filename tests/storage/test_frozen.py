@@ -29,6 +29,7 @@ def contents(config):
         "reference": {name: panel.to_dict() for name, panel in store.reference().items()},
         "versions": [version.to_dict() for version in store.recalibrations().versions],
         "features": [vars(contrast) for contrast in store.features(EVERY_DAY)],
+        "audit": [to_plain(entry) for entry in store.audit()],
         "pooled_rows": store.pooled(EVERY_DAY).rows,
     }
     return json.loads(json.dumps(found))
