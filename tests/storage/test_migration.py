@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import date, timedelta
 from functools import partial
 from itertools import count
+from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
@@ -151,3 +152,65 @@ def test_readers_keep_their_rights_and_a_users_own_view_is_named(old, any_site):
     with any_site.engine.connect() as connection:
         may_read = sa.func.has_table_privilege("public", "calibration_metrics", "SELECT")
         assert connection.scalar(sa.select(may_read))
+
+
+@pytest.fixture
+def account(old, any_site):
+    """An account with no rights yet, and a copy of a monitor's file that uses it."""
+    name = f"account_{uuid4().hex[:8]}"
+    is_postgresql = any_site.engine.name == "postgresql"
+    role = name if is_postgresql else f"{name}@'127.0.0.1'"
+    any_site.sql(f"CREATE USER {role} {'PASSWORD' if is_postgresql else 'IDENTIFIED BY'} 'secret'")
+    url = any_site.engine.url.set(username=name, password="secret")
+    settings = yaml.safe_load((old / "mortality.yml").read_text())
+    file = old / "account.yaml"
+    file.write_text(yaml.safe_dump(settings | {"store": url.render_as_string(False)}))
+    yield role, file
+    if is_postgresql:
+        any_site.sql(f"DROP OWNED BY {role}")
+    any_site.sql(f"DROP USER {role}")
+
+
+@pytest.mark.parametrize("any_site", ["postgresql"], indirect=True)
+def test_a_reader_of_the_whole_store_can_still_read_it(old, any_site, account):
+    role, file = account
+    any_site.sql(f"GRANT SELECT ON ALL TABLES IN SCHEMA public TO {role}")
+    any_site.sql("GRANT SELECT ON calibration_verdicts TO PUBLIC")
+    with pytest.raises(InputError, match="must first create or upgrade the store's tables"):
+        Store(file)
+    owners = Store(old / "mortality.yml")
+    assert Store(file).history() == owners.history()
+    assert Store(file).audit() == owners.audit()
+    with any_site.engine.connect() as connection:
+        for who, table, right, expected in (
+            (role, "calibration_results", "SELECT", True),
+            (role, "calibration_decisions", "INSERT", False),
+            ("public", "calibration_decisions", "SELECT", False),
+        ):
+            found = connection.scalar(sa.select(sa.func.has_table_privilege(who, table, right)))
+            assert found is expected
+
+
+@pytest.mark.parametrize("any_site", ["mariadb"], indirect=True)
+@pytest.mark.parametrize("only", ["DROP", "CREATE VIEW"])
+def test_an_account_that_lacks_a_right_changes_nothing(any_site, account, only):
+    role, file = account
+    rights = f"SELECT, INSERT, UPDATE, DELETE, CREATE, ALTER, {only}"
+    any_site.sql(f"GRANT {rights} ON {any_site.engine.url.database}.* TO {role}")
+    before = sa.inspect(any_site.engine).get_table_names()
+    with pytest.raises(InputError, match=r"command denied.*may create, alter and drop"):
+        Store(file)
+    assert sa.inspect(any_site.engine).get_table_names() == before
+
+
+@pytest.mark.parametrize("any_site", ["mariadb"], indirect=True)
+def test_it_is_whole_if_the_old_release_ran_again_after_a_migration_was_cut_short(old, any_site):
+    def before_dropping(_, statement):
+        if "DROP TABLE calibration_reference_metrics" in statement:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        opened_with(old / "mortality.yml", before_dropping)
+    # The old release gives the panels that it stores no number.
+    any_site.sql("UPDATE calibration_tallies SET panel_number = NULL WHERE segment = 'all'")
+    assert_whole(old)

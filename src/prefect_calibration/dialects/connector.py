@@ -47,6 +47,7 @@ def _quotes(error: Exception, name: str) -> bool:
     return f"'{name}'" in str(error).replace('"', "'")
 
 
+_CHECK_RIGHTS = "Check the URL and the account's rights."
 _STORES = ("sqlite", "postgresql", "mysql", "mariadb")
 _TERSE: dict[str, Any] = {"json_serializer": JSONEncoder(separators=(",", ":")).encode}
 """The spaces in JSON would take a tenth of what it does in a store."""
@@ -122,18 +123,18 @@ class Connector:
             ) from None
 
     @contextmanager
-    def explained(self, key: str) -> Iterator[None]:
+    def explained(self, key: str, if_refused: str = _CHECK_RIGHTS) -> Iterator[None]:
         """Raise the database's error as one of ours, so that only passing faults are retried."""
         try:
             yield
         except exc.DBAPIError as error:
-            raise self._translated(error, key) from None
+            raise self._translated(error, key, if_refused) from None
         except Exception as error:
             if not any(each.__name__ in self.dialect.other_errors for each in type(error).__mro__):
                 raise
-            raise self._translated(exc.DBAPIError(None, None, error), key) from None
+            raise self._translated(exc.DBAPIError(None, None, error), key, if_refused) from None
 
-    def _translated(self, error: exc.DBAPIError, key: str) -> CalibrationError:
+    def _translated(self, error: exc.DBAPIError, key: str, if_refused: str) -> CalibrationError:
         trouble, cause = self.dialect.diagnose(error)
         if self.url.password:
             cause = re.sub(rf"(?<!\w){re.escape(self.url.password)}(?!\w)", "***", cause)
@@ -143,7 +144,7 @@ class Connector:
                 f"{key}: a query ran longer than reads.timeout allows. Index the time and id "
                 "columns, or raise reads.timeout."
             ),
-            "refused": InputError(f"{said} Check the URL and the account's rights."),
+            "refused": InputError(f"{said} {if_refused}"),
             "broken": CalibrationError(said),
             "passing": TransientError(
                 f"{said} Check that the database is up and not held by another job."

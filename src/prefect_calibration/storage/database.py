@@ -33,6 +33,10 @@ from prefect_calibration.storage.statements import share_statements
 DEFAULT_STORE = "sqlite:///calibration.db"
 # Alembic keeps the running migration in a module-level variable.
 _ONE_MIGRATION = Lock()
+_RIGHTS_TO_MIGRATE = (
+    "This release must first create or upgrade the store's tables. Run it once with an account "
+    "that may create, alter and drop the store's tables and views."
+)
 
 
 class Stored:
@@ -162,6 +166,7 @@ class Database:
         with (
             _ONE_MIGRATION,
             self._transaction() as connection,
+            self.connector.explained("store", _RIGHTS_TO_MIGRATE),
             self.connector.dialect.migrating(connection),
         ):
             if self._format(connection) != tables.FORMAT:

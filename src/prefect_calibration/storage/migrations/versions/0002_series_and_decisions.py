@@ -64,14 +64,16 @@ METRICS_OF = {
     "reference_panels": "calibration_reference_metrics",
     "corrected_panels": "calibration_corrected_metrics",
 }
+# An account that has a right on all of these uses the whole store, so it gets it on the new tables.
+IN_USE = ("monitors", "settings", "readings", "tallies", "verdicts", "incidents", "findings")
 FIGURES = ("value", "se", "ci_lower", "ci_upper")
 PANELS_A_BLOCK = 256
 EXACT: dict[str, Any] = dict.fromkeys(("mysql_collate", "mariadb_collate"), "utf8mb4_bin")
-READERS = sa.text(
+RIGHTS = sa.text(
     "SELECT DISTINCT CASE grantee WHEN 0 THEN 'PUBLIC'"
-    " ELSE CAST(CAST(grantee AS regrole) AS text) END"
-    " FROM pg_class, aclexplode(relacl)"
-    " WHERE oid = CAST(:name AS regclass) AND privilege_type = 'SELECT'"
+    " ELSE CAST(CAST(grantee AS regrole) AS text) END, privilege_type"
+    " FROM pg_class, aclexplode(COALESCE(relacl, acldefault('r', relowner)))"
+    " WHERE oid = CAST(:name AS regclass)"
 )
 VIEWS_ON = sa.text(
     "SELECT DISTINCT CAST(CAST(ev_class AS regclass) AS text) FROM pg_rewrite"
@@ -81,11 +83,16 @@ Z_95 = 1.959963984540054
 
 
 def upgrade() -> None:
+    try_a_view()
+    present = names_in_store()
+    shared = set.intersection(*(rights_on(f"calibration_{name}") for name in IN_USE))
     change_tables()
     number_metrics()
     replace_metric_tables()
     if revision == FORMAT:
         create_views(op.get_bind())
+    for added in names_in_store() - present:
+        grant(shared, added)
     histories = {}
     for row in rows("settings", "monitor", "fingerprint", "data_fingerprint", "settings"):
         name_history(row)
@@ -99,6 +106,31 @@ def upgrade() -> None:
         values = {"monitor": monitor, "segment": name, "slice": name, "slice_column": column}
         op.execute(table("series", *values).insert().values(values))
     identify_incidents()
+
+
+def try_a_view() -> None:
+    """On MySQL, a right that is found missing later would leave a store that no release can use."""
+    if op.get_bind().dialect.name in ("mysql", "mariadb"):
+        op.execute("CREATE OR REPLACE VIEW calibration_trial AS SELECT 1")
+        op.execute("DROP VIEW calibration_trial")
+
+
+def names_in_store() -> set[str]:
+    inspector = sa.inspect(op.get_bind())
+    names = (*inspector.get_table_names(), *inspector.get_view_names())
+    return {name for name in names if name.startswith("calibration_")}
+
+
+def rights_on(name: str) -> set[tuple[str, str]]:
+    """Each role and right. Only PostgreSQL ties them to a table itself, and not to its name."""
+    if op.get_bind().dialect.name != "postgresql":
+        return set()
+    return {(role, right) for role, right in op.get_bind().execute(RIGHTS, {"name": name})}
+
+
+def grant(rights: set[tuple[str, str]], name: str) -> None:
+    for role, right in rights - rights_on(name):
+        op.execute(sa.text(f"GRANT {right} ON {name} TO {role}".replace(":", r"\:")))
 
 
 def change_tables() -> None:
@@ -276,6 +308,11 @@ def incident_id(monitor: str, topic: str, opened: object) -> str:
 def number_metrics() -> None:
     """Give each panel a number, and store its metrics under that, with those at its thresholds."""
     labels: dict[str, dict[tuple[Any, ...], int]] = {}
+    # After a migration that was cut short, the old release may have stored more panels.
+    columns = ("monitor", "label", "place", "metric", "reason")
+    earlier = {tuple(row) for row in rows("metric_labels", *columns)}
+    for monitor, label, *meaning in earlier:
+        labels.setdefault(monitor, {})[tuple(meaning)] = label
     for panels, key in PANEL_KEYS.items():
         places = rows(panels, "monitor", *key, panel_number=None)
         for place in dict.fromkeys(places):
@@ -293,7 +330,7 @@ def number_metrics() -> None:
             insert("estimates", ("panel_number", "label", *FIGURES), estimates)
     for monitor, known in labels.items():
         named = [(monitor, label, *meaning) for meaning, label in known.items()]
-        insert("metric_labels", ("monitor", "label", "place", "metric", "reason"), named)
+        insert("metric_labels", columns, [each for each in named if each not in earlier])
 
 
 def panel_numbers(monitor: str) -> Iterator[int]:
@@ -311,17 +348,14 @@ def replace_metric_tables() -> None:
     inspector = sa.inspect(connection)
     present, views = inspector.get_table_names(), inspector.get_view_names()
     for panels, name in METRICS_OF.items():
-        readers: Sequence[str] = ()
+        rights = rights_on(name)
         if name in present:
-            # Only PostgreSQL ties rights and views to a table itself, and not to its name.
             if connection.dialect.name == "postgresql":
                 refuse_users_views(name)
-                readers = connection.scalars(READERS, {"name": name}).all()
             op.drop_table(name)
         if name not in views:
             op.execute(f"CREATE VIEW {name} AS {metrics_of(panels)}")
-        for role in readers:
-            op.execute(sa.text(f"GRANT SELECT ON {name} TO {role}".replace(":", r"\:")))
+        grant(rights, name)
 
 
 def metrics_of(panels: str) -> str:
@@ -387,8 +421,8 @@ def rows(name: str, *columns: str, **where: Any) -> list[Any]:
 
 
 def insert(name: str, columns: Sequence[str], values: Sequence[Sequence[Any]]) -> None:
-    named = [dict(zip(columns, row, strict=True)) for row in values]
-    op.get_bind().execute(table(name, *columns).insert(), named)
+    if named := [dict(zip(columns, row, strict=True)) for row in values]:
+        op.get_bind().execute(table(name, *columns).insert(), named)
 
 
 def update(name: str, where: dict[str, Any], **values: Any) -> None:
