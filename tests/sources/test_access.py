@@ -1,10 +1,13 @@
 """Names, queries, rights, and what is said when the source cannot be read."""
 
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from uuid import uuid4
 
 import pytest
+import sqlalchemy as sa
 
 from prefect_calibration.errors import CalibrationError, InputError, TransientError
 from prefect_calibration.sources.source import Source
@@ -214,3 +217,33 @@ def test_an_error_in_another_language_shows_no_row_value(db):
     query(db, "SELECT id, at, nothing_such AS risk FROM scores")
     with pytest.raises(InputError, match=r"Spalte.*nothing_such"):
         read(db)
+
+
+def counting(site, last):
+    """The sum of the numbers up to `last`, which SQLite gives one by one."""
+    source = Source(site.monitor)
+    numbers = sa.select(sa.literal(1).label("n")).cte(recursive=True)
+    numbers = numbers.union_all(sa.select(numbers.c.n + 1).where(numbers.c.n < last))
+
+    def fetch():
+        with source.connect() as connection:
+            return source.dialect.arrays(connection, sa.select(numbers), ())["n"].sum()
+
+    return source.dialect, fetch
+
+
+def test_waiting_for_its_turn_on_sqlite_is_no_part_of_a_querys_time(site):
+    site.load(CLEAN)
+    site.set(reads={"timeout": "2 seconds"})
+    dialect, fetch = counting(site, 100_000)
+    with ThreadPoolExecutor() as pool, dialect._fetching:
+        waiting = pool.submit(fetch)
+        time.sleep(2.2)
+    assert waiting.result() == 100_000 * 100_001 / 2
+
+
+def test_a_timeout_while_rows_are_fetched_is_explained(site):
+    site.load(CLEAN)
+    site.set(reads={"timeout": "1 second"})
+    with pytest.raises(CalibrationError, match=r"reads\.timeout"):
+        counting(site, 10**9)[1]()

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.sqlite import SQLite
+from prefect_calibration.dialects.standard import Typed
 from prefect_calibration.errors import InputError
 from prefect_calibration.sources.source import Source
 from tests.site import stream, week
@@ -121,6 +122,40 @@ def test_unreadable_times_are_counted(db):
     assert (extent.first_day, extent.undated.count) == (date(2024, 2, 29), len(bad))
     assert f"{len(bad) - 2} times are missing or unreadable" in next(extent.notes())
     assert cells(read(db, weeks=12)) == [(date(2024, 2, 29), 0.5, 1)]
+
+
+def test_odd_blanks_and_long_fractions_lose_no_row(db):
+    good = ["\t2024-03-30", "\n2024-03-30 10:00Z\r", "2024-03-30 23:59:59.9999999"]
+    bad = ["\t2024-02-30", "\xa02024-03-30", "\u20032024-03-30"]
+    # MariaDB's usual character set has no such blanks.
+    bad = bad[: 2 if source_is(db, "mariadb") else 3]
+    load_times(db, good + bad)
+    assert Source(db.monitor).extent().undated.count == len(bad)
+    assert cells(read(db, weeks=14)) == [(date(2024, 3, 30), 0.5, 1)] * len(good)
+
+
+def test_a_no_break_space_in_a_file_loses_no_row(site):
+    frame = pd.DataFrame({"at": ["2024-01-02", "\xa02024-01-03"], "risk": 0.5, "died": 1})
+    frame.to_parquet(site.folder / "scores.parquet")
+    site.set(source="scores.parquet", predictions={"id": None, "table": None})
+    site.set(outcomes={"table": None})
+    assert Source(site.monitor).extent().undated.count == 1
+    assert cells(read(site)) == [(date(2024, 1, 2), 0.5, 1)]
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_the_planner_knows_about_how_many_written_times_a_window_has(db):
+    """If it expects a handful, it joins tables without an index row by row, for minutes."""
+    frame = stream(4, 500)
+    load_times(db, frame["at"].astype(str))
+    db.sql("ANALYZE scores")
+    source, time = Source(db.monitor), Typed(sa.column("at", sa.Text), "text")
+    query = sa.select(time.sql).select_from(sa.table("scores"))
+    query = query.where(source.dialect.during(time, week(0), week(4)))
+    with source.connect() as connection:
+        sql = query.compile(connection)
+        plan = connection.exec_driver_sql(f"EXPLAIN (FORMAT JSON) {sql}", sql.params).scalar_one()
+    assert plan[0]["Plan"]["Plan Rows"] > len(frame) / 4
 
 
 A_YEAR = [f"{day:%Y-%m-%d} 23:30" for day in pd.date_range("2023-03-01", "2024-02-29")]

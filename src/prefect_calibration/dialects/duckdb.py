@@ -114,7 +114,8 @@ class DuckDB(Warehouse):
         text = self.text(column)
         is_plain = self._matches(text, "^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9:.]{5,15})?$")
         plain = self.sql(self.text_to_naive, text)
-        return sa.case((is_plain, plain), else_=super().clock(column))
+        # Its TRIM also takes a no-break space, which sorts outside the bounds of every window.
+        return sa.case((is_plain, plain), (text < sa.literal_column("':'"), super().clock(column)))
 
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
         # Comparisons are much quicker than its calendar of clock changes.

@@ -14,12 +14,12 @@ from sqlalchemy.dialects import mysql
 
 from prefect_calibration.dialects import standard
 from prefect_calibration.dialects.standard import (
+    ASCII_TIME_PATTERN,
     MIGRATION_LOCK,
     NUMBER_PATTERN,
     NUMBERS,
     TIME_PATTERN,
     WHOLE_NUMBER_PATTERN,
-    ZONED_TIME_PATTERN,
     Diagnosis,
     Dialect,
     Expression,
@@ -134,7 +134,7 @@ class MySQL(Dialect):
         offset = sa.case((zone.in_(("Z", "UTC")), 0), else_=sa.func.time_to_sec(as_time + _ZERO))
         shifted = self._from_utc(sa.func.timestampadd(_SECOND, -offset, written))
         return sa.case(
-            (~text.regexp_match(ZONED_TIME_PATTERN), sa.null()),
+            (~text.regexp_match(ASCII_TIME_PATTERN), sa.null()),
             # Only arithmetic turns a day such as 30 February into NULL.
             (zone == "", sa.func.timestampadd(_SECOND, 0, written)),
             else_=shifted,

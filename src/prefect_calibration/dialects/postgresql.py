@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, timedelta
 from functools import reduce
+from string import whitespace
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,11 @@ from sqlalchemy.sql.expression import Grouping
 
 from prefect_calibration.dialects import standard
 from prefect_calibration.dialects.standard import (
+    ASCII_TIME_PATTERN,
     MIGRATION_LOCK,
     NUMBER_PATTERN,
     NUMBERS,
     WHOLE_NUMBER_PATTERN,
-    ZONED_TIME_PATTERN,
     Arrays,
     Diagnosis,
     Dialect,
@@ -176,6 +177,13 @@ class PostgreSQL(Dialect):
         # many groups as rows, and sort them all.
         return rows.offset(sa.literal_column("0")).subquery()
 
+    def during(self, column: Typed, start: date, end: date) -> Expression:
+        is_inside = super().during(column, start, end)
+        if column.holds != "text":
+            return is_inside
+        # The planner would expect a parsed range to keep one row in 200, and join row by row.
+        return self.near(column, start, end) & sa.func.coalesce(is_inside, sa.false())
+
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
         if column.holds != "aware":
             return sa.type_coerce(sa.cast(self.clock(column), sa.Date) - _FIRST_DAY, sa.Integer) + 1
@@ -188,16 +196,18 @@ class PostgreSQL(Dialect):
     def clock(self, column: Typed) -> Expression:
         if column.holds != "text":
             return column.sql
-        text = sa.func.trim(column.sql)
+        text = sa.func.btrim(column.sql, whitespace)
         first_of_month = sa.cast(sa.func.left(text, 8).concat("01"), sa.Date)
         day = first_of_month + (sa.cast(sa.func.substr(text, 9, 2), sa.Integer) - 1)
         # A cast fails on a day such as 30 February, which the pattern lets through.
         exists = (sa.func.substr(text, 9, 2) <= "28") | (
             sa.extract("month", day) == sa.extract("month", first_of_month)
         )
+        # It would round 23:59:59.9999999 into the next day.
+        short = sa.func.replace(column.sql, "59.999999", "59.999998")
         return sa.case(
-            (~column.sql.regexp_match(ZONED_TIME_PATTERN) | text.startswith("0000"), sa.null()),
-            (exists, sa.cast(sa.cast(column.sql, sa.DateTime(timezone=True)), sa.DateTime)),
+            (~column.sql.regexp_match(ASCII_TIME_PATTERN) | text.startswith("0000"), sa.null()),
+            (exists, sa.cast(sa.cast(short, sa.DateTime(timezone=True)), sa.DateTime)),
         )
 
     def on_wall(self, column: Typed) -> Typed:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import date, datetime, timedelta
 from functools import partial
 from pathlib import Path
+from string import whitespace
 from threading import Lock, local
 from typing import Any, cast
 from zoneinfo import ZoneInfo
@@ -94,8 +95,8 @@ class SQLite(Dialect):
         connection.exec_driver_sql("PRAGMA query_only = ON")
         database = connection.connection.driver_connection
         assert isinstance(database, sqlite3.Connection)
-        deadline = self._late.at = time.monotonic() + timeout.total_seconds()
-        database.set_progress_handler(lambda: time.monotonic() > deadline, 1_000_000)
+        self._late.at = time.monotonic() + timeout.total_seconds()
+        database.set_progress_handler(lambda: time.monotonic() > self._late.at, 1_000_000)
         database.text_factory = partial(str, encoding="utf-8", errors="backslashreplace")
         encoding = connection.exec_driver_sql("PRAGMA encoding").scalar_one()
         wall_clock = partial(self._wall_clock, encoding)
@@ -106,7 +107,10 @@ class SQLite(Dialect):
 
     def arrays(self, connection: sa.Connection, query: Query, texts: Collection[str]) -> Arrays:
         # Two at once take three times as long, as they fight over SQLite's allocator and the GIL.
+        left = self._late.at - time.monotonic()
         with self._fetching:
+            # Waiting for its turn is no part of a query's time.
+            self._late.at = time.monotonic() + left
             return super().arrays(connection, query, texts)
 
     def tuples(self, result: "sa.CursorResult[*tuple[Any, ...]]") -> Iterator[tuple[Any, ...]]:
@@ -193,13 +197,13 @@ class SQLite(Dialect):
         return self.clock(column)
 
     def _wall_clock(self, encoding: str, written: bytes | None) -> str | None:
-        text = (written or b"").decode(encoding, "replace")
+        text = (written or b"").decode(encoding, "replace").strip(whitespace)
         try:
-            moment = datetime.fromisoformat(text.strip().replace(" UTC", "Z"))
+            moment = datetime.fromisoformat(text.replace(" UTC", "Z"))
             if moment.tzinfo:
                 moment = moment.astimezone(self.zone).replace(tzinfo=None)
         except (ValueError, OverflowError):
             return None
         # Other ISO forms, such as 20200504, do not sort among the bounds of a window.
-        is_sorted = text.strip()[4:8:3] == "--"
+        is_sorted = text[4:8:3] == "--"
         return moment.isoformat(timespec="milliseconds") if is_sorted else None

@@ -46,6 +46,8 @@ TIME_PATTERN = (
 )
 """An ISO 8601 time up to its zone, with the bracket around the time of day still open."""
 ZONED_TIME_PATTERN = TIME_PATTERN + r"\s*(Z|UTC|[-+](0[0-9]|1[0-5])(:?[0-5][0-9])?)?)?\s*$"
+ASCII_TIME_PATTERN = ZONED_TIME_PATTERN.replace(r"\s", r"[\t-\r\x20]")
+"""Without Unicode's other blanks, which casts refuse, and which sort outside a window's bounds."""
 
 CONNECT_SECONDS = 10
 LOCK_SECONDS = 60
