@@ -55,3 +55,13 @@ def test_a_refusal_names_the_column(tmp_path):
     (tmp_path / "a.csv").write_text("risk,outcome\n5,0\n90,1\n")
     with pytest.raises(InputError, match=r"^risk: .* set scale to percent"):
         run(tmp_path / "a.csv", "--prediction", "risk")
+
+
+@pytest.mark.parametrize(
+    ("risk", "verdict"),
+    [(0.2, "No misfit found. On average"), (0.4, "Miscalibrated. The model overstates risk")],
+)
+def test_the_terminal_gives_the_verdict(tmp_path, risk, verdict):
+    rows = f"{risk},1\n" * 200 + f"{risk},0\n" * 800
+    (tmp_path / "a.csv").write_text(f"prediction,outcome\n{rows}")
+    assert verdict in run(tmp_path / "a.csv")

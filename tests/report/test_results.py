@@ -10,7 +10,7 @@ import pytest
 
 from prefect_calibration import measure
 from prefect_calibration.core.windows import Window
-from tests.site import stream, week
+from tests.site import REFERENCE_WEEKS, stream, week
 
 
 def test_history_has_raw_and_corrected_side_by_side(eventful_site):
@@ -110,3 +110,16 @@ def test_pooling_and_standings_agree_with_the_rows_after_a_correction(any_site):
     )
     assert (pooled.rows, pooled.events) == (600, exact.events)
     assert pooled.metrics["slope"].value == pytest.approx(exact.metrics["slope"].value, abs=0.005)
+
+
+def test_history_and_validate_sum_up_the_rows_that_were_left_out(site):
+    data = stream(6)
+    data.loc[::200, "risk"] = None
+    site.load(data)
+    site.run()
+    lines = site.command("history", "CONFIG").stdout.splitlines()
+    said = ["In 6 windows (--json has each): Left out: 12 with no score."]
+    assert [line for line in lines if "Left out" in line] == said
+    assert f"{week(5)}: Left out: 2 with no score." in site.command("status", "CONFIG").stdout
+    expected = f"Left out: {2 * REFERENCE_WEEKS} with no score."
+    assert expected in site.command("validate", "CONFIG").stdout

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from prefect_calibration.cli.terminal import console, print_table
 from prefect_calibration.core.panel import Panel
+from prefect_calibration.drift.sample import judge_sample
+from prefect_calibration.text.advice import SAMPLE_VERDICTS
 from prefect_calibration.text.comparisons import HEADINGS, difference_rows, rows_compared
 from prefect_calibration.text.figures import interval, number
 from prefect_calibration.text.grades import by_class, by_score, by_segment
@@ -43,7 +45,7 @@ TABLES = {
 
 
 def print_panel(panel: Panel) -> None:
-    """Counts, metrics, tests, the main tables and the notes, with a blank line between them."""
+    """Counts, tables, notes and the verdict, with a blank line between them."""
     out = console()
     out.print(_counts(panel), style="bold")
     for headings, rows in _tables(panel):
@@ -52,6 +54,9 @@ def print_panel(panel: Panel) -> None:
             print_table(headings, rows)
     if remarks := [*panel.notes, *_rivals(panel), *undefined(panel)]:
         out.print("", *remarks, sep="\n")
+    status, reasons = judge_sample(panel)
+    out.print()
+    out.print(f"{SAMPLE_VERDICTS[status][0]}.", *reasons, style="bold")
     for comparison in panel.challengers.values():
         out.print()
         print_table(HEADINGS, difference_rows(comparison))
@@ -111,5 +116,5 @@ def _rivals(panel: Panel) -> list[str]:
                 f"{low:g}" if low == high else f"{low:g} to {high:g}"
                 for low, high in zip(spans["lowest"], spans["highest"], strict=True)
             )
-            said.append(f"The model does worse than {rival} at thresholds {listed}.")
+            said.append(f"The model does worse than {rival} at a threshold of {listed}.")
     return said

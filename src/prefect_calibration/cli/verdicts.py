@@ -3,6 +3,7 @@
 import csv
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -92,12 +93,15 @@ def print_results(results: Sequence[Result], *, with_window: bool) -> None:
         console().print("Corrected scores are judged; the model's own figures are in brackets.")
     if any(result.corrected and not result.recalibration for result in results):
         console().print("The figures with the excluded rows are in brackets.")
-    for result in results:
-        said = left_out(result.panel.left_out)
-        if result.verdict.status in UNSOUND:
-            said = " ".join(result.verdict.reasons) if with_window else ""
-        if said and result.segment == "all":
-            console().print(f"{result.verdict.window.start}: {said}")
+    whole = [result for result in results if result.segment == "all"]
+    for result in whole:
+        if with_window and result.verdict.status in UNSOUND:
+            console().print(f"{result.verdict.window.start}: {' '.join(result.verdict.reasons)}")
+    # A few bad rows in every window would otherwise take as many lines as the table.
+    lacking = [r for r in whole if r.panel.left_out and r.verdict.status not in UNSOUND]
+    if said := left_out(sum((Counter(r.panel.left_out) for r in lacking), Counter())):
+        several = f"In {len(lacking):,} windows (--json has each)"
+        console().print(f"{several if lacking[1:] else lacking[0].verdict.window.start}: {said}")
 
 
 def _figures(result: Result, metric: str) -> str:

@@ -1,5 +1,6 @@
 """`validate`: a real run up to the end of the reference, on a store that is thrown away."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime, time
 from pathlib import Path
@@ -32,6 +33,7 @@ from prefect_calibration.stats.patterns import looks_reversed
 from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.storage.database import Database
 from prefect_calibration.storage.store import Store
+from prefect_calibration.text.left_out import left_out
 from prefect_calibration.text.verdicts import CHOSEN, LIKE_A_RATE, REVERSED, about_class, versus
 
 
@@ -117,6 +119,8 @@ def _what_it_found(job: Job) -> Iterator[str]:
         f"The first {len(results):,}, from {span.start} before {span.end}, hold "
         f"{sum(result.panel.rows for result in results):,} predictions with an outcome."
     )
+    if said := left_out(sum((Counter(result.panel.left_out) for result in results), Counter())):
+        yield said
     # A wrong event, scale or column passes every check, but shows here.
     pooled = store.pooled(span)
     for label, panel in pooled.classes.items():

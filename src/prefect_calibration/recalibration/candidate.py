@@ -152,9 +152,11 @@ def follow(
         relapse = _relapse(family, samples, candidate) if amount.reaches(TO_PROVE) else None
         return decide("rejected", relapse) if relapse else None
     if lacking := amount.lacks(TO_PROVE, family):
+        is_put_off = start > candidate.fitted_on.end
+        why = " Earlier rows share outcomes with those that it was fitted on." if is_put_off else ""
         return (
             f"Waiting for later data to prove version {candidate.number} on: there are {lacking} "
-            f"since {start}."
+            f"since {start}.{why}"
         )
     if (found := gain(family, tally, candidate.update)).value <= 0:
         return decide("rejected", "It did no better on later data.")

@@ -10,7 +10,6 @@ from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases
 from prefect_calibration.report.page import Section, Table
-from prefect_calibration.stats.grades import as_segment
 from prefect_calibration.text.figures import days
 from prefect_calibration.text.grades import TESTED, Grade, by_score, by_segment
 
@@ -43,7 +42,7 @@ def monitor_back_tests(contents: Contents) -> list[Section]:
         plain = [series for series in panels if series.name == series.segment]
         whole = next((panels[series] for series in plain if series.is_whole), whole)
         names = sorted((s for s in plain if not s.is_whole), key=lambda s: natural(s.name))
-        segments = {series.name: as_segment(panels[series]) for series in names}
+        segments = {series.name: panels[series] for series in names}
     return [
         Section(each.anchor, each.title, f"{days(span)}. {each.lead}", each.blocks)
         for each in back_tests(whole, segments)
@@ -64,7 +63,7 @@ def grade_table(title: str, first: str, grades: Sequence[Grade], few: set[str]) 
     ]
     caption = (
         f"Outcomes are withheld where they would set apart {privacy.TOO_FEW}, and smaller groups "
-        "have no row."
+        "have no row. Another row is withheld too where the total would give such a count away."
     )
     headings = [first, *(f">{heading}" for heading in shown[0].cells)]
     return [Table(title, headings, rows, caption if hidden else "", is_wide=True)]
@@ -78,7 +77,8 @@ def _withheld(grades: Sequence[Grade]) -> set[str]:
     names = set()
     for column in columns.values():
         hidden = [grade for grade in column if _is_telling([grade])]
-        for grade in sorted(column, key=lambda each: (not each.events, each.rows)):
+        # Those with the fewest events tell least. The worst grade often has the fewest rows.
+        for grade in sorted(column, key=lambda each: (not each.events, each.events, each.rows)):
             if _is_telling(hidden) and grade not in hidden:
                 hidden.append(grade)
         names |= {grade.name for grade in hidden}

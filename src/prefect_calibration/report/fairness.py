@@ -69,9 +69,11 @@ def fairness(contents: Contents) -> list[Section]:
     drawn = {series: panels[series] for series in shown}
     # The threshold nearest to the event rate stands for the others, until they are opened.
     rate = panels[EVERYONE].metrics["mean_outcome"].value or 0
-    main = min(monitor.thresholds, key=lambda at: abs(at - rate), default=None)
+    unmet = [at for at in monitor.thresholds if _flags_nobody(panels[EVERYONE], at)]
+    met = [at for at in monitor.thresholds if at not in unmet]
+    main = min(met, key=lambda at: abs(at - rate), default=None)
     blocks: list[Block] = [Legend(_KEY)]
-    groups = _measures(monitor, panels)
+    groups = [group for group in _measures(monitor, panels) if group[0].threshold not in unmet]
     for measures in sorted(groups, key=lambda group: group[0].threshold not in (None, main)):
         is_open = measures[0].threshold in (None, main)
         if measures[0].of_class is not None:
@@ -87,6 +89,8 @@ def fairness(contents: Contents) -> list[Section]:
             "Segments with different risks are flagged at different rates even by a perfect "
             f"model. A threshold that sets apart {privacy.TOO_FEW} is withheld."
         )
+    if unmet:
+        notes.append(f"Nobody is flagged at a risk of {min(unmet) * 100:g}% or more.")
     if hidden := sum(privacy.is_small(panel.rows) for panel in every.values()):
         notes.append(f"Not shown: {counted(hidden, 'segment')} of {privacy.TOO_FEW}.")
     if empty := sum(not panel.rows for panel in every.values()):
@@ -135,6 +139,11 @@ def _measures(monitor: Monitor, panels: Mapping[Series, Panel]) -> list[list[Mea
         *([Measure(name, of_class=label) for name in names] for label in (None, *classes)),
         *([Measure(name, at) for name in flags] for at in monitor.thresholds if flags),
     ]
+
+
+def _flags_nobody(panel: Panel, threshold: float) -> bool:
+    has_flags = "share_flagged" in FAMILIES[panel.kind].at_thresholds
+    return has_flags and privacy.estimate(panel, "share_flagged", threshold).value == 0
 
 
 def _suffices(panel: Panel, share: float = 1) -> bool:

@@ -141,7 +141,7 @@ def hosmer_lemeshow(panel: Panel) -> list[Block]:
         ["Test", ">Statistic", ">p"],
         [[name.replace("  ", "Hosmer-Lemeshow, "), *cells] for name, *cells in rows],
         "A small p says that chance does not explain the misfit, not that the misfit matters. "
-        "With many cases, trivial ones are significant too. The tests take the cases as "
+        "With many cases, trivial ones are significant too. The tests take different people as "
         "independent.",
     )
     shared: dict[str, tuple[str, Show]] = {

@@ -27,6 +27,8 @@ class Ruler:
     @classmethod
     def over(cls, shown: Sequence[float], is_share: bool) -> "Ruler":
         low, high = min(shown, default=0.0), max(shown, default=1.0)
+        if low == high:
+            low, high = (0, 1) if is_share else (low - 0.5, high + 0.5)
         ticks = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(low, high)
         return cls([float(tick) for tick in ticks], is_share)
 

@@ -79,6 +79,8 @@ def plot_metric(
         shown.append(ideal)
     if reference and (level := privacy.metrics(reference)[metric].value) is not None:
         shown += _reference(ax, results, metric, level, ideal, marks or Marks())
+    elif ideal is not None and any(r.verdict.details.get("stated") for r in results):
+        shown += _tolerance(ax, results, metric, np.full(len(results), ideal))
     margin = np.ptp(shown) / 12 or abs(shown[0]) / 10 or 1
     ax.set_ylim(min(shown) - margin, max(shown) + margin)
     as_amount(ax.yaxis)
@@ -234,6 +236,12 @@ def _reference(
     first_own = int(is_own.argmax())
     results, levels, edges = results[first_own:], levels[first_own:], edges[first_own:]
     ax.stairs(levels, edges, baseline=None, label="Reference", **REFERENCE)
+    return _tolerance(ax, results, metric, levels)
+
+
+def _tolerance(ax: Axes, results: Sequence[Result], metric: str, levels: Floats) -> list[float]:
+    """Draw the band about each window's level, if the metric has one. Returns the extent."""
+    edges = edges_of(results)
     key = {FAMILIES[results[0].panel.kind].level: "level", "slope": "slope"}.get(metric)
     given = [(r.verdict.details.get("tolerance") or {}).get(key) for r in results]
     if not (known := [each for each in given if each]):

@@ -23,6 +23,7 @@ from prefect_calibration.recalibration.map import Recalibration
 from prefect_calibration.recalibration.register import Register
 from prefect_calibration.recalibration.succession import map_for
 from prefect_calibration.stats.features import Contrast, contrasts
+from prefect_calibration.stats.grades import as_segment
 from prefect_calibration.storage.audit import AuditEntry, audit_of
 from prefect_calibration.storage.database import Database, Stored
 from prefect_calibration.storage.results import (
@@ -241,7 +242,11 @@ class Store:
             for segment in segments:
                 _require_segment(segment, known)
             tallies = [served_rows(stored, known[segment], span) for segment in segments]
-        return self.monitor.family.panels(tallies, self.monitor.thresholds)
+        panels = self.monitor.family.panels(tallies, self.monitor.thresholds)
+        return [
+            panel if known[segment].is_whole else as_segment(panel)
+            for segment, panel in zip(segments, panels, strict=True)
+        ]
 
     def standings(self) -> dict[str, list[Standing]]:
         """Each segment's statuses and counts, oldest first. Much quicker than `history`."""

@@ -8,8 +8,8 @@ from prefect_calibration.families import FAMILIES
 from prefect_calibration.text.figures import Show, chance, number, outcome_format, percent, ratio
 
 TESTED = (
-    "Both p-values are one-sided: a small one says that the risk is understated. They take the "
-    "cases as independent, and make no allowance for the number of rows in this table."
+    "Both p-values are one-sided: a small one says that the risk is understated. They take "
+    "different people as independent, and make no allowance for the number of rows in this table."
 )
 _TESTS = {"jeffreys_p": "Jeffreys p", "binomial_p": "Binomial p"}
 
