@@ -18,7 +18,8 @@ from sqlglot import exp
 from prefect_calibration import Store
 from prefect_calibration.core.windows import windows_between
 from prefect_calibration.dialects import dialect_for
-from prefect_calibration.dialects.standard import Typed
+from prefect_calibration.dialects.duckdb import DuckDB
+from prefect_calibration.dialects.standard import Dialect, Typed
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import run_monitor
 from prefect_calibration.errors import InputError
@@ -91,6 +92,12 @@ def tables(tmp_path_factory):
     for name, frame in cases.tables().items():
         site.write(name, frame)
     return site.settings["source"]
+
+
+@pytest.fixture(autouse=True)
+def fetch_as_rows(monkeypatch):
+    """A recorded answer has no cursor from which DuckDB could fetch arrays."""
+    monkeypatch.setattr(DuckDB, "arrays", Dialect.arrays)
 
 
 class Relay(Source):
