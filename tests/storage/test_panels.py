@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from prefect_calibration import measure
+from prefect_calibration.core.plain import to_plain
 from tests.site import stream
 from tests.storage.test_frozen import assert_holds
 
@@ -27,6 +28,13 @@ def test_tables_that_were_not_stored_are_those_of_the_rows(site):
         assert list(result.panel.metrics) == list(wanted["metrics"])
         assert_holds(result.panel.to_dict(), wanted)
         assert pickle.loads(pickle.dumps(result)) == result
+        assert repr(result.panel.tables).startswith("{'deciles': {")
+
+
+def test_a_panel_within_another_record_has_only_its_documented_keys():
+    panel = measure([0, 1, 0], [0.2] * 3)
+    assert panel.has_one_score
+    assert "has_one_score" not in to_plain(panel) | panel.to_dict()
 
 
 @pytest.mark.parametrize("view", ["metrics", "reference_metrics"])

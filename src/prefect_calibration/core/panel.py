@@ -100,7 +100,7 @@ class Panel:
         segments: from `measure`, the panel of each segment, in natural order.
         classes: the panel of each class against the rest, where a model has classes.
         challengers: from `measure`, by name.
-        has_one_score: all rows have the same risk, as within a rating's grade.
+        has_one_score: all rows have the same risk, as within a rating's grade. Not in JSON.
     """
 
     kind: str
@@ -117,7 +117,7 @@ class Panel:
     segments: dict[str, "Panel"] = field(default_factory=dict, repr=False)
     classes: dict[str, "Panel"] = field(default_factory=dict, repr=False)
     challengers: dict[str, Comparison] = field(default_factory=dict, repr=False)
-    has_one_score: bool = field(default=False, repr=False)
+    has_one_score: bool = field(default=False, repr=False, metadata={"exclude": True})
 
     drawn_by: ClassVar[Callable[["Panel"], str]]
     """Set by the package, so that a result need not import any drawing."""
@@ -126,8 +126,7 @@ class Panel:
         """A copy in the types of JSON, with no NaN or infinity."""
         parts = {"segments": self.segments, "classes": self.classes}
         own = replace(self, tables=dict(self.tables)) if tables else self
-        left_out = {*parts, "has_one_score", *([] if tables else ["tables"])}
-        plain: dict[str, Any] = to_plain(own, left_out)
+        plain: dict[str, Any] = to_plain(own, {*parts} if tables else {*parts, "tables"})
         if not self.challengers:
             del plain["challengers"]
         for key, panels in parts.items():

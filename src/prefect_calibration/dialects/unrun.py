@@ -154,10 +154,10 @@ class Oracle(Warehouse):
 
 
 class SQLServer(Warehouse):
-    # Some drivers report a DATETIMEOFFSET as text.
-    sorts_written_times = False
     """It has no regular expressions, so its own parser reads text."""
 
+    # Some drivers report a DATETIMEOFFSET as text.
+    sorts_written_times = False
     # Its drivers describe a column too vaguely, so one value is fetched.
     holds, id_holds = Dialect.holds, Dialect.id_holds
     # The usual collation would take `a` and `A` for one value.

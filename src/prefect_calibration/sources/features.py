@@ -71,12 +71,8 @@ def _read(
 
     Those are None where a feature has too many levels. Numbers take one scan, and text another.
     """
-    holds, names, columns = (
-        rows.layout.predictions.columns,
-        rows.monitor.features,
-        rows.monitor.segments,
-    )
-    numbers = [name for name in names if holds[name][1] in NUMBERS]
+    names, columns = rows.monitor.features, rows.monitor.segments
+    numbers = [name for name in names if rows.layout.predictions.columns[name][1] in NUMBERS]
 
     @cache
     def series(cut: int, value: str | None) -> Series:
@@ -135,21 +131,19 @@ def _each_row(
             *(value.label(f"feature_{i}") for i, value in enumerate(values)),
         ).where(joined.c.state == 0)
     )
-    prediction, *columns = usable.c
-    keys, kept = columns[: 1 + len(segments)], columns[1 + len(segments) :]
-
-    def side(segment: Expression) -> Expression:
-        # Redshift has no running count that takes tied rows together.
-        place = sa.func.rank().over(partition_by=[start, segment], order_by=prediction.desc())
-        everyone = _count().over(partition_by=[start, segment])
-        return sa.case(
-            (everyone >= LEAST_SEGMENT, sa.case(((place - 1) * 10 < everyone, 0), else_=1))
-        )
-
-    start = usable.c.start
-    sides = [side(segment).label(f"rest_{i}") for i, segment in enumerate(keys[1:])]
-    each = sa.select(*keys, *sides, *kept).subquery()
+    prediction, window, *columns = usable.c
+    cuts, kept = columns[: len(segments)], columns[len(segments) :]
+    sides = [_side(prediction, [window, each]).label(f"rest_{i}") for i, each in enumerate(cuts)]
+    each = sa.select(window, *cuts, *sides, *kept).subquery()
     return each, list(each.c)[-len(features) :]
+
+
+def _side(prediction: Expression, group: Sequence[Expression]) -> Expression:
+    """0 in the top tenth of the row's group, 1 in the rest, and NULL if the group is small."""
+    # Redshift has no running count that takes tied rows together.
+    place = sa.func.rank().over(partition_by=group, order_by=prediction.desc())
+    size = _count().over(partition_by=group)
+    return sa.case((size >= LEAST_SEGMENT, sa.case(((place - 1) * 10 < size, 0), else_=1)))
 
 
 def _by_series(

@@ -132,6 +132,9 @@ class _Tables(Mapping[str, Lists]):
     def __len__(self) -> int:
         return len(self._drawn().tables)
 
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
