@@ -16,6 +16,7 @@ from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.approval import approve, roll_back
 from prefect_calibration.recalibration.lifecycle import advance
 from prefect_calibration.recalibration.register import Register, as_served
+from prefect_calibration.stats.repeats import Repeats
 from tests.site import week
 
 FIT = [100, 100]
@@ -108,3 +109,10 @@ def test_deciding_changes_nothing_that_it_is_given(monitor):
     live = approve(ready, monitor, 1, week(4), "the committee")
     assert (empty, ready[1].state) == (Register(), "ready")
     assert [decision.kind for decision in live.decisions] == ["shadow", "ready", "active"]
+
+
+def test_a_trial_that_is_put_off_for_people_who_repeat_says_why(monitor, monkeypatch):
+    assert "share outcomes" not in after(monitor, FIT).note
+    monkeypatch.setattr(Repeats, "of", lambda _: Repeats(lasting_repeats=11, gap=28))
+    note = after(monitor, [100] * 30).note
+    assert note.endswith("Earlier rows share outcomes with those that it was fitted on.")

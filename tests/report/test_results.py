@@ -6,10 +6,11 @@ import json
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 
-from prefect_calibration import measure
-from prefect_calibration.core.windows import Window
+from prefect_calibration import Store, measure
+from prefect_calibration.core.windows import DAY, Window
 from tests.site import REFERENCE_WEEKS, stream, week
 
 
@@ -123,3 +124,20 @@ def test_history_and_validate_sum_up_the_rows_that_were_left_out(site):
     assert f"{week(5)}: Left out: 2 with no score." in site.command("status", "CONFIG").stdout
     expected = f"Left out: {2 * REFERENCE_WEEKS} with no score."
     assert expected in site.command("validate", "CONFIG").stdout
+
+
+def test_days_may_be_text_or_times_and_a_span_a_pair(eventful_site):
+    store, span = eventful_site.store, Window(week(5), week(8))
+    for form in (str, pd.Timestamp):
+        pair = form(span.start), form(span.end)
+        assert store.pooled(pair).rows == store.pooled(span).rows > 0
+        assert store.features(pair) == store.features(span) != []
+        assert [store.active_map(form(week(n))).version for n in (1, 14)] == [None, 1]
+        assert Store(store.monitor, as_of=form(week(8))).history()[-1].verdict.window.end == week(8)
+    assert (
+        store.pooled((week(5) + DAY, week(6) + DAY)).rows == store.pooled((week(6), week(7))).rows
+    )
+    with pytest.raises(ValueError, match=r"on: '1\.3\.2025' is not a date"):
+        store.active_map("1.3.2025")
+    with pytest.raises(ValueError, match="span: give two days"):
+        store.pooled("2025")

@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _HEADLINE = ("status", "reasons", "window_start", "window_end")
+Day = date | str
+Span = Window | tuple[Day, Day]
 _RESULTS_AT_ONCE = 500
 
 
@@ -96,9 +98,9 @@ class Store:
         monitor: Monitor | str | Path,
         database: Database | None = None,
         *,
-        as_of: date | None = None,
+        as_of: Day | None = None,
     ) -> None:
-        self.as_of = as_of
+        self.as_of = None if as_of is None else _day(as_of, "as_of")
         self.monitor = monitor if isinstance(monitor, Monitor) else Monitor.from_file(monitor)
         self.database = database or Database.of(self.monitor)
         # A store that cannot be used is refused at once.
@@ -189,7 +191,7 @@ class Store:
         with self.open() as stored:
             return stored.decisions.register()
 
-    def active_map(self, on: date | None = None, *, version: str | None = None) -> Recalibration:
+    def active_map(self, on: Day | None = None, *, version: str | None = None) -> Recalibration:
         """The map that is live now, or was on a day. With none, one that changes nothing.
 
         Args:
@@ -201,7 +203,8 @@ class Store:
                 must not pass for "no map is live".
         """
         self.require_a_run()
-        return map_for(self.recalibrations(), self.monitor, on, version)
+        day = None if on is None else _day(on, "on")
+        return map_for(self.recalibrations(), self.monitor, day, version)
 
     def require_a_run(self) -> None:
         with self.open() as stored:
@@ -211,9 +214,9 @@ class Store:
                     "first, or check its name and store."
                 )
 
-    def features(self, span: Window, segment: str = ALL) -> list[Contrast]:
+    def features(self, span: Span, segment: str = ALL) -> list[Contrast]:
         """What sets a segment's highest-risk tenth apart, over the sound windows of `span`."""
-        return self.features_by_segment(span).get(segment, [])
+        return self.features_by_segment(_span(span)).get(segment, [])
 
     def features_by_segment(self, span: Window) -> dict[str, list[Contrast]]:
         """The same for every segment that had 100 rows in some of those windows."""
@@ -231,9 +234,9 @@ class Store:
                 )
         return found
 
-    def pooled(self, span: Window, segment: str = ALL) -> Panel:
+    def pooled(self, span: Span, segment: str = ALL) -> Panel:
         """One panel of a segment's rows in the windows of `span` that are sound, as served."""
-        return self.pooled_by_segment(span, [segment])[0]
+        return self.pooled_by_segment(_span(span), [segment])[0]
 
     def pooled_by_segment(self, span: Window, segments: Sequence[str]) -> list[Panel]:
         """The same for several, in their order."""
@@ -257,6 +260,22 @@ class Store:
                 size = sizes.get((name, start), (0, 0))
                 found.setdefault(name, []).append(Standing(Window(start, end), status, *size))
         return found
+
+
+def _day(given: Day, name: str) -> date:
+    """A date, a time's date or ISO text."""
+    try:
+        return date.fromisoformat(str(given)[:10])
+    except ValueError:
+        raise InputError(f"{name}: {given!r} is not a date such as 2025-01-31.") from None
+
+
+def _span(given: Span) -> Window:
+    if isinstance(given, Window):
+        return given
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise InputError('span: give two days, such as ("2025-01-06", "2025-04-07").')
+    return Window(*(_day(each, "span") for each in given))
 
 
 def _incidents(stored: Stored) -> list[Incident]:
