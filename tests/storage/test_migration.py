@@ -214,3 +214,14 @@ def test_it_is_whole_if_the_old_release_ran_again_after_a_migration_was_cut_shor
     # The old release gives the panels that it stores no number.
     any_site.sql("UPDATE calibration_tallies SET panel_number = NULL WHERE segment = 'all'")
     assert_whole(old)
+
+
+def test_an_ending_has_the_id_under_which_its_opening_was_paged(folder):  # noqa: F811
+    store, findings = Store(folder / "mortality.yml"), metadata.tables["calibration_findings"]
+    with store.database.connector.connect() as connection:
+        own = findings.select().filter_by(monitor="mortality").order_by(findings.c.sequence)
+        told = [row for row in connection.execute(own) if row.topic == "drift all"]
+    opening, ending = told[:2]
+    assert (opening.event, ending.event) == ("opened", "closed")
+    assert opening.details["id"] == ending.details["id"]
+    assert ending.details["id"] in {each.id for each in store.incidents() if each.closed}

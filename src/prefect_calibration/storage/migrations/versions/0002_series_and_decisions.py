@@ -280,13 +280,17 @@ def is_cut_by(name: str, column: str) -> bool:
 
 def identify_incidents() -> None:
     found_at: dict[tuple[str, str, str], Any] = {}
-    for row in rows(
-        "findings", "monitor", "sequence", "topic", "details", "found_at", event="opened"
-    ):
-        details = {**row.details, "id": incident_id(row.monitor, row.topic, row.details["opened"])}
-        update("findings", {"monitor": row.monitor, "sequence": row.sequence}, details=details)
-        told = row.monitor, row.topic, row.details["opened"]
-        found_at[told] = min(row.found_at, found_at.get(told, row.found_at))
+    announced: dict[tuple[str, str], str] = {}
+    findings = rows("findings", "monitor", "sequence", "topic", "event", "details", "found_at")
+    for row in sorted(findings, key=lambda each: each.sequence):
+        if row.event == "opened":
+            told = row.monitor, row.topic, row.details["opened"]
+            found_at[told] = min(row.found_at, found_at.get(told, row.found_at))
+            announced[row.monitor, row.topic] = incident_id(*told)
+        # An ending takes its opening's id, by which a page is resolved.
+        if given := announced.get((row.monitor, row.topic)):
+            own = {"monitor": row.monitor, "sequence": row.sequence}
+            update("findings", own, details={**row.details, "id": given})
     key = ("monitor", "fingerprint", "segment", "kind", "indicator", "opened")
     for row in rows("incidents", *key, "details"):
         topic = f"{row.indicator if row.indicator.startswith('limit:') else row.kind} {row.segment}"
