@@ -205,6 +205,12 @@ def test_a_run_parses_only_the_ends_of_a_table_that_was_readable(site, monkeypat
     assert 7 * 400 < len(parsed) < 9 * 400
 
 
+def test_sqlite_times_that_were_written_as_bytes(site):
+    load_times(site, ["2024-01-02 10:00", "2024-01-09 10:00"])
+    site.sql("UPDATE scores SET at = CAST(at AS BLOB) WHERE at > '2024-01-05'")
+    assert [day for day, *_ in cells(read(site))] == [date(2024, 1, 2), date(2024, 1, 9)]
+
+
 def test_placeholders_in_a_timestamp_column(db):
     load_times(db, pd.to_datetime(["2024-01-02", None, "1900-01-01", "2000-01-01"]))
     special = {"postgresql": "infinity", "mariadb": "0000-00-00", "sqlite": "9999-12-31"}

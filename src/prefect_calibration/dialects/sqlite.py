@@ -193,6 +193,12 @@ class SQLite(Dialect):
     def milliseconds(self, column: Typed) -> Expression:
         return sa.func.round((self.parsed(column).sql - _JULIAN_DAY_OF_1970) * 86_400_000)
 
+    def near(self, column: Typed, start: date, end: date) -> Expression:
+        is_near = super().near(column, start, end)
+        # Text that was written as bytes sorts after all other text.
+        is_bytes = column.sql >= sa.literal_column("x''")
+        return is_near | is_bytes if column.holds == "text" else is_near
+
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
         return self.clock(column)
 
