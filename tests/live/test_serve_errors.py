@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 def test_a_broken_file_is_one_line_and_a_failed_run(prefect_server, site, receiver):
     site.set(name="unservable", alerts=[{"webhook": receiver.url()}], windw="day")
     result = prefect_server.command("serve", site.config)
-    (line,) = (result.stdout + result.stderr).splitlines()
+    line, *more = (result.stdout + result.stderr).splitlines()
+    assert not more, (line, more)
     assert result.returncode == 2 and line.startswith("Error: ") and "windw" in line
     assert prefect_server.runs("unservable", "FAILED") and receiver.events() == [["failed"]]
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,14 +37,26 @@ def configured_url() -> str | None:
     """The user's server, from the environment, a `prefect.toml` or the active profile."""
     stop_usage_reports()
     # Prefect takes a second to import, which is spared where it has nothing to read.
-    files = [Path(".env"), Path("prefect.toml"), Path("pyproject.toml"), home() / "profiles.toml"]
     is_set = any(name.upper() in _SETTINGS for name in os.environ) or "prefect" in sys.modules
-    if not (is_set or any(map(os.path.exists, files))):
+    if not (is_set or _has_settings_file()):
         return None
     from prefect.settings import get_current_settings
 
     url = get_current_settings().api.url
     return None if temporary.owns(url) else url or None
+
+
+def _has_settings_file() -> bool:
+    """Most projects have a `.env` or a `pyproject.toml`, and few of those speak of Prefect."""
+    env, project = Path(".env"), Path("pyproject.toml")
+    try:
+        tools = (
+            tomllib.loads(project.read_text("utf-8")).get("tool", ()) if project.exists() else ()
+        )
+        is_named = "prefect" in tools or (env.is_file() and b"PREFECT_" in env.read_bytes().upper())
+    except (OSError, ValueError):
+        return True
+    return is_named or any(map(os.path.exists, ("prefect.toml", home() / "profiles.toml")))
 
 
 def home() -> Path:
