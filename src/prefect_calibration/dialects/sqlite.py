@@ -18,6 +18,7 @@ from sqlalchemy import exc
 
 from prefect_calibration.dialects import standard
 from prefect_calibration.dialects.standard import (
+    ANY_OFFSET,
     Arrays,
     Diagnosis,
     Dialect,
@@ -30,6 +31,7 @@ from prefect_calibration.dialects.standard import (
     double,
     own_words,
     withheld,
+    written,
 )
 from prefect_calibration.errors import InputError
 
@@ -194,16 +196,21 @@ class SQLite(Dialect):
         return sa.func.round((self.parsed(column).sql - _JULIAN_DAY_OF_1970) * 86_400_000)
 
     def near(self, column: Typed, start: date, end: date) -> Expression:
-        is_near = super().near(column, start, end)
-        # Text that was written as bytes sorts after all other text.
-        is_bytes = column.sql >= sa.literal_column("x''")
-        return is_near | is_bytes if column.holds == "text" else is_near
+        if column.holds != "text":
+            return super().near(column, start, end)
+        # Padded text sorts first, and text that was written as bytes last. With open ranges the
+        # planner would expect many rows there, and leave the index unused.
+        ranges = [
+            (written(start - ANY_OFFSET), written(end + ANY_OFFSET)),
+            *(map(sa.literal_column, ends) for ends in (("''", "'!'"), ("x''", "x'ff'"))),
+        ]
+        return sa.or_(*(column.sql.between(*ends) for ends in ranges))
 
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
         return self.clock(column)
 
-    def _wall_clock(self, encoding: str, written: bytes | None) -> str | None:
-        text = (written or b"").decode(encoding, "replace").strip(whitespace)
+    def _wall_clock(self, encoding: str, stored: bytes | None) -> str | None:
+        text = (stored or b"").decode(encoding, "replace").strip(whitespace)
         try:
             moment = datetime.fromisoformat(text.replace(" UTC", "Z"))
             if moment.tzinfo:

@@ -98,7 +98,6 @@ def _repeats(
     keys = join_keys(dialect, [table.column(alias, name) for name in names], table.holds(names))
     every = sa.select(*numbered(keys)).where(*(key.is_not(None) for key in keys))
     if among is not None:
-        # Given a join, SQLite would walk the whole of the key's index.
         every = every.where(sa.tuple_(*keys).in_(sa.select(among)))
     ids, count = every.subquery(), sa.func.count()
     if table.holds(names) == ["integer"]:
