@@ -202,9 +202,10 @@ class SQLite(Dialect):
         # planner would expect many rows there, and leave the index unused.
         ranges = [
             (written(start - ANY_OFFSET), written(end + ANY_OFFSET)),
-            *(map(sa.literal_column, ends) for ends in (("''", "'!'"), ("x''", "x'ff'"))),
+            (sa.literal_column("''"), sa.literal_column("'!'")),
+            (sa.literal_column("x''"), sa.literal_column("x'ff'")),
         ]
-        return sa.or_(*(column.sql.between(*ends) for ends in ranges))
+        return sa.or_(*(column.sql.between(low, high) for low, high in ranges))
 
     def day(self, column: Typed, edges: Sequence[date]) -> Expression:
         return self.clock(column)

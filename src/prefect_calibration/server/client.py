@@ -56,7 +56,7 @@ def _has_settings_file() -> bool:
         is_named = "prefect" in tools or (env.is_file() and b"PREFECT_" in env.read_bytes().upper())
     except (OSError, ValueError):
         return True
-    return is_named or any(map(os.path.exists, ("prefect.toml", home() / "profiles.toml")))
+    return is_named or any(map(os.path.exists, (Path("prefect.toml"), home() / "profiles.toml")))
 
 
 def home() -> Path:
