@@ -121,7 +121,12 @@ class Source:
     ) -> list[list[survey.Size]]:
         """The windows, in groups that `read` takes."""
         sizes = survey.find_sizes(self._ask, self.rows, windows, is_rough=is_rough)
-        return survey.batches(sizes, self.dialect.most_rows_joined if self.layout.outcomes else inf)
+        most_rows = self.dialect.most_rows_joined if self.layout.outcomes else inf
+        is_indexed = self.layout.predictions.has_index_on(self.monitor.predictions.time)
+        if is_indexed and not any(size.grids for size in sizes):
+            # More queries then cost little, and the first windows are measured sooner.
+            most_rows = survey.BATCH_CELLS // 2
+        return survey.batches(sizes, most_rows)
 
     def side_by_side(self, read: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         """In order, with as many at once as `reads.concurrency` allows."""
