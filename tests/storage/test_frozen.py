@@ -47,35 +47,45 @@ def assert_holds(found, frozen):
         assert found == frozen or found == pytest.approx(frozen, rel=1e-9)
 
 
-@pytest.fixture(params=sorted(FROZEN.glob("*")), ids=lambda path: path.name)
-def folder(request, tmp_path):
-    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
-    for packed in tmp_path.glob("*.xz"):
+def unpacked(frozen, target):
+    shutil.copytree(frozen, target, dirs_exist_ok=True)
+    for packed in target.glob("*.xz"):
         packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
-    return tmp_path
+    return target
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Of format 0001, for the tests of its migration."""
+    return unpacked(FROZEN / "0001", tmp_path)
+
+
+@pytest.fixture(params=sorted(FROZEN.glob("*")), ids=lambda path: path.name)
+def released(request, tmp_path):
+    return unpacked(request.param, tmp_path)
 
 
 def test_a_release_freezes_its_format():
     assert "dev" in version("prefect-calibration") or (FROZEN / FORMAT / "store.db.xz").exists()
 
 
-def test_it_reads_whole(folder):
-    frozen = json.loads((folder / "contents.json").read_text())
+def test_it_reads_whole(released):
+    frozen = json.loads((released / "contents.json").read_text())
     assert frozen["mortality.yml"]["status"]["recalibration"]["active"]
     assert frozen["regression.yml"]["status"]["waiting_alerts"]
-    assert_holds({name: contents(folder / name) for name in frozen}, frozen)
+    assert_holds({name: contents(released / name) for name in frozen}, frozen)
 
 
-def test_it_runs_on(folder, receiver, monkeypatch):  # noqa: F811
+def test_it_runs_on(released, receiver, monkeypatch):  # noqa: F811
 
     monkeypatch.setenv("FROZEN_STORE_HOOK", receiver.url())
-    for config in folder.glob("*.yml"):
+    for config in released.glob("*.yml"):
         before = Store(config).history("all")
         status = run(config)
         after = Store(config).history("all")
         assert (after[:FROZEN_AT], len(after)) == (before, FROZEN_AT + 2)
         assert status.waiting == []
-    frozen = json.loads((folder / "contents.json").read_text())
+    frozen = json.loads((released / "contents.json").read_text())
     (unsent,) = frozen["regression.yml"]["status"]["waiting_alerts"]
     assert receiver.got()[0]["id"] == unsent["alert_id"]
-    assert Store(folder / "mortality.yml").status().latest[0].verdict.status in ("ok", "watch")
+    assert Store(released / "mortality.yml").status().latest[0].verdict.status in ("ok", "watch")
