@@ -72,8 +72,7 @@ class Describer:
         except FitError as error:
             interval = dict.fromkeys(("change", "lower", "upper"))
             interval |= {"indicator": INDICATORS[term], "reason": str(error)}
-        rows, weight, ordered = tally.rows.sum(), tally.weight.sum(), tally.by_prediction()
-        means = float(tally.weight @ tally.prediction / weight), float(tally.total.sum() / weight)
+        rows, means, ordered = tally.rows.sum(), tally.means, tally.by_prediction()
         ranking = self.family.ranks(ordered)
         causes = {}
         if self.family.has_events:

@@ -4,13 +4,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from prefect_calibration.core.faults import Undated
 from prefect_calibration.core.windows import Window
-from prefect_calibration.dialects.standard import ANY_OFFSET, EARLIEST, Dialect, Typed, written
+from prefect_calibration.dialects.standard import (
+    ANY_OFFSET,
+    EARLIEST,
+    Dialect,
+    Expression,
+    Typed,
+    written,
+)
 from prefect_calibration.errors import InputError
 from prefect_calibration.sources.layout import outcome_ids
 from prefect_calibration.sources.rows import Rows
@@ -110,30 +117,47 @@ def _times(
 ) -> _Times:
     latest = latest or date.today() + _FURTHEST_AHEAD
     low, high = (dialect.edge(day, time.holds) for day in (EARLIEST, latest))
-    clock, sorts = dialect.clock(time), time.holds == "text" and dialect.sorts_written_times
+    clock, is_readable = dialect.clock(time), False
     if time.holds == "text":
-        # Parsing is dear, so it is done once for all the answers.
-        is_settled = time.sql.between(written(EARLIEST), written(settled)) if sorts else sa.false()
-        rows = sa.select(clock.label("clock"), sa.case((is_settled, 1), else_=0).label("settled"))
-        if passed_over and sorts:
-            start, end = written(passed_over.start), written(passed_over.end)
-            rows = rows.where(time.sql.is_(None) | (time.sql < start) | (time.sql >= end))
-        clock, among_settled = dialect.once(rows).c
-    faults = clock.is_(None), clock < low, clock > high
-    counted = [sa.func.count(sa.case((fault, 1))) for fault in faults]
-    if time.holds == "text":
+        clock, is_settled = _parsed_once(dialect, time, settled, passed_over).c
         real = sa.case((clock.between(low, high), clock))
-        stray = sa.func.count(sa.case((clock.is_(None) & (among_settled == 1), 1)))
-        everything = sa.select(sa.func.min(real), sa.func.max(real), stray, *counted)
+        stray = clock.is_(None) & (is_settled == 1)
+        counted = _counts(stray, *_faults(clock, low, high))
+        everything = sa.select(sa.func.min(real), sa.func.max(real), *counted)
         first, last, strays, *counts = connection.execute(everything).one()
-        sorts = sorts and not strays
+        is_readable = dialect.sorts_written_times and not strays
     else:
         # An index on time answers each of these without a scan.
         ends = sa.select(sa.func.min(clock), sa.func.max(clock)).where(clock.between(low, high))
         first, last = connection.execute(ends).one()
-        counts = list(connection.execute(sa.select(*counted).where(sa.or_(*faults))).one())
+        faults = _faults(clock, low, high)
+        counts = list(connection.execute(sa.select(*_counts(*faults)).where(sa.or_(*faults))).one())
     first, last = (end and dialect.day_of(end, time.holds) for end in (first, last))
-    return _Times(first, last, Undated(*map(int, counts)), sorts)
+    return _Times(first, last, Undated(*map(int, counts)), is_readable)
+
+
+def _parsed_once(
+    dialect: Dialect, time: Typed, settled: date, passed_over: Window | None
+) -> sa.Subquery:
+    """Each text as a time, and 1 if it sorts among the days before `settled`."""
+    is_settled: Expression = sa.false()
+    wanted = []
+    if dialect.sorts_written_times:
+        is_settled = time.sql.between(written(EARLIEST), written(settled))
+        if passed_over:
+            start, end = written(passed_over.start), written(passed_over.end)
+            wanted.append(time.sql.is_(None) | (time.sql < start) | (time.sql >= end))
+    flag = sa.case((is_settled, 1), else_=0).label("settled")
+    return dialect.once(sa.select(dialect.clock(time).label("clock"), flag).where(*wanted))
+
+
+def _faults(clock: Expression, low: Any, high: Any) -> tuple[Expression, ...]:
+    """In the order of `Undated`."""
+    return clock.is_(None), clock < low, clock > high
+
+
+def _counts(*tests: Expression) -> list[Expression]:
+    return [sa.func.count(sa.case((test, 1))) for test in tests]
 
 
 def refuse_rounded_ids(connection: sa.Connection, rows: Rows) -> None:

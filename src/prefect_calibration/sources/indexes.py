@@ -18,7 +18,7 @@ def missing_indexes(source: Source) -> Iterator[str]:
         wanted.append((layout.outcomes, outcome_ids(monitor)))
     for table, given in wanted:
         names = [table.columns[name][0] for name in given]
-        if table.name and table.indexed is not None and not table.indexed & set(names):
+        if table.name and table.indexed is not None and not any(map(table.has_index_on, given)):
             target = quoting.format_table(sa.table(table.name, schema=table.schema))
             index = quoting.quote(f"{table.name}_{names[0]}")
             yield (

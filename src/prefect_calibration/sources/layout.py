@@ -194,13 +194,13 @@ def _find(
         has_key = any(is_unique and set(key) <= ids for key, is_unique in keys or ())
         # An index on text can be broken by a change of the system's collation.
         is_whole = all(holds == "integer" for exact, holds in columns.values() if exact in ids)
-        is_sure = is_whole and dialect.vouches_for_key(connection, Key(schema, name, sorted(ids)))
+        own_key = Key(schema, name, sorted(ids))
         return SourceTable(
             columns,
             name,
             schema,
             ids_are_unique=has_key,
-            is_looked_at=has_key and is_sure,
+            is_looked_at=has_key and is_whole and dialect.vouches_for_key(connection, own_key),
             indexed=None if keys is None else frozenset(key[0] for key, _ in keys),
         )
 

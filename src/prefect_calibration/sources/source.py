@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
-from functools import cached_property, partial
+from functools import cached_property
 from math import inf
 from typing import Any, TypeVar
 
@@ -43,17 +43,18 @@ R = TypeVar("R")
 _MANY_ROWS = 500_000
 
 
-def _answer(connection: sa.Connection, query: Query) -> Sequence[Sequence[Any]]:
-    return connection.execute(query).all()
-
-
 def _read_further(
     connection: sa.Connection, rows: Rows, batch: Sequence[survey.Size], cells: Arrays
 ) -> list[Reading]:
     """Unless `cells` serve every class, another score column gets its own survey and grids."""
     if CODE not in cells:
-        windows, ask = [size.window for size in batch], partial(map, partial(_answer, connection))
-        batch = survey.find_sizes(ask, rows, windows, is_rough=batch[0].is_rough)
+        windows = [size.window for size in batch]
+        batch = survey.find_sizes(
+            lambda queries: [connection.execute(query).all() for query in queries],
+            rows,
+            windows,
+            is_rough=batch[0].is_rough,
+        )
         rows = with_non_events(connection, rows, windows)
         cells = read_cells(connection, rows, batch)
     return with_repeats(connection, rows, readings_of(rows, batch, cells)[0])
@@ -136,7 +137,7 @@ class Source:
     def _ask(self, queries: Sequence[Query]) -> Iterator[Sequence[Sequence[Any]]]:
         def answer(query: Query) -> Sequence[Sequence[Any]]:
             with self.connect() as connection:
-                return _answer(connection, query)
+                return connection.execute(query).all()
 
         return self.side_by_side(answer, queries)
 
