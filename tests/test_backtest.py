@@ -1,15 +1,17 @@
 """`backtest`, `Store.to_frame` and the example notebook."""
 
 import html
-import json
 import subprocess
 import sys
 from datetime import date, timedelta
+from importlib.util import find_spec
 from pathlib import Path
 
+import nbformat
 import pandas as pd
 import polars as pl
 import pytest
+from nbclient import NotebookClient
 
 from prefect_calibration import backtest
 from prefect_calibration.errors import InputError
@@ -103,15 +105,13 @@ def test_it_needs_neither_prefect_nor_pyarrow(tmp_path):
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
-@pytest.mark.slow
-def test_the_notebook_runs_and_shows_the_report(tmp_path, monkeypatch):
-    notebook = json.loads((Path(__file__).parents[1] / "examples/backtest.ipynb").read_text())
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for cell in notebook["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-    shown = names["result"]._repr_html_()
+def test_the_notebook_runs_in_a_kernel_without_widgets_and_shows_the_report(tmp_path):
+    assert find_spec("ipywidgets") is None
+    notebook = nbformat.read(Path(__file__).parents[1] / "examples/backtest.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]
+    pages = [each["data"].get("text/html", "") for each in outputs if "data" in each]
+    (shown,) = [page for page in pages if page.startswith("<iframe")]
     assert shown.count("<") == 2
     assert "overstates" in html.unescape(shown)
     assert "<svg" in html.unescape(shown)

@@ -198,3 +198,12 @@ def test_a_run_searches_only_so_many_segments_and_the_next_goes_on(site, monkeyp
         site.run(as_of=week(number))
         searched = {i.segment for i in site.store.incidents() if "cause" in i.details}
         assert ("all" in searched, len(searched - {"all"})) == (True, count)
+
+
+@pytest.mark.parametrize("version", [None, "model"])
+def test_a_segment_is_explained_though_the_source_has_lost_the_reference(site, version):
+    frame = patients("site").assign(model="v1")
+    watch(site, frame, segments=["site"], predictions={"version": version}).run(as_of=week(4))
+    site.load(frame[frame["at"] >= pd.Timestamp(week(4))])
+    found = {each.segment: each for each in site.run().open_incidents}
+    assert "cause" in found["v1 / site=east" if version else "site=east"].details

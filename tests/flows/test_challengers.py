@@ -144,3 +144,24 @@ def test_versions_and_challengers_are_read_from_a_file(site):
     assert {name: each["rows"] for name, each in found["versions"].items()} == {"1": 2400, "2": 800}
     # The comparison starts afresh with the new champion.
     assert found["challengers"]["other"]["rows"] == 640
+
+
+@pytest.mark.parametrize("kind", ["binary", "regression", "rate"])
+def test_a_challenger_that_equals_the_champion_differs_by_zero(site, kind, tmp_path):
+    frame = stream()
+    site.load(frame.assign(other=frame["risk"]))
+    site.set(kind=kind, predictions={"challengers": ["other"]})
+    site.run()
+    found = compared(site)["other"]
+    assert {each["value"] for each in found["difference"].values()} == {0}
+    assert found["verdict"] == "unknown"
+    assert site.command("report", "CONFIG", "-o", tmp_path / "report.html").exit_code == 0
+
+
+def test_a_threshold_that_neither_model_reaches_differs_by_zero(site):
+    frame = stream()
+    site.load(frame.assign(risk=frame["risk"] / 4, other=frame["risk"] / 5))
+    site.set(predictions={"challengers": ["other"]})
+    site.run()
+    difference = compared(site)["other"]["difference"]
+    assert difference["net_benefit_at_0.3"]["value"] == 0 < difference["log_loss"]["value"]

@@ -1,5 +1,6 @@
 """Stored history outlives the source's rows, and still takes real corrections."""
 
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -7,8 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from prefect_calibration.core.windows import EVERY_DAY
 from prefect_calibration.engine.order import read_planned
 from prefect_calibration.engine.reading.plan import plan_reads
+from prefect_calibration.errors import InputError
 from tests.site import START, created, stream, week
 
 WEEKS, ROWS = 5, 210
@@ -80,22 +83,121 @@ def test_a_later_score_does_not_replace_a_purged_first_one(site):
 
 
 @pytest.mark.parametrize(
+    "statement",
+    [
+        "UPDATE results SET died = 0 WHERE id {}",
+        "UPDATE scores SET risk = 0.5 WHERE id {}",
+        "UPDATE scores SET site = 'north' WHERE id {} AND id % 5 = 0",
+    ],
+)
+def test_changed_values_are_taken_while_old_rows_are_purged(site, statement):
+    load(site, patients())
+    site.set(segments=["site"])
+    catch_up(site)
+    site.sql(f"DELETE FROM scores WHERE at < '{week(1) + timedelta(days=2)}'")
+    site.sql(statement.format(f"BETWEEN {4 * ROWS + 1} AND {5 * ROWS}"))
+    assert catch_up(site) == [[4], [1]]
+
+
+@pytest.mark.parametrize(
     ("missing", "statement"),
     [
-        ("unknown", "UPDATE results SET died = 0 WHERE id {}"),
-        ("unknown", "UPDATE scores SET risk = 999 WHERE id {}"),
+        ("unknown", "UPDATE scores SET risk = 999 WHERE id {} AND id % 20 = 0"),
         ("unknown", "UPDATE results SET died = NULL WHERE id {} AND id % 20 = 0"),
         ("unknown", "DELETE FROM scores WHERE id {} AND id % 20 = 0"),
         ("no_event", "UPDATE results SET died = 7 WHERE id {}"),
         ("no_event", "DELETE FROM results WHERE id = (SELECT min(id) FROM results WHERE id {})"),
     ],
 )
-def test_corrections_are_taken_while_old_rows_are_purged(site, missing, statement):
+def test_even_a_small_loss_is_taken_only_on_request(site, missing, statement):
     load(site, patients(), missing)
     catch_up(site)
-    site.sql(f"DELETE FROM scores WHERE at < '{week(1) + timedelta(days=2)}'")
     site.sql(statement.format(f"BETWEEN {4 * ROWS + 1} AND {5 * ROWS}"))
-    assert catch_up(site, apart="DELETE" in statement) == [[4], [1]]
+    assert catch_up(site) == [[], [4]]
+    if "died = 7" not in statement:
+        assert catch_up(site, since=week(4)) == [[4], []]
+
+
+BLANKED = [
+    "id = NULL",
+    "risk = NULL",
+    "died = NULL",
+    "site = NULL",
+    "site = 'REDACTED'",
+    "age = NULL",
+    "model = NULL",
+    "rival = NULL",
+]
+
+
+def monitor_with_every_column(site):
+    frame = stream(7)
+    frame = frame.assign(age=frame.id % 70, model="v1", rival=frame.risk / 2)
+    site.load(frame)
+    site.write("scores", frame)
+    site.set(segments=["site"], features=["age"], outcomes={"table": None})
+    site.set(predictions={"version": "model", "challengers": ["rival"]})
+    site.run()
+
+
+def results(site):
+    history = [{**each.to_dict(tables=True), "revision": None} for each in site.store.history()]
+    return history, site.store.reference(), site.store.features(EVERY_DAY)
+
+
+@pytest.mark.parametrize("blanked", BLANKED)
+def test_a_retention_job_that_blanks_a_column_changes_no_stored_window(site, blanked):
+    monitor_with_every_column(site)
+    before = results(site)
+    for days in (1, 9, 35):
+        site.sql(f"UPDATE scores SET {blanked} WHERE at < '{START + timedelta(days=days)}'")
+        assert "stored results are kept" in site.run().last_run.notes[0]
+        assert results(site) == before
+
+
+def damage_as_release_0_2_did(site, blanked, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(
+            "prefect_calibration.engine.reading.purge.has_lost_values", lambda *_: False
+        )
+        patched.setattr(
+            "prefect_calibration.engine.reading.read.has_lost_features", lambda *_: False
+        )
+        for days in (9, 35):
+            site.sql(f"UPDATE scores SET {blanked} WHERE at < '{START + timedelta(days=days)}'")
+            with suppress(InputError):
+                site.run()
+
+
+def migrate_again(site):
+    with site.store.database.connector.engine.begin() as connection:
+        connection.exec_driver_sql("UPDATE calibration_version SET version_num = '0002'")
+
+
+# Release 0.2.0 kept a window that had lost its outcomes.
+@pytest.mark.parametrize("blanked", [each for each in BLANKED if each != "died = NULL"])
+def test_the_migration_restores_windows_that_were_overwritten(site, blanked, monkeypatch):
+    monitor_with_every_column(site)
+    before = results(site)
+    damage_as_release_0_2_did(site, blanked, monkeypatch)
+    assert site.stored("readings").revision.max() == 3
+    migrate_again(site)
+    site.run()
+    assert results(site) == before
+
+
+def test_the_migration_restores_them_on_every_database(any_site, monkeypatch):
+    test_the_migration_restores_windows_that_were_overwritten(any_site, "id = NULL", monkeypatch)
+
+
+def test_the_migration_leaves_corrections_alone(site):
+    monitor_with_every_column(site)
+    site.sql("UPDATE scores SET died = 1 - died, site = 'north' WHERE id % 50 = 0")
+    site.sql("DELETE FROM scores WHERE id % 7 = 0")
+    site.run(since=START)
+    before = site.store.history()
+    migrate_again(site)
+    assert site.store.history() == before
 
 
 def test_a_late_event_that_takes_later_scores_out_is_no_purge(site):

@@ -27,7 +27,9 @@ def connect(scratch: Path, name: str | None = None) -> "DuckDBPyConnection":
             "temp_directory": str(scratch),
         },
     )
-    connection.execute("SET enable_progress_bar = false")
+    # In a notebook without ipywidgets the bar is already off, and DuckDB refuses to set it.
+    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchone() == (True,):
+        connection.execute("SET enable_progress_bar = false")
     return connection
 
 

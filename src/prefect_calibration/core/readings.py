@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NotRequired, TypedDict
 
-from prefect_calibration.core.faults import BAD_ENDS, BAD_ROWS, BAD_SIZES
+from prefect_calibration.core.faults import BAD_ENDS, BAD_ROWS, BAD_SIZES, bad_only
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window
@@ -25,6 +25,7 @@ class Profile:
         zero_weight: rows with a weight, count or exposure of 0. Nor are these.
         over_count: rows with more events than their count.
         no_end, early_end: rows whose follow-up has no end, or one before the prediction.
+        passed_over: scores other than the one that `repeats` chooses. They are no predictions.
         labels: with `outcomes.event`, a digest of the label for a non-event.
         segments: for each series but `all`, by name, its predictions and how many have no outcome.
         days: with `missing: no_event`, each day's ordinal, events and expected events.
@@ -55,6 +56,7 @@ class Profile:
     zero_weight: int = 0
     no_outcome: int = 0
     no_id: int = 0
+    passed_over: int = 0
     labels: Sequence[str] = ()
     segments: Mapping[str, Sequence[int]] = field(default_factory=dict)
     days: Sequence[Sequence[float]] = ()
@@ -80,6 +82,13 @@ class Profile:
 
     def missing_in(self, series: Series) -> int:
         return self.no_outcome if series.name == ALL else self.segments[series.name][1]
+
+    def complete_in(self, series: Series) -> int:
+        """Count the rows that have a valid score and outcome, even if they are not judged."""
+        left_out = self.left_out_of(series.name)
+        invalid = sum(bad_only(left_out).values()) + left_out.get("zero_weight", 0)
+        rows = self.predictions_in(series)
+        return rows and rows - self.missing_in(series) - invalid
 
     @property
     def events(self) -> float:

@@ -60,6 +60,11 @@ class Series:
         return replace(self, segment=ALL, column=None)
 
     @property
+    def has_labels(self) -> bool:
+        """Whether its segment and version are real values, and not stand-ins for missing ones."""
+        return self.segment != f"{self.column}={NO_VALUE}" and self.version not in (NO_VALUE, RARE)
+
+    @property
     def version(self) -> str | None:
         return None if self.is_challenger else self.model
 

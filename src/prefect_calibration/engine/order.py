@@ -119,8 +119,9 @@ def catch_up(
         notes.append(waiting_note(job, intake.waits_for))
     elif purged := sorted(intake.purged):
         notes.append(
-            f"The source has lost rows of windows from {purged[0]} to {purged[-1]}, so their "
-            f"stored results are kept. If that was a correction, run with --since {purged[0]}."
+            f"The source has lost rows or values of windows from {purged[0]} to {purged[-1]}, so "
+            "their stored results are kept. If that was a correction, run with "
+            f"--since {purged[0]}."
         )
     notes += unknown_exclusions(job)
     for note in notes:

@@ -69,9 +69,9 @@ def tally_bins(
 
     counts = np.ones(len(cells["bin"]), dtype=bool)
     if series.column:
-        counts &= [Series.of(series.column, value).segment in names for value in cells["segment"]]
+        counts &= np.isin([Series.of(series.column, x).segment for x in cells["segment"]], [*names])
     if version:
-        counts &= [plain_text(value) == series.model for value in cells["version"]]
+        counts &= np.isin([plain_text(value) for value in cells["version"]], [str(series.model)])
     cells["day"] = np.full(len(counts), span.start.toordinal())
     return Tally.sum(
         _merged({name: column[at] for name, column in cells.items()}, centre, within)

@@ -54,11 +54,12 @@ def readings_of(rows: Rows, batch: Sequence[Size], columns: Arrays) -> tuple[lis
         cells = {name: column[inside] for name, column in columns.items()}
         adds_up &= cells["size"][cells["part"] == 0].sum() + size.no_id == size.rows
         chosen = cells["state"] != STATES.index(PASSED_OVER)
-        passed_over = cells["size"][~chosen & (cells["part"] == 0)].sum() / max(size.rows, 1)
+        passed_over = int(cells["size"][~chosen & (cells["part"] == 0)].sum())
         cells = {name: column[chosen] for name, column in cells.items()}
         reading = _reading(rows, size, cells, centre_of(batch))
+        reading = replace(reading, profile=replace(reading.profile, passed_over=passed_over))
         if rows.monitor.predictions.repeats in ("last", "highest"):
-            reading = noting(reading, Repeats(passed_over=float(passed_over)))
+            reading = noting(reading, Repeats(passed_over=passed_over / max(size.rows, 1)))
         readings.append(reading)
     return readings, bool(adds_up)
 

@@ -92,7 +92,7 @@ def over_days(sums: Sums, name: str, repeats: float = 1.0) -> Difference:
     strays = (sums[name] - mean * sums["size"]) / sums["size"].sum()
     day = sums["day"] - sums["day"].min()
     by_week = np.bincount(np.unique(day // 7, return_inverse=True)[1], strays).astype(float)
-    spread = max(by_rows, *_of_runs(strays), *_of_runs(by_week)) + (repeats - 1) * by_rows
+    spread = max([by_rows, *_of_runs(strays), *_of_runs(by_week)]) + (repeats - 1) * by_rows
     freedom = min(len(day) - 1, len(by_week) + 2) if len(day) > 1 else np.inf
     return Difference(mean, sqrt(spread), freedom, len(by_week))
 

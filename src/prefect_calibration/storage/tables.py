@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-FORMAT = "0002"
+FORMAT = "0003"
 """The newest migration."""
 VERSION_TABLE = "calibration_version"
 

@@ -6,11 +6,12 @@ from datetime import date, timedelta
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.readings import Reading, StoredWindow
-from prefect_calibration.core.series import EVERYONE
+from prefect_calibration.core.series import ALL, EVERYONE
+from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.reading.likeness import was_loaded_twice
 from prefect_calibration.engine.reading.origin import require_own_source
-from prefect_calibration.engine.reading.purge import Purges, Terms
+from prefect_calibration.engine.reading.purge import Purges, Terms, has_lost_features
 from prefect_calibration.engine.reading.spellings import respelled
 from prefect_calibration.errors import CalibrationError
 from prefect_calibration.sources.layout import Layout
@@ -54,7 +55,10 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
     with job.reading() as stored:
         require_own_source(job, stored)
         known = stored.readings.windows()
-        readings = list(respelled(readings, stored.readings.series.values()))
+        series = list(stored.readings.series.values())
+        readings = list(respelled(readings, series))
+        span = Window(readings[0].window.start, readings[-1].window.end)
+        features = stored.readings.features(span)[ALL]
         afresh_after = (terms.since or date.max) if stored.judgements.reference() else date.min
         changes = stored.readings.changes(readings, afresh_after)
     own = {start: item for start, item in known.items() if start not in terms.foreign}
@@ -70,9 +74,15 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
         read_again += [start] if start in known else []
         if (change := changes.get(window)) is None:
             continue
-        if start in own and purges.explain(window) and not _is_repair(job, own[start], reading):
-            intake.purged.append(start)
-            continue
+        if start in own:
+            moved = max(own[start].profile.usable - reading.profile.usable, 0)
+            is_kept = purges.protects(window, series) or (
+                not purges.is_asked_for(window)
+                and has_lost_features(features.get(start), reading.features, moved)
+            )
+            if is_kept and not _is_repair(job, own[start], reading):
+                intake.purged.append(start)
+                continue
         if not intake.has_doubts and start in own and purges.casts_doubt(window):
             intake.has_doubts = casts_doubt = True
         due.append(change)

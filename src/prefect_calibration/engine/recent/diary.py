@@ -11,7 +11,7 @@ from prefect_calibration.core.bins import Bins
 from prefect_calibration.core.days import Day, score_cells
 from prefect_calibration.core.faults import bad_only
 from prefect_calibration.core.readings import Reading
-from prefect_calibration.core.series import Series
+from prefect_calibration.core.series import ALL, LEAST_GROUP, Series
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.windows import DAY, Window, each_day
 from prefect_calibration.engine.reading.spellings import name_among, respelled
@@ -52,7 +52,7 @@ class Diary:
         return every[::-1][self.today.toordinal() % max(turns, 1) * IN_TURN :][:IN_TURN]
 
     def read(self, wanted: Collection[date], bins: Mapping[str, Bins], trusts_from: date) -> None:
-        """Before `trusts_from`, a day that has lost all its rows stays as it was."""
+        """Before `trusts_from`, a day that has lost all rows of any series stays as it was."""
         if not (due := sorted(set(wanted) - self._scored)):
             return
         self._scored.update(due)
@@ -60,7 +60,7 @@ class Diary:
             (reading,) = respelled([raw], self.series.values())
             self.series |= {each.name: each for each in reading.tallies}
             day, before = self._day(reading, binned), self.days.get(reading.window.start)
-            if before and before.size() and not day.size() and day.day < trusts_from:
+            if before and day.day < trusts_from and self._has_lost_series(before, day):
                 continue
             if before:
                 grew = [[before.age, before.size()]] if day.size() != before.size() else []
@@ -84,6 +84,15 @@ class Diary:
         for series, cells in read_arrivals(self.source, scored, seen).items():
             found[name_of(series)].append(cells)
         return {name: np.concatenate(parts) for name, parts in found.items()}
+
+    def _has_lost_series(self, before: Day, after: Day) -> bool:
+        columns = None, *self.source.monitor.segments
+        for name in before.scores.keys() - after.scores.keys():
+            series = self.series.get(name)
+            is_named = series and series.has_labels and series.column in columns
+            if name == ALL or (is_named and before.size(name) >= LEAST_GROUP):
+                return True
+        return bool(before.size() and not after.size())
 
     def _keep(self, day: Day) -> None:
         self.days[day.day] = day
