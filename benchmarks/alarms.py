@@ -7,23 +7,19 @@ import argparse
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from datetime import date
 from zlib import crc32
 
 import numpy as np
 
 from benchmarks import scenarios
 from benchmarks.plain_rules import PLAIN_RULES, cusum
-from benchmarks.scenarios import Scenario, as_periods, calendar, draw
+from benchmarks.scenarios import Scenario, as_periods, calendar, draw, model_incidents
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.verdicts import Incident
-from prefect_calibration.drift.calibration import Calibration
-from prefect_calibration.drift.case import Basis, Case, Rule
-from prefect_calibration.drift.detector import Memory
-from prefect_calibration.drift.population import Population
-from prefect_calibration.drift.ranking import Ranking
 from prefect_calibration.recalibration.doubts import may_be_treatment, other_cause
+from prefect_calibration.timeline.periods import Reference, Segments, Timeline
 
 SIZES = (200, 2_000, 100_000)
 Stream = dict[str, Floats]
@@ -35,28 +31,20 @@ def streams(scenario: Scenario, rows: int, runs: int, seed: int) -> Iterator[Str
 
 
 def incidents(scenario: Scenario, stream: Stream) -> list[Incident]:
-    """What the product's rule, with its defaults, finds about calibration in every segment.
-
-    This is `judge_series` without the sentences of each verdict, which take most of its time.
-    """
+    """What the product's rule, with its defaults, finds about calibration in every segment."""
     newcomers = [calendar(scenario).windows[scenario.reference].start] * scenario.late
-    rule = Rule(scenario.kind, scenario.cadence, segments=len(stream) - len(newcomers))
-    rule, cases, found = replace(rule, newcomers=newcomers, thresholds=(0.1, 0.2)), {}, []
+    rule = AlarmRule(scenario.kind, scenario.cadence, segments=len(stream) - len(newcomers))
+    rule, timelines = replace(rule, newcomers=newcomers, thresholds=(0.1, 0.2)), {}
     every = [EVERYONE if name == ALL else Series.of(*name.split("=")) for name in stream]
-    population = Population(every, cases.__getitem__)
+    segments = Segments(every, timelines.__getitem__)
     for series, cells in zip(every, stream.values(), strict=True):
         periods = as_periods(scenario, cells)
-        reference, later = periods[: scenario.reference], periods[scenario.reference :]
-        bases = [] if reference else [Basis(date.min, periods[:1], is_stated=True)]
-        cases[series] = Case(rule, series, reference, later, bases=bases)
-    for series, case in cases.items():
-        memory = Memory(series.name)
-        checks = Ranking(case, memory), Calibration(case, memory, population)
-        for now, period in enumerate(case.periods):
-            for check in checks if period.is_usable else ():
-                check.advance(now)
-        found += memory.incidents
-    return found
+        reference = Reference(periods[: scenario.reference])
+        if not reference.periods:
+            reference = Reference(kind="stated", scale=periods[:1])
+        later = periods[scenario.reference :]
+        timelines[series] = Timeline(rule, series, reference, later, group=segments)
+    return [incident for each in timelines.values() for incident in model_incidents(each)]
 
 
 def by_window(scenario: Scenario, stream: Stream) -> Floats:
@@ -204,7 +192,7 @@ def doubted_maps(scenario: Scenario, rows: int, runs: int, seed: int) -> list[fl
     for stream in streams(replace(scenario, reference=0, quiet=0), rows // 52, runs, seed):
         periods = as_periods(replace(scenario, reference=0, quiet=0), stream[ALL])
         tally = Tally.sum(period.tally for period in periods)
-        asked = Rule().family, tally, (0.1, 0.2)
+        asked = AlarmRule().family, tally, (0.1, 0.2)
         is_declined = bool(other_cause(*asked))
         found.append((is_declined, not is_declined and may_be_treatment(*asked)))
     return list(np.mean(found, axis=0))

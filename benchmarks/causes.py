@@ -14,18 +14,19 @@ from datetime import date, timedelta
 import numpy as np
 from scipy.special import expit
 
+from prefect_calibration.causes.broken_input import Commonest
+from prefect_calibration.causes.column import Column, Question, band_edges
+from prefect_calibration.causes.search import LOOKS, find_cause
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.bins import ABOVE, BELOW, FIRST, Bins, keyed
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS
 from prefect_calibration.core.windows import Window
-from prefect_calibration.drift.case import Case, Period, Rule
-from prefect_calibration.drift.causes.blame import LOOKS, find_cause
-from prefect_calibration.drift.causes.broken_input import Commonest
-from prefect_calibration.drift.causes.column import Column, Question, band_edges
-from prefect_calibration.drift.judge import judge_series
+from prefect_calibration.detectors.run import judge_timeline
+from prefect_calibration.timeline.periods import Period, Reference, Timeline
 
-RULE, START = Rule(), date(2024, 1, 1)
+RULE, START = AlarmRule(), date(2024, 1, 1)
 REFERENCE, ONSET, WEEKS = 12, 14, 26
 EFFECTS = np.array([0.5, 0.4, 0.3, 0.3, 0.2, 0.2, 0.15, 0.1, 0.1, 0, 0, 0])
 WEEKDAYS = np.array([1.2, 1.15, 1.1, 1.1, 1.05, 0.7, 0.7]) / 7
@@ -95,7 +96,9 @@ def one_run(seed, scenario, rows=2000):
         Period(Window(starts[i], starts[i + 1]), RULE.family.coarsened(tally[week == i]))
         for i in range(WEEKS)
     ]
-    incidents = judge_series(Case(RULE, EVERYONE, periods[:REFERENCE], periods[REFERENCE:]))[1]
+    incidents = judge_timeline(
+        Timeline(RULE, EVERYONE, Reference(periods[:REFERENCE]), periods[REFERENCE:])
+    )[1]
     found = [each for each in incidents if each.kind in ALARMS and each.opened >= starts[ONSET]]
     if not found:
         return Counter()

@@ -15,11 +15,12 @@ from scipy.special import expit, ndtr, ndtri
 
 from prefect_calibration.core.bins import ABOVE, BELOW, MISSING
 from prefect_calibration.core.tally import Floats, Tally
-from prefect_calibration.drift.recent.arrivals import Arrivals, Cohorts, recording_lag
-from prefect_calibration.drift.recent.early import SHARE, Habit
-from prefect_calibration.drift.recent.jumps import LOOK_BACKS, ODD_SHARE, Usual
+from prefect_calibration.core.tuning import TUNING
 from prefect_calibration.families import FAMILIES
+from prefect_calibration.stats.arrivals import Arrivals, Cohorts, recording_lag
+from prefect_calibration.stats.psi_test import LOOK_BACKS, PsiTest
 from prefect_calibration.stats.stability import LARGE, psi
+from prefect_calibration.timeline.events import EventProfile
 
 BINARY = FAMILIES["binary"]
 REFERENCE, YEAR, LAG, FEATURES = 84, 365, 2, 10
@@ -151,7 +152,9 @@ def first_warning(stream: Stream) -> int | None:
     )
     every = every[every.rows > 0]
     reference, own = every[every.day < REFERENCE], events[events[:, 0] < REFERENCE]
-    if not (habit := Habit.learnt(BINARY, reference, reference, own, scenario.horizon + LAG + 1)):
+    if not (
+        habit := EventProfile.learnt(BINARY, reference, reference, own, scenario.horizon + LAG + 1)
+    ):
         return None
     usual = BINARY.mapped(every, habit.line)
     expected = np.bincount(every.day, usual.expected, len(stream.days))
@@ -167,7 +170,7 @@ def first_warning(stream: Stream) -> int | None:
         is_new = (seen[part] < today) & (seen[part] >= today - 7)
         lag = recording_lag((seen[part] - events[part, 1])[is_new], events[part, 4][is_new])
         arrivals = Arrivals(habit.timing, cohorts, today - max(lag, LAG))
-        if arrivals.warning(SHARE * 0.05, tolerance, first - kept):
+        if arrivals.warning(TUNING.early_share * 0.05, tolerance, first - kept):
             return today - scenario.start
     return None
 
@@ -175,12 +178,14 @@ def first_warning(stream: Stream) -> int | None:
 def has_shift(stream: Stream) -> bool:
     scores = stream.cells.reshape(len(stream.days), 10, -1).sum(2).astype(float)
     for counts, odd in [(scores, ()), *((stream.feature(), ODD) for _ in range(FEATURES))]:
-        usual, sums = Usual(counts[:REFERENCE], odd), counts.cumsum(0)
+        usual, sums = PsiTest(counts[:REFERENCE], odd), counts.cumsum(0)
         days = stream.days[stream.scenario.start :]
         pooled = np.array([sums[days] - sums[days - length] for length in LOOK_BACKS[1:]])
         shares = pooled[..., list(odd)].max(-1, initial=0) / np.maximum(pooled.sum(-1), 1)
         # The rule needs one of these, and they can be reckoned for all days at once.
-        could = ((psi(pooled, usual.total) >= LARGE) | (shares >= ODD_SHARE)).any(0)
+        could = ((psi(pooled, usual.total) >= LARGE) | (shares >= TUNING.shift_invalid_share)).any(
+            0
+        )
         if any(usual.jump(counts[REFERENCE : day + 1]) for day in days[could]):
             return True
     return False

@@ -6,7 +6,7 @@ python -m benchmarks.kinds [PART...] [--runs 200] [--seed 2031]
 import argparse
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from math import exp
@@ -16,16 +16,15 @@ import numpy as np
 from scipy.special import softmax
 
 from benchmarks.alarms import _median, _percent, _row, _table
-from benchmarks.scenarios import Scenario, calendar
+from benchmarks.scenarios import Scenario, calendar, model_incidents
 from prefect_calibration import measure
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.verdicts import Incident
-from prefect_calibration.drift.calibration import Calibration
-from prefect_calibration.drift.case import Case, ClassResults, Period, Rule
-from prefect_calibration.drift.classes import Classes
-from prefect_calibration.drift.detector import Judgement, Memory
-from prefect_calibration.drift.ranking import Ranking
+from prefect_calibration.incidents.classes import combine_classes
+from prefect_calibration.incidents.ledger import Ledger
+from prefect_calibration.timeline.periods import Period, Reference, Timeline
 
 Random = np.random.Generator
 DAYS = calendar(Scenario("Twelve weeks of reference, then a year"))
@@ -53,7 +52,7 @@ class Claims:
     shocks: float = 0.0
     case_mix: bool = False
 
-    def cases(self, rows: int, rng: Random) -> list[Case]:
+    def cases(self, rows: int, rng: Random) -> list[Timeline]:
         is_late, rate = DAYS.age > 0, 0.09 * np.exp(0.45 * Z)
         mix = softmax(-((Z - 0.5 * is_late * self.case_mix) ** 2) / 2, axis=1)
         bent = rate**self.power * (mix[0] @ rate) / (mix[0] @ rate**self.power)
@@ -66,7 +65,7 @@ class Claims:
             np.bincount(cell, each, claims.size).reshape(claims.shape) for each in (cost, cost**2)
         )
         sums = {"squared_total": squares, "total_by_weight": total, "nonzero": claims}
-        return [_case(Rule("rate"), EVERYONE, rate, policies, total, sums)]
+        return [_case(AlarmRule("rate"), EVERYONE, rate, policies, total, sums)]
 
     def covers(self, rows: int, rng: Random) -> list[bool]:
         rate, years = 0.18 * np.exp(0.45 * rng.normal(size=rows).clip(-3, 3)), rng.random(rows)
@@ -90,7 +89,7 @@ class Labels:
         """The commonest class is about seven times as common as the rarest."""
         return rng.normal(np.linspace(1, -1, self.count), 1.0, (rows, self.count))
 
-    def cases(self, rows: int, rng: Random) -> list[Case]:
+    def cases(self, rows: int, rng: Random) -> list[Timeline]:
         logs, is_late = self.logs(40, np.random.default_rng(self.count)), DAYS.age > 0
         mix = softmax(0.5 * logs[:, -1] * is_late * self.case_mix, axis=1)
         changed = self.power * logs + self.shift * (np.arange(self.count) == self.count - 1)
@@ -98,7 +97,7 @@ class Labels:
         truth = softmax(np.where(is_late[..., None], changed, logs) + shocks, axis=2)
         people = rng.poisson(mix * (rows * DAYS.share)[:, None])
         events, risks = rng.multinomial(people, truth), softmax(logs, axis=1)
-        rule = Rule(false_alarms_per_year=0.05 / self.count)
+        rule = AlarmRule(false_alarms_per_year=0.05 / self.count)
         return [
             _case(rule, Series(target=str(own)), risks[:, own], people, events[..., own], {})
             for own in range(self.count)
@@ -127,33 +126,26 @@ def _population(truth: Labels) -> tuple[Floats, float, float]:
 
 
 def _case(
-    rule: Rule, series: Series, prediction: Floats, rows: Floats, total: Floats, sums: dict
-) -> Case:
+    rule: AlarmRule, series: Series, prediction: Floats, rows: Floats, total: Floats, sums: dict
+) -> Timeline:
     at = day, point = np.nonzero(rows)
     columns = {name: column[at].astype(float) for name, column in sums.items()}
     tally = Tally(DAYS.days[day], prediction[point], 1.0 * rows[at], 1.0 * total[at], columns)
     edges = np.searchsorted(day, [*DAYS.firsts, len(DAYS.days)]).tolist()
     tallies = [tally[start:end] for start, end in pairwise(edges)]
     periods = list(map(Period, DAYS.windows, tallies))
-    return Case(rule, series, periods[:REFERENCE], periods[REFERENCE:])
+    return Timeline(rule, series, Reference(periods[:REFERENCE]), periods[REFERENCE:])
 
 
-def incidents(cases: list[Case]) -> list[Incident]:
+def incidents(cases: list[Timeline]) -> list[Incident]:
     """What the product's rule finds, without the sentences of each verdict."""
-    classes = {}
-    for case in cases:
-        memory = Memory(case.series.name)
-        checks = Ranking(case, memory), Calibration(case, memory)
-        for now in range(len(case.periods)):
-            for check in checks:
-                check.advance(now)
-        if not case.series.target:
-            return memory.incidents
-        classes[case.series.target] = ClassResults({}, memory.incidents)
-    together = Classes(replace(cases[0], classes=classes), memory := Memory("all"))
-    for now in range(len(cases[0].periods)):
-        together.step(now, Judgement("ok", [], {}))
-    return memory.incidents
+    found = {each.series.target: model_incidents(each) for each in cases}
+    if None in found:
+        return found[None]
+    ledger = Ledger(cases[0].rule)
+    for period in cases[0].periods:
+        combine_classes(ledger, "all", found, period.start)
+    return ledger.incidents
 
 
 def runs_of(name: str, rows: int, runs: int, seed: int) -> Iterator[Random]:

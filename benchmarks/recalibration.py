@@ -28,15 +28,17 @@ from benchmarks.scenarios import (
     u_shape,
 )
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import Window
-from prefect_calibration.drift.calibration import Calibration
-from prefect_calibration.drift.case import Basis, Case, Period, Rule
-from prefect_calibration.drift.detector import Memory
+from prefect_calibration.detectors.calibration.detector import Calibration
+from prefect_calibration.incidents.ledger import Ledger
+from prefect_calibration.maps.register import Register, Version
+from prefect_calibration.maps.switches import as_served
+from prefect_calibration.recalibration.history import Samples
 from prefect_calibration.recalibration.lifecycle import advance
-from prefect_calibration.recalibration.past import Samples
-from prefect_calibration.recalibration.register import Register, Version, as_served
+from prefect_calibration.timeline.periods import Period, Reference, Timeline
 
 QUIET = 4
 
@@ -74,11 +76,11 @@ PASSING = [
 ]
 
 
-class SimulatedPast:
+class SimulatedHistory:
     """One segment's windows in memory, judged as the monitor would judge them."""
 
     def __init__(self, monitor: Monitor, register: Register, periods: list[Period], reference: int):
-        self.rule, self.family = Rule.for_monitor(monitor, segments=1), monitor.family
+        self.rule, self.family = AlarmRule.for_monitor(monitor, segments=1), monitor.family
         self.raw, self.reference = periods, reference
         self.windows = [period.window for period in periods[reference:]]
         self.judge(register)
@@ -99,14 +101,17 @@ class SimulatedPast:
         self.served = [
             replace(p, tally=as_served(self.family, switches, p.tally)) for p in self.raw
         ]
-        bases = [Basis(switch.day, self._own_periods(switch.version)) for switch in switches]
-        reference, later = self.served[: self.reference], self.served[self.reference :]
-        memory = Memory(ALL)
-        check = Calibration(Case(self.rule, EVERYONE, reference, later, bases=bases), memory)
+        first, later = Reference(self.served[: self.reference]), self.served[self.reference :]
+        maps = [
+            Reference(self._own_periods(each.version), "map", each.day, "map_live")
+            for each in switches
+        ]
+        ledger = Ledger(self.rule)
+        detector = Calibration(Timeline(self.rule, EVERYONE, first, later, maps), ledger)
         for now, period in enumerate(later):
             if period.is_usable:
-                check.advance(now)
-        self.incidents = memory.incidents
+                detector.advance(now)
+        self.incidents = ledger.incidents
 
     def _own_periods(self, version: Version) -> list[Period]:
         samples = self.samples(version.own_span).items()
@@ -146,7 +151,7 @@ def simulate(scenario: Scenario, rows: int, rng: np.random.Generator) -> Outcome
     )
     register = Register("probability" if scenario.kind == "binary" else "amount")
     periods = as_periods(scenario, draw(scenario, rows, rng)[ALL])
-    past = SimulatedPast(monitor, register, periods, scenario.reference)
+    past = SimulatedHistory(monitor, register, periods, scenario.reference)
     while (decided := advance(register, monitor, past, date.max)).active != register.active:
         register = decided
         past.judge(register)

@@ -16,7 +16,7 @@ from prefect_calibration import Monitor, measure
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import run_monitor
-from prefect_calibration.recalibration.register import Register
+from prefect_calibration.maps.register import Register
 
 STREAMS = {
     "bank_stream": {

@@ -17,10 +17,14 @@ from scipy.special import expit, logit
 
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.tally import SCATTER, Floats, Tally
+from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import WINDOWS_PER_YEAR, Cadence, Window, windows_between
-from prefect_calibration.drift.case import Period
+from prefect_calibration.detectors.calibration.detector import Calibration
+from prefect_calibration.detectors.ranking import Ranking
+from prefect_calibration.incidents.ledger import Ledger
 from prefect_calibration.stats.logistic import fit_logistic
 from prefect_calibration.stats.repeats import Repeats
+from prefect_calibration.timeline.periods import Period, Timeline
 
 MEAN, SD = -2.682, 1.166
 GRID = np.arange(-7.0, 3.01, 0.25)
@@ -353,3 +357,16 @@ CAUSES = [
     DRIFTS[3],
     Scenario("Slope 0.7, right at the low end", step(0.7 * GRID - 1.2)),
 ]
+
+
+def model_incidents(timeline: Timeline, *, until_first: bool = False) -> list[Incident]:
+    """What `judge_timeline` finds about the model, without the verdicts, which take most time."""
+    ledger, state = Ledger(timeline.rule), {}
+    detectors = Ranking(timeline, ledger, state), Calibration(timeline, ledger, state)
+    for now, period in enumerate(timeline.periods):
+        if period.is_usable:
+            for detector in detectors:
+                detector.advance(now)
+        if until_first and ledger.incidents:
+            break
+    return ledger.incidents

@@ -14,19 +14,17 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from benchmarks.scenarios import model_incidents
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import windows_between
-from prefect_calibration.drift.calibration import Calibration
-from prefect_calibration.drift.case import Case, Period, Rule
-from prefect_calibration.drift.detector import Memory
-from prefect_calibration.drift.population import Population
-from prefect_calibration.drift.ranking import Ranking
 from prefect_calibration.engine.in_memory.rows import UsableRows
 from prefect_calibration.engine.in_memory.tally import sample_tally
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.sources.weights import row_sums
 from prefect_calibration.stats.censoring import uncensored
+from prefect_calibration.timeline.periods import Period, Reference, Timeline
 
 BINARY = FAMILIES["binary"]
 MEAN, SD, HORIZON = -1.8, 1.1, 30
@@ -158,18 +156,9 @@ def first_alarm(
         rows = draw(rng, shift * (week >= REFERENCE + QUIET), week)
         day = window.start.toordinal() + rng.integers(7, size=len(rows))
         periods.append(Period(window, FAMILIES[kind].coarsened(replace(rows, day=day))))
-    case = Case(Rule(kind), EVERYONE, periods[:REFERENCE], periods[REFERENCE:])
-    memory = Memory("all")
-    checks = (
-        Ranking(case, memory),
-        Calibration(case, memory, Population([EVERYONE], lambda _: case)),
-    )
-    for now in range(weeks):
-        for check in checks:
-            check.advance(now)
-        if memory.incidents:
-            return now + 1
-    return np.inf
+    reference, later = Reference(periods[:REFERENCE]), periods[REFERENCE:]
+    found = model_incidents(Timeline(AlarmRule(kind), EVERYONE, reference, later), until_first=True)
+    return [period.start for period in later].index(found[0].opened) + 1 if found else np.inf
 
 
 def alarms(draw: Draw, rng: np.random.Generator, runs: int, kind: str = "binary") -> Iterator[str]:

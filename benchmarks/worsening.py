@@ -5,8 +5,8 @@ The level is off by 0.5 for the two weeks before the acknowledgement, and grows 
 
 import numpy as np
 
-from prefect_calibration.drift.baseline import fit_baseline
-from prefect_calibration.drift.worsening import calibration_worse
+from prefect_calibration.detectors.calibration.baseline import fit_baseline
+from prefect_calibration.detectors.worsening import calibration_worse
 from tests.drift.streams import RULE, simulate
 
 RUNS, FIRST_SEED = 100, 7_000

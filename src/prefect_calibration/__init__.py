@@ -9,16 +9,17 @@ if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
     from prefect_calibration.engine.in_memory.backtest import backtest
     from prefect_calibration.engine.in_memory.measure import measure
-    from prefect_calibration.recalibration.map import Recalibration
-    from prefect_calibration.storage.store import Store
+
+    pass
+    pass
 
 __all__ = ["Monitor", "Recalibration", "Store", "backtest", "measure"]
 
 # Loaded on first use, so that `measure` does not pay for Prefect or SQLAlchemy.
 _HOMES = {
     "Monitor": "config",
-    "Recalibration": "recalibration.map",
-    "Store": "storage.store",
+    "Recalibration": "maps.map",
+    "Store": "results.store",
     "backtest": "engine.in_memory.backtest",
     "measure": "engine.in_memory.measure",
 }

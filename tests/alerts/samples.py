@@ -2,14 +2,17 @@
 
 from datetime import date, datetime
 
-from prefect_calibration.core.findings import Alert, Finding
-from prefect_calibration.core.plain import to_plain
+from prefect_calibration.core.evidence import CalibrationEvidence
+from prefect_calibration.core.findings import Alert
 from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.incidents.notifications import finding_of
 
-SUMMARY = (
+REASONS = [
     "Since the week of 4 May 2020 the model overstates risk: it predicts 8.0% where 5.4% is "
-    "observed. Ranking has not clearly fallen."
-)
+    "observed.",
+    "Ranking has not clearly fallen.",
+]
+SUMMARY = " ".join(REASONS)
 HOSTILE = [
     "<!channel>",
     "@channel",
@@ -29,8 +32,10 @@ HOSTILE = [
 def finding(event="opened", kind="drift", segment="all", text=SUMMARY):
     closed = date(2020, 7, 6) if event == "closed" else None
     opened, since = date(2020, 5, 25), date(2020, 5, 4)
-    incident = Incident(kind, segment, "level", opened, since, text, closed, None, {"rows": 4321})
-    return Finding(incident.topic, event, {**to_plain(incident), "text": text})
+    reasons = REASONS if text == SUMMARY else [text]
+    evidence = CalibrationEvidence(indicator="level", rows=4321)
+    incident = Incident(kind, segment, "level", opened, since, reasons, evidence, closed, text)
+    return finding_of(incident, event)
 
 
 def alert(*findings):

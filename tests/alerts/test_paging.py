@@ -142,7 +142,7 @@ def test_a_retired_teams_connector_is_refused_with_the_cure(site):
 @settings(derandomize=True, deadline=None)
 @given(st.integers(20, 3000), st.integers(1, 15), st.integers(1, 4))
 def test_a_shortened_message_fits_and_keeps_its_ids(limit, findings, steps):
-    advice = [f"What to do: Act. {'Then think. ' * 20}"] * steps
+    advice = [["Act.", *["Then think."] * 20]] * steps
     wording = AlertText([SUMMARY] * findings, advice, LINK, "Monitor m", "alert an-id")
     text = wording.within(lambda body: len(body) <= limit)
     assert len(text) <= limit

@@ -59,7 +59,7 @@ def test_an_undelivered_alert_fails_the_run_and_keeps_the_results(drifting, rece
     receiver.script["/hook"] = [500]
     result = drifting.command("run", "CONFIG")
     assert result.exit_code == 1
-    assert "mortality: drift" in result.stdout
+    assert "mortality: failed" in result.stdout and "Its last status: drift." in result.stdout
     assert "waiting for alerts.0.webhook: it answered with status 500" in result.stderr
     status = json.loads(drifting.command("status", "CONFIG", "--json").stdout)
     assert (status["status"], status["last_run"]["state"]) == ("drift", "failed")

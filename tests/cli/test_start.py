@@ -80,7 +80,7 @@ def test_drift_fails_a_run_only_on_request(site):
     ("code", "unwanted"),
     [
         ("import prefect_calibration.cli", {"numpy", "pydantic", "rich", "prefect", "sqlalchemy"}),
-        ("import prefect_calibration.storage.store", {"prefect", "pandas", "scipy", "alembic"}),
+        ("import prefect_calibration.results.store", {"prefect", "pandas", "scipy", "alembic"}),
         ("import prefect_calibration.flows", {"great_expectations", "matplotlib", "pandas"}),
     ],
 )

@@ -7,17 +7,18 @@ from itertools import islice
 import numpy as np
 import pandas as pd
 
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window, window_of, windows_between
-from prefect_calibration.drift.case import Basis, Case, Period, Rule
-from prefect_calibration.drift.judge import judge_series
-from prefect_calibration.drift.reference import choose_reference
+from prefect_calibration.detectors.run import judge_reference, judge_timeline
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.logistic import expit
 from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
+from prefect_calibration.timeline.periods import Period, Reference, Timeline
+from prefect_calibration.timeline.reference import choose_reference
 
-RULE = Rule()
+RULE = AlarmRule()
 
 
 def stored(prediction, outcome, day, kind="binary"):
@@ -44,7 +45,7 @@ def judge_stream(rule, periods, start=None, before=None):
     span = Window(start, before) if start else choose_reference(rule, periods)
     reference = [period for period in periods if span.start <= period.window.start < span.end]
     later = [period for period in periods if period.window.start >= span.end]
-    return judge_series(Case(rule, EVERYONE, reference, later))
+    return judge_all(Timeline(rule, EVERYONE, Reference(reference), later))
 
 
 def simulate(truths, rows=3000, *, cadence="week", seed=0, draw=None, kind="binary"):
@@ -78,14 +79,31 @@ def amounts(rng, rows, truth):
 def judge(periods, reference=8, *, rule=RULE, segment="all", metrics=None, bases=()):
     """The verdicts after the reference, and the incidents."""
     series = EVERYONE if segment == "all" else Series.of(*segment.split("="))
-    case = Case(rule, series, periods[:reference], periods[reference:], metrics or {}, bases)
-    verdicts, incidents = judge_series(case)
-    return verdicts[reference:], incidents
+    first = Reference(periods[:reference], metrics=metrics or {})
+    return judge_timeline(
+        Timeline(rule, series, first, periods[reference:], in_force(first, bases))
+    )
+
+
+def judge_all(timeline):
+    """The verdicts of the reference and of the later windows, and the incidents."""
+    verdicts, incidents = judge_timeline(timeline)
+    return judge_reference(timeline) + verdicts, incidents
+
+
+def in_force(first, switches):
+    """A map that is withdrawn brings the first reference back."""
+    return [
+        replace(first, start=day, periods=own, kind="map", set_by="map_live")
+        if own
+        else replace(first, start=day, set_by="map_withdrawn")
+        for day, own in switches
+    ]
 
 
 def switch(day, periods):
     """A map that went live with these windows as its own or, with none, was withdrawn."""
-    return Basis(day, periods, "A recalibration went live" if periods else "The map was withdrawn")
+    return day, periods
 
 
 def statuses(verdicts):

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.config.sections import Tolerance
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.drift.case import Rule
 from prefect_calibration.stats.logistic import expit, logit
 from tests.drift.streams import amounts, judge, simulate, statuses, switch
 
-REGRESSION = Rule("regression")
+REGRESSION = AlarmRule("regression")
 
 
 def flatter(score):
@@ -75,14 +75,14 @@ def test_only_changes_beyond_the_tolerance_count():
     periods = simulate([0] * 8 + [0.14] * 6, 40_000)
     verdicts, incidents = judge(periods)
     assert (verdicts[-1].status, incidents) == ("watch", [])
-    assert judge(periods, rule=Rule(tolerance=Tolerance(citl=0.05)))[0][-1].status == "drift"
+    assert judge(periods, rule=AlarmRule(tolerance=Tolerance(citl=0.05)))[0][-1].status == "drift"
 
 
 def test_a_bend_within_the_tolerance_for_shape_does_not_count():
     periods = simulate([0] * 8 + [bowed] * 2, 10_000)
     lax = {"citl": 1, "slope": 1}
     for shape, found in ((0.15, ["shape"]), (1, [])):
-        _, incidents = judge(periods, rule=Rule(tolerance=Tolerance(**lax, shape=shape)))
+        _, incidents = judge(periods, rule=AlarmRule(tolerance=Tolerance(**lax, shape=shape)))
         assert [incident.indicator for incident in incidents] == found
 
 
@@ -204,7 +204,7 @@ def test_regression_drift_is_given_as_bias():
     assert "understates the outcome" in incident.summary
     assert found["lower"] < -0.2 * found["predicted"] < found["upper"]
     assert found["tolerance"]["level"] == pytest.approx(5.8, abs=0.3)
-    lax = Rule("regression", tolerance=Tolerance(bias=40, slope=0.5))
+    lax = AlarmRule("regression", tolerance=Tolerance(bias=40, slope=0.5))
     assert judge(periods, rule=lax)[1] == []
 
 

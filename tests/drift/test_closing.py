@@ -1,6 +1,6 @@
 """When an incident ends, and when it must not."""
 
-from prefect_calibration.drift.case import Rule
+from prefect_calibration.config.alarm_rule import AlarmRule
 from tests.drift.streams import judge, simulate
 
 
@@ -12,5 +12,5 @@ def test_a_fault_that_settles_inside_the_tolerance_is_gone_after_four_windows():
 
 def test_a_few_good_days_end_nothing():
     periods = simulate([0] * 28 + [-1] * 5 + [0] * 12, cadence="day")
-    _, (incident,) = judge(periods, 28, rule=Rule(cadence="day"))
+    _, (incident,) = judge(periods, 28, rule=AlarmRule(cadence="day"))
     assert incident.closed == periods[33 + 7].window.start

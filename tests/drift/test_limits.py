@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.config.sections import Limit
 from prefect_calibration.core.panel import Estimate
-from prefect_calibration.drift.case import Rule
 from tests.drift.streams import judge, simulate, statuses
 
 
@@ -12,7 +12,7 @@ def judge_values(limit, values, *, reference=0.8, rows=500, shift=0, segment="al
     periods = simulate([0] * 8 + [shift] * len(values), rows)
     for index, value in enumerate(values, 8):
         periods[index] = replace(periods[index], metrics={"auc": estimate(value)})
-    rule = Rule(limits={"auc": limit})
+    rule = AlarmRule(limits={"auc": limit})
     return judge(periods, rule=rule, metrics={"auc": estimate(reference)}, segment=segment)
 
 

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.config.sections import Limit
+from prefect_calibration.core.evidence import Evidence
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import Incident, Verdict
 from prefect_calibration.core.windows import Window
-from prefect_calibration.drift.case import Rule
-from prefect_calibration.drift.mending import answer
+from prefect_calibration.results.version_fixes import answer
 from tests.site import stream, week
 
 
@@ -28,8 +29,7 @@ def test_a_ranking_is_measured_again_once_there_are_enough_events(
     tallies = {week(n): rows[300 * n : 300 * (n + 1)] for n in range(weeks)}
     verdicts = [Verdict(Window(week(n), week(n + 1)), "ok", [""]) for n in range(weeks)]
     details = {"version": "v1", "reference_ranking": 0.76, "reference": 0.76}
-    incident = Incident(
-        "drift", "v1 / all", indicator, week(-3), week(-3), "", week(0), "", details
-    )
-    rule = Rule(limits={"auc": Limit(max_drop=0.08)})
+    evidence = Evidence.from_dict({"indicator": indicator, **details})
+    incident = Incident("drift", "v1 / all", indicator, week(-3), week(-3), [], evidence, week(0))
+    rule = AlarmRule(limits={"auc": Limit(max_drop=0.08)})
     assert answer(rule, incident, Series(model="v2"), verdicts, tallies).is_mended is is_mended

@@ -8,15 +8,14 @@ from scipy import stats
 
 from benchmarks import scenarios
 from benchmarks.alarms import delays, false_alarms
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.drift.case import Case, Rule
-from prefect_calibration.drift.judge import judge_series
-from prefect_calibration.drift.population import Population
-from prefect_calibration.drift.reference import choose_reference
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.repeats import Repeats
-from tests.drift.streams import RULE, judge, simulate, statuses
+from prefect_calibration.timeline.periods import Reference, Segments, Timeline
+from prefect_calibration.timeline.reference import choose_reference
+from tests.drift.streams import RULE, judge, judge_all, simulate, statuses
 
 YEAR = [0.4] * 9 + [0] * 39 + [0.4] * 4
 
@@ -67,9 +66,10 @@ def beside_everyone(cells):
         replace(p, tally=Tally.of([0.01], [events], rows=rows, day=p.window.start.toordinal()))
         for p, (rows, events) in zip(others, cells, strict=True)
     ]
-    rule = Rule(segments=2)
-    cases = {s: Case(rule, s, p[:8], p[8:]) for s, p in ((EVERYONE, others), (grade, own))}
-    return judge_series(cases[grade], None, Population(list(cases), cases.__getitem__))
+    rule = AlarmRule(segments=2)
+    every = {EVERYONE: others, grade: own}
+    timelines = {s: Timeline(rule, s, Reference(p[:8]), p[8:]) for s, p in every.items()}
+    return judge_all(replace(timelines[grade], group=Segments(timelines, timelines.__getitem__)))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_the_lead_in_ranking_is_the_auc_less_a_half():
 
 def test_a_newcomer_shares_the_budget_from_its_first_window_on():
     day = simulate([0] * 2)[1].window.start
-    rule, ward = Rule(segments=3, newcomers=[day]), Series.of("ward", "3")
+    rule, ward = AlarmRule(segments=3, newcomers=[day]), Series.of("ward", "3")
     assert rule.budget(ward, day.replace(day=1)) == pytest.approx(0.0125)
     assert rule.budget(ward, day) == pytest.approx(0.025 / 3)
 

@@ -4,11 +4,11 @@ from importlib.resources import files
 import pandas as pd
 import pytest
 
-from prefect_calibration.drift.case import Rule
+from prefect_calibration.config.alarm_rule import AlarmRule
 from tests.drift.streams import judge_stream, read_periods, statuses
 from tests.real_data import real_data
 
-MONTHLY = Rule(cadence="month")
+MONTHLY = AlarmRule(cadence="month")
 
 
 def judge_real(name, rule, *reference):
@@ -18,7 +18,7 @@ def judge_real(name, rule, *reference):
 @pytest.mark.parametrize("segments", [1, 5])
 @pytest.mark.parametrize("reference", [(date(2020, 3, 16), date(2020, 4, 27)), ()])
 def test_covid_opens_one_incident_by_june(segments, reference):
-    rule = Rule(segments=segments)
+    rule = AlarmRule(segments=segments)
     periods = read_periods(files("prefect_calibration") / "demo/data/covid_stream.csv.gz", rule)
     verdicts, (incident,) = judge_stream(rule, periods, *reference)
 
@@ -44,7 +44,7 @@ def test_bank_drifts_for_good_and_its_empty_month_is_a_finding():
 
 
 def test_bikes_drift_in_the_first_month_of_2012():
-    rule = Rule("regression", "month")
+    rule = AlarmRule("regression", "month")
     verdicts, (incident,) = judge_real("bikes", rule, date(2011, 1, 1), date(2012, 1, 1))
     assert (incident.kind, incident.opened, incident.closed) == ("drift", date(2012, 1, 1), None)
     assert statuses(verdicts[12:]) == ["drift"] * 12
@@ -68,11 +68,11 @@ def test_cardiac_is_judged_on_65_operations_a_month():
 
 
 def test_stormy_days_of_flights_are_not_drift():
-    _, incidents = judge_real("flights", Rule(), date(2013, 3, 4), date(2013, 5, 27))
+    _, incidents = judge_real("flights", AlarmRule(), date(2013, 3, 4), date(2013, 5, 27))
     assert len(incidents) <= 1
 
 
-@pytest.mark.parametrize("rule", [MONTHLY, Rule()], ids=["monthly", "weekly"])
+@pytest.mark.parametrize("rule", [MONTHLY, AlarmRule()], ids=["monthly", "weekly"])
 def test_the_seasons_of_bird_strikes_are_not_drift(rule):
     verdicts, incidents = judge_real("birdstrikes", rule, date(1994, 1, 1), date(1996, 1, 1))
     assert incidents == []

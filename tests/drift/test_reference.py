@@ -1,10 +1,10 @@
 import pytest
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.windows import Window
-from prefect_calibration.drift.case import Rule
-from prefect_calibration.drift.reference import choose_reference, reference_problem
+from prefect_calibration.timeline.reference import choose_reference, reference_problem
 from tests.drift.streams import RULE, amounts, simulate, spoiled
 
 
@@ -30,7 +30,7 @@ def test_a_chosen_reference_is_the_shortest_with_100_events():
         (RULE, simulate([None] * 2), "from 2024-01-01 before 2024-01-15 has 0 events, and 100"),
         (RULE, simulate([30] * 2, 500), "has 0 non-events"),
         (RULE, list(map(spoiled, simulate([0] * 2))), "2 of its 2 windows failed the quality"),
-        (Rule("regression"), simulate([0], 150, draw=amounts, kind="regression"), "150 rows"),
+        (AlarmRule("regression"), simulate([0], 150, draw=amounts, kind="regression"), "150 rows"),
     ],
 )
 def test_a_reference_that_cannot_be_used_is_explained(rule, periods, words):
@@ -48,7 +48,7 @@ def test_the_rule_takes_the_monitors_settings():
         window="month",
         drift={"tolerance": {"slope": 0.3}, "false_alarms_per_year": "2%"},
     )
-    rule = Rule.for_monitor(monitor, segments=5)
+    rule = AlarmRule.for_monitor(monitor, segments=5)
     assert rule.cadence == "month"
     assert rule.tolerances(1, 1, 1) == {"level": 0.2, "slope": 0.3, "shape": 0.15}
     assert rule.budget(EVERYONE) + 4 * rule.budget(Series.of("site", "A")) == pytest.approx(0.02)

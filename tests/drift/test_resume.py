@@ -7,13 +7,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.config.sections import Limit
+from prefect_calibration.core.evidence import Evidence
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.series import EVERYONE
-from prefect_calibration.drift.case import Case, Rule
-from prefect_calibration.drift.judge import judge_series
-from prefect_calibration.drift.look_backs import HISTORY
-from tests.drift.streams import amounts, judge, simulate, spoiled, switch
+from prefect_calibration.detectors.calibration.look_backs import HISTORY
+from prefect_calibration.detectors.run import judge_timeline
+from prefect_calibration.timeline.periods import Reference, Timeline
+from tests.drift.streams import amounts, in_force, judge, simulate, spoiled, switch
 
 REFERENCE = 8
 METRICS = {"slope": Estimate.wald(1, 0.1)}
@@ -41,18 +43,18 @@ def eventful(seed):
         switch(periods[day].window.start, () if number else periods[day - 8 : day])
         for number, day in enumerate(days)
     ]
-    return Rule(kind, cadence, limits={"slope": Limit(max_drop=0.15)}), periods, bases
+    return AlarmRule(kind, cadence, limits={"slope": Limit(max_drop=0.15)}), periods, bases
 
 
 def through_json(verdict):
     details, memory = json.loads(json.dumps([verdict.details, verdict.memory], allow_nan=False))
-    return replace(verdict, details=details, memory=memory)
+    return replace(verdict, evidence=Evidence.from_dict(details), memory=memory)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_resuming_equals_a_replay(seed):
     rule, periods, bases = eventful(seed)
-    reference, later = periods[:REFERENCE], periods[REFERENCE:]
+    reference, later = Reference(periods[:REFERENCE], metrics=METRICS), periods[REFERENCE:]
     whole, incidents = judge(periods, rule=rule, metrics=METRICS, bases=bases)
     assert {"drift", "bad_data"} <= {verdict.status for verdict in whole}
 
@@ -61,10 +63,9 @@ def test_resuming_equals_a_replay(seed):
     seen = {(incident.topic, incident.opened): incident for incident in found}
     while (done := len(verdicts)) < len(later):
         part = later[max(done - HISTORY, 0) : done + rng.choice([1, 1, 2, 9])]
-        known = [basis for basis in bases if basis.start <= part[-1].window.start]
-        more, found = judge_series(
-            Case(rule, EVERYONE, reference, part, METRICS, known), through_json(verdicts[-1])
-        )
+        known = [each for each in in_force(reference, bases) if each.start <= part[-1].start]
+        timeline = Timeline(rule, EVERYONE, reference, part, known)
+        more, found = judge_timeline(timeline, through_json(verdicts[-1]))
         verdicts += more
         seen |= {(incident.topic, incident.opened): incident for incident in found}
 
@@ -84,7 +85,7 @@ def test_resuming_equals_a_replay(seed):
 def test_the_size_of_a_batch_does_not_matter(seed, monkeypatch):
     rule, periods, bases = eventful(seed)
     whole = judge(periods, rule=rule, bases=bases)
-    monkeypatch.setattr("prefect_calibration.drift.calibration.BATCH", 7)
+    monkeypatch.setattr("prefect_calibration.detectors.calibration.detector.BATCH", 7)
     assert judge(periods, rule=rule, bases=bases) == whole
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import scenarios
 from benchmarks.alarms import delays, false_alarms, incidents, limit, streams
-from prefect_calibration.drift.case import Rule
+from prefect_calibration.config.alarm_rule import AlarmRule
 from tests.drift.streams import judge
 
 SEED = 7
@@ -49,4 +49,4 @@ def test_the_study_finds_what_a_monitor_finds():
     scenario = scenarios.DRIFTS[1]
     for stream in streams(scenario, 200, 3, SEED):
         periods = scenarios.as_periods(scenario, stream["all"])
-        assert incidents(scenario, stream) == judge(periods, 12, rule=Rule())[1] != []
+        assert incidents(scenario, stream) == judge(periods, 12, rule=AlarmRule())[1] != []

@@ -89,7 +89,7 @@ def test_a_segment_that_a_correction_removes_leaves_no_verdict(site):
     site.set(segments=["site"])
     site.run()
     site.sql("UPDATE scores SET site = 'east' WHERE site = 'south'")
-    site.run()
+    site.run(since=week(0))
     assert set(site.stored("verdicts").segment) == {"all", "site=east", "site=north"}
 
 

@@ -2,13 +2,14 @@
 
 from prefect_calibration.engine import order
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judging.history import History
-from prefect_calibration.engine.judging.past import StoredPast
 from prefect_calibration.engine.reading import read
+from prefect_calibration.recalibration.history import ModelHistory
 from tests.flows.steps import read_without_judging
 from tests.site import stream, week
 
-SPOIL_WEEK_5 = "UPDATE scores SET risk = 999 WHERE id BETWEEN 2001 AND 2010"
+SPOIL_WEEK_5 = (
+    f"INSERT INTO scores SELECT * FROM scores WHERE at BETWEEN '{week(5)}' AND '{week(6)}'"
+)
 
 
 def after_first_call(monkeypatch, module, name, interruption):
@@ -47,5 +48,5 @@ def test_recalibration_stops_before_a_window_that_has_yet_to_be_checked(site):
     site.sql(SPOIL_WEEK_5)
     read_without_judging(site)
     with Job(site.monitor) as job, job.reading() as stored:
-        past = StoredPast(History(job, stored))
+        past = ModelHistory(job.timelines(stored))
         assert [window.start for window in past.windows] == [week(4)]

@@ -78,7 +78,7 @@ def test_a_constant_score_is_drift_in_ranking_and_gets_no_map(site):
     assert (incident.kind, incident.indicator, incident.opened) == ("drift", "ranking", week(6))
     assert not status.recalibrations.versions
     assert "no map can mend" in status.recalibrations.note
-    assert "not a default" in " ".join(advice_for(incident.kind, incident.details))
+    assert "not a default" in " ".join(advice_for(incident.kind, incident.evidence))
     site.run()
     (incident,) = (each for each in site.store.incidents() if each.kind != "shift")
     assert "rank the outcomes again since the week of 18 March 2024: AUC 0.7" in incident.ending
@@ -102,7 +102,7 @@ def test_what_looks_like_treatment_gets_a_map_only_by_force(site):
     status = site.run()
     assert "only from about 20." in " ".join(status.latest[0].verdict.reasons)
     (incident,) = status.open_incidents
-    assert "are treated" in advice_for(incident.kind, incident.details)[-1]
+    assert "are treated" in advice_for(incident.kind, incident.evidence)[-1]
     assert "Treatment" in status.recalibrations.note
     assert not status.recalibrations.versions
     site.command("recalibration", "propose", "CONFIG", "--force")
@@ -124,7 +124,7 @@ def test_one_hospitals_fault_opens_no_incident_for_sex_or_race(site, second):
     assert segments == ["all", "site=east"] + ["race=a"] * second
     whole, east, *_ = site.store.incidents()
     assert "The fault lies in site=east" in whole.summary
-    assert "where the fault lies" in advice_for(whole.kind, whole.details)[-1]
+    assert "where the fault lies" in advice_for(whole.kind, whole.evidence)[-1]
     assert "race=a" in east.details["followers"]
     assert site.store.history("sex=f")[-1].verdict.status == "watch"
 

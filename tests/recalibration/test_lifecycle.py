@@ -8,14 +8,16 @@ from datetime import date
 
 import pytest
 
+from prefect_calibration.core.evidence import Evidence
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.families import FAMILIES
+from prefect_calibration.maps.register import Register
+from prefect_calibration.maps.switches import as_served
 from prefect_calibration.recalibration.approval import approve, roll_back
 from prefect_calibration.recalibration.lifecycle import advance
-from prefect_calibration.recalibration.register import Register, as_served
 from prefect_calibration.stats.repeats import Repeats
 from tests.site import week
 
@@ -27,7 +29,7 @@ class Weeks:
 
     def __init__(self, register, wards):
         self.register, self.wards = register, wards
-        self.incidents = [Incident("drift", "all", "level", week(0), week(0), "")]
+        self.incidents = [Incident("drift", "all", "level", week(0), week(0), [], Evidence())]
         self.windows = [Window(week(n), week(n + 1)) for n in range(len(wards[0]))]
 
     model = None

@@ -1,12 +1,16 @@
 from types import SimpleNamespace
 
+from prefect_calibration.core.evidence import Evidence
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
-from prefect_calibration.recalibration.past import alarms
+from prefect_calibration.recalibration.history import alarms
 from tests.site import week
 
 
 def test_a_limit_on_the_ranking_calls_for_no_map():
     metrics = ("auc", "gini", "average_precision", "brier")
-    found = [Incident("drift", "all", f"limit:{each}", week(1), week(1), "") for each in metrics]
+    found = [
+        Incident("drift", "all", f"limit:{each}", week(1), week(1), [], Evidence())
+        for each in metrics
+    ]
     assert alarms(SimpleNamespace(incidents=found), Window(week(2), week(3))) == found[-1:]

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.early import ODD, REFERENCE, UNCHANGED, Scenario, first_warning, has_shift, streams
 from prefect_calibration.core.days import SCORE_CELLS, score_cells
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.drift.recent.jumps import Usual
+from prefect_calibration.stats.psi_test import PsiTest
 
 
 @pytest.mark.parametrize(("change", "most"), [(0.5, 18), (-0.5, 22)])
@@ -23,7 +23,7 @@ def test_unchanged_years_rarely_open_anything():
 def test_a_large_change_of_mix_is_a_shift_and_one_odd_day_is_not():
     assert all(map(has_shift, streams(Scenario("Moved", mix=0.7), 3, 7)))
     counts = streams(Scenario("Calm"), 1, 7)[0].feature()
-    usual, later = Usual(counts[:REFERENCE], ODD), counts[REFERENCE:][:30]
+    usual, later = PsiTest(counts[:REFERENCE], ODD), counts[REFERENCE:][:30]
     later[-1] = np.roll(later[-1], -3)
     assert usual.jump(later) is None
     later[-2] = np.roll(later[-2], -3)

@@ -10,11 +10,14 @@ import pytest
 from markdown_it import MarkdownIt
 
 from prefect_calibration import measure
+from prefect_calibration.core.assessment import Assessment
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.verdicts import Result, Verdict
 from prefect_calibration.core.windows import Window
+from prefect_calibration.maps.register import Register
 from prefect_calibration.report.artifact import summary_page
 from prefect_calibration.report.artifact_curve import curve_image
+from prefect_calibration.results.store import Status
 from tests.alerts.samples import HOSTILE
 from tests.site import shift, stream, week
 
@@ -47,9 +50,19 @@ def test_a_regression_is_drawn_and_a_handful_of_people_is_not():
     assert curve_image(panel(60), None) is None
 
 
+def page_with(site, latest):
+    verdict = latest[0].verdict
+    assessment = Assessment(
+        "ok", "", verdict.reasons, ["Nothing."], status="ok", window=verdict.window
+    )
+    return summary_page(
+        site.monitor, Status(latest, [], None, None, Register(), [], assessment), None
+    )
+
+
 def page_of(site, sample, **more):
     result = Result(Series(), Verdict(Window(week(0), week(1)), "ok", ["Fine."]), sample, {}, 1)
-    return summary_page(site.monitor, [replace(result, **more)], None, [], None)
+    return page_with(site, [replace(result, **more)])
 
 
 def test_a_few_events_are_withheld_as_in_the_report(site):
@@ -72,11 +85,11 @@ def test_users_text_stays_text(site, value):
         Result(each, verdict, sample, {}, 1)
         for each in (Series(), Series(f"ward= {value}", "ward"))
     ]
-    page = summary_page(site.monitor, latest, None, [], None)
+    page = page_with(site, latest)
     assert "Against the reference" not in page
     tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(page)
     parts = [part for token in tokens for part in token.children or ()]
-    assert {part.type for part in parts} == {"text"}
+    assert [part.type for part in parts if part.type != "text"] == ["strong_open", "strong_close"]
     # The row keeps its cells, and the value its letters.
     segment, status, rows = (part.content for part in parts[-3:])
     assert (status, rows) == ("ok", "<10")

@@ -6,7 +6,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from prefect_calibration import measure
-from prefect_calibration.report import charts, privacy, timeline
+from prefect_calibration.assessment import privacy
+from prefect_calibration.report import charts, timeline
 from tests.real_data import real_data
 
 

@@ -1,13 +1,14 @@
 import subprocess
 import sys
-from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from prefect_calibration.core.evidence import LimitEvidence
 from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.reporting.report import gather
 from prefect_calibration.report.file import save
 from prefect_calibration.report.verdict import summarise
@@ -87,7 +88,7 @@ def test_the_advice_knows_where_recalibration_stands(site):
     site.set(recalibration={"logged": "raw"})
 
     def advice():
-        return summarise(record_of(site)).advice[2:]
+        return summarise(record_of(site)).advice[-1:]
 
     site.run(as_of=week(8))
     assert advice() == ["Wait for recalibration 1, which is on trial."]
@@ -115,11 +116,21 @@ def test_a_model_that_cannot_rank_is_not_told_to_recalibrate(site):
     assert "not clearly better than chance (AUC 0." in summary.advice[-1]
 
 
-def test_an_incident_about_few_people_is_withheld(eventful_site):
-    incident = Incident("drift", "site=tiny", "limit:auc", week(13), week(13), "2 of 3 died.")
-    summary = summarise(replace(record_of(eventful_site), incidents=[incident]))
+def test_an_incident_about_few_people_is_withheld(site):
+    frame = stream(6)
+    site.load(frame.assign(site=frame.site.where(frame.id < len(frame) - 2, "tiny")))
+    site.set(segments=["site"])
+    site.run()
+    evidence = LimitEvidence(indicator="limit:auc")
+    reasons = ["2 of 3 died."]
+    incident = Incident(
+        "drift", "site=tiny", "limit:auc", week(5), week(5), reasons, evidence, id="a"
+    )
+    with Job(site.monitor) as job, job.writing() as stored:
+        stored.judgements.save_incidents([incident])
+    summary = summarise(record_of(site))
     assert "fewer than ten people" in summary.reasons[0]
-    assert "died" not in str(summary)
+    assert "died" not in str(summary) and "tiny" not in str(summary)
 
 
 def test_drift_in_one_segment_leads_and_comes_first_in_the_grid(site):
@@ -143,7 +154,7 @@ def test_before_anything_is_judged_there_is_no_all_clear(site):
     text = report_of(site).text
     assert "This is not an all-clear" in text
     assert "Not drawn: 2 weeks of fewer than ten people" in text
-    assert "out of date: the next week could have been judged on 22 Jan 2024" in text
+    assert "A run was due on 22 Jan 2024, and nothing has been judged since" in text
 
 
 def test_a_run_redraws_only_what_is_out_of_date(site):

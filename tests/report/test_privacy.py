@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from prefect_calibration import measure
-from prefect_calibration.report import privacy
+from prefect_calibration.assessment import privacy
+from prefect_calibration.core.evidence import CalibrationEvidence
 from prefect_calibration.stats.features import Contrast
 
 
@@ -54,8 +55,10 @@ def test_large_groups_are_left_as_they_are():
 
 def test_a_finding_does_not_give_a_few_events_away():
     said = ["The model predicts 10% where 1% occur."]
-    assert privacy.sentences(said, {"rows": 300, "observed": 0.01}, 300) == [privacy.WITHHELD]
-    assert privacy.sentences(said, {"rows": 3000, "observed": 0.01}, 300) == said
+    assert privacy.sentences(said, CalibrationEvidence(rows=300, observed=0.01), 300) == [
+        privacy.WITHHELD
+    ]
+    assert privacy.sentences(said, CalibrationEvidence(rows=3000, observed=0.01), 300) == said
 
 
 def test_nine_people_show_nothing():

@@ -89,7 +89,11 @@ def test_a_stopped_monitor_s_page_does_not_advise_nothing(site, tmp_path):
     site.run(as_of=week(6))
     command("report", site.config, "-o", tmp_path / "out")
     text = page(tmp_path / "out", "mortality.html").text
-    assert "out of date" in text and "See to the warning" in text and "Nothing." not in text
+    assert (
+        "The monitor has stopped" in text
+        and "Check that the monitor is running" in text
+        and "Nothing." not in text
+    )
 
 
 def test_the_view_withholds_a_rate_that_rests_on_a_few_claims(site):

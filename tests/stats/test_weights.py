@@ -10,13 +10,13 @@ from click.testing import CliRunner
 
 from benchmarks.weights import SCENARIOS, first_alarm, followed, truth
 from prefect_calibration import measure
+from prefect_calibration.assessment import privacy
 from prefect_calibration.cli import main
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.plain import from_plain
 from prefect_calibration.core.readings import Profile
 from prefect_calibration.engine.reading.likeness import are_same_rows
 from prefect_calibration.errors import InputError
-from prefect_calibration.report import privacy
 from prefect_calibration.stats.sampling import at_sample_size
 from tests.real_data import real_data
 from tests.stats.weighted_cases import CENSORED, assert_censored_as_r, assert_weighted_as_r, case

@@ -25,7 +25,7 @@ def contents(config):
     found = {
         "status": store.status().to_dict(),
         "history": [result.to_dict(tables=True) for result in store.history()],
-        "incidents": [to_plain(incident) for incident in store.incidents()],
+        "incidents": [incident.to_dict() for incident in store.incidents()],
         "reference": {name: panel.to_dict() for name, panel in store.reference().items()},
         "versions": [version.to_dict() for version in store.recalibrations().versions],
         "features": [vars(contrast) for contrast in store.features(EVERY_DAY)],

@@ -3,7 +3,7 @@
 import pytest
 
 from prefect_calibration.errors import InputError
-from prefect_calibration.storage import store
+from prefect_calibration.results import store
 from tests.site import stream
 
 

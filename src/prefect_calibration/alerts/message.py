@@ -2,20 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import date
 from typing import Any, Literal
 
 from prefect_calibration.alerts.wording import AlertText
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.routes import names_segment
+from prefect_calibration.core.assessment import Assessment
 from prefect_calibration.core.decisions import MapState
 from prefect_calibration.core.findings import Alert, Finding
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS
-from prefect_calibration.text.advice import LOOK_THERE, RECALIBRATE, advice_for
-from prefect_calibration.text.causes import with_why
-from prefect_calibration.text.figures import first_sentence, in_window
-from prefect_calibration.text.headline import Headline, in_segment
+from prefect_calibration.text.advice import advice_for
+from prefect_calibration.text.causes import with_cause
+from prefect_calibration.text.figures import in_window
+from prefect_calibration.text.headline import in_segment
 from prefect_calibration.text.labels import MAP_STATES, SUBJECTS
 from prefect_calibration.text.markup import inert, slug
 
@@ -62,13 +62,12 @@ def compose(monitor: Monitor, alert: Alert) -> Message:
 
 
 def _still_open(alert: Alert) -> str | None:
-    """The monitor's worst open incident, where this alert would not otherwise lead with it."""
-    known = [each.details["headline"] for each in alert.findings if "headline" in each.details]
-    if not (known and known[-1]) or any(each.event == "failed" for each in alert.findings):
+    """Name the monitor's worst open incident, if this alert would not otherwise lead with it."""
+    assessment = alert.assessment
+    if not (assessment and assessment.incident and assessment.state == assessment.status):
         return None
-    status, segment = Headline(**known[-1])
-    is_told = any((each.subject, each.event) == (status, "opened") for each in alert.findings)
-    return None if is_told else f"{SUBJECTS[status]}{in_segment(segment)}"
+    is_told = any((f.subject, f.event) == (assessment.state, "opened") for f in alert.findings)
+    return None if is_told else f"{SUBJECTS[assessment.state]}{in_segment(assessment.segment)}"
 
 
 def _page_key(monitor: Monitor, finding: Finding) -> str:
@@ -85,11 +84,11 @@ def _composed(monitor: Monitor, alert: Alert, still_open: str | None = None) -> 
     more = f" (and {len(standing) - 1} more)" if len(standing) > 1 else ""
     standing_news = f"{still_open} is still open. " if still_open else ""
     title = f"{monitor.name}: {standing_news}{_heading(lead)}{more}"
-    advice = list(_each_once(_advice(finding) for finding in standing if not finding.is_ending))
-    otherwise = "See to the incident that is still open." if still_open else "Nothing."
-    steps = [f"What to do: {text}" for text in advice or [otherwise]]
+    assessment = alert.assessment
+    advice = list(_each_once(_advice(each, assessment) for each in standing if not each.is_ending))
+    advice = advice or [list(assessment.advice) if assessment else ["Nothing."]]
     news = list(_paragraphs(monitor, findings))
-    return _message(monitor, alert, title, news, steps, _severity(lead))
+    return _message(monitor, alert, title, news, advice, _severity(lead))
 
 
 def trial_message(monitor: Monitor, alert: Alert) -> Message:
@@ -103,14 +102,14 @@ def _message(
     alert: Alert,
     title: str,
     news: Sequence[str],
-    advice: Sequence[str],
+    advice: Sequence[Sequence[str]],
     severity: Severity,
 ) -> Message:
     incidents = [*filter(None, dict.fromkeys(each.details.get("id") for each in alert.findings))]
     named = [f"incident {each}" for each in incidents if len(incidents) <= MOST_IN_FULL]
     wording = AlertText(
         [inert(text) for text in news],
-        [inert(text) for text in advice],
+        [[inert(step) for step in steps] for steps in advice],
         monitor.report_url,
         inert(f"Monitor {monitor.name}, {alert.created_at:%Y-%m-%d %H:%M} UTC"),
         ", ".join([*named, f"alert {alert.id}"]),
@@ -126,6 +125,7 @@ def _message(
         "title": title,
         "text": wording.whole,
         "report_url": monitor.report_url,
+        "assessment": alert.assessment and alert.assessment.to_dict(),
         "change": _change(alert.findings),
         "findings": [finding.to_dict() for finding in alert.findings],
     }
@@ -135,27 +135,27 @@ def _message(
 def _change(findings: Sequence[Finding]) -> dict[str, Any] | None:
     """What a retraining job needs to know of the most urgent fault of the model that is open."""
     for finding in _standing(findings):
-        if finding.subject in ALARMS and not finding.is_ending:
-            incident, figures = finding.details, finding.details.get("details", {})
+        if finding.subject in ALARMS and not finding.is_ending and (incident := finding.incident):
+            evidence = incident.evidence
             return {
-                "incident": incident.get("id"),
-                "version": figures.get("version"),
-                "segment": incident["segment"].removeprefix(f"{figures.get('version')} / "),
-                "indicator": incident.get("indicator"),
-                "from": incident.get("since"),
-                "before": incident.get("judged_before"),
-                "cause": figures.get("cause"),
+                "incident": incident.id or None,
+                "version": evidence.version,
+                "segment": incident.segment.removeprefix(f"{evidence.version} / "),
+                "indicator": incident.indicator,
+                "from": incident.since.isoformat(),
+                "before": finding.details.get("judged_before"),
+                "cause": evidence.cause and evidence.cause.to_dict(),
             }
     return None
 
 
 def _paragraphs(monitor: Monitor, findings: Sequence[Finding]) -> Iterator[str]:
     for number, finding in enumerate(findings[:MOST_LISTED]):
-        text = str(finding.details["text"])
-        if number >= MOST_IN_FULL and finding.event == "opened":
-            text = first_sentence(text)
-        elif finding.event == "opened":
-            text = with_why(text, finding.details.get("details", {}))
+        text = finding.text
+        if finding.event == "opened" and (incident := finding.incident):
+            said = with_cause(incident.reasons, incident.evidence)
+            said = said if number < MOST_IN_FULL else said[:1]
+            text = " ".join([*filter(None, [finding.details.get("raised")]), *said])
         if len(text) > LONGEST_FINDING:
             text = f"{text[:LONGEST_FINDING]}..."
         heading = f"{_heading(finding)}{_circumstances(monitor, finding)}"
@@ -174,20 +174,17 @@ def _heading(finding: Finding) -> str:
     if finding.subject == "version":
         has = "has" if finding.details["is_mended"] else "has not"
         return f"Version {finding.details['version']} {has} mended the fault"
-    where = in_segment(finding.details.get("segment", ALL))
+    where = in_segment(finding.segment or ALL)
     if finding.details.get("raised") and not finding.is_ending:
         return f"{SUBJECTS[finding.subject]}{where} is raised again"
     return f"{SUBJECTS[finding.subject]}{where}{' has ended' if finding.is_ending else ''}"
 
 
 def _circumstances(monitor: Monitor, finding: Finding) -> str:
-    if "opened" not in finding.details:
+    if (incident := finding.incident) is None:
         return ""
-    opened = in_window(
-        date.fromisoformat(finding.details["opened"]),
-        "day" if finding.is_recent else monitor.window,
-    )
-    rows = None if finding.is_ending else finding.details["details"].get("rows")
+    opened = in_window(incident.opened, "day" if incident.is_recent else monitor.window)
+    rows = None if finding.is_ending else incident.evidence.rows
     return f" (found {opened}{f', on {rows:,} rows' if rows else ''})"
 
 
@@ -197,26 +194,30 @@ def _switch(finding: Finding) -> MapState | None:
     return state if finding.event == "ready" and state in ("active", "retired") else None
 
 
-def _advice(finding: Finding) -> list[str]:
-    subject = _switch(finding) or finding.subject
-    steps = advice_for(subject, finding.details.get("details", {}))
+def _advice(finding: Finding, assessment: Assessment | None) -> list[str]:
+    """Take the assessment's advice if it is about this finding, or else follow the same rules."""
+    subject, incident = _switch(finding) or finding.subject, finding.incident
+    steps = advice_for(
+        subject, incident.evidence if incident else None, is_segment=_is_part(finding)
+    )
+    if assessment and incident and assessment.incident == incident.id:
+        steps = list(assessment.advice)
     if subject in ALARMS:
         steps.append("'prefect-calibration report' shows where the predictions are off.")
-    # No map is proposed for one segment.
-    return [LOOK_THERE if step == RECALIBRATE and _is_part(finding) else step for step in steps]
+    return steps
 
 
-def _each_once(advice: Iterable[Sequence[str]]) -> Iterator[str]:
+def _each_once(advice: Iterable[Sequence[str]]) -> Iterator[list[str]]:
     """A paragraph for each finding that calls for something new."""
     said: set[str] = set()
     for steps in advice:
         if new := [step for step in steps if step not in said]:
             said.update(new)
-            yield " ".join(new)
+            yield new
 
 
 def _is_part(finding: Finding) -> bool:
-    return not names_segment(ALL, finding.details.get("segment", ALL))
+    return not names_segment(ALL, finding.segment or ALL)
 
 
 def _standing(findings: Sequence[Finding]) -> list[Finding]:

@@ -4,36 +4,43 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from prefect_calibration.text.figures import first_sentence
-
 _LEAST_NEWS = 200
 
 
 @dataclass(frozen=True)
 class AlertText:
-    """Plain text. `origin` names the monitor and the time, and `ids` what can be looked up."""
+    """The parts of a message, in plain text.
+
+    Attributes:
+        advice: The steps to take, grouped into paragraphs.
+        origin, ids: The monitor and the time, and what can be looked up.
+    """
 
     news: Sequence[str]
-    advice: Sequence[str]
+    advice: Sequence[Sequence[str]]
     link: str | None
     origin: str
     ids: str
 
     @property
     def whole(self) -> str:
-        return _joined(*self.news, *self.advice, self._link_line, f"{self.origin}, {self.ids}")
+        return _joined(*self.news, *self._to_do, self._link_line, f"{self.origin}, {self.ids}")
+
+    @property
+    def _to_do(self) -> list[str]:
+        return [f"What to do: {' '.join(steps)}" for steps in self.advice]
 
     @property
     def _link_line(self) -> str:
         return f"Report: {self.link}" if self.link else ""
 
     def within(self, fits: Callable[[str], bool]) -> str:
-        """The findings give way first, then the advice down to its first sentence. The ids stay."""
+        """The findings give way first, then the advice down to its first step. The ids stay."""
         if fits(self.whole):
             return self.whole
         news, ids = _joined(*self.news), self.ids
-        gist = first_sentence(self.advice[0]) if self.advice else ""
-        for advice in (self.advice, self.advice[:1], [gist]):
+        gist = f"What to do: {self.advice[0][0]}" if self.advice else ""
+        for advice in (self._to_do, self._to_do[:1], [gist]):
             end = _joined(*advice, self._link_line, ids)
             if fits(_joined(_cut(news, _LEAST_NEWS), end)):
                 return _longest(news, end, fits)

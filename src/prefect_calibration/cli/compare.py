@@ -18,7 +18,7 @@ from prefect_calibration.cli.terminal import (
 )
 
 if TYPE_CHECKING:
-    from prefect_calibration.core.field import Field
+    from prefect_calibration.core.model_comparison import ModelComparison
     from prefect_calibration.families.base import Family
 
 
@@ -32,8 +32,9 @@ def compare(config: Path, start: date | None, before: date | None, as_json: bool
 
     It says whether a new version mended a fault, and whether a challenger is better.
     """
-    from prefect_calibration.engine.compare import compare as compare_stored
+    pass
     from prefect_calibration.engine.reporting.report import require_whole_windows
+    from prefect_calibration.results.comparison import compare as compare_stored
 
     store = open_store(config)
     if period := period_between(start, before):
@@ -49,7 +50,7 @@ def compare(config: Path, start: date | None, before: date | None, as_json: bool
         click.echo(f"No window has been judged {where}.", err=True)
 
 
-def _plain(field: "Field") -> dict[str, Any]:
+def _plain(field: "ModelComparison") -> dict[str, Any]:
     from prefect_calibration.core.plain import to_plain
     from prefect_calibration.core.windows import span_json
 
@@ -73,7 +74,7 @@ def _plain(field: "Field") -> dict[str, Any]:
     }
 
 
-def _print(family: "Family", field: "Field") -> None:
+def _print(family: "Family", field: "ModelComparison") -> None:
     from prefect_calibration.text import comparisons
     from prefect_calibration.text.figures import days
 

@@ -25,11 +25,9 @@ if TYPE_CHECKING:
 @json_option
 def incidents(config: Path, as_json: bool) -> None:
     """Show the incidents, open, closed and withdrawn."""
-    from prefect_calibration.core.plain import to_plain
-
     found = open_store(config).incidents()
     if as_json:
-        print_json([to_plain(incident) for incident in found])
+        print_json([incident.to_dict() for incident in found])
     elif found:
         headings = ["Id", "Began", "Found in", "Found on", "Closed", "Kind", "Segment", "Finding"]
         print_table(headings, map(_row, found))
@@ -39,10 +37,10 @@ def incidents(config: Path, as_json: bool) -> None:
 
 
 def _row(incident: "Incident") -> list[str]:
-    from prefect_calibration.text.causes import with_why
+    from prefect_calibration.text.causes import with_cause
     from prefect_calibration.text.incidents import ownership
 
-    finding = with_why(incident.summary, incident.details)
+    finding = " ".join(with_cause(incident.reasons, incident.evidence))
     owned = ownership(incident.acknowledged) if incident.acknowledged else None
     said = dict.fromkeys([finding, incident.ending, incident.withdrawn, owned])
     return [

@@ -22,13 +22,13 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import abandon, run_monitor
 from prefect_calibration.errors import CalibrationError, ServerError, UnfinishedError
-from prefect_calibration.storage.store import Status, Store
+from prefect_calibration.results.store import Status, Store
 
 _DIED = "The run's process died, perhaps for lack of memory. The next run will catch up."
 
 
 @dataclass(frozen=True)
-class Ending:
+class RunResult:
     """A run whose alert or report did not get out has both a status and an error."""
 
     monitor: Monitor
@@ -43,25 +43,25 @@ class Options:
     alerts: bool = True
     prefect: bool = False
 
-    def run(self, monitor: Monitor) -> Ending:
+    def run(self, monitor: Monitor) -> RunResult:
         try:
-            return Ending(monitor, self._status(monitor))
+            return RunResult(monitor, self._status(monitor))
         except UnfinishedError as error:
-            return Ending(monitor, Store(monitor, as_of=self.as_of).status(), error)
+            return RunResult(monitor, Store(monitor, as_of=self.as_of).status(), error)
         except ServerError as error:
             return self.abandoned(monitor, error)
         except CalibrationError as error:
-            return Ending(monitor, error=error)
+            return RunResult(monitor, error=error)
         except Exception:
             traceback.print_exc()
-            return Ending(monitor, error=CalibrationError("failed unexpectedly."))
+            return RunResult(monitor, error=CalibrationError("failed unexpectedly."))
 
-    def abandoned(self, monitor: Monitor, error: CalibrationError) -> Ending:
+    def abandoned(self, monitor: Monitor, error: CalibrationError) -> RunResult:
         """End a run that cannot itself tell anyone."""
         if self.alerts and monitor.alerts:
             with Job(monitor) as job:
                 abandon(job, str(error))
-        return Ending(monitor, error=error)
+        return RunResult(monitor, error=error)
 
     def _status(self, monitor: Monitor) -> Status:
         with hosted(monitor, self.prefect) as flows, Job(monitor, alerts=self.alerts) as job:
@@ -74,7 +74,7 @@ class Options:
 
 def endings(
     monitors: Sequence[Monitor], options: Options, processes: int
-) -> Generator[Ending, None, None]:
+) -> Generator[RunResult, None, None]:
     """Each monitor's ending, as it comes."""
     processes = min(len(monitors), processes)
     if processes <= 1:
@@ -84,7 +84,7 @@ def endings(
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
     idle: SimpleQueue[ProcessPoolExecutor] = SimpleQueue()
 
-    def run(monitor: Monitor) -> Ending | Monitor:
+    def run(monitor: Monitor) -> RunResult | Monitor:
         """The monitor itself, if its process died."""
         process = idle.get()
         try:

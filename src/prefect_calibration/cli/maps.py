@@ -7,11 +7,11 @@ from pathlib import Path
 import click
 
 from prefect_calibration.cli.terminal import console, print_table
-from prefect_calibration.core.decisions import Evidence
-from prefect_calibration.recalibration.news import lost_benefit
-from prefect_calibration.recalibration.register import Register, Version
+from prefect_calibration.core.decisions import TrialResult
+from prefect_calibration.maps.register import Register, Version
 from prefect_calibration.text.figures import number
 from prefect_calibration.text.labels import compared, method_label
+from prefect_calibration.text.recalibration import lost_benefit
 
 
 def print_versions(register: Register) -> None:
@@ -63,7 +63,7 @@ def _version_row(version: Version) -> list[str]:
     return [str(version.number), version.state, version.method, fitted, live, by]
 
 
-def _print_evidence(evidence: Evidence) -> None:
+def _print_evidence(evidence: TrialResult) -> None:
     before, after = evidence.before.metrics, evidence.after.metrics
     rows = [
         [label, number(before[name].value), number(after[name].value)]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from prefect_calibration.assessment.sample import judge_sample
 from prefect_calibration.cli.terminal import console, print_table
 from prefect_calibration.core.panel import Panel
-from prefect_calibration.drift.sample import judge_sample
 from prefect_calibration.text.advice import SAMPLE_VERDICTS
 from prefect_calibration.text.comparisons import HEADINGS, difference_rows, rows_compared
 from prefect_calibration.text.figures import interval, number

@@ -9,11 +9,11 @@ from typing import Any, get_args
 import click
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.verdicts import UNSOUND, IncidentKind
 from prefect_calibration.core.windows import midnight
 from prefect_calibration.engine.reporting.team import Member, team
-from prefect_calibration.report import privacy
 from prefect_calibration.stats.thresholds import metric_at
 from prefect_calibration.text.labels import STATES
 
@@ -41,22 +41,22 @@ def print_gauges(configs: Sequence[Path]) -> None:
         for member in members:
             for name, *labels, figure in _samples(member):
                 if figure is not None:
-                    gauges[name].labels(member.glance.name, *labels).set(figure)
+                    gauges[name].labels(member.name, *labels).set(figure)
     click.echo(generate_latest(registry), nl=False)
 
 
 def _samples(member: Member) -> list[tuple[Any, ...]]:
-    glance, status = member.glance, member.status
-    found: list[tuple[Any, ...]] = [("state", state, state == glance.state) for state in STATES]
+    assessment, status = member.assessment, member.status
+    found: list[tuple[Any, ...]] = [("state", state, state == assessment.state) for state in STATES]
     if not (status and member.store):
         return found
-    monitor, run, window = member.store.monitor, glance.last_run, glance.latest
+    monitor, run, window = member.store.monitor, member.last_run, assessment.window
     family, kinds = monitor.family, Counter(each.kind for each in status.open_incidents)
     found += [("open_incidents", kind, kinds[kind]) for kind in get_args(IncidentKind)]
     owned = Counter(each.kind for each in status.open_incidents if each.acknowledged)
     found += [("acknowledged_incidents", kind, owned[kind]) for kind in get_args(IncidentKind)]
     found += [
-        ("recalibration_ready", bool(glance.ready)),
+        ("recalibration_ready", bool(assessment.ready)),
         ("waiting_alerts", len(status.waiting)),
         ("last_run_timestamp_seconds", run and run.replace(tzinfo=UTC).timestamp()),
         ("window_end_timestamp_seconds", window and midnight(window.end, monitor.zone).timestamp()),

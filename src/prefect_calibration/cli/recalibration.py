@@ -20,7 +20,7 @@ from prefect_calibration.cli.terminal import (
 if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
     from prefect_calibration.engine.job import Job
-    from prefect_calibration.recalibration.register import Register
+    from prefect_calibration.maps.register import Register
 
 from_option = click.option(
     "--from", "day", type=DATE, help="The first day it holds. By default, today."

@@ -16,7 +16,7 @@ from prefect_calibration.cli.terminal import DATE, complain, configs_argument, p
 from prefect_calibration.errors import CalibrationError, InputError, ServerError
 
 if TYPE_CHECKING:
-    from prefect_calibration.cli.jobs import Ending, Options
+    from prefect_calibration.cli.jobs import Options, RunResult
 
 DRIFT = 3
 MAX_JOBS = 64
@@ -93,7 +93,7 @@ def _tell_of_broken_file(config: Path, failure: str, prefect: bool) -> None:
         report_broken_file(found, Host(), failure)
 
 
-def _print(ending: "Ending") -> int:
+def _print(ending: "RunResult") -> int:
     """Returns the exit code that the ending calls for."""
     from prefect_calibration.cli.verdicts import print_status
 
@@ -128,7 +128,7 @@ def demo(folder: Path) -> None:
     from prefect_calibration.cli.maps import print_recalibration
     from prefect_calibration.cli.site import write_site
     from prefect_calibration.demo import build_demo
-    from prefect_calibration.storage.store import Store
+    from prefect_calibration.results.store import Store
 
     configs = build_demo(folder)
     if failures := run_monitors(configs, Options(prefect=True)) - {0, DRIFT}:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from prefect_calibration.cli.terminal import exit_code, print_json, print_table
+from prefect_calibration.core.assessment import Assessment
 from prefect_calibration.engine.reporting.team import Member, team
-from prefect_calibration.report.glance import Glance
 
 
 def print_team(configs: Sequence[Path], as_json: bool) -> int:
@@ -30,32 +30,38 @@ def _print_lines(members: Sequence[Member]) -> None:
         "Acknowledged by",
         "Cause",
     ]
-    print_table(headings, (_line(member.glance) for member in members), one_line=True)
+    print_table(headings, map(_line, members), one_line=True)
 
 
-def _line(glance: Glance) -> list[str]:
-    cause = " ".join((glance.error or glance.cause).split())
-    if glance.ready:
-        cause += f" Recalibration {glance.ready} awaits a decision."
+def _line(member: Member) -> list[str]:
+    assessment = member.assessment
+    cause = " ".join(_cause(assessment).split())
+    if assessment.ready:
+        cause += f" Recalibration {assessment.ready} awaits a decision."
     return [
-        glance.name,
-        glance.state,
-        str(glance.since or "-"),
-        str(glance.latest.end - timedelta(days=1)) if glance.latest else "-",
-        f"{glance.last_run:%Y-%m-%d %H:%M}" if glance.last_run else "-",
-        glance.acknowledged_by or "-",
+        member.name,
+        assessment.state,
+        str(assessment.since or "-"),
+        str(assessment.window.end - timedelta(days=1)) if assessment.window else "-",
+        f"{member.last_run:%Y-%m-%d %H:%M}" if member.last_run else "-",
+        assessment.acknowledged_by or "-",
         cause,
     ]
 
 
 def _as_dict(member: Member) -> dict[str, Any]:
-    glance = member.glance
+    assessment = member.assessment
     return {
-        "monitor": member.store.monitor.name if member.store else glance.name,
+        "monitor": member.store.monitor.name if member.store else member.name,
         "config": str(member.config),
-        "state": glance.state,
-        "since": glance.since and glance.since.isoformat(),
-        "cause": glance.error or glance.cause,
-        "acknowledged_by": glance.acknowledged_by,
+        "state": assessment.state,
+        "since": assessment.since and assessment.since.isoformat(),
+        "cause": _cause(assessment),
+        "acknowledged_by": assessment.acknowledged_by,
+        "assessment": assessment.to_dict(),
         **(member.status.to_dict() if member.status else {"status": None}),
     }
+
+
+def _cause(assessment: Assessment) -> str:
+    return assessment.error or assessment.reasons[0]

@@ -14,7 +14,7 @@ from prefect_calibration.errors import CalibrationError, InputError
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from prefect_calibration.storage.store import Store
+    from prefect_calibration.results.store import Store
 
 config_argument = click.argument("config", type=click.Path(path_type=Path))
 configs_argument = click.argument(

@@ -12,39 +12,34 @@ from prefect_calibration.cli.terminal import console, print_table
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.verdicts import UNSOUND, Result
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.recalibration.news import title
-from prefect_calibration.recalibration.register import Register
-from prefect_calibration.storage.store import Status
-from prefect_calibration.text.causes import with_why
-from prefect_calibration.text.figures import first_sentence, labelled, number, ratio
-from prefect_calibration.text.headline import opening_lines
+from prefect_calibration.maps.register import Register
+from prefect_calibration.results.store import Status
+from prefect_calibration.text.causes import with_cause
+from prefect_calibration.text.figures import labelled, number, ratio
+from prefect_calibration.text.headline import title_of
 from prefect_calibration.text.incidents import ownership, timing
 from prefect_calibration.text.left_out import left_out
+from prefect_calibration.text.recalibration import title
 from prefect_calibration.text.recent import so_far
 
 NOTHING_YET = "No window has been judged with these settings yet."
 
 
 def print_status(monitor: Monitor, status: Status) -> None:
-    out = console()
+    out, assessment = console(), status.assessment
+    out.print(title_of(monitor.name, assessment, monitor.window), style="bold")
+    out.print(" ".join(assessment.reasons))
+    out.print(f"What to do: {' '.join(assessment.advice)}", end="\n\n")
     if status.latest:
-        title_line, reasons = opening_lines(
-            monitor.name, monitor.window, status.latest, status.open_incidents
-        )
-        out.print(title_line, style="bold")
-        out.print(reasons, end="\n\n")
         # The rows of the only version in use would repeat those of all cases.
         is_alone = len({each.series.version for each in status.latest} - {None}) == 1
         shown = [each for each in status.latest if not (is_alone and each.series.version)]
         print_results(shown, with_window=False)
-    else:
-        out.print(f"{monitor.name}: {NOTHING_YET}", style="bold")
-        out.print("A window is judged once it has ended and outcomes.delay has passed.")
-    out.print()
+        out.print()
     if status.recent and (said := so_far(status.recent)):
         out.print(" ".join(said))
     for incident in status.open_incidents:
-        headline = with_why(first_sentence(incident.summary), incident.details)
+        headline = " ".join(with_cause(incident.reasons[:1], incident.evidence))
         out.print(f"Open: {incident.kind} in {incident.segment}, incident {incident.id}.")
         out.print(f"  {labelled('When it was found', headline)}")
         out.print(f"  {timing(incident, monitor.window)}")

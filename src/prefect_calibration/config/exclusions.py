@@ -3,13 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from prefect_calibration.config.sections import Reference
+from prefect_calibration.config.sections import DateRange
 from prefect_calibration.config.values import Remark, SegmentName
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.windows import Window
 
 
-class Exclusion(Reference):
+class Exclusion(DateRange):
     """It takes out every window that it touches, since only whole windows are judged."""
 
     segment: SegmentName = ALL
@@ -22,7 +22,7 @@ class Exclusion(Reference):
         return column is not None and self.segment.startswith(f"{column}=")
 
 
-class Cut(NamedTuple):
+class ExclusionEffect(NamedTuple):
     """What `exclude` does to one series in one window.
 
     Attributes:
@@ -33,9 +33,9 @@ class Cut(NamedTuple):
     rest: Sequence[Series] = ()
 
 
-def cut_of(
+def exclusion_effect(
     exclusions: Sequence[Exclusion], series: Series, window: Window, present: Collection[Series]
-) -> Cut | None:
+) -> ExclusionEffect | None:
     """None if all its rows count. `present` are the series that have rows in the window.
 
     The segments of one column add up to the whole, so the whole can do without some of them. Those
@@ -44,7 +44,7 @@ def cut_of(
     if not (touching := [each for each in exclusions if each.touches(window)]):
         return None
     if own := [each for each in touching if each.segment in (ALL, series.segment)]:
-        return Cut(f"Excluded: {_why(own)}")
+        return ExclusionEffect(f"Excluded: {_why(own)}")
     parts = [each for each in present if each.whole == series.whole and not each.is_whole]
     # A segment that is known to have no rows here spoils nothing.
     foreign = [
@@ -64,8 +64,12 @@ def cut_of(
     ]
     listed = " and ".join(names)
     if series.is_whole and rest:
-        return Cut(f"This leaves out {listed}, which is excluded: {_why(foreign)}", rest)
-    return Cut(f"Excluded, as its rows cannot be told from those of {listed}: {_why(foreign)}")
+        return ExclusionEffect(
+            f"This leaves out {listed}, which is excluded: {_why(foreign)}", rest
+        )
+    return ExclusionEffect(
+        f"Excluded, as its rows cannot be told from those of {listed}: {_why(foreign)}"
+    )
 
 
 def _why(exclusions: Sequence[Exclusion]) -> str:

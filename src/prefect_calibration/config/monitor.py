@@ -19,6 +19,7 @@ from prefect_calibration.config.exclusions import Exclusion
 from prefect_calibration.config.file import explain, read_settings
 from prefect_calibration.config.schedule import checked_schedule
 from prefect_calibration.config.sections import (
+    DateRange,
     Destination,
     Drift,
     Outcomes,
@@ -27,7 +28,6 @@ from prefect_calibration.config.sections import (
     Quality,
     Reads,
     RecalibrationPolicy,
-    Reference,
 )
 from prefect_calibration.config.values import (
     BlockName,
@@ -64,7 +64,7 @@ class Monitor(Settings):
     outcomes: Outcomes
     window: Cadence = "week"
     timezone: str = "UTC"
-    reference: Reference | Perfect | None = None
+    reference: DateRange | Perfect | None = None
     until: date | None = None
     exclude: Annotated[tuple[Exclusion, ...], OneOrMore, Field(max_length=200)] = ()
     notes: dict[date, Remark] = Field(default_factory=dict, max_length=200)
@@ -209,7 +209,7 @@ class Monitor(Settings):
             return given
         if isinstance(given, str):
             raise ValueError(f"give from and before, or the word perfect, not {given!r}")
-        return Reference.model_validate(given)
+        return DateRange.model_validate(given)
 
     @field_validator("timezone")
     @classmethod

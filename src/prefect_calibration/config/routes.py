@@ -12,6 +12,7 @@ from pydantic import SecretStr
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import Destination
 from prefect_calibration.config.values import Secret, substitute
+from prefect_calibration.core.assessment import Assessment
 from prefect_calibration.core.findings import Alert, Finding
 from prefect_calibration.errors import InputError
 
@@ -46,9 +47,9 @@ class Interest:
     def _covers_segment(self, finding: Finding) -> bool:
         if not self.segments:
             return True
-        if "segment" not in finding.details:
+        if finding.segment is None:
             return finding.subject in self.when
-        return any(names_segment(each, finding.details["segment"]) for each in self.segments)
+        return any(names_segment(each, finding.segment) for each in self.segments)
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,17 @@ class Route:
         `latest` is the newest finding on each topic, which may be newer than the alert.
         """
         wanted = [f for f in alert.findings if self._wants(f, latest.get(f.topic, f))]
-        return replace(alert, findings=wanted) if wanted else None
+        if not wanted:
+            return None
+        return replace(alert, findings=wanted, assessment=self._share_of(alert.assessment))
+
+    def _share_of(self, assessment: Assessment | None) -> Assessment | None:
+        """A destination with `segments` is told nothing about the other segments."""
+        if assessment is None or not all(each.segments for each in self.interests):
+            return assessment
+        asked = (name for each in self.interests for name in each.segments)
+        is_its_own = any(names_segment(name, assessment.segment) for name in asked)
+        return replace(assessment, reasons=assessment.reasons[:1]) if is_its_own else None
 
     def _wants(self, finding: Finding, latest: Finding) -> bool:
         # People get the whole story. A job is not started for what is over by now.

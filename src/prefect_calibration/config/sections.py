@@ -20,6 +20,7 @@ from prefect_calibration.config.values import (
     Share,
     label_text,
 )
+from prefect_calibration.core.evidence import Bound
 from prefect_calibration.core.faults import MAX_BAD_ROWS
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.series import plain_text
@@ -165,7 +166,7 @@ class Outcomes(Relation):
         return self
 
 
-class Reference(Settings):
+class DateRange(Settings):
     start: date = Field(alias="from")
     before: date
 
@@ -211,6 +212,19 @@ class Limit(Settings):
     max: float | None = None
     max_drop: Positive | None = None
     max_rise: Positive | None = None
+
+    def crossed_by(self, value: float, reference: float | None) -> tuple[Bound, float] | None:
+        """Return the name and the value of the first bound that a metric's value crosses."""
+        if self.min is not None and value < self.min:
+            return "min", self.min
+        if self.max is not None and value > self.max:
+            return "max", self.max
+        change = 0.0 if reference is None else value - reference
+        if self.max_drop is not None and -change > self.max_drop * (1 + 1e-12):
+            return "max_drop", self.max_drop
+        if self.max_rise is not None and change > self.max_rise * (1 + 1e-12):
+            return "max_rise", self.max_rise
+        return None
 
     @model_validator(mode="after")
     def _possible(self) -> Self:

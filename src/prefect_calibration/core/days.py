@@ -39,9 +39,6 @@ class Day:
     def size(self, name: str = ALL) -> int:
         return self.rows.get(name, 0)
 
-    def bad(self, name: str = ALL) -> int:
-        return sum(self.faults.get(name, {}).values())
-
 
 def score_cells(tally: Tally) -> Floats:
     """Cells of about equal weight. Equal scores stay together, so a few grades stay exact."""
@@ -54,16 +51,21 @@ def score_cells(tally: Tally) -> Floats:
 
 
 def scores_of(days: Sequence[Day], name: str) -> Tally:
-    """The scores of a series, as a tally without outcomes."""
-    parts = [day.scores.get(name, np.empty((0, 3))) for day in days]
-    prediction, rows, weight = np.concatenate([np.empty((0, 3)), *parts]).T
-    ordinals = np.array([day.day.toordinal() for day in days], dtype=np.int64)
-    on = np.repeat(ordinals, [len(part) for part in parts])
+    """Pool the scores of one series on the stored days."""
+    cells = [day.scores.get(name, np.empty((0, 3))) for day in days]
+    return score_tally([day.day for day in days], cells)
+
+
+def score_tally(days: Sequence[date], cells: Sequence[Floats]) -> Tally:
+    """Turn each day's `score_cells` into one tally without outcomes."""
+    prediction, rows, weight = np.concatenate([np.empty((0, 3)), *cells]).T
+    ordinals = np.array([day.toordinal() for day in days], dtype=np.int64)
+    on = np.repeat(ordinals, [len(part) for part in cells])
     return Tally(on, prediction, rows, np.zeros(len(rows)), {"weight": weight})
 
 
 @dataclass(frozen=True)
-class Tail:
+class RecentSegment:
     """One series over the days that are not yet mature.
 
     Attributes:
@@ -81,7 +83,7 @@ class Tail:
 
 
 @dataclass(frozen=True)
-class Daily:
+class RecentDay:
     """All cases together on one of those days. The events are those of its predictions."""
 
     day: date
@@ -108,6 +110,6 @@ class Recent:
     before: date
     delay_days: int
     last_prediction: date | None
-    segments: Sequence[Tail] = ()
-    days: Sequence[Daily] = ()
+    segments: Sequence[RecentSegment] = ()
+    days: Sequence[RecentDay] = ()
     notes: Sequence[str] = ()

@@ -20,7 +20,7 @@ AUTOMATIC = "approval: auto"
 
 
 @dataclass(frozen=True)
-class Evidence:
+class TrialResult:
     """How a frozen map did on later windows. `before` is what was served then.
 
     Attributes:
@@ -61,7 +61,7 @@ class Decision:
     actor: str | None = None
     version: int | None = None
     logged: Logged | None = None
-    evidence: Evidence | None = None
+    evidence: TrialResult | None = None
     details: Mapping[str, Any] = field(default_factory=dict)
     recorded_at: Moment | None = None
     incident: str | None = None

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
+from prefect_calibration.core.assessment import Assessment
 from prefect_calibration.core.plain import Moment
-from prefect_calibration.core.verdicts import RECENT
+from prefect_calibration.core.verdicts import Incident
 
 Event = Literal["opened", "closed", "ready", "noted", "failed", "recovered"]
 
@@ -34,8 +36,18 @@ class Finding:
         return "failed" if self.topic == MONITOR else str(self.details.get("kind", "ready"))
 
     @property
-    def is_recent(self) -> bool:
-        return self.details.get("indicator") in RECENT
+    def text(self) -> str:
+        return str(self.details["text"])
+
+    @property
+    def segment(self) -> str | None:
+        """The name of the series that it is about. A failure of the monitor has none."""
+        return self.details.get("segment")
+
+    @cached_property
+    def incident(self) -> Incident | None:
+        """The incident that it is about, as that stood at the time."""
+        return Incident.from_dict(self.details) if "opened" in self.details else None
 
     @property
     def is_ending(self) -> bool:
@@ -47,11 +59,12 @@ class Finding:
 
 @dataclass(frozen=True)
 class Alert:
-    """The findings of one run. `created_at` is UTC."""
+    """The findings of one run, and where they left the monitor. `created_at` is UTC."""
 
     id: str
     created_at: Moment
     findings: Sequence[Finding]
+    assessment: Assessment | None = None
 
 
 @dataclass(frozen=True)

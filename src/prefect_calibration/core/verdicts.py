@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from prefect_calibration.core.evidence import Evidence
 from prefect_calibration.core.panel import Estimate, Panel
-from prefect_calibration.core.plain import Moment
-from prefect_calibration.core.series import Series
+from prefect_calibration.core.plain import Moment, from_plain, to_plain
+from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.windows import Window
 
-Call = Literal[
+WindowStatus = Literal[
     "reference",
     "ok",
     "watch",
@@ -24,30 +25,52 @@ Call = Literal[
 IncidentKind = Literal["drift", "miscalibrated", "no_data", "bad_data", "shift", "early"]
 CalibrationKind = Literal["drift", "miscalibrated"]
 ALARMS: tuple[CalibrationKind, ...] = ("drift", "miscalibrated")
-RANKING = "ranking"
-"""The indicator of scores that have stopped ranking the outcomes."""
 RECENT = ("daily_volume", "daily_quality", "scores", "feature", "events")
 """The indicators of what is found before outcomes are mature."""
+_OF_A_KIND = ("level", "slope", "shape", "volume", "quality", "scores", "feature", "events")
 UNSOUND = ("bad_data", "excluded")
 """The figures of such a window describe a fault in the data, and not the model."""
 UNJUDGED = (*UNSOUND, "no_data", "too_few_events")
 
 
+_WORST_FIRST = (
+    *("drift", "miscalibrated", "bad_data", "no_data", "early", "shift", "watch"),
+    *("too_few_events", "excluded", "ok", "reference"),
+)
+
+
+def severity(status: str) -> int:
+    """Return a status's place in the order of urgency, in which the worst has 0."""
+    return _WORST_FIRST.index(status)
+
+
+class Detection(NamedTuple):
+    """What one detector found in one day or window."""
+
+    status: WindowStatus | IncidentKind
+    evidence: Evidence
+
+
 @dataclass(frozen=True)
 class Verdict:
-    """The judgement of one segment in one window.
+    """The judgement of one series in one window.
 
     Attributes:
-        reasons: plain sentences; the first is the headline.
-        details: the figures behind them, as JSON.
-        memory: JSON from which judging resumes at the next window.
+        reasons: Plain sentences, the most important first.
+        evidence: The figures behind them.
+        memory: The open incidents and the detectors' state, as JSON. Judging resumes from it.
     """
 
     window: Window
-    status: Call
+    status: WindowStatus
     reasons: Sequence[str]
-    details: Mapping[str, Any] = field(default_factory=dict)
-    memory: Mapping[str, Any] = field(default_factory=dict)
+    evidence: Evidence = field(default_factory=Evidence)
+    memory: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """The evidence in the types of JSON."""
+        return self.evidence.to_dict()
 
 
 @dataclass(frozen=True)
@@ -74,8 +97,9 @@ class Incident:
         indicator: `level`, `slope`, `shape`, `ranking`, `limit:METRIC`, `volume` or `quality`.
             Of recent days: `daily_volume`, `daily_quality`, `scores`, `feature` or `events`.
         since: the window in which the change seems to have begun.
-        summary: the finding when it opened, as sentences for a clinician.
-        ending: how it ended, likewise.
+        reasons: the finding when it opened, as sentences for a clinician.
+        evidence: the figures behind them.
+        ending: how it ended, in sentences.
         id: short, and the same for as long as it is kept. Empty until it is stored.
         found_at: when a run first saw it.
         withdrawn: why it no longer stands, if later data or settings undid it. It is then closed.
@@ -87,14 +111,39 @@ class Incident:
     indicator: str
     opened: date
     since: date
-    summary: str
+    reasons: Sequence[str]
+    evidence: Evidence
     closed: date | None = None
     ending: str | None = None
-    details: Mapping[str, Any] = field(default_factory=dict)
     id: str = ""
     found_at: Moment | None = None
     withdrawn: str | None = None
     acknowledged: Acknowledgement | None = None
+
+    @classmethod
+    def from_dict(cls, plain: Mapping[str, Any]) -> "Incident":
+        """Read what `to_dict` wrote. Keys that an incident does not have are ignored."""
+        incident = from_plain(cls, {**plain, "evidence": {}})
+        return replace(incident, evidence=Evidence.from_dict(plain.get("details", {})))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the incident as `incidents --json` prints it."""
+        plain: dict[str, Any] = to_plain(self, {"evidence"})
+        return {**plain, "summary": self.summary, "details": self.details}
+
+    @property
+    def summary(self) -> str:
+        """The reasons as one paragraph."""
+        return " ".join(self.reasons)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """The evidence in the types of JSON."""
+        return self.evidence.to_dict()
+
+    def with_evidence(self, **fields: Any) -> "Incident":
+        """Return a copy in whose evidence these fields are set."""
+        return replace(self, evidence=self.evidence.updated(**fields))
 
     @property
     def is_recent(self) -> bool:
@@ -102,15 +151,28 @@ class Incident:
         return self.indicator in RECENT
 
     @property
-    def limited(self) -> str | None:
-        """The metric, if this is about one of `drift.limits`."""
-        return self.indicator.partition("limit:")[2] or None
+    def urgency(self) -> tuple[int, bool, str]:
+        """A key that sorts the worst first, and all rows before a segment."""
+        return severity(self.kind), self.segment != ALL, self.segment
+
+    @property
+    def subject(self) -> str:
+        """What is wrong. A series has at most one open incident on each subject."""
+        return subject_of(self.kind, self.indicator)
 
     @property
     def topic(self) -> str:
-        """What people are told about. A topic has at most one open incident."""
-        is_its_own = self.indicator.startswith(("limit:", RANKING, "daily_"))
-        return f"{self.indicator if is_its_own else self.kind} {self.segment}"
+        """The subject and the series together, which is what people are told about."""
+        return f"{self.subject} {self.segment}"
+
+
+def subject_of(kind: IncidentKind, indicator: str) -> str:
+    """Return an incident's subject, which is its indicator unless that can change while it is open.
+
+    >>> subject_of("drift", "slope"), subject_of("drift", "ranking")
+    ('drift', 'ranking')
+    """
+    return kind if indicator in _OF_A_KIND else indicator
 
 
 @dataclass(frozen=True)
@@ -118,7 +180,7 @@ class Standing:
     """One segment's status in one window. `rows` have a known outcome."""
 
     window: Window
-    status: Call
+    status: WindowStatus
     rows: int
     missing_outcomes: int
 
@@ -159,7 +221,7 @@ class Result:
     @property
     def metrics(self) -> dict[str, Estimate]:
         """The panel's, and the PSI of the served scores against the reference."""
-        index = self.verdict.details.get("psi")
+        index = self.verdict.evidence.psi
         lacking = Estimate(reason="it needs 50 rows, and as many in a reference")
         return {**self.panel.metrics, "psi": lacking if index is None else Estimate(index)}
 
@@ -183,6 +245,6 @@ class Result:
             "recalibration": self.recalibration,
             "missing_share": self.panel.missing_outcomes / self.cases if self.cases else None,
             "change": {name: vars(estimate) for name, estimate in self.change.items()},
-            "details": dict(self.verdict.details),
+            "details": self.verdict.details,
             "revision": self.revision,
         }

@@ -25,6 +25,13 @@ class Window:
     start: date
     end: date
 
+    def __contains__(self, day: date) -> bool:
+        return self.start <= day < self.end
+
+    @property
+    def is_empty(self) -> bool:
+        return self.start >= self.end
+
 
 DAY = timedelta(days=1)
 EVERY_DAY = Window(date.min, date.max)

@@ -4,25 +4,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date, datetime, timedelta
 
+from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.config.values import as_remark
 from prefect_calibration.core.decisions import Decision
-from prefect_calibration.core.findings import Finding
-from prefect_calibration.core.plain import to_plain
+from prefect_calibration.core.evidence import (
+    CalibrationEvidence,
+    LimitEvidence,
+    RankingEvidence,
+)
 from prefect_calibration.core.series import Series
-from prefect_calibration.core.verdicts import ALARMS, RANKING, Acknowledgement, Incident
+from prefect_calibration.core.verdicts import ALARMS, Acknowledgement, Incident
 from prefect_calibration.core.windows import Window
-from prefect_calibration.drift.bases import Baselines
-from prefect_calibration.drift.case import Case, Period, Rule
-from prefect_calibration.drift.curve import INDICATORS
-from prefect_calibration.drift.look_backs import HISTORY
-from prefect_calibration.drift.news import with_headline
-from prefect_calibration.drift.worsening import Worse, calibration_worse, metric_worse
+from prefect_calibration.detectors.calibration.baseline import Baselines
+from prefect_calibration.detectors.calibration.look_backs import HISTORY
+from prefect_calibration.detectors.worsening import Worse, calibration_worse, metric_worse
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judging.history import History
 from prefect_calibration.errors import InputError
+from prefect_calibration.incidents.notifications import finding_of
 from prefect_calibration.recalibration.approval import day_and_actor
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.text.figures import day, in_window, number
+from prefect_calibration.timeline.periods import Period
+from prefect_calibration.timeline.windows import Timelines
 
 MOST_LISTED = 20
 
@@ -75,10 +78,10 @@ def raise_again(job: Job, as_of: datetime) -> None:
     """Tell people anew of those that have clearly worsened, or whose time has run out."""
     monitor, today = job.monitor, as_of.astimezone(job.monitor.zone).date()
     with job.writing() as stored:
-        history, incidents = History(job, stored), stored.judgements.incidents()
+        timelines = job.timelines(stored)
         for incident, owned in _acknowledged(stored):
             whose = f"{owned.by} acknowledged it on {day(owned.at.date())}"
-            if worse := _worse(history, incident, owned.judged_before):
+            if worse := _worse(timelines, incident, owned.judged_before):
                 why = (
                     f"It has clearly worsened since {whose}: {worse.figure} was "
                     f"{number(worse.before)}, and is {number(worse.after)} "
@@ -89,11 +92,9 @@ def raise_again(job: Job, as_of: datetime) -> None:
             else:
                 continue
             stored.decisions.add(Decision("raised", today, why, incident=incident.id))
-            details = {**to_plain(incident), "acknowledged": None, "raised": why}
-            finding = Finding(
-                incident.topic, "opened", details | {"text": f"{why} {incident.summary}"}
-            )
-            stored.outbox.add(with_headline([finding], incidents), muted=not job.alerts)
+            finding = finding_of(replace(incident, acknowledged=None), "opened")
+            details = {**finding.details, "raised": why, "text": f"{why} {incident.summary}"}
+            stored.outbox.add([replace(finding, details=details)], muted=not job.alerts)
             job.host.log.warning(f"Incident raised again ({incident.segment}): {why}")
 
 
@@ -103,46 +104,45 @@ def _acknowledged(stored: Stored) -> list[tuple[Incident, Acknowledgement]]:
     return [(each, each.acknowledged) for each in found if each.acknowledged]
 
 
-def _worse(history: History, incident: Incident, judged_before: date) -> Worse | None:
+def _worse(timelines: Timelines, incident: Incident, judged_before: date) -> Worse | None:
     """Missing or bad data is as bad as it gets, so only calibration and metrics can worsen."""
-    own = history.stored.readings.series.get(incident.segment)
+    own = timelines.stored.readings.series.get(incident.segment)
     if not own or incident.kind not in ALARMS:
         return None
     # One incident stands for the faults of all classes.
-    labels = history.monitor.predictions.classes if "class" in incident.details else ()
+    labels = timelines.monitor.predictions.classes if incident.evidence.target else ()
     for series in [replace(own, target=label) for label, _ in labels] or [own]:
-        periods = history.periods(series, Window(incident.opened, date.max))
+        periods = timelines.periods(series, Window(incident.opened, date.max))
         usable = [period for period in periods if period.is_usable]
         before = [period for period in usable if period.window.end <= judged_before]
         before, after = before[-HISTORY:], usable[len(before) :]
-        if before and after and (worse := _compared(history, incident, series, before, after)):
+        if before and after and (worse := _compared(timelines, incident, series, before, after)):
             which = f" for the class {series.target}" if series.target else ""
             return worse._replace(figure=worse.figure + which)
     return None
 
 
 def _compared(
-    history: History,
+    timelines: Timelines,
     incident: Incident,
     series: Series,
     before: Sequence[Period],
     after: Sequence[Period],
 ) -> Worse | None:
-    rule, figures = Rule.for_monitor(history.monitor), incident.details
-    if incident.indicator == RANKING:
-        usual = figures.get("reference_ranking")
+    rule, evidence = AlarmRule.for_monitor(timelines.monitor), incident.evidence
+    if isinstance(evidence, RankingEvidence):
+        usual = evidence.reference_ranking
         return metric_worse(rule, rule.family.ranking, -1, usual, before, after[-HISTORY:])
-    if (metric := incident.limited) and (limit := rule.limits.get(metric)):
-        is_high = limit.max is not None and figures["value"] > limit.max
-        is_high |= bool(limit.max_rise and (figures["change"] or 0) > limit.max_rise)
-        sign, usual = 1 if is_high else -1, figures["reference"]
-        return metric_worse(rule, metric, sign, usual, before, after[-HISTORY:])
-    reference = history.stored.judgements.reference()
-    if not reference or incident.indicator not in INDICATORS:
+    if isinstance(evidence, LimitEvidence) and (limit := rule.limits.get(evidence.metric)):
+        is_high = limit.max is not None and (evidence.value or 0) > limit.max
+        is_high |= bool(limit.max_rise and (evidence.change or 0) > limit.max_rise)
+        sign, usual = 1 if is_high else -1, evidence.reference
+        return metric_worse(rule, evidence.metric, sign, usual, before, after[-HISTORY:])
+    reference = timelines.stored.judgements.reference()
+    if not reference or not isinstance(evidence, CalibrationEvidence):
         return None
     # The reference of all rows lends only its scale, and what it shows of chance.
-    whole, start = replace(series.whole, model=None), after[0].window.start
-    bases = history.bases(whole, reference, start)
-    case = Case(rule, whole, history.periods(whole, reference), [], bases=bases)
-    baseline = Baselines(case).on(start)[1]
+    whole, start = replace(series.whole, model=None), after[0].start
+    timeline = timelines.timeline(rule, whole, reference, Window(start, start))
+    baseline = Baselines(timeline).on(start)
     return calibration_worse(baseline, before, after) if baseline else None

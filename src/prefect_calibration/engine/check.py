@@ -8,19 +8,21 @@ from prefect_calibration.core.readings import Check, Profile, StoredWindow
 from prefect_calibration.core.series import ALL, EVERYONE
 from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judging.history import to_judge
 from prefect_calibration.engine.suite import suite_results
 from prefect_calibration.quality.excluded import without
 from prefect_calibration.quality.gate import find_problems
 from prefect_calibration.sources.extent import Extent
 from prefect_calibration.storage.database import Stored
-from prefect_calibration.storage.kept import cut_in
+from prefect_calibration.timeline.windows import exclusion_in, windows_to_judge
 
 
 def check_quality(job: Job, span: Window, extent: Extent) -> dict[date, Check]:
     """A check for every window of `span`; none if the verdicts already rest on these."""
     with job.reading() as stored:
-        windows, judged = to_judge(stored, span), stored.judgements.checks(with_set_aside=True)
+        windows, judged = (
+            windows_to_judge(stored, span),
+            stored.judgements.checks(with_set_aside=True),
+        )
         profiles = _kept_profiles(stored, windows)
     suites = suite_results(job.source, windows, judged)
     checks = {
@@ -41,7 +43,7 @@ def _kept_profiles(stored: Stored, windows: Sequence[StoredWindow]) -> dict[Wind
     """The gate does not see what is excluded."""
     profiles, named = {}, stored.readings.series
     for item in windows:
-        if (cut := cut_in(stored.readings, EVERYONE, item)) is None:
+        if (cut := exclusion_in(stored, EVERYONE, item)) is None:
             profiles[item.window] = item.profile
         elif cut.rest:
             column, kept = cut.rest[0].column, {each.segment for each in cut.rest}

@@ -2,15 +2,19 @@
 
 import time
 from collections.abc import Mapping
+from datetime import date
 
 from prefect_calibration.alerts.destinations import Channel, open_channel
 from prefect_calibration.alerts.message import Message, compose
 from prefect_calibration.alerts.sending import SEND_SECONDS
+from prefect_calibration.assessment.current import with_failure
 from prefect_calibration.config.routes import Route, names_segment, routes
+from prefect_calibration.core.assessment import Assessment
 from prefect_calibration.core.findings import Waiting
 from prefect_calibration.core.plain import digest
-from prefect_calibration.drift.news import health_news
+from prefect_calibration.core.windows import utc_now
 from prefect_calibration.engine.job import Job
+from prefect_calibration.incidents.notifications import health_news
 
 BACK_OFF_SECONDS = (1.0, 4.0)
 CLAIM_SECONDS = SEND_SECONDS + 5
@@ -22,10 +26,19 @@ def note_health(job: Job, failure: str | None) -> None:
         stored.outbox.add(health_news(failure, stored.outbox.told()), muted=False)
 
 
-def deliver_alerts(job: Job) -> list[Waiting]:
-    """Returns what could not be delivered, which the next run tries again."""
+def deliver_alerts(
+    job: Job, as_of: date | None = None, failure: str | None = None
+) -> list[Waiting]:
+    """Send what has been found, and return what the next run must try again.
+
+    Args:
+        failure: Why the run that is sending has failed, if it has. Its end is not yet recorded.
+    """
+    with job.reading() as stored:
+        has_news = stored.outbox.has_unsealed()
+    assessment = _assessment(job, as_of, failure) if has_news else None
     with job.writing() as stored:
-        alert, waiting = stored.outbox.seal(), stored.outbox.settle()
+        alert, waiting = stored.outbox.seal(assessment), stored.outbox.settle()
     _warn_of_unknown_segments(job)
     if alert:
         job.host.found(job.monitor, alert)
@@ -40,6 +53,19 @@ def deliver_alerts(job: Job) -> list[Waiting]:
         with job.writing() as stored:
             waiting = stored.outbox.settle()
     return waiting
+
+
+def _assessment(job: Job, as_of: date | None, failure: str | None) -> Assessment | None:
+    try:
+        assessment = job.store_as_of(as_of).status().assessment
+    except Exception:
+        # Whatever made the run fail can do so again, and must not stop the news of that.
+        if failure:
+            return None
+        raise
+    if failure and assessment.state != "failed":
+        return with_failure(assessment, failure, utc_now().date())
+    return assessment
 
 
 def _warn_of_unknown_segments(job: Job) -> None:

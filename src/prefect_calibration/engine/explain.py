@@ -3,34 +3,33 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
-from typing import Any
 
 import numpy as np
 
+from prefect_calibration.causes.broken_input import Commonest
+from prefect_calibration.causes.column import Column, Question, band_edges
+from prefect_calibration.causes.evidence import cause_of
+from prefect_calibration.causes.search import LOOKS, Suspect, blame, find_cause
 from prefect_calibration.core.bins import FIRST, Bins, keyed
+from prefect_calibration.core.evidence import CalibrationEvidence, Evidence, LimitEvidence
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.series import EVERYONE, Series, natural
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
-from prefect_calibration.core.windows import Window, span_json
-from prefect_calibration.drift.case import usable_tally
-from prefect_calibration.drift.causes.blame import LOOKS, Cause, blame, find_cause
-from prefect_calibration.drift.causes.broken_input import Commonest
-from prefect_calibration.drift.causes.column import Column, Question, band_edges
-from prefect_calibration.drift.causes.figures import figures_of
-from prefect_calibration.drift.look_backs import HISTORY
+from prefect_calibration.core.windows import Window
+from prefect_calibration.detectors.calibration.look_backs import HISTORY
 from prefect_calibration.engine.bins import feature_bins
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judging.history import History
-from prefect_calibration.engine.judging.reference import stages_of
 from prefect_calibration.errors import CalibrationError
-from prefect_calibration.recalibration.register import Switch, as_served
+from prefect_calibration.maps.register import Switch
+from prefect_calibration.maps.switches import as_served
 from prefect_calibration.sources.binned import Piece, tally_bins
 from prefect_calibration.sources.classes import completed
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.repeats import design_effect
-from prefect_calibration.storage.kept import cut_in
 from prefect_calibration.text.causes import cause_text, no_cause_text
+from prefect_calibration.timeline.periods import usable_tally
+from prefect_calibration.timeline.windows import exclusion_in
 
 MOST_SUMMED = 20_000_000
 """Rows times features, in one query."""
@@ -66,11 +65,7 @@ def is_explanation_due(job: Job) -> bool:
         reference, incidents = stored.judgements.reference(), stored.judgements.incidents()
         # The reference is summed at once, as the source may not keep it until it is needed.
         for series in _targets(job) if job.monitor.features else ():
-            if (
-                reference
-                and reference.start < reference.end
-                and not stored.binned.has(reference, series)
-            ):
+            if reference and not reference.is_empty and not stored.binned.has(reference, series):
                 return True
     return any(map(_lacks_cause, incidents))
 
@@ -91,7 +86,7 @@ def explain_incidents(job: Job) -> None:
                 found = _explanation(job, incident, reference)
             except _PostponedError:
                 continue
-            explained = replace(incident, details={**incident.details, **found})
+            explained = replace(incident, evidence=found)
             with job.writing() as stored:
                 if incident in stored.judgements.incidents():
                     stored.judgements.save_incidents([explained])
@@ -106,20 +101,21 @@ def _targets(job: Job) -> list[Series]:
 
 
 def _lacks_cause(incident: Incident) -> bool:
-    return incident.kind in ALARMS and not incident.withdrawn and "cause" not in incident.details
+    return incident.kind in ALARMS and not incident.withdrawn and not incident.evidence.is_explained
 
 
-def _explanation(job: Job, incident: Incident, reference: Window) -> dict[str, Any]:
-    monitor, details = job.monitor, incident.details
-    if not (monitor.features or monitor.segments) or incident.limited:
-        return {"cause": None}
+def _explanation(job: Job, incident: Incident, reference: Window) -> Evidence:
+    """Return the incident's evidence with its cause, or with the finding that it has none."""
+    monitor, evidence = job.monitor, incident.evidence.updated(cause=None)
+    if not (monitor.features or monitor.segments) or isinstance(evidence, LimitEvidence):
+        return evidence
     with job.reading() as stored:
         series = stored.readings.series.get(incident.segment)
         windows = [item.window for item in stored.readings.windows().values()]
         latest = stored.judgements.latest_start() or date.min
     if series is None:
-        return {"cause": None}
-    series = replace(series, target=details.get("class", series.target))
+        return evidence
+    series = replace(series, target=evidence.target or series.target)
     past = [each for each in windows if incident.since <= each.start <= incident.opened][-HISTORY:]
     later = [each for each in windows if incident.opened <= each.start <= latest]
     later = [each for each in later if each.start < (incident.closed or date.max)]
@@ -132,16 +128,15 @@ def _explanation(job: Job, incident: Incident, reference: Window) -> dict[str, A
             continue
         columns = list(_columns(job, now, before, reference))
         question = _question(job, incident, now, own)
-        if cause := find_cause(question, columns) or _confined(question, columns, incident, now):
-            found = figures_of(question, cause) | span_json(now.span)
-            return {
-                "cause": found | {"text": cause_text(monitor.family, incident.indicator, found)}
-            }
+        if suspect := find_cause(question, columns) or _confined(question, columns, evidence, now):
+            cause = cause_of(question, suspect).updated(start=now.span.start, before=now.span.end)
+            text = cause_text(monitor.family, incident.indicator, cause)
+            return evidence.updated(cause=cause.updated(text=text))
     if not columns:
-        return {"cause": None}
+        return evidence
     kinds = {column.is_segment for column in columns}
     said = no_cause_text(has_features=False in kinds, has_segments=True in kinds)
-    return {"cause": None, "no_cause": said}
+    return evidence.updated(no_cause=said)
 
 
 def _reference_of(job: Job, series: Series, reference: Window, day: date) -> Window:
@@ -149,26 +144,25 @@ def _reference_of(job: Job, series: Series, reference: Window, day: date) -> Win
     if not series.version:
         return reference
     with job.reading() as stored:
-        history = History(job, stored)
-        is_judged = history.items and series.whole in history.first_seen
-        stages = stages_of(history, reference, series.whole) if is_judged else []
-    begun = [each.reference for each in stages if each.span.start <= day]
+        timelines = job.timelines(stored)
+        is_judged = series.whole in timelines.first_seen
+        spans = timelines.reference_spans(series.whole, reference) if is_judged else {}
+    begun = [own for stretch, own in spans.items() if stretch.start <= day]
     return max([reference, *begun], key=lambda span: span.end)
 
 
 def _question(job: Job, incident: Incident, now: Sample, reference: Window) -> Question:
-    family, details = job.monitor.family, incident.details
-    if "tolerance" in details:
-        tolerance = details["tolerance"]["level"]
-    else:
+    family, evidence = job.monitor.family, incident.evidence
+    if not (tolerance := evidence.tolerance.get("level")):
         # An incident about the ranking has none of its own.
         tally = now.tally
         error_sd = float(np.sqrt(family.variance(tally).sum() / tally.weight.sum()))
         tolerance = family.tolerances(error_sd, 1.0, np.inf)["level"]
     live = [each for each in now.switches if reference.end <= each.day < now.span.end]
+    is_against_perfect = isinstance(evidence, CalibrationEvidence) and evidence.against == "perfect"
     return Question(
         family,
-        is_change=incident.kind == "drift" and details.get("against") != "perfect",
+        is_change=incident.kind == "drift" and not is_against_perfect,
         tolerance=tolerance,
         inflation=design_effect(now.tally),
         is_mapped=bool(live and live[-1].version),
@@ -176,10 +170,11 @@ def _question(job: Job, incident: Incident, now: Sample, reference: Window) -> Q
 
 
 def _confined(
-    question: Question, columns: Sequence[Column], incident: Incident, now: Sample
-) -> Cause | None:
+    question: Question, columns: Sequence[Column], evidence: Evidence, now: Sample
+) -> Suspect | None:
     """The segments that the incident itself names."""
-    named = [each for each in now.segments if each.name in incident.details.get("confined_to", ())]
+    confined_to = evidence.confined_to if isinstance(evidence, CalibrationEvidence) else []
+    named = [each for each in now.segments if each.name in confined_to]
     for column in columns:
         if own := [
             _level(each) for each in named if column.is_segment and each.column == column.name
@@ -200,7 +195,7 @@ def _columns(job: Job, now: Sample, before: Sample | None, reference: Window) ->
         yield Column(name, Bins(levels=tuple(own)), later, earlier, is_segment=True)
     if not job.monitor.features:
         return
-    bins = feature_bins(job, reference if reference.start < reference.end else now.span)
+    bins = feature_bins(job, now.span if reference.is_empty else reference)
     sums = [_binned(job, each, bins, bands) if each else _EMPTY for each in (now, before)]
     taken = {now.series.column, *(each.column for each in now.segments)}
     for place, name in enumerate(sorted(bins)):
@@ -230,18 +225,18 @@ def _by_segment(sample: Sample, column: str, levels: list[str], bands: Sequence[
 def _sample(job: Job, series: Series, span: Window) -> Sample | None:
     """None if it has no sound rows."""
     with job.reading() as stored:
-        history = History(job, stored)
-        periods, switches = history.periods(series, span), history.switches(series)
+        timelines = job.timelines(stored)
+        periods, switches = timelines.periods(series, span), timelines.switches(series)
         sound = {period.window for period in periods if period.is_usable}
         if not sound:
             return None
         pieces: list[Piece] = []
         last, rows, revisions = None, 0, []
-        for item in history.within(span):
+        for item in timelines.within(span):
             if item.window not in sound:
                 last = last if not item.profile.usable else None
                 continue
-            cut = cut_in(stored.readings, series, item)
+            cut = exclusion_in(stored, series, item)
             members = list(cut.rest) if cut else [series]
             key = members, sum(switch.day < item.window.end for switch in switches)
             rows += item.profile.usable * len(job.monitor.features)
@@ -252,9 +247,8 @@ def _sample(job: Job, series: Series, span: Window) -> Sample | None:
             last = key
             revisions.append((item.window, item.revision, key))
         segments = {
-            each: Tally.sum(p.tally for p in history.periods(each, span) if p.window in sound)
-            for each in history.first_seen
-            if each.whole == series and not each.is_whole
+            each: Tally.sum(p.tally for p in timelines.periods(each, span) if p.window in sound)
+            for each in timelines.segments_of(series)
         }
     tally = usable_tally(periods)
     return Sample(series, span, tally, segments, pieces, digest(revisions), switches)

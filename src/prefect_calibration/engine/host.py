@@ -16,8 +16,8 @@ from prefect_calibration.core.findings import Alert, Waiting
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.threads import in_threads
 from prefect_calibration.errors import TransientError
+from prefect_calibration.results.store import Status, Store
 from prefect_calibration.server.client import home
-from prefect_calibration.storage.store import Status, Store
 from prefect_calibration.text.markup import slug
 
 P = ParamSpec("P")

@@ -1,23 +1,19 @@
 """What the steps of one run share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from datetime import date
 from functools import cached_property
 from typing import Self
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.readings import StoredWindow
+from prefect_calibration.core.readings import Check
 from prefect_calibration.core.series import Series
-from prefect_calibration.core.tally import Tally
-from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.host import Host
+from prefect_calibration.results.store import Store
 from prefect_calibration.sources.source import Source
 from prefect_calibration.storage.database import Database, Stored
-from prefect_calibration.storage.store import Store
-
-MOST_NUMBERS_KEPT = 12_000_000
-_EMPTY = Tally.of([], [])
+from prefect_calibration.timeline.windows import TallyCache, Timelines
 
 
 class Job:
@@ -57,36 +53,20 @@ class Job:
 
     @cached_property
     def store(self) -> Store:
-        return Store(self.monitor, self.database)
+        return self.store_as_of(None)
+
+    def store_as_of(self, day: date | None) -> Store:
+        """Return the results as they stood at the start of a day, or else as they stand now."""
+        store = Store(self.monitor, self.database, as_of=day)
+        store.tallies = self.tallies
+        return store
+
+    def timelines(self, stored: Stored, checks: Mapping[date, Check] | None = None) -> Timelines:
+        """Return the windows to judge, whose tallies are loaded only once in a run."""
+        return Timelines.to_judge(stored, self.tallies, checks)
 
     def reading(self) -> AbstractContextManager[Stored]:
         return self.database.reading(self.monitor)
 
     def writing(self) -> AbstractContextManager[Stored]:
         return self.database.writing(self.monitor)
-
-
-class TallyCache:
-    """The tallies that a run has stored or loaded. A revision never changes, so none goes stale."""
-
-    def __init__(self) -> None:
-        self._kept: dict[tuple[Series, date, int], Tally] = {}
-        self._numbers = 0
-
-    def keep(self, series: Series, start: date, revision: int, tally: Tally) -> None:
-        if self._numbers < MOST_NUMBERS_KEPT:
-            self._kept[series, start, revision] = tally
-            self._numbers += len(tally) * len(tally.columns)
-
-    def get(self, stored: Stored, series: Series, windows: Sequence[StoredWindow]) -> list[Tally]:
-        found = {
-            item.window: self._kept.get((series, item.window.start, item.revision))
-            for item in windows
-        }
-        if lacking := [item for item in windows if found[item.window] is None]:
-            span = Window(lacking[0].window.start, lacking[-1].window.end)
-            loaded = stored.readings.tallies(span, series)
-            for item in lacking:
-                tally = found[item.window] = loaded.get(item.window.start, _EMPTY)
-                self.keep(series, item.window.start, item.revision, tally)
-        return [tally or _EMPTY for tally in found.values()]

@@ -9,8 +9,8 @@ from prefect_calibration.config.values import BlockName
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.reading.origin import has_new_address, source_refusal
 from prefect_calibration.errors import CalibrationError, InputError
+from prefect_calibration.results.store import Store
 from prefect_calibration.storage.database import Database, store_url
-from prefect_calibration.storage.store import Store
 
 _log = logging.getLogger(__name__)
 

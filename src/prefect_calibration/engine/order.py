@@ -20,7 +20,7 @@ from prefect_calibration.engine.deliver import deliver_alerts, note_health
 from prefect_calibration.engine.exclusions import unknown_exclusions
 from prefect_calibration.engine.explain import explain_incidents, is_explanation_due
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judging.judge import judge_windows
+from prefect_calibration.engine.judging import judge_windows
 from prefect_calibration.engine.namesakes import refuse_second_file, require_own_results
 from prefect_calibration.engine.outage import report_outage
 from prefect_calibration.engine.reading.plan import Plan, plan_doubtful, plan_reads
@@ -51,11 +51,11 @@ from prefect_calibration.errors import (
     UnfinishedError,
     reason_for,
 )
+from prefect_calibration.maps.register import Register
 from prefect_calibration.recalibration.approval import day_and_actor
 from prefect_calibration.recalibration.lifecycle import Request
-from prefect_calibration.recalibration.register import Register
+from prefect_calibration.results.store import Status
 from prefect_calibration.storage.runs import Run
-from prefect_calibration.storage.store import Status
 
 _RECORDED = "This is recorded, but the"
 
@@ -73,8 +73,8 @@ def run_monitor(job: Job, as_of: date | None = None, since: date | None = None) 
     try:
         notes += _reach_the_reference(job, moment, since)
         notes += catch_up(job, moment, since)
-        if step(is_recalibration_due)(job):
-            day = moment.astimezone(monitor.zone).date()
+        day = moment.astimezone(monitor.zone).date()
+        if step(is_recalibration_due)(job, day):
             job.host.nest(job, day, recalibrate)
         if monitor.predictions.version or monitor.predictions.challengers:
             step(compare_models)(job)
@@ -142,8 +142,7 @@ def catch_up(
 
 def _log(job: Job, findings: Sequence[Finding]) -> None:
     for each in findings:
-        segment, text = each.details["segment"], each.details["text"]
-        job.host.log.warning(f"Incident {each.event} ({segment}): {text}")
+        job.host.log.warning(f"Incident {each.event} ({each.segment}): {each.text}")
 
 
 def read_planned(job: Job, plan: Plan) -> Intake:
@@ -178,7 +177,7 @@ def recalibrate(
     if register.note:
         job.host.log.info(f"Recalibration: {register.note}")
     if deliver:
-        _raise_any(_announce(job) + _report(job, _RECORDED))
+        _raise_any(_announce(job, as_of) + _report(job, _RECORDED))
     return register
 
 
@@ -219,7 +218,7 @@ def abandon(job: Job, failure: str) -> None:
         run = start_run(job, datetime.now(UTC))
         note_health(job, failure)
         finish_run(job, run, failure, [])
-        deliver_alerts(job)
+        deliver_alerts(job, failure=failure)
 
 
 def _explain(job: Job) -> None:
@@ -236,7 +235,7 @@ def _conclude(
     if job.alerts:
         with _outage_reported(job):
             step(note_health)(job, failure)
-    faults += _announce(job)
+    faults += _announce(job, as_of, failure)
     step(finish_run)(job, run, " ".join(faults) or None, notes)
     if faults:
         # Whoever opens the report must see that the run failed.
@@ -244,9 +243,9 @@ def _conclude(
     return step(publish_summary)(job, as_of), faults
 
 
-def _announce(job: Job) -> list[str]:
+def _announce(job: Job, as_of: date | None, failure: str | None = None) -> list[str]:
     """Deliver what has been found, and what still waits. Returns its fault, if any."""
-    if not job.alerts or not (waiting := job.host.step(deliver_alerts)(job)):
+    if not job.alerts or not (waiting := job.host.step(deliver_alerts)(job, as_of, failure)):
         return []
     job.host.undelivered(job.monitor, waiting)
     oldest = {each.destination: each for each in reversed(waiting)}

@@ -11,11 +11,11 @@ from prefect_calibration.config.addressee import Addressee
 from prefect_calibration.config.routes import routes
 from prefect_calibration.core.findings import MONITOR, Alert
 from prefect_calibration.core.windows import utc_now
-from prefect_calibration.drift.news import health_news
 from prefect_calibration.engine.deliver import deliver_alerts, note_health
 from prefect_calibration.engine.host import Host
 from prefect_calibration.engine.job import Job
 from prefect_calibration.errors import CalibrationError
+from prefect_calibration.incidents.notifications import health_news
 
 _LONGEST_TEXT = 1_000
 
@@ -63,7 +63,7 @@ def report_broken_file(addressee: Addressee, host: Host, failure: str) -> None:
         with suppress(CalibrationError):
             if addressee.is_whole and not remembered_outage(job) and _can_use_outbox(job):
                 note_health(job, failure)
-                deliver_alerts(job)
+                deliver_alerts(job, failure=failure)
                 return
         report_outage(job, failure)
 

@@ -5,28 +5,31 @@ from contextlib import contextmanager
 from datetime import date, timedelta
 
 from prefect_calibration.core.windows import EVERY_DAY
-from prefect_calibration.drift.news import replaced_openings
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judging.history import History
-from prefect_calibration.engine.judging.judge import judge_from
-from prefect_calibration.engine.judging.past import StoredPast
+from prefect_calibration.engine.judging import judge_from
+from prefect_calibration.incidents.notifications import recalibration_news, replaced_openings
+from prefect_calibration.maps.register import Register
 from prefect_calibration.recalibration.approval import approve, roll_back
-from prefect_calibration.recalibration.lifecycle import Request, advance, without_deciding
-from prefect_calibration.recalibration.news import version_news
-from prefect_calibration.recalibration.register import Register
+from prefect_calibration.recalibration.history import ModelHistory
+from prefect_calibration.recalibration.lifecycle import Request, advance
 from prefect_calibration.storage.database import Stored
 
 LONGEST_WINDOW = timedelta(days=366)
 """Under other settings, the window that holds a day may start this long before it."""
 
 
-def is_recalibration_due(job: Job) -> bool:
-    """Whether there is anything to decide. If not, the windows count as examined."""
+def is_recalibration_due(job: Job, today: date) -> bool:
+    """Return whether there is anything to decide. If not, the windows count as examined."""
     with job.writing() as stored:
-        history = History(job, stored)
-        if examined := without_deciding(history.register, job.monitor, StoredPast(history)):
-            stored.decisions.extend(history.register, examined)
-        return examined is None
+        timelines = job.timelines(stored)
+        before = timelines.register
+        after = advance(before, job.monitor, ModelHistory(timelines), today)
+        if after.decisions != before.decisions:
+            return True
+        stored.decisions.extend(before, after)
+    if after.note and after.note != before.note:
+        job.host.log.info(f"Recalibration: {after.note}")
+    return False
 
 
 def advance_recalibration(job: Job, today: date, request: Request | None) -> bool:
@@ -34,9 +37,10 @@ def advance_recalibration(job: Job, today: date, request: Request | None) -> boo
     with _deciding(job) as stored:
         has_switched = True
         while has_switched:
-            history = History(job, stored)
-            decided = advance(history.register, job.monitor, StoredPast(history), today, request)
-            has_switched = _apply(job, stored, history.register, decided)
+            timelines = job.timelines(stored)
+            history = ModelHistory(timelines)
+            decided = advance(timelines.register, job.monitor, history, today, request)
+            has_switched = _apply(job, stored, timelines.register, decided)
             if has_switched and job.monitor.features:
                 return True
     return False
@@ -63,7 +67,9 @@ def _deciding(job: Job) -> Iterator[Stored]:
         after = stored.decisions.register()
         states = {version.number: version.state for version in before.versions}
         for version in after.versions:
-            news = version_news(version, states.get(version.number), has_heir=bool(after.active))
+            news = recalibration_news(
+                version, states.get(version.number), has_heir=bool(after.active)
+            )
             stored.outbox.add(news, muted=not job.alerts)
     for each in after.decisions[len(before.decisions) :]:
         job.host.log.info(f"Recalibration {each.version} is now {each.kind}. {each.reason}")
@@ -91,14 +97,14 @@ def _apply(job: Job, stored: Stored, before: Register, after: Register) -> bool:
     if not (day := next((each.day for each in new if each.kind in ("active", "retired")), None)):
         return False
     stored.judgements.outdate_other_settings(day - LONGEST_WINDOW)
-    history, reference = History(job, stored), stored.judgements.reference()
-    affected = [item.window for item in history.within(EVERY_DAY) if item.window.end > day]
-    if not history.is_checked:
+    timelines, reference = job.timelines(stored), stored.judgements.reference()
+    affected = [item.window for item in timelines.within(EVERY_DAY) if item.window.end > day]
+    if not timelines.is_checked:
         # Another run is at work, or was killed. Whichever judges next starts from the reference.
         stored.judgements.outdate()
     elif reference and affected:
         _forget_untold(stored, affected[0].start)
-        judge_from(job, history, reference, affected[0].start)
+        judge_from(job, timelines, reference, affected[0].start)
         corrections = replaced_openings(stored.judgements.incidents(), stored.outbox.told())
         stored.outbox.add(corrections, muted=not job.alerts)
     return True

@@ -6,15 +6,15 @@ from datetime import date, datetime
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.config.routes import on_record
-from prefect_calibration.config.sections import PERFECT, Reference
+from prefect_calibration.config.sections import PERFECT, DateRange
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.outage import remembered_outage
+from prefect_calibration.results.store import Status
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.storage.handover import Handover
 from prefect_calibration.storage.runs import Run, shown_settings
 from prefect_calibration.storage.scope import has_same_extras
-from prefect_calibration.storage.store import Status, Store
 
 
 def start_run(job: Job, as_of: datetime) -> Run:
@@ -64,7 +64,7 @@ def earlier_reference(job: Job, as_of: datetime) -> Monitor | None:
     if earlier is None:
         return None
     given, until = earlier["reference"], min(monitor.reference.start, monitor.until or date.max)
-    reference = given and (PERFECT if given == PERFECT.value else Reference.model_validate(given))
+    reference = given and (PERFECT if given == PERFECT.value else DateRange.model_validate(given))
     return monitor.model_copy(update={"reference": reference, "until": until})
 
 
@@ -74,7 +74,7 @@ def finish_run(job: Job, run: Run, failure: str | None, notes: Sequence[str]) ->
 
 
 def publish_summary(job: Job, as_of: date | None) -> Status:
-    store = Store(job.monitor, job.database, as_of=as_of)
+    store = job.store_as_of(as_of)
     status = store.status()
     job.host.publish(store, status)
     return status

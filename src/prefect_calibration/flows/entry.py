@@ -18,10 +18,10 @@ from prefect_calibration.engine.order import approve_map, recalibrate, roll_back
 from prefect_calibration.engine.outage import report_broken_file
 from prefect_calibration.errors import InputError
 from prefect_calibration.flows.host import FlowHost, Threads
+from prefect_calibration.maps.register import Register
 from prefect_calibration.recalibration.lifecycle import Request
-from prefect_calibration.recalibration.register import Register
+from prefect_calibration.results.store import Status
 from prefect_calibration.server.client import some_server
-from prefect_calibration.storage.store import Status
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -8,7 +8,7 @@ from prefect.events import emit_event
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.findings import Alert, Waiting
 from prefect_calibration.core.plain import to_plain
-from prefect_calibration.storage.store import Status
+from prefect_calibration.results.store import Status
 
 _NAMES = {
     "opened": "incident.opened",

@@ -24,9 +24,9 @@ from prefect_calibration.errors import InputError
 from prefect_calibration.flows.cluster import dask_runner
 from prefect_calibration.flows.events import emit_checked, emit_findings, emit_undelivered
 from prefect_calibration.report.artifact import summary_page
+from prefect_calibration.results.store import Status, Store
 from prefect_calibration.server.client import api
 from prefect_calibration.storage.database import store_url
-from prefect_calibration.storage.store import Status, Store
 from prefect_calibration.tasks import as_task
 from prefect_calibration.text.markup import slug
 
@@ -92,9 +92,7 @@ class FlowHost(Host):
         emit_checked(monitor, status)
 
     def publish(self, store: Store, status: Status) -> None:
-        failure = status.last_run.message if status.last_run else None
-        reference = store.reference().get(ALL)
-        page = summary_page(store.monitor, status.latest, reference, status.open_incidents, failure)
+        page = summary_page(store.monitor, status, store.reference().get(ALL))
         create_markdown_artifact(page, key=f"calibration-{slug(store.monitor.name)}")
 
     def recall_outage(self, monitor: Monitor) -> Any:

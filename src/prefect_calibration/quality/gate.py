@@ -14,12 +14,10 @@ from prefect_calibration.core.series import ALL, LEAST_GROUP
 from prefect_calibration.core.windows import Window, is_same_season
 from prefect_calibration.quality.stalls import stalled_windows, unmatched_windows
 from prefect_calibration.text.left_out import (
-    END_FAULTS,
     OUT_OF_REACH,
     PREDICTED_CLASSES,
-    SIZE_FAULTS,
-    WHOLE_EVENTS,
-    no_class,
+    faulty_rows,
+    low_volume,
     without_a_window,
 )
 
@@ -111,58 +109,6 @@ def _bad_rows(monitor: Monitor, window: Window, profile: Profile) -> Iterator[Pr
             yield from ((window, name, reason) for reason in (*others, f"{last} {excess}"))
 
 
-def faulty_rows(monitor: Monitor, counts: Mapping[str, int], scored: int) -> Iterator[str]:
-    valid_outcome = (
-        "0/1, true/false or yes/no. For other labels, such as 1/2 or died/alive, set "
-        "outcomes.event to the one that is the event. If each row is a sum of cases, set "
-        "predictions.count"
-    )
-    if not monitor.family.has_events:
-        valid_outcome = monitor.family.outcomes.valid
-    elif classes := monitor.predictions.classes:
-        valid_outcome = no_class([label for label, _ in classes])
-    elif monitor.predictions.count:
-        valid_outcome = WHOLE_EVENTS
-    elif monitor.outcomes.event is not None:
-        valid_outcome = (
-            f"{monitor.outcomes.event!r} or the one other label. Check the spelling of "
-            "outcomes.event, or turn further labels into NULL in a query"
-        )
-    if monitor.outcomes.followed_until:
-        valid_outcome += ". List any competing events in outcomes.competing"
-    tie_break = "with the same time" if monitor.outcomes.time else "and nothing says which is later"
-    reasons = {
-        "no_id": ("predictions.id", "have no id. Fill it in, or leave them out in a query"),
-        "repeated": (
-            "predictions.repeats",
-            "repeat an earlier id. If an id can be scored more than once, set repeats to first, "
-            "last, highest or all",
-        ),
-        "no_score": (
-            "predictions.value",
-            "have no score. Fill it in, or leave them out in a query",
-        ),
-        "bad_score": ("predictions.value", f"have a score that is not {monitor.scale.valid}"),
-        "conflicting": (
-            "outcomes.time",
-            f"have outcome rows that disagree, {tie_break}. Correct them, or set outcomes.time "
-            "to a column that orders them",
-        ),
-        "bad_outcome": ("outcomes.value", f"have an outcome that is not {valid_outcome}"),
-        "untimed": (
-            "outcomes.time",
-            "have an event without a readable time, so outcomes.within cannot place it",
-        ),
-    }
-    for fault, (name, text) in SIZE_FAULTS.items():
-        reasons[fault] = f"predictions.{name}", f"have a value that is {text}"
-    for fault, text in END_FAULTS.items():
-        reasons[fault] = "outcomes.followed_until", f"have an end of follow-up that is {text}"
-    for fault, (key, text) in reasons.items():
-        if count := counts.get(fault):
-            yield f"{key}: {count:,} of {scored:,} predictions {text}."
-
-
 def _missing_outcomes(monitor: Monitor, window: Window, profile: Profile) -> Iterator[Problem]:
     share = monitor.quality.max_missing_outcomes
     cure = "If outcomes are only late, lengthen outcomes.delay."
@@ -252,8 +198,4 @@ def _volumes(monitor: Monitor, profiles: Mapping[Window, Profile]) -> Iterator[P
             if count < usual * monitor.quality.min_volume:
                 usual = min([usual, *_in_season(window, dict(islice(volumes.items(), first)))])
             if usual >= STEADY_VOLUME and count < usual * monitor.quality.min_volume:
-                reason = (
-                    f"quality.min_volume: {count:,} predictions where about {usual:,.0f} are "
-                    "usual. Check that the table is fully loaded."
-                )
-                yield window, ALL, reason
+                yield window, ALL, low_volume(count, usual)

@@ -6,7 +6,7 @@ from getpass import getuser
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import AUTOMATIC, Decision
 from prefect_calibration.errors import InputError
-from prefect_calibration.recalibration.register import Register, Version
+from prefect_calibration.maps.register import Register, Version
 
 
 def subject_of(monitor: Monitor) -> str:

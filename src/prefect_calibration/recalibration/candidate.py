@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.decisions import Decision, Evidence, MapState
+from prefect_calibration.core.decisions import Decision, MapState, TrialResult
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.families.base import Family
+from prefect_calibration.maps.register import Register, Version
 from prefect_calibration.recalibration.approval import subject_of
 from prefect_calibration.recalibration.comparison import choose_update, gain, gather_evidence
 from prefect_calibration.recalibration.doubts import (
@@ -20,9 +21,8 @@ from prefect_calibration.recalibration.doubts import (
     other_cause,
     wrongly_logged,
 )
+from prefect_calibration.recalibration.history import Amount, ModelHistory, Samples, latest, span_of
 from prefect_calibration.recalibration.newest import have_moved_on, newest_scores
-from prefect_calibration.recalibration.past import Amount, Past, Samples, latest, span_of
-from prefect_calibration.recalibration.register import Register, Version
 from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.stats.step import LEAST_SLOPE
 from prefect_calibration.text.figures import precise
@@ -44,17 +44,17 @@ RELAPSE = 2.0
 def propose(
     register: Register,
     monitor: Monitor,
-    past: Past,
+    history: ModelHistory,
     span: Window,
     alarm: Incident | None,
     *,
     force: bool = False,
 ) -> Register | str:
     """The register with a version in the shadow, fitted within `span`; or why there is none."""
-    family, switches = monitor.family, register.switches_of(past.model)
+    family, switches = monitor.family, register.switches_of(history.model)
     # Only windows wholly under the map that is live now show what is wrong with it.
     start = max(span.start, switches[-1].day if switches else date.min)
-    samples = latest(family, past.samples(Window(start, span.end)), PLENTY)
+    samples = latest(family, history.samples(Window(start, span.end)), PLENTY)
     if Amount.of(family, samples).reaches(TO_FIT):
         samples = _since_the_change(family, samples)
     start = min(samples).start if samples else start
@@ -70,12 +70,12 @@ def propose(
     active = register.active
     doubt = None
     if active and not force:
-        then = _pooled(past, active.own_span)
+        then = _pooled(history, active.own_span)
         doubt = wrongly_logged(
             family, active, active.decisions[-1].logged, then, tally, update.step
         )
     if not (doubt or force):
-        doubt = harmed_group(family, past.segments(fitted_on), update.step)
+        doubt = harmed_group(family, history.segments(fitted_on), update.step)
     if doubt:
         return f"Declined. {doubt}"
 
@@ -92,7 +92,7 @@ def propose(
         subject=subject_of(monitor),
         incident=alarm.opened if alarm else None,
         is_forced=force,
-        model=past.model,
+        model=history.model,
     )
     reason = f"Fitted on {version.rows:,} rows from {start} and before {fitted_on.end}."
     decision = Decision("shadow", span.end, reason + caution(version), version=number)
@@ -122,7 +122,7 @@ def _since_the_change(family: Family, samples: Samples) -> Samples:
 
 def follow(
     monitor: Monitor,
-    past: Past,
+    history: ModelHistory,
     candidate: Version,
     window: Window,
     *,
@@ -130,8 +130,8 @@ def follow(
 ) -> Decision | str | None:
     """The decision on the candidate as of `window`, or what it waits for. None: it stays ready."""
     family = monitor.family
-    start = candidate.own_span.end if candidate.evidence else _proof_start(past, candidate)
-    samples = past.samples(Window(start, window.end))
+    start = candidate.own_span.end if candidate.evidence else _proof_start(history, candidate)
+    samples = history.samples(Window(start, window.end))
     tally = Tally.sum(samples.values())
 
     def decide(state: MapState, reason: str) -> Decision:
@@ -161,7 +161,7 @@ def follow(
     if (found := gain(family, tally, candidate.update)).value <= 0:
         return decide("rejected", "It did no better on later data.")
     if found.value > MARGIN * found.se:
-        if candidate.is_forced or not (doubt := _doubt(monitor, past, candidate, window)):
+        if candidate.is_forced or not (doubt := _doubt(monitor, history, candidate, window)):
             return decide("ready", "It did better on later data.")
         return doubt.text if doubt.may_pass else decide("rejected", doubt.text)
     if amount.reaches(TO_GIVE_UP):
@@ -185,43 +185,45 @@ class _Doubt(NamedTuple):
     may_pass: bool = False
 
 
-def _doubt(monitor: Monitor, past: Past, candidate: Version, window: Window) -> _Doubt | None:
+def _doubt(
+    monitor: Monitor, history: ModelHistory, candidate: Version, window: Window
+) -> _Doubt | None:
     """Why a candidate that did better is not ready."""
     family, span = monitor.family, Window(candidate.fitted_on.start, window.end)
-    tally, name = _pooled(past, span), f"version {candidate.number}"
+    tally, name = _pooled(history, span), f"version {candidate.number}"
     found = other_cause(family, tally, monitor.thresholds)
-    if found := found or harmed_group(family, past.segments(span), candidate.update):
+    if found := found or harmed_group(family, history.segments(span), candidate.update):
         return _Doubt(found)
     if may_be_treatment(family, tally, monitor.thresholds):
         text = "treatment of those above a threshold cannot be ruled out yet"
         return _Doubt(f"Waiting for more later data: {name} does better, but {text}.", True)
-    if not _is_outdated(past, candidate, newest_scores(monitor, past, window)):
+    if not _is_outdated(history, candidate, newest_scores(monitor, history, window)):
         return None
     unlike = f"scores no longer look like those {name} was fitted on"
-    if _is_outdated(past, candidate, _pooled(past, window)):
+    if _is_outdated(history, candidate, _pooled(history, window)):
         return _Doubt(f"Withdrawn: the {unlike}.")
     return _Doubt(f"Waiting for the newest outcomes: the newest {unlike}.", True)
 
 
-def _pooled(past: Past, span: Window) -> Tally:
-    return Tally.sum(past.samples(span).values())
+def _pooled(history: ModelHistory, span: Window) -> Tally:
+    return Tally.sum(history.samples(span).values())
 
 
-def _is_outdated(past: Past, candidate: Version, scores: Tally) -> bool:
-    spans = candidate.fitted_on, Window(date.min, past.windows[0].start)
-    return have_moved_on(scores, *(_pooled(past, span) for span in spans))
+def _is_outdated(history: ModelHistory, candidate: Version, scores: Tally) -> bool:
+    spans = candidate.fitted_on, Window(date.min, history.windows[0].start)
+    return have_moved_on(scores, *(_pooled(history, span) for span in spans))
 
 
-def _proof_start(past: Past, candidate: Version) -> date:
+def _proof_start(history: ModelHistory, candidate: Version) -> date:
     """The first day whose rows share next to no outcomes with those of the fit."""
-    fitted = past.samples(candidate.fitted_on)
+    fitted = history.samples(candidate.fitted_on)
     repeats = Repeats.of(Tally.sum(fitted.values()))
     shared = timedelta(days=int(repeats.reach - repeats.gap))
     is_brief = all(2 * shared < window.end - window.start for window in fitted)
     return candidate.fitted_on.end + (timedelta() if is_brief else shared)
 
 
-def _figures(family: Family, evidence: Evidence) -> str:
+def _figures(family: Family, evidence: TrialResult) -> str:
     values = (panel.metrics[family.loss].value or 0 for panel in (evidence.before, evidence.after))
     before, after = map(precise, values)
     loss = in_sentence(family.shown[family.loss].label)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc
 
-from prefect_calibration.core.decisions import Evidence
+from prefect_calibration.core.decisions import TrialResult
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import Window
 from prefect_calibration.families.base import Family
-from prefect_calibration.recalibration.register import Method
+from prefect_calibration.maps.register import Method
 from prefect_calibration.stats.grid import THRESHOLD_SLACK
 from prefect_calibration.stats.repeats import design_effect
 from prefect_calibration.stats.sampling import heft
@@ -100,7 +100,7 @@ def error_variance(family: Family, tally: Tally, weights: Floats) -> float:
 
 def gather_evidence(
     family: Family, tally: Tally, update: Step, span: Window, thresholds: Sequence[float]
-) -> Evidence:
+) -> TrialResult:
     mapped = family.mapped(tally, update)
     before, after = (family.panel(t, thresholds) for t in (tally, mapped))
     found, per_row = (
@@ -121,4 +121,4 @@ def gather_evidence(
             row[f"net_benefit_{name}"] = table["net_benefit"][index] or 0.0
         crossings.append(row)
     fall = Estimate.wald(found.value * per_row, found.se * per_row)
-    return Evidence(span, before, after, family.loss, fall, crossings)
+    return TrialResult(span, before, after, family.loss, fall, crossings)

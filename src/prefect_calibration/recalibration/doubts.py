@@ -12,8 +12,8 @@ from prefect_calibration.core.decisions import Logged
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.families.base import Family
+from prefect_calibration.maps.register import Version
 from prefect_calibration.recalibration.comparison import Gain, error_variance, gain
-from prefect_calibration.recalibration.register import Version
 from prefect_calibration.stats.patterns import CLEAR_LEAD, looks_reversed, overstated_above
 from prefect_calibration.stats.repeats import Repeats
 from prefect_calibration.stats.step import Step

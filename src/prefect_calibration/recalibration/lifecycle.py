@@ -8,16 +8,23 @@ from datetime import date
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import AUTOMATIC, Decision
+from prefect_calibration.core.evidence import RankingEvidence
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.errors import InputError
+from prefect_calibration.maps.register import Register
 from prefect_calibration.recalibration.approval import approve, check_settings
 from prefect_calibration.recalibration.candidate import follow, propose
 from prefect_calibration.recalibration.doubts import ONE_SEGMENT
-from prefect_calibration.recalibration.past import Past, alarms, broken_input, lost_ranking, matured
-from prefect_calibration.recalibration.register import Register
-from prefect_calibration.recalibration.succession import past_at_issue, replaced_maps
+from prefect_calibration.recalibration.history import (
+    ModelHistory,
+    alarms,
+    broken_input,
+    lost_ranking,
+    matured,
+)
+from prefect_calibration.recalibration.succession import history_at_issue, replaced_maps
 from prefect_calibration.text.causes import rows_with
 from prefect_calibration.text.verdicts import REVERSED
 
@@ -39,19 +46,23 @@ class Request:
 
 
 def advance(
-    register: Register, monitor: Monitor, past: Past, today: date, request: Request | None = None
+    register: Register,
+    monitor: Monitor,
+    history: ModelHistory,
+    today: date,
+    request: Request | None = None,
 ) -> Register:
     """The register with what the judged windows decide.
 
     It stops where a map goes live. Judge the windows from that day again, and call it again.
     """
     check_settings(register, monitor)
-    for window in _to_examine(register, past):
-        if ends := replaced_maps(register, monitor, past, window):
+    for window in _to_examine(register, history):
+        if ends := replaced_maps(register, monitor, history, window):
             register = replace(register.after(*ends), examined=window.start, note=None)
             if ends[-1].kind == "retired":
                 return register
-        before, own = register.candidate, past_at_issue(register, monitor, past, window)
+        before, own = register.candidate, history_at_issue(register, monitor, history, window)
         register = replace(_examine(register, monitor, own, window), examined=window.start)
         was_on_trial = before is not None and before.state == "shadow"
         # Raw scores can be judged as if the map had gone live as soon as it could have.
@@ -59,43 +70,23 @@ def advance(
             return _approved(register, monitor, min(matured(monitor, window), today))
     if _awaits(register, monitor):
         return _approved(register, monitor, today)
-    if request and past.windows:
-        past = past_at_issue(register, monitor, past, past.windows[-1])
-    return _on_request(register, monitor, past, request) if request else register
+    if request and history.windows:
+        history = history_at_issue(register, monitor, history, history.windows[-1])
+    return _on_request(register, monitor, history, request) if request else register
 
 
-def without_deciding(register: Register, monitor: Monitor, past: Past) -> Register | None:
-    """The register with the judged windows examined; None if that takes `advance`."""
-    check_settings(register, monitor)
-    if not (windows := _to_examine(register, past)):
-        return register
-    if any(replaced_maps(register, monitor, past, window) for window in windows):
-        return None
-    pasts = [(past_at_issue(register, monitor, past, window), window) for window in windows]
-    candidate, is_alarmed = register.candidate, any(alarms(*p) or lost_ranking(*p) for p in pasts)
-    if not candidate and not is_alarmed:
-        return replace(register, examined=windows[-1].start, note=None)
-    if windows[-1].start != register.examined:
-        return None
-    # With no new window, only late outcomes or new settings can have changed anything.
-    if candidate:
-        is_due = _awaits(register, monitor) or bool(candidate.incident and not is_alarmed)
-    else:
-        is_due = monitor.recalibration.propose == "auto" and register.note in (None, BY_HAND)
-        is_due &= not _is_overtaken(register, windows[-1])
-    return None if is_due else register
-
-
-def _to_examine(register: Register, past: Past) -> list[Window]:
+def _to_examine(register: Register, history: ModelHistory) -> list[Window]:
     """The last window that was examined comes again, since its outcomes may have changed."""
-    return [window for window in past.windows if window.start >= (register.examined or date.min)]
+    return [window for window in history.windows if window.start >= (register.examined or date.min)]
 
 
-def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -> Register:
-    if why := _beyond_a_map(past, window):
-        return _declined(register, monitor, past, window, why)
-    found, alarm = alarms(past, window), _for_everyone(past, window)
-    register = _followed(register, monitor, past, window, is_alarmed=bool(alarm))
+def _examine(
+    register: Register, monitor: Monitor, history: ModelHistory, window: Window
+) -> Register:
+    if why := _beyond_a_map(history, window):
+        return _declined(register, monitor, history, window, why)
+    found, alarm = alarms(history, window), _for_everyone(history, window)
+    register = _followed(register, monitor, history, window, is_alarmed=bool(alarm))
     if register.candidate or not found or _is_overtaken(register, window):
         return register
     if alarm is None:
@@ -106,37 +97,40 @@ def _examine(register: Register, monitor: Monitor, past: Past, window: Window) -
         )
     if monitor.recalibration.propose == "manual":
         return register.noting(BY_HAND)
-    return _proposed(register, monitor, past, Window(alarm.since, window.end), alarm)
+    return _proposed(register, monitor, history, Window(alarm.since, window.end), alarm)
 
 
-def _beyond_a_map(past: Past, window: Window) -> str | None:
-    if cause := broken_input(past, window):
+def _beyond_a_map(history: ModelHistory, window: Window) -> str | None:
+    if cause := broken_input(history, window):
         return (
             f"A broken input seems to explain the fault: it lies in {rows_with(cause)}. Repair "
             "that, since a map would be wrong once it is. If the values are right, "
             "`recalibration propose --force` fits one."
         )
-    if lost := lost_ranking(past, window):
+    if lost := lost_ranking(history, window):
         # A map would flatten the scores to the event rate, and pass that off as a gain.
-        return REVERSED if lost.details.get("reversed") else NO_RANKING
+        is_reversed = isinstance(lost.evidence, RankingEvidence) and lost.evidence.reversed
+        return REVERSED if is_reversed else NO_RANKING
     return None
 
 
 def _declined(
-    register: Register, monitor: Monitor, past: Past, window: Window, why: str
+    register: Register, monitor: Monitor, history: ModelHistory, window: Window, why: str
 ) -> Register:
     if candidate := register.candidate:
         if candidate.is_forced:
-            return _followed(register, monitor, past, window, is_alarmed=True)
+            return _followed(register, monitor, history, window, is_alarmed=True)
         reason = f"Withdrawn. {why}"
         register = register.after(Decision("rejected", window.end, reason, None, candidate.number))
     return register.noting(f"Declined. {why}")
 
 
-def _on_request(register: Register, monitor: Monitor, past: Past, request: Request) -> Register:
-    if not past.windows:
+def _on_request(
+    register: Register, monitor: Monitor, history: ModelHistory, request: Request
+) -> Register:
+    if not history.windows:
         return register.noting("Waiting for the first window after the reference to be judged.")
-    window = past.windows[-1]
+    window = history.windows[-1]
     if request.since and request.since > window.start:
         raise InputError(f"--since: the last judged window starts on {window.start}.")
     if candidate := register.candidate:
@@ -149,39 +143,41 @@ def _on_request(register: Register, monitor: Monitor, past: Past, request: Reque
             return register
         reason = "Withdrawn: another fit was asked for."
         register = register.after(Decision("rejected", window.end, reason, None, candidate.number))
-    if not request.force and (why := _beyond_a_map(past, window)):
-        return _declined(register, monitor, past, window, why)
-    alarm = _for_everyone(past, window)
-    since = request.since or (alarm.since if alarm else past.windows[0].start)
-    return _proposed(register, monitor, past, Window(since, window.end), alarm, request.force)
+    if not request.force and (why := _beyond_a_map(history, window)):
+        return _declined(register, monitor, history, window, why)
+    alarm = _for_everyone(history, window)
+    since = request.since or (alarm.since if alarm else history.windows[0].start)
+    return _proposed(register, monitor, history, Window(since, window.end), alarm, request.force)
 
 
 def _proposed(
     register: Register,
     monitor: Monitor,
-    past: Past,
+    history: ModelHistory,
     span: Window,
     alarm: Incident | None,
     force: bool = False,
 ) -> Register:
-    answer = propose(register, monitor, past, span, alarm, force=force)
+    answer = propose(register, monitor, history, span, alarm, force=force)
     if isinstance(answer, str):
         return register.noting(answer)
-    return _followed(answer, monitor, past, span, is_alarmed=True)
+    return _followed(answer, monitor, history, span, is_alarmed=True)
 
 
 def _followed(
-    register: Register, monitor: Monitor, past: Past, window: Window, *, is_alarmed: bool
+    register: Register, monitor: Monitor, history: ModelHistory, window: Window, *, is_alarmed: bool
 ) -> Register:
     candidate = register.candidate
-    answer = follow(monitor, past, candidate, window, is_alarmed=is_alarmed) if candidate else None
+    answer = (
+        follow(monitor, history, candidate, window, is_alarmed=is_alarmed) if candidate else None
+    )
     if isinstance(answer, Decision):
         return register.after(answer).noting(None)
     return register.noting(answer)
 
 
-def _for_everyone(past: Past, window: Window) -> Incident | None:
-    return next((each for each in alarms(past, window) if each.segment == ALL), None)
+def _for_everyone(history: ModelHistory, window: Window) -> Incident | None:
+    return next((each for each in alarms(history, window) if each.segment == ALL), None)
 
 
 def _is_overtaken(register: Register, window: Window) -> bool:

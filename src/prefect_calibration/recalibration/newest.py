@@ -7,7 +7,7 @@ import numpy as np
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window
-from prefect_calibration.recalibration.past import Past, matured
+from prefect_calibration.recalibration.history import ModelHistory, matured
 from prefect_calibration.stats.stability import SMALL, binned, decile_edges, psi_beyond_chance
 
 _DAYS, _ROWS = 7, 500
@@ -15,10 +15,10 @@ _ERRORS = 2.5
 _NOTICEABLE = 0.02
 
 
-def newest_scores(monitor: Monitor, past: Past, window: Window) -> Tally:
+def newest_scores(monitor: Monitor, history: ModelHistory, window: Window) -> Tally:
     """The last week that could be seen when `window` matured, or more if it has few rows."""
-    known = Tally.sum([*past.samples(Window(window.start, date.max)).values(), past.unjudged])
-    if window != past.windows[-1]:
+    known = Tally.sum([*history.samples(Window(window.start, date.max)).values(), history.unjudged])
+    if window != history.windows[-1]:
         known = known[known.day < matured(monitor, window).toordinal()]
     start = int(known.day.max(initial=0)) + 1 - _DAYS
     while known.rows[known.day >= start].sum() < _ROWS and np.any(known.day < start):

@@ -3,33 +3,29 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.panel import Estimate, Panel
-from prefect_calibration.core.verdicts import Incident, Result
-from prefect_calibration.report import privacy
 from prefect_calibration.report.artifact_curve import curve_image
+from prefect_calibration.results.store import Status
 from prefect_calibration.text.figures import interval, number, people
-from prefect_calibration.text.headline import opening_lines
+from prefect_calibration.text.headline import title_of
 from prefect_calibration.text.labels import measures
 from prefect_calibration.text.markup import inert
 
 MOST_ROWS = 30
 
 
-def summary_page(
-    monitor: Monitor,
-    latest: Sequence[Result],
-    reference: Panel | None,
-    incidents: Sequence[Incident],
-    failure: str | None,
-) -> str:
-    """`latest` has each segment in the latest window, `all` first."""
-    parts = [f"**The run failed.** {_text(failure)}"] if failure else []
-    if not latest:
-        return "\n\n".join([f"# {_text(monitor.name)}", *parts, "No window has been judged yet."])
-    whole, *segments = latest
-    title, reasons = opening_lines(monitor.name, monitor.window, latest, incidents)
-    parts = [f"# {_text(title)}", *parts, _text(reasons)]
+def summary_page(monitor: Monitor, status: Status, reference: Panel | None) -> str:
+    assessment, incidents = status.assessment, status.open_incidents
+    parts = [f"# {_text(title_of(monitor.name, assessment, monitor.window))}"]
+    if assessment.error:
+        parts.append(f"**The run failed.** {_text(assessment.error)}")
+    parts.append(_text(" ".join([*assessment.reasons, *assessment.warnings])))
+    parts.append(f"**What to do:** {_text(' '.join(assessment.advice))}")
+    if not status.latest:
+        return "\n\n".join(parts)
+    whole, *segments = status.latest
     if whole.corrected and whole.recalibration:
         parts.append(f"This window is shown after recalibration {whole.recalibration}.")
     elif whole.corrected:

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report import privacy
 
 _LEFT, _TOP, _SIDE = 70, 36, 320
 _NOW, _THEN, _INK = "#0b62a4", "#c46a00", "#333"

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import LEAST_GROUP, natural
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases
 from prefect_calibration.report.page import Section, Table

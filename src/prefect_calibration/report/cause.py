@@ -1,16 +1,14 @@
 """The section on where an incident's fault lies."""
 
-from collections.abc import Mapping, Sequence
-from datetime import date
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from matplotlib.axes import Axes
 
+from prefect_calibration.assessment import privacy
+from prefect_calibration.core.evidence import Cause, CauseBin, Group
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident
-from prefect_calibration.core.windows import Window
-from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Block, Chart, Section, Table, Topic
 from prefect_calibration.report.style import (
@@ -29,7 +27,6 @@ from prefect_calibration.text.figures import days, outcome_format, shortened
 
 MOST_EXPLAINED = 3
 _LONGEST_LABEL = 24
-Bin = Mapping[str, Any]
 
 
 def cause_sections(contents: Contents) -> list[Section]:
@@ -37,17 +34,19 @@ def cause_sections(contents: Contents) -> list[Section]:
     found = [
         each
         for each in reversed(contents.incidents)
-        if not each.withdrawn and (each.details.get("cause") or {}).get("bins")
-        if contents.finding(each) != privacy.WITHHELD
+        if not each.withdrawn and each.evidence.cause and each.evidence.cause.bins
+        if contents.disclosure.finding(each) != [privacy.WITHHELD]
     ]
     still_open = [each for each in found if each.closed is None]
     shown = found if contents.period else still_open or found[:1]
     # Two incidents often have one cause.
-    by_cause: dict[tuple[str, str], Incident] = {}
+    by_cause: dict[tuple[str, str], tuple[Incident, Cause]] = {}
     for each in sorted(shown, key=lambda each: each.segment != ALL):
-        by_cause.setdefault((each.segment, each.details["cause"]["column"]), each)
+        if cause := each.evidence.cause:
+            by_cause.setdefault((each.segment, cause.column), (each, cause))
+    explained = list(by_cause.values())[:MOST_EXPLAINED]
     blocks = [
-        block for each in [*by_cause.values()][:MOST_EXPLAINED] for block in _blocks(contents, each)
+        block for incident, cause in explained for block in _blocks(contents, incident, cause)
     ]
     lead = (
         "These rows are further off than a change for everyone would explain. That shows where to "
@@ -56,21 +55,19 @@ def cause_sections(contents: Contents) -> list[Section]:
     return [Section("cause", "Where the fault lies", lead, blocks)] if blocks else []
 
 
-def _blocks(contents: Contents, incident: Incident) -> list[Block]:
-    cause, family = incident.details["cause"], contents.monitor.family
-    column, bins = cause["column"], cause["bins"]
-    span = Window(*(date.fromisoformat(cause[key]) for key in ("from", "before")))
-    whom = "All cases" if incident.segment == ALL else contents.name_of(incident.segment)
+def _blocks(contents: Contents, incident: Incident, cause: Cause) -> list[Block]:
+    family, column, bins = contents.monitor.family, cause.column, cause.bins
+    whom = "All cases" if incident.segment == ALL else contents.disclosure.name_of(incident.segment)
     ended = ", in an incident that has ended" if incident.closed else ""
-    sides = {"now": days(span)}
-    if any(each["reference"] for each in bins):
+    sides = {"now": days(cause.span)}
+    if any(each.reference for each in bins):
         sides["reference"] = "the reference"
     captions = {
         "now": "Where the two marks lie apart, the model is off. The rows that are named are red.",
         "reference": "The same rows before, on the same scale. A row without marks had no cases, "
         "or too few to show.",
     }
-    widest = min(max(len(each["values"]) for each in bins), _LONGEST_LABEL)
+    widest = min(max(len(each.values) for each in bins), _LONGEST_LABEL)
     charts = [
         Chart(
             f"By {column}, {when}",
@@ -84,23 +81,28 @@ def _blocks(contents: Contents, incident: Incident) -> list[Block]:
     ]
     show = outcome_format(family)
 
-    def cells(figures: Bin | None) -> list[str]:
+    def cells(figures: Group | None) -> list[str]:
         if figures is None:
             return ["-"] * 3
-        return [f"{figures['share']:.0%}", show(figures["predicted"]), show(figures["observed"])]
+        return [f"{figures.share:.0%}", show(figures.predicted), show(figures.observed)]
 
     headings = [">Rows", ">Predicted", ">Observed", ">Rows before", ">Predicted", ">Observed"]
     table = Table(
         "The same in figures",
         [column.lstrip(">"), *headings[: 3 * len(sides)]],
-        [[each["values"], *(c for side in sides for c in cells(each[side]))] for each in bins],
+        [
+            [each.values, *(c for side in sides for c in cells(getattr(each, side)))]
+            for each in bins
+        ],
         f"Groups are joined until no count in them is of {privacy.TOO_FEW}.",
         is_wide=True,
     )
-    return [Topic(f"{whom}{ended}", cause["text"]), *charts, table]
+    return [Topic(f"{whom}{ended}", cause.text), *charts, table]
 
 
-def plot_bins(bins: Sequence[Bin], side: str, *, is_risk: bool, ax: Axes | None = None) -> Axes:
+def plot_bins(
+    bins: Sequence[CauseBin], side: str, *, is_risk: bool, ax: Axes | None = None
+) -> Axes:
     """Predicted and observed in each of a cause's bins, `now` or in the `reference`."""
     ax = axes(ax, "Event rate" if is_risk else "Mean outcome")
     ax.grid(visible=False, axis="y")
@@ -108,24 +110,24 @@ def plot_bins(bins: Sequence[Bin], side: str, *, is_risk: bool, ax: Axes | None 
     ax.plot([], [], "o", color=MUTED, mfc="white", ms=5.5, label="Predicted")
     ax.plot([], [], "o", color=MUTED, ms=5, label="Observed")
     for row, each in enumerate(bins):
-        if each["is_named"]:
+        if each.is_named:
             ax.axhspan(row - 0.5, row + 0.5, color=RED, alpha=0.07, linewidth=0)
-        if figures := each[side]:
-            colour = GREY if side == "reference" else RED if each["is_named"] else BLUE
-            predicted, observed = figures["predicted"], figures["observed"]
+        if figures := getattr(each, side):
+            colour = GREY if side == "reference" else RED if each.is_named else BLUE
+            predicted, observed = figures.predicted, figures.observed
             ax.plot([predicted, observed], [row, row], color=colour, linewidth=1.6)
             ax.plot(predicted, row, "o", color=colour, mfc="white", ms=6.5, clip_on=False)
             ax.plot(observed, row, "o", color=colour, ms=4.5, clip_on=False)
     every = [
-        figures[name]
+        value
         for each in bins
-        for figures in filter(None, (each["now"], each["reference"]))
-        for name in ("predicted", "observed")
+        for figures in filter(None, (each.now, each.reference))
+        for value in (figures.predicted, figures.observed)
     ]
     low, high = 0 if is_risk else min(every), max(every)
     margin = (high - low) / 25 or 0.01
     ax.set(xlim=(low - margin, high + margin), ylim=(len(bins) - 0.5, -0.5))
-    labels = [shortened(each["values"], _LONGEST_LABEL) for each in bins]
+    labels = [shortened(each.values, _LONGEST_LABEL) for each in bins]
     # Dollar signs in a user's text are not mathematics.
     ax.set_yticks(range(len(bins)), labels, color=INK, parse_math=False, usetex=False)
     (as_percent if is_risk else as_amount)(ax.xaxis)

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from prefect_calibration.core.field import Field
+from prefect_calibration.assessment import privacy
+from prefect_calibration.core.model_comparison import ModelComparison
 from prefect_calibration.core.panel import Comparison
 from prefect_calibration.families.base import Family
-from prefect_calibration.report import privacy
 from prefect_calibration.report.page import Section, Table
 from prefect_calibration.text.comparisons import (
     HEADINGS,
@@ -28,7 +28,7 @@ def challenger_sections(comparisons: Mapping[str, Comparison]) -> list[Section]:
     return [Section("challengers", "Challengers", lead, tables)] if shown else []
 
 
-def model_sections(family: Family, field: Field | None) -> list[Section]:
+def model_sections(family: Family, field: ModelComparison | None) -> list[Section]:
     if not field:
         return []
     sections = challenger_sections({name: t.comparison for name, t in field.challengers.items()})

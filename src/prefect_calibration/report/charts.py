@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 
+from prefect_calibration.assessment import privacy
+from prefect_calibration.assessment.privacy import Columns
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report import privacy
-from prefect_calibration.report.privacy import Columns
 from prefect_calibration.report.style import (
     AMBER,
     BLUE,

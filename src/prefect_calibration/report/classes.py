@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.verdicts import Result
-from prefect_calibration.report import privacy, timeline
+from prefect_calibration.report import timeline
 from prefect_calibration.report.back_test import grade_table
 from prefect_calibration.report.figures import both_means, cases
 from prefect_calibration.report.page import Block, Chart, Section

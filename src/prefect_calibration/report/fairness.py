@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases
 from prefect_calibration.report.page import Block, Legend, Note, Section

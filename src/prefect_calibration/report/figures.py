@@ -1,8 +1,8 @@
 """A panel's figures as text, with small groups withheld."""
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report import privacy
 from prefect_calibration.text.figures import Show, counted, outcome_format, people, ratio
 
 

@@ -1,10 +1,10 @@
 """The table of a monitor's incidents."""
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.core.series import ALL
-from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Table
-from prefect_calibration.text.figures import day, first_sentence
+from prefect_calibration.text.figures import day
 from prefect_calibration.text.incidents import ownership
 from prefect_calibration.text.labels import STATUSES
 
@@ -17,21 +17,22 @@ def incident_table(contents: Contents, most: int) -> list[Table]:
     )
     rows = []
     for incident in ordered[:most]:
-        finding = contents.finding(incident)
+        said = contents.disclosure.finding(incident)
         if incident.segment != ALL:
-            finding = first_sentence(finding)
-        elif incident.ending and finding != privacy.WITHHELD:
-            finding += f" {incident.ending}"
-        if incident.withdrawn and incident.withdrawn not in finding:
-            finding += f" {incident.withdrawn}"
+            said = said[:1]
+        elif incident.ending and said != [privacy.WITHHELD]:
+            said.append(incident.ending)
+        if incident.withdrawn and incident.withdrawn not in said:
+            said.append(incident.withdrawn)
         if incident.found_at:
-            finding += f" A run found it on {day(incident.found_at.date())}."
+            said.append(f"A run found it on {day(incident.found_at.date())}.")
         if incident.acknowledged:
-            finding += f" {ownership(incident.acknowledged)}"
+            said.append(ownership(incident.acknowledged))
+        finding = " ".join(said)
         state = f"Closed {day(incident.closed)}" if incident.closed else "Still open"
         state = "Withdrawn" if incident.withdrawn else state
         kind = STATUSES[incident.kind]
-        where = contents.whom(incident.segment)
+        where = contents.disclosure.whom(incident.segment)
         rows.append([day(incident.since), day(incident.opened), state, f"{kind}: {where}", finding])
     caption = ""
     if len(ordered) > len(rows):

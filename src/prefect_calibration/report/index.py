@@ -3,20 +3,20 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 
+from prefect_calibration.core.assessment import Assessment
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, Incident, Standing
 from prefect_calibration.core.windows import Window
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import means, value
-from prefect_calibration.report.glance import Glance
 from prefect_calibration.report.page import Strip, render
-from prefect_calibration.report.review import period_name, summarise_period
+from prefect_calibration.report.review import period_name
 from prefect_calibration.report.segments import strip
 from prefect_calibration.report.sketches import Sketch, curves
 from prefect_calibration.text.figures import counted, day
-from prefect_calibration.text.headline import rank
+from prefect_calibration.text.headline import urgency
 from prefect_calibration.text.labels import STATES, STATUSES
 
 MOST_WINDOWS = 52
@@ -26,43 +26,42 @@ _RANK = list(STATES).index
 
 @dataclass(frozen=True)
 class Entry:
-    """A monitor's row. One that cannot be read has nothing but its glance.
+    """A monitor's row. One that cannot be read has nothing but its name and assessment.
 
     Attributes:
-        incidents: a label for each, and the part of the page that tells of it.
+        incidents: A label for each, and the part of the page that tells of it.
     """
 
-    glance: Glance
+    name: str
+    assessment: Assessment
+    last_run: datetime | None = None
     page: str | None = None
     incidents: Sequence[tuple[str, str]] = ()
-    warnings: Sequence[str] = ()
     strip: Strip | None = None
     ends: Sequence[str] = ()
     curve: Sketch | None = None
     figures: Sequence[tuple[str, str]] = ()
 
     @property
-    def group(self) -> str:
-        glance = self.glance
-        if _RANK(glance.state) < _RANK("watch") or glance.ready or self.warnings:
+    def state(self) -> str:
+        return self.assessment.state
+
+    def group(self, *, is_review: bool) -> str:
+        has_warning = bool(self.assessment.warnings) and not is_review
+        if _RANK(self.state) < _RANK("watch") or self.assessment.ready or has_warning:
             return "attention"
-        return "calm" if glance.state == "ok" else "unsure"
+        return "calm" if self.state == "ok" else "unsure"
 
 
-def entry(glance: Glance, page: str, contents: Contents) -> Entry:
+def entry(name: str, last_run: datetime | None, page: str, contents: Contents) -> Entry:
     incidents = contents.open_incidents
     if contents.period:
-        summary = summarise_period(contents)
-        state = summary.status if contents.history else "new"
-        cause = " ".join([summary.reasons[0], *summary.warnings])
-        glance = Glance(glance.name, state, cause)
         incidents = [each for each in contents.incidents if not each.withdrawn]
-    incidents.sort(key=rank)
+    incidents.sort(key=lambda each: each.urgency)
     listed = [(_label(contents, i), _anchor(contents, i)) for i in incidents[:MOST_INCIDENTS]]
     if more := incidents[MOST_INCIDENTS:]:
         listed.append((f"{len(more):,} more", _anchor(contents, more[0])))
-    is_told = glance.state == "failed" or contents.period
-    found = Entry(glance, page, listed, () if is_told else contents.warnings)
+    found = Entry(name, contents.assessment, last_run, page, listed)
     if standings := _worst(contents):
         windows = [standing.window for standing in standings]
         ends = day(windows[0].start), day(windows[-1].end - timedelta(days=1))
@@ -78,7 +77,11 @@ def entry(glance: Glance, page: str, contents: Contents) -> Entry:
 
 
 def _label(contents: Contents, incident: Incident) -> str:
-    place = "overall" if incident.segment == ALL else f"in {contents.name_of(incident.segment)}"
+    place = (
+        "overall"
+        if incident.segment == ALL
+        else f"in {contents.disclosure.name_of(incident.segment)}"
+    )
     owner = f", acknowledged by {incident.acknowledged.by}" if incident.acknowledged else ""
     return f"{STATUSES[incident.kind]} {place}{owner}"
 
@@ -103,19 +106,22 @@ def _worst(contents: Contents) -> list[Standing]:
 
 
 def index_html(entries: Sequence[Entry], period: Window | None, stamp: str) -> str:
-    ordered = sorted(entries, key=lambda each: each.glance.order)
+    ordered = sorted(entries, key=lambda each: (urgency(each.assessment), each.name.casefold()))
     titles = {
         "attention": "With an incident or a fault" if period else "Needs attention",
         "unsure": "To watch, or not judged",
         "calm": "No evidence of drift",
     }
-    groups = {name: [each for each in ordered if each.group == name] for name in titles}
+    groups = {
+        name: [each for each in ordered if each.group(is_review=bool(period)) == name]
+        for name in titles
+    }
     urgent, total = len(groups["attention"]), counted(len(entries), "monitor")
     verb = "had an incident or a fault" if period else f"need{'s' * (urgent == 1)} attention"
     headline = f"{urgent or 'None'} of {total} {verb}"
     if groups["unsure"] and not urgent:
         headline = f"No incident, but {len(groups['unsure'])} of {total} without an all-clear"
-    counts = Counter(each.glance.state for each in ordered)
+    counts = Counter(each.state for each in ordered)
     used = {status for each in entries if each.strip for status, _, _ in each.strip.runs}
     return render(
         "index.html",
@@ -124,8 +130,8 @@ def index_html(entries: Sequence[Entry], period: Window | None, stamp: str) -> s
         period=period and period_name(period),
         headline=headline,
         counts=counts,
-        first={state: next(e for e in ordered if e.glance.state == state) for state in counts},
-        ready=sum(bool(each.glance.ready) for each in entries),
+        first={state: next(e for e in ordered if e.state == state) for state in counts},
+        ready=sum(bool(each.assessment.ready) for each in entries),
         groups=[(name, titles[name], rows) for name, rows in groups.items() if rows],
         marks={f"cell {status}": label for status, label in STATUSES.items() if status in used},
     )

@@ -14,7 +14,7 @@ from prefect_calibration.report.page import Page, Section
 from prefect_calibration.report.provenance import provenance
 from prefect_calibration.report.recalibration import recalibration
 from prefect_calibration.report.recent import recent_sections
-from prefect_calibration.report.review import period_name, record, summarise_period
+from prefect_calibration.report.review import period_name, record
 from prefect_calibration.report.sample import panel_sections
 from prefect_calibration.report.segments import segments
 from prefect_calibration.report.verdict import summarise
@@ -32,7 +32,7 @@ def monitor_page(contents: Contents, stamp: str = "", home: str | None = None) -
     if contents.period:
         sections = [record(contents), *sections, provenance(contents)]
         subject = f"Review {period_name(contents.period)}"
-        return Page(name, family, summarise_period(contents), sections, stamp, subject, home)
+        return Page(name, family, summarise(contents), sections, stamp, subject, home)
     # What is open there is the news, and otherwise the verdicts come first.
     is_news = any(incident.is_recent for incident in contents.open_incidents)
     place = 0 if is_news else len(sections)

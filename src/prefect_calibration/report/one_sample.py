@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from prefect_calibration.assessment import privacy
+from prefect_calibration.assessment.sample import judge_sample
 from prefect_calibration.core.panel import Panel
-from prefect_calibration.drift.sample import judge_sample
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report import privacy
 from prefect_calibration.report.back_test import back_tests
 from prefect_calibration.report.challengers import challenger_sections
 from prefect_calibration.report.classes import class_sections

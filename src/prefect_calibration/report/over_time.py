@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from datetime import date
 from functools import partial
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, UNSOUND, Result
 from prefect_calibration.core.windows import Window
-from prefect_calibration.drift.succession import arrivals
-from prefect_calibration.report import privacy, remarks, timeline
+from prefect_calibration.report import remarks, timeline
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.incidents import incident_table
 from prefect_calibration.report.page import Block, Chart, Legend, Section
@@ -26,6 +26,7 @@ from prefect_calibration.text.figures import (
     people,
     percent,
 )
+from prefect_calibration.timeline.versions import version_arrivals
 
 MOST_INCIDENTS = 10
 MOST_THRESHOLDS = 4
@@ -107,7 +108,7 @@ def _changes(contents: Contents) -> list[tuple[date, str]]:
     word = "map " if contents.monitor.predictions.version else "v"
     switches = contents.recalibrations.switches
     names = {s.day: f"{word}{s.version.number}" if s.version else "off" for s in switches}
-    return [*names.items(), *arrivals([each.verdict for each in contents.history])]
+    return [*names.items(), *version_arrivals([each.verdict for each in contents.history])]
 
 
 def _flags(contents: Contents, marks: Marks) -> list[Chart]:

@@ -5,11 +5,12 @@ from datetime import timedelta
 from importlib.metadata import version
 from itertools import groupby
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import PERFECT, Relation
+from prefect_calibration.core.evidence import Evidence
 from prefect_calibration.core.faults import BAD_ENDS, BAD_SIZES
 from prefect_calibration.core.windows import Months, Window
-from prefect_calibration.report import privacy
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import Block, Section, Table
 from prefect_calibration.text.figures import counted, days, people, percent
@@ -70,7 +71,7 @@ def _faults(contents: Contents) -> list[Table]:
             run = list(group)
             span = Window(run[0].verdict.window.start, run[-1].verdict.window.end)
             cases = contents.profiles[span.start].predictions
-            reasons = privacy.sentences(run[0].verdict.reasons, {}, cases)
+            reasons = privacy.sentences(run[0].verdict.reasons, Evidence(), cases)
             rows.append([days(span), STATUSES[status], " ".join(reasons)])
     caption = f"The latest {MOST_FAULTS} of {len(rows):,}." if len(rows) > MOST_FAULTS else ""
     headings = ["When", "Status", "Why, in the first window"]
@@ -99,7 +100,7 @@ def _settings(contents: Contents) -> Iterator[tuple[str, str]]:
         yield "Reference", f"{days(reference.span)}, {counted(reference.panel.rows, 'case')}"
     elif monitor.reference is PERFECT:
         yield "Reference", f"None: the model is judged against its {family.words.stated}"
-    tolerances = (result.verdict.details.get("tolerance") for result in reversed(contents.history))
+    tolerances = (result.verdict.evidence.tolerance for result in reversed(contents.history))
     if tolerance := next(filter(None, tolerances), None):
         listed = (f"{name} {float(f'{size:.3g}'):,g}" for name, size in tolerance.items() if size)
         yield "Tolerance", ", ".join(listed).capitalize()

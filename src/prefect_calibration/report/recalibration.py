@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from prefect_calibration.core.decisions import Evidence
+from prefect_calibration.assessment import privacy
+from prefect_calibration.core.decisions import TrialResult
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.recalibration.register import Version
-from prefect_calibration.report import privacy
+from prefect_calibration.maps.register import Version
 from prefect_calibration.report.charts import plot_correction
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.figures import cases, value
@@ -49,7 +49,7 @@ def _story(version: Version) -> str:
     return " ".join([*said, *(c.reason for c in version.decisions[1:] or version.decisions)])
 
 
-def _chart(version: Version, evidence: Evidence) -> Chart:
+def _chart(version: Version, evidence: TrialResult) -> Chart:
     before, after = evidence.before, evidence.after
     return Chart(
         f"Version {version.number} on cases it had not seen",
@@ -61,7 +61,7 @@ def _chart(version: Version, evidence: Evidence) -> Chart:
     )
 
 
-def _measures(evidence: Evidence) -> Table:
+def _measures(evidence: TrialResult) -> Table:
     rows = [
         [label, *(value(each, name, number) for each in (evidence.before, evidence.after))]
         for name, label in compared(evidence).items()
@@ -78,7 +78,7 @@ def _measures(evidence: Evidence) -> Table:
     return Table("Before and after", ["Measure", ">Before", ">After"], rows, caption)
 
 
-def _crossings(evidence: Evidence) -> list[Table]:
+def _crossings(evidence: TrialResult) -> list[Table]:
     rows = []
     for row in evidence.thresholds:
         shares = [row[key] for key in ("flagged_before", "flagged_after", "up", "down")]

@@ -8,7 +8,7 @@ from math import sqrt
 import numpy as np
 from matplotlib.axes import Axes
 
-from prefect_calibration.core.days import Daily, Recent
+from prefect_calibration.core.days import Recent, RecentDay
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.report import style
 from prefect_calibration.report.contents import Contents
@@ -19,7 +19,7 @@ from prefect_calibration.text.labels import STATUSES
 from prefect_calibration.text.recent import so_far
 
 _MOST_SEGMENTS = 30
-Group = list[Daily]
+Group = list[RecentDay]
 
 
 def recent_sections(contents: Contents) -> list[Section]:
@@ -28,7 +28,10 @@ def recent_sections(contents: Contents) -> list[Section]:
         return []
     blocks: list[Block] = []
     if found := [each for each in contents.open_incidents if each.is_recent]:
-        rows = [[STATUSES[i.kind], i.segment, day(i.since), contents.finding(i)] for i in found]
+        rows = [
+            [STATUSES[i.kind], i.segment, day(i.since), " ".join(contents.disclosure.finding(i))]
+            for i in found
+        ]
         blocks.append(Table("Open", ["Kind", "Segment", "Since", "Finding"], rows, is_wide=True))
     blocks += [*_charts(recent), *_segments(recent), *map(Note, recent.notes)]
     lead = " ".join([*so_far(recent), "These days have no verdict yet."])
@@ -66,7 +69,7 @@ def _charts(recent: Recent) -> list[Chart]:
 
 
 def _joined(
-    days: Sequence[Daily], length: int, counts: Callable[[Daily], tuple[float, ...]]
+    days: Sequence[RecentDay], length: int, counts: Callable[[RecentDay], tuple[float, ...]]
 ) -> list[Group]:
     """Runs of `length` days or more, back from the latest, in which no count is small."""
 
@@ -107,7 +110,7 @@ def _draw_volume(groups: Sequence[Group], *, ax: Axes) -> None:
     style.legend(ax)
 
 
-def _draw_psi(days: Sequence[Daily], *, ax: Axes) -> None:
+def _draw_psi(days: Sequence[RecentDay], *, ax: Axes) -> None:
     middles, _ = _over_days(ax, [[each] for each in days], "PSI")
     values = np.array([each.psi for each in days], dtype=float)
     ax.plot(

@@ -44,7 +44,9 @@ def remarks_table(contents: Contents) -> list[Table]:
         for number, (when, text) in enumerate(notes(contents), 1)
     ]
     for span, segment, why in excluded(contents):
-        rows.append((span.start, [days(span), f"Excluded: {contents.whom(segment)}", why]))
+        rows.append(
+            (span.start, [days(span), f"Excluded: {contents.disclosure.whom(segment)}", why])
+        )
     ordered = [row for _, row in sorted(rows)]
     table = Table("Notes and excluded spans", ["When", "What", "Text"], ordered, is_wide=True)
     return [table] if rows else []

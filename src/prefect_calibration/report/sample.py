@@ -4,9 +4,10 @@ from functools import partial
 
 import numpy as np
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report import charts, privacy
+from prefect_calibration.report import charts
 from prefect_calibration.report.figures import value
 from prefect_calibration.report.page import Block, Chart, Note, Section, Table
 from prefect_calibration.report.tables import JOINED, column_table, tenths, whole

@@ -6,10 +6,10 @@ from datetime import timedelta
 from functools import partial
 from itertools import groupby
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, Standing
 from prefect_calibration.core.windows import Window
-from prefect_calibration.report import privacy
 from prefect_calibration.report.charts import feature_name, plot_features
 from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.page import (
@@ -34,7 +34,7 @@ FEATURES_OF_A_SEGMENT = 3
 def segments(contents: Contents) -> Section:
     others = {name: standings for name, standings in contents.standings.items() if name != ALL}
     ranked = sorted(
-        (name for name in others if not contents.has_few(name)),
+        (name for name in others if not contents.disclosure.has_few(name)),
         key=lambda name: (*_badness(others[name]), name),
     )
     shown = ranked[:MOST_SEGMENTS]

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from prefect_calibration.report import privacy
+from prefect_calibration.assessment import privacy
+from prefect_calibration.assessment.privacy import Columns
 from prefect_calibration.report.page import Table
-from prefect_calibration.report.privacy import Columns
 from prefect_calibration.text.figures import Show, number
 
 JOINED = f" Groups are joined until no count in them is of {privacy.TOO_FEW}."

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from prefect_calibration.assessment import privacy
+from prefect_calibration.core.evidence import CalibrationEvidence
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.verdicts import ALARMS, UNSOUND, Result
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Metric
-from prefect_calibration.report import privacy
 from prefect_calibration.report.style import (
     AMBER,
     BLUE,
@@ -79,7 +80,7 @@ def plot_metric(
         shown.append(ideal)
     if reference and (level := privacy.metrics(reference)[metric].value) is not None:
         shown += _reference(ax, results, metric, level, ideal, marks or Marks())
-    elif ideal is not None and any(r.verdict.details.get("stated") for r in results):
+    elif ideal is not None and any(map(_is_stated, results)):
         shown += _tolerance(ax, results, metric, np.full(len(results), ideal))
     margin = np.ptp(shown) / 12 or abs(shown[0]) / 10 or 1
     ax.set_ylim(min(shown) - margin, max(shown) + margin)
@@ -226,7 +227,7 @@ def _reference(
         for before, r in pairwise([results[0], *results])
     ]
     # The reference says nothing of a later version.
-    versions = [r.verdict.details.get("version") for r in results]
+    versions = [r.verdict.evidence.version for r in results]
     first = next(filter(None, versions), None)
     is_anew = [live or each not in (None, first) for live, each in zip(maps, versions, strict=True)]
     levels = np.array([ideal if each and ideal is not None else level for each in is_anew])
@@ -242,8 +243,8 @@ def _reference(
 def _tolerance(ax: Axes, results: Sequence[Result], metric: str, levels: Floats) -> list[float]:
     """Draw the band about each window's level, if the metric has one. Returns the extent."""
     edges = edges_of(results)
-    key = {FAMILIES[results[0].panel.kind].level: "level", "slope": "slope"}.get(metric)
-    given = [(r.verdict.details.get("tolerance") or {}).get(key) for r in results]
+    key = {FAMILIES[results[0].panel.kind].level: "level", "slope": "slope"}.get(metric, "")
+    given = [r.verdict.evidence.tolerance.get(key) for r in results]
     if not (known := [each for each in given if each]):
         return [*levels]
     room = np.array([each or known[0] for each in given])
@@ -252,3 +253,8 @@ def _tolerance(ax: Axes, results: Sequence[Result], metric: str, levels: Floats)
         high, edges, baseline=low, fill=True, color=GREEN, alpha=0.14, lw=0, label="Tolerance"
     )
     return [low.min(), high.max()]
+
+
+def _is_stated(result: Result) -> bool:
+    evidence = result.verdict.evidence
+    return isinstance(evidence, CalibrationEvidence) and evidence.stated

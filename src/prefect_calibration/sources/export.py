@@ -10,7 +10,7 @@ from prefect_calibration.dialects.standard import Expression, Typed, as_double, 
 from prefect_calibration.errors import InputError
 from prefect_calibration.families import scale_named
 from prefect_calibration.families.scales import Maths
-from prefect_calibration.recalibration.map import Recalibration
+from prefect_calibration.maps.map import Recalibration
 from prefect_calibration.sources.source import Source
 from prefect_calibration.stats.classes import SUM_SLACK
 from prefect_calibration.stats.logistic import LOGIT_CLIP

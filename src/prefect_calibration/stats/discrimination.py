@@ -117,7 +117,7 @@ def _describe_auc(draft: Draft, area: float, interval: Estimate) -> None:
             "The ranking is worse than chance. Check that the predictions are risks of the "
             "event, not of its absence."
         )
-    elif (area if interval.lower is None else interval.lower) <= 0.5:
+    elif fits_chance(Estimate(area, lower=interval.lower)):
         draft.auc_band = "no better than chance"
         draft.notes.append("The ranking is no better than chance: an AUC of 0.5 fits this sample.")
     elif area >= LEAKAGE_AUC:
@@ -125,3 +125,8 @@ def _describe_auc(draft: Draft, area: float, interval: Estimate) -> None:
             "The AUC is so near 1 that leakage is likely, unless the sample is tiny. Check that "
             "no input to the model is recorded after the outcome."
         )
+
+
+def fits_chance(auc: Estimate) -> bool:
+    """Return whether an AUC is not clearly above 0.5."""
+    return auc.value is not None and (auc.value if auc.lower is None else auc.lower) <= 0.5

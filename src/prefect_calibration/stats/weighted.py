@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from prefect_calibration.core.panel import Z_95
 from prefect_calibration.core.tally import Floats, Ints
@@ -73,3 +73,9 @@ def wilson(events: Floats, rows: Floats, z: float = Z_95) -> tuple[Floats, Float
     half = z * np.sqrt(events * (rows - events) / rows + z**2 / 4)
     lower, upper = (centre - half) / (rows + z**2), (centre + half) / (rows + z**2)
     return np.where(events > 0, lower, 0.0), np.where(events < rows, upper, 1.0)
+
+
+def quotient(above: NDArray[Any] | float, below: NDArray[Any]) -> Floats:
+    """Divide, and return zero where there is nothing to divide by."""
+    result: Floats = above / np.where(below > 0, below, np.inf)
+    return result

@@ -1,8 +1,7 @@
 """A store with any number of monitors: opening it, bringing it up to date, and its transactions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import date
 from pathlib import Path
 from threading import Lock
 from typing import Self
@@ -12,10 +11,7 @@ from sqlalchemy.exc import IntegrityError
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.core.readings import StoredWindow
-from prefect_calibration.core.series import Series
-from prefect_calibration.core.tally import Tally
-from prefect_calibration.core.windows import Window, utc_now
+from prefect_calibration.core.windows import utc_now
 from prefect_calibration.dialects.connector import Connector, database_url
 from prefect_calibration.errors import InputError
 from prefect_calibration.storage import tables
@@ -23,12 +19,10 @@ from prefect_calibration.storage.bins import Binned
 from prefect_calibration.storage.days import StoredDays
 from prefect_calibration.storage.decisions import Decisions
 from prefect_calibration.storage.judgements import Judgements
-from prefect_calibration.storage.kept import kept_tallies
 from prefect_calibration.storage.outbox import Outbox
 from prefect_calibration.storage.readings import Readings
 from prefect_calibration.storage.runs import Runs
 from prefect_calibration.storage.scope import history_keys
-from prefect_calibration.storage.statements import share_statements
 
 DEFAULT_STORE = "sqlite:///calibration.db"
 # Alembic keeps the running migration in a module-level variable.
@@ -50,20 +44,6 @@ class Stored:
         self.decisions, self.outbox, self.runs = Decisions(*scope), Outbox(*scope), Runs(*scope)
         self.binned = Binned(*scope)
 
-    def kept(self, series: Series, span: Window) -> dict[date, Tally]:
-        """A series' tallies by window start, without the rows that `exclude` takes out."""
-        readings = self.readings
-        if not self.monitor.exclude:
-            return readings.tallies(span, series)
-
-        def load(each: Series, items: Sequence[StoredWindow]) -> list[Tally]:
-            found = readings.tallies(items[0].window if len(items) == 1 else span, each)
-            return [found.get(item.window.start) or Tally.of([], []) for item in items]
-
-        items = readings.windows(span)
-        tallies = kept_tallies(readings, series, list(items.values()), load)
-        return {start: tally for start, tally in zip(items, tallies, strict=True) if len(tally)}
-
 
 def store_url(monitor: Monitor, folder: Path) -> sa.URL:
     text = reveal(monitor.store, "store") if monitor.store else DEFAULT_STORE
@@ -73,7 +53,6 @@ def store_url(monitor: Monitor, folder: Path) -> sa.URL:
 class Database:
     def __init__(self, connector: Connector) -> None:
         self.connector = connector
-        share_statements(connector.engine)
 
     @classmethod
     def of(cls, monitor: Monitor, *, keeps: bool = False) -> Self:

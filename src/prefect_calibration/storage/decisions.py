@@ -5,12 +5,12 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from prefect_calibration.core.decisions import Decision, Evidence
+from prefect_calibration.core.decisions import Decision, TrialResult
 from prefect_calibration.core.plain import from_plain, to_plain
 from prefect_calibration.core.verdicts import Acknowledgement, Incident
 from prefect_calibration.core.windows import Window, span_json, utc_now
-from prefect_calibration.recalibration.map import Recalibration
-from prefect_calibration.recalibration.register import Register, Version
+from prefect_calibration.maps.map import Recalibration
+from prefect_calibration.maps.register import Register, Version
 from prefect_calibration.stats.step import Step
 from prefect_calibration.storage.scope import Scope
 from prefect_calibration.storage.tables import (
@@ -133,7 +133,7 @@ class Decisions(Scope):
                     "start": row.evidence["span"]["from"],
                     "end": row.evidence["span"]["before"],
                 }
-                evidence = from_plain(Evidence, {**row.evidence, "span": span})
+                evidence = from_plain(TrialResult, {**row.evidence, "span": span})
             said = row.state, row.day, row.reason, row.actor, row.version, row.logged
             yield Decision(*said, evidence, recorded_at=row.recorded_at)
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from prefect_calibration.drift.identity import OUTDATED_BY
 from prefect_calibration.storage import tables
 from prefect_calibration.storage.judgements import Judgements
 from prefect_calibration.storage.runs import changed_settings, shown_settings
@@ -45,10 +44,10 @@ class Handover:
         for each in [*inherited, *own.incidents()]:
             if seen.isdisjoint(keys := {each.id, (each.topic, each.indicator, each.opened)}):
                 seen |= keys
-                details = {k: v for k, v in each.details.items() if k != OUTDATED_BY}
+                evidence = each.evidence.without("outdated_by")
                 if each.opened >= own.since and not (each.withdrawn or each.is_recent):
-                    details[OUTDATED_BY] = changed
-                kept.append(replace(each, details=details))
+                    evidence = evidence.updated(outdated_by=changed)
+                kept.append(replace(each, evidence=evidence))
         own.replace_incidents(kept)
         own.outdate()
 

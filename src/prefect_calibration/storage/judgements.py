@@ -8,11 +8,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from prefect_calibration.core.evidence import Evidence
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.readings import Check
-from prefect_calibration.core.verdicts import Call, Incident, Verdict
+from prefect_calibration.core.verdicts import Incident, Verdict, WindowStatus
 from prefect_calibration.core.windows import EVERY_DAY, Window
-from prefect_calibration.drift.identity import cut_off
+from prefect_calibration.incidents.ledger import cut_off
 from prefect_calibration.storage.panels import PanelScope
 from prefect_calibration.storage.scope import Condition
 from prefect_calibration.storage.tables import (
@@ -25,7 +26,7 @@ from prefect_calibration.storage.tables import (
     verdicts,
 )
 
-_OF_AN_INCIDENT = [field.name for field in fields(Incident) if field.name in incidents.c]
+_INCIDENT_FIELDS = [field.name for field in fields(Incident) if field.name in incidents.c]
 _SET_ASIDE = -1
 """The revision in the check of a window that is no longer judged."""
 _STANDS = checks.c.revision != _SET_ASIDE
@@ -151,7 +152,9 @@ class Judgements(PanelScope):
         found: dict[str, list[Verdict]] = {}
         for row in self.connection.execute(query):
             window = Window(row.window_start, row.window_end)
-            verdict = Verdict(window, row.status, row.reasons, row.details, row.memory)
+            verdict = Verdict(
+                window, row.status, row.reasons, Evidence.from_dict(row.details), row.memory
+            )
             found.setdefault(row.segment, []).append(verdict)
         return found
 
@@ -213,7 +216,7 @@ class Judgements(PanelScope):
     def save_incidents(self, changed: Sequence[Incident]) -> None:
         """Each takes the place of the one with its id."""
         self.drop_incidents(changed)
-        self._insert(incidents, ({k: vars(each)[k] for k in _OF_AN_INCIDENT} for each in changed))
+        self._insert(incidents, map(_incident_row, changed))
 
     def drop_incidents(self, some: Sequence[Incident]) -> None:
         self._delete(incidents, incidents.c.id.in_([incident.id for incident in some]))
@@ -222,7 +225,7 @@ class Judgements(PanelScope):
         self._delete(incidents)
         self.save_incidents(every)
 
-    def statuses(self) -> Iterable[tuple[str, date, date, Call]]:
+    def statuses(self) -> Iterable[tuple[str, date, date, WindowStatus]]:
         """Every verdict's series, window and status, without the cost of its reasons."""
         c = verdicts.c
         query = self._verdicts(c.segment, c.window_start, c.window_end, c.status)
@@ -237,8 +240,13 @@ class Judgements(PanelScope):
         return self._select(verdicts, *columns).where(verdicts.c.window_start < self.before)
 
     def _incidents(self, *where: Condition) -> list[Incident]:
-        query = sa.select(*(incidents.c[name] for name in _OF_AN_INCIDENT)).where(*where)
-        found = [Incident(**row._asdict()) for row in self.connection.execute(query)]
+        found = [
+            Incident(
+                **{name: row[name] for name in _INCIDENT_FIELDS},
+                evidence=Evidence.from_dict(row["details"]),
+            )
+            for row in self.connection.execute(sa.select(incidents).where(*where)).mappings()
+        ]
         return sorted(found, key=lambda incident: (incident.opened, incident.topic))
 
     def replace_verdicts(self, segment: str, after: date, judged: Sequence[Verdict]) -> None:
@@ -253,7 +261,7 @@ class Judgements(PanelScope):
                     "window_end": verdict.window.end,
                     "status": verdict.status,
                     "reasons": list(verdict.reasons),
-                    "details": dict(verdict.details),
+                    "details": verdict.details,
                     "memory": dict(verdict.memory),
                 }
                 for verdict in judged
@@ -264,3 +272,8 @@ class Judgements(PanelScope):
         """Forget verdicts on segments that corrected data or the settings no longer have."""
         for table in (verdicts, corrected_panels):
             self._drop(table, table.c.segment.not_in(segments))
+
+
+def _incident_row(incident: Incident) -> dict[str, Any]:
+    row = {name: getattr(incident, name) for name in _INCIDENT_FIELDS}
+    return {**row, "summary": incident.summary, "details": incident.details}

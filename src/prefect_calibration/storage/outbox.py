@@ -9,8 +9,9 @@ from uuid import uuid4
 import sqlalchemy as sa
 
 from prefect_calibration.config.routes import Route, routes
+from prefect_calibration.core.assessment import Assessment
 from prefect_calibration.core.findings import Alert, Finding, Waiting
-from prefect_calibration.core.plain import to_plain
+from prefect_calibration.core.plain import from_plain, to_plain
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import utc_now
 from prefect_calibration.storage.scope import Scope
@@ -54,16 +55,22 @@ class Outbox(Scope):
         query = self._select(findings).where(_UNSEALED, findings.c.topic == incident.topic)
         for row in self.connection.execute(query).all():
             if row.details.get("id") == incident.id:
-                details = {**row.details, "details": to_plain(incident)["details"]}
+                details = {**row.details, "details": incident.details}
                 self._update(findings, findings.c.sequence == row.sequence, details=details)
 
-    def seal(self) -> Alert | None:
+    def has_unsealed(self) -> bool:
+        return self._unsealed() is not None
+
+    def seal(self, assessment: Assessment | None = None) -> Alert | None:
         """Make one alert of the findings that are in none yet."""
         if not (found := self._unsealed()):
             return None
-        alert = Alert(str(uuid4()), utc_now(), found.findings)
+        alert = Alert(str(uuid4()), utc_now(), found.findings, assessment)
         self._update(findings, _UNSEALED, alert_id=alert.id)
-        self._insert(outbox, [{"alert_id": alert.id, "created_at": alert.created_at}])
+        row = {"alert_id": alert.id, "created_at": alert.created_at}
+        self._insert(
+            outbox, [{**row, "assessment": assessment and to_plain(assessment, {"error"})}]
+        )
         return alert
 
     def adopt(self, alert: Alert, errors: Mapping[str, str | None]) -> None:
@@ -163,14 +170,17 @@ class Outbox(Scope):
             self._insert(deliveries, [new | values])
 
     def _undone(self) -> list[Alert]:
-        query = self._select(findings, findings, outbox.c.created_at).where(
+        query = self._select(findings, findings, outbox.c.created_at, outbox.c.assessment).where(
             *self._own(outbox), outbox.c.alert_id == findings.c.alert_id, outbox.c.done_at.is_(None)
         )
-        found: dict[tuple[str, datetime], list[Finding]] = {}
+        found: dict[str, Alert] = {}
         for row in self.connection.execute(query.order_by(findings.c.sequence)):
-            finding = Finding(row.topic, row.event, row.details)
-            found.setdefault((row.alert_id, row.created_at), []).append(finding)
-        return [Alert(*key, news) for key, news in found.items()]
+            if row.alert_id not in found:
+                assessment = row.assessment and from_plain(Assessment, row.assessment)
+                found[row.alert_id] = Alert(row.alert_id, row.created_at, [], assessment)
+            alert, finding = found[row.alert_id], Finding(row.topic, row.event, row.details)
+            found[row.alert_id] = replace(alert, findings=[*alert.findings, finding])
+        return list(found.values())
 
     def _unsealed(self) -> Alert | None:
         query = self._select(findings).where(_UNSEALED).order_by(findings.c.sequence)

@@ -248,6 +248,7 @@ incidents = _table(
     sa.Column("id", sa.String(16)),
     sa.Column("found_at", _MOMENT),
     sa.Column("withdrawn", _PROSE),
+    sa.Column("reasons", sa.JSON),
 )
 
 recalibrations = _table(
@@ -300,6 +301,7 @@ outbox = _table(
     _key("alert_id", sa.String(36)),
     _required("created_at", _MOMENT),
     sa.Column("done_at", _MOMENT),
+    sa.Column("assessment", sa.JSON),
 )
 
 deliveries = _table(

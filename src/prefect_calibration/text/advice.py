@@ -1,11 +1,12 @@
 """What each verdict means, and what to do about it."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from prefect_calibration.core.evidence import CalibrationEvidence, Evidence, RankingEvidence
 from prefect_calibration.core.verdicts import ALARMS
 
 HEADLINES = {
+    "unreadable": "The monitor cannot be read",
+    "failed": "The monitor's last run failed",
+    "stopped": "The monitor has stopped",
     "drift": "The model has drifted",
     "miscalibrated": "The model's predictions do not match what happens",
     "bad_data": "The latest data cannot be trusted",
@@ -16,6 +17,7 @@ HEADLINES = {
     "too_few_events": "There is too little data to judge yet",
     "excluded": "The latest data are excluded",
     "ok": "There is no evidence of drift",
+    "new": "Nothing has been judged yet",
     "reference": "Nothing has been judged yet",
 }
 
@@ -24,25 +26,13 @@ RECALIBRATE = "If the cause is here to stay, recalibrate the model."
 RETRAIN = "Plan to retrain the model: its ranking has fallen, which recalibration cannot mend."
 LOOK_THERE = "Look for the cause where the fault lies, before you recalibrate for everyone."
 _CHECK_SCORING = "Check that the scores are the model's own, and not a default or a fallback."
-_CURES = {
-    "reversed": "Correct the column or the event's label. Do not recalibrate.",
-    "overstated_above": "Find out whether those people are treated, before you recalibrate.",
-    "may_be_treated": (
-        "Find out whether those at high risk are treated, which lowers the ranking too. If they "
-        "are not, plan to retrain the model."
-    ),
-    "ranking_fell": RETRAIN,
-    "confined_to": LOOK_THERE,
-    "followers": LOOK_THERE,
-    "chosen": "Set predictions.repeats to first or all, before you recalibrate.",
-}
-"""In place of a recalibration, by the figure that calls for each."""
 _NO_ALL_CLEAR = "This is not an all-clear: the model has not been checked"
 ADVICE: dict[str, list[str]] = {
     "failed": [
-        "Nothing is being watched until this is put right. Further failures are not sent. "
-        "The first run that succeeds catches up by itself."
+        "Nothing is being watched until this is put right.",
+        "Further failures are not sent. The first run that succeeds catches up by itself.",
     ],
+    "new": ["Run the monitor, or wait for its next run. This is not an all-clear."],
     "drift": [
         WARN,
         "Ask what changed at that time: the population, the inputs, practice, or how outcomes "
@@ -113,16 +103,34 @@ SAMPLE_VERDICTS = {
 """The label, headline and advice for one sample, which has no reference."""
 
 
-def advice_for(subject: str, details: Mapping[str, Any]) -> list[str]:
-    """`details` are the figures of the verdict or incident."""
-    is_limit = str(details.get("indicator")).startswith("limit:")
-    if subject == "ok" and details.get("chosen"):
-        return ["To have the scores themselves judged, set predictions.repeats to first or all."]
-    if subject not in ALARMS or is_limit:
+def advice_for(subject: str, evidence: Evidence | None, *, is_segment: bool = False) -> list[str]:
+    """Return the steps to take about a status, an incident's kind or an alert's subject."""
+    if not isinstance(evidence, CalibrationEvidence):
         return list(ADVICE[subject])
-    if (details.get("cause") or {}).get("broken_input"):
-        return [WARN, f"Check the feed of {details['cause']['column']}. Do not recalibrate."]
-    cures = (cure for key, cure in _CURES.items() if details.get(key))
-    cure = next(cures, RECALIBRATE)
-    is_lost = cure == RETRAIN and details.get("indicator") == "ranking"
-    return [*ADVICE[subject], *[_CHECK_SCORING] * is_lost, cure]
+    if subject == "ok" and evidence.chosen:
+        return ["To have the scores themselves judged, set predictions.repeats to first or all."]
+    if subject not in ALARMS:
+        return list(ADVICE[subject])
+    if evidence.cause and evidence.cause.broken_input:
+        return [WARN, f"Check the feed of {evidence.cause.column}. Do not recalibrate."]
+    return [*ADVICE[subject], *_remedy(evidence, is_segment)]
+
+
+def _remedy(evidence: CalibrationEvidence, is_segment: bool) -> list[str]:
+    if evidence.reversed:
+        return ["Correct the column or the event's label. Do not recalibrate."]
+    if evidence.overstated_above:
+        return ["Find out whether those people are treated, before you recalibrate."]
+    if evidence.may_be_treated:
+        return [
+            "Find out whether those at high risk are treated, which lowers the ranking too. If "
+            "they are not, plan to retrain the model."
+        ]
+    if evidence.ranking_fell:
+        return [_CHECK_SCORING, RETRAIN] if isinstance(evidence, RankingEvidence) else [RETRAIN]
+    if evidence.confined_to or evidence.followers:
+        return [LOOK_THERE]
+    if evidence.chosen:
+        return ["Set predictions.repeats to first or all, before you recalibrate."]
+    # No map is proposed for one segment.
+    return [LOOK_THERE if is_segment else RECALIBRATE]

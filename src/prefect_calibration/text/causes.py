@@ -1,12 +1,11 @@
 """The cause of an incident, as sentences."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import date
 from itertools import groupby
-from typing import Any
 
 from prefect_calibration.core.bins import MISSING, OTHER, Bins
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.evidence import CalibrationEvidence, Cause, Evidence
 from prefect_calibration.families.base import Family
 from prefect_calibration.text.figures import MOST_NAMED, days, labelled, listed
 from prefect_calibration.text.verdicts import like_treatment, versus
@@ -19,6 +18,7 @@ _REST = {
     "off": "The other rows are off too, but less.",
     None: "No rows are left to compare them with.",
 }
+NO_FEATURE_MOVED = "No listed feature stands out."
 BROKEN = "That looks like a broken input."
 
 
@@ -38,26 +38,29 @@ def values_of(bins: Bins, places: Sequence[int]) -> str:
     return listed(names, word="or")
 
 
-def cause_text(family: Family, indicator: str, cause: Mapping[str, Any]) -> str:
-    part = cause["accounts_for"]
+def cause_text(family: Family, indicator: str, cause: Cause) -> str:
+    part = cause.accounts_for
     much = "Nearly all" if part >= 0.8 else "Most" if part > 0.5 else "Much"
     what = "excess" if indicator == "level" else "misfit"
     said = [f"{much} of the {what} is in {rows_with(cause)}, which {_shares(cause)}."]
-    if cause["observed"] is not None:
-        said.append(f"There the model {versus(family, cause['predicted'], cause['observed'])}.")
-    return " ".join([*said, _REST[cause["rest"]], *[BROKEN] * cause["broken_input"]])
+    if cause.predicted is not None and cause.observed is not None:
+        said.append(f"There the model {versus(family, cause.predicted, cause.observed)}.")
+    said.append(_REST[cause.rest])
+    if cause.broken_input:
+        said.append(BROKEN)
+    return " ".join(said)
 
 
-def shift_text(cause: Mapping[str, Any]) -> str:
-    if cause["broken_input"]:
+def shift_text(cause: Cause) -> str:
+    if cause.broken_input:
         # The incident's first sentence has given the values and their share.
-        return f"That looks like a broken feed of {cause['column']}."
-    shares = "" if cause["share"] is None else f", which {_shares(cause)}"
+        return f"That looks like a broken feed of {cause.column}."
+    shares = "" if cause.share is None else f", which {_shares(cause)}"
     return f"There are more {rows_with(cause)}{shares}."
 
 
-def rows_with(cause: Mapping[str, Any]) -> str:
-    return f"rows where {cause['column']} is {cause['values']}"
+def rows_with(cause: Cause) -> str:
+    return f"rows where {cause.column} is {cause.values}"
 
 
 def no_cause_text(*, has_features: bool, has_segments: bool) -> str:
@@ -65,43 +68,29 @@ def no_cause_text(*, has_features: bool, has_segments: bool) -> str:
     return f"No {searched} stands out, so the change seems general."
 
 
-def why(details: Mapping[str, Any]) -> str | None:
-    """What is known of an incident's cause, from its details."""
-    said: str | None = (details.get("cause") or {}).get("text") or details.get("no_cause")
-    return said
-
-
-def with_cause(
-    said: Sequence[str], details: Mapping[str, Any], *, dated: bool = False
-) -> list[str]:
-    """The cause follows the first sentence, where a message that is cut short still has it.
+def with_cause(reasons: Sequence[str], evidence: Evidence, *, dated: bool = False) -> list[str]:
+    """Put an incident's cause after the first sentence, where a shortened message still has it.
 
     Args:
-        dated: the sentences may be about later windows than the cause was found in.
+        dated: Say which rows showed the cause, because the reasons may be about later windows.
     """
-    first, *later = said
-    cause, text = details.get("cause") or {}, why(details)
-    if cause.get("broken_input") and "overstated_above" in details:
+    first, *later = reasons
+    cause = evidence.cause
+    text = cause.text if cause else evidence.no_cause
+    threshold = evidence.overstated_above if isinstance(evidence, CalibrationEvidence) else None
+    if cause and cause.broken_input and threshold is not None:
         # The cause settles what the figures could only guess at.
-        later = [each.replace(like_treatment(details["overstated_above"]), "") for each in later]
-    if cause and text and dated:
-        span = Window(*(date.fromisoformat(cause[key]) for key in ("from", "before")))
-        text = labelled(f"From the rows of {days(span)}", text)
-    return [each for each in (first, text, *later) if each]
+        later = [each for each in later if each != like_treatment(threshold)]
+    if cause and dated and cause.start > date.min:
+        text = labelled(f"From the rows of {days(cause.span)}", cause.text)
+    return [first, *filter(None, [text]), *later]
 
 
-def with_why(summary: str, details: Mapping[str, Any]) -> str:
-    if not why(details):
-        return summary
-    first, stop, later = summary.partition(". ")
-    return " ".join(with_cause([first + stop.strip(), later], details)).replace("  ", " ").strip()
-
-
-def _shares(cause: Mapping[str, Any]) -> str:
-    now, then = _share(cause["share"]), cause["reference_share"]
-    if then is None:
+def _shares(cause: Cause) -> str:
+    now = _share(cause.share or 0.0)
+    if cause.reference_share is None:
         return f"are {now} of the rows"
-    return f"were {_share(then)} of the reference and are {now} now"
+    return f"were {_share(cause.reference_share)} of the reference and are {now} now"
 
 
 def _share(share: float) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from prefect_calibration.core.field import Field
+from prefect_calibration.core.model_comparison import ModelComparison
 from prefect_calibration.core.panel import Comparison, Estimate
 from prefect_calibration.core.verdicts import ALARMS
 from prefect_calibration.families.base import Family
@@ -56,7 +56,7 @@ def conclusion(name: str, family: Family, loss: Estimate, verdict: str, doubt: s
     return f"Whether {name} is better is not yet known: {figure}, {doubt or 'which may be chance'}."
 
 
-def models_table(family: Family, field: Field) -> tuple[list[str], list[list[str]]]:
+def models_table(family: Family, field: ModelComparison) -> tuple[list[str], list[list[str]]]:
     """The headings and rows of a table of every model. `>` sets a column to the right."""
     shown = {name: metric.heading for name, metric in family.shown.items() if metric.heading}
     shown |= {family.loss: family.shown[family.loss].label}
@@ -82,7 +82,7 @@ def models_table(family: Family, field: Field) -> tuple[list[str], list[list[str
     return ["Model", "Period", "Status", ">Rows", *(f">{each}" for each in shown.values())], rows
 
 
-def conclusions(field: Field) -> list[str]:
+def conclusions(field: ModelComparison) -> list[str]:
     """What each new version did, and then a sentence on each challenger."""
     said = [each.sentence for each in field.answers]
     answered, names = {each.version for each in field.answers}, list(field.versions)

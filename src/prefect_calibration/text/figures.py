@@ -72,14 +72,6 @@ def days(span: Window) -> str:
     return f"{day(first).removesuffix(f' {last.year}')} to {day(last)}"
 
 
-def first_sentence(text: str) -> str:
-    """
-    >>> first_sentence("It predicts 8.3%. The tolerance is 0.20.")
-    'It predicts 8.3%.'
-    """
-    return text.partition(". ")[0].removesuffix(".") + "."
-
-
 def labelled(label: str, text: str) -> str:
     """
     >>> labelled("In ward=3", "Since May it overstates risk.")

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from prefect_calibration.core.verdicts import Acknowledgement, Incident
+from prefect_calibration.core.verdicts import ALARMS, Acknowledgement, Incident
 from prefect_calibration.core.windows import Cadence
-from prefect_calibration.text.figures import day, in_window
+from prefect_calibration.text.figures import day, in_window, window_name
 
 
 def timing(incident: Incident, cadence: Cadence) -> str:
@@ -26,3 +26,13 @@ def owners(incidents: Iterable[Incident]) -> str | None:
     names = [each.by for each in owned if each]
     share = f" ({len(names)} of {len(owned)})" if len(names) < len(owned) else ""
     return ", ".join(dict.fromkeys(names)) + share if names else None
+
+
+def still_open(incidents: Iterable[Incident], cadence: Cadence) -> list[str]:
+    """Remind readers of open faults of the model, in a window that could not be judged."""
+    return [
+        f"The incident about {incident.indicator.replace(':', ' on ')}, opened for "
+        f"{window_name(incident.opened, cadence)}, is still open."
+        for incident in sorted(incidents, key=lambda each: each.subject)
+        if incident.kind in ALARMS
+    ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from prefect_calibration.core.decisions import Evidence, MapState
+from prefect_calibration.core.decisions import MapState, TrialResult
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.families import BY_SCALE, FAMILIES
 from prefect_calibration.families.base import Metric
@@ -109,7 +109,7 @@ def rows_of_tests(metrics: Mapping[str, Estimate]) -> list[list[str]]:
     ]
 
 
-def compared(evidence: Evidence) -> dict[str, str]:
+def compared(evidence: TrialResult) -> dict[str, str]:
     """The labels of the metrics that are shown before and after a recalibration."""
     shown = measures(evidence.after)
     return {name: shown[name].label for name in (*COMPARED, evidence.loss) if name in shown}

@@ -1,10 +1,14 @@
 """Saying which rows were left out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from prefect_calibration.core.faults import Undated
 from prefect_calibration.text.figures import counted
 from prefect_calibration.text.labels import FAULT_LABELS
+
+if TYPE_CHECKING:
+    from prefect_calibration.config import Monitor
 
 PREDICTED_CLASSES = (
     "every score is 0 or 1, so these are predicted classes, not risks. Use the model's "
@@ -67,3 +71,63 @@ def without_a_window(undated: Undated) -> str:
         if count
     )
     return f"predictions.time: {found}, so those predictions are in no window."
+
+
+def faulty_rows(monitor: "Monitor", counts: Mapping[str, int], scored: int) -> Iterator[str]:
+    valid_outcome = (
+        "0/1, true/false or yes/no. For other labels, such as 1/2 or died/alive, set "
+        "outcomes.event to the one that is the event. If each row is a sum of cases, set "
+        "predictions.count"
+    )
+    if not monitor.family.has_events:
+        valid_outcome = monitor.family.outcomes.valid
+    elif classes := monitor.predictions.classes:
+        valid_outcome = no_class([label for label, _ in classes])
+    elif monitor.predictions.count:
+        valid_outcome = WHOLE_EVENTS
+    elif monitor.outcomes.event is not None:
+        valid_outcome = (
+            f"{monitor.outcomes.event!r} or the one other label. Check the spelling of "
+            "outcomes.event, or turn further labels into NULL in a query"
+        )
+    if monitor.outcomes.followed_until:
+        valid_outcome += ". List any competing events in outcomes.competing"
+    tie_break = "with the same time" if monitor.outcomes.time else "and nothing says which is later"
+    reasons = {
+        "no_id": ("predictions.id", "have no id. Fill it in, or leave them out in a query"),
+        "repeated": (
+            "predictions.repeats",
+            "repeat an earlier id. If an id can be scored more than once, set repeats to first, "
+            "last, highest or all",
+        ),
+        "no_score": (
+            "predictions.value",
+            "have no score. Fill it in, or leave them out in a query",
+        ),
+        "bad_score": ("predictions.value", f"have a score that is not {monitor.scale.valid}"),
+        "conflicting": (
+            "outcomes.time",
+            f"have outcome rows that disagree, {tie_break}. Correct them, or set outcomes.time "
+            "to a column that orders them",
+        ),
+        "bad_outcome": ("outcomes.value", f"have an outcome that is not {valid_outcome}"),
+        "untimed": (
+            "outcomes.time",
+            "have an event without a readable time, so outcomes.within cannot place it",
+        ),
+    }
+    for fault, (name, text) in SIZE_FAULTS.items():
+        reasons[fault] = f"predictions.{name}", f"have a value that is {text}"
+    for fault, text in END_FAULTS.items():
+        reasons[fault] = "outcomes.followed_until", f"have an end of follow-up that is {text}"
+    for fault, (key, text) in reasons.items():
+        if count := counts.get(fault):
+            yield f"{key}: {count:,} of {scored:,} predictions {text}."
+
+
+def low_volume(rows: float, usual: float, *, may_be_late: bool = False) -> str:
+    late = ", or set predictions.delay if its rows come late" if may_be_late else ""
+    return (
+        f"quality.min_volume: {rows:,} predictions where about {usual:,.0f} are usual. Check that "
+        f"the table is fully loaded{late}."
+    )

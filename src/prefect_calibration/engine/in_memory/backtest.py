@@ -21,9 +21,9 @@ from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.order import run_monitor
 from prefect_calibration.engine.reporting.report import gather, save_report
 from prefect_calibration.errors import InputError
+from prefect_calibration.results.store import Store
 from prefect_calibration.sources.source import Source
 from prefect_calibration.storage.database import Database
-from prefect_calibration.storage.store import Store
 
 _USUAL_WINDOWS = 5
 _ARGUMENTS = {

@@ -10,7 +10,7 @@ from prefect_calibration.core.plain import from_plain
 from prefect_calibration.core.readings import StoredWindow
 from prefect_calibration.core.windows import Window, midnight, utc_now, window_of, windows_between
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judging.judge import set_aside_immature
+from prefect_calibration.engine.judging import set_aside_immature
 from prefect_calibration.engine.reading.origin import admit_source, earlier_sources
 from prefect_calibration.engine.reading.purge import Terms
 from prefect_calibration.errors import InputError

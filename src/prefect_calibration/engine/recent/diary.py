@@ -25,7 +25,7 @@ IN_TURN = 4
 _LOADS_KEPT = 40
 
 
-class Diary:
+class DayReader:
     """The days as they are stored, with what this run has read. It writes nothing.
 
     Attributes:

@@ -1,29 +1,24 @@
 """What the recent days are held against: the reference, its events' timing, and the live map."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import date, timedelta
-from functools import partial
 from itertools import takewhile
 from math import ceil
-from typing import Any
 
 import numpy as np
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.days import scores_of
-from prefect_calibration.core.plain import digest, from_plain, to_plain
+from prefect_calibration.core.plain import digest
 from prefect_calibration.core.series import Series
-from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.windows import Window, window_of
-from prefect_calibration.drift.case import usable_tally
-from prefect_calibration.drift.recent.arrivals import recording_lag
-from prefect_calibration.drift.recent.early import Expectation, Habit
-from prefect_calibration.drift.reference import LEAST_WINDOWS
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.judging.history import History
-from prefect_calibration.engine.recent.diary import Diary
-from prefect_calibration.recalibration.register import Switch, as_served
+from prefect_calibration.engine.recent.diary import DayReader
+from prefect_calibration.stats.arrivals import recording_lag
+from prefect_calibration.storage.database import Stored
+from prefect_calibration.timeline.events import EventProfile, EventProfiles
+from prefect_calibration.timeline.reference import LEAST_WINDOWS
 
 _DAYS_TO_HOLD = 14
 
@@ -48,40 +43,32 @@ def why_no_early(monitor: Monitor) -> str | None:
     return None if monitor.outcomes.times else "outcomes.time is not set"
 
 
-def learnt_habits(
-    job: Job, diary: Diary, span: Window, kept: Mapping[str, Any] | None, first_day: date
-) -> Mapping[str, Any] | None:
-    """JSON for `expectation_of`. It is learnt again only when the reference's windows change."""
+def learn_event_profiles(
+    job: Job, reader: DayReader, span: Window, kept: EventProfiles | None, first_day: date
+) -> EventProfiles | None:
+    """Learn how fast events came in the reference. That is done again only when it changes."""
     monitor = job.monitor
     with job.reading() as stored:
         checks = stored.judgements.checks()
-        own = {day: check for day, check in checks.items() if span.start <= day < span.end}
+        own = {day: check for day, check in checks.items() if day in span}
         if not own or window_of(max(checks), monitor.window).end < span.end:
             return None
-        shaping = span, own, monitor.outcomes, monitor.exclude, sorted(monitor.segments)
-        key = digest(shaping)
+        key = digest((span, own, monitor.outcomes, monitor.exclude, sorted(monitor.segments)))
         is_purged = window_of(first_day, monitor.window).start > span.start
-        if kept and (kept["key"] == key or (is_purged and kept["from"] == span.start.isoformat())):
+        if kept and (kept.key == key or (is_purged and kept.start == span.start)):
             return kept
-        history = History(job, stored, checks)
+        timelines = job.timelines(stored, checks)
         wide = Window(window_of(span.start, monitor.window).start, span.end)
-        judged = {
-            series.name: usable_tally(history.periods(series, wide))
-            for series in history.first_seen
-        }
-    days, events = diary.during(span), diary.events(span, None)
+        judged = {series.name: timelines.rows(series, wide) for series in timelines.first_seen}
+    days, events = reader.during(span), reader.events(span, None)
     ages, family = monitor.outcomes.delay.days + 1, monitor.family.of_one_target
-    habits = {
-        name: Habit.learnt(family, tally, scores_of(days, name), events[name][:, 1:], ages)
+    profiles = {
+        name: EventProfile.learnt(family, tally, scores_of(days, name), events[name][:, 1:], ages)
         for name, tally in judged.items()
         if name in events
     }
-    return {
-        "key": key,
-        "from": span.start.isoformat(),
-        "lag": _lag(monitor, [*events.values()]),
-        "habits": {name: to_plain(habit) for name, habit in habits.items() if habit},
-    }
+    by_series = {name: profile for name, profile in profiles.items() if profile}
+    return EventProfiles(key, span.start, _lag(monitor, [*events.values()]), by_series)
 
 
 def _lag(monitor: Monitor, events: Sequence[Floats]) -> int | None:
@@ -95,43 +82,13 @@ def _lag(monitor: Monitor, events: Sequence[Floats]) -> int | None:
     return ceil((outcomes.delay - outcomes.within) / timedelta(days=1))
 
 
-def expectation_of(
-    monitor: Monitor, learnt: Mapping[str, Any] | None, after: date, switches: Sequence[Switch]
-) -> Expectation:
-    """`after` is the end of the reference."""
-    habits, lag = (learnt["habits"], learnt["lag"]) if learnt else ({}, None)
-    later = [switch for switch in switches if switch.day >= after]
-    doubt = None
-    if monitor.family.has_exposure and monitor.outcomes.value:
-        doubt = "Amounts may yet be revised upwards, so only too high a total is warned of."
-    elif lag is None:
-        has_horizon = monitor.family.has_events and not monitor.predictions.classes
-        within = " or outcomes.within" if has_horizon else ""
-        doubt = (
-            "Too few events could be a slow feed, so only too many are warned of. Set "
-            f"outcomes.recorded{within} beside outcomes.time to have both."
-        )
-    if monitor.predictions.classes and switches and switches[-1].logged == "raw":
-        # One class's scores cannot be mapped without the others.
-        habits = {}
-        doubt = "Under a live map, classes get early warnings only with logged: corrected."
-    return Expectation(
-        {name: from_plain(Habit, plain) for name, plain in habits.items()},
-        lag or 0,
-        doubt,
-        later[-1].day if later else after,
-        partial(as_served, monitor.family, switches),
-        monitor.reference is PERFECT or bool(later and later[-1].version),
-    )
-
-
-def calibrated_since(history: History, series: Series, since: date) -> Window | None:
-    """The latest windows that start on or after a day, if all are `ok` and they suffice."""
-    own = [each for each in history.stored.judgements.statuses() if each[0] == series.name]
-    sound = list(takewhile(lambda each: each[1] >= since and each[3] == "ok", reversed(own)))
-    if not sound or series not in history.first_seen:
+def calibrated_since(job: Job, stored: Stored, series: Series, since: date) -> Window | None:
+    """Return the latest windows that start on or after a day, if all are `ok` and they suffice."""
+    timelines, family = job.timelines(stored), job.monitor.family
+    later = stored.judgements.verdicts(Window(since, date.max), series.name).get(series.name, [])
+    sound = list(takewhile(lambda verdict: verdict.status == "ok", reversed(later)))
+    if not sound or series not in timelines.first_seen:
         return None
-    span, family = Window(sound[-1][1], sound[0][2]), history.monitor.family
-    size = family.size_of(Tally.sum(period.tally for period in history.periods(series, span)))
-    is_enough = (span.end - span.start).days >= _DAYS_TO_HOLD and size >= 2 * family.least
-    return span if is_enough else None
+    span = Window(sound[-1].window.start, sound[0].window.end)
+    is_enough = family.size_of(timelines.rows(series, span)) >= 2 * family.least
+    return span if is_enough and (span.end - span.start).days >= _DAYS_TO_HOLD else None

@@ -1,14 +1,13 @@
 """Which of the days that are not yet mature a run reads, and what it remembers of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import date, datetime, timedelta
-from functools import cache
 from typing import Any
 
-from prefect_calibration.config.exclusions import Cut, cut_of
 from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.core.bins import Bins
 from prefect_calibration.core.days import Day, Recent
+from prefect_calibration.core.evidence import QualityEvidence
 from prefect_calibration.core.plain import from_plain, to_plain
 from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.windows import (
@@ -18,20 +17,21 @@ from prefect_calibration.core.windows import (
     moved,
     span_json,
 )
-from prefect_calibration.drift.recent.feed import FeedFault
-from prefect_calibration.drift.recent.loading import lag, learnt_delay
-from prefect_calibration.drift.recent.shift import accepted_span
+from prefect_calibration.detectors.shift import accepted_span
 from prefect_calibration.engine.bins import feature_bins
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.recent.diary import READ_AGAIN, Diary
+from prefect_calibration.engine.recent.diary import READ_AGAIN, DayReader
 from prefect_calibration.engine.recent.expectation import (
-    learnt_habits,
+    learn_event_profiles,
     usual_span,
     why_no_early,
 )
 from prefect_calibration.engine.recent.suite import suite_faults
 from prefect_calibration.engine.suite import suite_of
+from prefect_calibration.stats.load_delay import lag, learnt_delay
 from prefect_calibration.storage.database import Stored
+from prefect_calibration.timeline.days import day_periods, without_exclusions
+from prefect_calibration.timeline.events import EventProfiles
 
 SHORTEST = timedelta(weeks=9)
 """Days are kept for this long even once they are mature, as they show what is usual."""
@@ -75,9 +75,11 @@ class RecentDays:
             min(max(start, today - LONGEST, date.fromisoformat(began)), today), today
         )
         named = [from_plain(Series, each) for each in self.memory.get("series", ())]
-        self.diary = Diary(job.source, today, self._stored, [*named, *known])
+        self.reader = DayReader(job.source, today, self._stored, [*named, *known])
+        learnt = self.memory.pop("learnt", None)
+        self.event_profiles = EventProfiles.from_dict(learnt) if learnt else None
         self.bins: dict[str, Bins] = {}
-        self.suite: Mapping[str, FeedFault] = {}
+        self.suite: Mapping[str, QualityEvidence] = {}
 
     def is_overtaken(self, memory: Mapping[str, Any]) -> bool:
         """Whether a run has looked on a later day, by a clock that was not ahead."""
@@ -88,21 +90,26 @@ class RecentDays:
     def delay(self) -> int:
         if (given := self.monitor.predictions.delay) is not None:
             return (self.today - moved(self.now, given, -1).date()).days
-        days, (first, behind) = self.diary.during(self.span), self.memory["first_look"]
+        days, (first, behind) = self.reader.during(self.span), self.memory["first_look"]
         return learnt_delay(days, self.today, date.fromisoformat(first), behind)
 
     @property
     def complete(self) -> list[Day]:
         end = min(self.today - self.memory["delay"] * DAY, self.monitor.until or date.max)
-        return self.diary.during(Window(self.span.start, end))
+        return self.reader.during(Window(self.span.start, end))
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the days of the reference have been read."""
+        return bool(self.memory["basis"][0])
 
     def read(self, since: date | None) -> None:
-        diary, memory = self.diary, self.memory
+        reader, memory = self.reader, self.memory
         is_new_day, every = memory.get("today") != self.today.isoformat(), each_day(self.span)
-        wanted = {day for day in every if day not in diary.days or day >= (since or date.max)}
+        wanted = {day for day in every if day not in reader.days or day >= (since or date.max)}
         wanted.update(every[-memory.get("delay", 0) - READ_AGAIN :])
         if is_new_day:
-            wanted.update(diary.in_turn(self.span), self._doubtful())
+            wanted.update(reader.in_turn(self.span), self._doubtful())
         if is_ready := self._is_reference_loaded():
             self.bins = feature_bins(self.job, self.reference)
         basis = [is_ready and span_json(self.reference), [*self.monitor.segments], [*self.bins]]
@@ -111,14 +118,14 @@ class RecentDays:
             wanted.update(every, others)
         # Whatever `since` says, the days that a purge has taken stay as they were read.
         asked = max(since or date.max, self.first_day + DAY)
-        wanted.update(day for day in others if day not in diary.days or day >= asked)
-        diary.read(wanted, self.bins, trusts_from=asked)
-        memory.setdefault("first_look", [self.today.isoformat(), lag(diary.during(self.span))])
+        wanted.update(day for day in others if day not in reader.days or day >= asked)
+        reader.read(wanted, self.bins, trusts_from=asked)
+        memory.setdefault("first_look", [self.today.isoformat(), lag(reader.during(self.span))])
         memory |= {"basis": basis, "delay": self.delay}
         if is_ready and not why_no_early(self.monitor):
             self._read_events(since, is_new_day=is_new_day)
         else:
-            memory.pop("learnt", None)
+            self.event_profiles = None
         self._run_suite()
 
     def _is_reference_loaded(self) -> bool:
@@ -131,56 +138,51 @@ class RecentDays:
 
     def _doubtful(self) -> list[date]:
         """The days that were last read before they had settled, and those of an open fault."""
-        days, settled = self.diary.during(self.span), self.memory.get("delay", 0) + 1
+        days, settled = self.reader.during(self.span), self.memory.get("delay", 0) + 1
         faulty = [day.day for day in days if day.day >= self._faulty_since]
         return [*(day.day for day in days if day.age <= settled), *faulty[-_MOST_FAULTY:]]
 
     def _read_events(self, since: date | None, *, is_new_day: bool) -> None:
-        diary, before = self.diary, self.memory.get("learnt")
-        learnt = learnt_habits(self.job, diary, self.usual, before, self.first_day)
-        self.memory["learnt"] = learnt
-        if not (learnt and learnt["habits"]):
+        reader, before = self.reader, self.event_profiles
+        profiles = learn_event_profiles(self.job, reader, self.usual, before, self.first_day)
+        self.event_profiles = profiles
+        if not (profiles and profiles.by_series):
             return
-        if not before or before["key"] != learnt["key"]:
+        if not before or before.key != profiles.key:
             since = date.min
         # Unless the rows say when they came, events go on arriving for days that have passed.
-        late = 0 if self.monitor.outcomes.recorded else learnt["lag"] or 7
+        late = 0 if self.monitor.outcomes.recorded else profiles.lag or 7
         last = min(date.fromisoformat(self.memory.get("today", "9999-01-01")), self.today)
         start = min(last - (late + READ_AGAIN) * DAY, since or date.max)
-        days = diary.during(self.span)
+        days = reader.during(self.span)
         seen = {day.day for day in days if day.arrivals is None or day.day >= start}
-        diary.read_events(self.span, seen.union(diary.in_turn(self.span) if is_new_day else ()))
+        reader.read_events(self.span, seen.union(reader.in_turn(self.span) if is_new_day else ()))
 
     def _run_suite(self) -> None:
         if file := suite_of(self.monitor):
-            cut = self.cuts()
-            days = [day for day in self.complete if not cut(EVERYONE, day.day)]
-            key = [file.digest, *([str(day.day), day.size()] for day in days[-7:])]
+            days = without_exclusions(
+                day_periods(self.monitor, EVERYONE, self.complete, self.series)
+            )
+            key = [file.digest, *([str(day.start), day.predictions] for day in days[-7:])]
             if self.memory.get("suite") != key:
                 self.suite = suite_faults(self.job.source, file, days)
             # What failed is tried again by every run, as it may have been put right.
             self.memory["suite"] = None if self.suite else key
 
-    def cuts(self) -> Callable[[Series, date], Cut | None]:
-        """What `exclude` does to a series on a day, given the series that are known by now."""
-        exclude, present = self.monitor.exclude, self.series
-        if not exclude:
-            return lambda *_: None
-        return cache(lambda series, day: cut_of(exclude, series, Window(day, day + DAY), present))
-
     @property
     def series(self) -> list[Series]:
         columns = None, *self.monitor.segments
-        known = {EVERYONE, *self.diary.series.values()}
+        known = {EVERYONE, *self.reader.series.values()}
         listed = (each for each in known if each.column in columns and not each.is_challenger)
         return sorted(listed, key=lambda each: (each != EVERYONE, each.name))
 
     def save(self, stored: Stored, summary: Recent | None) -> None:
-        diary = self.diary
+        reader = self.reader
         spans = filter(None, (self.span, self.usual, self.accepted))
         kept = {day for span in spans for day in each_day(span)}
-        changed = (diary.days[day] for day in diary.changed & kept)
+        changed = (reader.days[day] for day in reader.changed & kept)
         stored.days.save(changed, self._stored.keys() - kept)
         series = [to_plain(each) for each in self.series]
         memory = {**self.memory, "today": self.today.isoformat(), "series": series}
+        memory["learnt"] = self.event_profiles and self.event_profiles.to_dict()
         stored.days.save_look(memory, summary)

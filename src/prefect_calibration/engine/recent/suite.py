@@ -6,16 +6,17 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from prefect_calibration.core.days import Day
+from prefect_calibration.core.evidence import QualityEvidence
 from prefect_calibration.core.series import ALL, LEAST_GROUP, Series
 from prefect_calibration.core.windows import DAY, Window
 from prefect_calibration.dialects.standard import Typed
-from prefect_calibration.drift.recent.feed import FeedFault, is_batched
 from prefect_calibration.engine.suite import run_queries
 from prefect_calibration.quality.suite_file import SuiteFile, columns_of
 from prefect_calibration.sources.days import without_outcomes
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.window_rows import prediction_columns, window_rows
+from prefect_calibration.timeline.days import is_batched
+from prefect_calibration.timeline.periods import Period
 
 _MOST_SEGMENTS = 30
 _ABOUT_EACH_ROW = tuple(
@@ -24,14 +25,16 @@ _ABOUT_EACH_ROW = tuple(
 )
 
 
-def suite_faults(source: Source, file: SuiteFile, days: Sequence[Day]) -> dict[str, FeedFault]:
+def suite_faults(
+    source: Source, file: SuiteFile, days: Sequence[Period]
+) -> dict[str, QualityEvidence]:
     """By series. The last two days that have rows must each fail, and so must the last week."""
-    alone, filled = without_outcomes(source), [day.day for day in days if day.size()]
+    alone, filled = without_outcomes(source), [day.start for day in days if day.predictions]
     if not filled:
         return {}
     columns = prediction_columns(alone)
     file = replace(file, expectations=_without_outcomes(source, file, columns))
-    latest = filled[-1 if is_batched(days) else -2 :]
+    latest = filled[-1 if is_batched(filled) else -2 :]
     week = Window(min(latest[0], latest[-1] - 6 * DAY), latest[-1] + DAY)
     for span in [*(Window(day, day + DAY) for day in reversed(latest)), week]:
         query = window_rows(alone, columns, span)
@@ -39,7 +42,11 @@ def suite_faults(source: Source, file: SuiteFile, days: Sequence[Day]) -> dict[s
             return {}
     if parts := _by_segment(alone, query):
         found |= run_queries(alone, file, parts)
-    return {name: FeedFault(latest[0], failures) for name, failures in found.items() if failures}
+    return {
+        name: QualityEvidence(indicator="daily_quality", since=latest[0], problems=failures)
+        for name, failures in found.items()
+        if failures
+    }
 
 
 def _without_outcomes(source: Source, file: SuiteFile, columns: Sequence[str]) -> list[Any]:

@@ -14,11 +14,11 @@ from prefect_calibration.engine.reporting.report import (
     save_report,
     stamp_of,
 )
-from prefect_calibration.engine.reporting.team import Member, unreadable
+from prefect_calibration.engine.reporting.team import Member, unreadable_member
 from prefect_calibration.errors import InputError
 from prefect_calibration.report.file import has_stamp, is_foreign, save
 from prefect_calibration.report.index import Entry, entry, index_html
-from prefect_calibration.storage.store import Store
+from prefect_calibration.results.store import Store
 from prefect_calibration.text.markup import slug
 
 INDEX = "index.html"
@@ -64,16 +64,17 @@ def save_site(
         store, status, page = member.store, member.status, pages[member.config]
         if store and status:
             try:
-                entries[member.config] = entry(member.glance, page, outline(store, status, period))
+                contents = outline(store, status, period)
+                entries[member.config] = entry(member.name, member.last_run, page, contents)
                 if not has_stamp(folder / page, stamp_of(store, status, period, INDEX)):
                     stale.append((member, Drawing(store.monitor, folder / page, period)))
             except Exception as error:
-                failed.append(unreadable(member.config, member.glance.name, error))
+                failed.append(unreadable_member(member.config, member.name, error))
     faults = list(draw([drawing for _, drawing in stale]))
     for (member, _), fault in zip(stale, faults, strict=True):
         if fault:
-            failed.append(unreadable(member.config, member.glance.name, fault))
-    entries |= {member.config: Entry(member.glance) for member in failed}
+            failed.append(unreadable_member(member.config, member.name, fault))
+    entries |= {member.config: Entry(member.name, member.assessment) for member in failed}
     shown = version("prefect-calibration"), period, list(entries.values())
     stamp = digest(shown, 32)
     if not has_stamp(folder / INDEX, stamp):
@@ -84,8 +85,8 @@ def save_site(
 def _page_names(members: Sequence[Member]) -> dict[Path, str]:
     """A page keeps its name whatever other monitors come and go, unless one takes the same."""
     names: dict[Path, str] = {}
-    for member in sorted(members, key=lambda member: member.glance.name):
-        stem = slug(member.glance.name)[-120:]
+    for member in sorted(members, key=lambda member: member.name):
+        stem = slug(member.name)[-120:]
         while f"{stem}.html" in (INDEX, *names.values()):
             stem += "_"
         names[member.config] = f"{stem}.html"

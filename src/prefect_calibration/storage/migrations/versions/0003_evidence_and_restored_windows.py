@@ -1,9 +1,12 @@
-"""Restores the windows that release 0.2.0 overwrote after a retention job had blanked columns.
+"""Incidents as lists of sentences, assessments in alerts, and the restoration of damaged windows.
+
+Release 0.2.0 overwrote stored windows after a retention job had blanked columns in the source.
 
 MySQL commits each change to a table, so those come first and are skipped where they are done.
 Changes to rows follow, and commit together with the new format's number.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -18,8 +21,9 @@ from prefect_calibration.storage.views import create_views
 revision = "0003"
 down_revision = "0002"
 
+NEW_COLUMNS = {"incidents": "reasons", "outbox": "assessment"}
 COLUMN_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("profile", "signature", "features", "details", "reasons"), sa.JSON),
+    **dict.fromkeys(("profile", "signature", "features", "details", "reasons", "memory"), sa.JSON),
     **dict.fromkeys(("created_at", "recorded_at"), sa.DateTime),
     "is_current": sa.Boolean,
 }
@@ -33,8 +37,13 @@ MISSING = "(missing)"
 
 
 def upgrade() -> None:
+    for name, column in NEW_COLUMNS.items():
+        present = sa.inspect(op.get_bind()).get_columns(f"calibration_{name}")
+        if column not in [each["name"] for each in present]:
+            op.add_column(f"calibration_{name}", sa.Column(column, sa.JSON))
     if revision == FORMAT:
         create_shared_views()
+    split_summaries()
     restore_windows()
 
 
@@ -47,6 +56,41 @@ def create_shared_views() -> None:
     rights = set.intersection(*(earlier.rights_on(f"calibration_{x}") for x in earlier.IN_USE))
     for name in set(sa.inspect(connection).get_view_names()) - present:
         earlier.grant(rights, name)
+
+
+def split_summaries() -> None:
+    """Add `reasons` to each incident, wherever it is kept."""
+    key = ("monitor", "fingerprint", "segment", "kind", "indicator", "opened")
+    for row in select("incidents", *key, "summary", "details"):
+        where = {name: getattr(row, name) for name in key}
+        update("incidents", where, reasons=with_reasons(row._asdict())["reasons"])
+    for row in select("findings", "monitor", "sequence", "details"):
+        if "summary" in row.details:
+            where = {"monitor": row.monitor, "sequence": row.sequence}
+            update("findings", where, details=with_reasons(row.details))
+    columns = ("monitor", "fingerprint", "window_start", "segment")
+    for history in select("settings", "monitor", "fingerprint"):
+        for row in select("verdicts", *columns, "memory", **history._asdict()):
+            if still_open := row.memory.get("open"):
+                still_open = {name: with_reasons(each) for name, each in still_open.items()}
+                where = {name: getattr(row, name) for name in columns}
+                update("verdicts", where, memory={**row.memory, "open": still_open})
+
+
+def with_reasons(incident: Mapping[str, Any]) -> dict[str, Any]:
+    """Split an incident's summary into sentences, but not within a name such as St. Louis."""
+    if "reasons" in incident:
+        return dict(incident)
+    details, summary = incident.get("details", {}), incident["summary"]
+    names = [details.get("class"), *details.get("moved", ())]
+    names += [name for key in ("confined_to", "followers") for name in details.get(key, ())]
+    masked = summary
+    for name in filter(None, names):
+        masked = masked.replace(name, "x" * len(name))
+    # The two sentences about treatment are one reason.
+    ends = [found.end() for found in re.finditer(r"\. (?!Treatment of those)", masked)]
+    parts = zip([0, *ends], [*(end - 1 for end in ends), len(summary)], strict=True)
+    return {**incident, "reasons": [summary[start:end] for start, end in parts]}
 
 
 def restore_windows() -> None:
@@ -169,10 +213,10 @@ def matching(source: sa.TableClause, where: Mapping[str, Any]) -> list[Any]:
 
 
 def select(name: str, *columns: str, **where: Any) -> list[Any]:
-    """Fetch the matching rows, sorted by their leading columns."""
+    """Fetch the matching rows, in the order of their revision or sequence number."""
     source = table(name, *columns, *where)
     chosen = [source.c[each] for each in columns]
-    keys = (column for column in chosen if not isinstance(column.type, sa.JSON))
+    keys = (column for column in chosen if column.name in ("revision", "sequence"))
     query = sa.select(*chosen).where(*matching(source, where)).order_by(*keys)
     return list(op.get_bind().execute(query))
 

@@ -1,0 +1,1 @@
+"""The detectors, which read a timeline, return evidence, and open and close incidents."""

@@ -1,0 +1,1 @@
+"""The detector of calibration faults, and the statistics on which it rests."""

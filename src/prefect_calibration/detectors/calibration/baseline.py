@@ -1,0 +1,303 @@
+"""What the reference teaches: its calibration curve, and how much chance moves that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cached_property
+from math import sqrt
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+from scipy.special import chdtri
+
+from prefect_calibration.config.alarm_rule import AlarmRule
+from prefect_calibration.core.tally import Floats, Ints, Tally
+from prefect_calibration.core.tuning import TUNING
+from prefect_calibration.detectors.calibration.curve import INDICATORS, TERMS, Curve, Days, sum_days
+from prefect_calibration.detectors.calibration.seasons import fit_seasons
+from prefect_calibration.stats.repeats import Repeats, design_effect
+from prefect_calibration.stats.sampling import heft
+from prefect_calibration.stats.weighted import quotient
+from prefect_calibration.timeline.periods import Period, Reference, Timeline
+from prefect_calibration.timeline.reference import shortfall, spans_a_year
+
+
+class Shocks(NamedTuple):
+    """How whole days stray from the curve together, for each term.
+
+    Attributes:
+        variance: of a day's own coefficient.
+        persistence: by how much the likeness of neighbouring days multiplies every variance.
+        freedom: the degrees of freedom with which all this is known.
+        hint: the part of the level's persistence that is only suspected, as a factor.
+    """
+
+    variance: Floats
+    persistence: Floats
+    freedom: Floats
+    hint: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """A fitted reference. Arrays have one value for each term of the curve.
+
+    Attributes:
+        periods: the usable windows of the reference.
+        dispersion: the variance of a row, for each unit of information.
+        skew: of the excess, which matters where events are few.
+        error: a square root of the covariance of the curve's coefficients, before persistence.
+        unit: turns a coefficient into level, slope or root mean square. Zero for a term that the
+            reference has too few distinct scores to measure.
+        gap: how far the curve is from perfect calibration, in those units.
+        against: what the curve stands for.
+        is_stated: the curve is the stated risks themselves, and has no error.
+        is_chosen: the scores were picked by what came after them, so that even a perfect model
+            would not match its outcomes.
+        heft: the factor by which weights have multiplied `dispersion`.
+    """
+
+    periods: Sequence[Period]
+    curve: Curve
+    dispersion: Floats
+    skew: Floats
+    shocks: Shocks
+    error: Floats
+    unit: Floats
+    tolerance: Floats
+    gap: Floats
+    against: Literal["reference", "perfect"] = "reference"
+    is_stated: bool = False
+    is_chosen: bool = False
+    heft: float = 1.0
+
+    @property
+    def as_perfect(self) -> Self:
+        """Perfect calibration in place of the curve, and no more certain than the curve was."""
+        curve = replace(self.curve, coefficients=np.zeros(TERMS))
+        return replace(self, curve=curve, gap=0 * self.gap, against="perfect")
+
+    @property
+    def as_stated(self) -> Self:
+        return replace(self.as_perfect, periods=(), error=0 * self.error, is_stated=True)
+
+
+def fit_baseline(
+    rule: AlarmRule, periods: Sequence[Period], earlier: Baseline | None = None
+) -> Baseline:
+    """Fit usable `periods` that suffice. Shocks and seasons are those of `earlier`, if given."""
+    tally = Tally.sum(period.tally for period in periods)
+    curve = Curve.stated(rule.family, tally).fitted(
+        tally, earlier.curve.seasons if earlier else None
+    )
+    (days,) = sum_days([curve], [tally])
+    if earlier:
+        return _baseline(rule, periods, tally, curve, days, earlier.shocks)
+    strays = days
+    if spans_a_year(periods):
+        curve, days, strays = _with_seasons(curve, tally, days)
+    starts = [period.window.start.toordinal() for period in periods]
+    is_by_week = rule.cadence in ("day", "year")
+    runs = days.day // 7 if is_by_week else np.searchsorted(starts, days.day, "right")
+    shocks = _estimate_shocks(strays, runs - runs[0], _dispersion(curve, tally, days))
+    return _baseline(rule, periods, tally, curve, days, shocks)
+
+
+def stated_baseline(rule: AlarmRule, periods: Sequence[Period]) -> Baseline:
+    """The stated risks, on the scale of the scores in `periods`."""
+    tally = Tally.sum(period.tally for period in periods)
+    curve = Curve.stated(rule.family, tally)
+    if not rule.family.has_events:
+        # The tolerances rest on the spread of the errors, and a bias is no part of that.
+        curve = curve.fitted(tally)
+    (days,) = sum_days([curve], [tally])
+    calm = Shocks(np.zeros(TERMS), np.ones(TERMS), np.full(TERMS, TUNING.stated_degrees_of_freedom))
+    return _baseline(rule, periods, tally, curve, days, calm).as_stated
+
+
+def _baseline(
+    rule: AlarmRule,
+    periods: Sequence[Period],
+    tally: Tally,
+    curve: Curve,
+    days: Days,
+    shocks: Shocks,
+) -> Baseline:
+    family, dispersion = rule.family, _dispersion(curve, tally, days)
+    mixing, information = days.mixing[..., 0], days.information.sum(axis=1)
+    score = family.line(tally)
+    terms = curve.terms(score)
+    expected = family.link.mean(curve.corrected(score, terms, tally.day))
+    orthogonal = mixing @ terms
+    third = (orthogonal * orthogonal * orthogonal) @ (tally.weight * family.third_moment(expected))
+
+    variance = dispersion * information + shocks.variance * (days.information**2).sum(axis=1)
+    repeated = design_effect(tally) * dispersion * information
+    variance = np.maximum(variance, repeated / shocks.persistence)
+    unit = np.sqrt(information / information[0])
+    unit[1] = 1 / curve.spread if information[1] else 0
+    size = curve.centre if score.min() >= 0 and curve.centre > 0 else np.inf
+    tolerances = rule.tolerances(sqrt(dispersion[0] / heft(tally)), curve.spread, size)
+    return Baseline(
+        periods,
+        curve,
+        dispersion,
+        quotient(third, information),
+        shocks,
+        mixing * quotient(np.sqrt(variance), information)[:, None],
+        unit,
+        np.array([tolerances[name] for name in INDICATORS]),
+        unit * quotient(days.overlap.sum(axis=2) @ curve.coefficients, information),
+        is_chosen=Repeats.of(tally).is_chosen,
+        heft=heft(tally),
+    )
+
+
+def _dispersion(curve: Curve, tally: Tally, days: Days) -> Floats:
+    measured = quotient(days.scatter.sum(axis=1), days.information.sum(axis=1))
+    if curve.family.has_events:
+        # Only weights give events a scatter of their own.
+        return np.where(measured > 0, measured, 1.0)
+    # A reference without errors must not make drift of rounding.
+    return np.maximum(measured, (1e-6 * curve.spread) ** 2 * float(heft(tally)))
+
+
+def _with_seasons(curve: Curve, tally: Tally, days: Days) -> tuple[Curve, Days, Days]:
+    """The curve with any seasons; its days; and those days as the other weeks foretold them, since
+    a fit's own residuals would hide the shocks."""
+    repeats = Repeats.of(tally)
+    if repeats.reach > TUNING.season_max_overlap_days:
+        return curve, days, days
+    plain, level = (curve, days, days), np.zeros(len(days.day))
+    # The second pass corrects the first for the bend of the link.
+    for _ in range(2):
+        noise = _dispersion(curve, tally, days)[0] * (1 + repeats.level_repeats)
+        excess = days.excess[0] + level * days.information[0]
+        if not (fit := fit_seasons(days.day, excess, days.information[0], noise)):
+            return plain
+        unforeseen = excess - fit.unforeseen * days.information[0]
+        curve, level = curve.fitted(tally, fit.seasons), fit.seasons.on(days.day)
+        (days,) = sum_days([curve], [tally])
+    return curve, days, days._replace(excess=np.array([unforeseen, *days.excess[1:]]))
+
+
+def _estimate_shocks(days: Days, runs: Ints, dispersion: Floats) -> Shocks:
+    """`runs` numbers the week or longer window of each day."""
+    terms = [
+        _term_shocks(days.excess[term], days.information[term], runs, dispersion[term], not term)
+        for term in range(TERMS)
+    ]
+    variance, persistence, freedom, hint = np.array(terms).T
+    # Where a few huge errors make up the dispersion, it is known no better than from those few.
+    shares = quotient(days.scatter, days.scatter.sum(axis=1, keepdims=True))
+    usual = quotient(days.information, days.information.sum(axis=1, keepdims=True))
+    doubt = ((shares - usual) ** 2).sum(axis=1) * shares.any(axis=1)
+    freedom = np.maximum(1 / (1 / freedom + 2 * doubt), np.minimum(freedom, 4))
+    return Shocks(variance, persistence, freedom, float(hint[0]))
+
+
+def _term_shocks(
+    excess: Floats, information: Floats, runs: Ints, dispersion: float, is_level: bool
+) -> tuple[float, float, float, float]:
+    seen = information > 0
+    excess, information, runs = excess[seen], information[seen], runs[seen]
+    days, total = len(excess), information.sum()
+    if days < 2:
+        return 0.0, 1.0, TUNING.calm_degrees_of_freedom, 1.0
+    # The moment estimator of a random-effects meta-analysis, with days for studies.
+    heterogeneity = (excess**2 / information).sum() / dispersion
+    weight = max(total - information @ information / total, 1e-9 * total)
+    variance = max(0.0, dispersion * (heterogeneity - days + 1) / weight)
+    daily = dispersion * information + variance * information**2
+
+    standard = excess / np.sqrt(daily)
+    likeness = float(np.clip(standard[1:] @ standard[:-1] / (standard @ standard or 1), 0, 0.8))
+    calm_share = dispersion * total / daily.sum()
+    by_run = np.bincount(runs, daily)
+    others = max(int(np.count_nonzero(by_run)) - 1, 1)
+    between = float(quotient(np.bincount(runs, excess) ** 2, by_run).sum()) / others
+    persistence, freedom, hint = 1.0, days - 1.0, 1.0
+    if (
+        heterogeneity > chdtri(days - 1, 0.05)
+        or between > chdtri(others, 0.05) / others
+        or likeness > 2.5 / sqrt(days)
+    ):
+        # Only the shocks persist, and the rows' own noise hides how slowly they fade.
+        fading = min(likeness / (max(1 - calm_share, 1e-9) if variance else 1), 0.8)
+        persistence = max(1 + 2 * likeness / (1 - fading), between)
+        # Slow swings show only between whole windows, and a reference has few of those.
+        freedom = min(
+            freedom, max(min(freedom / persistence, others), TUNING.min_degrees_of_freedom)
+        )
+    elif is_level:
+        # Few rows cannot prove that shocks last, so a hint of it counts in part.
+        hint += TUNING.autocorrelation_inflation * float(
+            np.clip(_lasting(standard) - TUNING.autocorrelation_onset, 0, 1)
+        )
+    return variance, persistence * hint, freedom + TUNING.calm_degrees_of_freedom * calm_share, hint
+
+
+def _lasting(errors: Floats) -> float:
+    """The score test for shocks that fade by a fifth a day, in standard errors."""
+    count = len(errors)
+    errors = errors / max(errors.std(), 1)
+    lags = np.arange(1, min(count, 30))
+    products = np.array([errors[lag:] @ errors[:-lag] for lag in lags])
+    # Errors that sum to zero are a little unlike each other by that alone.
+    weights, pairs = 0.8**lags, count - lags
+    return float(weights @ (products + pairs / count) / sqrt(weights**2 @ pairs))
+
+
+class Baselines:
+    """The fitted references of one series. Each is fitted when it is first needed.
+
+    Args:
+        whole: Those of `all`, which lend their scale, shocks and seasons to a segment that has no
+            reference of its own.
+    """
+
+    def __init__(self, timeline: Timeline, whole: "Baselines | None" = None) -> None:
+        self.timeline, self.rule, self.whole = timeline, timeline.rule, whole
+        self._fitted: dict[date, Baseline | None] = {}
+
+    def on(self, day: date) -> Baseline | None:
+        """Return the baseline in force on a day, or None if there is nothing to compare with."""
+        reference = self.timeline.reference_on(day)
+        if reference.kind == "stated" and not (
+            reference.scale and reference.scale[-1].start <= day
+        ):
+            return None
+        if reference.start not in self._fitted:
+            self._fitted[reference.start] = self._fit(reference)
+        return self._fitted[reference.start]
+
+    @cached_property
+    def _usable(self) -> list[Period]:
+        return [period for period in self.timeline.reference.periods if period.is_usable]
+
+    @cached_property
+    def _first(self) -> Baseline | None:
+        """The fit to the series' first reference, if that has enough rows."""
+        return None if shortfall(self.rule, self._usable) else fit_baseline(self.rule, self._usable)
+
+    @cached_property
+    def _lender(self) -> Baseline | None:
+        """A class that is too rare to have a reference is judged against its stated risks."""
+        is_rare = self.timeline.series.target and self._usable and not self._first
+        return stated_baseline(self.rule, self._usable) if is_rare else self._first
+
+    def _fit(self, reference: Reference) -> Baseline | None:
+        if reference.kind == "stated":
+            return stated_baseline(self.rule, [each for each in reference.scale if each.is_usable])
+        if reference.kind == "period":
+            return self._first or self._stated(self._usable)
+        usable = [period for period in reference.periods if period.is_usable]
+        if not shortfall(self.rule, usable):
+            # A map's own windows are too few to show how days and seasons vary.
+            return fit_baseline(self.rule, usable, self._first or self._stated())
+        # A segment that was judged goes on being judged, against what the map aims at.
+        return self._first.as_perfect if self._first else self._stated()
+
+    def _stated(self, periods: Sequence[Period] = ()) -> Baseline | None:
+        lender = (self.whole or self)._lender
+        return replace(lender.as_stated, periods=periods) if lender else None

@@ -1,0 +1,60 @@
+"""Checks plain limits on a window's metrics, for teams whose policy prescribes them."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from prefect_calibration.core.evidence import LIMIT, Ending, LimitEvidence
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.core.verdicts import Detection
+from prefect_calibration.detectors.base import Detector
+from prefect_calibration.timeline.periods import Timeline
+from prefect_calibration.timeline.reference import shortfall
+
+_NOT_MEASURED = Estimate(reason="it was not measured")
+
+
+class Limits(Detector[Timeline]):
+    """Opens `drift` as soon as a window crosses one of `drift.limits`."""
+
+    def check(self, now: int) -> list[Detection]:
+        period = self.timeline.periods[now]
+        if not (self.rule.limits and period.is_usable):
+            return []
+        # The metrics of a tiny segment would cross any limit every other window.
+        if not self._is_large and shortfall(self.rule, [period]):
+            return []
+        return [each for metric in sorted(self.rule.limits) for each in self._check(now, metric)]
+
+    @cached_property
+    def _is_large(self) -> bool:
+        return self.series.is_whole or not shortfall(self.rule, self.timeline.reference.periods)
+
+    def _check(self, now: int, metric: str) -> Iterator[Detection]:
+        limit, period = self.rule.limits[metric], self.timeline.periods[now]
+        indicator = f"{LIMIT}:{metric}"
+        value = period.metrics.get(metric, _NOT_MEASURED)
+        usual = self.timeline.reference.metrics.get(metric, _NOT_MEASURED)
+        change, incident = value.change_from(usual), self.incident(indicator)
+        needs_change = limit.max_drop or limit.max_rise
+        is_checked = value.value is not None and not (needs_change and change.value is None)
+        if value.value is not None and (crossed := limit.crossed_by(value.value, usual.value)):
+            evidence = LimitEvidence(
+                indicator=indicator,
+                since=incident.since if incident else period.start,
+                value=value.value,
+                reference=usual.value,
+                change=change.value,
+                lower=change.lower,
+                upper=change.upper,
+                bound=crossed[0],
+                limit=crossed[1],
+            )
+            self.open(now, "drift", evidence)
+            yield Detection("drift", evidence)
+        elif is_checked:
+            within = LimitEvidence(indicator=indicator, value=value.value)
+            self.close(now, indicator, Ending(evidence=within))
+        elif incident:
+            yield Detection("drift", LimitEvidence(indicator=indicator))
+        if not is_checked:
+            yield Detection("ok", LimitEvidence(indicator=indicator, reason=change.reason))

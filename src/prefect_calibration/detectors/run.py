@@ -1,0 +1,179 @@
+"""Runs the detectors over timelines. Verdicts and incidents are a pure function of those."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+from math import inf
+from typing import Any, cast
+
+from prefect_calibration.config.alarm_rule import AlarmRule
+from prefect_calibration.core.evidence import LimitEvidence
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.core.series import LEAST_GROUP
+from prefect_calibration.core.verdicts import (
+    ALARMS,
+    Detection,
+    Incident,
+    Verdict,
+    WindowStatus,
+    severity,
+)
+from prefect_calibration.detectors.bad_data import BadDays, FailedWindows
+from prefect_calibration.detectors.base import Detector
+from prefect_calibration.detectors.calibration.detector import Calibration
+from prefect_calibration.detectors.early import EarlyWarning
+from prefect_calibration.detectors.limits import Limits
+from prefect_calibration.detectors.ranking import Ranking
+from prefect_calibration.detectors.shift import Shift
+from prefect_calibration.detectors.stops import EmptyDays, EmptyWindows
+from prefect_calibration.incidents.ledger import Ledger
+from prefect_calibration.stats.stability import PSI, binned, decile_edges, stability
+from prefect_calibration.text.evidence import TOO_LITTLE_DATA, Wording, reasons_for
+from prefect_calibration.text.incidents import still_open
+from prefect_calibration.text.labels import STATUSES, in_sentence
+from prefect_calibration.timeline.days import DailyTimeline
+from prefect_calibration.timeline.periods import Period, Timeline, usable_tally
+
+WindowDetector = Callable[[Timeline, Ledger, dict[str, Any]], Detector[Timeline]]
+
+FEED_DETECTORS: tuple[WindowDetector, ...] = (EmptyWindows, FailedWindows)
+"""These watch every series. They alone watch one that pools several model versions."""
+MODEL_DETECTORS: tuple[WindowDetector, ...] = (Ranking, Calibration)
+"""These watch the scores of one model version, or of one of its classes."""
+WINDOW_DETECTORS: tuple[WindowDetector, ...] = (*FEED_DETECTORS, *MODEL_DETECTORS, Limits)
+"""All that check a mature window, in order."""
+DAY_DETECTORS: tuple[type[Detector[DailyTimeline]], ...] = (EmptyDays, BadDays, Shift, EarlyWarning)
+"""All that check the recent days, in order."""
+
+
+def judge_timeline(
+    timeline: Timeline,
+    previous: Verdict | None = None,
+    detectors: Sequence[WindowDetector] = WINDOW_DETECTORS,
+) -> tuple[list[Verdict], list[Incident]]:
+    """Give a verdict on each window. Resuming gives the same results as starting afresh.
+
+    Args:
+        previous: The verdict after which to resume. The timeline then needs to start only
+            `HISTORY` windows before the first one to be judged.
+
+    Returns:
+        The new verdicts, and the incidents that were open after `previous` or have opened since.
+    """
+    rule, memory = timeline.rule, previous.memory if previous else {}
+    ledger, state = Ledger.from_dict(rule, memory.get("open", {})), dict(memory.get("notes", {}))
+    first = sum(each.window <= previous.window for each in timeline.periods) if previous else 0
+    measured = [*timeline.periods[:first], *_with_psi(timeline, timeline.periods[first:])]
+    metrics = {**timeline.reference.metrics, PSI: Estimate(0.0)}
+    reference = replace(timeline.reference, metrics=metrics)
+    timeline = replace(timeline, reference=reference, periods=measured)
+    running = [detector(timeline, ledger, state) for detector in detectors]
+
+    verdicts = []
+    for now, period in enumerate(measured[first:], first):
+        if period.is_excluded:
+            verdict = Verdict(period.window, "excluded", period.problems)
+        else:
+            verdict = _verdict(rule, period, [x for each in running for x in each.check(now)])
+        reasons = list(verdict.reasons)
+        if not period.is_usable:
+            reasons += still_open(ledger.open_incidents(), rule.cadence)
+        memory = {"open": ledger.to_dict(), "notes": dict(state)}
+        verdicts.append(_noting_psi(replace(verdict, reasons=reasons, memory=memory), period))
+    return verdicts, ledger.incidents
+
+
+def judge_reference(timeline: Timeline) -> list[Verdict]:
+    """Give a verdict on each window of the reference, which only says whether it is part of it."""
+    verdicts = []
+    for period in _with_psi(timeline, timeline.reference.periods):
+        status: WindowStatus = "reference"
+        reasons = ["Part of the reference.", *filter(None, [period.exclusion])]
+        if period.is_excluded:
+            status, reasons = "excluded", list(period.problems)
+        elif period.problems:
+            left_out = "Left out of the reference, because the data failed the quality checks."
+            status, reasons = "bad_data", [left_out, *period.problems]
+        elif not len(period.tally):
+            left_out = "Left out of the reference, because there are no predictions."
+            status, reasons = "no_data", [left_out]
+        verdicts.append(_noting_psi(Verdict(period.window, status, reasons), period))
+    return verdicts
+
+
+def check_days(timelines: Sequence[DailyTimeline], ledger: Ledger) -> None:
+    """Check the latest complete day of every series, and open and close incidents in the ledger."""
+    now = len(timelines[0].periods) - 1
+    for kind in DAY_DETECTORS:
+        running = [kind(timeline, ledger) for timeline in timelines]
+        kind.attribute({detector: detector.check(now) for detector in running}, now)
+
+
+def judge_versions(own: Verdict, by_version: Mapping[str, tuple[int, Verdict]]) -> Verdict:
+    """Give the scores as they were served the worst finding among the model versions in use.
+
+    Without any finding, the verdict is that of the version with the most rows.
+
+    Args:
+        by_version: The rows and the verdict of each version in the same window.
+    """
+
+    def order(name: str) -> tuple[float, int]:
+        rows, verdict = by_version[name]
+        is_finding = verdict.status in (*ALARMS, "watch")
+        is_finding |= verdict.status == "bad_data" and rows >= LEAST_GROUP
+        return severity(verdict.status) if is_finding else inf, -rows
+
+    if not by_version:
+        return own
+    first, *others = sorted(sorted(by_version), key=order)
+    statuses = {name: by_version[name][1].status for name in sorted(by_version)}
+    lead = by_version[first][1]
+    reasons = [f"Version {first}: {lead.reasons[0]}", *lead.reasons[1:]]
+    reasons += [f"Version {name}: {in_sentence(STATUSES[statuses[name]])}." for name in others]
+    evidence = lead.evidence.updated(version=first, versions=statuses)
+    return replace(own, status=lead.status, reasons=reasons, evidence=evidence)
+
+
+def _verdict(rule: AlarmRule, period: Period, detections: list[Detection]) -> Verdict:
+    """Combine what the detectors found. The worst gives the status and the evidence."""
+    if not detections:
+        return Verdict(period.window, "too_few_events", [TOO_LITTLE_DATA])
+    detections.sort(key=lambda each: severity(each.status))
+    status, evidence = detections[0]
+    figures = [each.evidence for each in detections]
+    if crossed := [each for each in figures if isinstance(each, LimitEvidence) and each.bound]:
+        evidence = evidence.updated(limits=crossed)
+    judged = next((each for each in figures if each.detectable), None)
+    if judged and isinstance(evidence, LimitEvidence):
+        evidence = evidence.updated(tolerance=judged.tolerance, detectable=judged.detectable)
+    reasons = reasons_for(detections, Wording(rule.family, rule.cadence, period.start))
+    if period.exclusion:
+        reasons.append(period.exclusion)
+    return Verdict(period.window, cast(WindowStatus, status), reasons, evidence)
+
+
+def _with_psi(timeline: Timeline, periods: Sequence[Period]) -> list[Period]:
+    """Add the population stability index of their scores to the periods' metrics."""
+    reference = timeline.reference
+    usual = usable_tally(reference.usual_periods)
+    edges = decile_edges(usual)
+    counts = binned(usual, edges)
+    # Without a reference, the first windows stand in for one once they have all been judged.
+    start = date.min if reference.periods else date.max
+    if reference.stand_in:
+        start = reference.stand_in[-1].window.end
+    return [
+        replace(each, metrics={**each.metrics, PSI: stability(binned(each.tally, edges), counts)})
+        if each.start >= start
+        else each
+        for each in periods
+    ]
+
+
+def _noting_psi(verdict: Verdict, period: Period) -> Verdict:
+    """The PSI rests on the reference, so it is kept with the verdict and not with the panel."""
+    index = period.metrics.get(PSI)
+    if index is None or index.value is None:
+        return verdict
+    return replace(verdict, evidence=verdict.evidence.updated(psi=index.value))

@@ -1,1 +1,0 @@
-"""The alarm rule: a pure function from tallies to verdicts and incidents."""

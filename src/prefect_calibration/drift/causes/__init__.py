@@ -1,1 +1,0 @@
-"""Which rows account for a fault: the values of one feature, or some segments of one column."""

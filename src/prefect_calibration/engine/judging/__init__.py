@@ -1,1 +1,0 @@
-"""From the stored windows to verdicts and incidents."""

@@ -1,0 +1,1 @@
+"""The ledger of incidents, and what people must be told about them."""

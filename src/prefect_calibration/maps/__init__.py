@@ -1,0 +1,1 @@
+"""Recalibration maps, and the register that records what was decided about each."""

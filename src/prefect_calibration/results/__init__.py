@@ -1,0 +1,1 @@
+"""A monitor's stored results, as users read them."""
