@@ -19,9 +19,8 @@ from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import windows_between
-from prefect_calibration.engine.in_memory.rows import UsableRows
-from prefect_calibration.engine.in_memory.tally import sample_tally
 from prefect_calibration.families import FAMILIES
+from prefect_calibration.samples.sample import SampleRows, sample_tally
 from prefect_calibration.sources.weights import row_sums
 from prefect_calibration.stats.censoring import uncensored
 from prefect_calibration.timeline.periods import Period, Reference, Timeline
@@ -108,7 +107,7 @@ def claims(rng: np.random.Generator, shift: float, week: int, sigma: float = 0) 
 
 
 def _in_memory(kind: str, outcome: Floats, prediction: Floats, **sizes: Floats) -> Tally:
-    rows = UsableRows(outcome, prediction, np.ones(len(outcome), bool), 0, {}, sizes)
+    rows = SampleRows(np.zeros(len(outcome)), outcome, prediction[None], sizes)
     return sample_tally(FAMILIES[kind], rows, (), exact=True)
 
 

@@ -7,11 +7,10 @@ from prefect_calibration.core.panel import Panel
 
 if TYPE_CHECKING:
     from prefect_calibration.config import Monitor
-    from prefect_calibration.engine.in_memory.backtest import backtest
-    from prefect_calibration.engine.in_memory.measure import measure
-
-    pass
-    pass
+    from prefect_calibration.engine.backtest import backtest
+    from prefect_calibration.maps.map import Recalibration
+    from prefect_calibration.results.store import Store
+    from prefect_calibration.samples.measure import measure
 
 __all__ = ["Monitor", "Recalibration", "Store", "backtest", "measure"]
 
@@ -20,8 +19,8 @@ _HOMES = {
     "Monitor": "config",
     "Recalibration": "maps.map",
     "Store": "results.store",
-    "backtest": "engine.in_memory.backtest",
-    "measure": "engine.in_memory.measure",
+    "backtest": "engine.backtest",
+    "measure": "samples.measure",
 }
 
 

@@ -131,7 +131,7 @@ def test_within_and_repeats(db, engine, repeats, zoned):
 
 
 def test_segments_and_features(db):
-    names = np.resize(np.array([None, "a", "A", "it's 100%"], dtype=object), 200)
+    names = np.resize(np.array([None, "a", "ä", "it's 100%"], dtype=object), 200)
     frame = CLEAN.assign(name=names, ward=CLEAN.id % 2 * 20.0, age=CLEAN.id % 90)
     alone(db, frame)
     db.set(segments=["name", "ward"], features=["age", "site", "ward"])

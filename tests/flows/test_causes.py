@@ -6,7 +6,7 @@ import pytest
 from scipy.special import expit
 
 from prefect_calibration.core.verdicts import ALARMS
-from tests.site import START, week
+from tests.site import START, Site, week
 
 ROWS, ONSET = 1500, 5
 
@@ -207,3 +207,19 @@ def test_a_segment_is_explained_though_the_source_has_lost_the_reference(site, v
     site.load(frame[frame["at"] >= pd.Timestamp(week(4))])
     found = {each.segment: each for each in site.run().open_incidents}
     assert "cause" in found["v1 / site=east" if version else "site=east"].details
+
+
+@pytest.mark.parametrize("fault", ["site", "ward"])
+def test_a_segment_that_is_spelt_in_two_ways_keeps_its_cause(site, tmp_path_factory, fault):
+    frame, folder = patients(fault), tmp_path_factory.mktemp("clean")
+    clean = Site(folder, f"sqlite:///{folder}/source.db", f"sqlite:///{folder}/store.db")
+    watch(clean, frame, segments=["site"]).run()
+    frame["site"] = frame.site.mask(frame.id % 3 == 0, frame.site.str.upper())
+    watch(site, frame, segments=["site"]).run()
+
+    def causes(site):
+        found = {(i.segment, i.kind): i.evidence.cause for i in site.store.incidents()}
+        return {key: (cause.column, cause.values) for key, cause in found.items() if cause}
+
+    assert causes(site) == causes(clean)
+    assert causes(site)["all", "drift"][0] == fault

@@ -8,6 +8,7 @@ from scipy.special import softmax
 from prefect_calibration import Recalibration, measure
 from prefect_calibration.errors import InputError
 from tests.kinds.test_multiclass import JOBS, R, assert_as_in_r
+from tests.report.pages import report_of
 from tests.site import START, history, stream, week
 
 LABELS = ["low", "mid", "high"]
@@ -178,3 +179,18 @@ def test_serving_a_map_and_logging_its_scores_opens_nothing(site):
     site.run(as_of=week(15))
     (incident,) = site.store.incidents()
     assert (incident.closed, site.statuses()[-1]) == (week(12), "ok")
+
+
+def test_a_full_stop_in_the_name_of_a_class_splits_no_sentence(site):
+    names = dict(zip(LABELS, ["Chicago", "Ft. Wayne", "St. Louis"], strict=True))
+    frame = triage(10, shifts=[0, 0, 1.0]).replace({"died": names})
+    site.load(frame)
+    site.set(kind="multiclass", features=["site"], recalibration={"propose": "manual"})
+    site.set(predictions={"value": {names[label]: f"p_{label}" for label in LABELS}})
+    shown = " ".join(site.command("run", "CONFIG").stdout.split())
+    (incident,) = site.store.incidents()
+    assert incident.evidence.target == "St. Louis"
+    assert incident.evidence.is_explained
+    for text in (shown, report_of(site).text, *site.store.status().assessment.reasons):
+        assert text.count("St.") == text.count("St. Louis")
+    assert "For the class St. Louis: since" in shown

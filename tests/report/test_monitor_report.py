@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from prefect_calibration.assessment.current import assess
 from prefect_calibration.core.evidence import LimitEvidence
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.engine.job import Job
@@ -93,9 +94,11 @@ def test_the_advice_knows_where_recalibration_stands(site):
     site.run(as_of=week(8))
     assert advice() == ["Wait for recalibration 1, which is on trial."]
     site.run()
-    record = record_of(site)
-    record.recalibrations[1].evidence.thresholds[0]["net_benefit_after"] = 0
-    assert summarise(record).advice[-1].endswith("lowered net benefit at a threshold of 5%.")
+    status = site.store.status()
+    status.recalibrations[1].evidence.thresholds[0]["net_benefit_after"] = 0
+    with site.store.open() as stored:
+        assessment = assess(stored, status.latest, status.open_incidents, status.recalibrations)
+    assert assessment.advice[-1].endswith("lowered net benefit at a threshold of 5%.")
     site.command("recalibration", "approve", "CONFIG", "--from", "2024-03-06")
     (step,) = advice()
     assert step.startswith("See that recalibration 1 is served from 6 Mar 2024.")

@@ -74,7 +74,7 @@ def test_counts_by_day_segment_and_bin_include_rows_without_outcomes(db):
     source, bins = cut(db, frame)
     days = [START + timedelta(days=i) for i in range(15)]
     with source.connect() as connection:
-        counts = count_bins(connection, source.rows, bins, days)
+        counts = count_bins(connection, source.rows, bins, list(map(Window, days, days[1:])))
     parts = {
         EVERYONE: frame,
         **{Series.of(c, str(v)): rows for c in ("site", "smokes") for v, rows in frame.groupby(c)},

@@ -12,8 +12,21 @@ from prefect_calibration.stats.step import Step
 CUBIC = Step(-0.2, 0.9, 0.11, -0.003, -1.9, 1.2)
 MAPS = [(Step(-1 / 3),), (Step(0.4, 0.05),), (Step(1e-7, 40.0),), (CUBIC,), (CUBIC,) * MAX_STEPS]
 SCORES = {
-    "probability": [0, 1, None, 1e-15, 1e-12, 1e-5, 0.1, 0.123456789, 0.5, 1 - 1e-9],
-    "percent": [0, 100, None, 0.001, 12.3, 50, 99.99],
+    "probability": [
+        0,
+        1,
+        None,
+        1e-15,
+        1e-12,
+        1e-5,
+        0.1,
+        0.123456789,
+        0.5,
+        1 - 1e-9,
+        1.0000001,
+        -1e-7,
+    ],
+    "percent": [0, 100, None, 0.001, 12.3, 50, 99.99, 100.00001],
     "logit": [0, 1, None, -300, -28, -2.5, 27, 300],
     "amount": [0, 1, None, -12.5, 1234.56789],
 }

@@ -12,8 +12,8 @@ from pyarrow.parquet import write_table
 
 from prefect_calibration import measure
 from prefect_calibration.errors import InputError
-from prefect_calibration.sources.files import sample
-from prefect_calibration.sources.files.sample import read_sample
+from prefect_calibration.samples import files as sample
+from prefect_calibration.samples.files import read_sample
 
 CLEAN = "prediction,outcome\n0.123,1\n0.5,0\n0.07,\n"
 FROM_R = '"ward" "prediction" "outcome"\n"1" "A, east" 0.123 1\n"2" "B" 0.5 0\n"9" "B" 0.07 NA\n'

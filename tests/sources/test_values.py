@@ -185,9 +185,9 @@ def test_sqlite_columns_of_mixed_types(site):
 
 
 def test_segments_that_are_null_all_or_alike(db):
-    values = [None, "all", "a", "A", "ä", "it's 100%"]
+    values = [None, "all", "a", "b", "ä", "it's 100%"]
     frame = CLEAN.assign(site=np.resize(np.array(values, dtype=object), 200))
-    db.load(frame)
+    db.load(frame.assign(site=frame.site.mask((frame.site == "a") & (frame.id % 30 == 2), "A")))
     db.set(segments=["site"])
     readings = read(db)
     assert len(readings[0].tallies) == len(values) + 1

@@ -32,7 +32,6 @@ def compare(config: Path, start: date | None, before: date | None, as_json: bool
 
     It says whether a new version mended a fault, and whether a challenger is better.
     """
-    pass
     from prefect_calibration.engine.reporting.report import require_whole_windows
     from prefect_calibration.results.comparison import compare as compare_stored
 

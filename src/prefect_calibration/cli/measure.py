@@ -107,9 +107,9 @@ def measure(
 
     FILE is CSV, TSV, either of them gzipped, Parquet or xlsx, with one row per prediction.
     """
-    from prefect_calibration.engine.in_memory.measure import family_for
-    from prefect_calibration.engine.in_memory.measure import measure as measure_sample
-    from prefect_calibration.sources.files.sample import read_sample
+    from prefect_calibration.samples.files import read_sample
+    from prefect_calibration.samples.measure import family_for
+    from prefect_calibration.samples.measure import measure as measure_sample
     from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 
     family = family_for(kind, scale, event)

@@ -4,6 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from math import sqrt
 
+import numpy as np
+
+from prefect_calibration.core.tally import Floats
+
 BAD_SIZES = ("bad_weight", "bad_count", "bad_exposure", "over_count")
 BAD_ENDS = ("no_end", "early_end")
 BAD_ROWS = (
@@ -76,3 +80,50 @@ class Allowance:
             ):
                 return f"The bad rows may hold enough of the {name} to change the verdict."
         return None
+
+
+FAULTS = (
+    "repeated",
+    "no_score",
+    "bad_score",
+    "conflicting",
+    "bad_outcome",
+    "untimed",
+    "after_event",
+    "treated",
+    *BAD_SIZES,
+    *BAD_ENDS,
+    "zero_weight",
+    "no_outcome",
+)
+
+
+LEFT_OUT = (*BAD_ROWS, "after_event", "treated", "zero_weight")
+
+PASSED_OVER = "passed_over"
+"""A score other than the one that `repeats` chooses. It is kept so that the counts add up."""
+
+
+ROW_STATES = ("usable", *FAULTS, PASSED_OVER)
+"""What the row rules can make of a row. Queries and arrays hold a state by its place here."""
+
+_OUTCOME_UNKNOWN = [ROW_STATES.index(name) for name in ("conflicting", "bad_outcome")]
+# A repeated id's outcome is counted with its first score.
+_OUTCOME_LOST = [
+    ROW_STATES.index(name) for name in ("no_score", "bad_score", "untimed", *BAD_SIZES, *BAD_ENDS)
+]
+
+
+def at_stake(state: Floats, rows: Floats, events: Floats, no_id: int = 0) -> list[float]:
+    """Count the bad rows and the events lost with them, then the usable rows and their events."""
+    lost, kept = np.isin(state, _OUTCOME_LOST), state == 0
+    unknown = no_id + rows[np.isin(state, _OUTCOME_UNKNOWN)].sum()
+    bad = rows[lost].sum() + unknown, np.nansum(events[lost]) + UNKNOWN_OUTCOME * unknown
+    return [float(count) for count in (*bad, rows[kept].sum(), events[kept].sum())]
+
+
+def are_classes(risks: Floats) -> bool:
+    """Return whether risks are all 0 or 1, with some of each."""
+    return bool(
+        len(risks) and risks[0] in (0, 1) and np.ptp(risks) == 1 and np.isin(risks, (0, 1)).all()
+    )

@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NotRequired, TypedDict
 
-from prefect_calibration.core.faults import BAD_ENDS, BAD_ROWS, BAD_SIZES, bad_only
+from prefect_calibration.core.faults import (
+    FAULTS,
+    LEFT_OUT,
+    bad_only,
+)
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window
@@ -94,23 +98,6 @@ class Profile:
     def events(self) -> float:
         """Known only with `missing: no_event`."""
         return sum(events for _, events, _ in self.days)
-
-
-FAULTS = (
-    "repeated",
-    "no_score",
-    "bad_score",
-    "conflicting",
-    "bad_outcome",
-    "untimed",
-    "after_event",
-    "treated",
-    *BAD_SIZES,
-    *BAD_ENDS,
-    "zero_weight",
-    "no_outcome",
-)
-LEFT_OUT = (*BAD_ROWS, "after_event", "treated", "zero_weight")
 
 
 class FeatureSum(TypedDict):

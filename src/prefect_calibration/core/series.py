@@ -1,9 +1,15 @@
 """A series: the rows that are judged together."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeVar
+from unicodedata import normalize
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prefect_calibration.core.plain import digest
 
@@ -16,6 +22,13 @@ LEAST_GROUP = 10
 """Groups of fewer people are not described."""
 MAX_SEGMENT_VALUES = 200
 _LONGEST_NAME = 200
+
+# A series' name has its unprintable characters escaped.
+_BLANKS = re.compile(r"(\s|\\[tnr]|\\xa0|\\u200[0-9a]|\\u202f|\\u3000)+")
+_INVISIBLE = re.compile(r"\\u200[b-f]|\\ufeff|\\xad")
+_WHOLE_FLOAT = re.compile(r"(?<==)(-?\d+)\.0$")
+
+K = TypeVar("K")
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,56 @@ class Series:
 
 EVERYONE = Series()
 """Every row, with the score that was served. A window's own counts are about it."""
+
+
+class SegmentNames:
+    """Gives each value of a segment column its series. Every reader of rows goes through this.
+
+    Values that differ only in letter case, spacing, Unicode form or a final .0 are one segment. It
+    keeps the name that the store knows, or else takes the first spelling that is seen.
+
+    >>> names = SegmentNames([Series.of("site", "East")])
+    >>> [names.of("site", value).name for value in ("EAST ", "west", "West", None)]
+    ['site=East', 'site=west', 'site=west', 'site=(missing)']
+    """
+
+    def __init__(self, known: Iterable[Series] = ()) -> None:
+        segments = {Series(each.segment, each.column) for each in known}
+        # Spellings that a store already keeps apart stay apart.
+        self._exact = {each: each for each in segments}
+        self._alike: dict[str, Series] = {}
+        for each in sorted(segments, key=lambda each: each.name):
+            self._alike.setdefault(_normalised(each.segment), each)
+
+    def of(self, column: str, value: str | None) -> Series:
+        written = Series.of(column, value)
+        if written not in self._exact:
+            self._exact[written] = self._alike.setdefault(_normalised(written.segment), written)
+        return self._exact[written]
+
+    def split(self, column: str, values: Sequence[str | None]) -> dict[Series, NDArray[np.intp]]:
+        """Return the places of each segment's values. The commonest spelling is seen first."""
+        counts = Counter(values)
+        for value in sorted(counts, key=lambda value: (-counts[value], value or "")):
+            self.of(column, value)
+        return places_by(values, partial(self.of, column))
+
+
+def places_by(
+    values: Sequence[str | None], key: Callable[[str | None], K]
+) -> dict[K, NDArray[np.intp]]:
+    """Group the places of some values by their key, which is computed once for each value."""
+    numbers: dict[K, int] = {}
+    number_of = {v: numbers.setdefault(key(v), len(numbers)) for v in dict.fromkeys(values)}
+    codes = np.fromiter(map(number_of.__getitem__, values), np.int32, len(values))
+    order = np.argsort(codes, kind="stable")
+    ends = np.cumsum(np.bincount(codes, minlength=len(numbers)))
+    return dict(zip(numbers, np.split(order, ends[:-1]), strict=False))
+
+
+def _normalised(segment: str) -> str:
+    text = _BLANKS.sub(" ", _INVISIBLE.sub("", segment))
+    return _WHOLE_FLOAT.sub(r"\1", normalize("NFKC", text).casefold().strip())
 
 
 def by_served(every: Iterable[Series]) -> dict[Series, list[Series]]:

@@ -1,9 +1,11 @@
 """As much of an SQLAlchemy dialect for DuckDB as reading needs. It cannot write to a file."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from shutil import rmtree
+from tempfile import mkdtemp
 from typing import Any
 from uuid import uuid4
+from weakref import finalize
 
 import duckdb
 import sqlalchemy as sa
@@ -16,8 +18,9 @@ from prefect_calibration.core import embedded
 class Session:
     """A connection that is its own cursor. DuckDB's cursors do not share its settings."""
 
-    def __init__(self, database: duckdb.DuckDBPyConnection, scratch: object) -> None:
-        self.database, self._scratch = database, scratch
+    def __init__(self, database: duckdb.DuckDBPyConnection, driver: "Driver") -> None:
+        # The driver's scratch folder must outlive the connection.
+        self.database, self._driver = database, driver
 
     def cursor(self) -> "Cursor":
         return Cursor(self.database)
@@ -55,14 +58,15 @@ class Driver(DefaultDialect):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         # Only its owner can read this folder, and it goes with the last connection.
-        self._scratch, self._name = TemporaryDirectory(prefix="calibration-"), uuid4().hex
+        self._scratch, self._name = Path(mkdtemp(prefix="calibration-")), uuid4().hex
+        finalize(self, rmtree, self._scratch, ignore_errors=True)
 
     @classmethod
     def import_dbapi(cls) -> Any:
         return duckdb
 
     def connect(self, *_: Any, database: str = "", folder: str = "", **__: Any) -> Any:
-        session = embedded.connect(Path(self._scratch.name), self._name)
+        session = embedded.connect(self._scratch, self._name)
         session.execute(f"SET file_search_path = {embedded.literal(folder)}")
         if database:
             alias = embedded.quoted(f"{Path(database).stem}_file")
@@ -70,7 +74,7 @@ class Driver(DefaultDialect):
                 f"ATTACH IF NOT EXISTS {embedded.literal(database)} AS {alias} "
                 f"(READ_ONLY, TYPE duckdb); USE {alias}"
             )
-        return Session(session, self._scratch)
+        return Session(session, self)
 
     def is_disconnect(self, e: Any, connection: Any, cursor: Any) -> bool:
         return isinstance(e, duckdb.FatalException)

@@ -60,7 +60,7 @@ def _drafted(source: Source, span: Window) -> Iterator[Expectation]:
     windows = list(windows_between(span.start, span.end, monitor.window))
     with source.connect() as connection:
         bins = cut_bins(connection, rows, span, monitor.features)
-        counts = count_bins(connection, rows, bins, [*(w.start for w in windows), span.end])
+        counts = count_bins(connection, rows, bins, windows)
     is_kept = np.array([not monitor.excludes_any_of(window) for window in windows])
     for name, own in bins.items():
         found = counts[EVERYONE][name][is_kept] if counts else np.zeros((0, 1))

@@ -4,10 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.series import ALL, Series
+from prefect_calibration.core.series import ALL, SegmentNames, Series
 from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.reading.spellings import respelled
 from prefect_calibration.errors import suggest
 from prefect_calibration.sources.source import Source
 from prefect_calibration.text.figures import days
@@ -37,11 +36,11 @@ def unknown_in_source(
     source: Source, windows: Sequence[Window], known: Collection[Series]
 ) -> list[str]:
     """The same before a run. A segment that is not `known` is looked for where it is excluded."""
-    seen = set(known)
+    seen, source.names = set(known), SegmentNames(known)
     for each in source.monitor.exclude:
         if each.segment not in {ALL, *(series.segment for series in seen)}:
             for batch in source.batches(list(filter(each.touches, windows))):
-                seen.update(*(read.tallies for read in respelled(source.read(batch), seen)))
+                seen.update(*(read.tallies for read in source.read(batch)))
     return _unknown(source.monitor, seen)
 
 

@@ -13,7 +13,7 @@ from prefect_calibration.causes.search import LOOKS, Suspect, blame, find_cause
 from prefect_calibration.core.bins import FIRST, Bins, keyed
 from prefect_calibration.core.evidence import CalibrationEvidence, Evidence, LimitEvidence
 from prefect_calibration.core.plain import digest
-from prefect_calibration.core.series import EVERYONE, Series, natural
+from prefect_calibration.core.series import EVERYONE, SegmentNames, Series, natural
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.core.windows import Window
@@ -25,7 +25,6 @@ from prefect_calibration.maps.register import Switch
 from prefect_calibration.maps.switches import as_served
 from prefect_calibration.sources.binned import Piece, tally_bins
 from prefect_calibration.sources.classes import completed
-from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.repeats import design_effect
 from prefect_calibration.text.causes import cause_text, no_cause_text
 from prefect_calibration.timeline.periods import usable_tally
@@ -73,6 +72,7 @@ def is_explanation_due(job: Job) -> bool:
 def explain_incidents(job: Job) -> None:
     """Give incidents, and the news of them that has not gone out yet, their `details.cause`."""
     with job.reading() as stored:
+        job.source.names = SegmentNames(stored.readings.series.values())
         reference = stored.judgements.reference()
         lacking = list(filter(_lacks_cause, stored.judgements.incidents()))
     if reference is None:
@@ -268,7 +268,7 @@ def _binned(job: Job, sample: Sample, bins: Mapping[str, Bins], bands: Sequence[
                 raise _PostponedError
             job.scanned.add(sample.series)
         monitor = monitor.model_copy(update={"features": job.monitor.features})
-        rows = Rows(monitor, job.source.dialect, job.source.layout)
+        rows = replace(job.source.rows, monitor=monitor)
         with job.source.connect() as connection:
             fresh = Tally.sum(
                 tally_bins(connection, rows, piece, bins, bands) for piece in sample.pieces

@@ -23,7 +23,6 @@ from prefect_calibration.engine.host import Host, Log
 from prefect_calibration.errors import InputError
 from prefect_calibration.flows.cluster import dask_runner
 from prefect_calibration.flows.events import emit_checked, emit_findings, emit_undelivered
-from prefect_calibration.report.artifact import summary_page
 from prefect_calibration.results.store import Status, Store
 from prefect_calibration.server.client import api
 from prefect_calibration.storage.database import store_url
@@ -92,6 +91,9 @@ class FlowHost(Host):
         emit_checked(monitor, status)
 
     def publish(self, store: Store, status: Status) -> None:
+        # Importing Matplotlib here keeps it out of the process that serves the schedules.
+        from prefect_calibration.report.artifact import summary_page
+
         page = summary_page(store.monitor, status, store.reference().get(ALL))
         create_markdown_artifact(page, key=f"calibration-{slug(store.monitor.name)}")
 

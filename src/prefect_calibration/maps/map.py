@@ -55,11 +55,12 @@ class Recalibration:
         scale = scale_named(self.scale)
         scores = self._rows(predictions) if self.classes else np.array(predictions, np.float64)
         low, high = scale.low, scale.high
-        if (outside := scores[(scores < low) | (scores > high)]).size:
+        if (outside := scores[~(scale.allows(scores) | np.isnan(scores))]).size:
             raise InputError(
                 f"predictions: {outside[0]:g} is outside {low:g} to {high:g}. This map takes "
                 f"scores on the scale {self.scale!r}."
             )
+        scores = np.clip(scores, low, high)
         if self.classes:
             totals = scores.sum(axis=-1) / scale.unit
             if not (sums_to_one(totals) | np.isnan(totals)).all():

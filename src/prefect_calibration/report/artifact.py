@@ -1,12 +1,15 @@
 """Where a monitor stands, as a Markdown page for Prefect's UI."""
 
+import base64
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from prefect_calibration.assessment import privacy
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.panel import Estimate, Panel
-from prefect_calibration.report.artifact_curve import curve_image
+from prefect_calibration.report.charts import plot_calibration
+from prefect_calibration.report.page import Chart
 from prefect_calibration.results.store import Status
 from prefect_calibration.text.figures import interval, number, people
 from prefect_calibration.text.headline import title_of
@@ -41,6 +44,16 @@ def summary_page(monitor: Monitor, status: Status, reference: Panel | None) -> s
         rows = [[each.segment, each.verdict.status, people(each.panel.rows)] for each in segments]
         parts += ["## Segments", _table(["Segment", "Status", "Rows"], rows)]
     return "\n\n".join(parts)
+
+
+def curve_image(panel: Panel, reference: Panel | None) -> str | None:
+    """Return the calibration chart as a `data:` URL, or None if the window is too small to draw."""
+    if not privacy.table(panel, "deciles"):
+        return None
+    chart = Chart("Calibration", "", "", partial(plot_calibration, panel, reference))
+    return (
+        f"data:image/svg+xml;base64,{base64.b64encode(chart.document('white').encode()).decode()}"
+    )
 
 
 def _metrics(panel: Panel, reference: Panel | None) -> str:

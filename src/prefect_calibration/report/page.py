@@ -15,7 +15,6 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from prefect_calibration.families.base import Family
-from prefect_calibration.report.rulers import take_rulers
 from prefect_calibration.report.sketches import Curves, Forest
 from prefect_calibration.text.figures import day
 from prefect_calibration.text.labels import STATES, STATUSES
@@ -46,7 +45,8 @@ class Chart:
     height: float = 3.3
     left: float = 0.72
 
-    def svg(self) -> Markup:
+    def document(self, background: str = "none") -> str:
+        """Draw the chart as an SVG file."""
         with _ONE_CHART, matplotlib.rc_context(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing from")
             matplotlib.rcdefaults()
@@ -54,7 +54,7 @@ class Chart:
             matplotlib.rc("svg", fonttype="none", hashsalt=self.title + self.alternative)
             matplotlib.rc("font", size=9)
             # Left unset, a place is worked out for a title that no chart has.
-            matplotlib.rc("axes", titley=1)
+            matplotlib.rc("axes", titley=1, facecolor="none")
             figure = Figure((_WIDTH, self.height))
             ax = figure.add_subplot()
             self.draw(ax=ax)
@@ -63,17 +63,20 @@ class Chart:
             figure.subplots_adjust(
                 self.left / _WIDTH, below / self.height, 0.955, 1 - above / self.height
             )
-            rulers = take_rulers(ax, _WIDTH * 72, self.height * 72)
             file = StringIO()
-            figure.savefig(file, format="svg", transparent=True)
-        drawing = file.getvalue().partition("</style>")[2]
+            figure.savefig(file, format="svg", facecolor=background)
+        return file.getvalue()
+
+    def svg(self) -> Markup:
+        """Draw the chart as an element of a page."""
+        drawing = self.document().partition("</style>")[2]
         # Names that every chart has would clash in one page.
         drawing = re.sub(r'<g id="[^"]*"', "<g", drawing)
         drawing = re.sub(r"font-family: [^;\"]*;? ?(?=[^<>]*>)", "", drawing)
         opening = Markup(
             '<svg viewBox="0 0 {:g} {:g}" role="img" aria-label="{}" stroke-linejoin="round">'
         ).format(_WIDTH * 72, self.height * 72, f"{self.title}. {self.alternative}")
-        return opening + rulers + Markup(re.sub(r"\s+", " ", f"<defs>{drawing}"))
+        return opening + Markup(re.sub(r"\s+", " ", f"<defs>{drawing}"))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from prefect_calibration.core.bins import Bins, keyed
 from prefect_calibration.core.series import Series, plain_text
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import Window
-from prefect_calibration.sources.bins import bins_of, chosen, parts, place_among
+from prefect_calibration.sources.aggregate import Joined
+from prefect_calibration.sources.bins import bins_of, place_among
 from prefect_calibration.sources.follow_up import ends_of, in_steps
 from prefect_calibration.sources.labels import with_non_events
 from prefect_calibration.sources.rows import Rows
@@ -36,43 +37,35 @@ def tally_bins(
 ) -> Tally:
     """The usable rows, once for each feature. The cells have the piece's first day, and the
     further columns `feature` (a place in `bins`), `bin` and `band`."""
-    rows, dialect = with_non_events(connection, rows, piece.windows), rows.dialect
-    span, series = Window(piece.windows[0].start, piece.windows[-1].end), next(iter(piece.members))
-    joined, names = rows.during(span), {member.segment for member in piece.members}
-    version = rows.monitor.predictions.version if series.model else None
-    further = [
-        dialect.text(rows.carried(joined, column)).label(name)
-        for name, column in (("segment", series.column), ("version", version))
-        if column
-    ]
-    within = rows.monitor.outcomes.within if "ended" in joined.c else None
-    if within:
-        further += [
-            in_steps(dialect, joined, within).label("ended"),
-            joined.c.censored.label("censored"),
-        ]
-    kept = [column for column in joined.c if column.name.startswith(GROUPED_COLUMNS)]
-    band = place_among(joined.c.prediction, bands).label("band")
-    wanted = [joined.c.state == 0]
-    if series.column and (others := _other_values(connection, rows, span, series.column, names)):
-        wanted.append(further[0].element.is_(None) | further[0].element.not_in(others))
-    usable = dialect.once(
-        sa.select(*bins_of(rows, joined, bins), band, *further, *kept).where(*wanted)
+    rows, series = with_non_events(connection, rows, piece.windows), next(iter(piece.members))
+    joined, members = Joined(rows, piece.windows), {member.segment for member in piece.members}
+    keys, wanted = {"band": place_among(joined.c.prediction, bands)}, [joined.is_usable]
+    if column := series.column:
+        keys["segment"] = value = joined.text(column)
+        if others := _other_values(connection, rows, joined.span, column, members):
+            wanted.append(value.is_(None) | value.not_in(others))
+    if series.model and (version := rows.monitor.predictions.version):
+        keys["version"] = joined.text(version)
+    if within := rows.monitor.outcomes.within if "ended" in joined.c else None:
+        keys |= {
+            "ended": in_steps(rows.dialect, joined.table, within),
+            "censored": joined.c.censored,
+        }
+    each = joined.select(bins_of(joined, bins) | keys | joined.columns(*GROUPED_COLUMNS), *wanted)
+    each, centre = (
+        each.stack("feature", bin=[*each.columns("bin_").values()]),
+        bands[len(bands) // 2],
     )
-    feature, columns = parts("feature", len(bins)), list(usable.c)
-    place = chosen(feature, columns[: len(bins)]).label("bin")
-    crossed = sa.select(feature, place, *columns[len(bins) :])
-    each = crossed.join_from(usable, feature.table, sa.true()).subquery()
-    keys, centre = list(each.c)[: 3 + len(further)], bands[len(bands) // 2]
-    query = sa.select(*keys, *cell_sums(rows, each, centre)).group_by(*keys)
-    cells = rows.dialect.arrays(connection, query, ("segment", "version"))
+    query = each.group(["feature", "bin", *keys], cell_sums(rows, each.table, centre))
+    cells = query.arrays(connection, "segment", "version")
 
     counts = np.ones(len(cells["bin"]), dtype=bool)
-    if series.column:
-        counts &= np.isin([Series.of(series.column, x).segment for x in cells["segment"]], [*names])
-    if version:
-        counts &= np.isin([plain_text(value) for value in cells["version"]], [str(series.model)])
-    cells["day"] = np.full(len(counts), span.start.toordinal())
+    if column:
+        found = (rows.names.of(column, value).segment in members for value in cells["segment"])
+        counts &= np.fromiter(found, bool)
+    if "version" in cells:
+        counts &= np.fromiter((plain_text(each) == series.model for each in cells["version"]), bool)
+    cells["day"] = np.full(len(counts), joined.span.start.toordinal())
     return Tally.sum(
         _merged({name: column[at] for name, column in cells.items()}, centre, within)
         for number in range(len(bins))
@@ -89,7 +82,7 @@ def _other_values(
     time = table.column(alias, rows.monitor.predictions.time)
     query = sa.select(rows.dialect.text(table.column(alias, column))).distinct()
     found = connection.scalars(query.where(rows.dialect.during(time, span.start, span.end)))
-    return [value for value in found if value and Series.of(column, value).segment not in names]
+    return [value for value in found if value and rows.names.of(column, value).segment not in names]
 
 
 def _merged(cells: dict[str, Floats], centre: float, within: timedelta | None) -> Tally:

@@ -3,19 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from datetime import date
-from functools import cache
 from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
 from prefect_calibration.core.bins import ABOVE, BELOW, FIRST, MISSING, OTHER, Bins
+from prefect_calibration.core.faults import PASSED_OVER, ROW_STATES
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import NUMBERS, Dialect, Expression, Typed, double
-from prefect_calibration.sources.rows import PASSED_OVER, STATES, Rows
+from prefect_calibration.sources.aggregate import Joined, column_at, indexed, integer, numbers_below
+from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.values import finite
 
 QUANTILES = 10
@@ -45,86 +45,52 @@ def cut_bins(
 
 
 def count_bins(
-    connection: sa.Connection, rows: Rows, bins: Mapping[str, Bins], days: Sequence[date]
+    connection: sa.Connection, rows: Rows, bins: Mapping[str, Bins], windows: Sequence[Window]
 ) -> Counts:
-    """The predictions of every series in each bin, whether or not they have an outcome.
-
-    Args:
-        days: the start of each period, and then the end of the last.
-    """
-    monitor, dialect = rows.monitor, rows.dialect
+    """Count the predictions of every series in each bin, whether or not they have an outcome."""
     if not bins:
         return {}
-    joined = rows.during(Window(days[0], days[-1]))
-    segments = [dialect.text(rows.carried(joined, name)) for name in monitor.segments]
-    counted = dialect.once(
-        sa.select(period_of(rows, joined, days).label("period"), *bins_of(rows, joined, bins))
-        .add_columns(*(column.label(f"segment_{i}") for i, column in enumerate(segments)))
-        .where(joined.c.state != STATES.index(PASSED_OVER))
+    joined, columns = Joined(rows, windows), rows.monitor.segments
+    each = joined.select(
+        {"period": joined.window(), **bins_of(joined, bins), **joined.segments()},
+        joined.c.state != ROW_STATES.index(PASSED_OVER),
     )
-    part, cut = parts("part", len(bins)), parts("cut", max(len(segments), 1))
-    pairs = sa.select(part, cut).join_from(part.table, cut.table, sa.true()).subquery()
-    part, cut = pairs.c.part, pairs.c.cut
-    columns = list(counted.c)
-    keys = [counted.c.period, part, chosen(part, columns[1 : len(bins) + 1]).label("bin"), cut]
-    if segments:
-        keys.append(chosen(cut, columns[len(bins) + 1 :]).label("segment"))
-    each = sa.select(*keys).join_from(counted, pairs, sa.true()).subquery()
-    query = sa.select(sa.func.count().label("size"), *each.c).group_by(*each.c)
-    found = dialect.arrays(connection, query, ["segment"])
-    feature, period, place, column = (
-        found[key].astype(int) for key in ("part", "period", "bin", "cut")
-    )
-    members = {EVERYONE: np.flatnonzero(column == 0).tolist()} if len(column) else {}
-    named = cache(lambda i, value: members.setdefault(Series.of(monitor.segments[i], value), []))
-    for at, key in enumerate(zip(column.tolist(), found.get("segment", ()), strict=False)):
-        named(*key).append(at)
+    each, keys = each.stack("part", bin=[*each.columns("bin_").values()]), ["period", "part", "bin"]
+    if columns:
+        each = each.stack("cut", segment=[*each.columns("segment_").values()])
+        keys += ["cut", "segment"]
+    found = each.group(keys, {"size": sa.func.count()}).arrays(connection, "segment")
+    period, feature, place = (found[key].astype(int) for key in keys[:3])
+
+    cut = found.get("cut", np.zeros(len(period)))
+    members = {EVERYONE: np.flatnonzero(cut == 0)} if len(period) else {}
+    for number, column in enumerate(columns):
+        at = np.flatnonzero(cut == number)
+        segments = rows.names.split(column, found["segment"][at].tolist())
+        members |= {series: at[places] for series, places in segments.items()}
     counts: Counts = {}
     for series, cells in members.items():
-        table = np.zeros((len(bins), len(days) - 1, max(map(len, bins.values()))))
+        table = np.zeros((len(bins), len(windows), max(map(len, bins.values()))))
         np.add.at(table, (feature[cells], period[cells], place[cells]), found["size"][cells])
         counts[series] = {name: table[i, :, : len(bins[name])] for i, name in enumerate(bins)}
     return counts
 
 
-def bins_of(rows: Rows, joined: sa.FromClause, bins: Mapping[str, Bins]) -> list[sa.Label[Any]]:
-    """The bin of each feature, for the rows that `Rows.during` returns."""
-    return [
-        _bin(rows.dialect, rows.carried(joined, name), own).label(f"bin_{i}")
-        for i, (name, own) in enumerate(bins.items())
-    ]
-
-
-def period_of(rows: Rows, joined: sa.FromClause, days: Sequence[date]) -> Expression:
-    choices = [(day, _whole(i)) for i, day in enumerate(days[:-1])]
-    period: Expression = rows.dialect.by_day(rows.time(joined), choices)
-    return period
+def bins_of(joined: Joined, bins: Mapping[str, Bins]) -> dict[str, Expression]:
+    """Return each row's bin of each feature, as `bin_0`, `bin_1` and so on."""
+    places = (_bin(joined.dialect, joined.column(name), own) for name, own in bins.items())
+    return indexed("bin", places)
 
 
 def place_among(value: Expression, edges: Sequence[float], first: int = 0) -> Expression:
     """`first` plus the number of `edges` that lie below the value, found by halving."""
     if not edges:
-        return _whole(first)
+        return integer(first)
     half = len(edges) // 2
     return sa.case(
         (value <= double(edges[half]), place_among(value, edges[:half], first)),
         else_=place_among(value, edges[half + 1 :], first + half + 1),
     )
-
-
-def parts(name: str, count: int) -> Any:
-    """A table of the numbers below `count`. Joined to it, each row stands once for each."""
-    numbers = [sa.select(_whole(i).label(name)) for i in range(count)]
-    return (sa.union_all(*numbers) if count > 1 else numbers[0]).subquery().c[name]
-
-
-def chosen(part: Expression, columns: Sequence[Expression]) -> Expression:
-    """The column whose place is `part`."""
-    return sa.case(*((_whole(i), column) for i, column in enumerate(columns)), value=part)
-
-
-def _whole(number: int) -> Expression:
-    return sa.literal_column(str(number), sa.Integer)
 
 
 def _value(dialect: Dialect, column: Typed, *, is_number: bool) -> Expression:
@@ -135,28 +101,28 @@ def _value(dialect: Dialect, column: Typed, *, is_number: bool) -> Expression:
 
 def _bin(dialect: Dialect, column: Typed, bins: Bins) -> Expression:
     value = _value(dialect, column, is_number=bins.levels is None)
-    cases = [(value == level, _whole(i)) for i, level in enumerate(bins.levels or (), FIRST)]
+    cases = [(value == level, integer(i)) for i, level in enumerate(bins.levels or (), FIRST)]
     if edges := bins.edges:
         # Cheaper than `value`, and the same wherever that lies in the range.
         number = dialect.number(column)
         is_inside = number.between(double(edges[0]), double(edges[-1]))
         cases = [
             (is_inside, place_among(number, edges[1:-1], FIRST)),
-            (value < double(edges[0]), _whole(BELOW)),
+            (value < double(edges[0]), integer(BELOW)),
         ]
     rest = ABOVE if edges else OTHER
-    return sa.case(*cases, (value.is_(None), _whole(MISSING)), else_=_whole(rest))
+    return sa.case(*cases, (value.is_(None), integer(MISSING)), else_=integer(rest))
 
 
 def _values(rows: Rows, span: Window, features: Sequence[str]) -> sa.Subquery:
     """Columns: a feature's place in `features`, one of its values, and the people who have it."""
     dialect, table, settings = rows.dialect, rows.layout.predictions, rows.monitor.predictions
-    alias, part = table.open(), parts("part", len(features))
+    alias, part = table.open(), numbers_below(len(features), "part")
     columns = [table.column(alias, name) for name in features]
     values = [_value(dialect, column, is_number=column.holds in NUMBERS) for column in columns]
     people = [table.column(alias, name).sql for name in settings.people]
     each = (
-        sa.select(part, chosen(part, values).label("feature_value"))
+        sa.select(part, column_at(part, values).label("feature_value"))
         .add_columns(*(column.label(f"person_{i}") for i, column in enumerate(people)))
         .select_from(alias.join(part.table, sa.true()))
         .where(dialect.during(table.column(alias, settings.time), span.start, span.end))
@@ -184,7 +150,7 @@ def _quantiles(dialect: Dialect, values: sa.Subquery) -> "sa.Select[*tuple[Any, 
         sa.func.max(fraction).over(partition_by=part).label("has_fractions"),
     ).subquery()
     c = ranked.c
-    below, least = c.up_to - c.people, _whole(LEAST_GROUP)
+    below, least = c.up_to - c.people, integer(LEAST_GROUP)
     is_lowest = (below < least) & (c.up_to >= least)
     is_highest = (c.everyone - c.up_to < least) & (c.everyone - below >= least)
     is_cut = sa.or_(

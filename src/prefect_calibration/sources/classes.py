@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import add
-from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
@@ -56,10 +55,10 @@ def kept(monitor: Monitor, rows: sa.FromClause) -> list[Expression]:
     return [*_risks(rows), code] if monitor.predictions.classes else []
 
 
-def shared_keys(rows: sa.FromClause) -> list[sa.Label[Any]]:
+def shared_keys(rows: sa.FromClause) -> dict[str, Expression]:
     """Rows that share these are alike for every class, so one query's cells serve them all."""
     risks = (as_double(sa.case((rows.c.state == 0, risk))) for risk in _risks(rows))
-    return [rows.c[CODE].label(CODE), *(each.label(f"{RISK}{i}") for i, each in enumerate(risks))]
+    return {CODE: rows.c[CODE], **{f"{RISK}{i}": each for i, each in enumerate(risks)}}
 
 
 def own_cells(monitor: Monitor, cells: Arrays) -> Arrays:

@@ -14,8 +14,9 @@ from prefect_calibration.core.bins import Bins
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.series import EVERYONE, Series, plain_text
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.core.windows import DAY, Window, each_day
+from prefect_calibration.core.windows import DAY, Window
 from prefect_calibration.dialects.standard import Expression, double
+from prefect_calibration.sources.aggregate import Joined
 from prefect_calibration.sources.bins import count_bins
 from prefect_calibration.sources.ids import all_equal, join_keys, numbered
 from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
@@ -39,7 +40,7 @@ def without_outcomes(source: Source) -> Source:
         "features": (),
     }
     alone = Source(monitor.model_copy(update=changes))
-    alone.connector = source.connector
+    alone.connector, alone.names = source.connector, source.names
     alone.layout = Layout((source.looked_at or source.layout).predictions, None)
     return alone
 
@@ -52,10 +53,12 @@ def read_days(
     featured = alone.monitor.model_copy(update={"features": tuple(bins)})
 
     def read(batch: Sequence[Size]) -> tuple[list[Reading], Mapping[Series, Mapping[str, Floats]]]:
-        edges, counts = [*(size.window.start for size in batch), batch[-1].window.end], {}
+        windows, counts = [size.window for size in batch], {}
         if bins and any(size.rows for size in batch):
             with alone.connect() as connection:
-                counts = count_bins(connection, replace(alone.rows, monitor=featured), bins, edges)
+                counts = count_bins(
+                    connection, replace(alone.rows, monitor=featured), bins, windows
+                )
         return alone.read(batch), counts
 
     batches = alone.batches([Window(day, day + DAY) for day in days], is_rough=True)
@@ -93,30 +96,31 @@ def _arrivals(
 ) -> dict[Series, Floats]:
     if seen:
         rows = replace(rows, layout=replace(rows.layout, predictions=_with_news(rows, seen)))
-    monitor, dialect, joined = rows.monitor, rows.dialect, rows.during(scored)
-    days = each_day(scored)
-    names = [*monitor.segments, *filter(None, [monitor.predictions.version])]
-    sums = rows.sums(joined)
-    each = dialect.once(
-        sa.select(
-            joined.c.seen_day,
-            dialect.day(rows.time(joined), days).label("scored_day"),
-            joined.c.event_day,
-            *(dialect.text(rows.carried(joined, n)).label(f"cut_{i}") for i, n in enumerate(names)),
-            sums["total"].label("total"),
-            sums.get("squared_total", sums["total"]).label("squared_total"),
-            (joined.c.outcome if monitor.family.has_events else double(1)).label("events"),
-        ).where(joined.c.state == 0, joined.c.outcome > 0, joined.c.event_day.is_not(None))
-    )
-    keys, added = list(each.c)[:-3], list(each.c)[-3:]
-    query = sa.select(*keys, *(sa.func.sum(column) for column in added)).group_by(*keys)
+    monitor, joined = rows.monitor, Joined(rows, [scored])
+    keys = {
+        "seen_day": joined.c.seen_day,
+        "scored_day": joined.day(),
+        "event_day": joined.c.event_day,
+    }
+    keys |= joined.segments()
+    if version := monitor.predictions.version:
+        keys["version"] = joined.text(version)
+    sums = rows.sums(joined.table)
+    added = {
+        "total": sums["total"],
+        "squared_total": sums.get("squared_total", sums["total"]),
+        "events": joined.c.outcome if monitor.family.has_events else double(1),
+    }
+    is_event = (joined.c.outcome > 0) & joined.c.event_day.is_not(None)
+    each = joined.select(keys | added, joined.is_usable, is_event)
+    query = each.group([*keys], {name: sa.func.sum(each.c[name]) for name in added})
     found: dict[Series, dict[tuple[int, ...], Any]] = defaultdict(dict)
     with source.connect() as connection:
-        for seen_day, scored_day, event_day, *rest in connection.execute(query):
+        for seen_day, scored_day, event_day, *rest in query.rows(connection):
             key = int(seen_day) + _EPOCH, int(scored_day), int(event_day) + _EPOCH
             if not seen or seen.start.toordinal() <= key[0] < seen.end.toordinal():
                 cell = np.array(rest[-3:], dtype=float)
-                for series in _series_of(monitor.segments, rest[:-3]):
+                for series in _series_of(rows, rest[:-3]):
                     found[series][key] = found[series].get(key, 0.0) + cell
     return {
         series: np.array([(*key, *cell) for key, cell in sorted(cells.items())])
@@ -124,9 +128,10 @@ def _arrivals(
     }
 
 
-def _series_of(segments: Sequence[str], cuts: Sequence[str | None]) -> list[Series]:
-    """`cuts` has a value for each of the `segments`, and then any version."""
-    served = [EVERYONE, *map(Series.of, segments, cuts)]
+def _series_of(rows: Rows, cuts: Sequence[str | None]) -> list[Series]:
+    """`cuts` has a value for each segment column, and then any version."""
+    segments = rows.monitor.segments
+    served = [EVERYONE, *map(rows.names.of, segments, cuts)]
     versions = [plain_text(version) for version in cuts[len(segments) :]]
     return served + [replace(each, model=version) for each in served for version in versions]
 

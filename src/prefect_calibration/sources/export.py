@@ -41,8 +41,7 @@ def as_sql(recalibration: Recalibration, source: Source, model: str | None = Non
             x = _step(maths, step, x)
         return x
 
-    is_valid = score.between(double(scale.low), double(scale.high))
-    mapped = sa.case((is_valid, scale.mapped(as_double(score), curve, maths)))
+    mapped = sa.case((scale.allows(score), scale.mapped(as_double(score), curve, maths)))
     return _written(source, mapped, score, model)
 
 
@@ -53,7 +52,7 @@ def _by_class(recalibration: Recalibration, source: Source, model: str | None) -
     total, slack = reduce(add, scores), (SUM_SLACK + 1e-9) * scale.unit
     is_valid = sa.and_(
         total.between(double(scale.unit - slack), double(scale.unit + slack)),
-        *(score.between(double(scale.low), double(scale.high)) for score in scores),
+        *map(scale.allows, scores),
     )
     weights = [
         maths.exp(maths.ln(risk) * double(step.slope) + double(shift))

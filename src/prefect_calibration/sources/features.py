@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import date
 from functools import cache
 from typing import Any
 
@@ -11,9 +10,8 @@ import sqlalchemy as sa
 
 from prefect_calibration.core.readings import FeatureSums, Reading
 from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, RARE, Series, plain_text
-from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import NUMBERS, Expression
-from prefect_calibration.sources.bins import chosen, parts
+from prefect_calibration.sources.aggregate import Aggregate, Joined, indexed, integer
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.values import finite
 from prefect_calibration.stats.features import MAX_LEVELS, top_decile_cut
@@ -76,66 +74,53 @@ def _read(
 
     @cache
     def series(cut: int, value: str | None) -> Series:
-        return Series.of(columns[cut], value) if cut < len(columns) else EVERYONE
+        return rows.names.of(columns[cut], value) if cut < len(columns) else EVERYONE
 
     if numbers:
-        each, values = _each_row(rows, readings, numbers)
-        moments = [f for c in values for f in (_count(c), _sum(c), _sum(c * c))]
-        c = _by_series(each, len(columns), [], moments).c
-        keys = list(c)[:4]
-        query = sa.select(*keys, *map(_sum, list(c)[4:])).group_by(*keys)
-        for start, cut, value, side, *found in connection.execute(query):
+        each = _each_row(rows, readings, numbers)
+        moments = [
+            f for c in each.columns("feature_").values() for f in (_count(c), _sum(c), _sum(c * c))
+        ]
+        by_series = _by_series(each, [], moments)
+        totals = indexed("total", map(_sum, by_series.columns("sum_").values()))
+        query = by_series.group(["start", "cut", "segment", "rest"], totals)
+        for start, cut, value, side, *found in query.rows(connection):
             for i, name in enumerate(numbers):
                 yield (start, series(cut, value)), (name, None), side, found[3 * i : 3 * i + 3]
     if texts := [name for name in names if name not in numbers]:
-        each, values = _each_row(rows, readings, texts)
-        part = parts("part", len(texts))
-        crossed = sa.select(
-            *list(each.c)[: -len(texts)], part, chosen(part, values).label("level_name")
-        )
-        each = crossed.join_from(each, part.table, sa.true()).subquery()
-        query = _levels(_by_series(each, len(columns), list(each.c)[-2:], [_count()]))
-        for start, cut, value, place, level, *counts in connection.execute(query):
+        each = _each_row(rows, readings, texts)
+        each = each.stack("part", level_name=[*each.columns("feature_").values()])
+        query = _levels(_by_series(each, ["part", "level_name"], [_count()]))
+        for start, cut, value, place, level, *counts in query.rows(connection):
             group, key = (start, series(cut, value)), (texts[place], plain_text(level))
             for side, count in enumerate(counts):
                 yield group, key, side, None if count is None else [count] * 3
 
 
-def _each_row(
-    rows: Rows, readings: Sequence[Reading], features: Sequence[str]
-) -> tuple[sa.Subquery, list[Any]]:
-    """Columns: the window's start; the segments; for each of those and then for everyone, 0 in the
-    top tenth, 1 in the rest and NULL in a small segment; and the features, which are also returned.
+def _each_row(rows: Rows, readings: Sequence[Reading], features: Sequence[str]) -> Aggregate:
+    """Select each row's window, segments and features, and whether it is in the top tenth.
+
+    The columns `rest_0`, `rest_1` and so on say that for each segment column, and then for all
+    rows. They are 0 in the top tenth, 1 in the rest, and NULL in a small segment.
     """
-    dialect = rows.dialect
-    joined = rows.during(Window(readings[0].window.start, readings[-1].window.end))
-
-    def by_window(choices: Sequence[Any]) -> Any:
-        starts: list[date] = [reading.window.start for reading in readings]
-        literals = map(sa.literal, choices)
-        return dialect.by_day(rows.time(joined), list(zip(starts, literals, strict=True)))
-
-    start = by_window([reading.window.start.toordinal() for reading in readings])
-    cut = by_window([top_decile_cut(reading.tallies[EVERYONE]) for reading in readings])
-    segments = [dialect.text(rows.carried(joined, name)) for name in rows.monitor.segments]
-    values = [
+    dialect, joined = rows.dialect, Joined(rows, [reading.window for reading in readings])
+    cut = joined.by_window(sa.literal(top_decile_cut(each.tallies[EVERYONE])) for each in readings)
+    values = (
         finite(dialect.number(each)) if each.holds in NUMBERS else dialect.text(each)
-        for each in (rows.carried(joined, name) for name in features)
-    ]
-    usable = dialect.once(
-        sa.select(
-            joined.c.prediction,
-            start.label("start"),
-            *(segment.label(f"segment_{i}") for i, segment in enumerate(segments)),
-            sa.case((joined.c.prediction < cut, 1), else_=0).label("rest"),
-            *(value.label(f"feature_{i}") for i, value in enumerate(values)),
-        ).where(joined.c.state == 0)
+        for each in map(joined.column, features)
     )
-    prediction, window, *columns = usable.c
-    cuts, kept = columns[: len(segments)], columns[len(segments) :]
-    sides = [_side(prediction, [window, each]).label(f"rest_{i}") for i, each in enumerate(cuts)]
-    each = sa.select(window, *cuts, *sides, *kept).subquery()
-    return each, list(each.c)[-len(features) :]
+    columns = {
+        "prediction": joined.c.prediction,
+        "start": joined.by_window(integer(each.window.start.toordinal()) for each in readings),
+        "of_all_rows": sa.case((joined.c.prediction < cut, 1), else_=0),
+    }
+    usable = joined.select(
+        columns | joined.segments() | indexed("feature", values), joined.is_usable
+    )
+    segments = usable.columns("segment_").values()
+    sides = [_side(usable.c.prediction, [usable.c.start, each]) for each in segments]
+    kept = usable.columns("start", "segment_", "feature_")
+    return usable.select(kept | indexed("rest", [*sides, usable.c.of_all_rows]))
 
 
 def _side(prediction: Expression, group: Sequence[Expression]) -> Expression:
@@ -146,46 +131,39 @@ def _side(prediction: Expression, group: Sequence[Expression]) -> Expression:
     return sa.case((size >= LEAST_SEGMENT, sa.case(((place - 1) * 10 < size, 0), else_=1)))
 
 
-def _by_series(
-    each: sa.Subquery, cuts: int, keys: Sequence[Any], sums: Sequence[Expression]
-) -> sa.Subquery:
-    """Columns: start, cut, segment, rest, then `keys` and `sums`, which must still be added up.
+def _by_series(each: Aggregate, keys: Sequence[str], sums: Sequence[Expression]) -> Aggregate:
+    """Group the rows by every segment column at once, and repeat each group for each series.
 
-    One scan groups the rows by all `cuts` segment columns. Each group then stands once for each
-    column, and once more for everyone.
+    The columns are start, cut, segment, rest, `keys` and the `sums`, which must still be added up.
+    `cut` is the place of the segment column, and one past the last for all rows.
     """
-    shared = [*list(each.c)[: 2 + 2 * cuts], *keys]
-    labelled = (total.label(f"sum_{i}") for i, total in enumerate(sums))
-    fine = sa.select(*shared, *labelled).group_by(*shared).subquery()
-    start, *columns = fine.c
-    cut = parts("cut", cuts + 1)
-    segment = chosen(cut, columns[:cuts]) if cuts else sa.literal("")
-    rest = chosen(cut, columns[cuts : 2 * cuts + 1])
-    own = sa.select(
-        start, cut, segment.label("segment"), rest.label("rest"), *columns[2 * cuts + 1 :]
-    )
-    return own.join_from(fine, cut.table, sa.true()).where(rest.is_not(None)).subquery()
+    fine = each.group([*each.columns("start", "segment_", "rest_"), *keys], indexed("sum", sums))
+    segments = [*fine.columns("segment_").values()] or [sa.literal("").label("none")]
+    stacked = fine.stack("cut", segment=segments, rest=[*fine.columns("rest_").values()])
+    return stacked.select(stacked.columns(), stacked.c.rest.is_not(None))
 
 
-def _levels(by_series: sa.Subquery) -> "sa.Select[*tuple[Any, ...]]":
-    """Each group's levels with their counts; one row of NULLs where a feature has too many.
+def _levels(by_series: Aggregate) -> Aggregate:
+    """Count each group's levels, or give one row of NULLs where a feature has too many.
 
     Levels that few people share are not named.
     """
-    c = by_series.c
-    keys = [c.start, c.cut, c.segment, c.part]
-    counted = (
-        sa.select(*keys, c.level_name)
-        .add_columns(_sum((1 - c.rest) * c.sum_0).label("in_top"))
-        .add_columns(_sum(c.rest * c.sum_0).label("in_rest"))
-        .add_columns(sa.func.count().over(partition_by=keys).label("levels"))
-        .group_by(*keys, c.level_name)
-        .subquery()
-    )
+    c, keys = by_series.c, ["start", "cut", "segment", "part"]
+    sums = {
+        "in_top": _sum((1 - c.rest) * c.sum_0),
+        "in_rest": _sum(c.rest * c.sum_0),
+        "levels": _count().over(partition_by=[c[key] for key in keys]),
+    }
+    counted = by_series.group([*keys, "level_name"], sums)
     c = counted.c
     is_few = c.levels <= MAX_LEVELS
     is_named = c.level_name.is_(None) | (c.in_top + c.in_rest >= LEAST_GROUP)
-    name = sa.case((is_few & is_named, c.level_name), (is_few, RARE)).label("level_name")
-    counts = [sa.case((is_few, c[key])).label(key) for key in ("in_top", "in_rest")]
-    *keys, in_top, in_rest = sa.select(*list(c)[:4], name, *counts).subquery().c
-    return sa.select(*keys, _sum(in_top), _sum(in_rest)).group_by(*keys)
+    named = counted.select(
+        {
+            **{key: c[key] for key in keys},
+            "level_name": sa.case((is_few & is_named, c.level_name), (is_few, RARE)),
+            **{key: sa.case((is_few, c[key])) for key in ("in_top", "in_rest")},
+        }
+    )
+    totals = {key: _sum(named.c[key]) for key in ("in_top", "in_rest")}
+    return named.group([*keys, "level_name"], totals)

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from prefect_calibration.core.labels import plain_label
+from prefect_calibration.core.labels import NO, YES, plain_label
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.series import LEAST_GROUP, plain_text
 from prefect_calibration.core.windows import Window
+from prefect_calibration.sources.aggregate import Joined
 from prefect_calibration.sources.rows import NonEvent, Rows
 
 
@@ -16,27 +17,23 @@ def with_non_events(connection: sa.Connection, rows: Rows, windows: Sequence[Win
     """Only each window's commonest label is fetched, and only if ten rows share it."""
     if rows.monitor.outcomes.event is None or not rows.monitor.outcomes.value:
         return rows
-    joined = rows.during(Window(windows[0].start, windows[-1].end))
-    starts = [(w.start, sa.literal_column(str(i), sa.Integer)) for i, w in enumerate(windows)]
-    number = rows.dialect.by_day(rows.time(joined), starts).label("window_number")
-    is_labelled = (joined.c.state == 0) & joined.c.label.is_not(None)
-    each = rows.dialect.once(sa.select(number, joined.c.label).where(is_labelled))
-    count, window = sa.func.count(), each.c.window_number
-    ranked = (
-        sa.select(window, sa.case((count >= LEAST_GROUP, each.c.label)).label("shared"))
-        .add_columns(
-            sa.func.count().over(partition_by=window).label("labels"),
-            sa.func.row_number()
-            .over(partition_by=window, order_by=[count.desc(), each.c.label])
-            .label("place"),
-        )
-        .group_by(window, each.c.label)
-        .subquery()
+    joined = Joined(rows, windows)
+    written = joined.c.label
+    plain = sa.case((written.in_(NO), "no"), (written.in_(YES), "yes"), else_=written)
+    each = joined.select(
+        {"window_number": joined.window(), "label": plain},
+        joined.is_usable,
+        joined.c.label.is_not(None),
     )
-    found = {
-        i: NonEvent(label, has_rivals=labels > 1)
-        for i, label, labels, _ in connection.execute(sa.select(ranked).where(ranked.c.place == 1))
+    count, window, label = sa.func.count(), each.c.window_number, each.c.label
+    sums = {
+        "shared": sa.case((count >= LEAST_GROUP, label)),
+        "labels": count.over(partition_by=window),
+        "place": sa.func.row_number().over(partition_by=window, order_by=[count.desc(), label]),
     }
+    ranked = each.group(["window_number"], sums, by=["label"])
+    commonest = ranked.select(ranked.columns(), ranked.c.place == 1).rows(connection)
+    found = {i: NonEvent(label, has_rivals=labels > 1) for i, label, labels, _ in commonest}
     return replace(
         rows, non_events={w.start: found.get(i, NonEvent()) for i, w in enumerate(windows)}
     )

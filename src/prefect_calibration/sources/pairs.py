@@ -8,9 +8,10 @@ import sqlalchemy as sa
 
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.series import plain_text
-from prefect_calibration.core.windows import Window, each_day
+from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import Expression, as_double, double
 from prefect_calibration.sources import values
+from prefect_calibration.sources.aggregate import Aggregate, Joined, indexed
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.paired import row_parts, row_products
 
@@ -22,10 +23,10 @@ def with_pairs(connection: sa.Connection, rows: Rows, batch: Sequence[Reading]) 
     """Consecutive readings, each with the sums over its usable rows that a challenger scored."""
     if not (rows.monitor.predictions.challengers and any(r.profile.usable for r in batch)):
         return list(batch)
-    span, found = Window(batch[0].window.start, batch[-1].window.end), {}
+    windows, found = [reading.window for reading in batch], {}
     for column in rows.monitor.predictions.challengers:
-        names, query = _query(rows, span, column)
-        found[plain_text(column)] = sorted(map(tuple, connection.execute(query)))
+        names, query = _query(rows, windows, column)
+        found[plain_text(column)] = sorted(map(tuple, query.rows(connection)))
 
     def within(days: Sequence[Sequence[Any]], window: Window) -> dict[str, list[float]]:
         own = [day for day in days if window.start.toordinal() <= day[0] < window.end.toordinal()]
@@ -38,34 +39,28 @@ def with_pairs(connection: sa.Connection, rows: Rows, batch: Sequence[Reading]) 
     ]
 
 
-def _query(rows: Rows, span: Window, column: str) -> tuple[list[str], sa.Executable]:
-    monitor, dialect, joined = rows.monitor, rows.dialect, rows.during(span)
-    days = each_day(span)
-    scored = dialect.once(
-        sa.select(
-            dialect.day(rows.time(joined), days).label("day"),
-            values.score(dialect, monitor, rows.carried(joined, column)).label("other"),
-            *(
-                each
-                for each in joined.c
-                if each.name.startswith(("prediction", "outcome", "size_"))
-            ),
-        ).where(joined.c.state == 0)
-    )
+def _query(rows: Rows, windows: Sequence[Window], column: str) -> tuple[list[str], Aggregate]:
+    """Return the names of one challenger's daily sums, and their query."""
+    monitor, joined = rows.monitor, Joined(rows, windows)
+    other = values.score(rows.dialect, monitor, joined.column(column))
+    columns = {
+        "day": joined.day(),
+        "other": other,
+        **joined.columns("prediction", "outcome", "size_"),
+    }
+    scored = joined.select(columns, joined.is_usable)
     # Each step has a query of its own, as the next uses its results many times.
-    scores = (_tame(scored.c[name], _LEAST, _MOST).label(name) for name in ("prediction", "other"))
-    rest = (each for each in scored.c if each.name not in ("prediction", "other"))
-    scored = dialect.once(sa.select(*scores, *rest).where(scored.c.other.is_not(None)))
+    tamed = {name: _tame(scored.c[name], _LEAST, _MOST) for name in ("prediction", "other")}
+    scored = scored.select(scored.columns() | tamed, scored.c.other.is_not(None))
     own, other = scored.c.prediction, scored.c.other
-    terms = monitor.family.differences(own, other, monitor.thresholds, dialect.maths, _one_if)
-    parts = row_parts(terms, rows.sums(scored))
-    labelled = (_number(part).label(f"part_{i}") for i, part in enumerate(parts.values()))
-    day, *raw = dialect.once(sa.select(scored.c.day, *labelled)).c
-    each = dialect.once(sa.select(day, *(_tame(x, _LEAST**3, _MOST**2).label(x.name) for x in raw)))
-    tamed = list(each.c)[1:]
-    products = row_products(dict(zip(parts, tamed, strict=True)))
-    sums = sa.select(each.c.day, sa.func.count(), *map(sa.func.sum, products.values()))
-    return ["day", "units", *products], sums.group_by(each.c.day)
+    terms = monitor.family.differences(own, other, monitor.thresholds, rows.dialect.maths, _one_if)
+    parts = row_parts(terms, rows.sums(scored.table))
+    raw = scored.select({"day": scored.c.day, **indexed("part", map(_number, parts.values()))})
+    tamed = {name: _tame(x, _LEAST**3, _MOST**2) for name, x in raw.columns("part_").items()}
+    each = raw.select({"day": raw.c.day, **tamed})
+    products = row_products(dict(zip(parts, each.columns("part_").values(), strict=True)))
+    sums = {"units": sa.func.count(), **indexed("sum", map(sa.func.sum, products.values()))}
+    return ["day", "units", *products], each.group(["day"], sums)
 
 
 def _number(part: Any) -> Expression:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from math import ceil
-from typing import Any
 
 import sqlalchemy as sa
 
 from prefect_calibration.core.readings import Reading
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import Expression, Typed, as_double
+from prefect_calibration.sources.aggregate import Aggregate, Joined, indexed, integer
 from prefect_calibration.sources.follow_up import DAY
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.stats.repeats import Repeats
@@ -26,7 +26,7 @@ def with_repeats(connection: sa.Connection, rows: Rows, batch: Sequence[Reading]
         return list(batch)
     windows = [reading.window for reading in batch]
     within, across = (
-        {int(start): [float(x or 0) for x in sums] for start, *sums in connection.execute(query)}
+        {int(start): [float(x or 0) for x in sums] for start, *sums in query.rows(connection)}
         for query in (_errors(rows, windows), _gaps(rows, windows))
     )
 
@@ -44,30 +44,31 @@ def noting(reading: Reading, repeats: Repeats) -> Reading:
     return replace(reading, tallies=tallies)
 
 
-def _errors(rows: Rows, windows: Sequence[Window]) -> "sa.Select[*tuple[Any, ...]]":
-    """For each window, the squares and products of errors e and of e times the score x: first with
-    each person's rows added up, then row by row."""
-    joined = rows.during(Window(windows[0].start, windows[-1].end))
-    people = [rows.carried(joined, name).sql for name in rows.monitor.predictions.people]
-    prediction = as_double(joined.c.prediction)
-    added = rows.sums(joined)
+def _errors(rows: Rows, windows: Sequence[Window]) -> Aggregate:
+    """Sum, for each window, the squares and products of the errors e and of e times the score x.
+
+    The first three add up each person's rows before squaring, and the last three go row by row.
+    """
+    joined = Joined(rows, windows)
+    people = indexed(
+        "person", (joined.column(name).sql for name in rows.monitor.predictions.people)
+    )
+    prediction, added = as_double(joined.c.prediction), rows.sums(joined.table)
     error = added["total"] - prediction * added.get("weight", added.get("rows", 1))
     if "censored" in joined.c:
         error *= 1 - joined.c.censored
-    each = rows.dialect.once(
-        sa.select(
-            _start(rows, rows.time(joined), windows).label("start"),
-            error.label("e"),
-            rows.monitor.family.link.line(prediction, rows.dialect.maths).label("x"),
-            *(column.label(f"person_{i}") for i, column in enumerate(people)),
-        ).where(joined.c.state == 0, *(column.is_not(None) for column in people))
+    line = rows.monitor.family.link.line(prediction, rows.dialect.maths)
+    each = joined.select(
+        {"start": _start(rows, joined.time, windows), "e": error, "x": line, **people},
+        joined.is_usable,
+        *(column.is_not(None) for column in people.values()),
     )
     e, ex = each.c.e, each.c.e * each.c.x
-    sums = (sa.func.sum(x).label(f"sum_{i}") for i, x in enumerate((e, ex, e * e, e * ex, ex * ex)))
-    person = sa.select(each.c.start, *sums).group_by(each.c.start, *each.c[3:]).subquery()
-    start, e, ex, *by_row = person.c
+    sums = indexed("sum", map(sa.func.sum, (e, ex, e * e, e * ex, ex * ex)))
+    person = each.group(["start"], sums, by=[*people])
+    e, ex, *by_row = person.columns("sum_").values()
     products = e * e, e * ex, ex * ex, *by_row
-    return sa.select(start, *map(sa.func.sum, products)).group_by(start)
+    return person.group(["start"], indexed("total", map(sa.func.sum, products)))
 
 
 def _design_effects(*sums: float) -> tuple[float, float]:
@@ -81,7 +82,7 @@ def _design_effects(*sums: float) -> tuple[float, float]:
     return max(by_person[0] / by_row[0] - 1, 0), max(slope / alone - 1, 0) if is_spread else 0.0
 
 
-def _gaps(rows: Rows, windows: Sequence[Window]) -> "sa.Select[*tuple[Any, ...]]":
+def _gaps(rows: Rows, windows: Sequence[Window]) -> Aggregate:
     """For each window: its scores, how many follow another within the horizon, and the sum of those
     gaps, in days and in horizons."""
     settings, outcomes, dialect = rows.monitor.predictions, rows.monitor.outcomes, rows.dialect
@@ -90,22 +91,22 @@ def _gaps(rows: Rows, windows: Sequence[Window]) -> "sa.Select[*tuple[Any, ...]]
     if settings.repeats in (None, "all"):
         # Every score counts, so the earlier ones need not be joined to their outcomes.
         table = rows.layout.predictions
-        alias = table.open()
+        source = Aggregate(dialect, alias := table.open())
         time, *people = (table.column(alias, name) for name in (settings.time, *settings.people))
         counts = dialect.during(time, span.start, span.end)
     else:
-        joined = rows.during(span)
-        time, people = rows.time(joined), [rows.carried(joined, name) for name in settings.people]
-        counts = joined.c.state == 0
+        source = joined = Joined(rows, [span])
+        time, people = joined.time, [joined.column(name) for name in settings.people]
+        counts = joined.is_usable
     keys, moment = [column.sql for column in people], as_double(dialect.milliseconds(time))
     earlier = sa.func.lag(moment).over(partition_by=keys, order_by=moment)
     # Scores from before the first window are there only to be the earlier ones.
     start = _start(rows, time, [span, *windows])
-    each = sa.select(start.label("start"), ((moment - earlier) / DAY).label("gap"))
-    scores = each.where(counts, *(key.is_not(None) for key in keys)).subquery()
+    columns = {"start": start, "gap": (moment - earlier) / DAY}
+    scores = source.select(columns, counts, *(key.is_not(None) for key in keys))
     gap = sa.case((scores.c.gap < horizon, scores.c.gap))
     sums = sa.func.count(), sa.func.count(gap), sa.func.sum(gap), sa.func.sum(gap / horizon)
-    return sa.select(scores.c.start, *sums).group_by(scores.c.start)
+    return scores.group(["start"], indexed("sum", sums))
 
 
 def _overlap(scores: float, repeated: float, days: float, horizons: float) -> tuple[float, float]:
@@ -114,6 +115,6 @@ def _overlap(scores: float, repeated: float, days: float, horizons: float) -> tu
 
 
 def _start(rows: Rows, time: Typed, windows: Sequence[Window]) -> Expression:
-    starts = [(w.start, sa.literal_column(str(w.start.toordinal()), sa.Integer)) for w in windows]
+    starts = [(w.start, integer(w.start.toordinal())) for w in windows]
     start: Expression = rows.dialect.by_day(time, starts)
     return start

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.readings import FAULTS
+from prefect_calibration.core.faults import PASSED_OVER, ROW_STATES
+from prefect_calibration.core.series import SegmentNames
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import (
     EARLIEST,
@@ -26,10 +27,6 @@ from prefect_calibration.sources.ids import all_equal, join_keys, scored_ids
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.outcomes import OutcomeJoin
 
-PASSED_OVER = "passed_over"
-"""A score other than the one that `repeats` chooses. It is kept so that the counts add up."""
-STATES = ("usable", *FAULTS, PASSED_OVER)
-
 
 class NonEvent(NamedTuple):
     """A window's commonest label beside `outcomes.event`; None if too few share it to fetch it."""
@@ -40,11 +37,12 @@ class NonEvent(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """Builds the query that the tally and the feature sums both group.
+    """Joins predictions to outcomes and applies the row rules, for monitors and for `measure`.
 
     Attributes:
         non_events: by the start of each window that is to be read; see `with_non_events`.
         is_timed: each event also has its `event_day` and `seen_day`.
+        names: gives the values of segment columns their series.
     """
 
     monitor: Monitor
@@ -52,6 +50,7 @@ class Rows:
     layout: Layout
     non_events: Mapping[date, NonEvent] = field(default_factory=dict)
     is_timed: bool = False
+    names: SegmentNames = field(default_factory=SegmentNames)
 
     @property
     def needs_ids(self) -> bool:
@@ -83,7 +82,7 @@ class Rows:
         return weights.row_sums(self.monitor.family, rows.c.outcome, sizes, self.dialect.maths)
 
     def during(self, span: Window) -> sa.Subquery:
-        """Columns: time, state (a place in `STATES`), prediction, outcome, label, and carried.
+        """Columns: time, state (a place in `ROW_STATES`), prediction, outcome, label, and carried.
 
         With `followed_until` also `ended` and `censored`. A censored row's outcome is 0.
         """
@@ -130,7 +129,7 @@ class Rows:
             faults |= unfollowed
         if self.monitor.outcomes.missing != "no_event":
             faults["no_outcome"] = (outcome if followed else rows.c.outcome).is_(None)
-        state = sa.case(*((test, STATES.index(name)) for name, test in faults.items()), else_=0)
+        state = sa.case(*((test, ROW_STATES.index(name)) for name, test in faults.items()), else_=0)
         kept: list[Expression] = [
             c
             for c in rows.c

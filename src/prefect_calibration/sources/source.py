@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
 from prefect_calibration.core.readings import Reading
+from prefect_calibration.core.series import SegmentNames
 from prefect_calibration.core.threads import in_threads
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.connector import Connector
@@ -65,12 +66,13 @@ class Source:
 
     Attributes:
         looked_at: what `shortcut` found, if this run asked for it.
+        names: gives the values of segment columns the series that the store knows.
     """
 
     looked_at: Layout | None = None
 
     def __init__(self, monitor: Monitor, *, keeps: bool = False) -> None:
-        self.monitor, self.keeps = monitor, keeps
+        self.monitor, self.keeps, self.names = monitor, keeps, SegmentNames()
 
     def hide_from(self, day: date | None) -> None:
         """Leave out what came on that day or later, as a replay of the past must."""
@@ -78,7 +80,7 @@ class Source:
 
     def __getstate__(self) -> dict[str, Any]:
         """Another machine opens the source for itself, with its own secrets."""
-        return {"monitor": self.monitor, "keeps": False, "layout": self.layout}
+        return {"monitor": self.monitor, "keeps": False, "layout": self.layout, "names": self.names}
 
     @cached_property
     def connector(self) -> Connector:
@@ -97,7 +99,7 @@ class Source:
 
     @property
     def rows(self) -> Rows:
-        return Rows(self.monitor, self.dialect, self.layout)
+        return Rows(self.monitor, self.dialect, self.layout, names=self.names)
 
     def close(self) -> None:
         if "connector" in vars(self):
@@ -176,9 +178,8 @@ class Source:
             for whole, monitor in self.monitor.further_scores.items():
                 others = own
                 if monitor.predictions != self.monitor.predictions:
-                    others = _read_further(
-                        connection, Rows(monitor, self.dialect, tried), batch, cells
-                    )
+                    further = replace(self.rows, monitor=monitor, layout=tried)
+                    others = _read_further(connection, further, batch, cells)
                 readings = [
                     with_further(a, whole, b) for a, b in zip(readings, others, strict=True)
                 ]

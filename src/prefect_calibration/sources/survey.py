@@ -90,6 +90,10 @@ def _sizes(ask: Ask, rows: Rows, windows: Sequence[Window], is_rough: bool) -> l
     for i, name in enumerate(monitor.segments or [None]):
         groups = _groups(ask, rows, windows, name, _TOO_MANY_SEGMENTS)
         segments += len({group[1] for group in groups})
+        if name:
+            # A new segment takes the commonest spelling of its first window, however it is batched.
+            for _, value, *_ in sorted(groups, key=lambda g: (g[0], -g[2], g[1] or "")):
+                rows.names.of(name, value)
         for day, _, *numbers in groups if i == 0 else ():
             sums[window_of(date.fromordinal(day), monitor.window)] += [
                 float(number or 0) for number in numbers

@@ -8,34 +8,33 @@ import numpy as np
 import sqlalchemy as sa
 from numpy.typing import NDArray
 
-from prefect_calibration.core.faults import BAD_ENDS, BAD_SIZES, UNKNOWN_OUTCOME
-from prefect_calibration.core.readings import LEFT_OUT, Profile, Reading
-from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, plain_text
+from prefect_calibration.core.faults import (
+    LEFT_OUT,
+    PASSED_OVER,
+    ROW_STATES,
+    are_classes,
+    at_stake,
+)
+from prefect_calibration.core.readings import Profile, Reading
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, places_by, plain_text
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.dialects.standard import Arrays
 from prefect_calibration.sources import classes
-from prefect_calibration.sources.columns import are_classes
 from prefect_calibration.sources.follow_up import ends_of
 from prefect_calibration.sources.labels import label_digest
 from prefect_calibration.sources.people import noting
-from prefect_calibration.sources.rows import PASSED_OVER, STATES, NonEvent, Rows
+from prefect_calibration.sources.rows import NonEvent, Rows
 from prefect_calibration.sources.survey import Size
 from prefect_calibration.sources.tally_query import centre_of, tally_query
 from prefect_calibration.sources.versions import without_rare_versions
 from prefect_calibration.stats.censoring import is_out_of_reach, uncensored
 from prefect_calibration.stats.repeats import Repeats
 
-_OUTCOME_UNKNOWN = [STATES.index(name) for name in ("conflicting", "bad_outcome")]
-# A repeated id's outcome is counted with its first score.
-_OUTCOME_LOST = [
-    STATES.index(name) for name in ("no_score", "bad_score", "untimed", *BAD_SIZES, *BAD_ENDS)
-]
-
 
 def read_cells(connection: sa.Connection, rows: Rows, batch: Sequence[Size]) -> Arrays:
     if not any(size.rows for size in batch):
         return {}
-    cells = rows.dialect.arrays(connection, tally_query(rows, batch), ("segment", "version"))
+    cells = tally_query(rows, batch).arrays(connection, "segment", "version")
     return without_rare_versions(connection, rows, cells)
 
 
@@ -53,7 +52,7 @@ def readings_of(rows: Rows, batch: Sequence[Size], columns: Arrays) -> tuple[lis
         inside = np.flatnonzero((columns["day"] >= start) & (columns["day"] < end))
         cells = {name: column[inside] for name, column in columns.items()}
         adds_up &= cells["size"][cells["part"] == 0].sum() + size.no_id == size.rows
-        chosen = cells["state"] != STATES.index(PASSED_OVER)
+        chosen = cells["state"] != ROW_STATES.index(PASSED_OVER)
         passed_over = int(cells["size"][~chosen & (cells["part"] == 0)].sum())
         cells = {name: column[chosen] for name, column in cells.items()}
         reading = _reading(rows, size, cells, centre_of(batch))
@@ -85,7 +84,7 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
                 tallies[series] = weighted.merged(weighted.prediction)
     counts = {
         series: {
-            STATES[place]: int(count)
+            ROW_STATES[place]: int(count)
             for place, count in enumerate(np.bincount(state[at].astype(int), tally.rows[at]))
             if count
         }
@@ -94,7 +93,9 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     whole, scores = counts.pop(EVERYONE), tallies[EVERYONE]
     has_events = rows.monitor.family.has_events
     stakes = {
-        series.name: _at_stake(tally[at], state[at], size.no_id if series == EVERYONE else 0)
+        series.name: at_stake(
+            state[at], tally.rows[at], tally.events[at], size.no_id * (series == EVERYONE)
+        )
         for series, at in members.items()
         if rows.monitor.family.sides and (size.no_id or state[at].any())
     }
@@ -130,13 +131,6 @@ def _reading(rows: Rows, size: Size, cells: dict[str, NDArray[Any]], centre: flo
     return Reading(size.window, profile, tallies)
 
 
-def _at_stake(cells: Tally, state: Floats, no_id: int) -> list[float]:
-    lost, kept = cells[np.isin(state, _OUTCOME_LOST)], cells[state == 0]
-    unknown = no_id + cells.rows[np.isin(state, _OUTCOME_UNKNOWN)].sum()
-    bad = lost.rows.sum() + unknown, np.nansum(lost.events) + UNKNOWN_OUTCOME * unknown
-    return [float(sum_) for sum_ in (*bad, kept.rows.sum(), kept.events.sum())]
-
-
 def tally_of(cells: dict[str, Floats], centre: float) -> Tally:
     sums = {name[4:]: column for name, column in cells.items() if name.startswith("sum_")}
     rows, total = sums.pop("rows", cells["size"]), sums.pop("total")
@@ -160,14 +154,11 @@ def _versions(
     """Each version's part of the cells of each series."""
     if "version" not in cells:
         return {}
-    values = cells["version"].tolist()
-    names = sorted({plain_text(value) for value in set(values)})
-    place_of = {value: names.index(plain_text(value)) for value in set(values)}
-    places = np.fromiter(map(place_of.get, values), np.int16, len(values))
+    versions = cells["version"]
     return {
-        replace(series, model=names[place]): at[places[at] == place]
+        replace(series, model=name): at[places]
         for series, at in members.items()
-        for place in np.unique(places[at])
+        for name, places in sorted(places_by(versions[at].tolist(), plain_text).items())
     }
 
 
@@ -178,11 +169,6 @@ def _segments(
     members: dict[Series, NDArray[np.intp]] = {}
     for part, column in enumerate(rows.monitor.segments):
         at = order[cells["part"][order] == part]
-        values = cells["segment"][at].tolist()
-        # Values that differ only in their padding have one name.
-        name_of = {value: Series.of(column, value) for value in set(values)}
-        names = list(set(name_of.values()))
-        place_of = {value: names.index(name) for value, name in name_of.items()}
-        places = np.fromiter(map(place_of.get, values), np.int16, len(values))
-        members |= {name: at[places == place] for place, name in enumerate(names)}
+        segments = rows.names.split(column, cells["segment"][at].tolist())
+        members |= {series: at[places] for series, places in segments.items()}
     return dict(sorted(members.items(), key=lambda member: member[0].name))

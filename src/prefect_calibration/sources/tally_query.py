@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import sqlalchemy as sa
 
 from prefect_calibration.core.tally import SCATTER
-from prefect_calibration.core.windows import Window, each_day
-from prefect_calibration.dialects.standard import Expression, Query, as_double, double
+from prefect_calibration.dialects.standard import Expression, as_double, double
 from prefect_calibration.sources import classes
+from prefect_calibration.sources.aggregate import Aggregate, Columns, Joined, indexed, integer
 from prefect_calibration.sources.follow_up import in_steps
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.survey import Size
@@ -20,69 +19,66 @@ from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
 GROUPED_COLUMNS = ("state", "prediction", "outcome", "size_", classes.RISK)
 
 
-def tally_query(rows: Rows, batch: Sequence[Size]) -> Query:
-    """Counts and sums by day, version, segment, state and cell, for each segment column in turn."""
-    monitor, dialect = rows.monitor, rows.dialect
-    span = Window(batch[0].window.start, batch[-1].window.end)
-    joined = rows.during(span)
+def tally_query(rows: Rows, batch: Sequence[Size]) -> Aggregate:
+    """Count and sum by day, version, segment, state and cell, for each segment column in turn."""
+    monitor, joined = rows.monitor, Joined(rows, [size.window for size in batch])
     is_exact = not any(size.grids for size in batch)
     if not is_exact:
         # A place on a grid uses its axis twice, and a logarithm is dear.
-        line = partial(monitor.family.link.line, maths=dialect.maths)
+        line = partial(monitor.family.link.line, maths=rows.dialect.maths)
         axes = monitor.family.axes(as_double(joined.c.prediction), joined.c.outcome, line)
-        joined = dialect.once(
-            sa.select(joined, *(a.label(f"axis_{i}") for i, a in enumerate(axes)))
+        joined = joined.including(indexed("axis", axes))
+    # Exact risks and outcomes are the same for every class, so one query's cells serve them all.
+    serves_all_classes = is_exact and bool(monitor.predictions.classes)
+    if serves_all_classes:
+        cell, keys, values = {}, classes.shared_keys(joined.table), joined.columns("state")
+    else:
+        cell, keys = _cell_keys(joined, batch), _follow_up_keys(joined, batch)
+        values = joined.columns(*GROUPED_COLUMNS)
+    if name := monitor.predictions.version:
+        keys["version"] = joined.text(name)
+    segments = joined.segments()
+    columns = {"day": joined.day(), **cell, **keys, **segments, **values}
+    each = joined.select(columns, is_shared=len(segments) > 1)
+
+    sums: Columns = {"size": sa.func.count()}
+    if not serves_all_classes:
+        sums = cell_sums(rows, each.table, centre_of(batch), is_exact=is_exact)
+    reported = ["day", "state", *keys]
+    if not segments:
+        return each.group(reported, {"part": integer(0), **sums}, by=[*cell])
+    first, *others = (
+        each.group(
+            reported, {"part": integer(i), "segment": each.c[name], **sums}, by=[*cell, name]
         )
-    time = rows.time(joined)
-    days = each_day(span)
+        for i, name in enumerate(segments)
+    )
+    return first.union(*others)
+
+
+def _cell_keys(joined: Joined, batch: Sequence[Size]) -> dict[str, Expression]:
+    """Each window is grouped on its own grids, which neighbours often share."""
     stretches = [
-        (next(sizes).window.start, _cell(rows, joined, grids))
+        (next(sizes).window.start, _cell(joined.source_rows, joined.table, grids))
         for grids, sizes in groupby(batch, lambda size: size.grids)
     ]
-    cell = [
-        dialect.by_day(time, [(start, keys[i]) for start, keys in stretches]).label(f"cell_{i}")
-        for i in range(len(stretches[0][1]))
-    ]
-    segments = [
-        dialect.text(rows.carried(joined, name)).label(f"segment_{i}")
-        for i, name in enumerate(monitor.segments)
-    ]
-    if (within := monitor.outcomes.within) and "ended" in joined.c:
-        rounded = in_steps(dialect, joined, within)
-        ends = [
-            (next(sizes).window.start, rounded if is_large else joined.c.ended)
-            for is_large, sizes in groupby(batch, lambda size: bool(size.grids))
-        ]
-        cell += [dialect.by_day(time, ends).label("ended"), joined.c.censored.label("censored")]
-    is_shared = is_exact and bool(monitor.predictions.classes)
-    if is_shared:
-        cell = classes.shared_keys(joined)
-    if name := monitor.predictions.version:
-        cell.append(dialect.text(rows.carried(joined, name)).label("version"))
-    kept = [
-        column
-        for column in joined.c
-        if column.name.startswith("state" if is_shared else GROUPED_COLUMNS)
-    ]
-    keyed = sa.select(dialect.day(time, days).label("day"), *cell, *segments, *kept)
-    each = keyed.cte("calibration_rows") if len(segments) > 1 else dialect.once(keyed)
-    keys = [each.c.day, each.c.state, *(each.c[key.name] for key in cell)]
-    if is_shared:
-        summed = [*keys[2:], sa.func.count().label("size")]
-    else:
-        summed = [key for key in keys if key.name in ("version", "ended", "censored")]
-        summed += cell_sums(rows, each, centre_of(batch), is_exact=is_exact)
-    parts = [
-        sa.select(sa.literal_column(str(i)).label("part"), each.c.day, each.c.state)
-        .add_columns(*(column.label("segment") for column in segment))
-        .add_columns(*summed)
-        .group_by(*keys, *segment)
-        for i, segment in enumerate([[each.c[column.name]] for column in segments] or [[]])
-    ]
-    return sa.union_all(*parts) if len(parts) > 1 else parts[0]
+    choices = ([(day, keys[i]) for day, keys in stretches] for i in range(len(stretches[0][1])))
+    return indexed("cell", (joined.dialect.by_day(joined.time, each) for each in choices))
 
 
-def _cell(rows: Rows, joined: sa.Subquery, grids: tuple[Grid, ...]) -> list[Expression]:
+def _follow_up_keys(joined: Joined, batch: Sequence[Size]) -> dict[str, Expression]:
+    within = joined.source_rows.monitor.outcomes.within
+    if not (within and "ended" in joined.c):
+        return {}
+    rounded = in_steps(joined.dialect, joined.table, within)
+    ends = [
+        (next(sizes).window.start, rounded if is_large else joined.c.ended)
+        for is_large, sizes in groupby(batch, lambda size: bool(size.grids))
+    ]
+    return {"ended": joined.dialect.by_day(joined.time, ends), "censored": joined.c.censored}
+
+
+def _cell(rows: Rows, joined: sa.FromClause, grids: tuple[Grid, ...]) -> list[Expression]:
     """What the rows of one cell share: their exact values, or a place on the grids."""
     family, dialect = rows.monitor.family, rows.dialect
     prediction = as_double(joined.c.prediction)
@@ -109,7 +105,7 @@ def centre_of(batch: Sequence[Size]) -> float:
 
 def cell_sums(
     rows: Rows, each: sa.FromClause, centre: float, *, is_exact: bool = False
-) -> list[sa.Label[Any]]:
+) -> dict[str, Expression]:
     """If the cells are exact, each has one prediction: its first key, and its `lowest`."""
     prediction, outcome = each.c.prediction, each.c.outcome
     added = rows.sums(each) | classes.sums(rows.monitor, rows.dialect, each)
@@ -132,4 +128,4 @@ def cell_sums(
         offset, error = prediction - centre, outcome - prediction
         products = {"xx": offset * offset, "xe": offset * error, "ee": error * error}
         sums |= {name: sa.func.sum(weighted(product)) for name, product in products.items()}
-    return [column.label(name) for name, column in sums.items()]
+    return sums

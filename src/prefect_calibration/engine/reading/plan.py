@@ -8,6 +8,7 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.config.maturity import mature_before
 from prefect_calibration.core.plain import from_plain
 from prefect_calibration.core.readings import StoredWindow
+from prefect_calibration.core.series import SegmentNames
 from prefect_calibration.core.windows import Window, midnight, utc_now, window_of, windows_between
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.judging import set_aside_immature
@@ -49,6 +50,7 @@ def plan_reads(job: Job, as_of: datetime, since: date | None) -> Plan:
     monitor, source, extras = job.monitor, job.source, job.monitor.extras
     source.hide_from(_horizon(job, as_of))
     with job.reading() as stored:
+        source.names = SegmentNames(stored.readings.series.values())
         readable = None if since else stored.days.memory().get("readable")
     today = as_of.astimezone(monitor.zone).date()
     extent = source.extent(today, readable and from_plain(Window, readable))

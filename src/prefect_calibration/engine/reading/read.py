@@ -12,7 +12,6 @@ from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.reading.likeness import was_loaded_twice
 from prefect_calibration.engine.reading.origin import require_own_source
 from prefect_calibration.engine.reading.purge import Purges, Terms, has_lost_features
-from prefect_calibration.engine.reading.spellings import respelled
 from prefect_calibration.errors import CalibrationError
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.source import Source
@@ -56,7 +55,6 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
         require_own_source(job, stored)
         known = stored.readings.windows()
         series = list(stored.readings.series.values())
-        readings = list(respelled(readings, series))
         span = Window(readings[0].window.start, readings[-1].window.end)
         features = stored.readings.features(span)[ALL]
         afresh_after = (terms.since or date.max) if stored.judgements.reference() else date.min

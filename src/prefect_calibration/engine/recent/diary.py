@@ -11,10 +11,9 @@ from prefect_calibration.core.bins import Bins
 from prefect_calibration.core.days import Day, score_cells
 from prefect_calibration.core.faults import bad_only
 from prefect_calibration.core.readings import Reading
-from prefect_calibration.core.series import ALL, LEAST_GROUP, Series
+from prefect_calibration.core.series import ALL, LEAST_GROUP, RARE, SegmentNames, Series
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.windows import DAY, Window, each_day
-from prefect_calibration.engine.reading.spellings import name_among, respelled
 from prefect_calibration.sources.days import Binned, read_arrivals, read_days
 from prefect_calibration.sources.source import Source
 
@@ -38,6 +37,7 @@ class DayReader:
     ) -> None:
         self.source, self.today, self.days = source, today, dict(days)
         self.series = {each.name: each for each in series}
+        source.names = SegmentNames(self.series.values())
         self.changed: set[date] = set()
         self._scored: set[date] = set()
 
@@ -56,8 +56,7 @@ class DayReader:
         if not (due := sorted(set(wanted) - self._scored)):
             return
         self._scored.update(due)
-        for raw, binned in read_days(self.source, due, bins):
-            (reading,) = respelled([raw], self.series.values())
+        for reading, binned in read_days(self.source, due, bins):
             self.series |= {each.name: each for each in reading.tallies}
             day, before = self._day(reading, binned), self.days.get(reading.window.start)
             if before and day.day < trusts_from and self._has_lost_series(before, day):
@@ -80,9 +79,12 @@ class DayReader:
 
     def events(self, scored: Window, seen: Window | None) -> dict[str, Floats]:
         found: dict[str, list[Floats]] = defaultdict(list)
-        name_of = name_among(self.series.values())
+        versions = {None, *(series.version for series in self.series.values())}
         for series, cells in read_arrivals(self.source, scored, seen).items():
-            found[name_of(series)].append(cells)
+            # A label that no day was stored under is too rare to be named.
+            found[
+                (series if series.version in versions else replace(series, model=RARE)).name
+            ].append(cells)
         return {name: np.concatenate(parts) for name, parts in found.items()}
 
     def _has_lost_series(self, before: Day, after: Day) -> bool:
@@ -99,18 +101,14 @@ class DayReader:
         self.changed.add(day.day)
 
     def _day(self, reading: Reading, binned: Binned) -> Day:
-        profile, name_of = reading.profile, name_among(self.series.values())
-        features: dict[str, dict[str, list[float]]] = defaultdict(dict)
-        for series, counts in binned.items():
-            own = features[name_of(series)]
-            own |= {name: np.add(own.get(name, 0), new).tolist() for name, new in counts.items()}
+        profile = reading.profile
         rows = {each.name: profile.predictions_in(each) for each in reading.tallies}
         return Day(
             reading.window.start,
             {name: count for name, count in rows.items() if count},
             {name: bad for name in rows if (bad := bad_only(profile.left_out_of(name)))},
             {each.name: score_cells(own) for each, own in reading.tallies.items() if len(own)},
-            dict(features),
+            {series.name: counts for series, counts in binned.items()},
             age=(self.today - reading.window.start).days,
         )
 

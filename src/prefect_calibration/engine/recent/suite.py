@@ -1,5 +1,6 @@
 """The part of the user's suite that can be run on days whose outcomes have yet to come."""
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -75,13 +76,13 @@ def _by_segment(source: Source, query: sa.Select[Any]) -> dict[str, sa.Select[An
         exact, holds = source.layout.predictions.columns[name]
         text = source.dialect.text(Typed(query.selected_columns[exact], holds))
         each = query.with_only_columns(text.label("segment"), maintain_column_froms=True).subquery()
-        common = (
-            sa.select(each.c.segment)
-            .group_by(each.c.segment)
-            .having(sa.func.count() >= LEAST_GROUP)
-        )
+        counted = sa.select(each.c.segment, sa.func.count()).group_by(each.c.segment)
+        spellings: dict[Series, Counter[str | None]] = defaultdict(Counter)
         with source.connect() as connection:
-            values = connection.scalars(common).all()
-        if len(parts) + len(values) <= _MOST_SEGMENTS:
-            parts |= {Series.of(name, value).name: query.where(text == value) for value in values}
+            for value, rows in connection.execute(counted):
+                spellings[source.names.of(name, value)][value] += rows
+        common = {series: own for series, own in spellings.items() if own.total() >= LEAST_GROUP}
+        if len(parts) + len(common) <= _MOST_SEGMENTS:
+            for series, values in common.items():
+                parts[series.name] = query.where(sa.or_(*(text == value for value in values)))
     return parts

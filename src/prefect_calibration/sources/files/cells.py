@@ -62,6 +62,15 @@ class Cells:
         is_label = f"{notation.number('cell')} IS NULL AND {is_present('cell')}"
         return bool(self.ask(f"SELECT bool_or({is_label}) FROM {self._distinct(cell)}")[0])
 
+    def values(self, cell: str, notation: Notation, *, in_percent: bool = False) -> str:
+        """Return SQL for a column's numbers. If some cells are labels, it gives text instead.
+
+        The row rules can then count what is no number, or read it as an outcome's label.
+        """
+        number = notation.number(cell, in_percent=in_percent)
+        has_labels = notation.mark and self.has_labels(cell, notation)
+        return f"coalesce(({number})::VARCHAR, {cell})" if has_labels else number
+
     def _distinct(self, cell: str) -> str:
         return f"(SELECT {cell} AS cell, min(ordinality) AS row FROM {self.table} GROUP BY ALL)"
 

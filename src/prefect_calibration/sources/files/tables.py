@@ -14,10 +14,17 @@ from sqlalchemy import exc
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.embedded import literal, quoted
 from prefect_calibration.errors import InputError
-from prefect_calibration.sources.files.cells import Cells, Notation, is_a_case, is_present, trimmed
+from prefect_calibration.sources.files.cells import Cells, Notation, is_present, trimmed
 from prefect_calibration.sources.files.header import Wanted, positions_of
 from prefect_calibration.sources.files.places import DATA_FILE, Files
-from prefect_calibration.sources.files.text import PARQUET, Form, find_form, listed, parsing_fault
+from prefect_calibration.sources.files.text import (
+    PARQUET,
+    Form,
+    TextTable,
+    find_form,
+    listed,
+    parsing_fault,
+)
 
 _STAY_TEXT = ("id", "person", "time", "recorded", "followed_until", "version", "segments")
 """The ends of the settings whose columns are not read as numbers."""
@@ -86,23 +93,10 @@ class _Reader:
         return " UNION ALL BY NAME ".join(parts)
 
     def _of_one_form(self, form: Form, paths: list[Path], wanted: Wanted) -> str:
-        header = form.header
-        numbered = f"(FROM {form.rows(paths, numbered=True)} WHERE {is_a_case(header)})"
-
-        def place(number: int) -> str:
-            path, line, _ = form.find(paths, number)
-            return f"{path.name}, line {line}" if paths[1:] else f"line {line}"
-
-        cells = Cells(numbered, self._ask, place, form.prefers_point)
+        header, table = form.header, TextTable(form, paths, self._ask)
         used = list(zip(wanted, map(trimmed, header.positions), strict=True))
         with self._about(paths[0] if len(paths) == 1 else paths[0].parent):
-            # Every cell that is used is decoded here, where a fault can be put to its file.
-            misshapen, *_ = self._ask(
-                f"SELECT min(ordinality) FILTER ({form.is_misshapen}), "
-                f"{', '.join(f'count({cell})' for _, cell in used)} FROM {numbered}"
-            )
-            if misshapen:
-                raise form.misshapen(place(misshapen), form.find(paths, misshapen)[2])
+            cells = table.checked()
             columns = self._columns(cells, used)
             # The other columns are for the user's suite.
             taken = {name.lower() for name in (*columns, *self.partitions, "")}
@@ -113,8 +107,7 @@ class _Reader:
                     taken.add(name.lower())
         chosen = [f"{sql} AS {quoted(name)}" for name, sql in columns.items()]
         chosen += map(quoted, self.partitions)
-        rows = form.rows(paths, hive=bool(self.partitions))
-        return f"SELECT {', '.join(chosen)} FROM {rows} WHERE {is_a_case(header)}"
+        return f"SELECT {', '.join(chosen)} FROM {table.cases(hive=bool(self.partitions))}"
 
     def _columns(self, cells: Cells, used: Sequence[tuple[tuple[str, str], str]]) -> dict[str, str]:
         """SQL for each column that the monitor names, typed as a database would have it."""
@@ -126,14 +119,11 @@ class _Reader:
         columns = {name: cell for (_, name), cell in used}
         for cell, notation in notations.items():
             in_percent = self.monitor.predictions.scale == "percent" and cell in scores
-            number = notation.number(cell, in_percent=in_percent)
+            number = notation.number(cell)
             is_mostly = f"SELECT 2 * count({number}) > count(*) FROM {cells.table}"
-            if not (notation.mark and cells.has_labels(cell, notation)):
-                columns[numeric[cell]] = number
-            elif cell not in features:
-                # What is no number stays as it is, to be counted or read as a label.
-                columns[numeric[cell]] = f"coalesce(({number})::VARCHAR, {cell})"
-            elif self._ask(f"{is_mostly} WHERE {is_present(cell)}")[0]:
+            if cell not in features:
+                columns[numeric[cell]] = cells.values(cell, notation, in_percent=in_percent)
+            elif not notation.mark or self._ask(f"{is_mostly} WHERE {is_present(cell)}")[0]:
                 columns[numeric[cell]] = number
         return columns
 

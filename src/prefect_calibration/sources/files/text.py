@@ -6,7 +6,7 @@ import gzip
 import re
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from io import TextIOWrapper
@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from prefect_calibration.core.embedded import literal
 from prefect_calibration.errors import InputError
+from prefect_calibration.sources.files.cells import Cells, is_a_case
 from prefect_calibration.sources.files.header import (
     HEADER_ROWS,
     Header,
@@ -243,3 +244,60 @@ def _split(lines: Sequence[str], delimiter: str) -> list[list[str]]:
         return list(_reader(lines, delimiter))
     except csv.Error:
         return []
+
+
+class TextTable:
+    """The rows of delimited files of one form. Monitors and `measure` both load text through it.
+
+    Args:
+        ask: Runs a query in DuckDB, and returns its first row.
+    """
+
+    def __init__(
+        self, form: Form, paths: Sequence[Path], ask: Callable[[str], Sequence[Any]]
+    ) -> None:
+        self.form, self.paths, self.ask = form, paths, ask
+
+    def cases(self, *, hive: bool = False, numbered: bool = False) -> str:
+        """Return SQL for the rows that are neither empty nor a repeated header."""
+        rows = self.form.rows(self.paths, hive=hive, numbered=numbered)
+        return f"(FROM {rows} WHERE {is_a_case(self.form.header)})"
+
+    def line(self, number: int) -> int:
+        return self.form.find(self.paths, number)[1]
+
+    def checked(self, table: str | None = None) -> Cells:
+        """Decode every wanted cell, and refuse a row whose values may have shifted.
+
+        Args:
+            table: A copy of the cases with the column `is_misshapen`, in place of the files.
+        """
+        form = self.form
+        table = (
+            table
+            or f"(SELECT *, {form.is_misshapen} AS is_misshapen FROM {self.cases(numbered=True)})"
+        )
+        # Decoding them here puts any fault down to its file.
+        counts = ", ".join(f"count(c{position})" for position in form.header.positions)
+        first, *_ = self.ask(f"SELECT min(ordinality) FILTER (is_misshapen), {counts} FROM {table}")
+        if first:
+            raise form.misshapen(self._place(first), form.find(self.paths, first)[2])
+        return Cells(table, self.ask, self._place, form.prefers_point)
+
+    def records_among(self, numbers: Collection[int]) -> Iterator[int]:
+        """Yield those of the rows whose other columns show them to be cases, and not remarks."""
+        header, delimiter = self.form.header, self.form.delimiter
+        rows = (row for path in self.paths for _, row in _rows_below(path, delimiter, header))
+        for number, fields in enumerate(islice(rows, max(numbers, default=0)), 1):
+            if number in numbers and is_a_record(fields):
+                yield number
+
+    def _place(self, number: int) -> str:
+        path, line, _ = self.form.find(self.paths, number)
+        return f"{path.name}, line {line}" if self.paths[1:] else f"line {line}"
+
+
+def is_a_record(fields: Sequence[str]) -> bool:
+    """Return whether a row has several values, or one that looks like an id or a date."""
+    filled = [field.strip() for field in fields if field.strip()]
+    return len(filled) > 1 or any(re.fullmatch(r"\S*\d\S*", field) for field in filled)

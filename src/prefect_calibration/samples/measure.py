@@ -1,32 +1,43 @@
 """The whole panel for one sample held in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from prefect_calibration.core.faults import MAX_BAD_ROWS, bad_only
+from prefect_calibration.core.faults import MAX_BAD_ROWS, are_classes, bad_only
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.engine.in_memory.challengers import (
-    challenger_columns,
-    compared,
-    predictions,
-)
-from prefect_calibration.engine.in_memory.classes import class_columns, measure_classes
-from prefect_calibration.engine.in_memory.rows import FollowUp, usable_rows
-from prefect_calibration.engine.in_memory.segments import segment_rows
-from prefect_calibration.engine.in_memory.tally import sample_tally
 from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
-from prefect_calibration.sources.columns import as_column, as_numbers
+from prefect_calibration.samples.bad_rows import BadRows
+from prefect_calibration.samples.challengers import challenger_columns, compared, refuse_garbled
+from prefect_calibration.samples.columns import (
+    as_column,
+    as_numbers,
+    class_columns,
+    label_of,
+    numbers_or_text,
+    segment_rows,
+)
+from prefect_calibration.samples.sample import (
+    FollowUp,
+    Sample,
+    SampleRows,
+    class_tally,
+    clean_rows,
+    sample_tally,
+)
+from prefect_calibration.stats.censoring import is_out_of_reach
 from prefect_calibration.stats.draft import DRAWN_DIGITS, rounded
 from prefect_calibration.stats.grades import as_segment
 from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
+from prefect_calibration.text.left_out import OUT_OF_REACH, PREDICTED_CLASSES
 
 MAX_THRESHOLDS = 20
 MAX_POINTS = 500
@@ -98,87 +109,128 @@ def measure(
     outcomes = as_column(y_true, names[0])
     if not 0 <= max_bad_rows <= 1:
         raise InputError(f"max_bad_rows: {max_bad_rows:g} is not a share. Write 5% as 0.05.")
+    beside = {"weight": weight, "count": count, "exposure": exposure}
+    sizes, others = _sizes(family, y_true, **beside), challenger_columns(challenger)
+    columns, labels = [y_pred], []
     if family.has_classes:
-        beside = {"weight": weight, "count": count, "exposure": exposure, "event": event}
-        beside |= {"follow_up": follow_up, "horizon": horizon, "competing": competing or None}
-        beside["challenger"] = challenger_columns(challenger) or None
+        beside |= {"event": event, "follow_up": follow_up, "horizon": horizon}
+        beside |= {"competing": competing or None, "challenger": others or None}
         beside["thresholds"] = None if thresholds == [*DEFAULT_THRESHOLDS] else thresholds
-        for name in (name for name, given in beside.items() if given is not None):
-            raise InputError(f"{name} does not apply to a {kind} model. Remove it.")
-        columns = class_columns(y_pred, outcomes, names[1])
-        for column in columns.values():
-            _check_pairing(y_true, column, len(outcomes), len(as_column(column, names[1])))
-        return measure_classes(
-            family,
-            written,
-            outcomes,
-            columns,
-            segment=segment,
-            fitted=fitted,
-            exact=exact,
-            max_bad_rows=max_bad_rows,
-            names=names,
-            lines=lines,
-        )
-    scores = as_column(y_pred, names[1])
-    _check_pairing(y_true, y_pred, len(outcomes), len(scores))
-    sizes = _sizes(family, y_true, weight=weight, count=count, exposure=exposure)
-    followed = _follow_up(family, y_true, follow_up, horizon, competing)
+        if given := [name for name, value in beside.items() if value is not None]:
+            raise InputError(f"{given[0]} does not apply to a {kind} model. Remove it.")
+        by_class = class_columns(y_pred, outcomes, names[1])
+        columns, labels, thresholds = list(by_class.values()), list(by_class), ()
+    followed = _follow_up(family, y_true, follow_up, horizon, competing, event)
     if "count" in sizes and (followed or event is not None):
         raise InputError(
             f"count cannot be combined with {'follow_up' if followed else 'event'}, which "
             "describes one case. Remove it, or use the rows before they are summed."
         )
-    usable = usable_rows(
-        outcomes,
-        scores,
+    scores = [_beside(y_true, column, "y_pred", names[1]) for column in columns]
+    challengers = {name: _beside(y_true, column, name) for name, column in others.items()}
+    sample = Sample(
         family,
         written,
-        event=event,
-        max_bad_rows=max_bad_rows,
-        names=names,
-        lines=lines,
-        sizes=sizes,
-        follow_up=followed,
+        numbers_or_text(outcomes),
+        [numbers_or_text(column) for column in scores],
+        labels,
+        event,
+        sizes,
+        followed,
+        {name: numbers_or_text(column) for name, column in challengers.items()},
     )
-    outcome, prediction, missing = usable.outcome, usable.prediction, usable.missing_outcomes
-    if scores.dtype == np.float32:
-        _move_onto(thresholds, prediction, written.unit)
 
-    members = segment_rows(segment, usable.kept)
-    samples = chain([usable], (usable[rows] for rows in members.values()))
-    tallies = [sample_tally(family, each, thresholds, exact=exact) for each in samples]
-    panel, *parts = family.panels(tallies, thresholds, fitted=fitted)
-    panel.segments.update(zip(members, map(as_segment, parts), strict=True))
-    for name, column in challenger_columns(challenger).items():
-        other = predictions(name, _beside(y_true, column, name)[usable.kept], written, max_bad_rows)
-        if as_column(column, name).dtype == np.float32:
-            _move_onto(thresholds, other, written.unit)
-        panel.challengers[name] = compared(name, family, usable, other, thresholds, exact=exact)
-    if family.has_units and len(outcome) <= MAX_POINTS:
-        order = np.lexsort((outcome, prediction))
-        points = {
-            "predicted": rounded(prediction[order], DRAWN_DIGITS),
-            "observed": rounded(outcome[order], DRAWN_DIGITS),
-        }
-        panel = replace(panel, tables={**panel.tables, "points": points})
-    notes = list(panel.notes)
-    if missing and panel.events == panel.rows:
+    every = _after_row_rules(sample)
+    bad_rows = BadRows(sample, every, names, lines)
+    bad_rows.refuse_beyond(max_bad_rows)
+    kept = every.state == 0
+    rows = every if kept.all() else every[kept]
+    _refuse_unjudgeable(sample, rows, kept, names[1])
+    if scores[0].dtype == np.float32:
+        rows = replace(rows, predictions=_onto(thresholds, rows.predictions, written.unit))
+    for name, column in challengers.items():
+        refuse_garbled(name, sample, kept, rows, max_bad_rows)
+        if column.dtype == np.float32:
+            moved = _onto(thresholds, rows.challengers[name], written.unit)
+            rows = replace(rows, challengers={**rows.challengers, name: moved})
+    panel = _panel(sample, rows, segment_rows(segment, kept), thresholds, fitted, exact)
+
+    notes, missing = list(panel.notes), bad_rows.counts.get("no_outcome", 0)
+    if labels:
+        notes = bad_rows.causes()
+    elif missing and panel.events == panel.rows:
         notes.append("Every known outcome is an event. If empty means no event, fill in 0 there.")
-    if scale == "percent" and prediction.max() <= 0.01:
+    if scale == "percent" and rows.predictions.max() <= 0.01:
         notes.append("No risk is above 1%. If the scores are probabilities, do not set scale.")
     return replace(
         panel,
         missing_outcomes=missing,
-        bad_rows=sum(bad_only(usable.left_out).values()),
-        left_out=usable.left_out,
+        bad_rows=sum(bad_only(bad_rows.left_out).values()),
+        left_out=bad_rows.left_out,
         notes=tuple(notes),
     )
 
 
+def _after_row_rules(sample: Sample) -> SampleRows:
+    if not len(sample.outcomes):
+        return SampleRows(np.empty(0), np.empty(0), np.empty((1, 0)))
+    if rows := clean_rows(sample):
+        return rows
+    # This imports DuckDB and SQLAlchemy, which a clean sample does without.
+    from prefect_calibration.samples.rules import apply_row_rules
+
+    return apply_row_rules(sample)
+
+
+def _refuse_unjudgeable(
+    sample: Sample, rows: SampleRows, kept: NDArray[np.bool_], name: str
+) -> None:
+    if sample.family.has_events and are_classes(rows.predictions.ravel()):
+        raise InputError(f"{name}: {PREDICTED_CLASSES}")
+    follow_up, ended, is_censored = sample.follow_up, rows.ended, rows.is_censored
+    if (
+        follow_up
+        and ended is not None
+        and is_censored is not None
+        and is_out_of_reach(ended, is_censored)
+    ):
+        longest = follow_up.time[kept].max()
+        evidence = f"it is {follow_up.horizon:g}, and the longest follow-up is {longest:g}"
+        raise InputError(f"horizon: {evidence}: {OUT_OF_REACH}")
+
+
+def _panel(
+    sample: Sample,
+    rows: SampleRows,
+    segments: Mapping[str, NDArray[np.intp]],
+    thresholds: Sequence[float],
+    fitted: bool,
+    exact: bool,
+) -> Panel:
+    """Measure the usable rows, each segment of them, and each challenger."""
+    family = sample.family
+    tally_of = partial(sample_tally, family, thresholds=thresholds, exact=exact)
+    if sample.classes:
+        tally_of = partial(class_tally, family, names=sample.classes, exact=exact)
+    tallies = [tally_of(rows), *(tally_of(rows[places]) for places in segments.values())]
+    panel, *parts = family.panels(tallies, thresholds, fitted=fitted)
+    panel.segments.update(zip(segments, map(as_segment, parts), strict=True))
+    for name in rows.challengers:
+        panel.challengers[name] = compared(name, family, rows, thresholds, exact=exact)
+    if family.has_units and len(rows.outcome) <= MAX_POINTS:
+        order = np.lexsort((rows.outcome, rows.prediction))
+        points = {
+            "predicted": rounded(rows.prediction[order], DRAWN_DIGITS),
+            "observed": rounded(rows.outcome[order], DRAWN_DIGITS),
+        }
+        return replace(panel, tables={**panel.tables, "points": points})
+    return panel
+
+
 def _sizes(family: Family, y_true: Any, **given: Any) -> dict[str, Floats]:
     suits = {"weight": True, "count": family.has_events, "exposure": family.has_exposure}
-    sizes = {name: _beside(y_true, size, name) for name, size in given.items() if size is not None}
+    given = {name: size for name, size in given.items() if size is not None}
+    sizes = {name: numbers_or_text(_beside(y_true, size, name)) for name, size in given.items()}
     for name in sizes:
         if not suits[name]:
             raise InputError(f"{name} does not apply to a {family.name} model. Remove it.")
@@ -186,7 +238,7 @@ def _sizes(family: Family, y_true: Any, **given: Any) -> dict[str, Floats]:
 
 
 def _follow_up(
-    family: Family, y_true: Any, time: Any, horizon: float | None, competing: Any
+    family: Family, y_true: Any, time: Any, horizon: float | None, competing: Any, event: object
 ) -> FollowUp | None:
     labels = [] if competing is None else np.ravel(competing).tolist()
     if time is None and horizon is None and not labels:
@@ -200,13 +252,16 @@ def _follow_up(
         )
     if not (isinstance(horizon, Real) and 0 < horizon < np.inf):
         raise InputError(f"horizon: give a number above 0, in follow_up's unit, not {horizon!r}.")
-    return FollowUp(_beside(y_true, time, "follow_up"), float(horizon), labels)
+    if label_of(named := 1 if event is None else event) in map(label_of, labels):
+        raise InputError(f"competing lists {named!r}, which is the event.")
+    return FollowUp(as_numbers(_beside(y_true, time, "follow_up")), float(horizon), labels)
 
 
-def _beside(y_true: Any, given: Any, name: str) -> Floats:
-    column = as_column(given, name)
+def _beside(y_true: Any, given: Any, name: str, called: str | None = None) -> NDArray[Any]:
+    """Return a column that must pair up with the outcomes. `called` is its name in a file."""
+    column = as_column(given, called or name)
     _check_pairing(y_true, given, len(y_true), len(column), name)
-    return as_numbers(column)
+    return column
 
 
 def family_for(kind: str, scale: str, event: object) -> Family:
@@ -250,7 +305,9 @@ def _check_pairing(
         )
 
 
-def _move_onto(thresholds: Sequence[float], widened: Floats, unit: float) -> None:
+def _onto(thresholds: Sequence[float], widened: Floats, unit: float) -> Floats:
     """In single precision 0.7 is 0.69999999, which would fall short of a threshold of 0.7."""
+    widened = widened.copy()
     for threshold in thresholds:
         widened[widened == float(np.float32(threshold * unit)) / unit] = threshold
+    return widened

@@ -6,17 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from prefect_calibration.core.faults import are_classes
 from prefect_calibration.core.named import by_name
 from prefect_calibration.core.panel import Comparison
 from prefect_calibration.core.series import LEAST_GROUP, plain_text
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.engine.in_memory.rows import UsableRows, impossible
-from prefect_calibration.engine.in_memory.tally import sample_tally
 from prefect_calibration.errors import InputError
 from prefect_calibration.families.base import Family
-from prefect_calibration.families.scales import Scale
-from prefect_calibration.sources.columns import are_classes
+from prefect_calibration.samples.bad_rows import impossible
+from prefect_calibration.samples.columns import as_numbers
+from prefect_calibration.samples.sample import Sample, SampleRows, sample_tally
 from prefect_calibration.stats.paired import auc_difference, of_rows, row_parts, row_products
 from prefect_calibration.text.comparisons import conclusion
 from prefect_calibration.text.left_out import PREDICTED_CLASSES
@@ -32,36 +33,36 @@ def challenger_columns(given: Any) -> dict[str, Any]:
     return columns
 
 
-def predictions(name: str, scores: Floats, scale: Scale, max_bad_rows: float) -> Floats:
-    """NaN where the challenger has no valid score. It may skip rows, but not garble many."""
-    is_given = ~np.isnan(scores)
-    is_valid = (np.abs(scores) < 1e70) & (scale.is_line | scale.allows(scores))
+def refuse_garbled(
+    name: str, sample: Sample, kept: NDArray[np.bool_], rows: SampleRows, max_bad_rows: float
+) -> None:
+    """A challenger may skip rows, but not garble many. `rows` are those that were `kept`."""
+    written, is_valid = sample.challengers[name][kept], ~np.isnan(rows.challengers[name])
+    is_given = ~np.isnan(as_numbers(written))
     if (bad := int((is_given & ~is_valid).sum())) > max_bad_rows * is_given.sum():
-        fault = impossible(scores[is_given], scale)
+        fault = impossible(written, sample.scale)
         raise InputError(f"{name}: {bad:,} of {is_given.sum():,} values {fault}")
     if is_valid.sum() < 2:
         raise InputError(f"{name}: it scores {is_valid.sum()} of the rows that have an outcome.")
-    scores = scores if scale.is_line else np.clip(scores, scale.low, scale.high)
-    found: Floats = scale.prediction(np.where(is_valid, scores, np.nan))
-    return found
 
 
 def compared(
     name: str,
     family: Family,
-    usable: UsableRows,
-    other: Floats,
+    usable: SampleRows,
     thresholds: Sequence[float],
     *,
     exact: bool,
 ) -> Comparison:
-    is_scored = ~np.isnan(other)
-    both, other = usable[is_scored], other[is_scored]
+    """Compare a challenger with the champion, on the rows that both scored."""
+    is_scored = ~np.isnan(usable.challengers[name])
+    both = usable[is_scored]
+    other = both.challengers[name]
     if family.has_events and len(other) >= LEAST_GROUP and are_classes(other):
         raise InputError(f"{name}: {PREDICTED_CLASSES}")
     champion, own = (
         family.panel(sample_tally(family, each, thresholds, exact=exact), thresholds)
-        for each in (both, replace(both, prediction=other))
+        for each in (both, replace(both, predictions=other[None]))
     )
     if not len(rows := sample_tally(family, both, thresholds, exact=True)):
         raise InputError(f"{name}: none of the rows that it scores was followed to the horizon.")
@@ -78,7 +79,7 @@ def compared(
     loss, verdict = next(iter(difference.values())), "unknown"
     if loss.lower is not None and loss.upper is not None and family.size_of(rows) >= LEAST_GROUP:
         verdict = "better" if loss.upper < 0 else "worse" if loss.lower > 0 else verdict
-    skipped = round(usable.sizes.get("count", np.ones(len(is_scored)))[~is_scored].sum())
+    skipped = round(usable.counts[~is_scored].sum())
     sentence = conclusion(name, family, loss, verdict)
     return Comparison(
         own.rows, skipped, own.metrics, difference, verdict, sentence, champion.metrics

@@ -1,13 +1,13 @@
 """The columns of one text, Parquet or Excel file, in memory for `measure`."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import numpy as np
@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from prefect_calibration.core import embedded
 from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.sources.columns import as_column
-from prefect_calibration.sources.files.cells import Cells, is_a_case, is_present, trimmed
+from prefect_calibration.samples.columns import as_column
+from prefect_calibration.sources.files.cells import Cells, is_a_case, trimmed
 from prefect_calibration.sources.files.header import (
     Header,
     Wanted,
@@ -25,7 +25,14 @@ from prefect_calibration.sources.files.header import (
     positions_of,
     refuse_a_twin,
 )
-from prefect_calibration.sources.files.text import PARQUET, find_form, listed, parsing_fault
+from prefect_calibration.sources.files.text import (
+    PARQUET,
+    TextTable,
+    find_form,
+    is_a_record,
+    listed,
+    parsing_fault,
+)
 from prefect_calibration.sources.files.workbook import WORKBOOKS, read_workbook
 
 MAX_ROWS = 10_000_000
@@ -34,8 +41,12 @@ _CLASS = "--prediction for "
 _GIVE_THE_MARK = "Give the decimal mark: --decimal . or --decimal ,"
 
 Session = duckdb.DuckDBPyConnection
-Loaded = tuple[Header, Callable[[int], int], bool]
-"""The header, the line of a row's number, and whether 1.234 is not in the thousands."""
+
+
+class _Loaded(NamedTuple):
+    header: Header
+    cells: Cells
+    line_of: Callable[[int], int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +65,7 @@ class _Lines(Sequence[int]):
 
 @dataclass(frozen=True, eq=False)
 class FileColumns:
-    """Each option's column. A missing number is NaN, and what is no number is infinity.
+    """Each option's column, as numbers with NaN for a missing one, or else as text.
 
     Attributes:
         lines: each row's line, unless the file is Parquet.
@@ -97,12 +108,11 @@ def read_sample(
     decimal: str | None = None,
     sheet: str | None = None,
 ) -> FileColumns:
-    """A prediction and an outcome column. If `has_events`, the outcomes may be labels."""
+    """A prediction and an outcome column."""
     wanted = [("--prediction", prediction), ("--outcome", outcome), *numbers]
     if has_classes:
         wanted[:1] = _class_columns(path, prediction, outcome, sheet)
-    labels = ["--outcome"] if has_events else []
-    found = read_columns(path, wanted, labels, texts=texts, decimal=decimal, sheet=sheet)
+    found = read_columns(path, wanted, texts=texts, decimal=decimal, sheet=sheet)
     if not has_events and found.had_percent_signs != ("--outcome" in found.in_percent):
         raise InputError(
             f"{path}: only one of the two columns has percent signs. Write both alike."
@@ -136,7 +146,6 @@ def _class_columns(path: Path, pattern: str, outcome: str, sheet: str | None) ->
 def read_columns(
     path: Path,
     wanted: Wanted,
-    labels: Collection[str] = (),
     *,
     texts: Sequence[str] = (),
     decimal: str | None = None,
@@ -145,7 +154,6 @@ def read_columns(
     """Read named columns. The file's suffix gives its format.
 
     Args:
-        labels: the options whose columns stay text unless they hold only numbers.
         decimal: `.` or `,`, for a file whose numbers could be read either way.
         sheet: for a workbook in which several sheets have the columns.
     """
@@ -154,24 +162,14 @@ def read_columns(
         if suffix in PARQUET:
             return _read_parquet(session, path, every, len(wanted))
         if suffix in WORKBOOKS:
-            header, line_of, prefers_point = _load_workbook(session, path, every, sheet)
+            header, cells, line_of = _load_workbook(session, path, every, sheet)
         else:
-            header, line_of, prefers_point = _load_text(session, path, every)
-        cells = Cells(
-            "cases", partial(_ask, session), lambda n: f"line {line_of(n)}", prefers_point
-        )
+            header, cells, line_of = _load_text(session, path, every)
         _refuse_one_column_twice(header, wanted)
         names = {f"c{i}": name for i, (_, name) in zip(header.positions, wanted, strict=False)}
         notations = cells.notations(names, decimal, _GIVE_THE_MARK)
-        chosen, in_percent = [], []
-        for (option, _), cell, notation in zip(wanted, names, notations, strict=True):
-            number = notation.number(cell)
-            if notation.mark and option in labels and cells.has_labels(cell, notation):
-                number = f"coalesce({cell}, '')"
-            elif notation.mark:
-                number = f"coalesce({number}, if({is_present(cell)}, 'infinity'::DOUBLE, NULL))"
-            chosen.append(number)
-            in_percent += [option] * notation.has_percent_signs
+        chosen = list(map(cells.values, names, notations))
+        in_percent = [o for (o, _), n in zip(wanted, notations, strict=True) if n.has_percent_signs]
         chosen += [f"coalesce(c{i}, '')" for i in header.positions[len(wanted) :]]
         numbers, *columns = _fetch(session, f"SELECT ordinality, {', '.join(chosen)} FROM cases")
     if not len(numbers):
@@ -192,35 +190,51 @@ def _session(path: Path) -> Iterator[Session]:
         raise InputError(f"{path}: {parsing_fault(error, path)}") from None
 
 
-def _load_text(session: Session, path: Path, wanted: Wanted) -> Loaded:
+def _load_text(session: Session, path: Path, wanted: Wanted) -> _Loaded:
     form = find_form(path, wanted)
-    header = form.header
-    _load(session, f"(FROM {form.rows([path])} LIMIT {MAX_ROWS + 1})", header, form.is_misshapen)
+    table = TextTable(form, [path], partial(_ask, session))
+    rows = f"(FROM {form.rows([path])} LIMIT {MAX_ROWS + 1})"
+    empty = _load(session, rows, form.header, form.is_misshapen)
     if _ask(session, "SELECT count(*) FROM parsed")[0] > MAX_ROWS:
         raise InputError(f"has over {MAX_ROWS:,} rows. Save it as Parquet.")
-    if misshapen := _ask(session, "SELECT min(ordinality) FROM cases WHERE is_misshapen")[0]:
-        _, line, fields = form.find([path], misshapen)
-        raise form.misshapen(f"line {line}", fields)
-    return header, lambda number: form.find([path], number)[1], form.prefers_point
+    _keep(session, table.records_among(empty))
+    return _Loaded(form.header, table.checked("cases"), table.line)
 
 
-def _load_workbook(session: Session, path: Path, wanted: Wanted, sheet: str | None) -> Loaded:
+def _load_workbook(session: Session, path: Path, wanted: Wanted, sheet: str | None) -> _Loaded:
     header, rows = read_workbook(path, wanted, sheet)
     columns = {f"c{i}": np.array([row[i] for row in rows], object) for i in set(header.positions)}
     session.register("sheet", columns)
-    cells = "(SELECT nullif(COLUMNS('^c')::VARCHAR, '') FROM sheet)"
-    _load(session, cells, header, "false")
-    return header, lambda number: header.row + number, True
+    empty = _load(
+        session, "(SELECT nullif(COLUMNS('^c')::VARCHAR, '') FROM sheet)", header, "false"
+    )
+    _keep(session, (number for number in empty if is_a_record(rows[number - 1])))
+    cells = Cells("cases", partial(_ask, session), lambda n: f"line {header.row + n}", True)
+    return _Loaded(header, cells, lambda number: header.row + number)
 
 
-def _load(session: Session, rows: str, header: Header, is_misshapen: str) -> None:
-    """Parse once, into a table of the wanted cells. Numbering them then would take one thread."""
-    cells = ", ".join(f"{trimmed(i)} AS c{i}" for i in set(header.positions))
+def _load(session: Session, rows: str, header: Header, is_misshapen: str) -> set[int]:
+    """Parse once, into a table of the wanted cells. Return the numbers of the rows that have none.
+
+    The rows are numbered afterwards, because numbering them while parsing would take one thread.
+    """
+    positions = set(header.positions)
+    cells = ", ".join(f"{trimmed(i)} AS c{i}" for i in positions)
     session.execute(
         f"CREATE TABLE parsed AS SELECT {cells}, {is_misshapen} AS is_misshapen, "
         f"{is_a_case(header)} AS is_a_case FROM {rows}; "
         "CREATE VIEW cases AS SELECT (rowid + 1)::INT AS ordinality, * FROM parsed WHERE is_a_case"
     )
+    is_empty = " AND ".join(f"c{i} IS NULL" for i in positions)
+    found = session.execute(f"SELECT rowid + 1 FROM parsed WHERE NOT is_a_case AND {is_empty}")
+    return {number for (number,) in found.fetchall()}
+
+
+def _keep(session: Session, numbers: Iterable[int]) -> None:
+    """Count these rows as cases, although they have neither a score nor an outcome."""
+    if kept := list(numbers):
+        update = "UPDATE parsed SET is_a_case = true WHERE rowid + 1 IN (SELECT unnest(?))"
+        session.execute(update, [kept])
 
 
 def _read_parquet(session: Session, path: Path, wanted: Wanted, plain: int) -> FileColumns:

@@ -1,1 +1,0 @@
-"""`measure` and `backtest`: data that the caller holds, with nothing stored."""
