@@ -12,11 +12,11 @@ test: .venv/installed-dev
 
 # Starts Prefect servers, workers and a browser, and kills processes.
 test-slow: .venv/installed-dev
-	$(PYTEST) -m slow --ignore tests/engines
+	$(PYTEST) -m slow --ignore tests/dialects
 
 # The conformance suite on every engine that is running; see .ci/engines.
 test-engines: .venv/installed-engines
-	$(PYTEST) --dist loadgroup -m slow tests/engines
+	$(PYTEST) --dist loadgroup -m slow tests/dialects
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -18,7 +18,7 @@ from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.verdicts import Incident
-from prefect_calibration.recalibration.doubts import may_be_treatment, other_cause
+from prefect_calibration.recalibration.guardrails import may_be_treatment, other_cause
 from prefect_calibration.timeline.periods import Reference, Segments, Timeline
 
 SIZES = (200, 2_000, 100_000)

@@ -14,11 +14,16 @@ from datetime import date, timedelta
 import numpy as np
 from scipy.special import expit
 
-from prefect_calibration.causes.broken_input import Commonest
-from prefect_calibration.causes.column import Column, Question, band_edges
-from prefect_calibration.causes.search import LOOKS, find_cause
+from prefect_calibration.causes.search import (
+    LOOKS,
+    Column,
+    Commonest,
+    Question,
+    band_edges,
+    find_cause,
+)
 from prefect_calibration.config.alarm_rule import AlarmRule
-from prefect_calibration.core.bins import ABOVE, BELOW, FIRST, Bins, keyed
+from prefect_calibration.core.readings import ABOVE, BELOW, FIRST, Bins, keyed
 from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS

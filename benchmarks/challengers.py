@@ -14,7 +14,7 @@ from scipy.special import expit
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.paired import over_days, row_parts, row_products
-from prefect_calibration.stats.repeats import Repeats, design_effect
+from prefect_calibration.stats.sampling import Repeats, design_effect
 
 BINARY, DAYS = FAMILIES["binary"], 364
 

@@ -13,14 +13,13 @@ from zlib import crc32
 import numpy as np
 from scipy.special import expit, ndtr, ndtri
 
-from prefect_calibration.core.bins import ABOVE, BELOW, MISSING
+from prefect_calibration.core.readings import ABOVE, BELOW, MISSING
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.tuning import TUNING
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.arrivals import Arrivals, Cohorts, recording_lag
-from prefect_calibration.stats.psi_test import LOOK_BACKS, PsiTest
-from prefect_calibration.stats.stability import LARGE, psi
-from prefect_calibration.timeline.events import EventProfile
+from prefect_calibration.stats.stability import LARGE, LOOK_BACKS, PsiTest, psi
+from prefect_calibration.timeline.days import EventProfile
 
 BINARY = FAMILIES["binary"]
 REFERENCE, YEAR, LAG, FEATURES = 84, 365, 2, 10

@@ -22,8 +22,7 @@ from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.verdicts import Incident
-from prefect_calibration.incidents.classes import combine_classes
-from prefect_calibration.incidents.ledger import Ledger
+from prefect_calibration.incidents.ledger import Ledger, combine_classes
 from prefect_calibration.timeline.periods import Period, Reference, Timeline
 
 Random = np.random.Generator

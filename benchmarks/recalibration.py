@@ -34,8 +34,7 @@ from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import Window
 from prefect_calibration.detectors.calibration.detector import Calibration
 from prefect_calibration.incidents.ledger import Ledger
-from prefect_calibration.maps.register import Register, Version
-from prefect_calibration.maps.switches import as_served
+from prefect_calibration.maps.register import Register, Version, as_served
 from prefect_calibration.recalibration.history import Samples
 from prefect_calibration.recalibration.lifecycle import advance
 from prefect_calibration.timeline.periods import Period, Reference, Timeline

@@ -15,7 +15,7 @@ import pandas as pd
 from prefect_calibration import Monitor, measure
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.order import run_monitor
+from prefect_calibration.engine.pipeline import run_monitor
 from prefect_calibration.maps.register import Register
 
 STREAMS = {

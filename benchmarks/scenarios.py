@@ -23,7 +23,7 @@ from prefect_calibration.detectors.calibration.detector import Calibration
 from prefect_calibration.detectors.ranking import Ranking
 from prefect_calibration.incidents.ledger import Ledger
 from prefect_calibration.stats.logistic import fit_logistic
-from prefect_calibration.stats.repeats import Repeats
+from prefect_calibration.stats.sampling import Repeats
 from prefect_calibration.timeline.periods import Period, Timeline
 
 MEAN, SD = -2.682, 1.166

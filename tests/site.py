@@ -11,7 +11,7 @@ import yaml
 
 from prefect_calibration import Monitor, Store
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.order import run_monitor
+from prefect_calibration.engine.pipeline import run_monitor
 
 START = date(2024, 1, 1)
 REFERENCE_WEEKS = 4

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefect_calibration.alerts.destinations import open_channel
-from prefect_calibration.alerts.message import compose
-from prefect_calibration.alerts.wording import AlertText
+from prefect_calibration.alerts.message import AlertText, compose
 from prefect_calibration.config.routes import routes
 from prefect_calibration.core.findings import MONITOR, Finding
 from tests.alerts.pagers import KEY, SERVICES, paging_service

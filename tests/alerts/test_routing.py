@@ -13,7 +13,7 @@ from tests.site import run, shift, stream
 
 @pytest.fixture(autouse=True)
 def own_home(tmp_path, monkeypatch):
-    monkeypatch.setattr("prefect_calibration.engine.host.home", lambda: tmp_path / "home")
+    monkeypatch.setattr("prefect_calibration.engine.job.home", lambda: tmp_path / "home")
 
 
 def test_each_hospital_hears_of_its_own_with_a_link_to_the_report(site, receiver, caplog):

@@ -110,7 +110,7 @@ def test_findings_go_out_when_a_later_step_breaks(drifting, receiver, monkeypatc
     def broken(*args, **kwargs):
         raise KeyError("hunter2")
 
-    monkeypatch.setattr("prefect_calibration.engine.order.is_recalibration_due", broken)
+    monkeypatch.setattr("prefect_calibration.engine.pipeline.is_recalibration_due", broken)
     with pytest.raises(KeyError):
         drifting.run()
     assert receiver.events() == [["opened", "failed"]]

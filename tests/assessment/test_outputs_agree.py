@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prefect_calibration.report.artifact import summary_page
 from prefect_calibration.text.labels import STATES
 from tests.alerts.receivers import http_receiver
-from tests.recent import sites as recent
+from tests.detectors import recent_days as recent
 from tests.report.pages import Report, report_of
 from tests.site import shift, stream, week
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from prefect_calibration.core.bins import FIRST, MISSING, Bins
-from prefect_calibration.quality.draft import expectations
+from prefect_calibration.core.readings import FIRST, MISSING, Bins
+from prefect_calibration.quality.suite_file import expectations
 from tests.site import stream
 
 

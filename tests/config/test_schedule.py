@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from prefect_calibration.config.schedule import checked_schedule, next_run
+from prefect_calibration.config.values import checked_schedule, next_run
 from prefect_calibration.errors import InputError
 
 FIELDS = [

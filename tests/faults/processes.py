@@ -12,7 +12,7 @@ from itertools import count
 
 import sqlalchemy as sa
 
-from prefect_calibration.engine.host import RETRY_SECONDS
+from prefect_calibration.engine.job import RETRY_SECONDS
 from prefect_calibration.errors import CalibrationError
 from tests.live.server import PATIENCE
 from tests.site import run, shift, stream

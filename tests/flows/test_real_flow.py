@@ -10,7 +10,7 @@ import pytest
 from prefect_calibration.flows import monitor_calibration
 from prefect_calibration.server import temporary
 from prefect_calibration.server.client import api, home
-from tests.recent.sites import between, day, kinds, load, patients, told
+from tests.detectors.recent_days import between, day, kinds, load, patients, told
 from tests.site import history, shift, stream
 
 

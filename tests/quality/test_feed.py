@@ -9,7 +9,7 @@ import pytest
 
 from prefect_calibration.core.readings import Profile
 from prefect_calibration.core.windows import windows_between
-from prefect_calibration.quality.stalls import stalled_windows, unmatched_windows
+from prefect_calibration.quality.gate import stalled_windows, unmatched_windows
 from tests.site import START, shift, stream, week
 
 
@@ -58,7 +58,7 @@ def test_without_their_times_a_table_that_stops_growing_is_not_drift(site):
     frame = stream(12, 1000)
     for number in (8, 9, 11, 12, 13):
         load(site, frame, delay=28, stall=min(week(9), week(number)))
-        with patch("prefect_calibration.engine.reading.plan.datetime") as clock:
+        with patch("prefect_calibration.engine.plan.datetime") as clock:
             clock.now.return_value = datetime.combine(week(number), datetime.min.time())
             assert not site.run(as_of=week(number)).has_drift
     assert site.statuses()[-2:] == ["bad_data"] * 2

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from prefect_calibration.core.windows import Window
-from prefect_calibration.engine import suite
+from prefect_calibration.engine import checks
 from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.quality.suite import quiet_context
 from prefect_calibration.sources.source import Source
@@ -34,7 +34,7 @@ def expect(site, *expectations):
 def failures(site):
     windows = [Window(week(i), week(i + 1)) for i in range(2)]
     source = Source(site.monitor)
-    return list(suite.run_suite(source, suite.suite_of(site.monitor), windows).values())
+    return list(checks.run_suite(source, checks.suite_of(site.monitor), windows).values())
 
 
 def test_each_window_is_checked_and_no_value_comes_back(db):
@@ -149,12 +149,12 @@ def test_a_file_that_is_no_suite(site, text, message):
     if text:
         (site.folder / "suite.json").write_text(text)
     with pytest.raises(InputError, match=f"quality.suite: .*{message}"):
-        suite.suite_of(site.monitor)
+        checks.suite_of(site.monitor)
 
 
 def test_only_new_changed_and_failing_windows_are_run_again(site):
     def run(**options):
-        with patch.object(suite, "run_suite", wraps=suite.run_suite) as spy:
+        with patch.object(checks, "run_suite", wraps=checks.run_suite) as spy:
             site.run(**options)
         return [(w.start - week(0)).days // 7 for c in spy.call_args_list for w in c.args[2]]
 

@@ -12,8 +12,8 @@ from prefect_calibration.core.tally import SCATTER, Tally
 from prefect_calibration.core.windows import Window
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.recalibration.comparison import choose_update, gather_evidence
-from prefect_calibration.recalibration.doubts import harmed_group
-from prefect_calibration.stats.step import LEAST_SLOPE, Step
+from prefect_calibration.recalibration.guardrails import harmed_group
+from prefect_calibration.stats.logistic import LEAST_SLOPE, Step
 from tests.site import week
 
 RISKS, AMOUNTS = FAMILIES["binary"], FAMILIES["regression"]

@@ -14,11 +14,10 @@ from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.maps.register import Register
-from prefect_calibration.maps.switches import as_served
+from prefect_calibration.maps.register import Register, as_served
 from prefect_calibration.recalibration.approval import approve, roll_back
 from prefect_calibration.recalibration.lifecycle import advance
-from prefect_calibration.stats.repeats import Repeats
+from prefect_calibration.stats.sampling import Repeats
 from tests.site import week
 
 FIT = [100, 100]

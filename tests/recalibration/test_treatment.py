@@ -8,7 +8,7 @@ import pytest
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.maps.register import Register
-from prefect_calibration.recalibration.doubts import may_be_treatment, other_cause
+from prefect_calibration.recalibration.guardrails import may_be_treatment, other_cause
 from prefect_calibration.recalibration.lifecycle import advance
 from prefect_calibration.stats.logistic import expit
 from tests.recalibration.test_lifecycle import Weeks

@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from prefect_calibration import measure
-from prefect_calibration.core.assessment import Assessment
+from prefect_calibration.core.findings import Assessment
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.verdicts import Result, Verdict
 from prefect_calibration.core.windows import Window

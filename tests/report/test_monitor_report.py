@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from prefect_calibration.assessment.current import assess
+from prefect_calibration.assessment.monitor import assess
 from prefect_calibration.core.evidence import LimitEvidence
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.reporting.report import gather
+from prefect_calibration.engine.report import gather
 from prefect_calibration.report.file import save
 from prefect_calibration.report.verdict import summarise
 from tests.recalibration.sites import drifting, load
@@ -175,7 +175,7 @@ def test_a_run_redraws_only_what_is_out_of_date(site):
     code = f"""
 import sys, pathlib
 from prefect_calibration import Store
-from prefect_calibration.engine.reporting.report import save_report
+from prefect_calibration.engine.report import save_report
 store = Store({str(site.config)!r})
 assert not save_report(store, pathlib.Path({str(path)!r}), unless_current=True)
 assert not {{"matplotlib", "prefect"}} & set(sys.modules)

@@ -7,8 +7,8 @@ import pytest
 from prefect_calibration import measure
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Tally
-from prefect_calibration.report.fairness import compare
-from prefect_calibration.stats.repeats import Repeats
+from prefect_calibration.report.segments import compare
+from prefect_calibration.stats.sampling import Repeats
 from tests.report.pages import Report
 from tests.site import shift, stream, week
 

@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from prefect_calibration import measure
-from tests.kinds.test_multiclass_monitor import COLUMNS, LABELS, monitored, triage
-from tests.kinds.test_rate import policies
+from tests.families.test_multiclass_monitor import COLUMNS, LABELS, monitored, triage
+from tests.families.test_rate import policies
 from tests.report.pages import Report
 from tests.report.test_team import command
 from tests.site import shift, stream, week

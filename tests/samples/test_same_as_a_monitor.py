@@ -6,7 +6,7 @@ import pytest
 
 from prefect_calibration import Recalibration, measure
 from prefect_calibration.errors import InputError
-from prefect_calibration.stats.step import Step
+from prefect_calibration.stats.logistic import Step
 from tests.site import START, stream
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from prefect_calibration.core.windows import window_of
-from tests.flows.steps import read_without_judging
+from tests.engine.steps import read_without_judging
 from tests.real_data import real_data
 from tests.stats.test_against_r import BINARY, COVID, SAME_NAME, near
 

@@ -5,10 +5,10 @@ from datetime import timedelta
 import numpy as np
 import pandas as pd
 
-from prefect_calibration.core.bins import ABOVE, BELOW, FIRST, MISSING, OTHER
+from prefect_calibration.core.readings import ABOVE, BELOW, FIRST, MISSING, OTHER
 from prefect_calibration.core.series import EVERYONE, Series
 from prefect_calibration.core.windows import Window
-from prefect_calibration.sources.bins import count_bins, cut_bins
+from prefect_calibration.sources.features import count_bins, cut_bins
 from prefect_calibration.sources.source import Source
 from tests.site import START, stream, week
 

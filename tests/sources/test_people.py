@@ -13,7 +13,7 @@ from prefect_calibration.core.series import EVERYONE
 from prefect_calibration.core.windows import windows_between
 from prefect_calibration.sources.source import Source
 from prefect_calibration.stats.logistic import logit
-from prefect_calibration.stats.repeats import Repeats
+from prefect_calibration.stats.sampling import Repeats
 from tests.site import START, stream, week
 
 

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 from prefect_calibration.core.windows import EVERY_DAY
-from prefect_calibration.engine.order import read_planned
-from prefect_calibration.engine.reading.plan import plan_reads
+from prefect_calibration.engine.pipeline import read_planned
+from prefect_calibration.engine.plan import plan_reads
 from prefect_calibration.errors import InputError
 from tests.site import START, created, stream, week
 
@@ -157,12 +157,8 @@ def test_a_retention_job_that_blanks_a_column_changes_no_stored_window(site, bla
 
 def damage_as_release_0_2_did(site, blanked, monkeypatch):
     with monkeypatch.context() as patched:
-        patched.setattr(
-            "prefect_calibration.engine.reading.purge.has_lost_values", lambda *_: False
-        )
-        patched.setattr(
-            "prefect_calibration.engine.reading.read.has_lost_features", lambda *_: False
-        )
+        patched.setattr("prefect_calibration.engine.read.has_lost_values", lambda *_: False)
+        patched.setattr("prefect_calibration.engine.read.has_lost_features", lambda *_: False)
         for days in (9, 35):
             site.sql(f"UPDATE scores SET {blanked} WHERE at < '{START + timedelta(days=days)}'")
             with suppress(InputError):

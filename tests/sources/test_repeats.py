@@ -40,7 +40,7 @@ def test_an_everyday_run_does_not_look_at_whole_tables(site, monkeypatch):
     site.load(stream(30, 100))
     looks = []
     monkeypatch.setattr(Source, "shortcut", lambda source: looks.append(source))
-    monkeypatch.setattr("prefect_calibration.engine.reading.plan.ROWS_FOR_COMPLETE", 100)
+    monkeypatch.setattr("prefect_calibration.engine.plan.ROWS_FOR_COMPLETE", 100)
     site.set(reference={"from": START, "before": week(10)})
     site.run(as_of=week(29))
     site.run()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.engines import cases
+from tests.dialects import cases
 from tests.site import START, stream, week
 
 

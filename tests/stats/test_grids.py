@@ -6,8 +6,8 @@ from scipy.special import expit
 
 from prefect_calibration import measure
 from prefect_calibration.families import FAMILIES
+from prefect_calibration.stats.discrimination import DEFAULT_THRESHOLDS
 from prefect_calibration.stats.grid import EXACT_LIMIT, on_grid
-from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
 from tests.stats.samples import binary_sample, regression_sample
 
 # Each is a mixture of logits: (share, mean, SD) for each part.

@@ -9,7 +9,7 @@ import pytest
 from prefect_calibration import measure
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.stats.weighted import quantiles
+from prefect_calibration.stats.stack import quantiles
 from tests.stats.samples import assert_same_metrics, binary_sample, regression_sample
 
 pytestmark = pytest.mark.filterwarnings("error")

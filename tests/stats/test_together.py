@@ -9,7 +9,7 @@ from prefect_calibration.core.tally import Tally
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.censoring import uncensored
 from prefect_calibration.stats.logistic import expit
-from prefect_calibration.stats.repeats import Repeats
+from prefect_calibration.stats.sampling import Repeats
 
 BINARY, THRESHOLDS = FAMILIES["binary"], (0.1, 0.3)
 

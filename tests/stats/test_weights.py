@@ -15,7 +15,7 @@ from prefect_calibration.cli import main
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.plain import from_plain
 from prefect_calibration.core.readings import Profile
-from prefect_calibration.engine.reading.likeness import are_same_rows
+from prefect_calibration.engine.source_identity import are_same_rows
 from prefect_calibration.errors import InputError
 from prefect_calibration.stats.sampling import at_sample_size
 from tests.real_data import real_data

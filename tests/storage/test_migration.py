@@ -16,8 +16,7 @@ from alembic.config import Config
 
 from prefect_calibration import Store
 from prefect_calibration.errors import InputError
-from prefect_calibration.storage.scope import history_keys
-from prefect_calibration.storage.tables import metadata
+from prefect_calibration.storage.tables import history_keys, metadata
 from tests.faults.processes import PROCESSES, kill_at
 from tests.site import run
 from tests.storage.test_frozen import assert_holds, contents, folder  # noqa: F401

@@ -1,30 +1,94 @@
-"""An alert as people read it, and as the JSON that programs get."""
+"""An alert as people read it, whole or shortened, and as the JSON that programs get."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from prefect_calibration.alerts.wording import AlertText
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.routes import names_segment
-from prefect_calibration.core.assessment import Assessment
 from prefect_calibration.core.decisions import MapState
-from prefect_calibration.core.findings import Alert, Finding
+from prefect_calibration.core.findings import Alert, Assessment, Finding
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS
 from prefect_calibration.text.advice import advice_for
-from prefect_calibration.text.causes import with_cause
-from prefect_calibration.text.figures import in_window
-from prefect_calibration.text.headline import in_segment
+from prefect_calibration.text.calibration import with_cause
+from prefect_calibration.text.figures import in_window, inert, slug
 from prefect_calibration.text.labels import MAP_STATES, SUBJECTS
-from prefect_calibration.text.markup import inert, slug
+from prefect_calibration.text.status import in_segment
+
+_LEAST_NEWS = 200
 
 PAYLOAD_VERSION = 1
 MOST_IN_FULL = 3
 MOST_LISTED = 15
 LONGEST_FINDING = 1_400
-
 Severity = Literal["failure", "warning", "info", "success"]
+
+
+@dataclass(frozen=True)
+class AlertText:
+    """The parts of a message, in plain text.
+
+    Attributes:
+        advice: The steps to take, grouped into paragraphs.
+        origin, ids: The monitor and the time, and what can be looked up.
+    """
+
+    news: Sequence[str]
+    advice: Sequence[Sequence[str]]
+    link: str | None
+    origin: str
+    ids: str
+
+    @property
+    def whole(self) -> str:
+        return _joined(*self.news, *self._to_do, self._link_line, f"{self.origin}, {self.ids}")
+
+    @property
+    def _to_do(self) -> list[str]:
+        return [f"What to do: {' '.join(steps)}" for steps in self.advice]
+
+    @property
+    def _link_line(self) -> str:
+        return f"Report: {self.link}" if self.link else ""
+
+    def within(self, fits: Callable[[str], bool]) -> str:
+        """The findings give way first, then the advice down to its first step. The ids stay."""
+        if fits(self.whole):
+            return self.whole
+        news, ids = _joined(*self.news), self.ids
+        gist = f"What to do: {self.advice[0][0]}" if self.advice else ""
+        for advice in (self._to_do, self._to_do[:1], [gist]):
+            end = _joined(*advice, self._link_line, ids)
+            if fits(_joined(_cut(news, _LEAST_NEWS), end)):
+                return _longest(news, end, fits)
+        for end in (_joined(gist, self._link_line, ids), _joined(gist, ids)):
+            if fits(end):
+                return _longest(news, end, fits)
+        return _longest(gist, ids, fits)
+
+
+def _longest(text: str, end: str, fits: Callable[[str], bool]) -> str:
+    sizes = range(1, len(text) + 1)
+    size = bisect_left(sizes, True, key=lambda size: not fits(_joined(_cut(text, size), end)))
+    return _joined(_cut(text, size), end)
+
+
+def _cut(text: str, size: int) -> str:
+    """Between words, since half a number would be another number.
+
+    >>> _cut("on 4,321 rows", 6)
+    'on...'
+    """
+    if len(text) <= size:
+        return text
+    kept = text[: size + 1].rpartition(" ")[0]
+    return f"{kept}..." if kept else ""
+
+
+def _joined(*paragraphs: str) -> str:
+    return "\n\n".join(filter(None, paragraphs))
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from prefect_calibration.core.series import ALL, LEAST_GROUP, Series
 from prefect_calibration.core.tally import Floats, Ints
 from prefect_calibration.core.verdicts import Incident, Result
 from prefect_calibration.families import FAMILIES
+from prefect_calibration.stats.discrimination import metric_at
 from prefect_calibration.stats.features import Contrast
-from prefect_calibration.stats.thresholds import metric_at
-from prefect_calibration.stats.weighted import wilson
-from prefect_calibration.text.causes import with_cause
+from prefect_calibration.stats.stack import wilson
+from prefect_calibration.text.calibration import with_cause
 
 SMALL_SEGMENT = "a small segment"
 TOO_FEW = "fewer than ten people"

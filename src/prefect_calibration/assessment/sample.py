@@ -8,14 +8,14 @@ from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.verdicts import WindowStatus
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
-from prefect_calibration.text.labels import STATUSES
-from prefect_calibration.text.verdicts import (
+from prefect_calibration.text.calibration import (
     about_class,
     level_claim,
     sentence,
     slope_claim,
     versus,
 )
+from prefect_calibration.text.labels import STATUSES
 
 _CHANCE = 0.05 / 3
 """Level, slope and fit share a 5% chance of faulting a calibrated model."""

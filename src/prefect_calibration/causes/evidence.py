@@ -5,15 +5,13 @@ from itertools import groupby
 
 import numpy as np
 
-from prefect_calibration.causes.broken_input import foreign_bins
-from prefect_calibration.causes.column import Column, Question
-from prefect_calibration.causes.search import Misfit, Suspect
-from prefect_calibration.core.bins import MISSING, Bins
+from prefect_calibration.causes.search import Column, Misfit, Question, Suspect, foreign_bins
 from prefect_calibration.core.evidence import Cause, CauseBin, Group, RestOfRows
+from prefect_calibration.core.readings import MISSING, Bins
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.families.base import Family
-from prefect_calibration.text.causes import shift_text, values_of
+from prefect_calibration.text.calibration import shift_text, values_of
 
 MOST_SHOWN = 24
 

@@ -1,40 +1,188 @@
-"""Searches the columns for the rows at fault, and checks that they account for it.
+"""Searches the columns for the rows at fault, and checks that they account for the fault.
+
+A population that changes moves rows to neighbouring bins. A feed that breaks puts them where the
+reference had hardly any, or piles them on one value.
 
 A change of level or slope shows in every feature that the model uses. So the model is first
 recalibrated for everyone, and only what that leaves can point to a feature.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from math import comb, log
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_ndtr
 
-from prefect_calibration.causes.broken_input import displaces_the_rest
-from prefect_calibration.causes.column import (
-    RIDGE,
-    Column,
-    Question,
-    expected_now,
-    keys_of,
-    line_of,
-    terms_of,
-    weighed,
-)
-from prefect_calibration.core.bins import MISSING
+from prefect_calibration.core.readings import ABOVE, BELOW, FIRST, MISSING, Bins
 from prefect_calibration.core.series import LEAST_GROUP
-from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.core.tally import Floats, Ints, Tally
+from prefect_calibration.families.base import Family
 from prefect_calibration.stats.logistic import FitError
-from prefect_calibration.stats.weighted import quotient
+from prefect_calibration.stats.stack import quantiles, quotient
 
+GROWTH = 5.0
+"""By which a share must grow to be foreign."""
+PILE = 2.0
+"""Or, within a number's range, grow more than either neighbour's."""
+NEARLY_ALL = 0.8
+LEAST_GAIN = 0.01
+_LEAST_SHARE = 0.002
+"""What the reference counts for in a bin where it had less."""
+
+BANDS = (0.2, 0.4, 0.6, 0.8, 0.95)
+"""The quantiles of the reference's scores at which bands of the score end."""
+RIDGE = 0.01
+"""Lets a band without events be fitted."""
 ALPHA = 0.05
 """The chance of naming any column, at one look, where the change is general."""
 LOOKS = (0, 1, 3, 7)
 """So many windows after an incident opened, its cause is looked for, until one is found."""
 _SPARED = 0.05
 """Of a range's excess, at each end."""
+
+
+class Commonest(NamedTuple):
+    """A number's commonest value now, and the share of the rows that have it."""
+
+    value: float
+    share: float
+
+
+def foreign_bins(bins: Bins, then: Floats, now: Floats, commonest: Commonest | None) -> list[int]:
+    """Those in which a broken feed seems to have put rows."""
+    piles = piled_bins(bins, then, now)
+    found = [place for place in _swollen(bins, then, now) if place not in piles]
+    if commonest:
+        # A new group of people can swell one bin too, but only a default is all one value.
+        place = FIRST + int(np.searchsorted(bins.edges[1:], commonest.value))
+        if place in piles and commonest.share > (now[place] - then[place]) / 2:
+            found.append(place)
+    return found
+
+
+def piled_bins(bins: Bins, then: Floats, now: Floats) -> list[int]:
+    """Those within a number's range that have grown much more than their neighbours."""
+    return [place for place in _swollen(bins, then, now) if bins.edges and place >= FIRST]
+
+
+def _swollen(bins: Bins, then: Floats, now: Floats) -> list[int]:
+    grown = (place for place in bins.in_order if now[place] - then[place] >= LEAST_GAIN)
+    return [place for place in grown if _is_foreign(bins, then, now, place)]
+
+
+def displaces_the_rest(bins: Bins, then: Floats, now: Floats) -> list[int]:
+    """The bin that has taken nearly all rows from the others, if there is one."""
+    place = int(now.argmax())
+    has_taken = now[place] >= NEARLY_ALL and GROWTH * (1 - now[place]) < 1 - then[place]
+    return [place] if has_taken and then[place] < 0.95 else []
+
+
+def _is_foreign(bins: Bins, then: Floats, now: Floats, place: int) -> bool:
+    growth = now / np.maximum(then, _LEAST_SHARE)
+    if bins.levels is not None or place == MISSING or not bins.edges:
+        return bool(growth[place] >= GROWTH)
+    order = [BELOW, *range(FIRST, len(bins)), ABOVE]
+    at = order.index(place)
+    beside = [each for each in order[max(at - 1, 0) : at + 2] if each != place]
+    # A tail that grows with its neighbour is a population on the move.
+    is_one_value = bins.is_whole and place >= FIRST and np.diff(bins.edges)[place - FIRST] <= 1
+    least = GROWTH if place < FIRST or is_one_value else PILE
+    neighbours = max((growth[each] for each in beside if each >= FIRST), default=1.0)
+    return bool(growth[place] >= least * neighbours and growth[place] >= least / 2 + 0.5)
+
+
+@dataclass(frozen=True)
+class Column:
+    """One series' rows by a feature or segment. Cells have the further columns `bin` and `band`."""
+
+    name: str
+    bins: Bins
+    now: Tally
+    reference: Tally
+    is_segment: bool = False
+    commonest: Commonest | None = None
+
+    def by_bin(self, cells: Tally, values: Floats) -> Floats:
+        return np.bincount(keys_of(cells, "bin"), values, len(self.bins)).astype(np.float64)
+
+    def shares(self, cells: Tally) -> Floats:
+        return self.by_bin(cells, cells.rows) / (cells.rows.sum() or 1)
+
+    @property
+    def has_pile(self) -> bool:
+        """If so, `commonest` is needed to tell a default value from a new group of people."""
+        return bool(piled_bins(self.bins, self.shares(self.reference), self.shares(self.now)))
+
+    @property
+    def foreign(self) -> list[int]:
+        """The bins in which a broken feed seems to have put rows."""
+        if self.is_segment or not len(self.reference):
+            return []
+        return foreign_bins(
+            self.bins, self.shares(self.reference), self.shares(self.now), self.commonest
+        )
+
+
+class Question(NamedTuple):
+    """What is to be explained.
+
+    Attributes:
+        is_change: a departure from the reference, and not from the stated risks.
+        tolerance: of the level.
+        inflation: of variances, by people who are scored again and again.
+        is_mapped: the scores are those of a map, which has taken out the reference's own misfit.
+    """
+
+    family: Family
+    is_change: bool
+    tolerance: float
+    inflation: float = 1.0
+    is_mapped: bool = False
+
+
+def band_edges(tally: Tally) -> list[float]:
+    cells = tally[tally.rows > 0].by_prediction()
+    # Rounded, so that the order in which a database adds moves no row to another band.
+    return sorted({float(f"{x:.9g}") for x in quantiles(cells.prediction, cells.rows, BANDS)})
+
+
+def expected_now(question: Question, column: Column) -> Floats:
+    """Of each cell now, had nothing changed."""
+    family, cells, reference = question.family, weighed(column.now), weighed(column.reference)
+    line = line_of(family, cells)
+    if question.is_change and not question.is_mapped and len(reference):
+        with suppress(FitError):
+            fit = family.fit(
+                terms_of(family, reference), reference, line_of(family, reference), RIDGE
+            )
+            line = line + terms_of(family, cells, reference) @ fit
+    expected: Floats = family.link.mean(line)
+    return expected
+
+
+def terms_of(family: Family, cells: Tally, scaled_by: Tally | None = None) -> Floats:
+    """Level and slope."""
+    scale = line_of(family, scaled_by or cells)
+    slope = (line_of(family, cells) - scale.mean()) / max(
+        scale.std(), 1e-6 * abs(scale.mean()), 1e-99
+    )
+    return np.column_stack([np.ones(len(cells)), slope])
+
+
+def line_of(family: Family, cells: Tally) -> Floats:
+    line: Floats = family.link.line(cells.prediction)
+    return line
+
+
+def weighed(cells: Tally) -> Tally:
+    return cells[cells.weight > 0]
+
+
+def keys_of(cells: Tally, name: str) -> Ints:
+    return cells.column(name).astype(np.int64)
 
 
 class Misfit(NamedTuple):

@@ -4,18 +4,8 @@ import sys
 
 import click
 
-from prefect_calibration.cli import (
-    compare,
-    incidents,
-    measure,
-    recalibration,
-    results,
-    run,
-    start,
-    suite,
-)
-from prefect_calibration.cli.process import prepare_process
-from prefect_calibration.cli.terminal import complain
+from prefect_calibration.cli import measure, recalibration, results, run, setup
+from prefect_calibration.cli.terminal import complain, prepare_process
 from prefect_calibration.errors import CalibrationError
 
 
@@ -48,19 +38,19 @@ def main() -> None:
 for command in (
     run.demo,
     measure.measure,
-    start.init,
-    start.validate,
-    suite.suite,
+    setup.init,
+    setup.validate,
+    setup.suite,
     run.run,
     run.serve,
     results.status,
     results.history,
-    incidents.incidents,
-    incidents.acknowledge,
-    incidents.audit,
-    compare.compare,
+    results.incidents,
+    results.acknowledge,
+    results.audit,
+    results.compare,
     results.report,
     recalibration.recalibration,
-    start.alerts,
+    setup.alerts,
 ):
     main.add_command(command)

@@ -17,10 +17,10 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import cast
 
-from prefect_calibration.cli.process import hosted, prepare_process
+from prefect_calibration.cli.terminal import hosted, prepare_process
 from prefect_calibration.config import Monitor
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.order import abandon, run_monitor
+from prefect_calibration.engine.pipeline import abandon, run_monitor
 from prefect_calibration.errors import CalibrationError, ServerError, UnfinishedError
 from prefect_calibration.results.store import Status, Store
 

@@ -110,7 +110,7 @@ def measure(
     from prefect_calibration.samples.files import read_sample
     from prefect_calibration.samples.measure import family_for
     from prefect_calibration.samples.measure import measure as measure_sample
-    from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
+    from prefect_calibration.stats.discrimination import DEFAULT_THRESHOLDS
 
     family = family_for(kind, scale, event)
     named = {"--weight": weight, "--count": count, "--exposure": exposure, "--follow-up": follow_up}

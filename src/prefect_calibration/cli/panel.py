@@ -6,11 +6,11 @@ from prefect_calibration.assessment.sample import judge_sample
 from prefect_calibration.cli.terminal import console, print_table
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.text.advice import SAMPLE_VERDICTS
-from prefect_calibration.text.comparisons import HEADINGS, difference_rows, rows_compared
+from prefect_calibration.text.calibration import by_class, by_score, by_segment
 from prefect_calibration.text.figures import interval, number
-from prefect_calibration.text.grades import by_class, by_score, by_segment
 from prefect_calibration.text.labels import RIVALS, measures, rows_of_tests, undefined
 from prefect_calibration.text.left_out import left_out
+from prefect_calibration.text.models import HEADINGS, difference_rows, rows_compared
 
 TABLES = {
     "deciles": {

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from prefect_calibration.cli.process import hosted
 from prefect_calibration.cli.terminal import (
     DATE,
     config_argument,
+    hosted,
     json_option,
     open_store,
     prefect_option,
@@ -41,7 +41,7 @@ def recalibration() -> None:
 @json_option
 def list_versions(config: Path, as_json: bool) -> None:
     """Show every version, and the evidence for the candidate."""
-    from prefect_calibration.cli.maps import print_recalibration, print_versions
+    from prefect_calibration.cli.status import print_recalibration, print_versions
 
     register = open_store(config).recalibrations()
     if as_json:
@@ -59,8 +59,8 @@ def list_versions(config: Path, as_json: bool) -> None:
 @prefect_option
 def propose(config: Path, since: date | None, force: bool, no_alerts: bool, prefect: bool) -> None:
     """Fit a map on the stored windows, or say what it is waiting for."""
-    from prefect_calibration.cli.maps import print_recalibration
-    from prefect_calibration.engine.order import recalibrate
+    from prefect_calibration.cli.status import print_recalibration
+    from prefect_calibration.engine.pipeline import recalibrate
     from prefect_calibration.recalibration.lifecycle import Request
 
     monitor, _ = _monitor_and_register(config)
@@ -85,8 +85,8 @@ def approve(
     config: Path, version: int | None, day: date | None, by: str | None, prefect: bool
 ) -> None:
     """Put the ready map live."""
-    from prefect_calibration.cli.maps import print_switch
-    from prefect_calibration.engine.order import approve_map
+    from prefect_calibration.cli.status import print_switch
+    from prefect_calibration.engine.pipeline import approve_map
     from prefect_calibration.recalibration import approval
 
     monitor, rehearsal = _monitor_and_register(config)
@@ -108,8 +108,8 @@ def approve(
 @prefect_option
 def rollback(config: Path, day: date | None, by: str | None, prefect: bool) -> None:
     """Retire the live map, and restore the one before it."""
-    from prefect_calibration.cli.maps import print_switch
-    from prefect_calibration.engine.order import roll_back_map
+    from prefect_calibration.cli.status import print_switch
+    from prefect_calibration.engine.pipeline import roll_back_map
     from prefect_calibration.recalibration import approval
 
     monitor, rehearsal = _monitor_and_register(config)

@@ -1,9 +1,10 @@
-"""`status`, `history` and `report`: reading the store."""
+"""The commands that read the store: `status`, `history`, `report`, `incidents` and others."""
 
 import sys
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,12 +12,19 @@ from prefect_calibration.cli.terminal import (
     DATE,
     config_argument,
     configs_argument,
+    console,
     json_option,
     open_store,
     period_between,
     print_json,
     print_json_list,
+    print_table,
 )
+
+if TYPE_CHECKING:
+    from prefect_calibration.core.verdicts import Incident, ModelComparison
+    from prefect_calibration.families.base import Family
+
 
 SITE = "calibration-site"
 
@@ -33,15 +41,15 @@ def status(configs: Sequence[Path], as_json: bool, prometheus: bool) -> None:
     if as_json and prometheus:
         raise click.UsageError("Choose one of --json and --prometheus.")
     if prometheus:
-        from prefect_calibration.cli.prometheus import print_gauges
+        from prefect_calibration.cli.overview import print_gauges
 
         print_gauges(configs)
         return
     if len(configs) > 1:
-        from prefect_calibration.cli.team import print_team
+        from prefect_calibration.cli.overview import print_team
 
         sys.exit(print_team(configs, as_json))
-    from prefect_calibration.cli.verdicts import print_status
+    from prefect_calibration.cli.status import print_status
 
     store = open_store(configs[0])
     if as_json:
@@ -58,7 +66,7 @@ def status(configs: Sequence[Path], as_json: bool, prometheus: bool) -> None:
 @click.option("--tables", is_flag=True, help="With --json, add the curves and tables.")
 def history(config: Path, segment: str | None, as_json: bool, as_csv: bool, tables: bool) -> None:
     """Show every window's metrics and verdict."""
-    from prefect_calibration.cli.verdicts import NOTHING_YET, print_csv, print_results
+    from prefect_calibration.cli.status import NOTHING_YET, print_csv, print_results
 
     if as_json and as_csv:
         raise click.UsageError("Choose one of --json and --csv.")
@@ -92,7 +100,7 @@ def report(
 
     Several monitors get a folder with a page each and an index.
     """
-    from prefect_calibration.engine.reporting.report import save_report
+    from prefect_calibration.engine.report import save_report
 
     period, suffix = period_between(start, before), ""
     if period:
@@ -118,3 +126,166 @@ def report(
 
 def _is_folder(path: Path) -> bool:
     return path.is_dir() or not (path.suffix or path.exists())
+
+
+@click.command()
+@config_argument
+@json_option
+def incidents(config: Path, as_json: bool) -> None:
+    """Show the incidents, open, closed and withdrawn."""
+    found = open_store(config).incidents()
+    if as_json:
+        print_json([incident.to_dict() for incident in found])
+    elif found:
+        headings = ["Id", "Began", "Found in", "Found on", "Closed", "Kind", "Segment", "Finding"]
+        print_table(headings, map(_row, found))
+        click.echo("Began, Found in and Closed are the starts of windows. Found on is a run's day.")
+    else:
+        click.echo("No incidents.")
+
+
+def _row(incident: "Incident") -> list[str]:
+    from prefect_calibration.text.calibration import with_cause
+    from prefect_calibration.text.status import ownership
+
+    finding = " ".join(with_cause(incident.reasons, incident.evidence))
+    owned = ownership(incident.acknowledged) if incident.acknowledged else None
+    said = dict.fromkeys([finding, incident.ending, incident.withdrawn, owned])
+    return [
+        incident.id,
+        str(incident.since),
+        str(incident.opened),
+        str(incident.found_at.date() if incident.found_at else "-"),
+        "withdrawn" if incident.withdrawn else str(incident.closed or "open"),
+        incident.kind,
+        incident.segment,
+        " ".join(filter(None, said)),
+    ]
+
+
+@click.command()
+@config_argument
+@click.argument("incident_id", metavar="ID")
+@click.option("--note", required=True, metavar="TEXT", help="Why, or what is being done.")
+@click.option("--by", metavar="NAME", help="Who owns it. By default, your user name.")
+@click.option("--until", type=DATE, help="Raise it again after this day.")
+def acknowledge(
+    config: Path, incident_id: str, note: str, by: str | None, until: date | None
+) -> None:
+    """Record that someone owns an open incident.
+
+    It then no longer fails `run --fail-on-drift`. `incidents` lists the IDs.
+    """
+    from prefect_calibration.engine.job import Job
+    from prefect_calibration.engine.pipeline import acknowledge_and_report
+    from prefect_calibration.text.status import ownership
+
+    with Job(open_store(config).monitor) as job:
+        incident = acknowledge_and_report(job, incident_id, note, by, until)
+    out = console()
+    out.print(f"Incident {incident.id}, {incident.kind} in {incident.segment}, stays open.")
+    if incident.acknowledged:
+        out.print(ownership(incident.acknowledged))
+
+
+@click.command()
+@config_argument
+@json_option
+def audit(config: Path, as_json: bool) -> None:
+    """Show everything that was found, sent and decided, in order."""
+    from textwrap import fill
+
+    from prefect_calibration.core.plain import to_plain
+
+    entries = open_store(config).audit()
+    if as_json:
+        print_json([to_plain(entry) for entry in entries])
+        return
+    out = console()
+    for entry in entries:
+        about = [*entry.incidents, *([f"by {entry.by}"] if entry.by else [])]
+        out.print(
+            "  ".join([f"{entry.at:%Y-%m-%d %H:%M:%S} UTC", entry.event, *about]), style="bold"
+        )
+        out.print(
+            fill(
+                entry.text,
+                min(out.width, 100),
+                initial_indent="    ",
+                subsequent_indent="    ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+        )
+
+
+@click.command()
+@config_argument
+@click.option("--from", "start", type=DATE, help="Only from this day on.")
+@click.option("--before", type=DATE, help="Only up to the day before this.")
+@json_option
+def compare(config: Path, start: date | None, before: date | None, as_json: bool) -> None:
+    """Compare the model's versions and challengers.
+
+    It says whether a new version mended a fault, and whether a challenger is better.
+    """
+    from prefect_calibration.engine.report import require_whole_windows
+    from prefect_calibration.results.comparison import compare as compare_stored
+
+    store = open_store(config)
+    if period := period_between(start, before):
+        require_whole_windows(store.monitor, period)
+    with store.open() as stored:
+        field = compare_stored(stored, period)
+    if as_json:
+        print_json(_plain(field))
+    elif field.versions:
+        _print(store.monitor.family, field)
+    else:
+        where = "in this period" if period else "with these settings yet. Run the monitor first"
+        click.echo(f"No window has been judged {where}.", err=True)
+
+
+def _plain(field: "ModelComparison") -> dict[str, Any]:
+    from prefect_calibration.core.plain import to_plain
+    from prefect_calibration.core.windows import span_json
+
+    return {
+        "versions": {
+            name: {**span_json(each.span), **to_plain(each, {"span"})}
+            for name, each in field.versions.items()
+            if name
+        },
+        "answers": [to_plain(each) for each in field.answers],
+        "champion": None
+        if (own := field.versions.get(None)) is None
+        else {**span_json(own.span), **to_plain(own, {"span"})},
+        "challengers": {
+            name: {
+                **(span_json(each.span) if each.span else {"from": None, "before": None}),
+                **to_plain(each.comparison, {"champion"}),
+            }
+            for name, each in field.challengers.items()
+        },
+    }
+
+
+def _print(family: "Family", field: "ModelComparison") -> None:
+    from prefect_calibration.text.figures import days
+    from prefect_calibration.text.models import (
+        HEADINGS,
+        conclusions,
+        difference_rows,
+        models_table,
+        rows_compared,
+    )
+
+    out = console()
+    print_table(*models_table(family, field))
+    for name, trial in field.challengers.items():
+        if trial.span:
+            out.print(f"\n{name}, {days(trial.span)}. {rows_compared(trial.comparison)}")
+            print_table(HEADINGS, difference_rows(trial.comparison))
+    out.print()
+    for sentence in conclusions(field):
+        out.print(sentence, style="bold")

@@ -11,8 +11,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from prefect_calibration.cli.process import hosted, stopped_by_signals
-from prefect_calibration.cli.terminal import DATE, complain, configs_argument, prefect_option
+from prefect_calibration.cli.terminal import (
+    DATE,
+    complain,
+    configs_argument,
+    hosted,
+    prefect_option,
+    stopped_by_signals,
+)
 from prefect_calibration.errors import CalibrationError, InputError, ServerError
 
 if TYPE_CHECKING:
@@ -76,9 +82,9 @@ def run_monitors(configs: Sequence[Path], options: "Options", processes: int = 1
 
 def _tell_of_broken_file(config: Path, failure: str, prefect: bool) -> None:
     """Under the host that its runs have, so that the first good one knows who was told."""
-    from prefect_calibration.config.addressee import addressee
-    from prefect_calibration.engine.host import Host
-    from prefect_calibration.engine.outage import report_broken_file
+    from prefect_calibration.config.routes import addressee
+    from prefect_calibration.engine.deliver import report_broken_file
+    from prefect_calibration.engine.job import Host
 
     if not (found := addressee(config)):
         return
@@ -95,7 +101,7 @@ def _tell_of_broken_file(config: Path, failure: str, prefect: bool) -> None:
 
 def _print(ending: "RunResult") -> int:
     """Returns the exit code that the ending calls for."""
-    from prefect_calibration.cli.verdicts import print_status
+    from prefect_calibration.cli.status import print_status
 
     if ending.status:
         print_status(ending.monitor, ending.status)
@@ -125,8 +131,8 @@ def demo(folder: Path) -> None:
     DIR is calibration-demo by default. Files that are already there are kept.
     """
     from prefect_calibration.cli.jobs import Options
-    from prefect_calibration.cli.maps import print_recalibration
     from prefect_calibration.cli.site import write_site
+    from prefect_calibration.cli.status import print_recalibration
     from prefect_calibration.demo import build_demo
     from prefect_calibration.results.store import Store
 

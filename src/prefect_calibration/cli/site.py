@@ -9,11 +9,10 @@ from pathlib import Path
 import click
 
 from prefect_calibration.cli.jobs import start_process
-from prefect_calibration.cli.process import stopped_by_signals
-from prefect_calibration.cli.terminal import complain
+from prefect_calibration.cli.terminal import complain, stopped_by_signals
 from prefect_calibration.core.windows import Window
-from prefect_calibration.engine.reporting.site import Drawing, save_site
-from prefect_calibration.engine.reporting.team import Member, team
+from prefect_calibration.engine.site import Drawing, save_site
+from prefect_calibration.engine.team import Member, team
 from prefect_calibration.errors import CalibrationError
 from prefect_calibration.text.figures import counted
 

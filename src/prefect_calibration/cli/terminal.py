@@ -1,30 +1,112 @@
-"""What the commands share: their monitor argument, and how they print."""
+"""What all commands share: their process, their monitor argument, and how they print."""
 
+import atexit
+import gc
 import json
-from collections.abc import Iterable, Sequence
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import date
+from io import TextIOWrapper
 from pathlib import Path
+from threading import Timer
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from prefect_calibration.core.windows import Window
 from prefect_calibration.errors import CalibrationError, InputError
+from prefect_calibration.server.client import configured_url, connected, stop_usage_reports
 
 if TYPE_CHECKING:
     from rich.console import Console
 
+    from prefect_calibration.config import Monitor
     from prefect_calibration.results.store import Store
+
+
+LOGGERS = ("prefect_calibration", "prefect.flow_runs.calibration", "prefect.task_runs.calibration")
+GRACE_SECONDS = 5
+"""After Ctrl-C, for Prefect to record the crash. Python would then wait for every query to end."""
 
 config_argument = click.argument("config", type=click.Path(path_type=Path))
 configs_argument = click.argument(
     "configs", nargs=-1, required=True, metavar="CONFIG...", type=click.Path(path_type=Path)
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
 prefect_option = click.option(
     "--prefect", is_flag=True, help="Run as a flow, on a temporary server if none is configured."
 )
+_STYLES = {"ok": "green", "watch": "yellow", "drift": "bold red", "miscalibrated": "bold red"}
+
+
+def prepare_process() -> None:
+    # The libraries make millions of objects as they load. Looking among them for garbage, then
+    # and at exit, would take a quarter of a short run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    stop_usage_reports()
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A name that the locale cannot spell must not end a run that has done its work.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@contextmanager
+def hosted(monitor: "Monitor", prefect: bool) -> Iterator[Any]:
+    """Show a run's progress. Gives the module of the flows if Prefect is to run it, or None."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    prefix = f"{monitor.name}: "
+    click.echo(f"{prefix}Starting.", err=True)
+    if prefect or monitor.needs_prefect or configured_url():
+        # Before any handler is added, since Prefect sets its loggers up as it is imported.
+        from prefect_calibration import flows
+
+        with _shown(prefix), connected():
+            yield flows
+    else:
+        with _shown(prefix):
+            yield None
+
+
+@contextmanager
+def _shown(prefix: str) -> Iterator[None]:
+    """Our own log lines, on standard error."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(prefix)s%(message)s", defaults={"prefix": prefix}))
+    logging.getLogger(LOGGERS[0]).setLevel(logging.INFO)
+    for name in LOGGERS:
+        logging.getLogger(name).addHandler(handler)
+    try:
+        yield
+    finally:
+        for name in LOGGERS:
+            logging.getLogger(name).removeHandler(handler)
+
+
+@contextmanager
+def stopped_by_signals() -> Iterator[None]:
+    """End soon after Ctrl-C or SIGTERM. The next run finishes what this one left."""
+    before = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _stop(number: int, frame: object) -> None:
+    for child in multiprocessing.active_children():
+        child.terminate()
+    deadline = Timer(GRACE_SECONDS, os._exit, [128 + number])
+    deadline.daemon = True
+    deadline.start()
+    sys.exit(128 + number)
 
 
 class _Date(click.DateTime):
@@ -37,14 +119,13 @@ class _Date(click.DateTime):
 
 DATE = _Date(["%Y-%m-%d"])
 
-_STYLES = {"ok": "green", "watch": "yellow", "drift": "bold red", "miscalibrated": "bold red"}
 _STYLES |= dict.fromkeys(("early", "shift"), "yellow")
 _STYLES |= dict.fromkeys(("no_data", "bad_data"), "magenta")
 _STYLES |= dict.fromkeys(("unreadable", "failed", "stopped"), "bold reverse")
 
 
 def open_store(config: Path) -> "Store":
-    from prefect_calibration.engine.namesakes import own_store
+    from prefect_calibration.engine.source_identity import own_store
 
     return own_store(config)
 

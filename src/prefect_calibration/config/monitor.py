@@ -1,33 +1,28 @@
-"""A monitor's settings as a whole, and the fingerprints that name them."""
+"""A monitor's settings as a whole, the checks between them, and their fingerprints."""
 
 import json
 import re
-from datetime import date
+from collections.abc import Mapping, Sequence
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Self
 from zoneinfo import ZoneInfo, available_timezones
 
 from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
-from prefect_calibration.config.conflicts import (
-    check_challengers,
-    check_count,
-    check_ids,
-    check_kind,
-)
-from prefect_calibration.config.exclusions import Exclusion
 from prefect_calibration.config.file import explain, read_settings
-from prefect_calibration.config.schedule import checked_schedule
 from prefect_calibration.config.sections import (
     DateRange,
     Destination,
     Drift,
+    Exclusion,
     Outcomes,
     Perfect,
     Predictions,
     Quality,
     Reads,
     RecalibrationPolicy,
+    Tolerance,
 )
 from prefect_calibration.config.values import (
     BlockName,
@@ -38,19 +33,112 @@ from prefect_calibration.config.values import (
     Secret,
     Settings,
     Share,
+    checked_schedule,
     from_home,
 )
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.readings import Extras
 from prefect_calibration.core.series import ALL, Series, plain_text
-from prefect_calibration.core.windows import Cadence, Window, window_of
+from prefect_calibration.core.windows import Cadence, Window, midnight, moved, window_of
 from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
-from prefect_calibration.stats.thresholds import DEFAULT_THRESHOLDS
+from prefect_calibration.stats.discrimination import DEFAULT_THRESHOLDS
 
 _SHAPES_DATA = {"kind", "predictions", "outcomes", "window", "timezone"}
+
+
+def check_ids(
+    predictions: Predictions, outcomes: Outcomes, segments: Sequence[str], features: Sequence[str]
+) -> None:
+    ids, person = predictions.id, predictions.person
+    if outcomes.is_set and not ids:
+        raise ValueError("predictions.id is required to join predictions to their outcomes")
+    if outcomes.id and len(outcomes.id) != len(ids):
+        raise ValueError("outcomes.id must name as many columns as predictions.id")
+    stored = {"segments": segments, "features": features}
+    stored["predictions.version"] = [predictions.version] if predictions.version else []
+    for key, columns in stored.items():
+        if len(set(columns)) < len(columns):
+            raise ValueError(f"{key}: a column is listed twice")
+        if len(ids) == 1 and ids[0].lower() in map(str.lower, columns):
+            raise ValueError(f"{key}: {ids[0]!r} is the id, and ids are never stored")
+        if len(person) == 1 and person[0].lower() in map(str.lower, columns):
+            raise ValueError(f"{key}: {person[0]!r} names people, who are never stored")
+
+
+def check_challengers(predictions: Predictions, outcomes: Outcomes) -> None:
+    outcome, rivals = outcomes.value, map(str.lower, predictions.challengers)
+    if outcome and not outcomes.is_set and outcome.lower() in rivals:
+        raise ValueError(
+            f"predictions.challengers: {outcome!r} is the outcome. List only columns of scores"
+        )
+    if predictions.challengers and outcomes.followed_until:
+        raise ValueError(
+            "predictions.challengers cannot be combined with outcomes.followed_until. Compare "
+            "them with `measure --challenger --follow-up`, or give each a monitor of its own"
+        )
+
+
+def check_count(predictions: Predictions, outcomes: Outcomes) -> None:
+    if not predictions.count:
+        return
+    of_one_case = {
+        "predictions.person": predictions.person,
+        "outcomes.event": outcomes.event,
+        "outcomes.followed_until": outcomes.followed_until,
+        "outcomes.time": outcomes.time,
+    }
+    if key := _first_set(of_one_case):
+        raise ValueError(
+            f"predictions.count cannot be combined with {key}, which describes one case. "
+            "Remove it, or use the rows before they are summed"
+        )
+    if not outcomes.value:
+        raise ValueError("predictions.count needs outcomes.value, the number of events")
+
+
+def check_kind(
+    family: Family,
+    predictions: Predictions,
+    outcomes: Outcomes,
+    tolerance: Tolerance,
+    has_own_thresholds: bool,
+) -> None:
+    if family.has_classes != bool(predictions.classes):
+        raise ValueError(
+            "predictions.value: give each class's column, as in {low: p_low, high: p_high}"
+            if family.has_classes
+            else f"predictions.value: a {family.name} model has one column. For a risk of each "
+            "class, set kind: multiclass"
+        )
+    has_classes, is_one_risk = family.has_classes, family.has_events and not family.has_classes
+    unsuited = {
+        "drift.tolerance.citl": tolerance.citl and family.level != "citl",
+        "drift.tolerance.bias": tolerance.bias and family.level != "bias",
+        "predictions.scale": predictions.scale not in family.scales,
+        "predictions.exposure": predictions.exposure and not family.has_exposure,
+        "predictions.version": predictions.version and has_classes,
+        "predictions.challengers": predictions.challengers and has_classes,
+        "predictions.weight": predictions.weight and has_classes,
+        # A sum of amounts has lost the spread of its rows.
+        "predictions.count": predictions.count and not is_one_risk,
+        "predictions.repeats: highest": predictions.repeats == "highest" and has_classes,
+        "outcomes.event": outcomes.event and not is_one_risk,
+        # A policy without a row has no claims, but a price without a row is not 0.
+        "outcomes.missing": outcomes.missing != "unknown"
+        and not (is_one_risk or family.has_exposure),
+        "outcomes.followed_until": outcomes.followed_until and not is_one_risk,
+        "outcomes.within": outcomes.within and not is_one_risk,
+        "decision_thresholds": has_own_thresholds and has_classes,
+    }
+    if key := _first_set(unsuited):
+        raise ValueError(f"{key} does not apply to a {family.name} model. Remove it")
+
+
+def _first_set(settings: Mapping[str, object]) -> str | None:
+    return next(filter(settings.get, settings), None)
 
 
 class Monitor(Settings):
@@ -283,3 +371,16 @@ class Monitor(Settings):
             if name not in metrics:
                 raise ValueError(f"drift.limits: unknown metric {name!r}. {suggest(name, metrics)}")
         return self
+
+
+def moment_of(monitor: Monitor, as_of: date | None = None) -> datetime:
+    """The start of a day. By default, and at the latest, now."""
+    now = datetime.now(UTC)
+    return min(midnight(as_of, monitor.zone), now) if as_of else now
+
+
+def mature_before(monitor: Monitor, moment: datetime | None = None) -> date:
+    """The start of the first window that is within `outcomes.delay`, or ends after `until`."""
+    now = (moment or moment_of(monitor)).astimezone(monitor.zone)
+    day = moved(now, monitor.outcomes.delay, -1).date()
+    return window_of(min(day, monitor.until or day), monitor.window).start

@@ -1,10 +1,11 @@
 """The sections of a monitor's settings."""
 
 import re
+from collections.abc import Collection, Sequence
 from datetime import date
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_serializer, model_validator
 
@@ -14,6 +15,7 @@ from prefect_calibration.config.values import (
     Label,
     Names,
     OneOrMore,
+    Remark,
     Secret,
     SegmentName,
     Settings,
@@ -23,7 +25,8 @@ from prefect_calibration.config.values import (
 from prefect_calibration.core.evidence import Bound
 from prefect_calibration.core.faults import MAX_BAD_ROWS
 from prefect_calibration.core.plain import digest
-from prefect_calibration.core.series import plain_text
+from prefect_calibration.core.series import ALL, Series, plain_text
+from prefect_calibration.core.windows import Window
 from prefect_calibration.stats.classes import naming_problem
 
 When = Literal[
@@ -284,3 +287,71 @@ class Reads(Settings):
     concurrency: int = Field(2, ge=1, le=64)
     timeout: Duration = Field("30 minutes", validate_default=True)
     dask: Secret | None = None
+
+
+class Exclusion(DateRange):
+    """It takes out every window that it touches, since only whole windows are judged."""
+
+    segment: SegmentName = ALL
+    why: Remark
+
+    def touches(self, window: Window) -> bool:
+        return self.start < window.end and window.start < self.before
+
+    def is_cut_by(self, column: str | None) -> bool:
+        return column is not None and self.segment.startswith(f"{column}=")
+
+
+class ExclusionEffect(NamedTuple):
+    """What `exclude` does to one series in one window.
+
+    Attributes:
+        rest: the segments that hold the rows which still count. Empty if none do.
+    """
+
+    reason: str
+    rest: Sequence[Series] = ()
+
+
+def exclusion_effect(
+    exclusions: Sequence[Exclusion], series: Series, window: Window, present: Collection[Series]
+) -> ExclusionEffect | None:
+    """None if all its rows count. `present` are the series that have rows in the window.
+
+    The segments of one column add up to the whole, so the whole can do without some of them. Those
+    of another column cannot: the store does not know how two columns cross.
+    """
+    if not (touching := [each for each in exclusions if each.touches(window)]):
+        return None
+    if own := [each for each in touching if each.segment in (ALL, series.segment)]:
+        return ExclusionEffect(f"Excluded: {_why(own)}")
+    parts = [each for each in present if each.whole == series.whole and not each.is_whole]
+    # A segment that is known to have no rows here spoils nothing.
+    foreign = [
+        each
+        for each in touching
+        if not each.is_cut_by(series.column)
+        if any(part.segment == each.segment for part in parts)
+        or not any(each.is_cut_by(part.column) for part in parts)
+    ]
+    if not foreign:
+        return None
+    names = dict.fromkeys(each.segment for each in foreign)
+    rest = [
+        part
+        for part in parts
+        if part.segment not in names and all(each.is_cut_by(part.column) for each in foreign)
+    ]
+    listed = " and ".join(names)
+    if series.is_whole and rest:
+        return ExclusionEffect(
+            f"This leaves out {listed}, which is excluded: {_why(foreign)}", rest
+        )
+    return ExclusionEffect(
+        f"Excluded, as its rows cannot be told from those of {listed}: {_why(foreign)}"
+    )
+
+
+def _why(exclusions: Sequence[Exclusion]) -> str:
+    reasons = dict.fromkeys(each.why for each in exclusions)
+    return " ".join(why if why.endswith((".", "!", "?")) else f"{why}." for why in reasons)

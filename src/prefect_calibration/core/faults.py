@@ -1,12 +1,20 @@
-"""Why rows are left out, and how many may be, in monitors and in `measure`."""
+"""How outcomes are written, why rows are left out, and how many may be."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from math import sqrt
 
 import numpy as np
 
 from prefect_calibration.core.tally import Floats
+
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "."})
+"""How a missing value is written, in lower case."""
+
+YES = ("1", "1.0", "true", "t", "yes", "y")
+NO = ("0", "0.0", "false", "f", "no", "n")
+"""How an event and its absence are written, in lower case. The SQL reads the same lists."""
 
 BAD_SIZES = ("bad_weight", "bad_count", "bad_exposure", "over_count")
 BAD_ENDS = ("no_end", "early_end")
@@ -31,6 +39,41 @@ UNKNOWN_OUTCOME = 0.5
 _PART_OF_THE_TOLERANCE = 0.25
 # One or two are the luck of a sample with few events.
 _FEWEST_AT_STAKE = 3
+FAULTS = (
+    "repeated",
+    "no_score",
+    "bad_score",
+    "conflicting",
+    "bad_outcome",
+    "untimed",
+    "after_event",
+    "treated",
+    *BAD_SIZES,
+    *BAD_ENDS,
+    "zero_weight",
+    "no_outcome",
+)
+LEFT_OUT = (*BAD_ROWS, "after_event", "treated", "zero_weight")
+PASSED_OVER = "passed_over"
+"""A score other than the one that `repeats` chooses. It is kept so that the counts add up."""
+ROW_STATES = ("usable", *FAULTS, PASSED_OVER)
+"""What the row rules can make of a row. Queries and arrays hold a state by its place here."""
+_OUTCOME_UNKNOWN = [ROW_STATES.index(name) for name in ("conflicting", "bad_outcome")]
+# A repeated id's outcome is counted with its first score.
+_OUTCOME_LOST = [
+    ROW_STATES.index(name) for name in ("no_score", "bad_score", "untimed", *BAD_SIZES, *BAD_ENDS)
+]
+
+
+def plain_label(text: str) -> str:
+    """One spelling for lower-case labels that mean the same.
+
+    >>> [plain_label(text) for text in ("2.0", "no", "t", "alive")]
+    ['2', '0', '1', 'alive']
+    """
+    with suppress(ValueError):
+        return f"{float(text) + 0.0:.15g}"  # Adding 0 turns -0 into 0.
+    return "1" if text in YES else "0" if text in NO else text
 
 
 def bad_only(left_out: Mapping[str, int]) -> dict[str, int]:
@@ -80,38 +123,6 @@ class Allowance:
             ):
                 return f"The bad rows may hold enough of the {name} to change the verdict."
         return None
-
-
-FAULTS = (
-    "repeated",
-    "no_score",
-    "bad_score",
-    "conflicting",
-    "bad_outcome",
-    "untimed",
-    "after_event",
-    "treated",
-    *BAD_SIZES,
-    *BAD_ENDS,
-    "zero_weight",
-    "no_outcome",
-)
-
-
-LEFT_OUT = (*BAD_ROWS, "after_event", "treated", "zero_weight")
-
-PASSED_OVER = "passed_over"
-"""A score other than the one that `repeats` chooses. It is kept so that the counts add up."""
-
-
-ROW_STATES = ("usable", *FAULTS, PASSED_OVER)
-"""What the row rules can make of a row. Queries and arrays hold a state by its place here."""
-
-_OUTCOME_UNKNOWN = [ROW_STATES.index(name) for name in ("conflicting", "bad_outcome")]
-# A repeated id's outcome is counted with its first score.
-_OUTCOME_LOST = [
-    ROW_STATES.index(name) for name in ("no_score", "bad_score", "untimed", *BAD_SIZES, *BAD_ENDS)
-]
 
 
 def at_stake(state: Floats, rows: Floats, events: Floats, no_id: int = 0) -> list[float]:

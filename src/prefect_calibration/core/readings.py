@@ -1,18 +1,29 @@
-"""What was read from the source for one window. It holds counts and sums, never a row."""
+"""What is kept of the source's windows and recent days. It is counts and sums, never a row."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
-from typing import NotRequired, TypedDict
+from dataclasses import dataclass, field, replace
+from datetime import date, datetime
+from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
+from itertools import pairwise
+from typing import Any, NotRequired, Self, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prefect_calibration.core.faults import (
     FAULTS,
     LEFT_OUT,
     bad_only,
 )
-from prefect_calibration.core.series import ALL, Series
-from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.series import ALL, Series, plain_text
+from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.windows import Window
+
+MISSING, BELOW, ABOVE, FIRST = range(4)
+"""The numbers of the bins. Those of the reference's own range, or levels, start at `FIRST`."""
+OTHER = ABOVE
+"""Text that is none of the levels."""
+SCORE_CELLS = 50
 
 
 @dataclass(frozen=True)
@@ -172,3 +183,195 @@ class StoredWindow:
     profile: Profile
     last_read_at: datetime
     asked: Extras | None
+
+
+@dataclass(frozen=True)
+class Bins:
+    """The bins of a number, or of text.
+
+    Attributes:
+        edges: the low end of the reference's range, then the high end of each bin, which it
+            includes. Empty where the reference had too few values: any value is then `OTHER`.
+        levels: None for a number.
+        is_whole: the reference held only whole numbers.
+        commonest: a number's commonest value and how many people have it, if ten do.
+    """
+
+    edges: tuple[float, ...] = ()
+    levels: tuple[str, ...] | None = None
+    is_whole: bool = False
+    commonest: tuple[float, int] | None = None
+
+    @classmethod
+    def at(cls, values: Sequence[float], *, is_whole: bool = False) -> Self:
+        """Bins that end at ascending values, rounded outwards to what tells them apart.
+
+        >>> Bins.at([0.4137, 0.8621, 0.9912, 6.31]).edges
+        (0.4, 0.87, 1.0, 7.0)
+        """
+        exact = [Decimal(f"{value:.12g}") for value in values]
+        distinct = sorted(set(exact))
+        gaps = [high - low for low, high in pairwise(distinct)]
+
+        def rounded(value: Decimal, way: str) -> float:
+            place = distinct.index(value)
+            room = min(gaps[max(place - 1, 0) : place + 1], default=None)
+            if room is None:
+                return float(value)
+            step = Decimal(1).scaleb(max((room / 2).adjusted(), 0 if is_whole else -400))
+            return float((value / step).to_integral_value(way) * step) + 0.0
+
+        if not exact:
+            return cls()
+        highs = sorted({rounded(value, ROUND_CEILING) for value in exact[1:]})
+        return cls((rounded(exact[0], ROUND_FLOOR), *highs), is_whole=is_whole)
+
+    def __len__(self) -> int:
+        return FIRST + (max(len(self.edges) - 1, 0) if self.levels is None else len(self.levels))
+
+    def label(self, first: int, last: int | None = None) -> str:
+        """A bin, or a number's bins from `first` to `last` in the order of their values.
+
+        >>> bins = Bins((18, 40, 65, 90), is_whole=True)
+        >>> [bins.label(each) for each in (BELOW, FIRST, FIRST + 1, ABOVE, MISSING)]
+        ['below 18', '18 to 40', '41 to 65', 'above 90', 'missing']
+        >>> bins.label(BELOW, FIRST), bins.label(FIRST + 1, ABOVE)
+        ('up to 40', 'above 40')
+        """
+        last = first if last is None else last
+        if first == MISSING:
+            return "missing"
+        if self.levels is not None:
+            return "other" if first == OTHER else plain_text(self.levels[first - FIRST])
+        if not self.edges or (first, last) == (BELOW, ABOVE):
+            return "present"
+        if last == BELOW:
+            return f"below {_number(self.edges[0])}"
+        high = self.edges[-1 if last == ABOVE else last - FIRST + 1]
+        if first == BELOW:
+            return f"up to {_number(high)}"
+        low = high if first == ABOVE else self.edges[first - FIRST]
+        if last == ABOVE:
+            return f"{_number(low)} or more" if first == FIRST else f"above {_number(low)}"
+        low += self.is_whole and first != FIRST
+        return _number(high) if low == high else f"{_number(low)} to {_number(high)}"
+
+    @property
+    def in_order(self) -> list[int]:
+        """The bins as they are shown: by value, with the missing ones last."""
+        below = [BELOW] if self.edges else []
+        return [*below, *range(FIRST, len(self)), ABOVE, MISSING]
+
+
+def keyed(cells: Tally, **keys: NDArray[Any]) -> Tally:
+    """Cells of one day, merged by `keys`, which become further columns."""
+    distinct = np.unique(np.column_stack(list(keys.values())), axis=0).T.astype(np.float64)
+    merged = cells.merged(*keys.values())
+    return replace(merged, sums={**merged.sums, **dict(zip(keys, distinct, strict=True))})
+
+
+def _number(value: float) -> str:
+    return f"{value:,.12g}" if abs(value) >= 10_000 else f"{value:.12g}"
+
+
+@dataclass(frozen=True, eq=False)
+class Day:
+    """What was scored on a day, and the events that could first be seen on it. By series' name.
+
+    Attributes:
+        rows: all predictions, sound or not.
+        faults: the bad ones, by reason.
+        scores: the valid ones in at most `SCORE_CELLS` cells: prediction, rows and weight.
+        features: rows by bin, under the series' name and then the feature's.
+        arrivals: cells of the day scored, the day of the event, weight, squared weight and count.
+            Days are ordinals, and an amount weighs its size. None until they have been read.
+        loads: the day's age and its rows, at the last look before each time that they changed.
+        age: in days, when it was last read.
+    """
+
+    day: date
+    rows: Mapping[str, int] = field(default_factory=dict)
+    faults: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    scores: Mapping[str, Floats] = field(default_factory=dict)
+    features: Mapping[str, Mapping[str, Sequence[float]]] = field(default_factory=dict)
+    arrivals: Mapping[str, Floats] | None = None
+    loads: Sequence[Sequence[int]] = ()
+    age: int = 0
+
+    def size(self, name: str = ALL) -> int:
+        return self.rows.get(name, 0)
+
+
+def score_cells(tally: Tally) -> Floats:
+    """Cells of about equal weight. Equal scores stay together, so a few grades stay exact."""
+    cells = Tally(tally.day, tally.prediction, tally.rows, tally.total, {"weight": tally.weight})
+    cells = cells.by_prediction()
+    if len(cells) > SCORE_CELLS:
+        middles = (np.cumsum(cells.weight) - cells.weight / 2) / cells.weight.sum()
+        cells = cells.merged(np.floor(middles * SCORE_CELLS))
+    return np.column_stack([cells.prediction, cells.rows, cells.weight])
+
+
+def scores_of(days: Sequence[Day], name: str) -> Tally:
+    """Pool the scores of one series on the stored days."""
+    cells = [day.scores.get(name, np.empty((0, 3))) for day in days]
+    return score_tally([day.day for day in days], cells)
+
+
+def score_tally(days: Sequence[date], cells: Sequence[Floats]) -> Tally:
+    """Turn each day's `score_cells` into one tally without outcomes."""
+    prediction, rows, weight = np.concatenate([np.empty((0, 3)), *cells]).T
+    ordinals = np.array([day.toordinal() for day in days], dtype=np.int64)
+    on = np.repeat(ordinals, [len(part) for part in cells])
+    return Tally(on, prediction, rows, np.zeros(len(rows)), {"weight": weight})
+
+
+@dataclass(frozen=True)
+class RecentSegment:
+    """One series over the days that are not yet mature.
+
+    Attributes:
+        psi: of the latest week's scores against the reference.
+        events, events_due: how many were seen so far, and how many the reference leads one to
+            expect, were each as heavy as its average one.
+    """
+
+    segment: str
+    rows: int
+    bad_rows: int = 0
+    psi: float | None = None
+    events: float | None = None
+    events_due: float | None = None
+
+
+@dataclass(frozen=True)
+class RecentDay:
+    """All cases together on one of those days. The events are those of its predictions."""
+
+    day: date
+    rows: int
+    bad_rows: int
+    psi: float | None = None
+    events: float | None = None
+    events_due: float | None = None
+
+
+@dataclass(frozen=True)
+class Recent:
+    """What the latest run knew of the days from `start` and before `before`.
+
+    Attributes:
+        as_of: the day of that run.
+        delay_days: how late rows are taken to be loaded. Later days are not yet looked at.
+        last_prediction: the latest day that has any.
+        notes: sentences on what could not be looked for, and why.
+    """
+
+    as_of: date
+    start: date
+    before: date
+    delay_days: int
+    last_prediction: date | None
+    segments: Sequence[RecentSegment] = ()
+    days: Sequence[RecentDay] = ()
+    notes: Sequence[str] = ()

@@ -1,4 +1,4 @@
-"""Verdicts and incidents, and a stored result as commands and charts take it."""
+"""Verdicts, incidents and comparisons of models, as commands and charts take them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from datetime import date
 from typing import Any, Literal, NamedTuple
 
 from prefect_calibration.core.evidence import Evidence
-from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.panel import Comparison, Estimate, Panel
 from prefect_calibration.core.plain import Moment, from_plain, to_plain
 from prefect_calibration.core.series import ALL, Series
 from prefect_calibration.core.windows import Window
@@ -248,3 +248,47 @@ class Result:
             "details": self.verdict.details,
             "revision": self.revision,
         }
+
+
+@dataclass(frozen=True)
+class VersionFix:
+    """Whether `version` mended the incident of the one that it replaced.
+
+    `is_mended` is None until it is known, which is in the window from `known_in`.
+    """
+
+    incident: str
+    version: str
+    replaced: str
+    is_mended: bool | None
+    known_in: date | None
+    sentence: str
+
+
+@dataclass(frozen=True)
+class VersionSummary:
+    """A version in a period: the windows that have its rows, and its last verdict in them."""
+
+    span: Window
+    rows: int
+    events: int | None
+    metrics: dict[str, Estimate]
+    status: WindowStatus
+    is_in_use: bool
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A challenger over the windows of `span`, which is None if it has scored none."""
+
+    span: Window | None
+    comparison: Comparison
+
+
+@dataclass(frozen=True)
+class ModelComparison:
+    """`versions` has the name None for the scores of a monitor that has no versions."""
+
+    versions: dict[str | None, VersionSummary]
+    answers: list[VersionFix]
+    challengers: dict[str, Trial]

@@ -15,8 +15,7 @@ from prefect_calibration.core.windows import DAY
 from prefect_calibration.detectors.base import Detector
 from prefect_calibration.incidents.ledger import Ledger
 from prefect_calibration.stats.arrivals import Arrivals, Cohorts, EventCount, sums_by
-from prefect_calibration.timeline.days import DailyTimeline
-from prefect_calibration.timeline.events import EventReference, event_risk
+from prefect_calibration.timeline.days import DailyTimeline, EventReference, event_risk
 
 
 class EventsSoFar:

@@ -7,8 +7,7 @@ from prefect_calibration.core.evidence import LIMIT, Ending, LimitEvidence
 from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.verdicts import Detection
 from prefect_calibration.detectors.base import Detector
-from prefect_calibration.timeline.periods import Timeline
-from prefect_calibration.timeline.reference import shortfall
+from prefect_calibration.timeline.periods import Timeline, shortfall
 
 _NOT_MEASURED = Estimate(reason="it was not measured")
 

@@ -17,10 +17,9 @@ from prefect_calibration.core.windows import WINDOWS_PER_YEAR
 from prefect_calibration.detectors.base import POOL_FROM, Detector
 from prefect_calibration.detectors.calibration.look_backs import LOOK_BACKS, pool
 from prefect_calibration.stats.patterns import looks_reversed, overstated_above
-from prefect_calibration.stats.repeats import design_effect, inflation, repeat_sums
-from prefect_calibration.stats.weighted import quotient
-from prefect_calibration.timeline.periods import Period, Timeline
-from prefect_calibration.timeline.reference import shortfall
+from prefect_calibration.stats.sampling import design_effect, inflation, repeat_sums
+from prefect_calibration.stats.stack import quotient
+from prefect_calibration.timeline.periods import Period, Timeline, shortfall
 
 _RESTART = "ranking_from"
 

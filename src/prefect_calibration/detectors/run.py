@@ -1,15 +1,21 @@
 """Runs the detectors over timelines. Verdicts and incidents are a pure function of those."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import cache
 from math import inf
 from typing import Any, cast
 
+import numpy as np
+
 from prefect_calibration.config.alarm_rule import AlarmRule
-from prefect_calibration.core.evidence import LimitEvidence
+from prefect_calibration.core.evidence import Evidence, LimitEvidence
 from prefect_calibration.core.panel import Estimate
-from prefect_calibration.core.series import LEAST_GROUP
+from prefect_calibration.core.readings import Recent, RecentDay, RecentSegment
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, by_served
+from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.verdicts import (
     ALARMS,
     Detection,
@@ -18,24 +24,25 @@ from prefect_calibration.core.verdicts import (
     WindowStatus,
     severity,
 )
-from prefect_calibration.detectors.bad_data import BadDays, FailedWindows
+from prefect_calibration.core.windows import DAY, Window
 from prefect_calibration.detectors.base import Detector
 from prefect_calibration.detectors.calibration.detector import Calibration
-from prefect_calibration.detectors.early import EarlyWarning
+from prefect_calibration.detectors.early import EarlyWarning, EventsSoFar
+from prefect_calibration.detectors.feed import BadDays, EmptyDays, EmptyWindows, FailedWindows
 from prefect_calibration.detectors.limits import Limits
 from prefect_calibration.detectors.ranking import Ranking
-from prefect_calibration.detectors.shift import Shift
-from prefect_calibration.detectors.stops import EmptyDays, EmptyWindows
-from prefect_calibration.incidents.ledger import Ledger
+from prefect_calibration.detectors.shift import Distribution, Shift
+from prefect_calibration.incidents.ledger import Ledger, clarity, combine_classes
 from prefect_calibration.stats.stability import PSI, binned, decile_edges, stability
 from prefect_calibration.text.evidence import TOO_LITTLE_DATA, Wording, reasons_for
-from prefect_calibration.text.incidents import still_open
 from prefect_calibration.text.labels import STATUSES, in_sentence
+from prefect_calibration.text.status import still_open
 from prefect_calibration.timeline.days import DailyTimeline
 from prefect_calibration.timeline.periods import Period, Timeline, usable_tally
 
-WindowDetector = Callable[[Timeline, Ledger, dict[str, Any]], Detector[Timeline]]
+_JUDGED = (*ALARMS, "watch", "ok")
 
+WindowDetector = Callable[[Timeline, Ledger, dict[str, Any]], Detector[Timeline]]
 FEED_DETECTORS: tuple[WindowDetector, ...] = (EmptyWindows, FailedWindows)
 """These watch every series. They alone watch one that pools several model versions."""
 MODEL_DETECTORS: tuple[WindowDetector, ...] = (Ranking, Calibration)
@@ -44,6 +51,51 @@ WINDOW_DETECTORS: tuple[WindowDetector, ...] = (*FEED_DETECTORS, *MODEL_DETECTOR
 """All that check a mature window, in order."""
 DAY_DETECTORS: tuple[type[Detector[DailyTimeline]], ...] = (EmptyDays, BadDays, Shift, EarlyWarning)
 """All that check the recent days, in order."""
+
+
+class Classes(Detector[Timeline]):
+    """Stands in for the detectors of ranking and calibration, which have judged each class.
+
+    Args:
+        results: The verdicts and incidents of the same segment and windows, by class.
+    """
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        ledger: Ledger,
+        state: dict[str, Any] | None = None,
+        *,
+        results: Mapping[str, tuple[Sequence[Verdict], Sequence[Incident]]],
+    ) -> None:
+        super().__init__(timeline, ledger, state)
+        self._incidents = {name: incidents for name, (_, incidents) in results.items()}
+        self._verdicts: dict[Window, dict[str, Verdict]] = defaultdict(dict)
+        for name, (verdicts, _) in results.items():
+            for verdict in verdicts:
+                if verdict.status in _JUDGED:
+                    self._verdicts[verdict.window][name] = verdict
+
+    def check(self, now: int) -> list[Detection]:
+        period = self.timeline.periods[now]
+        if not period.is_usable:
+            return []
+        combine_classes(self.ledger, self.series.name, self._incidents, period.start)
+        judged = self._verdicts[period.window]
+        unjudged = [name for name in self._incidents if name not in judged]
+        if not judged:
+            return [Detection("too_few_events", Evidence(unjudged_classes=unjudged))]
+        followed = {each.evidence.target for each in self.ledger.open_incidents()}
+
+        def order(name: str) -> tuple[int, bool, float]:
+            verdict = judged[name]
+            return severity(verdict.status), name not in followed, -clarity(verdict.evidence)
+
+        first, *others = sorted(judged, key=order)
+        also = [name for name in others if judged[name].status in ALARMS]
+        evidence = judged[first].evidence
+        evidence = evidence.updated(target=first, also_in=also, unjudged_classes=unjudged)
+        return [Detection(judged[first].status, evidence)]
 
 
 def judge_timeline(
@@ -177,3 +229,54 @@ def _noting_psi(verdict: Verdict, period: Period) -> Verdict:
     if index is None or index.value is None:
         return verdict
     return replace(verdict, evidence=verdict.evidence.updated(psi=index.value))
+
+
+def summarise_days(timelines: Sequence[DailyTimeline], delay_days: int, notes: list[str]) -> Recent:
+    """Count the rows, PSI and events of each series, and of all rows by day. Those come first."""
+    whole = timelines[0]
+    by_series = {each.series: each for each in timelines}
+    versions = by_served(by_series)
+    first = sum(day.start < whole.mature_before for day in whole.periods)
+    days = whole.periods[first:]
+    ordinals = np.array([day.start.toordinal() for day in days], dtype=int)
+    events_so_far = cache(EventsSoFar.of)
+    scores = cache(lambda timeline: Distribution(timeline, None))
+
+    def parts(series: Series) -> list[DailyTimeline]:
+        return [by_series[each] for each in versions.get(series, [series])]
+
+    def events(series: Series) -> Floats | None:
+        """Return those seen and those due, by day, over all model versions."""
+        found = [own for each in parts(series) if (own := events_so_far(each))]
+        sums = np.zeros((2, len(days)))
+        for own in found:
+            place = ordinals - own.first.toordinal()
+            counts = np.array([own.arrivals.counts, own.arrivals.due])
+            sums[:, place >= 0] += counts[:, place[place >= 0]]
+        return sums if found else None
+
+    def psi(series: Series, places: Sequence[int]) -> float | None:
+        """Return that of the largest version. One that is not in the reference has none."""
+        lead = max(parts(series), key=lambda t: sum(t.periods[i].predictions for i in places))
+        counts = scores(lead).counts([lead.periods[i] for i in places])[1].sum(0)
+        return stability(counts, scores(lead).usual.total).value
+
+    segments = []
+    for series, timeline in by_series.items():
+        own = timeline.periods[first:]
+        rows, bad = sum(day.predictions for day in own), sum(day.bad_rows for day in own)
+        if rows >= LEAST_GROUP or series == EVERYONE:
+            week = [i for i, day in enumerate(own, first) if day.predictions][-7:]
+            so_far = events(series)
+            totals = [None, None] if so_far is None else so_far.sum(1).tolist()
+            segments.append(RecentSegment(series.name, rows, bad, psi(series, week), *totals))
+    so_far = events(EVERYONE)
+    pairs = [(None, None)] * len(days) if so_far is None else so_far.T.tolist()
+    by_day = [
+        RecentDay(day.start, day.predictions, day.bad_rows, psi(EVERYONE, [i]), *pair)
+        for i, (day, pair) in enumerate(zip(days, pairs, strict=True), first)
+    ]
+    before = whole.last_day + DAY
+    newest = max((day.start for day in whole.periods if day.predictions), default=None)
+    start = days[0].start if days else before
+    return Recent(whole.today, start, before, delay_days, newest, segments, by_day, notes)

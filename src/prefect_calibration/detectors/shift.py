@@ -6,17 +6,16 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from prefect_calibration.causes.evidence import shift_cause
-from prefect_calibration.core.bins import ABOVE, BELOW, MISSING
 from prefect_calibration.core.evidence import Ending, ShiftEvidence
+from prefect_calibration.core.readings import ABOVE, BELOW, MISSING
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.tuning import TUNING
 from prefect_calibration.core.verdicts import Detection, Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.detectors.base import Detector
-from prefect_calibration.stats.psi_test import Jump, PsiTest
-from prefect_calibration.stats.stability import decile_edges
-from prefect_calibration.text.causes import NO_FEATURE_MOVED, values_of
+from prefect_calibration.stats.stability import Jump, PsiTest, decile_edges
+from prefect_calibration.text.calibration import NO_FEATURE_MOVED, values_of
 from prefect_calibration.timeline.days import DailyTimeline, without_exclusions
 from prefect_calibration.timeline.periods import Period
 

@@ -2,14 +2,18 @@
 
 from zoneinfo import ZoneInfo
 
+from prefect_calibration.dialects.bigquery import BigQuery
 from prefect_calibration.dialects.databricks import Databricks
 from prefect_calibration.dialects.duckdb import DuckDB
 from prefect_calibration.dialects.mysql import MySQL
+from prefect_calibration.dialects.oracle import Oracle
 from prefect_calibration.dialects.postgresql import PostgreSQL
+from prefect_calibration.dialects.redshift import Redshift
+from prefect_calibration.dialects.snowflake import Snowflake
 from prefect_calibration.dialects.sqlite import SQLite
+from prefect_calibration.dialects.sqlserver import SQLServer
 from prefect_calibration.dialects.standard import Dialect
 from prefect_calibration.dialects.trino import Trino
-from prefect_calibration.dialects.unrun import BigQuery, Oracle, Redshift, Snowflake, SQLServer
 
 _DIALECTS: dict[str, type[Dialect]] = {
     "duckdb": DuckDB,

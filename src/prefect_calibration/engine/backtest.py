@@ -18,8 +18,8 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.config.file import explain
 from prefect_calibration.core.windows import window_of, windows_between
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.order import run_monitor
-from prefect_calibration.engine.reporting.report import gather, save_report
+from prefect_calibration.engine.pipeline import run_monitor
+from prefect_calibration.engine.report import gather, save_report
 from prefect_calibration.errors import InputError
 from prefect_calibration.results.store import Store
 from prefect_calibration.sources.source import Source

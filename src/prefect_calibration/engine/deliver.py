@@ -1,23 +1,28 @@
-"""Sealing a run's findings into one alert, and sending what the outbox holds."""
+"""Seals a run's findings into one alert and sends it. Outages are reported without the store."""
 
 import time
 from collections.abc import Mapping
-from datetime import date
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, datetime
+from uuid import uuid4
 
 from prefect_calibration.alerts.destinations import Channel, open_channel
 from prefect_calibration.alerts.message import Message, compose
 from prefect_calibration.alerts.sending import SEND_SECONDS
-from prefect_calibration.assessment.current import with_failure
-from prefect_calibration.config.routes import Route, names_segment, routes
-from prefect_calibration.core.assessment import Assessment
-from prefect_calibration.core.findings import Waiting
+from prefect_calibration.assessment.monitor import with_failure
+from prefect_calibration.config.routes import Addressee, Route, names_segment, routes
+from prefect_calibration.core.findings import MONITOR, Alert, Assessment, Waiting
 from prefect_calibration.core.plain import digest
 from prefect_calibration.core.windows import utc_now
-from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.job import Host, Job
+from prefect_calibration.errors import CalibrationError
 from prefect_calibration.incidents.notifications import health_news
 
 BACK_OFF_SECONDS = (1.0, 4.0)
 CLAIM_SECONDS = SEND_SECONDS + 5
+
+_LONGEST_TEXT = 1_000
 
 
 def note_health(job: Job, failure: str | None) -> None:
@@ -128,3 +133,59 @@ def _send(job: Job, route: Route, channel: Channel, message: Message) -> str | N
         with job.writing() as stored:
             stored.outbox.record(message.id, key, None)
     return None
+
+
+@dataclass(frozen=True)
+class Outage:
+    """That the store, and so its outbox, is out of reach or unknown. The host remembers it.
+
+    `errors` has how the last send to each destination ended: None if it arrived.
+    """
+
+    id: str
+    began: str
+    text: str
+    errors: dict[str, str | None]
+
+    @property
+    def alert(self) -> Alert:
+        return Alert(self.id, datetime.fromisoformat(self.began), health_news(self.text, {}))
+
+
+def report_outage(job: Job, failure: str) -> None:
+    """Try once each destination that has not yet heard of this outage."""
+    monitor = job.monitor
+    outage = remembered_outage(job) or Outage(
+        str(uuid4()), utc_now().isoformat(), failure[:_LONGEST_TEXT], {}
+    )
+    for route in routes(monitor):
+        share = route.share_of(outage.alert, latest={})
+        if share and outage.errors.get(route.key, "untried"):
+            error = outage.errors[route.key] = open_channel(route).send(compose(monitor, share))
+            ending = f": {error}" if error else "."
+            job.host.log.warning(f"{'Could not tell' if error else 'Told'} {route.setting}{ending}")
+            job.host.keep_outage(monitor, vars(outage))
+
+
+def remembered_outage(job: Job) -> Outage | None:
+    kept = job.host.recall_outage(job.monitor) if job.monitor.alerts else None
+    return Outage(**kept) if kept else None
+
+
+def report_broken_file(addressee: Addressee, host: Host, failure: str) -> None:
+    """Once: the store remembers it or, where the file does not say which that is, the host."""
+    with Job(addressee.monitor, host) as job:
+        with suppress(CalibrationError):
+            if addressee.is_whole and not remembered_outage(job) and _can_use_outbox(job):
+                note_health(job, failure)
+                deliver_alerts(job, failure=failure)
+                return
+        report_outage(job, failure)
+
+
+def _can_use_outbox(job: Job) -> bool:
+    if not job.database.exists():
+        return False
+    with job.reading() as stored:
+        # It would drop what waits for a destination that the mistake has hidden.
+        return stored.runs.latest() is not None and stored.outbox.topics_waiting() <= {MONITOR}

@@ -6,27 +6,33 @@ from datetime import date
 
 import numpy as np
 
-from prefect_calibration.causes.broken_input import Commonest
-from prefect_calibration.causes.column import Column, Question, band_edges
 from prefect_calibration.causes.evidence import cause_of
-from prefect_calibration.causes.search import LOOKS, Suspect, blame, find_cause
-from prefect_calibration.core.bins import FIRST, Bins, keyed
+from prefect_calibration.causes.search import (
+    LOOKS,
+    Column,
+    Commonest,
+    Question,
+    Suspect,
+    band_edges,
+    blame,
+    find_cause,
+)
 from prefect_calibration.core.evidence import CalibrationEvidence, Evidence, LimitEvidence
 from prefect_calibration.core.plain import digest
+from prefect_calibration.core.readings import FIRST, Bins, keyed
 from prefect_calibration.core.series import EVERYONE, SegmentNames, Series, natural
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.core.windows import Window
 from prefect_calibration.detectors.calibration.look_backs import HISTORY
-from prefect_calibration.engine.bins import feature_bins
 from prefect_calibration.engine.job import Job
+from prefect_calibration.engine.read import feature_bins
 from prefect_calibration.errors import CalibrationError
-from prefect_calibration.maps.register import Switch
-from prefect_calibration.maps.switches import as_served
-from prefect_calibration.sources.binned import Piece, tally_bins
+from prefect_calibration.maps.register import Switch, as_served
 from prefect_calibration.sources.classes import completed
-from prefect_calibration.stats.repeats import design_effect
-from prefect_calibration.text.causes import cause_text, no_cause_text
+from prefect_calibration.sources.features import Piece, tally_bins
+from prefect_calibration.stats.sampling import design_effect
+from prefect_calibration.text.calibration import cause_text, no_cause_text
 from prefect_calibration.timeline.periods import usable_tally
 from prefect_calibration.timeline.windows import exclusion_in
 

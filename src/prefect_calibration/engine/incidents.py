@@ -1,18 +1,32 @@
-"""Stores the incidents that judging has found, and queues what people must be told of them."""
+"""Stores incidents and their acknowledgements, and queues what people must be told of them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 
 from prefect_calibration.config.alarm_rule import AlarmRule
-from prefect_calibration.config.maturity import mature_before
+from prefect_calibration.config.monitor import mature_before
+from prefect_calibration.config.values import as_remark
 from prefect_calibration.core.decisions import Decision
-from prefect_calibration.core.evidence import Ending
+from prefect_calibration.core.evidence import (
+    CalibrationEvidence,
+    Ending,
+    LimitEvidence,
+    RankingEvidence,
+)
 from prefect_calibration.core.findings import Finding
-from prefect_calibration.core.series import EVERYONE
-from prefect_calibration.core.verdicts import Incident
+from prefect_calibration.core.series import EVERYONE, Series
+from prefect_calibration.core.verdicts import ALARMS, Acknowledgement, Incident
 from prefect_calibration.core.windows import Window, utc_now, window_of
+from prefect_calibration.detectors.calibration.baseline import Baselines
+from prefect_calibration.detectors.calibration.look_backs import HISTORY
+from prefect_calibration.detectors.calibration.score_test import (
+    Worse,
+    calibration_worse,
+    metric_worse,
+)
 from prefect_calibration.engine.job import Job
+from prefect_calibration.errors import InputError
 from prefect_calibration.incidents.ledger import (
     WITHDRAWN,
     Ledger,
@@ -22,10 +36,14 @@ from prefect_calibration.incidents.ledger import (
     withdraw,
     without_repeats_of_recent,
 )
-from prefect_calibration.incidents.notifications import incident_news, recent_news
+from prefect_calibration.incidents.notifications import finding_of, incident_news, recent_news
+from prefect_calibration.recalibration.approval import day_and_actor
 from prefect_calibration.storage.database import Stored
-from prefect_calibration.text.figures import listed
+from prefect_calibration.text.figures import day, in_window, listed, number
+from prefect_calibration.timeline.periods import Period
 from prefect_calibration.timeline.windows import Timelines
+
+MOST_LISTED = 20
 
 
 def record_incidents(
@@ -139,3 +157,121 @@ def _why_gone(stored: Stored, incident: Incident) -> str:
         if each.touches(rested_on) and not is_spared:
             return f"This finding no longer holds, as it rested on excluded rows: {each.why}"
     return f"This finding no longer holds, after a change to the settings: {listed(changed)}."
+
+
+def acknowledge_incident(
+    job: Job, incident_id: str, note: str, by: str | None = None, until: date | None = None
+) -> Incident:
+    """A later acknowledgement takes the place of an earlier one. The log keeps both."""
+    today, actor = day_and_actor(job.monitor, None, by)
+    try:
+        note = as_remark(note)
+    except ValueError as error:
+        raise InputError(f"--note: {error}.") from None
+    job.store.require_a_run()
+    with job.writing() as stored:
+        run, judgements, now = stored.runs.latest(), stored.judgements.of_last_run(), today
+        if run and run.started_at - run.as_of > timedelta(days=1):
+            # A replay of the past has a date of its own.
+            now = run.as_of.date()
+        if until and until < now:
+            raise InputError(f"--until: {until} has passed. Give a later day, or leave it out.")
+        incident = _open_one(judgements.incidents(), incident_id.strip().lower())
+        seen = judgements.latest_end() or incident.opened
+        details = {"until": until and until.isoformat(), "judged_before": seen.isoformat()}
+        stored.decisions.add(
+            Decision("acknowledged", today, note, actor, details=details, incident=incident.id)
+        )
+        return stored.decisions.with_acknowledgements([incident])[0]
+
+
+def _open_one(incidents: Sequence[Incident], wanted: str) -> Incident:
+    found = next((each for each in incidents if each.id == wanted), None)
+    if found and found.closed is None:
+        return found
+    fault = f"There is no incident {wanted!r}."
+    if found:
+        fault = f"The incident {wanted} {'was withdrawn' if found.withdrawn else 'has ended'}."
+    others = [f"{i.id} ({i.kind} in {i.segment})" for i in incidents if i.closed is None]
+    if len(others) > MOST_LISTED:
+        others[MOST_LISTED:] = [f"and {len(others) - MOST_LISTED} more, which `incidents` lists"]
+    raise InputError(f"{fault} Open incidents: {', '.join(others) or 'none'}.")
+
+
+def has_acknowledged(job: Job) -> bool:
+    with job.reading() as stored:
+        return bool(_acknowledged(stored))
+
+
+def raise_again(job: Job, as_of: datetime) -> None:
+    """Tell people anew of those that have clearly worsened, or whose time has run out."""
+    monitor, today = job.monitor, as_of.astimezone(job.monitor.zone).date()
+    with job.writing() as stored:
+        timelines = job.timelines(stored)
+        for incident, owned in _acknowledged(stored):
+            whose = f"{owned.by} acknowledged it on {day(owned.at.date())}"
+            if worse := _worse(timelines, incident, owned.judged_before):
+                why = (
+                    f"It has clearly worsened since {whose}: {worse.figure} was "
+                    f"{number(worse.before)}, and is {number(worse.after)} "
+                    f"{in_window(worse.window, monitor.window)}."
+                )
+            elif owned.until and owned.until < today:
+                why = f"It is still open, and {whose} only until {day(owned.until)}."
+            else:
+                continue
+            stored.decisions.add(Decision("raised", today, why, incident=incident.id))
+            finding = finding_of(replace(incident, acknowledged=None), "opened")
+            details = {**finding.details, "raised": why, "text": f"{why} {incident.summary}"}
+            stored.outbox.add([replace(finding, details=details)], muted=not job.alerts)
+            job.host.log.warning(f"Incident raised again ({incident.segment}): {why}")
+
+
+def _acknowledged(stored: Stored) -> list[tuple[Incident, Acknowledgement]]:
+    still_open = [each for each in stored.judgements.incidents() if each.closed is None]
+    found = stored.decisions.with_acknowledgements(still_open)
+    return [(each, each.acknowledged) for each in found if each.acknowledged]
+
+
+def _worse(timelines: Timelines, incident: Incident, judged_before: date) -> Worse | None:
+    """Missing or bad data is as bad as it gets, so only calibration and metrics can worsen."""
+    own = timelines.stored.readings.series.get(incident.segment)
+    if not own or incident.kind not in ALARMS:
+        return None
+    # One incident stands for the faults of all classes.
+    labels = timelines.monitor.predictions.classes if incident.evidence.target else ()
+    for series in [replace(own, target=label) for label, _ in labels] or [own]:
+        periods = timelines.periods(series, Window(incident.opened, date.max))
+        usable = [period for period in periods if period.is_usable]
+        before = [period for period in usable if period.window.end <= judged_before]
+        before, after = before[-HISTORY:], usable[len(before) :]
+        if before and after and (worse := _compared(timelines, incident, series, before, after)):
+            which = f" for the class {series.target}" if series.target else ""
+            return worse._replace(figure=worse.figure + which)
+    return None
+
+
+def _compared(
+    timelines: Timelines,
+    incident: Incident,
+    series: Series,
+    before: Sequence[Period],
+    after: Sequence[Period],
+) -> Worse | None:
+    rule, evidence = AlarmRule.for_monitor(timelines.monitor), incident.evidence
+    if isinstance(evidence, RankingEvidence):
+        usual = evidence.reference_ranking
+        return metric_worse(rule, rule.family.ranking, -1, usual, before, after[-HISTORY:])
+    if isinstance(evidence, LimitEvidence) and (limit := rule.limits.get(evidence.metric)):
+        is_high = limit.max is not None and (evidence.value or 0) > limit.max
+        is_high |= bool(limit.max_rise and (evidence.change or 0) > limit.max_rise)
+        sign, usual = 1 if is_high else -1, evidence.reference
+        return metric_worse(rule, evidence.metric, sign, usual, before, after[-HISTORY:])
+    reference = timelines.stored.judgements.reference()
+    if not reference or not isinstance(evidence, CalibrationEvidence):
+        return None
+    # The reference of all rows lends only its scale, and what it shows of chance.
+    whole, start = replace(series.whole, model=None), after[0].start
+    timeline = timelines.timeline(rule, whole, reference, Window(start, start))
+    baseline = Baselines(timeline).on(start)
+    return calibration_worse(baseline, before, after) if baseline else None

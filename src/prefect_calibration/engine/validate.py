@@ -13,28 +13,29 @@ from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.series import ALL, EVERYONE
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import EVERY_DAY, Window
-from prefect_calibration.engine.exclusions import reach_of_exclusions, unknown_in_source
+from prefect_calibration.engine.checks import (
+    reach_of_exclusions,
+    run_suite,
+    suite_of,
+    unknown_in_source,
+)
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.namesakes import refuse_second_file
-from prefect_calibration.engine.order import catch_up
-from prefect_calibration.engine.reading.origin import source_refusal
-from prefect_calibration.engine.reading.plan import mature_windows
-from prefect_calibration.engine.runs import start_run
-from prefect_calibration.engine.suite import run_suite, suite_of
+from prefect_calibration.engine.pipeline import catch_up, start_run
+from prefect_calibration.engine.plan import mature_windows
+from prefect_calibration.engine.source_identity import refuse_second_file, source_refusal
 from prefect_calibration.errors import InputError
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.quality.gate import find_problems
 from prefect_calibration.quality.suite_file import SuiteFile
 from prefect_calibration.report.file import require_html
 from prefect_calibration.results.store import Store
-from prefect_calibration.sources.indexes import missing_indexes
-from prefect_calibration.sources.zeros import is_mostly_zero
+from prefect_calibration.sources.probes import is_mostly_zero, missing_indexes
 from prefect_calibration.stats.patterns import looks_reversed
-from prefect_calibration.stats.repeats import Repeats
+from prefect_calibration.stats.sampling import Repeats
 from prefect_calibration.storage.database import Database
+from prefect_calibration.text.calibration import CHOSEN, LIKE_A_RATE, REVERSED, about_class, versus
 from prefect_calibration.text.left_out import left_out
-from prefect_calibration.text.verdicts import CHOSEN, LIKE_A_RATE, REVERSED, about_class, versus
-from prefect_calibration.timeline.reference import LEAST_WINDOWS
+from prefect_calibration.timeline.periods import LEAST_WINDOWS
 
 
 def validate_monitor(monitor: Monitor) -> Iterator[str]:

@@ -12,13 +12,18 @@ from prefect_calibration.core.faults import Allowance
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.families.scales import ARRAYS, LARGEST, Link, Maths, Scale
+from prefect_calibration.stats.discrimination import metric_at
 from prefect_calibration.stats.draft import Draft
 from prefect_calibration.stats.grid import MOST_GRADES, THRESHOLD_SLACK, Grid
-from prefect_calibration.stats.logistic import NO_ROWS
-from prefect_calibration.stats.repeats import allow_for_repeats, design_effect, thinned
-from prefect_calibration.stats.sampling import doubt, weights_note, widen
-from prefect_calibration.stats.step import Step
-from prefect_calibration.stats.thresholds import metric_at
+from prefect_calibration.stats.logistic import NO_ROWS, Step
+from prefect_calibration.stats.sampling import (
+    allow_for_repeats,
+    design_effect,
+    doubt,
+    thinned,
+    weights_note,
+    widen,
+)
 
 Mapper = Callable[[Floats], Floats]
 Samples = Sequence[tuple[Draft, Tally]]

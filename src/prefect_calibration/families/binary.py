@@ -21,26 +21,33 @@ from prefect_calibration.stats.calibration import (
     fit_line,
 )
 from prefect_calibration.stats.censoring import censoring_note
-from prefect_calibration.stats.discrimination import add_discrimination, auc
+from prefect_calibration.stats.discrimination import (
+    AT_THRESHOLDS,
+    add_decision_curve,
+    add_discrimination,
+    add_thresholds,
+    auc,
+    metric_at,
+)
 from prefect_calibration.stats.draft import Drafts
-from prefect_calibration.stats.grades import add_grades
-from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid, steady
-from prefect_calibration.stats.hosmer_lemeshow import (
+from prefect_calibration.stats.goodness_of_fit import (
     add_adjusted,
     add_deciles,
     add_equal_events,
+    add_grades,
 )
-from prefect_calibration.stats.logistic import LOGIT_CLIP, FitError, fit_logistic, logit
-from prefect_calibration.stats.rounding import unrounded
+from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid, steady
+from prefect_calibration.stats.logistic import (
+    LOGIT_CLIP,
+    FitError,
+    Step,
+    fit_logistic,
+    fit_logit_step,
+    logit,
+)
+from prefect_calibration.stats.patterns import unrounded
 from prefect_calibration.stats.sampling import at_sample_size, by_chance, is_weighted, squares
 from prefect_calibration.stats.stack import sample, stacks
-from prefect_calibration.stats.step import Step, fit_logit_step
-from prefect_calibration.stats.thresholds import (
-    AT_THRESHOLDS,
-    add_decision_curve,
-    add_thresholds,
-    metric_at,
-)
 
 _LOGIT = Logit()
 _CORRECT = "as predictions.scale says. Correct these rows"

@@ -13,9 +13,8 @@ from prefect_calibration.families.base import LINE, Mapper, Metric
 from prefect_calibration.families.binary import Binary
 from prefect_calibration.families.scales import ARRAYS, Maths, Scale
 from prefect_calibration.stats import classes
-from prefect_calibration.stats.logistic import LOGIT_CLIP, log_likelihood, logit
-from prefect_calibration.stats.repeats import Repeats, design_effect
-from prefect_calibration.stats.step import Step
+from prefect_calibration.stats.logistic import LOGIT_CLIP, Step, log_likelihood, logit
+from prefect_calibration.stats.sampling import Repeats, design_effect
 
 _POWERS = (0.2, 5.0)
 """The least and the most by which one update raises risks."""

@@ -12,9 +12,8 @@ from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.families.base import LINE, MEANS, Amounts, Family, Metric, Samples, Words
 from prefect_calibration.families.scales import ARRAYS, Link, Maths, Scale
 from prefect_calibration.stats.grid import Grid, steady
-from prefect_calibration.stats.logistic import FitError
-from prefect_calibration.stats.rates import LEAST_RATE, add_rates, fit_poisson, gini, squares
-from prefect_calibration.stats.step import LEAST_SLOPE, Step
+from prefect_calibration.stats.logistic import LEAST_SLOPE, FitError, Step
+from prefect_calibration.stats.regression import LEAST_RATE, add_rates, fit_poisson, gini, squares
 
 _LARGEST = 1 / LEAST_RATE
 

@@ -12,9 +12,9 @@ from prefect_calibration.core.tally import SCATTER, Floats, Tally
 from prefect_calibration.families.base import LINE, MEANS, Family, Mapper, Metric, Samples, Words
 from prefect_calibration.families.scales import LARGEST, Link, Scale
 from prefect_calibration.stats.grid import Grid, steady
+from prefect_calibration.stats.logistic import LEAST_SLOPE, Step
 from prefect_calibration.stats.regression import add_regression
 from prefect_calibration.stats.sampling import heft
-from prefect_calibration.stats.step import LEAST_SLOPE, Step
 
 _IDENTITY = Link()
 _SCALES = {

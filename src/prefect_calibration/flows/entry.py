@@ -12,10 +12,10 @@ from prefect.runtime import flow_run
 from pydantic import InstanceOf, WithJsonSchema
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.config.addressee import addressee
+from prefect_calibration.config.routes import addressee
+from prefect_calibration.engine.deliver import report_broken_file
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.order import approve_map, recalibrate, roll_back_map, run_monitor
-from prefect_calibration.engine.outage import report_broken_file
+from prefect_calibration.engine.pipeline import approve_map, recalibrate, roll_back_map, run_monitor
 from prefect_calibration.errors import InputError
 from prefect_calibration.flows.host import FlowHost, Threads
 from prefect_calibration.maps.register import Register

@@ -1,8 +1,11 @@
-"""Prefect as the host of a run: tasks, the run's log, events, an artifact and a variable."""
+"""Prefect as the host of a run: tasks, a Dask cluster, the log, events and an artifact."""
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from datetime import date
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 from uuid import UUID
@@ -10,27 +13,140 @@ from uuid import UUID
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.context import FlowRunContext
+from prefect.events import emit_event
 from prefect.runtime import flow_run
-from prefect.task_runners import ThreadPoolTaskRunner
+from prefect.task_runners import TaskRunner, ThreadPoolTaskRunner
 from prefect.variables import Variable
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.config.secrets import reveal
+from prefect_calibration.config.values import Secret
 from prefect_calibration.core.findings import Alert, Waiting
+from prefect_calibration.core.plain import to_plain
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.threads import in_turn
 from prefect_calibration.dialects import dialect_for
-from prefect_calibration.engine.host import Host, Log
-from prefect_calibration.errors import InputError
-from prefect_calibration.flows.cluster import dask_runner
-from prefect_calibration.flows.events import emit_checked, emit_findings, emit_undelivered
+from prefect_calibration.dialects.standard import CONNECT_SECONDS
+from prefect_calibration.engine.job import Host, Log
+from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.results.store import Status, Store
-from prefect_calibration.server.client import api
+from prefect_calibration.server.client import api, configured_url
 from prefect_calibration.storage.database import store_url
 from prefect_calibration.tasks import as_task
-from prefect_calibration.text.markup import slug
+from prefect_calibration.text.figures import slug
 
+_NAMES = {
+    "opened": "incident.opened",
+    "closed": "incident.closed",
+    "ready": "recalibration.ready",
+    "noted": "model.compared",
+    "failed": "monitor.failed",
+    "recovered": "monitor.recovered",
+}
+
+_PACKAGE = "prefect-calibration"
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+def emit_findings(monitor: Monitor, alert: Alert) -> None:
+    for finding in alert.findings:
+        labels = {
+            key: finding.details[key] for key in ("kind", "segment") if key in finding.details
+        }
+        is_withdrawal = finding.subject == "ready" and (
+            finding.is_ending or finding.details["state"] == "retired"
+        )
+        name = "recalibration.withdrawn" if is_withdrawal else _NAMES[finding.event]
+        _emit(monitor, name, {**finding.to_dict(), "alert_id": alert.id}, labels)
+
+
+def emit_undelivered(monitor: Monitor, waiting: Sequence[Waiting]) -> None:
+    _emit(monitor, "alert.undelivered", {"waiting": [to_plain(each) for each in waiting]}, {})
+
+
+def emit_checked(monitor: Monitor, status: Status) -> None:
+    verdict = status.latest[0].verdict if status.latest else None
+    payload = {
+        "status": verdict and verdict.status,
+        "window_start": verdict and verdict.window.start.isoformat(),
+        "reasons": list(verdict.reasons) if verdict else [],
+        "open_incidents": len(status.open_incidents),
+    }
+    _emit(monitor, "monitor.checked", payload, {"status": verdict.status} if verdict else {})
+
+
+def _emit(monitor: Monitor, name: str, payload: dict[str, Any], labels: Mapping[str, str]) -> None:
+    resource = {
+        "prefect.resource.id": f"prefect-calibration.monitor.{monitor.name}",
+        "prefect.resource.name": monitor.name,
+        **{f"prefect-calibration.{key}": value for key, value in labels.items()},
+    }
+    emit_event(f"prefect-calibration.{name}", resource, payload=payload)
+
+
+@contextmanager
+def dask_runner(scheduler: Secret) -> Iterator[TaskRunner[Any]]:
+    """A task runner on the cluster. Leaving it cancels what has not started."""
+    try:
+        from prefect_dask.task_runners import DaskTaskRunner
+    except ImportError:
+        raise InputError(f"reads.dask: Dask is missing: pip install '{_PACKAGE}[dask]'.") from None
+    if not configured_url():
+        raise InputError(
+            "reads.dask: the workers need a Prefect server, and none is configured. "
+            "Set PREFECT_API_URL to one that they can reach."
+        )
+    address = reveal(scheduler, "reads.dask")
+    with DaskTaskRunner(address=address, client_kwargs={"timeout": CONNECT_SECONDS}) as runner:
+        try:
+            client = runner.client
+        except (OSError, ValueError):
+            raise CalibrationError(
+                "reads.dask: no Dask scheduler answers at this address. Check that it is running, "
+                "and that the address is like tcp://host:8786."
+            ) from None
+        _require_this_release(client)
+        with _explained():
+            yield runner
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    from distributed import KilledWorker
+    from distributed.client import ClosedClientError
+    from distributed.comm.core import CommClosedError
+
+    try:
+        yield
+    except CalibrationError as error:
+        raise type(error)(f"{error} This was on a Dask worker.") from None
+    except TimeoutError:
+        raise CalibrationError(
+            "reads.dask: the cluster did not finish a read within reads.timeout. "
+            "Check that it has a free worker, or raise reads.timeout."
+        ) from None
+    except KilledWorker:
+        raise CalibrationError(
+            "reads.dask: each worker that took a read died. Check their memory limit and logs."
+        ) from None
+    except (CancelledError, ClosedClientError, CommClosedError):
+        raise CalibrationError(
+            "reads.dask: the scheduler was lost during a read. Check that it is running."
+        ) from None
+
+
+def _require_this_release(client: Any) -> None:
+    """What the workers read must be what this release would have read."""
+    ours = version(_PACKAGE)
+    try:
+        theirs = set(client.run(version, _PACKAGE).values())
+    except PackageNotFoundError:
+        theirs = {"none"}
+    if others := theirs - {ours}:
+        raise InputError(
+            f"reads.dask: every worker needs {_PACKAGE} {ours}, and one has {min(others)}."
+        )
 
 
 class FlowHost(Host):

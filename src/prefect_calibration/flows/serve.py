@@ -13,18 +13,15 @@ from prefect.types.entrypoint import EntrypointType
 
 from prefect_calibration.alerts.destinations import open_channel
 from prefect_calibration.config import Monitor
-from prefect_calibration.config.addressee import addressee
-from prefect_calibration.config.routes import routes
+from prefect_calibration.config.routes import addressee, routes
 from prefect_calibration.config.secrets import reveal
-from prefect_calibration.engine.host import Host
-from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.order import abandon
-from prefect_calibration.engine.outage import report_broken_file
+from prefect_calibration.engine.deliver import report_broken_file
+from prefect_calibration.engine.job import Host, Job
+from prefect_calibration.engine.pipeline import abandon
 from prefect_calibration.errors import InputError, ServerError
 from prefect_calibration.flows.entry import monitor_calibration, recalibrate_model
-from prefect_calibration.server.client import configured_url, connected
-from prefect_calibration.server.schedule import prefect_schedule
-from prefect_calibration.text.markup import slug
+from prefect_calibration.server.client import configured_url, connected, prefect_schedule
+from prefect_calibration.text.figures import slug
 
 _NO_SERVER = """\
 Schedules need a running Prefect server, and none is configured. Start one, and point at it:

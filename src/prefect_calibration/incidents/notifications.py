@@ -12,7 +12,7 @@ from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.incidents.ledger import WITHDRAWN
 from prefect_calibration.maps.register import Version
-from prefect_calibration.text.recalibration import announcement
+from prefect_calibration.text.models import announcement
 
 
 def health_news(failure: str | None, told: Mapping[str, Finding]) -> list[Finding]:

@@ -7,12 +7,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from prefect_calibration.core.named import by_name, has_names
+from prefect_calibration.core.plain import by_name, has_names
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.errors import InputError
 from prefect_calibration.families import scale_named
 from prefect_calibration.stats.classes import sums_to_one
-from prefect_calibration.stats.step import Step
+from prefect_calibration.stats.logistic import Step
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,17 @@ from prefect_calibration.families.base import Family
 from prefect_calibration.maps.register import Register, Version
 from prefect_calibration.recalibration.approval import subject_of
 from prefect_calibration.recalibration.comparison import choose_update, gain, gather_evidence
-from prefect_calibration.recalibration.doubts import (
+from prefect_calibration.recalibration.guardrails import (
     harmed_group,
+    have_moved_on,
     may_be_treatment,
+    newest_scores,
     other_cause,
     wrongly_logged,
 )
 from prefect_calibration.recalibration.history import Amount, ModelHistory, Samples, latest, span_of
-from prefect_calibration.recalibration.newest import have_moved_on, newest_scores
-from prefect_calibration.stats.repeats import Repeats
-from prefect_calibration.stats.step import LEAST_SLOPE
+from prefect_calibration.stats.logistic import LEAST_SLOPE
+from prefect_calibration.stats.sampling import Repeats
 from prefect_calibration.text.figures import precise
 from prefect_calibration.text.labels import in_sentence
 

@@ -15,9 +15,8 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.families.base import Family
 from prefect_calibration.maps.register import Method
 from prefect_calibration.stats.grid import THRESHOLD_SLACK
-from prefect_calibration.stats.repeats import design_effect
-from prefect_calibration.stats.sampling import heft
-from prefect_calibration.stats.step import Step
+from prefect_calibration.stats.logistic import Step
+from prefect_calibration.stats.sampling import design_effect, heft
 
 ALPHA = 0.05
 NEGLIGIBLE = 0.03

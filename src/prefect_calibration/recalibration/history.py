@@ -13,7 +13,7 @@ from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import ALARMS, Incident
 from prefect_calibration.core.windows import Window, moved
 from prefect_calibration.families.base import Family
-from prefect_calibration.stats.repeats import design_effect
+from prefect_calibration.stats.sampling import design_effect
 from prefect_calibration.timeline.windows import Timelines, unjudged_scores
 
 _RANKING = (RANKING, "limit:auc", "limit:gini", "limit:average_precision")

@@ -1,22 +1,22 @@
-"""Taking the judged windows in order, each with only what was known when it matured.
+"""Takes the judged windows in order, and decides with only what was known when each matured.
 
 So one backfill reaches the same maps as a run after every window.
 """
 
 from dataclasses import dataclass, replace
-from datetime import date
+from datetime import date, timedelta
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import AUTOMATIC, Decision
 from prefect_calibration.core.evidence import RankingEvidence
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.errors import InputError
 from prefect_calibration.maps.register import Register
 from prefect_calibration.recalibration.approval import approve, check_settings
 from prefect_calibration.recalibration.candidate import follow, propose
-from prefect_calibration.recalibration.doubts import ONE_SEGMENT
+from prefect_calibration.recalibration.guardrails import ONE_SEGMENT
 from prefect_calibration.recalibration.history import (
     ModelHistory,
     alarms,
@@ -24,9 +24,7 @@ from prefect_calibration.recalibration.history import (
     lost_ranking,
     matured,
 )
-from prefect_calibration.recalibration.succession import history_at_issue, replaced_maps
-from prefect_calibration.text.causes import rows_with
-from prefect_calibration.text.verdicts import REVERSED
+from prefect_calibration.text.calibration import REVERSED, rows_with
 
 NO_RANKING = "The scores have stopped ranking the outcomes, which no map can mend."
 BY_HAND = "An incident is open. `recalibration propose` fits a map for it."
@@ -197,3 +195,42 @@ def _approved(register: Register, monitor: Monitor, day: date) -> Register:
     # A run as of an earlier day must not put a map live before its own data.
     day = max(day, *(decision.day for decision in register.decisions))
     return approve(register, monitor, None, day, AUTOMATIC)
+
+
+def history_at_issue(
+    register: Register, monitor: Monitor, history: ModelHistory, window: Window
+) -> ModelHistory:
+    """That of the version which has a map; or else of the largest with an incident."""
+    if not monitor.predictions.version:
+        return history
+    if (known := register.active or register.candidate) and known.model:
+        return history.of(known.model)
+    histories = [history.of(model) for model in history.timelines.serving(window.start)]
+    return next(
+        (each for each in histories if alarms(each, window)), histories[0] if histories else history
+    )
+
+
+def replaced_maps(
+    register: Register, monitor: Monitor, history: ModelHistory, window: Window
+) -> list[Decision]:
+    """The end of the live map and of the candidate, if their version is no longer in use."""
+    if not (monitor.predictions.version and (register.active or register.candidate)):
+        return []
+    serving, ends = history.timelines.serving(window.start), []
+    before = history.timelines.serving(
+        window_of(window.start - timedelta(days=1), monitor.window).start
+    )
+    day = max(window.start, *(decision.day for decision in register.decisions))
+    for each in filter(None, (register.candidate, register.active)):
+        # A map can be put live again for a version whose return has yet to mature.
+        is_awaited = each.decisions[-1].day > window.start and each.model not in before
+        if each.model in serving or is_awaited:
+            continue
+        reason = f"It corrects {f'version {each.model}' if each.model else 'an earlier version'} "
+        reason += "of the model, which has been replaced."
+        if each.state == "active":
+            ends.append(Decision("retired", day, reason, AUTOMATIC, each.number))
+        else:
+            ends.append(Decision("rejected", day, f"Withdrawn. {reason}", None, each.number))
+    return ends

@@ -11,10 +11,9 @@ from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.report.charts import plot_calibration
 from prefect_calibration.report.page import Chart
 from prefect_calibration.results.store import Status
-from prefect_calibration.text.figures import interval, number, people
-from prefect_calibration.text.headline import title_of
+from prefect_calibration.text.figures import inert, interval, number, people
 from prefect_calibration.text.labels import measures
-from prefect_calibration.text.markup import inert
+from prefect_calibration.text.status import title_of
 
 MOST_ROWS = 30
 

@@ -1,4 +1,4 @@
-"""Everything that a monitor's report shows. It is plain data, gathered from the store."""
+"""Everything that a report shows, as plain data, with small groups withheld from its figures."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from datetime import date
 from typing import NamedTuple
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.assessment.privacy import Disclosure
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.assessment import Assessment
-from prefect_calibration.core.days import Recent
 from prefect_calibration.core.decisions import Decision
-from prefect_calibration.core.model_comparison import ModelComparison
+from prefect_calibration.core.findings import Assessment
 from prefect_calibration.core.panel import Panel
-from prefect_calibration.core.readings import Profile
+from prefect_calibration.core.readings import Profile, Recent
 from prefect_calibration.core.series import Series
-from prefect_calibration.core.verdicts import Incident, Result, Standing
+from prefect_calibration.core.verdicts import Incident, ModelComparison, Result, Standing
 from prefect_calibration.core.windows import Window
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.maps.register import Register
 from prefect_calibration.stats.features import Contrast
+from prefect_calibration.text.figures import Show, counted, outcome_format, people, ratio
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,23 @@ class Contents:
     @property
     def open_incidents(self) -> list[Incident]:
         return [incident for incident in self.incidents if incident.closed is None]
+
+
+def value(panel: Panel, metric: str, show: Show = ratio) -> str:
+    return show(privacy.metrics(panel)[metric].value)
+
+
+def means(panel: Panel) -> list[str]:
+    """The mean prediction and the mean outcome."""
+    show = outcome_format(FAMILIES[panel.kind])
+    return [value(panel, name, show) for name in ("mean_prediction", "mean_outcome")]
+
+
+def both_means(panel: Panel) -> str:
+    return "{} predicted, {} observed".format(*means(panel))
+
+
+def cases(panel: Panel) -> str:
+    has_events = panel.events is not None and not privacy.is_withheld(panel)
+    events = f" with {counted(panel.events or 0, 'event')}" if has_events else ""
+    return f"{people(panel.rows)} cases{events}"

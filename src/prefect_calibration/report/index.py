@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
-from prefect_calibration.core.assessment import Assessment
+from prefect_calibration.core.findings import Assessment
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, Incident, Standing
 from prefect_calibration.core.windows import Window
-from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.figures import means, value
+from prefect_calibration.report.contents import Contents, means, value
+from prefect_calibration.report.over_time import period_name
 from prefect_calibration.report.page import Strip, render
-from prefect_calibration.report.review import period_name
 from prefect_calibration.report.segments import strip
 from prefect_calibration.report.sketches import Sketch, curves
 from prefect_calibration.text.figures import counted, day
-from prefect_calibration.text.headline import urgency
 from prefect_calibration.text.labels import STATES, STATUSES
+from prefect_calibration.text.status import urgency
 
 MOST_WINDOWS = 52
 MOST_INCIDENTS = 3

@@ -6,10 +6,9 @@ from prefect_calibration.assessment import privacy
 from prefect_calibration.assessment.sample import judge_sample
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report.back_test import back_tests
-from prefect_calibration.report.challengers import challenger_sections
-from prefect_calibration.report.classes import class_sections
-from prefect_calibration.report.figures import cases
+from prefect_calibration.report.back_test import back_tests, class_sections
+from prefect_calibration.report.contents import cases
+from prefect_calibration.report.models import challenger_sections
 from prefect_calibration.report.page import TEMPLATES, Chart, Fact, Page, Section, Summary
 from prefect_calibration.report.sample import metrics_table, panel_sections
 from prefect_calibration.report.verdict import headline_figures

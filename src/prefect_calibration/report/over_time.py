@@ -1,20 +1,20 @@
-"""The section on how the model has fared, window by window."""
+"""The sections on how the model has fared over time, with its incidents and notes."""
 
 from collections.abc import Sequence
-from datetime import date
+from datetime import date, timedelta
 from functools import partial
 
 from prefect_calibration.assessment import privacy
 from prefect_calibration.config.sections import PERFECT
+from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, UNSOUND, Result
-from prefect_calibration.core.windows import Window
-from prefect_calibration.report import remarks, timeline
+from prefect_calibration.core.windows import Window, window_of
+from prefect_calibration.report import timeline
 from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.incidents import incident_table
-from prefect_calibration.report.page import Block, Chart, Legend, Section
-from prefect_calibration.report.time_axis import Marks
-from prefect_calibration.stats.thresholds import metric_at
+from prefect_calibration.report.page import Block, Chart, Legend, Section, Table
+from prefect_calibration.report.timeline import Marks
+from prefect_calibration.stats.discrimination import metric_at
 from prefect_calibration.text.figures import (
     Show,
     chance,
@@ -25,9 +25,13 @@ from prefect_calibration.text.figures import (
     outcome_format,
     people,
     percent,
+    shortened,
 )
-from prefect_calibration.timeline.versions import version_arrivals
+from prefect_calibration.text.labels import MAP_STATES, STATUSES
+from prefect_calibration.text.status import ownership
+from prefect_calibration.timeline.windows import version_arrivals
 
+MOST_IN_THE_KEY = 6
 MOST_INCIDENTS = 10
 MOST_THRESHOLDS = 4
 _FLAGS = {
@@ -37,14 +41,91 @@ _FLAGS = {
 _HEIGHT = 2.2
 
 
+def incident_table(contents: Contents, most: int) -> list[Table]:
+    ordered = sorted(
+        contents.incidents,
+        key=lambda i: (i.closed is None, i.segment == ALL, i.opened),
+        reverse=True,
+    )
+    rows = []
+    for incident in ordered[:most]:
+        said = contents.disclosure.finding(incident)
+        if incident.segment != ALL:
+            said = said[:1]
+        elif incident.ending and said != [privacy.WITHHELD]:
+            said.append(incident.ending)
+        if incident.withdrawn and incident.withdrawn not in said:
+            said.append(incident.withdrawn)
+        if incident.found_at:
+            said.append(f"A run found it on {day(incident.found_at.date())}.")
+        if incident.acknowledged:
+            said.append(ownership(incident.acknowledged))
+        finding = " ".join(said)
+        state = f"Closed {day(incident.closed)}" if incident.closed else "Still open"
+        state = "Withdrawn" if incident.withdrawn else state
+        kind = STATUSES[incident.kind]
+        where = contents.disclosure.whom(incident.segment)
+        rows.append([day(incident.since), day(incident.opened), state, f"{kind}: {where}", finding])
+    caption = ""
+    if len(ordered) > len(rows):
+        caption = f"{len(rows)} of {len(ordered):,}. The command “incidents” lists them all."
+    headings = ["Began", "Found in", "State", "Incident", "What was found at the time"]
+    return [Table("Incidents", headings, rows, caption, is_wide=True)] if rows else []
+
+
+def shown_notes(contents: Contents) -> list[tuple[date, str]]:
+    """Those that the charts reach, oldest first."""
+    shown = _shown(contents)
+    return sorted(
+        each for each in contents.monitor.notes.items() if shown.start <= each[0] < shown.end
+    )
+
+
+def notes_legend(shown: Sequence[tuple[date, str]]) -> dict[str, str]:
+    """A few notes are spelt out above the charts."""
+    if len(shown) > MOST_IN_THE_KEY:
+        return {"line": "Notes, listed below"}
+    cut = (shortened(text, 50) for _, text in shown)
+    return {f"line note-{number}": f"{number}: {text}" for number, text in enumerate(cut, 1)}
+
+
+def excluded_spans(contents: Contents) -> list[tuple[Window, str, str]]:
+    """Each span as whole windows, with its segment and its reason."""
+    cadence, found = contents.monitor.window, []
+    for each in contents.monitor.exclude:
+        if each.touches(_shown(contents)):
+            last = window_of(min(each.before, _shown(contents).end) - timedelta(days=1), cadence)
+            first = window_of(max(each.start, _shown(contents).start), cadence)
+            found.append((Window(first.start, last.end), each.segment, each.why))
+    return sorted(found)
+
+
+def remarks_table(contents: Contents) -> list[Table]:
+    rows = [
+        (when, [day(when), f"Note {number}", text])
+        for number, (when, text) in enumerate(shown_notes(contents), 1)
+    ]
+    for span, segment, why in excluded_spans(contents):
+        rows.append(
+            (span.start, [days(span), f"Excluded: {contents.disclosure.whom(segment)}", why])
+        )
+    ordered = [row for _, row in sorted(rows)]
+    table = Table("Notes and excluded spans", ["When", "What", "Text"], ordered, is_wide=True)
+    return [table] if rows else []
+
+
+def _shown(contents: Contents) -> Window:
+    return Window(contents.history[0].verdict.window.start, contents.history[-1].verdict.window.end)
+
+
 def over_time(contents: Contents) -> Section:
     history, family, unit = contents.history, contents.monitor.family, contents.monitor.window
     reference = contents.reference_panel
     marks = Marks(
         [each for each in contents.incidents if each.segment == ALL and not each.withdrawn],
         _changes(contents),
-        remarks.notes(contents),
-        [(span.start, span.end) for span, _, _ in remarks.excluded(contents)],
+        shown_notes(contents),
+        [(span.start, span.end) for span, _, _ in excluded_spans(contents)],
         contents.monitor.reference.start if contents.monitor.reference else date.min,
     )
     charts = [
@@ -97,7 +178,7 @@ def over_time(contents: Contents) -> Section:
     if small := sum(map(privacy.is_small, sizes)):
         lead += f" Not drawn: {counted(small, unit)} of {privacy.TOO_FEW}."
     blocks: list[Block] = [_key(contents, marks), *charts, *_flags(contents, marks)]
-    blocks += remarks.remarks_table(contents)
+    blocks += remarks_table(contents)
     if not contents.period:
         blocks += incident_table(contents, MOST_INCIDENTS)
     return Section("time", "Over time", lead, blocks)
@@ -155,7 +236,7 @@ def _key(contents: Contents, marks: Marks) -> Legend:
         ),
     )
     used = {mark: meaning for mark, meaning, is_used in entries if is_used}
-    return Legend(used | remarks.key(marks.notes))
+    return Legend(used | notes_legend(marks.notes))
 
 
 def _course(history: Sequence[Result], metric: str, show: Show) -> str:
@@ -164,3 +245,33 @@ def _course(history: Sequence[Result], metric: str, show: Show) -> str:
     if not (values := [each for each in found if each is not None]):
         return "There is too little data to draw."
     return f"From {show(min(values))} to {show(max(values))}; most recently {show(values[-1])}."
+
+
+def period_name(period: Window) -> str:
+    """
+    >>> period_name(Window(date.min, date(2024, 4, 1)))
+    'up to 31 Mar 2024'
+    """
+    if period.start == date.min:
+        return f"up to {day(period.end - timedelta(days=1))}"
+    return f"from {day(period.start)}" if period.end == date.max else f"of {days(period)}"
+
+
+def record(contents: Contents) -> Section:
+    lead = (
+        f"Incidents open at some time in the period: {len(contents.incidents) or 'none'}. "
+        f"Decisions that took effect in it: {len(contents.decisions) or 'none'}."
+    )
+    blocks: list[Block] = [*incident_table(contents, len(contents.incidents))]
+    if rows := [_row(decision) for decision in contents.decisions]:
+        blocks.append(Table("Decisions", ["From", "By", "Decision", "Why"], rows, is_wide=True))
+    return Section("record", "Incidents and decisions", lead, blocks)
+
+
+def _row(decision: Decision) -> list[str]:
+    what = decision.kind.replace("_", " ").capitalize()
+    if decision.incident:
+        what = f"Incident {decision.incident}: {decision.kind.replace('raised', 'raised again')}"
+    elif decision.kind in MAP_STATES:
+        what = f"Recalibration {decision.version}: {MAP_STATES[decision.kind]}"
+    return [day(decision.day), decision.person or "The monitor", what, decision.reason]

@@ -8,7 +8,7 @@ from math import sqrt
 import numpy as np
 from matplotlib.axes import Axes
 
-from prefect_calibration.core.days import Recent, RecentDay
+from prefect_calibration.core.readings import Recent, RecentDay
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.report import style
 from prefect_calibration.report.contents import Contents
@@ -16,7 +16,7 @@ from prefect_calibration.report.page import Block, Chart, Note, Section, Table
 from prefect_calibration.stats.stability import LARGE
 from prefect_calibration.text.figures import day, people, ratio
 from prefect_calibration.text.labels import STATUSES
-from prefect_calibration.text.recent import so_far
+from prefect_calibration.text.status import so_far
 
 _MOST_SEGMENTS = 30
 Group = list[RecentDay]

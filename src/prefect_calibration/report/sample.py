@@ -1,16 +1,17 @@
 """The sections that describe one sample, beside the reference where there is one."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 
 from prefect_calibration.assessment import privacy
+from prefect_calibration.assessment.privacy import Columns
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import charts
-from prefect_calibration.report.figures import value
+from prefect_calibration.report.contents import value
 from prefect_calibration.report.page import Block, Chart, Note, Section, Table
-from prefect_calibration.report.tables import JOINED, column_table, tenths, whole
 from prefect_calibration.text.figures import (
     Show,
     interval,
@@ -20,6 +21,32 @@ from prefect_calibration.text.figures import (
     ratio,
 )
 from prefect_calibration.text.labels import RIVALS, measures, rows_of_tests, undefined
+
+JOINED = f" Groups are joined until no count in them is of {privacy.TOO_FEW}."
+
+
+def column_table(
+    title: str, columns: Columns, shown: Mapping[str, tuple[str, Show]], caption: str
+) -> list[Table]:
+    """A table of those columns that exist; none if there are none."""
+    cells = {
+        f">{heading}": [show(None if np.isnan(cell) else float(cell)) for cell in columns[key]]
+        for key, (heading, show) in shown.items()
+        if key in columns
+    }
+    if "highest" in shown and cells:
+        # The top group's bound would be one person's score.
+        cells[f">{shown['highest'][0]}"][-1] = "the top"
+    rows = list(zip(*cells.values(), strict=True))
+    return [Table(title, list(cells), rows, caption)] if rows else []
+
+
+def whole(figure: float | None) -> str:
+    return number(None if figure is None else round(figure))
+
+
+def tenths(figure: float | None) -> str:
+    return "-" if figure is None else f"{figure:z,.1f}"
 
 
 def panel_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from prefect_calibration.assessment import privacy
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report.figures import both_means
+from prefect_calibration.report.contents import both_means
 from prefect_calibration.report.style import short
 from prefect_calibration.text.figures import outcome_format
 

@@ -2,8 +2,7 @@
 
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.figures import cases, means, value
+from prefect_calibration.report.contents import Contents, cases, means, value
 from prefect_calibration.report.page import Fact, Summary
 from prefect_calibration.text.figures import day, days, ratio
 from prefect_calibration.text.labels import STATES

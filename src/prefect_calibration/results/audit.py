@@ -15,8 +15,8 @@ from prefect_calibration.core.plain import Moment
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.storage.database import Stored
 from prefect_calibration.storage.runs import changed_settings
-from prefect_calibration.text.incidents import timing
 from prefect_calibration.text.labels import MAP_STATES, STATUSES
+from prefect_calibration.text.status import timing
 
 
 @dataclass(frozen=True)

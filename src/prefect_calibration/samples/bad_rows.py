@@ -12,8 +12,7 @@ from prefect_calibration.core.faults import ROW_STATES, at_stake, bad_only
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.errors import InputError
 from prefect_calibration.families.scales import LARGEST, Scale
-from prefect_calibration.samples.columns import as_numbers, label_of, labels_in
-from prefect_calibration.samples.sample import Sample, SampleRows
+from prefect_calibration.samples.sample import Sample, SampleRows, as_numbers, label_of, labels_in
 from prefect_calibration.text.left_out import END_FAULTS, SIZE_FAULTS, WHOLE_EVENTS, no_class
 
 _CORRECT = "Correct or remove those rows."

@@ -15,15 +15,17 @@ from numpy.typing import NDArray
 
 from prefect_calibration.core import embedded
 from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.samples.columns import as_column
-from prefect_calibration.sources.files.cells import Cells, is_a_case, trimmed
-from prefect_calibration.sources.files.header import (
+from prefect_calibration.samples.sample import as_column
+from prefect_calibration.sources.files.cells import (
+    Cells,
     Header,
     Wanted,
     find_header,
+    is_a_case,
     no_header,
     positions_of,
     refuse_a_twin,
+    trimmed,
 )
 from prefect_calibration.sources.files.text import (
     PARQUET,

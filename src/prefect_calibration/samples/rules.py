@@ -16,14 +16,11 @@ from prefect_calibration.core.embedded import quoted
 from prefect_calibration.core.faults import ROW_STATES
 from prefect_calibration.core.windows import DAY, Window
 from prefect_calibration.dialects.standard import Arrays, Holds
-from prefect_calibration.samples.columns import label_of
-from prefect_calibration.samples.sample import Sample, SampleRows
+from prefect_calibration.samples.sample import Sample, SampleRows, label_of
 from prefect_calibration.sources import values
-from prefect_calibration.sources.aggregate import Joined
+from prefect_calibration.sources.aggregate import Joined, with_non_events
 from prefect_calibration.sources.classes import CODE, FIRST_CODE, RISK
-from prefect_calibration.sources.labels import with_non_events
-from prefect_calibration.sources.layout import Layout, SourceTable
-from prefect_calibration.sources.opening import open_source
+from prefect_calibration.sources.layout import Layout, SourceTable, open_source
 from prefect_calibration.sources.rows import Rows
 
 # The rules compare follow-up only with zero and with the horizon. So all rows are scored at one

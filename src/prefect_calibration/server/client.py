@@ -1,4 +1,4 @@
-"""A client of Prefect's API, whose failures are one clear message."""
+"""Reaches Prefect's server, which is the user's if one is configured, or else a temporary one."""
 
 import os
 import sys
@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prefect_calibration.errors import ServerError
+from prefect_calibration.errors import InputError, ServerError
 from prefect_calibration.server import temporary
 
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
+    from prefect.schedules import Schedule
 
 ANSWER_SECONDS = 20
 _SETTINGS = ("PREFECT_API_URL", "PREFECT_PROFILE", "PREFECT_PROFILES_PATH")
@@ -146,3 +147,15 @@ def _server_error(fault: str, cure: str) -> ServerError:
     if url := configured_url():
         return ServerError(f"The Prefect server at {url.rpartition('@')[2]} {fault}. {cure}")
     return ServerError(f"Prefect's temporary server {fault}. Run again.")
+
+
+def prefect_schedule(cron: str, timezone: str) -> "Schedule":
+    """Return a monitor's schedule as Prefect takes it."""
+    from prefect.schedules import Cron
+
+    try:
+        return Cron(cron, timezone=timezone)
+    except ValueError:
+        raise InputError(
+            f"schedule: Prefect cannot run {cron!r}. Give a cron schedule such as '0 6 * * *'."
+        ) from None

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
 import sqlalchemy as sa
 
-from prefect_calibration.core.faults import ROW_STATES
+from prefect_calibration.core.faults import NO, ROW_STATES, YES, plain_label
+from prefect_calibration.core.plain import digest
+from prefect_calibration.core.series import LEAST_GROUP, plain_text
 from prefect_calibration.core.windows import Window, each_day
 from prefect_calibration.dialects.standard import Arrays, Dialect, Expression, Query, Typed
-from prefect_calibration.sources.rows import Rows
+from prefect_calibration.sources.rows import NonEvent, Rows
 
 Columns = Mapping[str, Expression]
 
@@ -155,3 +158,34 @@ def column_at(place: Expression, columns: Sequence[Expression]) -> Expression:
 
 def _labelled(columns: Columns) -> list[sa.Label[Any]]:
     return [column.label(name) for name, column in columns.items()]
+
+
+def with_non_events(connection: sa.Connection, rows: Rows, windows: Sequence[Window]) -> Rows:
+    """Only each window's commonest label is fetched, and only if ten rows share it."""
+    if rows.monitor.outcomes.event is None or not rows.monitor.outcomes.value:
+        return rows
+    joined = Joined(rows, windows)
+    written = joined.c.label
+    plain = sa.case((written.in_(NO), "no"), (written.in_(YES), "yes"), else_=written)
+    each = joined.select(
+        {"window_number": joined.window(), "label": plain},
+        joined.is_usable,
+        joined.c.label.is_not(None),
+    )
+    count, window, label = sa.func.count(), each.c.window_number, each.c.label
+    sums = {
+        "shared": sa.case((count >= LEAST_GROUP, label)),
+        "labels": count.over(partition_by=window),
+        "place": sa.func.row_number().over(partition_by=window, order_by=[count.desc(), label]),
+    }
+    ranked = each.group(["window_number"], sums, by=["label"])
+    commonest = ranked.select(ranked.columns(), ranked.c.place == 1).rows(connection)
+    found = {i: NonEvent(label, has_rivals=labels > 1) for i, label, labels, _ in commonest}
+    return replace(
+        rows, non_events={w.start: found.get(i, NonEvent()) for i, w in enumerate(windows)}
+    )
+
+
+def label_digest(label: str) -> str:
+    """Enough to notice that the label has changed, without its text."""
+    return digest(plain_text(plain_label(label))[:40], 8)

@@ -10,16 +10,15 @@ import numpy as np
 import sqlalchemy as sa
 
 from prefect_calibration.config.sections import Outcomes
-from prefect_calibration.core.bins import Bins
-from prefect_calibration.core.readings import Reading
+from prefect_calibration.core.readings import Bins, Reading
 from prefect_calibration.core.series import EVERYONE, Series, plain_text
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.windows import DAY, Window
 from prefect_calibration.dialects.standard import Expression, double
 from prefect_calibration.sources.aggregate import Joined
-from prefect_calibration.sources.bins import count_bins
-from prefect_calibration.sources.ids import all_equal, join_keys, numbered
+from prefect_calibration.sources.features import count_bins
 from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
+from prefect_calibration.sources.outcomes import all_equal, join_keys, numbered
 from prefect_calibration.sources.rows import Rows
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.survey import Size

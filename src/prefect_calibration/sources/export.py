@@ -13,8 +13,7 @@ from prefect_calibration.families.scales import Maths
 from prefect_calibration.maps.map import Recalibration
 from prefect_calibration.sources.source import Source
 from prefect_calibration.stats.classes import SUM_SLACK
-from prefect_calibration.stats.logistic import LOGIT_CLIP
-from prefect_calibration.stats.step import BEND_LIMIT, Step
+from prefect_calibration.stats.logistic import BEND_LIMIT, LOGIT_CLIP, Step
 
 MAX_STEPS = 3
 """An expression has no variables, so each cubic triples its length. SQLite cannot parse four."""

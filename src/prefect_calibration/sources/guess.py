@@ -13,11 +13,10 @@ import sqlalchemy as sa
 from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import NUMBERS, TIMES, Holds
 from prefect_calibration.errors import InputError
-from prefect_calibration.sources.files.header import likeliest_header
-from prefect_calibration.sources.files.places import Files
+from prefect_calibration.sources.files.cells import likeliest_header
+from prefect_calibration.sources.files.tables import Files
 from prefect_calibration.sources.files.text import PARQUET, first_rows, listed
-from prefect_calibration.sources.layout import SourceTable
-from prefect_calibration.sources.opening import FileConnector
+from prefect_calibration.sources.layout import FileConnector, SourceTable
 
 MAX_TABLES = 30
 

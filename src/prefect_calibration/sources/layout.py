@@ -1,4 +1,4 @@
-"""Finding the monitor's tables and columns in the source, and what the columns hold."""
+"""Opens the source, and finds the monitor's tables and what their columns hold."""
 
 import csv
 import re
@@ -9,21 +9,50 @@ from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import Relation
-from prefect_calibration.dialects.connector import Connector
+from prefect_calibration.dialects import UTC_ZONE
+from prefect_calibration.dialects.connector import Connector, database_url
 from prefect_calibration.dialects.standard import TIMES, Dialect, Holds, Key, Typed
 from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.sources.files.header import refuse_a_twin
-from prefect_calibration.sources.files.places import refuse_two_meanings
-from prefect_calibration.sources.files.tables import files_query
-from prefect_calibration.sources.opening import FileConnector
+from prefect_calibration.sources.files.cells import refuse_a_twin
+from prefect_calibration.sources.files.tables import Files, files_query, refuse_two_meanings
 
 _TIME_KEYS = (".time", ".recorded", ".followed_until")
 _CLOSING_SEMICOLON = re.compile(r";(?>[\s;]|--[^\n']*|/\*.*?\*/)*$", re.S)
+
+
+class FileConnector(Connector):
+    """An empty DuckDB, whose queries read `files`."""
+
+    def __init__(self, files: Files, folder: Path, zone: ZoneInfo, *, keeps: bool) -> None:
+        url = database_url("duckdb://", "source", folder if files.is_remote else files.folder)
+        super().__init__(url, "source", zone, keeps=keeps)
+        self.files = files
+
+    def __str__(self) -> str:
+        return str(self.files)
+
+
+def open_source(
+    source: str, folder: Path, zone: ZoneInfo = UTC_ZONE, *, keeps: bool = False
+) -> Connector:
+    """A relative path starts at `folder`. A file that is missing is never created."""
+    files = Files.named(source, folder)
+    if files and not files.database:
+        return FileConnector(files, folder, zone, keeps=keeps)
+    if files:
+        url = database_url(f"{files.database}:///file", "source", folder).set(database=files.place)
+    else:
+        url = database_url(source, "source", folder)
+    connector = Connector(url, "source", zone, keeps=keeps)
+    if connector.file and not connector.file.is_file():
+        raise InputError(f"source: there is no file {connector.file}.")
+    return connector
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,184 @@
-"""The outcome of each id, from however many rows the source has for it."""
+"""Joins each prediction to its outcome by id, and works out when and why its follow-up ended."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from math import ceil
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
+from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import (
     EARLIEST_MILLISECOND,
+    NUMBERS,
+    Arrays,
+    Ask,
     Dialect,
     Expression,
+    Holds,
+    Query,
     Typed,
     as_double,
     double,
 )
 from prefect_calibration.sources import values
-from prefect_calibration.sources.follow_up import DAY, UNTIMED, time_of_day
-from prefect_calibration.sources.ids import all_equal, join_keys, numbered, scored_ids
 from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
+from prefect_calibration.stats.censoring import Flags
 
+DAY = 86_400_000
+UNTIMED = 1e18
+"""Stands for the time of a competing event that has none."""
+STEPS = 32
+"""A window that is read on a grid has its follow-up cut into at most this many."""
 Expressions = dict[str, Expression]
-
 _EVENT_TIMES = ("event_day", "seen_day", "event_time", "event_end", "competing_time")
+
+
+def join_keys(dialect: Dialect, ids: Sequence[Typed], others: Sequence[Holds]) -> list[Expression]:
+    """`ids`, ready to be compared with columns that hold `others`."""
+    keys = []
+    for column, other in zip(ids, others, strict=True):
+        both = {column.holds, other}
+        if column.holds == "mixed" or (column.holds == "text" and other in {*NUMBERS, "mixed"}):
+            keys.append(dialect.whole_number(column))
+        elif len(both) == 2 and "text" in both and not both & {*NUMBERS, "mixed"}:
+            keys.append(values.label(dialect, column))
+        else:
+            keys.append(column.sql)
+    return keys
+
+
+def scored_ids(
+    monitor: Monitor,
+    dialect: Dialect,
+    predictions: SourceTable,
+    span: Window,
+    others: Sequence[Holds],
+) -> sa.Subquery:
+    """The join keys of the ids that have a score in `span`, each once."""
+    alias, settings = predictions.open(), monitor.predictions
+    keys = join_keys(dialect, [predictions.column(alias, name) for name in settings.id], others)
+    during = dialect.during(predictions.column(alias, settings.time), span.start, span.end)
+    return sa.select(*numbered(keys)).where(during).distinct().subquery()
+
+
+def numbered(keys: Sequence[Expression]) -> list[sa.Label[object]]:
+    return [key.label(f"key_{i}") for i, key in enumerate(keys)]
+
+
+def all_equal(keys: Sequence[Expression], others: Sequence[Expression]) -> Expression:
+    return sa.and_(*(key == other for key, other in zip(keys, others, strict=True)))
+
+
+def as_if_keyed(
+    ask: Ask, monitor: Monitor, dialect: Dialect, layout: Layout, once_each: bool
+) -> Layout:
+    """The layout, with `ids_are_unique` wherever that holds just now. It scans whole tables.
+
+    Args:
+        once_each: an id may have only one score.
+    """
+    predictions, outcomes, queries = layout.predictions, layout.outcomes, {}
+    is_open = once_each and not predictions.is_looked_at
+    if is_open and (predictions.ids_are_unique or dialect.joins_without_index):
+        queries["predictions"] = _repeats(dialect, predictions, monitor.predictions.id)
+    if outcomes and not outcomes.ids_are_unique and dialect.joins_without_index:
+        queries["outcomes"] = _repeats(dialect, outcomes, outcome_ids(monitor))
+    answers = zip(queries, ask([*queries.values()]), strict=True)
+    return replace(layout, **{k: _looked_at(getattr(layout, k), found) for k, found in answers})
+
+
+def with_key_checked(
+    connection: sa.Connection, monitor: Monitor, dialect: Dialect, layout: Layout, span: Window
+) -> Layout:
+    """The layout without the predictions' key, if an id that is scored in `span` belies it."""
+    table, names = layout.predictions, monitor.predictions.id
+    if table.is_looked_at or not table.ids_are_unique:
+        return layout
+    scored = scored_ids(monitor, dialect, table, span, table.holds(names))
+    found = connection.execute(_repeats(dialect, table, names, scored)).all()
+    return replace(layout, predictions=_looked_at(table, found))
+
+
+def _looked_at(table: SourceTable, repeats: Sequence[object]) -> SourceTable:
+    return replace(table, ids_are_unique=not repeats, is_looked_at=True)
+
+
+def _repeats(
+    dialect: Dialect, table: SourceTable, names: Sequence[str], among: sa.Subquery | None = None
+) -> Query:
+    """It gives a row if any id repeats."""
+    alias = table.open()
+    keys = join_keys(dialect, [table.column(alias, name) for name in names], table.holds(names))
+    every = sa.select(*numbered(keys)).where(*(key.is_not(None) for key in keys))
+    if among is not None:
+        every = every.where(sa.tuple_(*keys).in_(sa.select(among)))
+    ids, count = every.subquery(), sa.func.count()
+    if table.holds(names) == ["integer"]:
+        # Whole numbers sort several times quicker than they group.
+        extra = sa.select((count - sa.func.count(ids.c[0].distinct())).label("extra")).subquery()
+        return sa.select(extra).where(extra.c.extra > 0)
+    return sa.select(count).select_from(ids).group_by(*ids.c).having(count > 1).limit(1)
+
+
+class EndOfFollowUp(NamedTuple):
+    """`ended` is in milliseconds since the prediction, up to the horizon; `censored` is 0 or 1."""
+
+    outcome: Expression
+    ended: Expression
+    censored: Expression
+    faults: dict[str, Expression]
+
+
+def time_of_day(moment: Expression) -> Expression:
+    return sa.cast(moment, sa.BigInteger) % DAY
+
+
+def ending(
+    dialect: Dialect, rows: sa.Subquery, outcome: Expression, within: timedelta
+) -> EndOfFollowUp:
+    """`outcome` is that by the horizon, as if nobody were lost."""
+    c, horizon = rows.c, within / timedelta(milliseconds=1)
+    ends: list[tuple[Expression, Expression]] = [(c.outcome == 1.0, c.event_time)]
+    if "competing_time" in c:
+        time = sa.case((c.competing_time < UNTIMED, c.competing_time), else_=c.followed)
+        is_later = (c.outcome == 1.0) & (c.event_time <= sa.func.coalesce(time, UNTIMED))
+        competed = c.competing_time.is_not(None) & (sa.case((is_later, 1), else_=0) == 0)
+        ends.insert(0, (competed, time))
+        outcome = sa.case((competed, 0.0), else_=outcome)
+    end = sa.case(*ends, else_=c.followed)
+    # Midnight stands for a date, and follow-up to a date is counted in whole days.
+    waited = end - c.moment + sa.case((time_of_day(end) == 0, time_of_day(c.moment)), else_=0)
+    censored = sa.case(*((test, 0) for test, _ in ends), (waited < horizon, 1), else_=0)
+    outcome = sa.case((censored == 1, 0.0), else_=outcome)
+    faults = {"no_end": end.is_(None) & outcome.is_not(None), "early_end": waited < 0}
+    return EndOfFollowUp(outcome, as_double(dialect.clip(waited, 0.0, horizon)), censored, faults)
+
+
+def in_steps(dialect: Dialect, rows: sa.FromClause, within: timedelta) -> Expression:
+    """`ended` on a grid. As in a life table, a loss goes to the nearest edge and an event to the
+    next. A step of an odd number of days splits dates evenly, and one of a day changes none."""
+    days, horizon = within / timedelta(days=1), within / timedelta(milliseconds=1)
+    step = double((ceil(days / STEPS) | 1) * DAY if days > 1 and not days % 1 else horizon / STEPS)
+    position = sa.case(
+        (rows.c.censored == 1, rows.c.ended / step + 0.5), else_=(rows.c.ended - 1) / step + 1
+    )
+    edge = (dialect.floor(position) - dialect.floor(double(0))) * step
+    # An event in the last step is not someone who reached the horizon.
+    short = sa.case((rows.c.censored == 1, double(horizon)), else_=double(horizon - 1))
+    return as_double(
+        sa.case((rows.c.ended >= horizon, double(horizon)), (edge >= horizon, short), else_=edge)
+    )
+
+
+def ends_of(cells: Arrays, within: timedelta) -> tuple[Floats, Flags]:
+    """When each cell's rows left, in horizons, and whether they were censored."""
+    ended = cells["ended"] / (within / timedelta(milliseconds=1))
+    # Whoever is rounded up to the horizon has reached it.
+    return ended, (cells["censored"] == 1) & (ended < 1)
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,14 @@ from prefect_calibration.dialects.standard import (
 )
 from prefect_calibration.families.scales import LARGEST
 from prefect_calibration.sources import classes, values, weights
-from prefect_calibration.sources.follow_up import ending
-from prefect_calibration.sources.ids import all_equal, join_keys, scored_ids
 from prefect_calibration.sources.layout import Layout
-from prefect_calibration.sources.outcomes import OutcomeJoin
+from prefect_calibration.sources.outcomes import (
+    OutcomeJoin,
+    all_equal,
+    ending,
+    join_keys,
+    scored_ids,
+)
 
 
 class NonEvent(NamedTuple):

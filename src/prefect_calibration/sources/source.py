@@ -1,6 +1,6 @@
 """The user's database or files, which are only ever read."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
@@ -13,35 +13,160 @@ import sqlalchemy as sa
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.secrets import reveal
 from prefect_calibration.core.readings import Reading
-from prefect_calibration.core.series import SegmentNames
+from prefect_calibration.core.series import ALL, EVERYONE, SegmentNames, Series, plain_text
 from prefect_calibration.core.threads import in_threads
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.connector import Connector
-from prefect_calibration.dialects.standard import Arrays, Dialect, Query
-from prefect_calibration.errors import CalibrationError
-from prefect_calibration.sources import survey
-from prefect_calibration.sources.abilities import refuse_what_it_lacks
-from prefect_calibration.sources.classes import CODE, with_all_classes
-from prefect_calibration.sources.extent import (
-    Extent,
-    find_extent,
-    refuse_rounded_ids,
+from prefect_calibration.dialects.standard import (
+    Arrays,
+    Dialect,
+    Expression,
+    Query,
+    as_double,
+    double,
 )
+from prefect_calibration.errors import CalibrationError, InputError
+from prefect_calibration.sources import survey, values
+from prefect_calibration.sources.aggregate import Aggregate, Joined, indexed, with_non_events
+from prefect_calibration.sources.classes import CODE, with_all_classes
 from prefect_calibration.sources.features import with_features
-from prefect_calibration.sources.further import with_further
-from prefect_calibration.sources.ids import as_if_keyed, with_key_checked
-from prefect_calibration.sources.labels import with_non_events
-from prefect_calibration.sources.layout import Layout, find_layout, outcome_ids
-from prefect_calibration.sources.opening import open_source
-from prefect_calibration.sources.pairs import with_pairs
-from prefect_calibration.sources.people import with_repeats
+from prefect_calibration.sources.layout import Layout, find_layout, open_source, outcome_ids
+from prefect_calibration.sources.outcomes import as_if_keyed, with_key_checked
 from prefect_calibration.sources.rows import Rows
-from prefect_calibration.sources.tallies import read_cells, readings_of
+from prefect_calibration.sources.survey import Extent, find_extent, refuse_rounded_ids
+from prefect_calibration.sources.tallies import read_cells, readings_of, with_repeats
+from prefect_calibration.stats.paired import row_parts, row_products
 
 T = TypeVar("T")
+_LEAST, _MOST = 1e-40, 1e50
+"""PostgreSQL raises an error where a product underflows or overflows."""
 R = TypeVar("R")
-
 _MANY_ROWS = 500_000
+
+
+def refuse_what_it_lacks(connection: sa.Connection, connector: Connector, rows: Rows) -> None:
+    for key, name in () if rows.dialect.partitions_by_floats else _float_ids(rows):
+        raise InputError(
+            f"{key}: {name!r} is a floating-point column, by which "
+            f"{connector.url.get_backend_name()} cannot group rows. Cast it to an integer or to "
+            "text in a query."
+        )
+    for key, need, expression in () if rows.dialect.is_known else _needs(rows):
+        try:
+            with connector.explained(connector.key):
+                connection.execute(sa.select(expression).where(sa.false())).close()
+        except InputError as error:
+            raise InputError(
+                f"{key}: {connector.url.get_backend_name()} does not take the standard SQL for "
+                f"{need}. Do without this setting, or do its work in a query. ({error})"
+            ) from None
+
+
+def _float_ids(rows: Rows) -> Iterator[tuple[str, str]]:
+    monitor, layout = rows.monitor, rows.layout
+    for key, table, names in (
+        ("predictions.id", layout.predictions, monitor.predictions.id),
+        ("predictions.person", layout.predictions, monitor.predictions.person),
+        ("outcomes.id", layout.outcomes, outcome_ids(monitor)),
+    ):
+        if table:
+            yield from ((key, name) for name in names if table.holds([name]) == ["float8"])
+
+
+def _needs(rows: Rows) -> Iterator[tuple[str, str, Expression]]:
+    monitor, dialect, scores = rows.monitor, rows.dialect, rows.layout.predictions
+    time = scores.column(scores.open(), monitor.predictions.time)
+    value = scores.column(scores.open(), monitor.predictions.value)
+    yield "predictions.time", "reading this column as a time", dialect.clock(time)
+    yield "predictions.value", "reading this column as a number", dialect.number(value)
+    yield "predictions.scale", "this scale", values.score(dialect, monitor, value)
+    if monitor.outcomes.time:
+        table = rows.layout.outcomes or scores
+        moment = dialect.milliseconds(table.column(table.open(), monitor.outcomes.time))
+        key = "outcomes.time" if monitor.outcomes.within is None else "outcomes.within"
+        yield key, "a time as a number", moment
+    for key, is_set in (("predictions.id", rows.is_ranked), ("features", monitor.features)):
+        if is_set:
+            yield key, "window functions", sa.func.row_number().over(order_by=time.sql)
+
+
+def with_further(reading: Reading, whole: Series, other: Reading) -> Reading:
+    """The reading, with the series of `other` as those of `whole`."""
+    own, profile = reading.profile, other.profile
+    if not profile.predictions:
+        return reading
+    series = {each.name: each.within(whole) for each in other.tallies}
+
+    def renamed(by_name: Mapping[str, T]) -> dict[str, T]:
+        return {series[name].name: item for name, item in by_name.items() if item}
+
+    counts = {ALL: [profile.predictions, profile.missing_in(EVERYONE)], **profile.segments}
+    faults = {ALL: profile.left_out_of(ALL), **profile.segment_faults}
+    merged = replace(
+        own,
+        segments={**own.segments, **renamed(counts)},
+        segment_faults={**own.segment_faults, **renamed(faults)},
+        at_stake={**own.at_stake, **renamed(profile.at_stake)},
+    )
+    tallies = {series[each.name]: tally for each, tally in other.tallies.items()}
+    return replace(reading, profile=merged, tallies={**reading.tallies, **tallies})
+
+
+def with_pairs(connection: sa.Connection, rows: Rows, batch: Sequence[Reading]) -> list[Reading]:
+    """Consecutive readings, each with the sums over its usable rows that a challenger scored."""
+    if not (rows.monitor.predictions.challengers and any(r.profile.usable for r in batch)):
+        return list(batch)
+    windows, found = [reading.window for reading in batch], {}
+    for column in rows.monitor.predictions.challengers:
+        names, query = _query(rows, windows, column)
+        found[plain_text(column)] = sorted(map(tuple, query.rows(connection)))
+
+    def within(days: Sequence[Sequence[Any]], window: Window) -> dict[str, list[float]]:
+        own = [day for day in days if window.start.toordinal() <= day[0] < window.end.toordinal()]
+        return {name: [float(day[i]) for day in own] for i, name in enumerate(names)}
+
+    return [
+        replace(each, profile=replace(each.profile, pairs=pairs))
+        for each in batch
+        for pairs in [{name: within(days, each.window) for name, days in found.items()}]
+    ]
+
+
+def _query(rows: Rows, windows: Sequence[Window], column: str) -> tuple[list[str], Aggregate]:
+    """Return the names of one challenger's daily sums, and their query."""
+    monitor, joined = rows.monitor, Joined(rows, windows)
+    other = values.score(rows.dialect, monitor, joined.column(column))
+    columns = {
+        "day": joined.day(),
+        "other": other,
+        **joined.columns("prediction", "outcome", "size_"),
+    }
+    scored = joined.select(columns, joined.is_usable)
+    # Each step has a query of its own, as the next uses its results many times.
+    tamed = {name: _tame(scored.c[name], _LEAST, _MOST) for name in ("prediction", "other")}
+    scored = scored.select(scored.columns() | tamed, scored.c.other.is_not(None))
+    own, other = scored.c.prediction, scored.c.other
+    terms = monitor.family.differences(own, other, monitor.thresholds, rows.dialect.maths, _one_if)
+    parts = row_parts(terms, rows.sums(scored.table))
+    raw = scored.select({"day": scored.c.day, **indexed("part", map(_number, parts.values()))})
+    tamed = {name: _tame(x, _LEAST**3, _MOST**2) for name, x in raw.columns("part_").items()}
+    each = raw.select({"day": raw.c.day, **tamed})
+    products = row_products(dict(zip(parts, each.columns("part_").values(), strict=True)))
+    sums = {"units": sa.func.count(), **indexed("sum", map(sa.func.sum, products.values()))}
+    return ["day", "units", *products], each.group(["day"], sums)
+
+
+def _number(part: Any) -> Expression:
+    return double(part) if isinstance(part, float) else as_double(part)
+
+
+def _one_if(condition: Expression) -> Expression:
+    return as_double(sa.case((condition, 1.0), else_=0.0))
+
+
+def _tame(number: Expression, least: float, most: float) -> Expression:
+    size, sign = sa.func.abs(number), sa.case((number < 0, -1.0), else_=1.0)
+    return as_double(sa.case((size < least, 0.0), (size > most, sign * most), else_=number))
 
 
 def _read_further(

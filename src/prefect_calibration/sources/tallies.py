@@ -1,7 +1,12 @@
-"""Each window's reading, made from the cells that the tally query returns."""
+"""Groups each window's rows into the cells of its tallies, and sums them by person."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from itertools import groupby
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -16,19 +21,270 @@ from prefect_calibration.core.faults import (
     at_stake,
 )
 from prefect_calibration.core.readings import Profile, Reading
-from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, Series, places_by, plain_text
-from prefect_calibration.core.tally import Floats, Tally
-from prefect_calibration.dialects.standard import Arrays
+from prefect_calibration.core.series import (
+    EVERYONE,
+    LEAST_GROUP,
+    NO_VALUE,
+    RARE,
+    Series,
+    places_by,
+    plain_text,
+)
+from prefect_calibration.core.tally import SCATTER, Floats, Tally
+from prefect_calibration.core.windows import Window
+from prefect_calibration.dialects.standard import Arrays, Expression, Typed, as_double, double
 from prefect_calibration.sources import classes
-from prefect_calibration.sources.follow_up import ends_of
-from prefect_calibration.sources.labels import label_digest
-from prefect_calibration.sources.people import noting
+from prefect_calibration.sources.aggregate import (
+    Aggregate,
+    Columns,
+    Joined,
+    indexed,
+    integer,
+    label_digest,
+)
+from prefect_calibration.sources.outcomes import DAY, ends_of, in_steps
 from prefect_calibration.sources.rows import NonEvent, Rows
 from prefect_calibration.sources.survey import Size
-from prefect_calibration.sources.tally_query import centre_of, tally_query
-from prefect_calibration.sources.versions import without_rare_versions
+from prefect_calibration.sources.values import SMALLEST
 from prefect_calibration.stats.censoring import is_out_of_reach, uncensored
-from prefect_calibration.stats.repeats import Repeats
+from prefect_calibration.stats.grid import THRESHOLD_SLACK, Grid
+from prefect_calibration.stats.sampling import Repeats
+
+_DIGITS = 3
+"""Few enough that the order in which a database adds makes no new revision."""
+
+GROUPED_COLUMNS = ("state", "prediction", "outcome", "size_", classes.RISK)
+
+
+def with_repeats(connection: sa.Connection, rows: Rows, batch: Sequence[Reading]) -> list[Reading]:
+    """Consecutive readings, whose tallies say how their people repeat. A segment's people are
+    taken to repeat as everyone does."""
+    if not (rows.monitor.predictions.people and any(each.profile.usable for each in batch)):
+        return list(batch)
+    windows = [reading.window for reading in batch]
+    within, across = (
+        {int(start): [float(x or 0) for x in sums] for start, *sums in query.rows(connection)}
+        for query in (_errors(rows, windows), _gaps(rows, windows))
+    )
+
+    def repeats(start: int) -> Repeats:
+        if not (start in within and start in across):
+            return Repeats()
+        figures = *_design_effects(*within[start]), *_overlap(*across[start])
+        return Repeats(*(round(figure, _DIGITS) for figure in figures))
+
+    return [noting(reading, repeats(reading.window.start.toordinal())) for reading in batch]
+
+
+def noting(reading: Reading, repeats: Repeats) -> Reading:
+    tallies = {series: repeats.added_to(tally) for series, tally in reading.tallies.items()}
+    return replace(reading, tallies=tallies)
+
+
+def _errors(rows: Rows, windows: Sequence[Window]) -> Aggregate:
+    """Sum, for each window, the squares and products of the errors e and of e times the score x.
+
+    The first three add up each person's rows before squaring, and the last three go row by row.
+    """
+    joined = Joined(rows, windows)
+    people = indexed(
+        "person", (joined.column(name).sql for name in rows.monitor.predictions.people)
+    )
+    prediction, added = as_double(joined.c.prediction), rows.sums(joined.table)
+    error = added["total"] - prediction * added.get("weight", added.get("rows", 1))
+    if "censored" in joined.c:
+        error *= 1 - joined.c.censored
+    line = rows.monitor.family.link.line(prediction, rows.dialect.maths)
+    each = joined.select(
+        {"start": _start(rows, joined.time, windows), "e": error, "x": line, **people},
+        joined.is_usable,
+        *(column.is_not(None) for column in people.values()),
+    )
+    e, ex = each.c.e, each.c.e * each.c.x
+    sums = indexed("sum", map(sa.func.sum, (e, ex, e * e, e * ex, ex * ex)))
+    person = each.group(["start"], sums, by=[*people])
+    e, ex, *by_row = person.columns("sum_").values()
+    products = e * e, e * ex, ex * ex, *by_row
+    return person.group(["start"], indexed("total", map(sa.func.sum, products)))
+
+
+def _design_effects(*sums: float) -> tuple[float, float]:
+    """The cluster-robust variances of level and slope over those of independent rows, less 1."""
+    by_person, by_row = sums[:3], sums[3:]
+    if by_row[0] <= 0:
+        return 0.0, 0.0
+    centre = by_row[1] / by_row[0]
+    slope, alone = (xx - 2 * centre * x + centre**2 * one for one, x, xx in (by_person, by_row))
+    is_spread = alone > 1e-9 * by_row[2]
+    return max(by_person[0] / by_row[0] - 1, 0), max(slope / alone - 1, 0) if is_spread else 0.0
+
+
+def _gaps(rows: Rows, windows: Sequence[Window]) -> Aggregate:
+    """For each window: its scores, how many follow another within the horizon, and the sum of those
+    gaps, in days and in horizons."""
+    settings, outcomes, dialect = rows.monitor.predictions, rows.monitor.outcomes, rows.dialect
+    horizon = (outcomes.within or max(outcomes.delay, timedelta(days=1))) / timedelta(days=1)
+    span = Window(windows[0].start - timedelta(days=ceil(horizon)), windows[-1].end)
+    if settings.repeats in (None, "all"):
+        # Every score counts, so the earlier ones need not be joined to their outcomes.
+        table = rows.layout.predictions
+        source = Aggregate(dialect, alias := table.open())
+        time, *people = (table.column(alias, name) for name in (settings.time, *settings.people))
+        counts = dialect.during(time, span.start, span.end)
+    else:
+        source = joined = Joined(rows, [span])
+        time, people = joined.time, [joined.column(name) for name in settings.people]
+        counts = joined.is_usable
+    keys, moment = [column.sql for column in people], as_double(dialect.milliseconds(time))
+    earlier = sa.func.lag(moment).over(partition_by=keys, order_by=moment)
+    # Scores from before the first window are there only to be the earlier ones.
+    start = _start(rows, time, [span, *windows])
+    columns = {"start": start, "gap": (moment - earlier) / DAY}
+    scores = source.select(columns, counts, *(key.is_not(None) for key in keys))
+    gap = sa.case((scores.c.gap < horizon, scores.c.gap))
+    sums = sa.func.count(), sa.func.count(gap), sa.func.sum(gap), sa.func.sum(gap / horizon)
+    return scores.group(["start"], indexed("sum", sums))
+
+
+def _overlap(scores: float, repeated: float, days: float, horizons: float) -> tuple[float, float]:
+    """How often a stretch of time at risk is counted again, and the mean gap in days."""
+    return scores / max(scores - repeated + horizons, 1) - 1, days / max(repeated, 1)
+
+
+def _start(rows: Rows, time: Typed, windows: Sequence[Window]) -> Expression:
+    starts = [(w.start, integer(w.start.toordinal())) for w in windows]
+    start: Expression = rows.dialect.by_day(time, starts)
+    return start
+
+
+def without_rare_versions(connection: sa.Connection, rows: Rows, cells: Arrays) -> Arrays:
+    """The whole table is asked only if these cells have too few rows of some label."""
+    if not (column := rows.monitor.predictions.version):
+        return cells
+    written, counts = cells["version"].tolist(), Counter[str]()
+    names = {value: plain_text(value) for value in set(written)}
+    for value, size in zip(written, (cells["size"] * (cells["part"] == 0)).tolist(), strict=True):
+        counts[names[value]] += size
+    if rare := {name for name, count in counts.items() if count < LEAST_GROUP} - {NO_VALUE}:
+        table = rows.layout.predictions
+        label = rows.dialect.text(table.column(table.open(), column)).label("version")
+        each = sa.select(label).subquery().c.version
+        shared = sa.select(each).group_by(each).having(sa.func.count() >= LEAST_GROUP)
+        rare -= set(map(plain_text, connection.scalars(shared)))
+    kept = [RARE if names[value] in rare else value for value in written]
+    return {**cells, "version": np.array(kept, dtype=object)}
+
+
+def tally_query(rows: Rows, batch: Sequence[Size]) -> Aggregate:
+    """Count and sum by day, version, segment, state and cell, for each segment column in turn."""
+    monitor, joined = rows.monitor, Joined(rows, [size.window for size in batch])
+    is_exact = not any(size.grids for size in batch)
+    if not is_exact:
+        # A place on a grid uses its axis twice, and a logarithm is dear.
+        line = partial(monitor.family.link.line, maths=rows.dialect.maths)
+        axes = monitor.family.axes(as_double(joined.c.prediction), joined.c.outcome, line)
+        joined = joined.including(indexed("axis", axes))
+    # Exact risks and outcomes are the same for every class, so one query's cells serve them all.
+    serves_all_classes = is_exact and bool(monitor.predictions.classes)
+    if serves_all_classes:
+        cell, keys, values = {}, classes.shared_keys(joined.table), joined.columns("state")
+    else:
+        cell, keys = _cell_keys(joined, batch), _follow_up_keys(joined, batch)
+        values = joined.columns(*GROUPED_COLUMNS)
+    if name := monitor.predictions.version:
+        keys["version"] = joined.text(name)
+    segments = joined.segments()
+    columns = {"day": joined.day(), **cell, **keys, **segments, **values}
+    each = joined.select(columns, is_shared=len(segments) > 1)
+
+    sums: Columns = {"size": sa.func.count()}
+    if not serves_all_classes:
+        sums = cell_sums(rows, each.table, centre_of(batch), is_exact=is_exact)
+    reported = ["day", "state", *keys]
+    if not segments:
+        return each.group(reported, {"part": integer(0), **sums}, by=[*cell])
+    first, *others = (
+        each.group(
+            reported, {"part": integer(i), "segment": each.c[name], **sums}, by=[*cell, name]
+        )
+        for i, name in enumerate(segments)
+    )
+    return first.union(*others)
+
+
+def _cell_keys(joined: Joined, batch: Sequence[Size]) -> dict[str, Expression]:
+    """Each window is grouped on its own grids, which neighbours often share."""
+    stretches = [
+        (next(sizes).window.start, _cell(joined.source_rows, joined.table, grids))
+        for grids, sizes in groupby(batch, lambda size: size.grids)
+    ]
+    choices = ([(day, keys[i]) for day, keys in stretches] for i in range(len(stretches[0][1])))
+    return indexed("cell", (joined.dialect.by_day(joined.time, each) for each in choices))
+
+
+def _follow_up_keys(joined: Joined, batch: Sequence[Size]) -> dict[str, Expression]:
+    within = joined.source_rows.monitor.outcomes.within
+    if not (within and "ended" in joined.c):
+        return {}
+    rounded = in_steps(joined.dialect, joined.table, within)
+    ends = [
+        (next(sizes).window.start, rounded if is_large else joined.c.ended)
+        for is_large, sizes in groupby(batch, lambda size: bool(size.grids))
+    ]
+    return {"ended": joined.dialect.by_day(joined.time, ends), "censored": joined.c.censored}
+
+
+def _cell(rows: Rows, joined: sa.FromClause, grids: tuple[Grid, ...]) -> list[Expression]:
+    """What the rows of one cell share: their exact values, or a place on the grids."""
+    family, dialect = rows.monitor.family, rows.dialect
+    prediction = as_double(joined.c.prediction)
+    if not grids:
+        return list(family.axes(prediction, joined.c.outcome, lambda value: value))
+    keys = [
+        dialect.floor(grid.position(joined.c[f"axis_{i}"], lambda x: as_double(sa.func.abs(x))))
+        for i, grid in enumerate(grids)
+    ]
+    # Both rise with the prediction, so their sum changes wherever either does.
+    sides = [
+        (prediction < threshold - THRESHOLD_SLACK, i)
+        for i, threshold in enumerate(rows.monitor.thresholds)
+    ]
+    if sides:
+        keys[0] += sa.case(*sides, else_=len(sides))
+    return keys
+
+
+def centre_of(batch: Sequence[Size]) -> float:
+    """A typical prediction, about which squares are summed."""
+    return max(batch, key=lambda size: size.rows).mean
+
+
+def cell_sums(
+    rows: Rows, each: sa.FromClause, centre: float, *, is_exact: bool = False
+) -> dict[str, Expression]:
+    """If the cells are exact, each has one prediction: its first key, and its `lowest`."""
+    prediction, outcome = each.c.prediction, each.c.outcome
+    added = rows.sums(each) | classes.sums(rows.monitor, rows.dialect, each)
+    weight = added.get("weight", added.get("rows"))
+
+    def weighted(value: Expression) -> Expression:
+        # PostgreSQL raises an error where a product underflows. Oracle has no constant 1e-200.
+        is_seen = as_double(sa.func.abs(value)) * double(1 / SMALLEST) > SMALLEST
+        return value if weight is None else sa.case((is_seen, value), (~is_seen, 0.0)) * weight
+
+    sums: dict[str, Expression] = {
+        "size": sa.func.count(),
+        "lowest": each.c.cell_0 if is_exact else sa.func.min(prediction),
+        **{f"sum_{name}": sa.func.sum(column) for name, column in added.items()},
+    }
+    if not is_exact:
+        sums |= {"highest": sa.func.max(prediction), "predicted": sa.func.sum(weighted(prediction))}
+    if SCATTER[0] in rows.monitor.family.sums:
+        # Squares of small differences keep the digits that squares of large values lose.
+        offset, error = prediction - centre, outcome - prediction
+        products = {"xx": offset * offset, "xe": offset * error, "ee": error * error}
+        sums |= {name: sa.func.sum(weighted(product)) for name, product in products.items()}
+    return sums
 
 
 def read_cells(connection: sa.Connection, rows: Rows, batch: Sequence[Size]) -> Arrays:

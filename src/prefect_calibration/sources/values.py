@@ -5,7 +5,7 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.labels import MISSING, NO, YES, plain_label
+from prefect_calibration.core.faults import MISSING, NO, YES, plain_label
 from prefect_calibration.dialects.standard import (
     NUMBERS,
     Dialect,

@@ -22,13 +22,15 @@ from prefect_calibration.stats.sampling import (
     is_weighted,
     variance,
 )
-from prefect_calibration.stats.stack import dot, pick, total
-from prefect_calibration.stats.weighted import (
+from prefect_calibration.stats.stack import (
     Figures,
+    dot,
     on_log_scale,
     on_own_scale,
+    pick,
     quantiles,
     standardised,
+    total,
     wilson,
 )
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core.tally import Floats, Ints, Tally
-from prefect_calibration.stats.weighted import decile_starts, quantiles
+from prefect_calibration.stats.stack import decile_starts, quantiles
 
 Flags = NDArray[np.bool_]
 

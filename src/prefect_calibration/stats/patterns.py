@@ -1,6 +1,7 @@
-"""Faults that have a likely cause, which a recalibration would hide."""
+"""Recognises rounded risks, and faults with a likely cause that a recalibration would hide."""
 
 from collections.abc import Sequence
+from math import log
 
 import numpy as np
 
@@ -9,12 +10,45 @@ from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.stats.grid import THRESHOLD_SLACK
 from prefect_calibration.stats.logistic import FitError, fit_logistic, log_likelihood, logit
 
+STEPS = (0.1, 0.01, 0.001, 0.0001)
+_NEIGHBOURS = 5
+# Rows assumed at 0 and at the next step. They stand for an even spread, and steady a small sample.
+_PRIOR = (5.0, 10.0)
+
 SURE = 3.0
 """In standard errors."""
 CLEAR_LEAD = 2.0
 """In deviance. Where a step and a line fit within this of each other, either may be the truth."""
 FADING = 2.5
 """The standard errors by which a fall must fade at higher risks, to be no treatment."""
+
+
+def unrounded(risks: Floats, weights: Floats) -> Floats:
+    """The risks, with each 0 and 1 moved to the likely mean of those that round to it.
+
+    >>> unrounded(np.array([0, 0.01, 0.07]), np.array([50.0, 100, 30])).round(6).tolist()
+    [0.0025, 0.01, 0.07]
+    """
+    for end, distance in ((0.0, risks), (1.0, 1 - risks)):
+        if (is_end := distance == 0).any():
+            hidden = np.vectorize(_hidden, [float], signature="(n),(n)->()")(distance.T, weights.T)
+            risks = np.where(is_end, abs(end - hidden), risks)
+    return risks
+
+
+def _hidden(distance: Floats, weights: Floats) -> float:
+    """The mean distance from the end of the risks that were rounded to it; 0 if none was."""
+    nearest = np.unique(distance[(distance > 0) & (distance < 1)])[:_NEIGHBOURS]
+    for step in STEPS if len(nearest) else ():
+        steps = nearest / step
+        if np.abs(steps - np.maximum(steps.round(), 1)).max() < 1e-3:
+            # Near the end, the count within d of it grows as a power of d.
+            at_end = weights[distance == 0].sum() + _PRIOR[0]
+            within = weights[distance < 1.5 * step].sum() + sum(_PRIOR)
+            power = log(within / at_end, 3)
+            # That law leans too far towards the end, and an even spread too little.
+            return step / 2 * (power / (power + 1) + 0.5) / 2
+    return 0.0
 
 
 def looks_reversed(auc: Estimate, predicted: float, observed: float) -> bool:

@@ -15,14 +15,12 @@ from prefect_calibration.core.windows import utc_now
 from prefect_calibration.dialects.connector import Connector, database_url
 from prefect_calibration.errors import InputError
 from prefect_calibration.storage import tables
-from prefect_calibration.storage.bins import Binned
-from prefect_calibration.storage.days import StoredDays
 from prefect_calibration.storage.decisions import Decisions
 from prefect_calibration.storage.judgements import Judgements
 from prefect_calibration.storage.outbox import Outbox
-from prefect_calibration.storage.readings import Readings
+from prefect_calibration.storage.readings import Binned, Readings, StoredDays
 from prefect_calibration.storage.runs import Runs
-from prefect_calibration.storage.scope import history_keys
+from prefect_calibration.storage.tables import history_keys
 
 DEFAULT_STORE = "sqlite:///calibration.db"
 # Alembic keeps the running migration in a module-level variable.

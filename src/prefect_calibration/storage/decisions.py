@@ -11,9 +11,9 @@ from prefect_calibration.core.verdicts import Acknowledgement, Incident
 from prefect_calibration.core.windows import Window, span_json, utc_now
 from prefect_calibration.maps.map import Recalibration
 from prefect_calibration.maps.register import Register, Version
-from prefect_calibration.stats.step import Step
-from prefect_calibration.storage.scope import Scope
+from prefect_calibration.stats.logistic import Step
 from prefect_calibration.storage.tables import (
+    Scope,
     decisions,
     recalibration_changes,
     recalibration_progress,

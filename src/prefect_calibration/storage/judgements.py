@@ -15,8 +15,8 @@ from prefect_calibration.core.verdicts import Incident, Verdict, WindowStatus
 from prefect_calibration.core.windows import EVERY_DAY, Window
 from prefect_calibration.incidents.ledger import cut_off
 from prefect_calibration.storage.panels import PanelScope
-from prefect_calibration.storage.scope import Condition
 from prefect_calibration.storage.tables import (
+    Condition,
     checks,
     corrected_panels,
     incidents,

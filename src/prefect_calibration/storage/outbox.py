@@ -9,13 +9,11 @@ from uuid import uuid4
 import sqlalchemy as sa
 
 from prefect_calibration.config.routes import Route, routes
-from prefect_calibration.core.assessment import Assessment
-from prefect_calibration.core.findings import Alert, Finding, Waiting
+from prefect_calibration.core.findings import Alert, Assessment, Finding, Waiting
 from prefect_calibration.core.plain import from_plain, to_plain
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import utc_now
-from prefect_calibration.storage.scope import Scope
-from prefect_calibration.storage.tables import deliveries, findings, outbox
+from prefect_calibration.storage.tables import Scope, deliveries, findings, outbox
 
 _UNSEALED = findings.c.alert_id.is_(None) & ~findings.c.is_muted
 

@@ -1,4 +1,4 @@
-"""Stored panels: of a window, of the reference, or of a corrected window.
+"""The stored panels, and tallies as the bytes that docs/store.md describes.
 
 A panel's row holds its notes and tables, and the number under which its metrics are stored. Those
 are far the most rows in a store, so they have whole numbers for keys, and views name them.
@@ -11,16 +11,18 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import sqlalchemy as sa
 from pydantic_core import from_json, to_json
 
 from prefect_calibration.core.panel import Estimate, Lists, Panel
 from prefect_calibration.core.plain import from_plain
+from prefect_calibration.core.tally import Tally
 from prefect_calibration.families.base import Family
-from prefect_calibration.storage.packing import unpack_tally
-from prefect_calibration.storage.scope import Condition, Scope
 from prefect_calibration.storage.tables import (
     PANELS_A_BLOCK,
+    Condition,
+    Scope,
     estimates,
     metric_labels,
     panel_blocks,
@@ -30,6 +32,16 @@ _PANELS_AT_ONCE = 250
 _ROWS_A_STATEMENT = 150
 Label = tuple[int, str, str | None]
 """A metric's place in its panel, its name, and the reason if it is undefined."""
+
+
+def pack_tally(tally: Tally) -> bytes:
+    columns = np.array(list(tally.columns.values()), "<f8")
+    return zlib.compress(columns.tobytes(), 3)
+
+
+def unpack_tally(packed: bytes, names: Sequence[str]) -> Tally:
+    columns = np.frombuffer(zlib.decompress(packed), "<f8").reshape(len(names), -1)
+    return Tally.from_columns(dict(zip(names, columns, strict=True)))
 
 
 class PanelScope(Scope):

@@ -1,34 +1,103 @@
-"""Stored windows: each revision's profile, and the tallies and metrics of the series it changed."""
+"""The stored windows with their revisions, the recent days, and the tallies by feature."""
 
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date, datetime
 from functools import cached_property
+from math import isclose, sqrt
 from typing import Any, NamedTuple
 
+import numpy as np
 import sqlalchemy as sa
 
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.plain import from_plain, to_plain
-from prefect_calibration.core.readings import Extras, FeatureSums, Profile, Reading, StoredWindow
+from prefect_calibration.core.readings import (
+    Bins,
+    Day,
+    Extras,
+    FeatureSums,
+    Profile,
+    Reading,
+    Recent,
+    StoredWindow,
+)
 from prefect_calibration.core.series import ALL, EVERYONE, Series
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import EVERY_DAY, Window, utc_now
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.storage import packing, tables
-from prefect_calibration.storage.panels import PanelScope
-from prefect_calibration.storage.sameness import (
-    NO_FEATURES,
-    SUMS,
-    counts_of,
-    has_like_features,
-    is_close,
-    only_features,
-    signature_of,
+from prefect_calibration.stats.sampling import Repeats
+from prefect_calibration.storage import tables
+from prefect_calibration.storage.panels import PanelScope, pack_tally, unpack_tally
+from prefect_calibration.storage.tables import (
+    Condition,
+    Scope,
+    binned_tallies,
+    bins,
+    days,
+    readings,
+    recent,
+    settings,
+    tallies,
 )
-from prefect_calibration.storage.scope import Condition
-from prefect_calibration.storage.tables import readings, settings, tallies
+
+SUMS = 7
+"""The first numbers of a signature, which no setting changes."""
+
+NO_FEATURES = FeatureSums(sums=[], too_varied=[])
+Measured = Mapping[Series, tuple[Tally, Panel]]
+"""Each tally at the size in which it is stored, and the panel of its exact values."""
+_CELLS = {"scores": 3, "arrivals": 5}
+
+
+def signature_of(reading: Reading, series: Series, thresholds: Sequence[float]) -> list[float]:
+    """Numbers that change when any score, outcome or day does, or repeats, or a threshold."""
+    tally, sums = reading.tallies[series], []
+    day = tally.day - reading.window.start.toordinal() + 1
+    for weight in (tally.weight, tally.total):
+        sums += [weight.sum(), weight @ day, weight @ tally.prediction]
+    sums += [tally.weight @ tally.prediction**2, reading.profile.missing_in(series)]
+    sums += filter(None, Repeats.of(tally))
+    return [*map(float, sums), *thresholds]
+
+
+def counts_of(profile: Mapping[str, Any]) -> Profile:
+    """Without the sums whose last digits vary from read to read. The signatures cover those."""
+    pairs: dict[str, Any] = {name: {} for name in profile.get("pairs", ())}
+    return Profile(**{**profile, "days": (), "pairs": pairs})
+
+
+def only_features(features: FeatureSums | None, is_wanted: Callable[[str], bool]) -> FeatureSums:
+    features = features or NO_FEATURES
+    return FeatureSums(
+        sums=[item for item in features["sums"] if is_wanted(item["feature"])],
+        too_varied=[name for name in features["too_varied"] if is_wanted(name)],
+    )
+
+
+def has_like_features(stored: FeatureSums, read: FeatureSums | None) -> bool:
+    read = read or NO_FEATURES
+    before, now = (
+        {(i["feature"], i["level"]): _steady(*i["top"]) + _steady(*i["rest"]) for i in each["sums"]}
+        for each in (stored, read)
+    )
+    if before.keys() != now.keys() or set(stored["too_varied"]) != set(read["too_varied"]):
+        return False
+    return all(is_close(before[key], sums) for key, sums in now.items())
+
+
+def _steady(count: float, total: float, squares: float) -> list[float]:
+    """With the total moved away from 0, where it would be all rounding."""
+    return [count, total + 2 * sqrt(count * squares), squares]
+
+
+def is_close(stored: Sequence[float] | None, read: Sequence[float]) -> bool:
+    """A database may add in another order each time."""
+    if stored is None or len(stored) != len(read):
+        return False
+    return all(isclose(a, b, rel_tol=1e-10) for a, b in zip(stored, read, strict=True))
 
 
 class Change(NamedTuple):
@@ -43,10 +112,6 @@ class Change(NamedTuple):
     revision: int
     series: list[Series]
     signature: dict[str, list[float]]
-
-
-Measured = Mapping[Series, tuple[Tally, Panel]]
-"""Each tally at the size in which it is stored, and the panel of its exact values."""
 
 
 class Readings(PanelScope):
@@ -99,7 +164,7 @@ class Readings(PanelScope):
         c = tallies.c
         query = self._current(tallies, span, c.window_start, c.cells, c.cell_columns)
         found = self.connection.execute(query.where(c.segment == series.name))
-        return {start: packing.unpack_tally(cells, names) for start, cells, names in found}
+        return {start: unpack_tally(cells, names) for start, cells, names in found}
 
     def panels(self, span: Window, name: str | None = None) -> dict[str, dict[date, Panel]]:
         """By the name of the series, then by the window's start."""
@@ -272,7 +337,7 @@ def _tally_row(series: Series, tally: Tally, panel: Panel) -> dict[str, Any]:
         "row_count": panel.rows,
         "events": _events(panel),
         "missing_outcomes": panel.missing_outcomes,
-        "cells": packing.pack_tally(tally),
+        "cells": pack_tally(tally),
         "cell_columns": list(tally.columns),
     }
 
@@ -283,3 +348,93 @@ def _events(panel: Panel) -> int | None:
     if panel.events is None and family.counted != "rows":
         return round(family.size_in(panel))
     return panel.events
+
+
+class Binned(Scope):
+    def bins(self, span: Window) -> dict[str, Bins]:
+        """Those that were cut from the rows of `span`, by feature."""
+        is_span = bins.c.span_start == span.start, bins.c.span_end == span.end
+        found = self.connection.scalar(self._select(bins, bins.c.bins).where(*is_span))
+        return {name: from_plain(Bins, own) for name, own in (found or {}).items()}
+
+    def add_bins(self, span: Window, cut: Mapping[str, Bins]) -> dict[str, Bins]:
+        """A feature keeps the bins that it was first given. Returns all of them."""
+        every = {**cut, **self.bins(span)}
+        self._delete(bins, bins.c.span_start == span.start, bins.c.span_end == span.end)
+        plain = {name: to_plain(own) for name, own in every.items()}
+        self._insert(bins, [{"span_start": span.start, "span_end": span.end, "bins": plain}])
+        return every
+
+    def has(self, span: Window, series: Series) -> bool:
+        query = self._select(binned_tallies, binned_tallies.c.cut_by).where(*_is(span, series))
+        return self.connection.execute(query).first() is not None
+
+    def tally(self, span: Window, series: Series, cut_by: str) -> tuple[str, Tally] | None:
+        """With a digest of the revisions that it was read at. `cut_by` is one of the bins."""
+        c = binned_tallies.c
+        query = self._select(binned_tallies).where(*_is(span, series), c.cut_by == cut_by)
+        row = self.connection.execute(query).first()
+        return (row.revisions, unpack_tally(row.cells, row.cell_columns)) if row else None
+
+    def save_tally(
+        self, span: Window, series: Series, cut_by: str, revisions: str, tally: Tally
+    ) -> None:
+        self._delete(binned_tallies, *_is(span, series), binned_tallies.c.cut_by == cut_by)
+        key = {"span_start": span.start, "span_end": span.end, "segment": series.name}
+        cells = {"cells": pack_tally(tally), "cell_columns": list(tally.columns)}
+        self._insert(binned_tallies, [{**key, **cells, "cut_by": cut_by, "revisions": revisions}])
+
+
+def _is(span: Window, series: Series) -> list[Condition]:
+    c = binned_tallies.c
+    return [c.span_start == span.start, c.span_end == span.end, c.segment == series.name]
+
+
+class StoredDays(Scope):
+    def all(self) -> dict[date, Day]:
+        rows = self.connection.execute(self._select(days).order_by(days.c.day))
+        return {row.day: _unpacked(row) for row in rows}
+
+    def save(self, changed: Iterable[Day], dropped: Collection[date] = ()) -> None:
+        rows = [_packed(day) for day in changed]
+        gone = [*dropped, *(row["day"] for row in rows)]
+        for first in range(0, len(gone), 500):
+            self._delete(days, days.c.day.in_(gone[first : first + 500]))
+        self._insert(days, rows)
+
+    def memory(self) -> dict[str, Any]:
+        """JSON from which the next look goes on."""
+        return self.connection.scalar(self._select(recent, recent.c.memory)) or {}
+
+    def recent(self, as_of: date | None = None) -> Recent | None:
+        """None also where it was made after the day `as_of`."""
+        plain = self.connection.scalar(self._select(recent, recent.c.summary))
+        found = from_plain(Recent, plain) if plain else None
+        return found if found and found.as_of <= (as_of or date.max) else None
+
+    def save_look(self, memory: Mapping[str, Any], summary: Recent | None) -> None:
+        self._delete(recent)
+        self._insert(recent, [{"memory": dict(memory), "summary": summary and to_plain(summary)}])
+
+
+def _packed(day: Day) -> dict[str, Any]:
+    """The arrays go end to end, and the JSON has the number of cells in each."""
+    plain = {key: value for key, value in vars(day).items() if key != "day"}
+    flat = [np.empty(0)]
+    for key in _CELLS:
+        if (arrays := plain[key]) is not None:
+            plain[key] = [[name, len(cells)] for name, cells in arrays.items()]
+            flat += [cells.ravel() for cells in arrays.values()]
+    cells = zlib.compress(np.concatenate(flat).astype("<f8").tobytes(), 3)
+    return {"day": day.day, "counts": plain, "cells": cells}
+
+
+def _unpacked(row: "sa.Row[*tuple[Any, ...]]") -> Day:
+    flat, plain, start = np.frombuffer(zlib.decompress(row.cells), "<f8"), dict(row.counts), 0
+    for key, width in _CELLS.items():
+        if (lengths := plain[key]) is not None:
+            plain[key] = {}
+            for name, length in lengths:
+                plain[key][name] = flat[start : start + length * width].reshape(length, width)
+                start += length * width
+    return Day(row.day, **plain)

@@ -7,7 +7,7 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 
-from prefect_calibration.engine.host import RETRY_SECONDS
+from prefect_calibration.engine.job import RETRY_SECONDS
 from prefect_calibration.errors import TransientError
 
 P = ParamSpec("P")

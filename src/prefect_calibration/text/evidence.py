@@ -26,7 +26,17 @@ from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.verdicts import RECENT, Detection, Incident, Verdict
 from prefect_calibration.core.windows import Cadence, Window
 from prefect_calibration.families.base import Family
-from prefect_calibration.text.causes import UNSEEN
+from prefect_calibration.text.calibration import (
+    CHOSEN,
+    REVERSED,
+    UNSEEN,
+    about_class,
+    level_claim,
+    like_treatment,
+    sentence,
+    slope_claim,
+    versus,
+)
 from prefect_calibration.text.figures import (
     amount,
     days,
@@ -38,16 +48,6 @@ from prefect_calibration.text.figures import (
     window_name,
 )
 from prefect_calibration.text.figures import day as day_name
-from prefect_calibration.text.verdicts import (
-    CHOSEN,
-    REVERSED,
-    about_class,
-    level_claim,
-    like_treatment,
-    sentence,
-    slope_claim,
-    versus,
-)
 
 _NO_DRIFT = "No evidence of drift"
 _NOT_DRIFT = "This is not drift: it is not clearly worse than in the reference by the tolerance."

@@ -1,9 +1,18 @@
-"""What the reference teaches: its calibration curve, and how much chance moves that."""
+"""The calibration curve that the reference shows, its seasons, and how much chance moves it.
+
+The weeks' levels are smoothed by a Gaussian process on the circle of the year, whose height is
+chosen by marginal likelihood beside that of the weeks' own shocks.
+
+The curve has four terms in the standardised score z: 1, z, z² and z³. They measure level, slope
+and, the last two, shape. Whatever runs on later windows avoids matrix products, whose rounding
+depends on how many windows are taken at once: a resumed run must equal a replay to the last bit.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
+from itertools import combinations_with_replacement, product
 from math import sqrt
 from typing import Literal, NamedTuple, Self
 
@@ -11,15 +20,262 @@ import numpy as np
 from scipy.special import chdtri
 
 from prefect_calibration.config.alarm_rule import AlarmRule
+from prefect_calibration.core.evidence import SeasonalSwing
 from prefect_calibration.core.tally import Floats, Ints, Tally
 from prefect_calibration.core.tuning import TUNING
-from prefect_calibration.detectors.calibration.curve import INDICATORS, TERMS, Curve, Days, sum_days
-from prefect_calibration.detectors.calibration.seasons import fit_seasons
-from prefect_calibration.stats.repeats import Repeats, design_effect
-from prefect_calibration.stats.sampling import heft
-from prefect_calibration.stats.weighted import quotient
-from prefect_calibration.timeline.periods import Period, Reference, Timeline
-from prefect_calibration.timeline.reference import shortfall, spans_a_year
+from prefect_calibration.families.base import Family
+from prefect_calibration.stats.sampling import Repeats, design_effect, heft, is_weighted
+from prefect_calibration.stats.stack import quotient
+from prefect_calibration.timeline.periods import (
+    Period,
+    Reference,
+    Timeline,
+    shortfall,
+    spans_a_year,
+)
+
+YEAR = 365.2425
+KNOTS = 73
+LEAST_WEEKS = 10
+"""With rows. Monthly scoring has twelve."""
+_ERRORS = 16
+_HEIGHTS = np.array([0.125, 0.25, 0.5, 1.0, 2.0, 4.0])
+_SHOCKS = np.array([0.0, 0.03, 0.1, 0.3, 0.6, 1.0])
+"""Both are variances, as shares of what the weeks vary beyond their rows' noise."""
+
+INDICATORS = ("level", "slope", "shape", "shape")
+"""What each term measures."""
+TERMS = len(INDICATORS)
+
+
+@dataclass(frozen=True, eq=False)
+class Seasons:
+    """For each five days of the year (last axis): the level less the reference's mean, and how
+    that moves with independent errors of the reference (first axis)."""
+
+    level: Floats
+    errors: Floats
+
+    def on(self, day: Ints) -> Floats:
+        return self.level[knot(day)]
+
+    def swing(self) -> SeasonalSwing:
+        """The swing between the highest and the lowest month, and their numbers."""
+        year = date(2001, 1, 1).toordinal() + np.arange(365)
+        month = np.array([date.fromordinal(day).month - 1 for day in year.tolist()])
+        means = np.bincount(month, self.on(year)) / np.bincount(month)
+        highest, lowest = int(means.argmax()) + 1, int(means.argmin()) + 1
+        return SeasonalSwing(swing=float(np.ptp(means)), highest=highest, lowest=lowest)
+
+
+class Fitted(NamedTuple):
+    """`unforeseen` is each day's level as the other weeks alone would have put it."""
+
+    seasons: Seasons
+    unforeseen: Floats
+
+
+def knot(day: Ints) -> Ints:
+    places: Ints = ((day - 1) % YEAR * (KNOTS / YEAR)).astype(np.int64)
+    return places
+
+
+def fit_seasons(day: Ints, excess: Floats, information: Floats, noise: float) -> Fitted | None:
+    """From each day's sums. `noise` is the variance of `excess` for each unit of information."""
+    _, week = np.unique((day - 1) // 7, return_inverse=True)
+    weight = np.bincount(week, information)
+    if len(weight) < LEAST_WEEKS or weight.min() <= 0:
+        return None
+    level, own = np.bincount(week, excess) / weight, noise / weight
+    when = (np.bincount(week, information * day) / weight - 0.5) / YEAR
+    share = weight / weight.sum()
+    spare = max(share @ (level - share @ level) ** 2 - share @ own, share @ own / 8)
+    alike = _likeness(when, when)
+
+    def likelihood(height: float, shock: float) -> float:
+        covariance = spare * height * alike + np.diag(own + spare * shock)
+        ones, levels = np.linalg.solve(covariance, np.array([np.ones_like(level), level]).T).T
+        misfit = level @ levels - levels.sum() ** 2 / ones.sum()
+        return float(np.linalg.slogdet(covariance)[1] + np.log(ones.sum()) + misfit) / -2
+
+    fits = {pair: likelihood(*pair) for pair in product(_HEIGHTS, _SHOCKS)}
+    height, shock = max(fits, key=lambda pair: fits[pair])
+    if (
+        fits[height, shock]
+        < max(likelihood(0, each) for each in _SHOCKS) + TUNING.season_log_likelihood_gain
+    ):
+        return None
+
+    inverse = np.linalg.inv(spare * height * alike + np.diag(own + spare * shock))
+    # The mean level is the curve's affair.
+    inverse -= np.outer(inverse.sum(axis=1), inverse.sum(axis=0)) / inverse.sum()
+    knots = (np.arange(KNOTS) + 0.5) / KNOTS
+    across = _likeness(knots, when)
+    prior = _likeness(knots, knots) - across @ share - (across @ share)[:, None]
+    prior = spare * height * (prior + share @ alike @ share)
+    across = spare * height * (across - share @ alike)
+    sizes, shapes = np.linalg.eigh(prior - across @ inverse @ across.T)
+    errors = (shapes * np.sqrt(np.maximum(sizes, 0))).T[-_ERRORS:]
+    # `errors` carries the doubt about the seasons, so some of it is taken off what is left over.
+    discount = np.sqrt(np.maximum((own + spare * shock) * np.diag(inverse), 0.5))
+    left_out = level - discount * (inverse @ level) / np.diag(inverse)
+    return Fitted(Seasons(across @ inverse @ level, errors), left_out[week])
+
+
+def _likeness(one: Floats, other: Floats) -> Floats:
+    apart = np.abs((one[:, None] - other + 0.5) % 1 - 0.5)
+    alike: Floats = np.exp(-apart / TUNING.season_length_scale)
+    return alike
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """The expected outcome of each prediction. Zero coefficients are perfect calibration."""
+
+    family: Family
+    centre: float
+    spread: float
+    coefficients: Floats
+    seasons: Seasons | None = None
+
+    @classmethod
+    def stated(cls, family: Family, tally: Tally) -> Self:
+        """Perfect calibration, with its terms scaled to the scores of `tally`."""
+        score = family.line(tally)
+        weights = tally.weight * family.information(family.link.mean(score))
+        centre = float(np.average(score, weights=weights))
+        spread = sqrt(np.average((score - centre) ** 2, weights=weights))
+        is_constant = spread <= 1e-9 * abs(centre)
+        return cls(family, centre, 1.0 if is_constant else spread, np.zeros(TERMS))
+
+    def fitted(self, tally: Tally, seasons: Seasons | None = None) -> Self:
+        family = self.family
+        score = family.line(tally)
+        weights = tally.weight * family.information(family.link.mean(score))
+        terms = self.terms(score)
+        if np.ptp(score) <= 1e-9 * abs(self.centre):
+            terms[1:] = 0
+        mixing, norms = orthogonalise((terms * weights) @ terms.T / weights.sum())
+        orthonormal = mixing[norms > 0] / np.sqrt(norms[norms > 0, None])
+        offset = score + seasons.on(tally.day) if seasons else score
+        fitted = family.fit((orthonormal @ terms).T, tally, offset, ridge=1.0)
+        return replace(self, coefficients=fitted @ orthonormal, seasons=seasons)
+
+    @property
+    def perfect(self) -> Self:
+        return replace(self, coefficients=np.zeros(TERMS), seasons=None)
+
+    def terms(self, score: Floats) -> Floats:
+        # Clipping keeps a few extreme scores from deciding the slope or the shape.
+        z = np.clip((score - self.centre) / self.spread, -4, 4)
+        inner = np.clip(z, -2, 2)
+        square = inner * inner
+        return np.array([np.ones_like(z), z, square, square * inner])
+
+    def corrected(self, score: Floats, terms: Floats, day: Ints) -> Floats:
+        """The score that the curve puts in place of the model's."""
+        for coefficient, term in zip(self.coefficients, terms, strict=True):
+            if coefficient:
+                score = score + coefficient * term
+        return score + self.seasons.on(day) if self.seasons else score
+
+
+class Days(NamedTuple):
+    """Sums for each term (first axis) and each day with rows (last axis).
+
+    Within a block of days, each term is made orthogonal to those before it, so that a change of
+    level or of case mix does not pass for a change of slope.
+
+    Attributes:
+        block: the block that each day belongs to.
+        excess: the sum of term x (outcome - expected).
+        information: how fast `excess` grows with the term's coefficient.
+        scatter: the sum of (term x error)², where the family needs it.
+        overlap: how `excess` moves with each of the curve's coefficients (second axis).
+        mixing: the orthogonal terms as sums of the curve's (second axis), for each block.
+    """
+
+    block: Ints
+    day: Ints
+    excess: Floats
+    information: Floats
+    scatter: Floats
+    overlap: Floats
+    mixing: Floats
+
+
+def sum_days(curves: Sequence[Curve], blocks: Sequence[Tally]) -> list[Days]:
+    """Compare `blocks`, not all empty, with each of some curves that share their terms."""
+    block = np.repeat(np.arange(len(blocks)), [len(tally) for tally in blocks])
+    tally = Tally.sum(blocks)
+    key = (block << 32) + tally.day
+    if (key[1:] < key[:-1]).any():
+        order = np.argsort(key, kind="stable")
+        tally, key = tally[order], key[order]
+    firsts = np.flatnonzero(np.append(True, key[1:] != key[:-1]))
+    block = block[firsts]
+    is_first_day = np.append(True, block[1:] != block[:-1])
+    position = np.cumsum(is_first_day) - 1
+
+    family = curves[0].family
+    score = family.line(tally)
+    terms = curves[0].terms(score)
+    sums = []
+    for curve in curves:
+        expected = family.link.mean(curve.corrected(score, terms, tally.day))
+        errors = np.add.reduceat(terms * (tally.total - tally.weight * expected), firsts, axis=1)
+        products = _products(terms, tally.weight * family.information(expected), firsts)
+        mixing, norms = orthogonalise(np.add.reduceat(products, np.flatnonzero(is_first_day), -1))
+        mixing = mixing * (norms > 0)[:, None]
+        daily = mixing[..., position]
+        overlap = _times(daily, products)
+        squares = _squared_errors(family, tally, expected, firsts[is_first_day])
+        information = np.maximum((overlap * daily).sum(axis=1), 0)
+        scatter = np.zeros_like(information)
+        if squares is not None:
+            scatter = (_times(daily, _products(terms, squares, firsts)) * daily).sum(axis=1)
+        excess = (daily * errors).sum(axis=1)
+        sums.append(Days(block, tally.day[firsts], excess, information, scatter, overlap, mixing))
+    return sums
+
+
+def _squared_errors(family: Family, tally: Tally, expected: Floats, starts: Ints) -> Floats | None:
+    """Each block may have been sampled in its own way."""
+    if not is_weighted(tally):
+        return family.squared_errors(tally, expected)
+    blocks = map(slice, starts, [*starts[1:], None])
+    return np.hstack([np.asarray(family.squared_errors(tally[at], expected[at])) for at in blocks])
+
+
+def orthogonalise(products: Floats) -> tuple[Floats, Floats]:
+    """Gram-Schmidt on inner products (first two axes): the new terms and their squared norms.
+
+    A term that adds nothing, as with a score of three distinct values, gets a norm of zero.
+    """
+    mixing, norms = np.zeros_like(products), np.zeros_like(products[0])
+    for term in range(TERMS):
+        mixing[term, term] = 1
+        norm = products[term, term]
+        for earlier in range(term):
+            shared = (mixing[earlier] * products[term]).sum(axis=0)
+            share = quotient(shared, norms[earlier])
+            mixing[term] -= share * mixing[earlier]
+            norm = norm - share * shared
+        norms[term] = np.where(norm > 1e-7 * (products[term, term] + products[0, 0]), norm, 0)
+    return mixing, norms
+
+
+def _products(terms: Floats, weights: Floats, firsts: Ints) -> Floats:
+    sums = np.empty((TERMS, TERMS, len(firsts)))
+    weighted = terms * weights
+    for a, b in combinations_with_replacement(range(TERMS), 2):
+        sums[a, b] = sums[b, a] = np.add.reduceat(weighted[a] * terms[b], firsts)
+    return sums
+
+
+def _times(left: Floats, right: Floats) -> Floats:
+    product: Floats = (left[:, :, None] * right).sum(axis=1)
+    return product
 
 
 class Shocks(NamedTuple):

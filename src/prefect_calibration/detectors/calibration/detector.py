@@ -16,16 +16,14 @@ from prefect_calibration.core.verdicts import ALARMS, CalibrationKind, Detection
 from prefect_calibration.core.windows import DAY
 from prefect_calibration.detectors.base import POOL_FROM, Detector
 from prefect_calibration.detectors.calibration.baseline import Baseline, Baselines
-from prefect_calibration.detectors.calibration.look_backs import HISTORY, LOOK_BACKS, Flags
+from prefect_calibration.detectors.calibration.look_backs import HISTORY, LOOK_BACKS, Flags, Spans
 from prefect_calibration.detectors.calibration.segment_attribution import (
     Blame,
     Fault,
     SegmentAttribution,
 )
-from prefect_calibration.detectors.calibration.spans import Spans
 from prefect_calibration.incidents.ledger import Ledger
-from prefect_calibration.timeline.periods import Timeline
-from prefect_calibration.timeline.reference import spans_a_year
+from prefect_calibration.timeline.periods import Timeline, spans_a_year
 
 BATCH = 4 * HISTORY
 """The windows whose tests are computed at once. An incident that closes wastes the rest of them."""

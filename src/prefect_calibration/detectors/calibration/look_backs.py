@@ -1,14 +1,25 @@
-"""How far calibration has moved over each look-back, and whether chance explains it."""
+"""Measures how far calibration has moved over each look-back, and whether chance explains it."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+from functools import cached_property
 from itertools import pairwise
+from math import sqrt
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from prefect_calibration.core.tally import Floats
+from prefect_calibration.config.alarm_rule import AlarmRule
+from prefect_calibration.core.evidence import CalibrationEvidence, Group
+from prefect_calibration.core.panel import Estimate
+from prefect_calibration.core.series import LEAST_GROUP
+from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.tuning import TUNING
-from prefect_calibration.detectors.calibration.baseline import Baseline
+from prefect_calibration.core.windows import WINDOWS_PER_YEAR
+from prefect_calibration.detectors.calibration.baseline import INDICATORS, Baseline, Curve
 from prefect_calibration.detectors.calibration.score_test import (
     DAYS,
     FITTED,
@@ -18,8 +29,12 @@ from prefect_calibration.detectors.calibration.score_test import (
     Departure,
     departure,
     expected_variance,
+    window_sums,
 )
-from prefect_calibration.stats.weighted import quotient
+from prefect_calibration.stats.logistic import FitError
+from prefect_calibration.stats.patterns import looks_reversed, overstated_above
+from prefect_calibration.stats.stack import quotient
+from prefect_calibration.timeline.periods import Period, spans_a_year
 
 Flags = NDArray[np.bool_]
 
@@ -28,6 +43,9 @@ LOOK_BACKS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 HISTORY = LOOK_BACKS[-1]
 """The windows that a verdict can rest on."""
+
+POOLING_CELLS = 128
+"""For each standard deviation of the score."""
 
 
 def critical_values(baseline: Baseline, chance: Floats | float) -> Floats:
@@ -189,3 +207,256 @@ def _against_all_before(recent: Departure, earlier: Departure) -> tuple[Floats, 
     weight = shared / earlier.full_se**2
     variance = np.maximum(recent.full_se**2 - weight * shared, recent.se**2)
     return recent.value - weight * earlier.value, np.sqrt(variance)
+
+
+class Describer:
+    """Measures spans of windows against a baseline."""
+
+    def __init__(self, baseline: Baseline, thresholds: Sequence[float]) -> None:
+        self.baseline, self.family, self.thresholds = baseline, baseline.curve.family, thresholds
+        self.quantile = stdtrit(baseline.shocks.freedom, 0.975).tolist()
+        self.tolerance = self.by_indicator(baseline.tolerance.tolist())
+
+    def by_indicator(self, values: Sequence[float]) -> dict[str, float | None]:
+        """One figure for each indicator that can be measured; for shape, the lesser."""
+        figures = (values[0], values[1], min(values[2:]))
+        return {
+            name: figure if figure < np.inf and unit else None
+            for name, figure, unit in zip(INDICATORS, figures, self.baseline.unit, strict=False)
+        }
+
+    def with_change(
+        self, evidence: CalibrationEvidence, term: int, change: float, se: float
+    ) -> CalibrationEvidence:
+        """Add a term's change, in the direction of its metric, with a 95% interval."""
+        change = abs(change) if term > 1 else change * (1 if term else self.family.level_sign)
+        reach = self.quantile[term] * se
+        lower = max(change - reach, 0.0) if term > 1 else change - reach
+        return evidence.updated(
+            indicator=INDICATORS[term],
+            change=change,
+            lower=lower if se < np.inf else None,
+            upper=change + reach if se < np.inf else None,
+        )
+
+    def evidence(
+        self, tallies: Sequence[Tally], since: date, term: int, rough: Departure, *, is_change: bool
+    ) -> CalibrationEvidence:
+        """Compare `tallies` with the reference or, if not `is_change`, with perfect calibration."""
+        tally = Tally.sum(tallies)
+        curve = self.baseline.curve if is_change else self.baseline.curve.perfect
+        (predicted, observed), ordered = tally.means, tally.by_prediction()
+        ranking = self.family.ranks(ordered)
+        evidence = self.circumstances.updated(
+            against=self.baseline.against if is_change else "perfect",
+            since=since,
+            rows=round(tally.rows.sum()),
+            predicted=predicted,
+            observed=observed,
+            groups=_groups(ordered),
+            ranking=ranking.value,
+            reference_ranking=self._reference_ranking.value,
+            ranking_fell=self._has_fallen(ranking),
+            tolerance=self.tolerance,
+        )
+        if self.family.has_events and looks_reversed(ranking, predicted, observed):
+            evidence = evidence.updated(reversed=True)
+        elif self.family.has_events:
+            evidence = self._with_treatment(evidence, ordered, curve, float(rough.se[0]))
+        try:
+            change = float(rough.value[term]) if term > 1 else _exact_change(curve, tally, term)
+        except FitError as error:
+            undefined = {"change": None, "lower": None, "upper": None}
+            return evidence.updated(indicator=INDICATORS[term], reason=str(error), **undefined)
+        se = rough.full_se if is_change else rough.se
+        return self.with_change(evidence, term, change, float(se[term]))
+
+    def _with_treatment(
+        self, evidence: CalibrationEvidence, cells: Tally, curve: Curve, se: float
+    ) -> CalibrationEvidence:
+        """Note any sign that treatment prevents events at high risks.
+
+        Args:
+            se: The level's standard error, which shows how much shocks and repeats add.
+        """
+        score, curve = self.family.line(cells), replace(curve, seasons=None)
+        expected = self.family.link.mean(curve.corrected(score, curve.terms(score), cells.day))
+        inflation = max(se**2 * float(cells.weight @ self.family.information(expected)), 1)
+        above = overstated_above(cells, score, expected, self.thresholds, inflation)
+        if above is not None:
+            return evidence.updated(overstated_above=float(above))
+        # An alert is sent once, and often before a step can be told from a slope.
+        if evidence.ranking_fell and cells.total.sum() < 0.9 * cells.weight @ expected:
+            return evidence.updated(may_be_treated=True)
+        return evidence
+
+    def pooled(self, tally: Tally) -> Tally:
+        """A window without its exact days, in few enough cells to refit many windows often."""
+        curve = self.baseline.curve
+        z = (self.family.line(tally) - curve.centre) / curve.spread
+        days = tally.day // 14 * 14 + 7 if curve.seasons else 0 * tally.day
+        return replace(tally, day=days).merged(np.floor(z * POOLING_CELLS))
+
+    @cached_property
+    def reference(self) -> Tally:
+        return self.pooled(Tally.sum(period.tally for period in self.baseline.periods))
+
+    @cached_property
+    def _reference_ranking(self) -> Estimate:
+        if self.baseline.is_stated:
+            return Estimate(reason="there is no reference")
+        return self.family.ranks(self.reference.by_prediction())
+
+    @cached_property
+    def circumstances(self) -> CalibrationEvidence:
+        """The evidence that every verdict under this baseline starts from."""
+        baseline, evidence = self.baseline, CalibrationEvidence()
+        if baseline.is_chosen:
+            evidence = evidence.updated(chosen=True)
+        if baseline.is_stated:
+            evidence = evidence.updated(stated=True)
+        if seasons := baseline.curve.seasons:
+            return evidence.updated(seasons=seasons.swing())
+        is_short = not (baseline.is_stated or spans_a_year(baseline.periods))
+        return evidence.updated(seasons=None) if is_short else evidence
+
+    def _has_fallen(self, ranking: Estimate) -> bool | None:
+        change = ranking.change_from(self._reference_ranking)
+        if change.value is None or change.se is None:
+            return None
+        chance = 2 * change.se * sqrt(self.baseline.shocks.persistence[1])
+        return bool(-change.value > max(TUNING.ranking_notable_drop, chance))
+
+
+def _exact_change(curve: Curve, tally: Tally, term: int) -> float:
+    """The maximum-likelihood shift of level, or of slope with the level free."""
+    score = curve.family.line(tally)
+    offset = curve.corrected(score, curve.terms(score), tally.day)
+    design: Floats = np.array([np.ones_like(score), (score - curve.centre) / curve.spread])
+    coefficients = curve.family.fit(design[: term + 1].T, tally, offset)
+    return float(coefficients[term]) / (curve.spread if term else 1)
+
+
+def _groups(cells: Tally) -> list[Group]:
+    """The lowest fifth of the predictions, the middle and the highest fifth. Ties stay whole."""
+    rank = (np.cumsum(cells.weight) - cells.weight / 2) / cells.weight.sum()
+    group = np.searchsorted([0.2, 0.8], rank)
+    group[-1], group[0] = 2, 0
+    firsts = np.flatnonzero(np.diff(group, prepend=-1))
+    sums = np.add.reduceat([cells.rows, cells.weight, cells.expected, cells.total], firsts, axis=1)
+    if np.add.reduceat(cells.people, firsts).min() < LEAST_GROUP:
+        return []
+    return [
+        Group(rows=round(rows), predicted=expected / weight, observed=total / weight)
+        for rows, weight, expected, total in sums.T.tolist()
+    ]
+
+
+class Spans:
+    """Consecutive `periods`, of which those from `start` on may be pooled.
+
+    Windows are named by their index. A span runs up to and including the window `now`.
+    """
+
+    def __init__(
+        self,
+        rule: AlarmRule,
+        baseline: Baseline,
+        periods: Sequence[Period],
+        start: date,
+        budgets: Floats,
+    ) -> None:
+        self.baseline, self.start, self.budgets = baseline, start, budgets
+        self.describer = Describer(baseline, rule.thresholds)
+        self.starts = [period.window.start for period in periods]
+        self.tallies = [
+            period.tally if period.is_usable and period.window.start >= start else period.tally[:0]
+            for period in periods
+        ]
+        self.sums = window_sums(baseline, self.tallies)
+        self.looks = LookBacks(baseline, self.sums, budgets, WINDOWS_PER_YEAR[rule.cadence])
+        self._totals = [
+            tuple(float(column.sum()) for column in (t.rows, t.weight, t.expected, t.total))
+            for t in self.tallies
+        ]
+        self._pooled: dict[int, Tally] = {}
+
+    def windows_from(self, day: date, now: int) -> int:
+        """How many windows up to `now` start on `day` or later. Exact up to HISTORY."""
+        return min(now + 1 - bisect_left(self.starts, day), HISTORY + 1)
+
+    def filled(self, now: int, length: int) -> list[int]:
+        """The windows with rows among the last `length`."""
+        first = max(now + 1 - min(length, HISTORY), 0)
+        return [index for index in range(first, now + 1) if self._totals[index][0]]
+
+    def first_filled(self, now: int, length: int) -> date:
+        """Return the start of the first window with rows among the last `length`."""
+        return self.starts[self.filled(now, length)[0]]
+
+    def means(self, now: int) -> CalibrationEvidence:
+        """Pool the rows and means of the longest look-back."""
+        totals = zip(*(self._totals[i] for i in self.filled(now, HISTORY)), strict=True)
+        rows, weight, predicted, observed = map(sum, totals)
+        return self.describer.circumstances.updated(
+            since=self.first_filled(now, HISTORY),
+            rows=round(rows),
+            predicted=predicted / weight,
+            observed=observed / weight,
+        )
+
+    def with_reach(self, evidence: CalibrationEvidence, now: int) -> CalibrationEvidence:
+        """Add the tolerances, and the smallest changes that could have been detected."""
+        detectable = self.describer.by_indicator(self.looks.detectable[now].tolist())
+        return evidence.updated(tolerance=self.describer.tolerance, detectable=detectable)
+
+    def evidence(
+        self, now: int, since: date, term: int, *, is_change: bool, with_reference: bool = False
+    ) -> CalibrationEvidence:
+        """The figures of the span from `since`, or of as much of it as look-backs reach."""
+        length = self.windows_from(since, now)
+        windows = self.filled(now, length)
+        for index in windows:
+            if index not in self._pooled:
+                self._pooled[index] = self.describer.pooled(self.tallies[index])
+        tallies = [self._pooled[index] for index in windows]
+        curve = FITTED if is_change else PERFECT
+        sums = np.sum([self.sums[:, curve, index] for index in windows], axis=0)
+        first = self.starts[windows[0]]
+        if with_reference and length <= HISTORY:
+            first = since
+            tallies, sums = [self.describer.reference, *tallies], sums + self._reference_sums
+        rough = departure(self.baseline, sums)
+        evidence = self.describer.evidence(tallies, since, term, rough, is_change=is_change)
+        return evidence.updated(measured_from=first)
+
+    @cached_property
+    def _reference_sums(self) -> Floats:
+        tallies = [period.tally for period in self.baseline.periods]
+        sums: Floats = window_sums(self.baseline, tallies)[:, PERFECT].sum(axis=1)
+        return sums
+
+    def reference_fault(self, now: int) -> tuple[int, float, float] | None:
+        """The term in which the reference is clearly miscalibrated, its size and its error."""
+        if self.baseline.is_chosen or not self.baseline.periods:
+            return None
+        is_blind = (
+            self.describer.family.has_events
+            and self._reference_sums[INFORMATION, 0] < 1e-3 * self.baseline.heft
+        )
+        if is_blind and not self.baseline.is_stated:
+            # Risks of only 0 and 1, such as logged labels, leave the test nothing to weigh.
+            ranking = self.baseline.curve.family.ranks(self.describer.reference.by_prediction())
+            return None if ranking.value == 1 else (1, -1.0, 0.01)
+        gap = departure(self.baseline, self._reference_sums)
+        size = np.abs(gap.value)
+        evidence = (
+            size
+            / gap.se
+            / critical_values(self.baseline, self.budgets[now] * TUNING.reference_test_share)
+        )
+        # A season moves the year's mean too, so that must be surely beyond the tolerance.
+        margin = 2 * gap.se if self.baseline.curve.seasons else 0
+        evidence[size - gap.slack - margin <= self.baseline.tolerance] = 0
+        term = int(evidence.argmax())
+        return (term, float(gap.value[term]), float(gap.se[term])) if evidence[term] > 1 else None

@@ -1,26 +1,38 @@
-"""How far outcomes lie from a curve, estimated from sums that add up over windows."""
+"""Tests how far outcomes lie from a calibration curve, from sums that add up over windows."""
 
 from collections.abc import Sequence
+from datetime import date
+from math import hypot
 from typing import NamedTuple
 
 import numpy as np
 
+from prefect_calibration.config.alarm_rule import AlarmRule
+from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.tuning import TUNING
-from prefect_calibration.detectors.calibration.baseline import Baseline
-from prefect_calibration.detectors.calibration.curve import TERMS, Days, sum_days
-from prefect_calibration.detectors.calibration.seasons import knot
-from prefect_calibration.stats import repeats
-from prefect_calibration.stats.weighted import quotient
+from prefect_calibration.detectors.calibration.baseline import (
+    INDICATORS,
+    TERMS,
+    Baseline,
+    Days,
+    knot,
+    sum_days,
+)
+from prefect_calibration.stats import sampling
+from prefect_calibration.stats.stack import quotient
+from prefect_calibration.timeline.periods import Period
 
 FITTED, PERFECT = 0, 1
 """The curves that outcomes are compared with."""
 
 INFORMATION, DAYS, SEASON, _TOTAL, ROWS = 1, 6, 7, 8, 9
-_REPEATS = slice(ROWS, ROWS + repeats.SUMS)
+_REPEATS = slice(ROWS, ROWS + sampling.SUMS)
 _LOADINGS = slice(_REPEATS.stop, None)
 """Places in what `window_sums` stacks."""
+
+_LOOK_BACKS = (1, 2, 4, 8, 16)
 
 
 class Departure(NamedTuple):
@@ -55,10 +67,10 @@ def window_sums(baseline: Baseline, tallies: Sequence[Tally]) -> Floats:
             by_window = np.add.reduceat(_daily_sums(baseline, days), firsts, axis=-1)
             sums[:, curve, blocks] = by_window.transpose(0, 2, 1)
         if baseline.is_stated or any(
-            tally.sums.keys() & repeats.Repeats._fields for tally in tallies
+            tally.sums.keys() & sampling.Repeats._fields for tally in tallies
         ):
             counts = np.array(
-                [[tally.total.sum(), *repeats.repeat_sums(tally)] for tally in tallies]
+                [[tally.total.sum(), *sampling.repeat_sums(tally)] for tally in tallies]
             )
             sums[_TOTAL : _REPEATS.stop] = counts.T[:, None, :, None]
     return sums
@@ -101,7 +113,7 @@ def linear_sums(baseline: Baseline, sums: Floats) -> Floats:
 
 def _inflation(sums: Floats) -> Floats | float:
     counts = sums[_REPEATS, ..., :1]
-    return repeats.inflation(counts) if counts[1:3].any() else 1.0
+    return sampling.inflation(counts) if counts[1:3].any() else 1.0
 
 
 def departure(baseline: Baseline, sums: Floats) -> Departure:
@@ -156,3 +168,62 @@ def _with_few_events(baseline: Baseline, sums: Floats, size: Floats, se: Floats)
     se[information < TUNING.min_information_for_curve, 1:] = np.inf
     se[rows < LEAST_GROUP] = np.inf
     return se
+
+
+class Worse(NamedTuple):
+    """A figure before and after, as first seen in the window that starts on `window`."""
+
+    window: date
+    figure: str
+    before: float
+    after: float
+
+
+def calibration_worse(
+    baseline: Baseline, before: Sequence[Period], after: Sequence[Period]
+) -> Worse | None:
+    """Further from perfect calibration, by more than the tolerance. All periods are usable."""
+    sums = window_sums(baseline, [period.tally for period in (*before, *after)])[:, PERFECT]
+    known = departure(baseline, sums[:, : len(before)].sum(axis=1))
+    later = sums[:, len(before) :]
+    for end, period in enumerate(after, 1):
+        spans = [later[:, max(end - back, 0) : end].sum(axis=1) for back in _LOOK_BACKS]
+        now = departure(baseline, np.stack(spans, axis=1))
+        growth = np.abs(now.value) - np.abs(known.value) - now.slack
+        needed = np.maximum(
+            TUNING.worsening_errors * np.hypot(now.se, known.se), baseline.tolerance
+        )
+        if len(found := np.argwhere(growth > needed)):
+            back, term = found[0]
+            sizes = float(known.value[term]), float(now.value[back, term])
+            return Worse(period.window.start, f"the error in {INDICATORS[term]}", *sizes)
+    return None
+
+
+def metric_worse(
+    rule: AlarmRule,
+    metric: str,
+    sign: int,
+    usual: float | None,
+    before: Sequence[Period],
+    after: Sequence[Period],
+) -> Worse | None:
+    """Further in the direction `sign`, by half as much again as it had moved from `usual`."""
+
+    def measured(periods: Sequence[Period]) -> Estimate:
+        panel = rule.family.panel(Tally.sum(p.tally for p in periods), rule.thresholds)
+        return panel.metrics.get(metric, Estimate())
+
+    known = measured(before)
+    if known.value is None or known.se is None:
+        return None
+    least = 0.0 if usual is None else abs(known.value - usual) / 2
+    for end, period in enumerate(after, 1):
+        now = measured(after[max(end - 4, 0) : end])
+        if now.value is None or not now.se:
+            continue
+        if sign * (now.value - known.value) > max(
+            TUNING.worsening_errors * hypot(now.se, known.se), least
+        ):
+            return Worse(period.window.start, metric, known.value, now.value)
+    return None

@@ -14,15 +14,14 @@ import numpy as np
 
 from prefect_calibration.core.tally import Floats, Ints
 from prefect_calibration.core.tuning import TUNING
-from prefect_calibration.detectors.calibration.baseline import Baselines
-from prefect_calibration.detectors.calibration.curve import TERMS
+from prefect_calibration.detectors.calibration.baseline import TERMS, Baselines
 from prefect_calibration.detectors.calibration.score_test import (
     FITTED,
     PERFECT,
     linear_sums,
     window_sums,
 )
-from prefect_calibration.stats.weighted import quotient
+from prefect_calibration.stats.stack import quotient
 from prefect_calibration.timeline.periods import Segments
 
 

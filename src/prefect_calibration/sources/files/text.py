@@ -16,12 +16,13 @@ from typing import IO, Any, NamedTuple
 
 from prefect_calibration.core.embedded import literal
 from prefect_calibration.errors import InputError
-from prefect_calibration.sources.files.cells import Cells, is_a_case
-from prefect_calibration.sources.files.header import (
+from prefect_calibration.sources.files.cells import (
     HEADER_ROWS,
+    Cells,
     Header,
     Wanted,
     find_header,
+    is_a_case,
     no_header,
 )
 

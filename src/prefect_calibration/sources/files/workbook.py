@@ -9,7 +9,7 @@ from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.sources.files.header import (
+from prefect_calibration.sources.files.cells import (
     HEADER_ROWS,
     Header,
     Wanted,

@@ -1,0 +1,128 @@
+"""The commands that set a monitor up: `init`, `validate`, `suite` and `alerts test`."""
+
+import json
+import os
+import shlex
+import sys
+from importlib.resources import files
+from pathlib import Path
+from uuid import uuid4
+
+import click
+
+from prefect_calibration.cli.terminal import config_argument, write_new
+from prefect_calibration.core.windows import utc_now
+from prefect_calibration.errors import InputError
+
+
+@click.command()
+@click.argument("source", required=False)
+@click.option(
+    "-o",
+    "--output",
+    "file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="By default, monitor.yml.",
+)
+def init(source: str | None, file: Path | None) -> None:
+    """Draft a monitor's file, with guesses from SOURCE.
+
+    SOURCE is a database's URL, or a Parquet or CSV file or folder. Without it, the file is a
+    blank starter. A name that ends in .yml or .yaml is taken as the file to write.
+    """
+    if source and not file and source.lower().endswith((".yml", ".yaml")):
+        file, source = Path(source), None
+    file = file or Path("monitor.yml")
+    if source:
+        from prefect_calibration.engine.drafts import drafted
+
+        starter = drafted(source, file)
+    else:
+        starter = (
+            files("prefect_calibration.engine").joinpath("starter.yml").read_text(encoding="utf-8")
+        )
+    write_new(file, starter.replace("FILE", file.name, 2))
+    command = f"prefect-calibration validate {shlex.quote(str(file))}"
+    task = "Check its guesses and set outcomes.delay" if source else "Edit it"
+    click.echo(f"Wrote {file}. {task}, then run: {command}")
+
+
+@click.command()
+@config_argument
+def validate(config: Path) -> None:
+    """Check a monitor's settings, connections and columns. Nothing is stored."""
+    from prefect_calibration.config import Monitor
+    from prefect_calibration.engine.validate import validate_monitor
+
+    monitor = Monitor.from_file(config)
+    if "schedule" in monitor.model_fields_set:
+        from prefect_calibration.server.client import prefect_schedule
+
+        prefect_schedule(monitor.schedule, monitor.timezone)
+    if monitor.reads.dask:
+        from prefect_calibration.flows.host import dask_runner
+
+        with dask_runner(monitor.reads.dask):
+            click.echo("Dask: the scheduler answers.")
+    for line in validate_monitor(monitor):
+        click.echo(line)
+    click.echo(f"The monitor is valid. Next: prefect-calibration run {shlex.quote(str(config))}")
+
+
+@click.group()
+def alerts() -> None:
+    """Work with a monitor's alert destinations."""
+
+
+@alerts.command("test")
+@config_argument
+def try_destinations(config: Path) -> None:
+    """Send a test message to each destination. A deployment is looked up, not started."""
+    from prefect_calibration.alerts.destinations import open_channel
+    from prefect_calibration.alerts.message import trial_message
+    from prefect_calibration.config import Monitor
+    from prefect_calibration.config.routes import routes
+    from prefect_calibration.core.findings import Alert
+
+    monitor = Monitor.from_file(config)
+    if not monitor.alerts:
+        raise InputError(f"{config}: alerts: there is none. Add one, such as `- url: ${{SLACK}}`.")
+    alert = Alert(str(uuid4()), utc_now(), [])
+    code = 0
+    for route in routes(monitor):
+        ending = "found, and not started." if route.medium == "deployment" else "sent."
+        if error := open_channel(route).send(trial_message(monitor, alert)):
+            ending, code = f"failed: {error}", 1
+        click.echo(f"{route.setting}: {ending}")
+    sys.exit(code)
+
+
+@click.command()
+@config_argument
+@click.option(
+    "-o",
+    "--output",
+    "file",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="By default, NAME.suite.json beside CONFIG.",
+)
+def suite(config: Path, file: Path | None) -> None:
+    """Draft a Great Expectations suite from the reference."""
+    from prefect_calibration.config import Monitor
+    from prefect_calibration.engine.drafts import draft_suite
+    from prefect_calibration.text.figures import counted, days
+
+    monitor = Monitor.from_file(config)
+    file = file or config.with_name(f"{monitor.name}.suite.json")
+    if file.exists():
+        raise InputError(f"{file}: it exists, and may hold your edits. Name another file with -o.")
+    drafted = draft_suite(monitor)
+    write_new(file, json.dumps(drafted.suite, indent=2, ensure_ascii=False) + "\n")
+    for reason in drafted.left_out:
+        click.echo(f"Left out, since the reference fails it: {reason.partition(': ')[2]}", err=True)
+    count = counted(len(drafted.suite["expectations"]), "expectation")
+    path = json.dumps(os.path.relpath(file, config.parent))
+    click.echo(f"Wrote {file}: {count} from {days(drafted.span)}.")
+    click.echo(f"Edit it, then add this to {config}:\n  quality: {{suite: {path}}}")

@@ -1,0 +1,56 @@
+"""Oracle. The tests cannot run it, so they only parse its SQL; see docs/databases.md."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+
+from prefect_calibration.dialects.standard import (
+    Diagnosis,
+    Holds,
+)
+from prefect_calibration.dialects.warehouse import Warehouse
+
+
+class Oracle(Warehouse):
+    types: ClassVar[Mapping[str, Holds]] = {
+        "DB_TYPE_NUMBER": "decimal",
+        "DB_TYPE_BINARY_FLOAT": "float4",
+        "DB_TYPE_BINARY_DOUBLE": "float8",
+        "DB_TYPE_BOOLEAN": "boolean",
+        "DB_TYPE_N?(VAR)?CHAR": "text",
+        "DB_TYPE_(DATE|TIMESTAMP)": "naive",
+        "DB_TYPE_TIMESTAMP_L?TZ": "aware",
+    }
+    session = (
+        "ALTER SESSION SET NLS_NUMERIC_CHARACTERS = '.,' TIME_ZONE = 'ZONE'",
+        "SET TRANSACTION READ ONLY",
+    )
+    to_text = "TO_CHAR({0})"
+    to_double = "CAST({0} AS BINARY_DOUBLE)"
+    to_integer = "CAST({0} AS NUMBER(38))"
+    text_to_double = "CAST(TRIM({0}) AS BINARY_DOUBLE DEFAULT NULL ON CONVERSION ERROR)"
+    text_to_whole = "CAST(TRIM({0}) AS NUMBER DEFAULT NULL ON CONVERSION ERROR)"
+    is_like = "REGEXP_LIKE({0}, {1})"
+    text_to_naive = (
+        "CAST({0} AS TIMESTAMP DEFAULT NULL ON CONVERSION ERROR, 'YYYY-MM-DD HH24:MI:SS.FF')"
+    )
+    text_to_aware = f"FROM_TZ({text_to_naive}, {{1}})"
+    to_wall = "CAST({0} AT TIME ZONE 'ZONE' AS TIMESTAMP)"
+    naive_to_milliseconds = "ROUND((CAST({0} AS DATE) - DATE '1970-01-01') * 86400000)"
+    aware_to_milliseconds = naive_to_milliseconds.format("SYS_EXTRACT_UTC({0})")
+    to_days = "TRUNC({0}) - DATE '1970-01-01'"
+    edges: ClassVar[Mapping[str, str]] = {**Warehouse.edges, "aware": "TIMESTAMP '{0} +00:00'"}
+
+    def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
+        super().prepare(connection, timeout)
+        driver: Any = connection.connection.driver_connection
+        driver.call_timeout = timeout // timedelta(milliseconds=1)
+
+    def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
+        code = getattr(next(iter(getattr(error.orig, "args", ())), None), "full_code", None)
+        if code in ("DPY-4024", "DPI-1067", "ORA-03156"):
+            return Diagnosis("timeout", code)
+        return super().diagnose(error)

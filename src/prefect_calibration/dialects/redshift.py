@@ -1,0 +1,30 @@
+"""Redshift. The tests cannot run it, so they only parse its SQL; see docs/databases.md."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from prefect_calibration.dialects.postgresql import HOLDS_BY_OID
+from prefect_calibration.dialects.standard import (
+    Holds,
+)
+from prefect_calibration.dialects.warehouse import Warehouse
+
+
+class Redshift(Warehouse):
+    types: ClassVar[Mapping[str, Holds]] = {str(oid): holds for oid, holds in HOLDS_BY_OID.items()}
+    session = ("SET statement_timeout TO SECONDS000",)
+    to_double = "CAST({0} AS DOUBLE PRECISION)"
+    text_to_double = "TRY_CAST(TRIM({0}) AS DOUBLE PRECISION)"
+    is_like = "{0} ~ {1}"
+    part = "SUBSTRING"
+    text_to_naive = "TRY_CAST({0} AS TIMESTAMP)"
+    text_to_aware = "TRY_CAST({0} || {1} AS TIMESTAMPTZ)"
+    to_wall = "{0} AT TIME ZONE 'ZONE'"
+    naive_to_milliseconds = "DATEDIFF(MILLISECOND, TIMESTAMP '1970-01-01', CAST({0} AS TIMESTAMP))"
+    aware_to_milliseconds = "DATEDIFF(MILLISECOND, TIMESTAMP '1970-01-01', {0} AT TIME ZONE 'UTC')"
+    to_days = "DATEDIFF(DAY, DATE '1970-01-01', CAST({0} AS DATE))"
+    edges: ClassVar[Mapping[str, str]] = {**Warehouse.edges, "aware": "TIMESTAMPTZ '{0}+00:00'"}
+
+    def sqlstate(self, error: Any) -> str | None:
+        fields = next(iter(error.args), None)
+        return fields.get("C") if isinstance(fields, dict) else getattr(error, "pgcode", None)

@@ -1,0 +1,39 @@
+"""Snowflake. The tests cannot run it, so they only parse its SQL; see docs/databases.md."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from prefect_calibration.dialects.standard import (
+    Holds,
+)
+from prefect_calibration.dialects.warehouse import Warehouse
+
+
+class Snowflake(Warehouse):
+    types: ClassVar[Mapping[str, Holds]] = {
+        "0": "decimal",
+        "1": "float8",
+        "2": "text",
+        "3": "date",
+        "4|8": "naive",
+        "6|7": "aware",
+        "13": "boolean",
+    }
+    session = (
+        "ALTER SESSION SET STATEMENT_TIMEOUT_IN_SECONDS = SECONDS",
+        # An account's own formats would apply to constants too.
+        "ALTER SESSION SET TIMESTAMP_INPUT_FORMAT = 'AUTO'",
+        "ALTER SESSION SET DATE_INPUT_FORMAT = 'AUTO'",
+    )
+    is_like = "REGEXP_LIKE({0}, {1})"
+    text_to_naive = "TRY_TO_TIMESTAMP_NTZ({0})"
+    text_to_aware = "TRY_TO_TIMESTAMP_TZ({0} || ' ' || {1})"
+    to_wall = "CAST(CONVERT_TIMEZONE('ZONE', {0}) AS TIMESTAMP_NTZ)"
+    naive_to_milliseconds = "DATE_PART(EPOCH_MILLISECOND, CAST({0} AS TIMESTAMP_NTZ))"
+    aware_to_milliseconds = "DATE_PART(EPOCH_MILLISECOND, {0})"
+    to_days = "DATEDIFF(DAY, DATE '1970-01-01', CAST({0} AS DATE))"
+    edges: ClassVar[Mapping[str, str]] = {
+        "date": "DATE '{0}'",
+        "naive": "CAST('{0}' AS TIMESTAMP_NTZ)",
+        "aware": "CAST('{0}+00:00' AS TIMESTAMP_TZ)",
+    }

@@ -1,0 +1,96 @@
+"""SQL Server. The tests cannot run it, so they only parse its SQL; see docs/databases.md."""
+
+from collections.abc import Mapping, Sequence
+from datetime import date, timedelta
+from itertools import pairwise
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+
+from prefect_calibration.dialects.mysql import zone_offsets
+from prefect_calibration.dialects.standard import (
+    Dialect,
+    Expression,
+    Typed,
+    as_double,
+    double,
+)
+from prefect_calibration.dialects.warehouse import Warehouse
+
+
+class SQLServer(Warehouse):
+    """It has no regular expressions, so its own parser reads text."""
+
+    # Some drivers report a DATETIMEOFFSET as text.
+    sorts_written_times = False
+    # Its drivers describe a column too vaguely, so one value is fetched.
+    holds, id_holds = Dialect.holds, Dialect.id_holds
+    # The usual collation would take `a` and `A` for one value.
+    to_text = "CAST({0} AS NVARCHAR(400)) COLLATE Latin1_General_BIN2"
+    to_double = "CAST({0} AS FLOAT)"
+    # Empty text would be read as 0, or as the first day of 1900.
+    text_to_double = "TRY_CAST(NULLIF(TRIM({0}), '') AS FLOAT)"
+    text_to_whole = "TRY_CAST(NULLIF(TRIM({0}), '') AS DECIMAL(38, 0))"
+    naive_to_milliseconds = "DATEDIFF_BIG(MILLISECOND, CAST('1970-01-01' AS DATETIME2), {0})"
+    # Editions of its manual disagree on whether DATEDIFF_BIG heeds an offset, so there is none.
+    aware_to_milliseconds = naive_to_milliseconds.format("CAST(SWITCHOFFSET({0}, 0) AS DATETIME2)")
+    to_days = "DATEDIFF(DAY, CAST('1970-01-01' AS DATE), {0})"
+    edges: ClassVar[Mapping[str, str]] = {
+        "date": "CAST('{0}' AS DATE)",
+        "naive": "CAST('{0}' AS DATETIME2)",
+        "aware": "CAST('{0} +00:00' AS DATETIMEOFFSET)",
+    }
+
+    def sqlstate(self, error: Any) -> str | None:
+        code = next(iter(error.args), None)
+        return code if isinstance(code, str) and len(code) == 5 else None
+
+    def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
+        if connection.dialect.driver == "pyodbc":
+            driver: Any = connection.connection.driver_connection
+            driver.timeout = round(timeout.total_seconds())
+
+    def ln(self, value: Expression) -> Expression:
+        return sa.func.log(value, type_=sa.Double)
+
+    def clip(self, value: Expression, low: float, high: float) -> Expression:
+        # LEAST and GREATEST came only in 2022.
+        bounds = (value < double(low), double(low)), (value > double(high), double(high))
+        return as_double(sa.case(*bounds, else_=value))
+
+    def clock(self, column: Typed) -> Expression:
+        if column.holds != "text":
+            return column.sql
+        text = sa.func.trim(column.sql)
+        instant = self.sql("TRY_CAST(REPLACE({0}, ' UTC', 'Z') AS DATETIMEOFFSET)", text)
+        return sa.case(
+            (~text.like(sa.literal_column("'[0-9][0-9][0-9][0-9]-__-__%'")), sa.null()),
+            (
+                sa.func.substring(text, 12, 40).like(sa.literal_column("'%[^0-9:.]%'")),
+                self.on_wall(Typed(instant, "aware")).sql,
+            ),
+            else_=self.sql("TRY_CAST({0} AS DATETIME2)", text),
+        )
+
+    def by_day(self, column: Typed, choices: Sequence[tuple[date, Any]]) -> Any:
+        # Halving would nest CASE deeper than the ten levels that it allows.
+        clock = self.clock(column)
+        earlier = [
+            (clock < self.edge(end, column.holds), choice)
+            for (_, choice), (end, _) in pairwise(choices)
+        ]
+        return sa.case(*earlier, else_=choices[-1][1]) if earlier else choices[0][1]
+
+    def on_wall(self, column: Typed) -> Typed:
+        # AT TIME ZONE takes only the names that Windows has for zones.
+        starts, offsets = zone_offsets(self.zone, date.today().year + 2)
+        seconds = self.aware_to_milliseconds.replace("MILLISECOND", "SECOND")
+        changes: Sequence[tuple[int, int]] = list(zip(starts, offsets, strict=True))[:0:-1]
+        tests = " ".join(f"WHEN {seconds} >= {start} THEN {to // 60}" for start, to in changes)
+        minutes = f"CASE {tests} ELSE {offsets[0] // 60} END" if changes else offsets[0] // 60
+        return Typed(
+            self.sql(f"CAST(SWITCHOFFSET({{0}}, {minutes}) AS DATETIME2)", column.sql), "naive"
+        )
+
+    def _read(self, column: Typed, pattern: str, template: str) -> Expression:
+        return self.sql(template, self.text(column))

@@ -1,0 +1,71 @@
+"""The latest days, in each database and for each shape of table and kind of model."""
+
+import pandas as pd
+import pytest
+import sqlalchemy as sa
+
+from prefect_calibration.core.series import EVERYONE, Series
+from prefect_calibration.core.windows import Window
+from prefect_calibration.sources.days import read_arrivals
+from prefect_calibration.sources.source import Source
+from tests.detectors.recent_days import between, day, kinds, load, patients, replay
+from tests.site import START, shift, week
+
+
+@pytest.mark.parametrize("shape", ["events", "beside", "twice"])
+def test_each_event_arrives_once_on_the_day_it_was_recorded(any_site, shape):
+    site, frame = any_site, patients(3, 200)
+    load(site, frame, segments=["site"], timezone="Asia/Tokyo")
+    events = frame[frame.died == 1]
+    if shape == "beside":
+        site.write("scores", frame)
+        site.set(outcomes={"table": None, "value": "died", "missing": None})
+    elif shape == "twice":
+        times = ["died_at", "loaded_at"]
+        again = events.assign(**{name: events[name] + pd.Timedelta(days=9) for name in times})
+        both = pd.concat([events, again])[["id", *times]]
+        if site.engine.dialect.name == "postgresql":
+            both[times] = both[times].apply(lambda times: times.dt.tz_localize("Asia/Tokyo"))
+        site.write("results", both, died_at=sa.DateTime(True), loaded_at=sa.DateTime(True))
+    seen = Window(week(2), week(4))
+    found = read_arrivals(Source(site.monitor), Window(START, week(3)), seen)
+    new = events[events.loaded_at.between(pd.Timestamp(seen.start), pd.Timestamp(seen.end))]
+    for series, rows in ((EVERYONE, new), (Series.of("site", "north"), new[new.site == "north"])):
+        days = rows[["loaded_at", "at", "died_at"]].map(pd.Timestamp.toordinal)
+        assert {tuple(cell[:3]): cell[3] for cell in found[series]} == days.value_counts().to_dict()
+
+
+@pytest.mark.slow
+def test_an_early_warning_in_each_database(any_site):
+    load(any_site, patients(16, 500, truth=shift(1.5, 14)), features=["lab"])
+    assert kinds(replay(any_site, 14, 14)) == [("early", "all")]
+
+
+@pytest.mark.parametrize("kind", ["regression", "rate", "multiclass", "weighted", "versions"])
+@pytest.mark.slow
+def test_scores_that_jump_are_a_shift_for_every_kind(site, kind):
+    frame = patients(15, 500)
+    frame.loc[between(frame, 0), "risk"] /= 4
+    frame = frame.assign(safe=1 - frame.risk, w=1000.0 + 500 * (frame.id % 3), version="v1")
+    load(site, frame, drift={"early": kind != "versions"})
+    if kind == "weighted":
+        site.set(predictions={"weight": "w"})
+    elif kind == "versions":
+        site.set(predictions={"version": "version"})
+    else:
+        site.write("results", frame[["id", "died"]])
+        site.settings["outcomes"] = {"table": "results", "value": "died", "delay": "32 days"}
+        site.set(kind=kind)
+    if kind == "multiclass":
+        site.set(predictions={"value": {"0": "safe", "1": "risk"}})
+    (jump,) = replay(site, 4)
+    assert (jump.kind, jump.since) == ("shift", day(0))
+
+
+def test_a_new_version_is_no_shift_and_is_held_to_its_stated_risks(site):
+    frame = patients(16, 700)
+    is_new = between(frame, 0)
+    frame["version"] = is_new.map({False: "v1", True: "v2"})
+    frame.loc[is_new, "risk"] /= 4
+    load(site, frame, predictions={"version": "version"})
+    assert kinds(replay(site, 14)) == [("early", "v2 / all")]
