@@ -5,6 +5,7 @@ import signal
 from contextlib import suppress
 from datetime import date, timedelta
 from functools import partial
+from importlib import import_module
 from itertools import count
 from uuid import uuid4
 
@@ -224,3 +225,18 @@ def test_an_ending_has_the_id_under_which_its_opening_was_paged(folder):  # noqa
     assert (opening.event, ending.event) == ("opened", "closed")
     assert opening.details["id"] == ending.details["id"]
     assert ending.details["id"] in {each.id for each in store.incidents() if each.closed}
+
+
+def test_a_stored_summary_is_split_into_sentences_but_not_within_a_name():
+    migration = import_module(
+        "prefect_calibration.storage.migrations.versions.0003_evidence_and_restored_windows"
+    )
+    reasons = [
+        "For the class St. Louis: since May it overstates risk.",
+        "It lies in town=Ft. Wayne.",
+    ]
+    details = {"class": "St. Louis", "confined_to": ["town=Ft. Wayne"]}
+    assert (
+        migration.with_reasons({"summary": " ".join(reasons), "details": details})["reasons"]
+        == reasons
+    )

@@ -57,7 +57,9 @@ Counts = dict[Series, dict[str, Floats]]
 
 def with_features(connection: sa.Connection, rows: Rows, batch: Sequence[Reading]) -> list[Reading]:
     """The readings of consecutive windows, each with its feature sums."""
-    filled, monitor = [reading for reading in batch if reading.profile.usable], rows.monitor
+    # Usable rows leave no tally if all of them were censored.
+    filled = [each for each in batch if len(each.tallies.get(EVERYONE, ()))]
+    monitor = rows.monitor
     # With classes, no one score ranks the rows.
     if not (filled and monitor.features) or monitor.family.has_classes:
         return list(batch)

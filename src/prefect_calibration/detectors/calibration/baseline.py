@@ -9,6 +9,7 @@ depends on how many windows are taken at once: a resumed run must equal a replay
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
@@ -24,6 +25,7 @@ from prefect_calibration.core.evidence import SeasonalSwing
 from prefect_calibration.core.tally import Floats, Ints, Tally
 from prefect_calibration.core.tuning import TUNING
 from prefect_calibration.families.base import Family
+from prefect_calibration.stats.logistic import FitError
 from prefect_calibration.stats.sampling import Repeats, design_effect, heft, is_weighted
 from prefect_calibration.stats.stack import quotient
 from prefect_calibration.timeline.periods import (
@@ -365,7 +367,9 @@ def stated_baseline(rule: AlarmRule, periods: Sequence[Period]) -> Baseline:
     curve = Curve.stated(rule.family, tally)
     if not rule.family.has_events:
         # The tolerances rest on the spread of the errors, and a bias is no part of that.
-        curve = curve.fitted(tally)
+        # A rate whose outcomes are all 0 has no fit, so its errors are taken as they are.
+        with suppress(FitError):
+            curve = curve.fitted(tally)
     (days,) = sum_days([curve], [tally])
     calm = Shocks(np.zeros(TERMS), np.ones(TERMS), np.full(TERMS, TUNING.stated_degrees_of_freedom))
     return _baseline(rule, periods, tally, curve, days, calm).as_stated
