@@ -48,7 +48,7 @@ def test_before_the_first_run(drifted):
 def test_approve_export_and_roll_back(drifted):
     drifted.run()
     shown = do(drifted, "list")
-    assert "net benefit" in shown and "Next: prefect-calibration recalibration approve" in shown
+    assert "Benefit before" in shown and "Next: prefect-calibration recalibration approve" in shown
 
     do(drifted, "approve", "--from", week(10), "--by", "the model committee")
     assert drifted.statuses()[-3:] == ["drift", "ok", "ok"]

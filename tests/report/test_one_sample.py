@@ -25,7 +25,7 @@ def test_the_command_writes_a_report_beside_its_json(tmp_path, name, kind, chart
     words = [real_data(f"{name}.csv"), "--kind", kind, "--json", "--report", path]
     result = CliRunner().invoke(command, list(map(str, words)), catch_exceptions=False)
     report = Report(path.read_text(encoding="utf-8"))
-    slope = report.table("Measures").set_index("Measure").Value["Calibration slope"]
+    slope = report.table("Metrics").set_index("Metric").Value["Calibration slope"]
     assert slope == f"{json.loads(result.stdout)['metrics']['slope']['value']:#.3g}"
     assert len(report.all("svg")) == charts
     assert finding in report.text
@@ -104,7 +104,7 @@ assert not {"prefect", "sqlalchemy", "great_expectations", "matplotlib.pyplot"} 
 """
     shown = Report(subprocess.check_output([sys.executable, "-c", code]).decode())
     assert (len(shown.all("svg")), shown.all("style")) == (2, [])
-    assert shown.table("Measures").set_index("Measure").Value["AUC"] == "0.833"
+    assert shown.table("Metrics").set_index("Metric").Value["AUC"] == "0.833"
 
 
 def test_a_large_bias_matters_however_large_the_errors_are():

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from prefect_calibration.assessment.sample import judge_sample
-from prefect_calibration.cli.terminal import console, print_table
+from prefect_calibration.cli.terminal import console, print_table, show
 from prefect_calibration.core.panel import Panel
+from prefect_calibration.results.tables import difference_table, metrics_table
 from prefect_calibration.text.advice import SAMPLE_VERDICTS
 from prefect_calibration.text.calibration import by_class, by_score, by_segment
-from prefect_calibration.text.figures import interval, number
-from prefect_calibration.text.labels import RIVALS, measures, rows_of_tests, undefined
+from prefect_calibration.text.figures import number
+from prefect_calibration.text.labels import RIVALS, rows_of_tests, undefined
 from prefect_calibration.text.left_out import left_out
-from prefect_calibration.text.models import HEADINGS, difference_rows, rows_compared
 
 TABLES = {
     "deciles": {
@@ -47,7 +47,8 @@ TABLES = {
 def print_panel(panel: Panel) -> None:
     """Counts, tables, notes and the verdict, with a blank line between them."""
     out = console()
-    out.print(_counts(panel), style="bold")
+    out.print(_counts(panel), style="bold", end="\n\n")
+    show(metrics_table(panel, is_public=False))
     for headings, rows in _tables(panel):
         if rows:
             out.print()
@@ -57,10 +58,9 @@ def print_panel(panel: Panel) -> None:
     status, reasons = judge_sample(panel)
     out.print()
     out.print(f"{SAMPLE_VERDICTS[status][0]}.", *reasons, style="bold")
-    for comparison in panel.challengers.values():
+    for name, comparison in panel.challengers.items():
         out.print()
-        print_table(HEADINGS, difference_rows(comparison))
-        out.print(rows_compared(comparison))
+        show(difference_table(name, comparison))
         out.print(comparison.sentence, style="bold")
 
 
@@ -74,7 +74,6 @@ def _counts(panel: Panel) -> str:
 
 
 def _tables(panel: Panel) -> Iterator[tuple[list[str], list[list[str]]]]:
-    yield ["Metric", ">Value", ">95% interval", ">Ideal"], list(_metrics(panel))
     yield ["Test of calibration", ">Statistic", ">p"], rows_of_tests(panel.metrics)
     for name, headings in TABLES.items():
         stored = panel.tables.get(name, {})
@@ -93,18 +92,6 @@ def _tables(panel: Panel) -> Iterator[tuple[list[str], list[list[str]]]]:
 
 def _headings(first: str, *others: str) -> list[str]:
     return [first, *(f">{each}" for each in others)]
-
-
-def _metrics(panel: Panel) -> Iterator[list[str]]:
-    for name, (label, ideal, *_) in measures(panel).items():
-        estimate = panel.metrics[name]
-        label += f" ({panel.auc_band})" if name == "auc" and panel.auc_band else ""
-        yield [
-            label,
-            number(estimate.value),
-            interval(estimate),
-            "" if ideal is None else str(ideal),
-        ]
 
 
 def _rivals(panel: Panel) -> list[str]:

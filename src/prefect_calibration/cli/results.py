@@ -19,6 +19,7 @@ from prefect_calibration.cli.terminal import (
     print_json,
     print_json_list,
     print_table,
+    show,
 )
 
 if TYPE_CHECKING:
@@ -271,21 +272,16 @@ def _plain(field: "ModelComparison") -> dict[str, Any]:
 
 
 def _print(family: "Family", field: "ModelComparison") -> None:
+    from prefect_calibration.results.tables import difference_table, models_table
     from prefect_calibration.text.figures import days
-    from prefect_calibration.text.models import (
-        HEADINGS,
-        conclusions,
-        difference_rows,
-        models_table,
-        rows_compared,
-    )
+    from prefect_calibration.text.models import conclusions
 
     out = console()
-    print_table(*models_table(family, field))
+    show(models_table(family, field))
     for name, trial in field.challengers.items():
         if trial.span:
-            out.print(f"\n{name}, {days(trial.span)}. {rows_compared(trial.comparison)}")
-            print_table(HEADINGS, difference_rows(trial.comparison))
+            out.print(f"\n{name}, {days(trial.span)}")
+            show(difference_table(name, trial.comparison))
     out.print()
     for sentence in conclusions(field):
         out.print(sentence, style="bold")

@@ -13,16 +13,17 @@ from typing import Any
 
 import click
 
-from prefect_calibration.cli.terminal import console, print_table
+from prefect_calibration.cli.terminal import console, print_table, show
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import TrialResult
 from prefect_calibration.core.verdicts import UNSOUND, Result
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.maps.register import Register, Version
 from prefect_calibration.results.store import Status
+from prefect_calibration.results.tables import crossing_tables, trial_table
 from prefect_calibration.text.calibration import with_cause
 from prefect_calibration.text.figures import labelled, number, ratio
-from prefect_calibration.text.labels import compared, method_label
+from prefect_calibration.text.labels import method_label
 from prefect_calibration.text.left_out import left_out
 from prefect_calibration.text.models import lost_benefit, title
 from prefect_calibration.text.status import ownership, so_far, timing, title_of
@@ -187,30 +188,12 @@ def _version_row(version: Version) -> list[str]:
 
 
 def _print_evidence(evidence: TrialResult) -> None:
-    before, after = evidence.before.metrics, evidence.after.metrics
-    rows = [
-        [label, number(before[name].value), number(after[name].value)]
-        for name, label in compared(evidence).items()
-    ]
-    click.echo()
-    print_table([_days(evidence.span.start, evidence.span.end), ">before", ">after"], rows)
-    if evidence.thresholds:
+    for table in (trial_table(evidence), *crossing_tables(evidence)):
         click.echo()
-        headings = [">threshold", ">cross up", ">cross down", ">net benefit before", ">after"]
-        print_table(headings, map(_threshold_row, evidence.thresholds))
+        show(table)
     if warning := lost_benefit(evidence):
         click.echo(warning)
     click.echo()
-
-
-def _threshold_row(row: dict[str, float]) -> list[str]:
-    return [
-        f"{row['threshold'] * 100:g}%",
-        f"{row['up']:.1%}",
-        f"{row['down']:.1%}",
-        f"{row['net_benefit_before']:.4f}",
-        f"{row['net_benefit_after']:.4f}",
-    ]
 
 
 def _days(start: date, end: date | None) -> str:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from prefect_calibration.config import Monitor
     from prefect_calibration.results.store import Store
+    from prefect_calibration.results.tables import Table
 
 
 LOGGERS = ("prefect_calibration", "prefect.flow_runs.calibration", "prefect.task_runs.calibration")
@@ -187,10 +188,10 @@ def print_table(
 ) -> None:
     """A heading that starts with `>` is set to the right. `one_line` leaves long rows unfolded."""
     from rich import box
-    from rich.table import Table
+    from rich.table import Table as RichTable
     from rich.text import Text
 
-    table = Table(
+    table = RichTable(
         box=None if one_line else box.SIMPLE_HEAD,
         pad_edge=False,
         show_edge=False,
@@ -210,3 +211,10 @@ def print_table(
             out.print(text)
     else:
         out.print(table, soft_wrap=False)
+
+
+def show(table: "Table") -> None:
+    """Print one of the tables that the report shows too, and then its caption."""
+    print_table(table.headings, table.rows)
+    if table.caption:
+        console().print(table.caption)

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 from prefect_calibration.assessment import privacy
@@ -11,6 +11,7 @@ from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.report.charts import plot_calibration
 from prefect_calibration.report.page import Chart
 from prefect_calibration.results.store import Status
+from prefect_calibration.results.tables import Table, cases, metrics_table
 from prefect_calibration.text.figures import inert, interval, number, people
 from prefect_calibration.text.labels import measures
 from prefect_calibration.text.status import title_of
@@ -35,13 +36,15 @@ def summary_page(monitor: Monitor, status: Status, reference: Panel | None) -> s
     if image := curve_image(whole.judged, reference):
         parts.append(f"![Calibration curve: observed against predicted]({image})")
     if whole.judged.rows and not privacy.is_withheld(whole.judged):
-        parts += ["## Against the reference", _metrics(whole.judged, reference)]
+        parts.append(_markdown(_metrics(whole.judged, reference)))
     if incidents:
         rows = [[each.segment, each.kind, str(each.since), str(each.opened)] for each in incidents]
-        parts += ["## Open incidents", _table(["Segment", "Kind", "Since", "Opened"], rows)]
+        parts.append(
+            _markdown(Table("Open incidents", ["Segment", "Kind", "Since", "Opened"], rows))
+        )
     if segments:
         rows = [[each.segment, each.verdict.status, people(each.panel.rows)] for each in segments]
-        parts += ["## Segments", _table(["Segment", "Status", "Rows"], rows)]
+        parts.append(_markdown(Table("Segments", ["Segment", "Status", ">Rows"], rows)))
     return "\n\n".join(parts)
 
 
@@ -55,26 +58,33 @@ def curve_image(panel: Panel, reference: Panel | None) -> str | None:
     )
 
 
-def _metrics(panel: Panel, reference: Panel | None) -> str:
-    before = reference.metrics if reference else {}
-    rows = [["Rows", f"{panel.rows:,}", f"{reference.rows:,}" if reference else "-", ""]]
-    for name, metric in measures(panel).items():
-        now, then = panel.metrics[name], before.get(name, Estimate())
-        change = now.change_from(then)
-        moved = number(change.value) + (f" ({interval(change)})" if interval(change) else "")
-        rows.append([metric.label, number(now.value), number(then.value), moved])
-    return _table(["Metric", "This window", "Reference", "Change (95% interval)"], rows)
+def _metrics(panel: Panel, reference: Panel | None) -> Table:
+    """Add each metric's change from the reference to the report's table."""
+    table = metrics_table(panel, reference)
+    if not reference:
+        return table
+    changes = (
+        panel.metrics[name].change_from(reference.metrics.get(name, Estimate()))
+        for name in measures(panel)
+    )
+    cells = (number(x.value) + (f" ({interval(x)})" if interval(x) else "") for x in changes)
+    rows = [[*row, cell] for row, cell in zip(table.rows, cells, strict=True)]
+    caption = f"From {cases(panel)}. The reference has {cases(reference)}."
+    return Table(
+        "Against the reference", [*table.headings, ">Change (95% interval)"], rows, caption
+    )
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def _markdown(table: Table) -> str:
     def line(cells: Iterable[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    lines = [line(headings), line("---" for _ in headings)]
-    lines += [line(map(_text, row)) for row in rows[:MOST_ROWS]]
-    if len(rows) > MOST_ROWS:
-        lines.append(f"\nAnd {len(rows) - MOST_ROWS:,} more.")
-    return "\n".join(lines)
+    headings = line(each.removeprefix(">") for each in table.headings)
+    rule = line("---:" if each.startswith(">") else "---" for each in table.headings)
+    lines = [headings, rule, *(line(map(_text, row)) for row in table.rows[:MOST_ROWS])]
+    more = f"And {len(table.rows) - MOST_ROWS:,} more." if table.rows[MOST_ROWS:] else ""
+    parts = f"## {table.title}", "\n".join(lines), more, _text(table.caption)
+    return "\n\n".join(filter(None, parts))
 
 
 def _text(text: str) -> str:

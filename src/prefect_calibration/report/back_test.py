@@ -11,9 +11,10 @@ from prefect_calibration.core.series import LEAST_GROUP, natural
 from prefect_calibration.core.verdicts import Result
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import timeline
-from prefect_calibration.report.contents import Contents, both_means, cases
-from prefect_calibration.report.page import Block, Chart, Section, Table
+from prefect_calibration.report.contents import Contents, both_means
+from prefect_calibration.report.page import Block, Chart, Section
 from prefect_calibration.report.sketches import curves_of_each
+from prefect_calibration.results.tables import Table, cases
 from prefect_calibration.text.calibration import TESTED, Grade, by_class, by_score, by_segment
 from prefect_calibration.text.figures import days
 

@@ -10,7 +10,7 @@ from prefect_calibration.core.evidence import Cause, CauseBin, Group
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.page import Block, Chart, Section, Table, Topic
+from prefect_calibration.report.page import Block, Chart, Section, Topic
 from prefect_calibration.report.style import (
     BLUE,
     GREY,
@@ -23,6 +23,7 @@ from prefect_calibration.report.style import (
     axes,
     legend,
 )
+from prefect_calibration.results.tables import Table
 from prefect_calibration.text.figures import days, outcome_format, shortened
 
 MOST_EXPLAINED = 3

@@ -19,7 +19,7 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.maps.register import Register
 from prefect_calibration.stats.features import Contrast
-from prefect_calibration.text.figures import Show, counted, outcome_format, people, ratio
+from prefect_calibration.text.figures import Show, outcome_format, ratio
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,3 @@ def means(panel: Panel) -> list[str]:
 
 def both_means(panel: Panel) -> str:
     return "{} predicted, {} observed".format(*means(panel))
-
-
-def cases(panel: Panel) -> str:
-    has_events = panel.events is not None and not privacy.is_withheld(panel)
-    events = f" with {counted(panel.events or 0, 'event')}" if has_events else ""
-    return f"{people(panel.rows)} cases{events}"

@@ -13,14 +13,15 @@ from prefect_calibration.core.faults import BAD_ENDS, BAD_SIZES
 from prefect_calibration.core.windows import Months, Window
 from prefect_calibration.report.back_test import class_sections, monitor_back_tests
 from prefect_calibration.report.cause import cause_sections
-from prefect_calibration.report.contents import Contents, cases
+from prefect_calibration.report.contents import Contents
 from prefect_calibration.report.models import model_sections, recalibration
 from prefect_calibration.report.over_time import over_time, period_name, record
-from prefect_calibration.report.page import Block, Page, Section, Table
+from prefect_calibration.report.page import Block, Page, Section
 from prefect_calibration.report.recent import recent_sections
 from prefect_calibration.report.sample import panel_sections
 from prefect_calibration.report.segments import fairness, segments
 from prefect_calibration.report.verdict import summarise
+from prefect_calibration.results.tables import Table, cases
 from prefect_calibration.text.figures import counted, day, days, people, percent
 from prefect_calibration.text.labels import FAULT_LABELS, STATUSES
 

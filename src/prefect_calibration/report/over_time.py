@@ -12,8 +12,9 @@ from prefect_calibration.core.verdicts import ALARMS, UNJUDGED, UNSOUND, Result
 from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.report import timeline
 from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.page import Block, Chart, Legend, Section, Table
+from prefect_calibration.report.page import Block, Chart, Legend, Section
 from prefect_calibration.report.timeline import Marks
+from prefect_calibration.results.tables import Table
 from prefect_calibration.stats.discrimination import metric_at
 from prefect_calibration.text.figures import (
     Show,

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 
 from prefect_calibration.families.base import Family
 from prefect_calibration.report.sketches import Curves, Forest
+from prefect_calibration.results.tables import Table
 from prefect_calibration.text.figures import day
 from prefect_calibration.text.labels import STATES, STATUSES
 
@@ -77,22 +78,6 @@ class Chart:
             '<svg viewBox="0 0 {:g} {:g}" role="img" aria-label="{}" stroke-linejoin="round">'
         ).format(_WIDTH * 72, self.height * 72, f"{self.title}. {self.alternative}")
         return opening + Markup(re.sub(r"\s+", " ", f"<defs>{drawing}"))
-
-
-@dataclass(frozen=True)
-class Table:
-    """A heading that starts with `>` is set to the right. A wide table takes the whole row."""
-
-    title: str
-    headings: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    caption: str = ""
-    is_wide: bool = False
-
-    @property
-    def is_prose(self) -> bool:
-        """Whether it ends in sentences, which a phone sets below the other cells."""
-        return self.is_wide and not self.headings[-1].startswith(">")
 
 
 @dataclass(frozen=True)

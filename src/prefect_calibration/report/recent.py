@@ -12,7 +12,8 @@ from prefect_calibration.core.readings import Recent, RecentDay
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.report import style
 from prefect_calibration.report.contents import Contents
-from prefect_calibration.report.page import Block, Chart, Note, Section, Table
+from prefect_calibration.report.page import Block, Chart, Note, Section
+from prefect_calibration.results.tables import Table
 from prefect_calibration.stats.stability import LARGE
 from prefect_calibration.text.figures import day, people, ratio
 from prefect_calibration.text.labels import STATUSES

@@ -7,20 +7,20 @@ import numpy as np
 
 from prefect_calibration.assessment import privacy
 from prefect_calibration.assessment.privacy import Columns
-from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.panel import Panel
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import charts
 from prefect_calibration.report.contents import value
-from prefect_calibration.report.page import Block, Chart, Note, Section, Table
+from prefect_calibration.report.page import Block, Chart, Note, Section
+from prefect_calibration.results.tables import Table, metrics_table
 from prefect_calibration.text.figures import (
     Show,
-    interval,
     number,
     outcome_format,
     percent,
     ratio,
 )
-from prefect_calibration.text.labels import RIVALS, measures, rows_of_tests, undefined
+from prefect_calibration.text.labels import RIVALS, rows_of_tests, undefined
 
 JOINED = f" Groups are joined until no count in them is of {privacy.TOO_FEW}."
 
@@ -119,22 +119,6 @@ def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: st
         *_notes(panel),
     ]
     return [Section("calibration", title, lead, blocks)]
-
-
-def metrics_table(panel: Panel, reference: Panel | None = None) -> Table:
-    now, before = privacy.metrics(panel), reference and privacy.metrics(reference)
-    rows = [
-        [
-            metric.label,
-            number(now[name].value),
-            interval(now[name]),
-            *([number(before.get(name, Estimate()).value)] if before else []),
-            "" if metric.ideal is None else str(metric.ideal),
-        ]
-        for name, metric in measures(panel).items()
-    ]
-    values = [">Now", ">95% interval", ">Reference"] if before else [">Value", ">95% interval"]
-    return Table("Measures", ["Measure", *values, ">Ideal"], rows)
 
 
 def _notes(panel: Panel) -> list[Note]:

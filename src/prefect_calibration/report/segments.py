@@ -16,18 +16,10 @@ from prefect_calibration.core.verdicts import ALARMS, Standing
 from prefect_calibration.core.windows import Window
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.report.charts import feature_name, plot_features
-from prefect_calibration.report.contents import Contents, cases
-from prefect_calibration.report.page import (
-    Block,
-    Chart,
-    Legend,
-    Note,
-    Section,
-    Strip,
-    Strips,
-    Table,
-)
+from prefect_calibration.report.contents import Contents
+from prefect_calibration.report.page import Block, Chart, Legend, Note, Section, Strip, Strips
 from prefect_calibration.report.sketches import Forest, Mark, Ruler, Tree, curves_of_each
+from prefect_calibration.results.tables import Table, cases
 from prefect_calibration.stats.features import Contrast
 from prefect_calibration.stats.paired import outliers
 from prefect_calibration.text.figures import (

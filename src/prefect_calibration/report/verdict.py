@@ -2,8 +2,9 @@
 
 from prefect_calibration.core.panel import Panel
 from prefect_calibration.families import FAMILIES
-from prefect_calibration.report.contents import Contents, cases, means, value
+from prefect_calibration.report.contents import Contents, means, value
 from prefect_calibration.report.page import Fact, Summary
+from prefect_calibration.results.tables import cases
 from prefect_calibration.text.figures import day, days, ratio
 from prefect_calibration.text.labels import STATES
 

@@ -148,12 +148,20 @@ def auc(cells: Tally) -> Estimate:
     return Estimate(*_area(cells)).finite()
 
 
+def placements(events: Floats, others: Floats) -> tuple[Floats, Floats]:
+    """Return DeLong's placements of an event and of a non-event at each distinct prediction.
+
+    A placement is the share of the other class against which a row is ranked rightly, with ties as
+    halves. The counts are in ascending order of the prediction.
+    """
+    above_others = (others.cumsum(axis=0) - others / 2) / total(others)
+    return above_others, 1 - (events.cumsum(axis=0) - events / 2) / total(events)
+
+
 def _area(cells: Tally) -> Figures:
     events, others = cells.total, cells.weight - cells.total
     all_events, all_others = total(events), total(others)
-    # The share of the other class that each row outranks, with ties as halves.
-    event_places = (others.cumsum(axis=0) - others / 2) / all_others
-    other_places = 1 - (events.cumsum(axis=0) - events / 2) / all_events
+    event_places, other_places = placements(events, others)
     area = np.minimum(dot(events, event_places) / all_events, 1.0)
     of_event, of_other = event_places - area, other_places - area
     if is_weighted(cells):

@@ -8,6 +8,7 @@ import numpy as np
 
 from prefect_calibration.core.panel import Z_95, Estimate
 from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.stats.discrimination import placements
 from prefect_calibration.stats.logistic import one_class
 from prefect_calibration.stats.sampling import is_weighted, variance
 
@@ -135,14 +136,10 @@ def auc_difference(rows: Tally, other: Floats) -> Estimate:
 
 
 def _places(prediction: Floats, events: Floats, others: Floats) -> Floats:
-    """The share of the other class that each row would be ranked rightly against, were it an event
-    and were it not. Ties count half."""
+    """Return each row's placement, were it an event and were it not."""
     rank = np.unique(prediction, return_inverse=True)[1]
-    below = [
-        (np.cumsum(each) - each / 2) / each.sum()
-        for each in (np.bincount(rank, others), np.bincount(rank, events))
-    ]
-    return np.array([below[0][rank], 1 - below[1][rank]])
+    counts = (np.bincount(rank, each).astype(float) for each in (events, others))
+    return np.array(placements(*counts))[:, rank]
 
 
 def outliers(weighted: Mapping[K, tuple[Estimate, float]], level: float) -> set[K]:

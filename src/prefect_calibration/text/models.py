@@ -1,24 +1,15 @@
 """What is said about recalibrations, model versions and challengers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from prefect_calibration.core.decisions import TrialResult
-from prefect_calibration.core.panel import Comparison, Estimate
+from prefect_calibration.core.panel import Estimate
 from prefect_calibration.core.verdicts import ALARMS, ModelComparison
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.maps.register import Version
-from prefect_calibration.text.figures import days, interval, number, people, ratio, side_by_side
+from prefect_calibration.text.figures import interval, number, side_by_side
 from prefect_calibration.text.labels import STATUSES, in_sentence, method_label
-
-_LABELS = {
-    "log_loss": "Log loss",
-    "brier": "Brier score",
-    "auc": "AUC",
-    "mse": "Mean squared error",
-    "deviance": "Mean deviance",
-}
-HEADINGS = ("Challenger minus champion", ">Difference", ">95% interval", ">Better is")
 
 
 def title(version: Version) -> str:
@@ -69,25 +60,6 @@ def signed(value: float | None) -> str:
     return f"{'+' if value and value > 0 else ''}{number(value)}"
 
 
-def difference_rows(comparison: Comparison) -> list[list[str]]:
-    return [
-        [
-            _LABELS.get(name) or f"Net benefit at {name.rpartition('_')[2]}",
-            signed(estimate.value),
-            interval(estimate, signed),
-            "higher" if name.startswith(("auc", "net_benefit")) else "lower",
-        ]
-        for name, estimate in comparison.difference.items()
-    ]
-
-
-def rows_compared(comparison: Comparison) -> str:
-    said = f"Compared on {people(comparison.rows)} rows."
-    if comparison.not_scored:
-        said += f" Left out of both sides, for want of its score: {people(comparison.not_scored)}."
-    return said
-
-
 def conclusion(name: str, family: Family, loss: Estimate, verdict: str, doubt: str = "") -> str:
     """One sentence. `doubt` says why nothing can be concluded yet."""
     if loss.value is None or (verdict == "unknown" and not loss.value):
@@ -100,32 +72,6 @@ def conclusion(name: str, family: Family, loss: Estimate, verdict: str, doubt: s
     if verdict != "unknown":
         return f"{name} is {verdict} than the champion: {figure}."
     return f"Whether {name} is better is not yet known: {figure}, {doubt or 'which may be chance'}."
-
-
-def models_table(family: Family, field: ModelComparison) -> tuple[list[str], list[list[str]]]:
-    """The headings and rows of a table of every model. `>` sets a column to the right."""
-    shown = {name: metric.heading for name, metric in family.shown.items() if metric.heading}
-    shown |= {family.loss: family.shown[family.loss].label}
-
-    def figures(rows: int, metrics: Mapping[str, Estimate]) -> list[str]:
-        values = ((name, metrics.get(name, Estimate()).value) for name in shown)
-        return [people(rows), *(number(x) if k == family.loss else ratio(x) for k, x in values)]
-
-    rows = [
-        [
-            name or "champion",
-            days(each.span),
-            each.status if each.is_in_use else f"replaced ({each.status})",
-            *figures(each.rows, each.metrics),
-        ]
-        for name, each in field.versions.items()
-    ]
-    rows += [
-        [name, days(span), "challenger", *figures(each.comparison.rows, each.comparison.metrics)]
-        for name, each in field.challengers.items()
-        if (span := each.span)
-    ]
-    return ["Model", "Period", "Status", ">Rows", *(f">{each}" for each in shown.values())], rows
 
 
 def conclusions(field: ModelComparison) -> list[str]:
