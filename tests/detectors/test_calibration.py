@@ -102,7 +102,7 @@ def test_an_incident_closes_when_the_drift_ends_and_a_relapse_opens_another():
 def test_one_fault_giving_way_to_another_is_one_incident():
     verdicts, (incident,) = judge(simulate([0] * 8 + [-0.7] * 3 + [0.7] * 4, 10_000))
     assert incident.closed is None
-    assert "understates" in verdicts[-1].reasons[0]
+    assert verdicts[-1].evidence.observed > verdicts[-1].evidence.predicted
 
 
 def test_drift_outlasts_the_longest_look_back():
@@ -117,7 +117,7 @@ def test_wrong_from_the_start_is_one_incident():
     assert set(statuses(verdicts)) == {"miscalibrated"}
     assert (incident.kind, incident.since) == ("miscalibrated", periods[0].window.start)
     assert incident.opened == periods[8].window.start
-    assert "overstates risk" in incident.summary
+    assert incident.evidence.observed < incident.evidence.predicted
 
 
 def test_a_fault_that_the_reference_is_too_small_to_show_is_found_later():
@@ -201,7 +201,7 @@ def test_regression_drift_is_given_as_bias():
     verdicts, (incident,) = judge(periods, rule=REGRESSION)
     found = verdicts[-1].details
     assert statuses(verdicts) == ["ok"] * 4 + ["drift"] * 2
-    assert "understates the outcome" in incident.summary
+    assert incident.evidence.observed > incident.evidence.predicted
     assert found["lower"] < -0.2 * found["predicted"] < found["upper"]
     assert found["tolerance"]["level"] == pytest.approx(5.8, abs=0.3)
     lax = AlarmRule("regression", tolerance=Tolerance(bias=40, slope=0.5))
@@ -239,7 +239,7 @@ def test_a_segment_with_few_rows_in_a_recalibration_is_still_judged(in_the_map):
     assert statuses(verdicts[6:12]) == ["ok"] * 6
     assert (first.closed, second.since, second.closed) == (live, periods[20].window.start, None)
     assert verdicts[6].details["against"] == second.details["against"] == "perfect"
-    assert "differs from perfect calibration" in second.summary
+    assert second.evidence.against == "perfect"
 
 
 @pytest.mark.parametrize("level", [-1.05, 1.5])

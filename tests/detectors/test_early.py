@@ -23,7 +23,7 @@ def test_wrong_units_in_one_segment_open_one_shift_that_ends_with_them(site):
     (jump,) = replay(site, 2, 4)
     assert (jump.kind, jump.segment, jump.since) == ("shift", "site=north", day(0))
     assert jump.details["moved"] == ["lab", None]
-    assert "lab is above" in jump.summary
+    assert jump.evidence.column == "lab" and jump.evidence.invalid_values.startswith("above")
     assert not site.store.status().has_drift
     (jump,) = replay(site, 10)
     assert jump.details["ended"] == "data_returned"
@@ -35,7 +35,7 @@ def test_a_feature_that_goes_missing_is_a_shift_before_any_reference_is_mature(s
     load(site, frame, features=["lab"], reference=None)
     site.set(outcomes={"delay": "12 months"})
     (jump,) = replay(site, 3)
-    assert "lab is missing in" in jump.summary
+    assert jump.evidence.column == "lab" and jump.evidence.invalid_values.startswith("missing")
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ def test_predictions_that_stop_open_an_incident_until_they_return():
     assert statuses(verdicts) == ["ok", "no_data", "no_data", "no_data", "ok"]
     assert (incident.kind, incident.indicator) == ("no_data", "volume")
     assert (incident.opened, incident.closed) == (periods[9].window.start, periods[12].window.start)
-    assert "suggests about 1,500" in verdicts[3].reasons[0]
+    assert verdicts[3].evidence.expected_rows == 1500
 
 
 def test_weekends_and_a_holiday_are_not_silence():

@@ -24,7 +24,7 @@ def test_covid_opens_one_incident_by_june(segments, reference):
 
     assert (incident.kind, incident.indicator, incident.closed) == ("drift", "level", None)
     assert date(2020, 5, 11) <= incident.opened <= date(2020, 6, 1)
-    assert "overstates risk" in incident.summary
+    assert incident.evidence.observed < incident.evidence.predicted
     assert verdicts[-1].status == "drift"
     by_r = pd.read_csv(real_data("covid_stream_weekly.csv"), index_col="week")
     span = by_r[str(incident.since) : str(incident.opened)].sum()
@@ -40,7 +40,7 @@ def test_bank_drifts_for_good_and_its_empty_month_is_a_finding():
     assert silence.closed == date(2008, 10, 1)
     assert (last.kind, last.closed) == ("drift", None)
     assert last.opened <= date(2009, 6, 1)
-    assert "understates risk" in verdicts[-1].reasons[0]
+    assert verdicts[-1].evidence.observed > verdicts[-1].evidence.predicted
 
 
 def test_bikes_drift_in_the_first_month_of_2012():
@@ -84,4 +84,4 @@ def test_a_new_species_of_rodent_is_drift(end):
     _, incidents = judge_real("rodents", MONTHLY, date(1990, 1, 1), date(end, 1, 1))
     (lasting,) = [each for each in incidents if each.kind == "drift" and not each.closed]
     assert 1997 <= lasting.opened.year < 2000
-    assert "overstates risk" in lasting.summary
+    assert lasting.evidence.observed < lasting.evidence.predicted

@@ -90,7 +90,7 @@ def test_a_stop_just_before_the_first_run_is_reported_after_a_week(site):
     assert replay(site, 4, 11) == []
     (stop,) = replay(site, 12, 13)
     assert (stop.kind, stop.since, stop.closed) == ("no_data", day(0), None)
-    assert "set predictions.delay" in stop.summary
+    assert stop.evidence.may_be_late
     load(site, patients(17, 350).pipe(lambda later: later[~between(later, 0, 13)]))
     assert replay(site, 15)[0].details["ended"] == "recovered"
 

@@ -42,7 +42,7 @@ def test_dearer_claims_are_warned_of_and_confirmed_in_any_unit(site):
     load_claims(site, 22, 700, dearer=2.0, unit=1e-4)
     assert replay(site, 0) == []
     (early,) = replay(site, 20)
-    assert "understate the rate" in early.summary
+    assert early.evidence.direction == "understated"
     assert early.details["ratio"] == pytest.approx(2, rel=0.3)
     assert replay(site, 48)[0].kind in ("early", "drift")
     assert told(site) == [("early", "opened"), ("drift", "opened"), ("early", "closed")]
@@ -76,7 +76,7 @@ def test_classes_share_one_warning_which_names_the_clearest(site):
     load_classes(site, patients(22, 700, truth=shift(1.3, 14)))
     (early,) = replay(site, 0, 18, 24)
     assert (early.kind, early.segment) == ("early", "high / all")
-    assert "understate the risk of high" in early.summary
+    assert (early.evidence.direction, early.evidence.target) == ("understated", "high")
     found = {each.kind: each for each in replay(site, 48)}
     assert found["early"].details["confirmed_by"] == found["drift"].id
     assert told(site) == [("early", "opened"), ("drift", "opened"), ("early", "closed")]

@@ -26,7 +26,7 @@ def test_a_winter_that_the_reference_showed_is_not_drift_and_a_change_in_summer_
     assert incident.since == periods[130].window.start
     assert incident.details["change"] == pytest.approx(0.4, abs=0.1)
     assert incident.details["seasons"]["swing"] == pytest.approx(0.4, abs=0.1)
-    assert "cannot be ruled out" not in incident.summary
+    assert not incident.evidence.may_be_seasonal
 
 
 def test_a_winter_that_stays_away_is_no_fault():
@@ -35,7 +35,7 @@ def test_a_winter_that_stays_away_is_no_fault():
 
 def test_with_a_short_reference_a_season_cannot_be_ruled_out():
     _, (incident,) = judge(simulate([0] * 8 + [0.5] * 2, 5000))
-    assert "a season cannot be ruled out" in incident.summary
+    assert incident.evidence.may_be_seasonal
 
 
 def test_an_off_season_is_no_silence_and_hides_none():

@@ -26,4 +26,4 @@ def test_a_new_species_of_rodent_is_drift_by_2000(site):
     status = run_on(site, "rodents", 1990, 1996, date(2000, 1, 1))
     (incident,) = [each for each in status.open_incidents if each.kind == "drift"]
     assert incident.opened.year >= 1997
-    assert "overstates risk" in incident.summary
+    assert incident.evidence.observed < incident.evidence.predicted

@@ -123,7 +123,7 @@ def test_one_hospitals_fault_opens_no_incident_for_sex_or_race(site, second):
     segments = [segment for _, segment in found(site)]
     assert segments == ["all", "site=east"] + ["race=a"] * second
     whole, east, *_ = site.store.incidents()
-    assert "The fault lies in site=east" in whole.summary
+    assert whole.evidence.confined_to == ["site=east"]
     assert "where the fault lies" in advice_for(whole.kind, whole.evidence)[-1]
     assert "race=a" in east.details["followers"]
     assert site.store.history("sex=f")[-1].verdict.status == "watch"
@@ -151,7 +151,7 @@ def test_treatment_that_spoils_the_ranking_is_named(site):
     site.load(redrawn(frame, np.log(0.2) * (since(frame, 5) & (frame.risk >= 0.2))))
     (incident,) = site.run().open_incidents
     assert incident.indicator == "ranking"
-    assert "Treatment of those above" in incident.summary
+    assert incident.evidence.overstated_above
 
 
 def test_a_report_without_a_reference_does_not_wait_for_one(site):

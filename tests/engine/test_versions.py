@@ -36,7 +36,7 @@ def test_a_new_version_ends_the_incident_and_is_judged_on_its_own_rows(any_site)
 
     (incident,) = site.store.incidents()
     assert (incident.kind, incident.segment, incident.closed) == ("drift", "v1 / all", week(10))
-    assert "Version v1 has been replaced by v2" in incident.ending
+    assert (incident.evidence.version, incident.evidence.replaced_by) == ("v1", "v2")
     assert not status.open_incidents
     assert len(site.statuses("v1 / all")) == 10
     assert site.statuses() == site.statuses("v1 / all") + site.statuses("v2 / all")
@@ -131,7 +131,7 @@ def test_without_versions_a_jump_under_a_live_map_suggests_a_new_model(site):
     site.set(outcomes={"delay": "14 days"})
     site.run(as_of=week(13))
     (jump,) = (each for each in site.run(as_of=week(15)).open_incidents if each.kind == "shift")
-    assert "The model may have been replaced" in jump.summary
+    assert jump.evidence.may_be_replaced
 
 
 def test_a_null_version_is_missing_and_too_many_are_refused(site):

@@ -58,7 +58,7 @@ def test_one_fault_is_one_incident_and_its_map_sums_to_one(any_site):
     assert "For the class" in site.command("run", "CONFIG").stdout
     (incident,) = site.store.incidents()
     assert (incident.kind, incident.segment, incident.details["class"]) == ("drift", "all", "high")
-    assert "understates" in incident.summary
+    assert incident.evidence.observed > incident.evidence.predicted
     assert incident.closed
     assert "drift" in site.statuses("low / all")
     assert site.statuses()[-1] == "ok"
