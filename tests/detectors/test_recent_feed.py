@@ -129,3 +129,11 @@ def test_the_suite_runs_on_days_without_outcomes(site):
     (bad,) = replay(site, 2)
     assert (bad.kind, bad.segment) == ("bad_data", "site=north")
     assert "to_be_between on lab" in bad.summary
+
+
+def test_it_is_no_stop_when_rows_no_longer_lack_their_segment(site):
+    frame = patients(22, 700)
+    frame.loc[~between(frame, 0) & (frame.id % 2 == 0), "site"] = None
+    load(site, frame, segments=["site"])
+    assert replay(site, -1, 3, 55) == []
+    assert site.statuses("site=(missing)")[-1] == "no_data"

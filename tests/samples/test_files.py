@@ -3,6 +3,9 @@
 import csv
 import gzip
 import io
+import json
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -216,3 +219,11 @@ def test_too_many_rows(read, monkeypatch):
     monkeypatch.setattr(sample, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="over 2 rows"):
         read(CLEAN)
+
+
+def test_the_command_reads_a_workbook(tmp_path):
+    """DuckDB's progress bar is off in such a process, which then takes another path."""
+    rows = [["prediction", "outcome"], [0.2, 0], [0.4, 1], [0.7, 1]]
+    command = [sys.executable, "-m", "prefect_calibration", "measure", "--json"]
+    printed = subprocess.check_output([*command, workbook(tmp_path / "a.xlsx", data=rows)])
+    assert json.loads(printed)["rows"] == 3

@@ -66,3 +66,46 @@ def test_a_recalibration_takes_the_scores_that_measure_takes(score, is_valid):
     else:
         with pytest.raises(InputError, match="outside 0 to 1"):
             line.apply(score)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        [0.2, 0.4, pd.NA],
+        ["0.2", "0.4", "NA"],
+        ["0.2", "0.4", ""],
+        pd.Series(["0.2", "0.4", None], dtype="string"),
+        np.ma.masked_equal([0.2, 0.4, 0.9], 0.9),
+    ],
+)
+def test_a_missing_score_is_missing_however_it_is_written(scores):
+    assert measure([0, 1, 0], scores, max_bad_rows=1).left_out == {"no_score": 1}
+    np.testing.assert_equal(Recalibration().apply(scores), [0.2, 0.4, np.nan])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_sending_only_unusual_rows_to_the_database_changes_nothing(seed, monkeypatch):
+    random, sample = np.random.default_rng(seed), stream(1, seed=seed)
+
+    def spoiled(column, values):
+        column = np.array(column, object)
+        column[random.integers(400, size=len(values))] = values
+        return column.tolist()
+
+    outcomes, options = [
+        (spoiled(sample.died, [None, 2]), {}),
+        (spoiled(np.where(sample.died, "Yes", "no"), ["NA", "maybe", "N"]), {}),
+        (spoiled(np.where(sample.died, "died", "alive"), [None, "Died"]), {"event": "died"}),
+        (spoiled(np.where(sample.died, "died", "alive"), ["moved"]), {"event": "died"}),
+        (spoiled(sample.risk + random.normal(size=400), [None, np.inf]), {"kind": "regression"}),
+        (spoiled(random.poisson(sample.risk), [None, -1]), {"kind": "rate"}),
+    ][seed % 6]
+    risks = spoiled(sample.risk, [None, -3, 1.0000001])
+    options |= {"challenger": spoiled(sample.risk / 2, [None, -3]), "max_bad_rows": 1}
+    if seed >= 6:
+        options["weight"] = spoiled(random.uniform(1, 2, 400), [0, -1, None])
+    quick = measure(outcomes, risks, **options)
+    monkeypatch.setattr(
+        "prefect_calibration.samples.measure.plain_rows", lambda _: np.zeros(400, bool)
+    )
+    assert measure(outcomes, risks, **options) == quick

@@ -85,7 +85,7 @@ def test_a_later_score_does_not_replace_a_purged_first_one(site):
 @pytest.mark.parametrize(
     "statement",
     [
-        "UPDATE results SET died = 0 WHERE id {}",
+        "UPDATE results SET died = 0 WHERE id % 4 > 0 AND id {}",
         "UPDATE scores SET risk = 0.5 WHERE id {}",
         "UPDATE scores SET site = 'north' WHERE id {} AND id % 5 = 0",
     ],
@@ -237,3 +237,44 @@ def test_the_reference_and_the_verdicts_survive(site):
     assert (site.store.history()[:8], site.store.reference()) == before
     assert site.statuses()[8:] == ["ok"]
     assert "stored results are kept" in status.last_run.notes[0]
+
+
+@pytest.mark.parametrize("overwritten", ["died = 0", "age = 0", "ward = 'REDACTED'"])
+def test_a_column_that_is_overwritten_with_a_constant_changes_no_stored_window(site, overwritten):
+    frame = stream(7)
+    site.load(frame)
+    site.write("scores", frame.assign(age=frame.id % 70, ward=frame.site))
+    site.set(features=["age", "ward"], outcomes={"table": None})
+    site.run()
+    before = results(site)
+    site.sql(f"UPDATE scores SET {overwritten}")
+    assert "stored results are kept" in site.run().last_run.notes[0]
+    assert results(site) == before
+
+
+def with_late_outcomes(site, **settings):
+    """Run while a third of the last three weeks' outcomes are missing, and then add those."""
+    frame = stream(7)
+    frame["age"] = frame.id % 70
+    site.load(frame)
+    site.write("results", frame.loc[(frame.id % 3 > 0) | (frame.id <= 1600), ["id", "died"]])
+    site.set(**settings)
+    assert site.run().assessment.state == "bad_data"
+    site.load(frame)
+
+
+def test_a_window_whose_feature_is_blanked_still_takes_its_late_outcomes(site):
+    with_late_outcomes(site, features=["age"])
+    site.sql("UPDATE scores SET age = NULL")
+    assert not site.run().open_incidents
+    assert [each.panel.rows for each in site.store.history()] == [400] * 7
+    # The features' sums are still those of the rows that had an outcome at first.
+    (age,) = site.store.features(EVERY_DAY)
+    assert age.top_rows + age.rest_rows == 2400
+
+
+def test_late_outcomes_do_not_hide_a_blanked_segment(site):
+    with_late_outcomes(site, segments=["site"])
+    site.sql("UPDATE scores SET site = NULL WHERE id % 10 = 0")
+    site.run()
+    assert {each.segment for each in site.store.history()} == {"all", "site=north", "site=south"}

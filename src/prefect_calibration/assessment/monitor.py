@@ -97,7 +97,7 @@ def assess(
 def with_failure(assessment: Assessment, message: str, since: date) -> Assessment:
     """Lead with a failed run, after which the results may be incomplete."""
     reason = "Its last run failed, so these results may be incomplete."
-    step = "Put right what made the run fail. The command “status” gives the cause."
+    step = "Put right what made the run fail. Its log has the cause, as does the end of “status”."
     failed = _interrupted(assessment, "failed", since, reason, step)
     return replace(failed, error=f"{message}{_last_status(assessment)}")
 
@@ -214,7 +214,7 @@ class _Assessor:
         if is_segment:
             alike = {each.segment for each in self.incidents if each.kind == incident.kind}
             headline += f" in {counted(len(alike), 'segment')}"
-            reasons = [placed(found[0], self.disclosure.name_of(incident.segment))]
+            reasons = [placed(found[0], self.disclosure.name_of(incident.segment)), *found[1:]]
             reasons += [f"All cases together: {label}.", before.reasons[0]]
         elif incident.is_recent and self.whole:
             reasons = [*found, f"The latest mature {self.monitor.window}: {label}."]
@@ -303,7 +303,7 @@ class _Assessor:
 
     def _with_owners(self, assessment: Assessment) -> Assessment:
         owned = [
-            f"{STATUSES[i.kind]} in {self.disclosure.whom(i.segment)}. {ownership(i.acknowledged)}"
+            ownership(i.acknowledged, f"{STATUSES[i.kind]} in {self.disclosure.whom(i.segment)}")
             for i in self.incidents
             if i.acknowledged
         ]

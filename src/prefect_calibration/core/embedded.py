@@ -28,7 +28,7 @@ def connect(scratch: Path, name: str | None = None) -> "DuckDBPyConnection":
         },
     )
     # In a notebook without ipywidgets the bar is already off, and DuckDB refuses to set it.
-    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchone() == (True,):
+    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchall()[0][0]:
         connection.execute("SET enable_progress_bar = false")
     return connection
 

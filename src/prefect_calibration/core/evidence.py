@@ -331,6 +331,7 @@ EndReason = Literal[
     "early_reference_changed",
     "features_unlisted",
     "segment_unlisted",
+    "labels_complete",
     "after_until",
     "excluded",
 ]

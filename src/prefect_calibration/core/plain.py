@@ -1,7 +1,7 @@
 """Converts between the package's records and plain Python values."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import datetime
 from functools import cache
 from typing import Annotated, Any, TypeVar
@@ -47,19 +47,3 @@ def digest(value: object, length: int = 16) -> str:
     """Of text, or else of the value's `repr`. Stores hold these, so the rule must not change."""
     text = value if isinstance(value, str) else repr(value)
     return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:length]
-
-
-def has_names(given: Any) -> bool:
-    """Whether it is a mapping or a data frame."""
-    return isinstance(given, Mapping) or hasattr(given, "columns")
-
-
-def by_name(given: Any, unnamed: str = "") -> dict[str, Any]:
-    """Those of a mapping or a data frame. A single column goes by its own name, or `unnamed`.
-
-    >>> by_name({1: [0.2]}), by_name([0.2], "challenger"), by_name(None)
-    ({'1': [0.2]}, {'challenger': [0.2]}, {})
-    """
-    if has_names(given):
-        return {str(key): given[key] for key in getattr(given, "columns", given)}
-    return {} if given is None else {str(getattr(given, "name", None) or unnamed): given}

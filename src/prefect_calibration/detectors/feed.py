@@ -39,6 +39,8 @@ class EmptyWindows(Detector[Timeline]):
             self.state.pop("no_data", None)
             self.close(now, "no_data")
             return []
+        if not self.series.has_labels:
+            self.close(now, "no_data", Ending("labels_complete"))
         evidence = self._evidence(period)
         if evidence.expected_rows:
             self.open(now, "no_data", evidence)
@@ -48,7 +50,7 @@ class EmptyWindows(Detector[Timeline]):
         empty = StopEvidence(indicator="volume", rows=0)
         is_known = self._known and period.start <= self._known[-1].start
         # Rows that stop are missed once, and not again for each model and target.
-        if self.series.whole != EVERYONE or is_known:
+        if self.series.whole != EVERYONE or is_known or not self.series.has_labels:
             return empty
         if not (due := self._due(period)):
             if not any(self._usual.values()):
@@ -114,6 +116,10 @@ class EmptyDays(Detector[DailyTimeline]):
     def check(self, now: int) -> list[Detection]:
         timeline = self.timeline
         if not timeline.is_loaded_promptly or self.series.whole != EVERYONE:
+            return []
+        if not self.series.has_labels:
+            # It is no fault when rows stop lacking a segment's value.
+            self.close(now, "daily_volume", Ending("labels_complete"))
             return []
         if incident := self.incident("daily_volume"):
             again = (

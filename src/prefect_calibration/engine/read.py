@@ -9,9 +9,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timedelta
 
+import numpy as np
+
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.readings import Bins, FeatureSums, Profile, Reading, StoredWindow
-from prefect_calibration.core.series import ALL, EVERYONE, LEAST_GROUP, NO_VALUE, Series
+from prefect_calibration.core.series import EVERYONE, LEAST_GROUP, NO_VALUE, Series
+from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.source_identity import require_own_source, was_loaded_twice
@@ -154,18 +157,46 @@ def has_lost_values(before: Profile, after: Profile, known: Collection[Series]) 
         if had >= LEAST_GROUP + moved and not has:
             return True
         lost[series.column, "version" if series.version else series.model] += had - has
-    return max([*lost.values(), before.events - after.events]) > moved
+    return max([*lost.values(), before.events - after.events]) > moved or _has_lost_labels(
+        before, after, known
+    )
+
+
+def _has_lost_labels(before: Profile, after: Profile, known: Collection[Series]) -> bool:
+    """Return whether rows have left the known segments, even if late outcomes make up for them."""
+    lost: Counter[str] = Counter()
+    for series in known:
+        if series.column and series.has_labels and series.name == series.segment:
+            lost[series.column] += before.predictions_in(series) - after.predictions_in(series)
+    return max(lost.values(), default=0) > max(before.predictions - after.predictions, 0)
+
+
+def has_lost_outcomes(before: Tally, after: Tally) -> bool:
+    """Return whether a window's outcomes have all been overwritten with 0."""
+    return int(np.count_nonzero(before.total)) > _FEW and not after.total.any()
 
 
 def has_lost_features(before: FeatureSums | None, after: FeatureSums | None, moved: int) -> bool:
-    """Return whether a feature has lost more of its values than the `moved` rows explain."""
-    lost: Counter[str] = Counter()
-    for sign, features in ((1, before), (-1, after)):
-        for each in features["sums"] if features else ():
-            if each["level"] != NO_VALUE:
-                lost[each["feature"]] += sign * round(each["top"][0] + each["rest"][0])
+    """Return whether a feature has lost more values than the `moved` rows explain, or has been
+    overwritten with a constant."""
     uncounted = after["too_varied"] if after else ()
-    return any(count > moved for name, count in lost.items() if name not in uncounted)
+    had, has = _feature_values(before), _feature_values(after)
+    for name, (count, is_varied) in had.items():
+        left, still_varies = has.get(name, (0, False))
+        if name not in uncounted and (count - left > moved or (is_varied and not still_varies)):
+            return True
+    return False
+
+
+def _feature_values(features: FeatureSums | None) -> dict[str, tuple[int, bool]]:
+    """For each feature, count the rows that have a value, and say whether those differ."""
+    found: dict[str, tuple[int, bool]] = {}
+    for each in features["sums"] if features else ():
+        if each["level"] != NO_VALUE:
+            name, (count, total, squares) = each["feature"], np.add(each["top"], each["rest"])
+            is_varied = name in found or count * squares > total * total * (1 + 1e-9)
+            found[name] = found.get(name, (0,))[0] + round(count), bool(is_varied)
+    return found
 
 
 def has_lost_rows(source: Source, item: StoredWindow) -> bool:
@@ -228,12 +259,14 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
         known = stored.readings.windows()
         series = list(stored.readings.series.values())
         span = Window(readings[0].window.start, readings[-1].window.end)
-        features = stored.readings.features(span)[ALL]
+        blanked = _blanked_features(readings, known, stored.readings.feature_sums(span), terms)
+        # With its stored feature sums, such a window can still take late outcomes.
+        readings = [replace(r, features=blanked.get(r.window.start, r.features)) for r in readings]
         afresh_after = (terms.since or date.max) if stored.judgements.reference() else date.min
         changes = stored.readings.changes(readings, afresh_after)
     own = {start: item for start, item in known.items() if start not in terms.foreign}
     purges = Purges(job.source, own, {r.window: r.profile for r in readings}, terms)
-    intake, read_again = Intake(), []
+    intake, read_again = Intake(purged=list(blanked)), []
     due: list[Change] = []
     casts_doubt = False
     for reading in readings:
@@ -245,11 +278,7 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
         if (change := changes.get(window)) is None:
             continue
         if start in own:
-            moved = max(own[start].profile.usable - reading.profile.usable, 0)
-            is_kept = purges.protects(window, series) or (
-                not purges.is_asked_for(window)
-                and has_lost_features(features.get(start), reading.features, moved)
-            )
+            is_kept = purges.protects(window, series) or _is_zeroed(job, own[start], reading)
             if is_kept and not _is_repair(job, own[start], reading):
                 intake.purged.append(start)
                 continue
@@ -264,6 +293,33 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
     if due or read_again:
         intake.saved += _commit(job, due, terms, casts_doubt, read_again)
     return intake
+
+
+def _blanked_features(
+    readings: Sequence[Reading],
+    known: Mapping[date, StoredWindow],
+    features: Mapping[date, FeatureSums],
+    terms: Terms,
+) -> dict[date, FeatureSums]:
+    """Return the stored feature sums of the windows in which the source has lost a feature."""
+    blanked = {}
+    for reading in readings:
+        start = reading.window.start
+        is_replaced = start in terms.foreign or (terms.since or date.max) < reading.window.end
+        if start in features and not is_replaced:
+            moved = max(known[start].profile.usable - reading.profile.usable, 0)
+            if has_lost_features(features[start], reading.features, moved):
+                blanked[start] = features[start]
+    return blanked
+
+
+def _is_zeroed(job: Job, item: StoredWindow, reading: Reading) -> bool:
+    tally = reading.tallies.get(EVERYONE)
+    if not tally or tally.total.any():
+        return False
+    with job.reading() as stored:
+        (before,) = job.tallies.get(stored, EVERYONE, [item])
+    return has_lost_outcomes(before, tally)
 
 
 def _commit(

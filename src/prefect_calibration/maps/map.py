@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from prefect_calibration.core.plain import by_name, has_names
+from prefect_calibration.core.columns import as_numbers, by_name, has_names
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.errors import InputError
 from prefect_calibration.families import scale_named
@@ -53,7 +53,7 @@ class Recalibration:
             InputError: for a score that is impossible on this scale.
         """
         scale = scale_named(self.scale)
-        scores = self._rows(predictions) if self.classes else np.array(predictions, np.float64)
+        scores = self._rows(predictions) if self.classes else _numbers(predictions)
         low, high = scale.low, scale.high
         if (outside := scores[~(scale.allows(scores) | np.isnan(scores))]).size:
             raise InputError(
@@ -75,8 +75,8 @@ class Recalibration:
             names = [[name.lower() for name in each] for each in (columns, labels)]
             if not (found := next((each for each in names if named.keys() >= {*each}), None)):
                 raise InputError(f"predictions: give the columns {', '.join(columns)}.")
-            given = np.stack([np.array(named[name], np.float64) for name in found], axis=-1)
-        rows = np.array(given, np.float64)
+            given = np.stack([_numbers(named[name]) for name in found], axis=-1)
+        rows = _numbers(given)
         if rows.shape[-1:] != (len(labels),):
             raise InputError(f"predictions: give each row a risk of {', '.join(labels)}, in order.")
         return rows
@@ -113,3 +113,9 @@ class Recalibration:
             raise InputError(
                 f"This is not the JSON of `recalibration export` ({error!r})."
             ) from None
+
+
+def _numbers(given: Any) -> Floats:
+    """Read scores of any shape as `measure` does."""
+    scores = np.asarray(given.tolist() if np.ma.isMaskedArray(given) else given)
+    return as_numbers(scores.ravel()).reshape(scores.shape)

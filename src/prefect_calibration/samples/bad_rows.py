@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prefect_calibration.core.columns import as_numbers
 from prefect_calibration.core.faults import ROW_STATES, at_stake, bad_only
 from prefect_calibration.core.series import LEAST_GROUP
 from prefect_calibration.errors import InputError
 from prefect_calibration.families.scales import LARGEST, Scale
-from prefect_calibration.samples.sample import Sample, SampleRows, as_numbers, label_of, labels_in
+from prefect_calibration.samples.sample import Sample, SampleRows, label_of, labels_in
 from prefect_calibration.text.left_out import END_FAULTS, SIZE_FAULTS, WHOLE_EVENTS, no_class
 
 _CORRECT = "Correct or remove those rows."

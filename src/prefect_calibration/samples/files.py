@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefect_calibration.core import embedded
+from prefect_calibration.core.columns import as_column
 from prefect_calibration.errors import InputError, suggest
-from prefect_calibration.samples.sample import as_column
 from prefect_calibration.sources.files.cells import (
     Cells,
     Header,

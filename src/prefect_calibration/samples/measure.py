@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prefect_calibration.core.columns import as_column, as_numbers, by_name, numbers_or_text
 from prefect_calibration.core.faults import MAX_BAD_ROWS, are_classes, bad_only
 from prefect_calibration.core.panel import Comparison, Panel
-from prefect_calibration.core.plain import by_name
 from prefect_calibration.core.series import LEAST_GROUP, plain_text
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.errors import InputError, suggest
@@ -23,15 +23,13 @@ from prefect_calibration.samples.sample import (
     FollowUp,
     Sample,
     SampleRows,
-    as_column,
-    as_numbers,
     class_columns,
     class_tally,
-    clean_rows,
     label_of,
-    numbers_or_text,
+    plain_rows,
     sample_tally,
     segment_rows,
+    taken_as_given,
 )
 from prefect_calibration.stats.censoring import is_out_of_reach
 from prefect_calibration.stats.discrimination import DEFAULT_THRESHOLDS
@@ -179,12 +177,14 @@ def measure(
 def _after_row_rules(sample: Sample) -> SampleRows:
     if not len(sample.outcomes):
         return SampleRows(np.empty(0), np.empty(0), np.empty((1, 0)))
-    if rows := clean_rows(sample):
-        return rows
+    is_plain, outcomes = plain_rows(sample), sample.outcomes
+    is_clean = is_plain.all() and outcomes.dtype != object and sample.event is None
+    if is_clean and (not sample.family.has_events or ((outcomes == 0) | (outcomes == 1)).all()):
+        return taken_as_given(sample, outcomes)
     # This imports DuckDB and SQLAlchemy, which a clean sample does without.
     from prefect_calibration.samples.rules import apply_row_rules
 
-    return apply_row_rules(sample)
+    return apply_row_rules(sample, is_plain)
 
 
 def _refuse_unjudgeable(

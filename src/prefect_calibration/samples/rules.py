@@ -16,7 +16,7 @@ from prefect_calibration.core.embedded import quoted
 from prefect_calibration.core.faults import ROW_STATES
 from prefect_calibration.core.windows import DAY, Window
 from prefect_calibration.dialects.standard import Arrays, Holds
-from prefect_calibration.samples.sample import Sample, SampleRows, label_of
+from prefect_calibration.samples.sample import Sample, SampleRows, label_of, taken_as_given
 from prefect_calibration.sources import values
 from prefect_calibration.sources.aggregate import Joined, with_non_events
 from prefect_calibration.sources.classes import CODE, FIRST_CODE, RISK
@@ -33,8 +33,43 @@ _DAY = Window(_SCORED_AT.date(), _SCORED_AT.date() + DAY)
 _AS_FOLLOW_UP = {"untimed": "no_end", "after_event": "early_end"}
 
 
-def apply_row_rules(sample: Sample) -> SampleRows:
-    """Return the state, outcome and prediction that a monitor would give each row."""
+def apply_row_rules(sample: Sample, is_plain: NDArray[np.bool_]) -> SampleRows:
+    """Return the state, outcome and prediction that a monitor would give each row.
+
+    Plain rows that have the same outcome fare alike, so only one of them goes to the database.
+    """
+    plain, others = np.flatnonzero(is_plain), np.flatnonzero(~is_plain)
+    if not len(plain):
+        return _judged(sample)
+    outcomes, has_events = sample.outcomes[plain], sample.family.has_events
+    codes, firsts = _factorised(outcomes if has_events else np.zeros(len(plain)))
+    judged = _judged(sample[np.concatenate([plain[firsts], others])])
+    if sample.event is not None and ROW_STATES.index("bad_outcome") in judged.state:
+        # Which labels are stray depends on how many rows have each.
+        return _judged(sample)
+    place = np.empty(len(is_plain), np.intp)
+    place[plain], place[others] = codes, len(firsts) + np.arange(len(others))
+    rows, given = judged[place], taken_as_given(sample[plain], outcomes)
+    rows.predictions[:, plain] = given.predictions
+    if not has_events:
+        rows.outcome[plain] = outcomes
+    for own, columns in ((rows.sizes, given.sizes), (rows.challengers, given.challengers)):
+        for name, column in columns.items():
+            own[name][plain] = column
+    return rows
+
+
+def _factorised(values: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Number the distinct values. Return each value's number, and where each first occurs."""
+    if values.dtype == object:
+        texts = values.tolist()
+        numbers = {text: i for i, text in enumerate(dict.fromkeys(texts))}
+        values = np.fromiter(map(numbers.__getitem__, texts), np.intp, len(texts))
+    _, firsts, codes = np.unique(values, return_index=True, return_inverse=True)
+    return codes, firsts
+
+
+def _judged(sample: Sample) -> SampleRows:
     columns = {
         "place": np.arange(len(sample.outcomes), dtype=np.float64),
         "outcome": sample.outcomes,

@@ -4,16 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
+from functools import reduce
 from math import sqrt
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from prefect_calibration.core.columns import as_text, by_name, has_names, is_null
 from prefect_calibration.core.faults import MISSING, plain_label
-from prefect_calibration.core.plain import by_name, has_names
 from prefect_calibration.core.series import MAX_SEGMENT_VALUES, SegmentNames, natural, plain_text
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.errors import InputError
@@ -24,63 +23,7 @@ from prefect_calibration.stats import classes
 from prefect_calibration.stats.censoring import is_out_of_reach, uncensored
 from prefect_calibration.stats.grid import EXACT_LIMIT, Grid, on_grid
 
-_NULLS = ("nan", "NaN", "<NA>", "NaT")
-
 Column = NDArray[Any]
-
-
-def as_column(given: Any, name: str) -> NDArray[Any]:
-    """A list, an array, or a pandas or Polars column, as an array of one dimension."""
-    if np.ma.isMaskedArray(given):
-        given = given.tolist()
-    elif hasattr(given, "to_pylist") and getattr(given, "null_count", None):
-        given = given.to_pylist()  # Converted directly, an Arrow category's nulls become labels.
-    try:
-        column = np.asarray(given)
-    except ValueError:
-        raise InputError(f"{name}: expected one value per row, but got nested lists.") from None
-    if column.ndim == 2 and column.shape[1] == 1:
-        column = column[:, 0]
-    if column.ndim != 1:
-        cure = " From predict_proba, pass [:, 1]." if column.shape[1:] == (2,) else ""
-        raise InputError(f"{name}: expected one value per row, but got shape {column.shape}.{cure}")
-    if column.dtype.kind not in "biufOUT":
-        raise InputError(f"{name}: expected numbers or labels, but got {column.dtype} values.")
-    if len(column) and np.ndim(column[0]):
-        raise InputError(f"{name}: expected one value per row, but got nested lists.")
-    return column
-
-
-def numbers_or_text(column: NDArray[Any]) -> NDArray[Any]:
-    """Return floats with NaN for a missing value, or else text with None for one."""
-    if column.dtype.kind in "biuf":
-        return column.astype(np.float64, copy=False)
-    values = column.tolist()
-    distinct = dict.fromkeys(values)
-    if all(isinstance(value, Real | Decimal | np.bool_) or _is_null(value) for value in distinct):
-        numbers = {value: np.nan if _is_null(value) else float(value) for value in distinct}
-        return np.fromiter(map(numbers.__getitem__, values), np.float64, len(values))
-    return np.array(as_text(values), dtype=object)
-
-
-def as_numbers(column: NDArray[Any]) -> Floats:
-    """Return floats, with NaN for what is missing and infinity for what is no number."""
-    if (column := numbers_or_text(column)).dtype != object:
-        return column
-
-    def number(text: str | None) -> float:
-        try:
-            return np.nan if text is None or text.strip().lower() in MISSING else float(text)
-        except ValueError:
-            return np.inf
-
-    return np.fromiter(map(number, column.tolist()), np.float64, len(column))
-
-
-def as_text(values: Sequence[Any]) -> list[str | None]:
-    """Write each value as text, and give None for one that is missing."""
-    texts = {value: None if _is_null(value) else str(value) for value in dict.fromkeys(values)}
-    return list(map(texts.__getitem__, values))
 
 
 def labels_in(column: NDArray[Any]) -> list[tuple[str, int]]:
@@ -95,7 +38,7 @@ def labels_in(column: NDArray[Any]) -> list[tuple[str, int]]:
 def label_of(value: Any) -> str:
     """Return one spelling for the values that mean the same, and nothing for a missing one."""
     text = str(value).strip().lower()
-    return "" if _is_null(value) or text in MISSING else plain_label(text)
+    return "" if is_null(value) or text in MISSING else plain_label(text)
 
 
 def segment_rows(given: Any, kept: NDArray[np.bool_]) -> dict[str, NDArray[np.intp]]:
@@ -123,11 +66,6 @@ def segment_rows(given: Any, kept: NDArray[np.bool_]) -> dict[str, NDArray[np.in
             each.name: segments[each] for each in sorted(segments, key=lambda s: natural(s.name))
         }
     return found
-
-
-def _is_null(value: Any) -> bool:
-    """Recognise None, NaN, and the NA and NaT of pandas, but no text such as `None`."""
-    return value is None or (not isinstance(value, str) and str(value) in _NULLS)
 
 
 def class_columns(given: Any, outcomes: NDArray[Any], name: str) -> dict[str, Any]:
@@ -195,6 +133,16 @@ class Sample:
     follow_up: FollowUp | None = None
     challengers: Mapping[str, Column] = field(default_factory=dict)
 
+    def __getitem__(self, at: NDArray[np.intp]) -> "Sample":
+        """Select some rows of a sample that has no follow-up."""
+        return replace(
+            self,
+            outcomes=self.outcomes[at],
+            scores=[each[at] for each in self.scores],
+            sizes={name: each[at] for name, each in self.sizes.items()},
+            challengers={name: each[at] for name, each in self.challengers.items()},
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class SampleRows:
@@ -238,35 +186,33 @@ class SampleRows:
         )
 
 
-def clean_rows(sample: Sample) -> SampleRows | None:
-    """Take plain numbers as they are, if no row rule could apply to any of them.
-
-    That spares most samples the time that it takes to start DuckDB.
-    """
+def plain_rows(sample: Sample) -> NDArray[np.bool_]:
+    """Mark the rows whose scores and sizes are numbers that no row rule could object to."""
     family, scale, sizes = sample.family, sample.scale, sample.sizes
-    if sample.classes or sample.follow_up or sample.event is not None or "count" in sizes:
-        return None
-    (score,), outcome = sample.scores, sample.outcomes
-    others = sample.challengers.values()
-    if any(each.dtype == object for each in (outcome, score, *sizes.values(), *others)):
-        return None
-    is_clean = _lies_within(outcome, family.outcomes.low, family.outcomes.high)
-    if family.has_events:
-        is_clean = bool(((outcome == 0) | (outcome == 1)).all())
-    scores = score, *(each[~np.isnan(each)] for each in others)
-    is_clean &= all(_lies_within(each, scale.low, scale.high) for each in scores)
-    if not (is_clean and all(_lies_within(each, LEAST, MOST) for each in sizes.values())):
-        return None
+    ranges = [(sample.scores[0], scale.low, scale.high)]
+    ranges += [(each, LEAST, MOST) for each in sizes.values()]
+    if not family.has_events:
+        ranges.append((sample.outcomes, family.outcomes.low, family.outcomes.high))
+    numbers = [*(column for column, *_ in ranges), *sample.challengers.values()]
+    is_complex = bool(sample.classes or sample.follow_up) or "count" in sizes
+    if is_complex or any(each.dtype == object for each in numbers):
+        return np.zeros(len(sample.outcomes), bool)
+    tests = [_lies_within(*each) for each in ranges]
+    for each in sample.challengers.values():
+        tests.append(np.isnan(each) | _lies_within(each, scale.low, scale.high))
+    return reduce(np.logical_and, tests)
+
+
+def _lies_within(values: Floats, low: float, high: float) -> NDArray[np.bool_]:
+    return (values >= max(low, -LARGEST)) & (values <= min(high, LARGEST))
+
+
+def taken_as_given(sample: Sample, outcome: Floats) -> SampleRows:
+    """Treat every row as usable, with these outcomes."""
+    scale, state = sample.scale, np.broadcast_to(0.0, outcome.shape)
     challengers = {name: scale.prediction(each) for name, each in sample.challengers.items()}
-    state = np.broadcast_to(0.0, outcome.shape)
-    return SampleRows(state, outcome, scale.prediction(score)[None], sizes, challengers)
-
-
-def _lies_within(values: Floats, low: float, high: float) -> bool:
-    """NaN does not."""
-    return bool(len(values)) and bool(
-        max(low, -LARGEST) <= values.min() <= values.max() <= min(high, LARGEST)
-    )
+    predictions = scale.prediction(sample.scores[0])[None]
+    return SampleRows(state, outcome, predictions, sample.sizes, challengers)
 
 
 def sample_tally(

@@ -257,7 +257,10 @@ def _sizes(ask: Ask, rows: Rows, windows: Sequence[Window], is_rough: bool) -> l
         segments += len({group[1] for group in groups})
         if name:
             # A new segment takes the commonest spelling of its first window, however it is batched.
-            for _, value, *_ in sorted(groups, key=lambda g: (g[0], -g[2], g[1] or "")):
+            counts: Counter[tuple[date, str | None]] = Counter()
+            for day, value, count, *_ in groups:
+                counts[window_of(date.fromordinal(day), monitor.window).start, value] += count
+            for _, value in sorted(counts, key=lambda key: (key[0], -counts[key], key[1] or "")):
                 rows.names.of(name, value)
         for day, _, *numbers in groups if i == 0 else ():
             sums[window_of(date.fromordinal(day), monitor.window)] += [

@@ -182,15 +182,26 @@ class Readings(PanelScope):
         found = self.connection.execute(self._current(tallies, EVERY_DAY, *columns))
         return {(name, start): (rows, missing) for name, start, rows, missing in found}
 
+    def feature_sums(self, span: Window) -> dict[date, FeatureSums]:
+        """Return the sums of the features that are still listed, by the window's start."""
+        query = self._current(readings, span, readings.c.window_start, readings.c.features)
+        listed, found = self.monitor.features.__contains__, {}
+        for start, sums in self.connection.execute(query):
+            if sums:
+                found[start] = only_features(sums, listed)
+                if segments := sums.get("segments"):
+                    found[start]["segments"] = {
+                        name: only_features(own, listed) for name, own in segments.items()
+                    }
+        return found
+
     def features(self, span: Window) -> dict[str, dict[date, FeatureSums]]:
         """By the name of the series, then by the window's start."""
-        query = self._current(readings, span, readings.c.window_start, readings.c.features)
-        listed = self.monitor.features.__contains__
         found: dict[str, dict[date, FeatureSums]] = defaultdict(dict)
-        for start, sums in self.connection.execute(query):
-            for name, own in {ALL: sums, **sums.get("segments", {})}.items() if sums else ():
+        for start, sums in self.feature_sums(span).items():
+            for name, own in {ALL: sums, **sums.get("segments", {})}.items():
                 if name in self.series:
-                    found[name][start] = only_features(own, listed)
+                    found[name][start] = own
         return found
 
     def changes(self, read: Sequence[Reading], afresh_after: date) -> dict[Window, Change]:

@@ -120,11 +120,11 @@ def _remedy(evidence: CalibrationEvidence, is_segment: bool) -> list[str]:
     if evidence.reversed:
         return ["Correct the column or the event's label. Do not recalibrate."]
     if evidence.overstated_above:
-        return ["Find out whether those people are treated, before you recalibrate."]
+        return ["Before you recalibrate, find out whether those at high risk are being treated."]
     if evidence.may_be_treated:
         return [
-            "Find out whether those at high risk are treated, which lowers the ranking too. If "
-            "they are not, plan to retrain the model."
+            "Find out whether those at high risk are being treated, which would also explain why "
+            "the ranking has fallen. If they are not, plan to retrain the model."
         ]
     if evidence.ranking_fell:
         return [_CHECK_SCORING, RETRAIN] if isinstance(evidence, RankingEvidence) else [RETRAIN]

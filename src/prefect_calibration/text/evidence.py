@@ -448,6 +448,7 @@ _ENDINGS: dict[EndReason, str] = {
         "Withdrawn: it was found under a reference, a map or settings that no longer hold."
     ),
     "features_unlisted": "Withdrawn: the features that had shifted are no longer listed.",
+    "labels_complete": "No new row lacks a value in this column, which is not a fault.",
     "segment_unlisted": "Withdrawn: its segment is no longer listed.",
     "after_until": "Withdrawn: its days are after `until`.",
     "excluded": "Withdrawn. {subject}",

@@ -56,9 +56,11 @@ def timing(incident: Incident, cadence: Cadence) -> str:
     return f"It seems to have begun {began}, and was found {shown}{run}."
 
 
-def ownership(owned: Acknowledgement) -> str:
+def ownership(owned: Acknowledgement, subject: str | None = None) -> str:
+    """Say who has acknowledged an incident, which `subject` names if the context does not."""
+    opening = f"{subject} was acknowledged" if subject else "Acknowledged"
     until = f", until {day(owned.until)}" if owned.until else ""
-    return f"Acknowledged by {owned.by} on {day(owned.at.date())}{until}: {owned.note}"
+    return f"{opening} by {owned.by} on {day(owned.at.date())}{until}: {owned.note}"
 
 
 def owners(incidents: Iterable[Incident]) -> str | None:
