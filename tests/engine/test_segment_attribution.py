@@ -102,7 +102,7 @@ def test_what_looks_like_treatment_gets_a_map_only_by_force(site):
     status = site.run()
     assert "only from about 20." in " ".join(status.latest[0].verdict.reasons)
     (incident,) = status.open_incidents
-    assert "are treated" in advice_for(incident.kind, incident.evidence)[-1]
+    assert "being treated" in advice_for(incident.kind, incident.evidence)[-1]
     assert "Treatment" in status.recalibrations.note
     assert not status.recalibrations.versions
     site.command("recalibration", "propose", "CONFIG", "--force")
