@@ -253,7 +253,7 @@ def test_the_json_examples_are_real(tmp_path):
 
 
 def test_the_formula_of_a_map_is_the_one_applied():
-    (formula,) = blocks("text")
+    (formula,) = blocks("text", pages=[ROOT / "docs" / "recalibration.md"])
     step = {"intercept": -0.4, "slope": 0.9, "square": 0.02, "cube": 0.01}
     step |= {"centre": -2.0, "spread": 1.1}
     applied = Recalibration.from_json(

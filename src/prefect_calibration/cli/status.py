@@ -26,7 +26,7 @@ from prefect_calibration.text.figures import labelled, number, ratio
 from prefect_calibration.text.labels import method_label
 from prefect_calibration.text.left_out import left_out
 from prefect_calibration.text.models import lost_benefit, title
-from prefect_calibration.text.status import ownership, so_far, timing, title_of
+from prefect_calibration.text.status import so_far, timing, title_of
 
 NOTHING_YET = "No window has been judged with these settings yet."
 
@@ -49,8 +49,6 @@ def print_status(monitor: Monitor, status: Status) -> None:
         out.print(f"Open: {incident.kind} in {incident.segment}, incident {incident.id}.")
         out.print(f"  {labelled('When it was found', headline)}")
         out.print(f"  {timing(incident, monitor.window)}")
-        if incident.acknowledged:
-            out.print(f"  {ownership(incident.acknowledged)}")
     for sentence in _recalibration(status.recalibrations):
         out.print(sentence)
     for alert in status.waiting:
