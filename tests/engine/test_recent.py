@@ -76,4 +76,5 @@ def test_the_report_leads_with_what_is_open_on_the_latest_days(site):
     page = (site.folder / "report.html").read_text()
     assert "The outcomes so far disagree with the predictions" in page
     assert page.index("Events so far") < page.index("calibration-in-the-large")
-    assert "early since" in site.command("status", "CONFIG").output
+    shown = site.command("status", "CONFIG").output
+    assert "stopped since" in shown and "Its last status: early warning." in shown

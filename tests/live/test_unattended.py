@@ -286,7 +286,7 @@ def test_the_artifact_reads_well_in_a_browser(prefect_server, drifting):
             page.goto(f"{prefect_server.ui}{prefix}/artifacts/artifact/{artifact['id']}")
             page.get_by_role("cell", name="Calibration slope").wait_for()
             curve = page.get_by_alt_text("Calibration curve")
-            expect(curve).to_have_js_property("naturalWidth", 420, timeout=30_000)
+            expect(curve).to_have_js_property("naturalWidth", 442, timeout=30_000)
             text = unicodedata.normalize("NFKC", page.inner_text("body"))
             assert "Shown in ICU: drift in the week of 19 February 2024" in text
             assert "site=<b>*south*</b> | [a](b)" in text

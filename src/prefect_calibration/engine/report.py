@@ -26,9 +26,11 @@ _QUARTER = timedelta(days=92)
 def write_report(job: Job, as_of: date | None = None) -> None:
     """Keep the monitor's `report` current. An earlier day's gets a file of its own."""
     current = job.monitor.folder / str(job.monitor.report)
-    reports, then = {current: job.store}, job.store_as_of(as_of)
+    # A replay that has got no further than its day is not a monitor that has stopped.
+    then = job.store_as_of(as_of)
+    reports = {current: then}
     if as_of and _findings(then.status()) != _findings(job.store.status()):
-        reports[current.with_stem(f"{current.stem}-as-of-{as_of}")] = then
+        reports = {current: job.store, current.with_stem(f"{current.stem}-as-of-{as_of}"): then}
     for path, store in reports.items():
         if save_report(store, path, unless_current=True):
             job.host.log.info(f"Wrote the report {path}")
