@@ -18,14 +18,10 @@ NO = ("0", "0.0", "false", "f", "no", "n")
 
 BAD_SIZES = ("bad_weight", "bad_count", "bad_exposure", "over_count")
 BAD_ENDS = ("no_end", "early_end")
+_BAD_VALUES = ("repeated", "no_score", "bad_score", "conflicting", "bad_outcome", "untimed")
 BAD_ROWS = (
     "no_id",
-    "repeated",
-    "no_score",
-    "bad_score",
-    "conflicting",
-    "bad_outcome",
-    "untimed",
+    *_BAD_VALUES,
     *BAD_SIZES,
     *BAD_ENDS,
 )
@@ -40,12 +36,7 @@ _PART_OF_THE_TOLERANCE = 0.25
 # One or two are the luck of a sample with few events.
 _FEWEST_AT_STAKE = 3
 FAULTS = (
-    "repeated",
-    "no_score",
-    "bad_score",
-    "conflicting",
-    "bad_outcome",
-    "untimed",
+    *_BAD_VALUES,
     "after_event",
     "treated",
     *BAD_SIZES,

@@ -61,6 +61,10 @@ class Terms:
     settled_before: date
     planned_at: datetime
 
+    def is_asked_for(self, window: Window) -> bool:
+        """Return whether the user asked, with `--since`, for this window to be replaced."""
+        return (self.since or date.max) < window.end
+
 
 @dataclass
 class Purges:
@@ -74,7 +78,7 @@ class Purges:
     def protects(self, window: Window, known: Collection[Series]) -> bool:
         """Return whether the stored window must be kept, because the source has lost part of it."""
         before, after = self.stored[window.start].profile, self.present[window]
-        if not self.is_asked_for(window):
+        if not self.terms.is_asked_for(window):
             latest = self.stored[max(self.stored)].profile
             in_use = [s for s in known if before.predictions_in(s) or latest.predictions_in(s)]
             return has_lost_values(before, after, in_use)
@@ -87,7 +91,7 @@ class Purges:
     def is_loading(self, new: Window) -> bool:
         """Whether the windows before a new one have lost much, and not the oldest rows first."""
         earlier = [item for item in self.stored.values() if item.window.end <= new.start]
-        if self.is_asked_for(new) or not earlier or not earlier[-1].profile.predictions:
+        if self.terms.is_asked_for(new) or not earlier or not earlier[-1].profile.predictions:
             return False
         for i, amount in enumerate(_AMOUNTS):
             remaining = reversed(earlier[-_MOST_WINDOWS:])
@@ -111,9 +115,6 @@ class Purges:
             abs(amount(after) - amount(before)) > max(_FEW, _LARGE_CHANGE * amount(before))
             for amount in (*_AMOUNTS, lambda each: each.predictions)
         )
-
-    def is_asked_for(self, window: Window) -> bool:
-        return (self.terms.since or date.max) < window.end
 
     def _is_cut(self, window: Window) -> bool:
         return window.start < (self.terms.first_day or date.min)
@@ -157,9 +158,8 @@ def has_lost_values(before: Profile, after: Profile, known: Collection[Series]) 
         if had >= LEAST_GROUP + moved and not has:
             return True
         lost[series.column, "version" if series.version else series.model] += had - has
-    return max([*lost.values(), before.events - after.events]) > moved or _has_lost_labels(
-        before, after, known
-    )
+    largest_loss = max([*lost.values(), before.events - after.events])
+    return largest_loss > moved or _has_lost_labels(before, after, known)
 
 
 def _has_lost_labels(before: Profile, after: Profile, known: Collection[Series]) -> bool:
@@ -169,11 +169,6 @@ def _has_lost_labels(before: Profile, after: Profile, known: Collection[Series])
         if series.column and series.has_labels and series.name == series.segment:
             lost[series.column] += before.predictions_in(series) - after.predictions_in(series)
     return max(lost.values(), default=0) > max(before.predictions - after.predictions, 0)
-
-
-def has_lost_outcomes(before: Tally, after: Tally) -> bool:
-    """Return whether a window's outcomes have all been overwritten with 0."""
-    return int(np.count_nonzero(before.total)) > _FEW and not after.total.any()
 
 
 def has_lost_features(before: FeatureSums | None, after: FeatureSums | None, moved: int) -> bool:
@@ -278,7 +273,9 @@ def store_windows(job: Job, readings: Sequence[Reading], terms: Terms) -> Intake
         if (change := changes.get(window)) is None:
             continue
         if start in own:
-            is_kept = purges.protects(window, series) or _is_zeroed(job, own[start], reading)
+            is_kept = purges.protects(window, series) or _has_lost_outcomes(
+                job, own[start], reading
+            )
             if is_kept and not _is_repair(job, own[start], reading):
                 intake.purged.append(start)
                 continue
@@ -305,7 +302,7 @@ def _blanked_features(
     blanked = {}
     for reading in readings:
         start = reading.window.start
-        is_replaced = start in terms.foreign or (terms.since or date.max) < reading.window.end
+        is_replaced = start in terms.foreign or terms.is_asked_for(reading.window)
         if start in features and not is_replaced:
             moved = max(known[start].profile.usable - reading.profile.usable, 0)
             if has_lost_features(features[start], reading.features, moved):
@@ -313,13 +310,18 @@ def _blanked_features(
     return blanked
 
 
-def _is_zeroed(job: Job, item: StoredWindow, reading: Reading) -> bool:
+def _has_lost_outcomes(job: Job, item: StoredWindow, reading: Reading) -> bool:
+    """Return whether a window's outcomes have all been overwritten with 0."""
     tally = reading.tallies.get(EVERYONE)
     if not tally or tally.total.any():
         return False
+    return int(np.count_nonzero(_stored_tally(job, item).total)) > _FEW
+
+
+def _stored_tally(job: Job, item: StoredWindow) -> Tally:
     with job.reading() as stored:
-        (before,) = job.tallies.get(stored, EVERYONE, [item])
-    return has_lost_outcomes(before, tally)
+        (tally,) = job.tallies.get(stored, EVERYONE, [item])
+    return tally
 
 
 def _commit(
@@ -363,9 +365,8 @@ def _is_repair(job: Job, item: StoredWindow, reading: Reading) -> bool:
     """Whether the rows that have gone were loaded by mistake."""
     if not reading.profile.usable or reading.profile.predictions >= item.profile.predictions:
         return False
-    with job.reading() as stored:
-        (tally,) = job.tallies.get(stored, EVERYONE, [item])
-    return was_loaded_twice((item.profile, tally), (reading.profile, reading.tallies[EVERYONE]))
+    before = item.profile, _stored_tally(job, item)
+    return was_loaded_twice(before, (reading.profile, reading.tallies[EVERYONE]))
 
 
 def _measured(monitor: Monitor, due: Sequence[Change]) -> list[Measured]:

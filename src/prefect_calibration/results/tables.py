@@ -147,6 +147,7 @@ def models_table(family: Family, field: ModelComparison) -> Table:
 
 
 def cases(panel: Panel) -> str:
+    """Give the number of cases, and of events unless that would identify a small group."""
     has_events = panel.events is not None and not privacy.is_withheld(panel)
     events = f" with {counted(panel.events or 0, 'event')}" if has_events else ""
     return f"{people(panel.rows)} cases{events}"
