@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import shutil
 import tempfile
 
@@ -10,6 +11,9 @@ import pytest
 
 os.environ.setdefault("DO_NOT_TRACK", "1")
 os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+
+# A decision is recorded under the name of the user, unless that is a shared account such as root.
+os.environ["LOGNAME"] = "tester"
 
 # The tests never touch the developer's own Prefect profile or server.
 os.environ["PREFECT_HOME"] = tempfile.mkdtemp(prefix="prefect-home-")
@@ -62,6 +66,8 @@ def _examples_for_docstrings(request):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # The examples of the flows start a Prefect server.
-        if _uses_example_files(item) and ".flows.entry." in item.name:
+        # The examples of the flows and tasks start a Prefect server.
+        if _uses_example_files(item) and re.search(
+            r"\.(flows\.(entry|decisions)|tasks)\.", item.name
+        ):
             item.add_marker(pytest.mark.slow)

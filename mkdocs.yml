@@ -58,6 +58,8 @@ nav:
       - how-to/kinds.md
       - how-to/weights-and-censoring.md
       - how-to/schedule.md
+      - how-to/prefect-ui.md
+      - how-to/tasks.md
       - how-to/alerts.md
       - how-to/many-monitors.md
       - how-to/incidents.md

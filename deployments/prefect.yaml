@@ -19,10 +19,15 @@ deployments:
     tags: [calibration]
     work_pool: {name: calibration}
 
-  # Started by hand, to fit a recalibration when no incident calls for one.
-  - name: readmission
+  # People start these by hand. The monitor creates the deployment for its reviews itself.
+  - &by_hand
+    name: readmission
     entrypoint: prefect_calibration.flows.recalibrate_model
     parameters: {monitor: monitors/readmission.yml}
     concurrency_limit: 1
     tags: [calibration]
     work_pool: {name: calibration}
+  - <<: *by_hand
+    entrypoint: prefect_calibration.flows.acknowledge_incident
+  - <<: *by_hand
+    entrypoint: prefect_calibration.flows.roll_back_recalibration

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from prefect_calibration.blocks import CalibrationMonitor
     from prefect_calibration.config import Monitor
     from prefect_calibration.core.panel import Panel
     from prefect_calibration.engine.backtest import backtest
@@ -11,10 +12,19 @@ if TYPE_CHECKING:
     from prefect_calibration.results.store import Store
     from prefect_calibration.samples.measure import measure
 
-__all__ = ["Monitor", "Panel", "Recalibration", "Store", "backtest", "measure"]
+__all__ = [
+    "CalibrationMonitor",
+    "Monitor",
+    "Panel",
+    "Recalibration",
+    "Store",
+    "backtest",
+    "measure",
+]
 
 # Each name is imported on first use, so that `measure` does not wait for Prefect or SQLAlchemy.
 _MODULES = {
+    "CalibrationMonitor": "blocks",
     "Monitor": "config",
     "Panel": "core.panel",
     "Recalibration": "registry.recalibration",

@@ -36,6 +36,10 @@ class UnfinishedError(CalibrationError):
     """A run stored its results, but failed to deliver an alert or to write the report."""
 
 
+class GateError(CalibrationError):
+    """A model did not pass the gate of the task `check_calibration`."""
+
+
 def safe_error_message(error: Exception) -> str:
     """Return a description of an error that is safe to store and to send in an alert.
 

@@ -6,22 +6,53 @@ from pathlib import Path
 
 import pytest
 import yaml
+from prefect.utilities.callables import parameter_schema
+from prefect.utilities.schema_tools import validate
 
-from prefect_calibration import Monitor
+from prefect_calibration import Monitor, flows
 from prefect_calibration.errors import InputError
+from prefect_calibration.flows import forms
 from prefect_calibration.flows.host import FlowHost
 from prefect_calibration.flows.serve import monitor_deployments, serve_monitors
 
 EXAMPLES = Path(__file__).parents[2] / "deployments"
+ON_DEMAND = [
+    "recalibrate-model",
+    "review-recalibration",
+    "roll-back-recalibration",
+    "acknowledge-incident",
+]
+
+
+@pytest.mark.parametrize("name", flows.__all__)
+def test_every_field_of_a_flows_form_has_a_title_a_description_and_an_input(name):
+    schema = parameter_schema(getattr(flows, name))
+    assert "deliver" not in schema.properties
+    for key, field in schema.properties.items():
+        assert field["title"][0].isupper() and "_" not in field["title"], key
+        assert field["description"].endswith("."), key
+        assert "null" not in str(field), key
+    # The form sends each default back, even if it is null.
+    given = {key: field.get("default", "monitor.yml") for key, field in schema.properties.items()}
+    assert validate(given, schema.model_dump_for_openapi()) == []
+
+
+@pytest.mark.parametrize("form", [forms.Review, forms.Rollback, forms.acknowledgement_form(["a"])])
+def test_every_field_of_a_persons_form_has_a_title_a_description_and_one_type(form):
+    schema = form.model_json_schema()
+    assert "name" in schema["required"]
+    for field in schema["properties"].values():
+        assert field["title"] and field["description"] and isinstance(field["type"], str)
 
 
 def test_each_example_monitor_gets_a_schedule_and_a_recalibration_deployment():
     found = monitor_deployments(sorted(EXAMPLES.glob("monitors/*.yml")))
     assert {each.full_name: [s.schedule.cron for s in each.schedules or ()] for each in found} == {
         "monitor-calibration/length-of-stay": ["30 6 * * *"],
-        "recalibrate-model/length-of-stay": [],
         "monitor-calibration/readmission": ["0 6 * * *"],
-        "recalibrate-model/readmission": [],
+        **{
+            f"{flow}/{name}": [] for flow in ON_DEMAND for name in ("length-of-stay", "readmission")
+        },
     }
     for each in found:
         assert each._parameter_openapi_schema.properties["monitor"]["type"] == "string"

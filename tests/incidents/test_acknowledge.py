@@ -112,3 +112,19 @@ def test_a_fault_in_one_of_several_classes_can_worsen(site):
     acknowledge(site, site.run(as_of=week(9)).open_incidents[0])
     assert (gate(site, 10), gate(site, 12)) == (0, 3)
     assert "for the class" in site.store.decisions()[-1].reason
+
+
+def test_several_incidents_are_acknowledged_together_or_not_at_all(site, monkeypatch):
+    site.load(stream(8, 2000, truth=shift(-1.2, 5)))
+    site.set(segments=["site"])
+    first, second, _ = (each.id for each in site.run().open_incidents)
+
+    def acknowledged(*words):
+        code = site.command("acknowledge", "CONFIG", "--note", "Known", *words).exit_code
+        return code, sum(bool(each.acknowledged) for each in site.store.incidents())
+
+    assert acknowledged() == acknowledged(first, "--all") == acknowledged(first, "nope") == (2, 0)
+    assert acknowledged(first, second, first) == (0, 2)
+    monkeypatch.setenv("LOGNAME", "root")
+    assert acknowledged("--all") == (2, 2)
+    assert acknowledged("--all", "--by", "Safety officer") == (0, 3)

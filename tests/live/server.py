@@ -1,5 +1,6 @@
 """A real Prefect server on loopback, and real processes that use it."""
 
+import json
 import os
 import subprocess
 import sys
@@ -120,6 +121,45 @@ class Server:
             flow_runs={"name": {"like_": f"{monitor} as of"}},
         )
         return [run for run in found if not states or run["state_type"] in states]
+
+    def deployment_runs(self, flow, name, *states):
+        """The runs of a deployment that are in any of these states, oldest first."""
+        return self.post(
+            "flow_runs/filter",
+            flows={"name": {"any_": [flow]}},
+            deployments={"name": {"any_": [name]}},
+            flow_runs={"state": {"type": {"any_": states}}},
+            sort="EXPECTED_START_TIME_ASC",
+        )
+
+    def start(self, deployment, **parameters):
+        """Start a run of a deployment, and return its id."""
+        found = self.get(f"deployments/name/{deployment}")["id"]
+        return self.post(f"deployments/{found}/create_flow_run", parameters=parameters)["id"]
+
+    def at_rest(self, run_id, process=None):
+        """A flow run, once it has ended or its form is ready."""
+
+        def probe():
+            run = self.get(f"flow_runs/{run_id}")
+            if run["state_type"] != "PAUSED":
+                return run["state_type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and run
+            key = run["state"]["state_details"]["run_input_keyset"]["description"]
+            saved = self.post(f"flow_runs/{run_id}/input/filter", prefix=key)
+            return saved and run | {"form": json.loads(saved[0]["value"])}
+
+        return eventually(probe, process)
+
+    def answer(self, run_id, **fields):
+        assert self.post(f"flow_runs/{run_id}/resume", run_input=fields)["status"] == "ACCEPT"
+
+    @contextmanager
+    def worker(self, pool, folder):
+        """A process worker, whose pool is created if necessary."""
+        words = (*PREFECT, "worker", "start", "--pool", pool, "--type", "process")
+        with background(*words, env=self.env, log=folder / "worker.log", cwd=folder) as process:
+            eventually(lambda: "started!" in process.log.read_text(), process)
+            yield process
 
     def events(self, monitor):
         """The names of the monitor's events, without their prefix."""

@@ -55,7 +55,7 @@ def test_the_server_of_a_profile_is_used(prefect_server, quick, tmp_path):
     )
     assert finished(*quick(), env=environment(tmp_path)).returncode == 0
     (run,) = prefect_server.runs("quick", "COMPLETED")
-    assert run["name"] == "quick as of 2024-01-01"
+    assert run["name"] == "quick as of 2024-01-01 · new"
     assert not (tmp_path / "prefect.db").exists()
 
 

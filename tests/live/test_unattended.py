@@ -158,7 +158,7 @@ def test_a_work_pool_runs_the_example_and_refuses_the_default_store(
         (forgetful,) = eventually(lambda: server.runs("forgetful", *ENDED), process)
     assert pooled["state_type"] == "COMPLETED", process.log.read_text()
     assert len(Store(kept).incidents()) == 1
-    assert "store: this run is on the work pool 'calibration'" in forgetful["state"]["message"]
+    assert "store: a run on the work pool 'calibration'" in forgetful["state"]["message"]
     assert not (tmp_path / "calibration.db").exists()
 
 

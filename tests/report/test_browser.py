@@ -1,11 +1,9 @@
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 from prefect_calibration.demo import MONITORS, build_demo
+from tests.live.browser import chromium
 from tests.report.pages import report_of
-from tests.site import needs, run
+from tests.site import run
 
 pytestmark = pytest.mark.slow
 
@@ -30,9 +28,8 @@ def reports(tmp_path_factory, eventful_site):
 
 @pytest.fixture(scope="module")
 def browser(reports):
-    needs(shutil.which("chromium"), "chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.mark.parametrize("name", [*MONITORS, "eventful"])

@@ -1,7 +1,5 @@
 """Opens alert destinations: Apprise URLs, webhooks, Prefect blocks and Prefect deployments."""
 
-import asyncio
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +13,7 @@ from prefect_calibration.alerts.sending import (
 )
 from prefect_calibration.config.routes import DestinationType, Route
 from prefect_calibration.config.secrets import resolve_secret
+from prefect_calibration.server.blocks import load_block, result_of
 from prefect_calibration.server.client import api_client
 
 
@@ -99,20 +98,10 @@ def _open_webhook(url: str) -> Channel:
 def _open_block(name: str) -> Channel:
     """Return a channel that sends through the Prefect notification block of this name."""
     from prefect.blocks.abstract import NotificationBlock
-    from prefect.blocks.core import Block
 
     from prefect_calibration.alerts.services import BLOCK_URL_BUILDERS
 
-    try:
-        with api_client():
-            block = Block.load(name)
-    except ValueError:
-        raise SendError(
-            "the Prefect server has no usable block of this name. Give it as type/name, the "
-            "slug that `prefect block ls` shows."
-        ) from None
-    except KeyError:
-        raise SendError("the package that defines this type of block is not installed.") from None
+    block = load_block(name)
     if not isinstance(block, NotificationBlock):
         raise SendError(
             f"{name} is not a notification block. For a secret that holds an Apprise URL, "
@@ -123,9 +112,7 @@ def _open_block(name: str) -> Channel:
 
     def send(message: Message) -> None:
         with block.raise_on_failure():
-            result = block.notify(message.body, message.title)
-            if inspect.iscoroutine(result):
-                asyncio.run(result)
+            result_of(block.notify(message.body, message.title))
 
     return Channel(send)
 

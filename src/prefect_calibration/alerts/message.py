@@ -9,11 +9,12 @@ from prefect_calibration.config import Monitor
 from prefect_calibration.config.routes import is_in_segment
 from prefect_calibration.core.decisions import RecalibrationState
 from prefect_calibration.core.findings import Alert, Assessment, Finding
+from prefect_calibration.core.serialization import slug
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import CALIBRATION_KINDS
-from prefect_calibration.text.advice import advice_for, deployment_advice
+from prefect_calibration.text.advice import ADVICE, advice_for, deployment_advice
 from prefect_calibration.text.calibration import with_cause
-from prefect_calibration.text.formatting import in_window, neutralise_markup, slug
+from prefect_calibration.text.formatting import in_window, neutralise_markup
 from prefect_calibration.text.labels import FINDING_TITLES, RECALIBRATION_STATE_LABELS
 from prefect_calibration.text.status import describe_served, in_segment
 
@@ -40,8 +41,9 @@ class MessageText:
         findings: One paragraph for each finding.
         advice: The steps to take, grouped into paragraphs.
         link: The URL of the monitor's report, if it has one.
-        origin: The monitor's name and the time of the alert.
+        origin: The monitor's name and owner, and the time of the alert.
         ids: The ids of the incidents and of the alert, by which people can look them up.
+        review_link: The URL of the flow run in which a recalibration awaits a decision, if any.
     """
 
     findings: Sequence[str]
@@ -49,6 +51,7 @@ class MessageText:
     link: str | None
     origin: str
     ids: str
+    review_link: str | None = None
 
     @property
     def full_text(self) -> str:
@@ -63,7 +66,8 @@ class MessageText:
 
     @property
     def _link_line(self) -> str:
-        return f"Report: {self.link}" if self.link else ""
+        links = {"Review": self.review_link, "Report": self.link}
+        return "\n".join(f"{label}: {url}" for label, url in links.items() if url)
 
     def shortened_to_fit(self, fits: Callable[[str], bool]) -> str:
         """Return the alert's body, shortened until the function `fits` returns true for it.
@@ -251,24 +255,29 @@ def _build_message(
     incident_labels = [
         f"incident {each}" for each in incident_ids if len(incident_ids) <= MAX_FINDINGS_IN_FULL
     ]
+    owner = f", owned by {monitor.owner}" if monitor.owner else ""
+    review_links = (each.review_url for each in _latest_per_topic(alert.findings))
     message_text = MessageText(
         [neutralise_markup(text) for text in paragraphs],
         [[neutralise_markup(step) for step in steps] for steps in advice],
         monitor.report_url,
-        neutralise_markup(f"Monitor {monitor.name}, {alert.created_at:%Y-%m-%d %H:%M} UTC"),
+        neutralise_markup(f"Monitor {monitor.name}{owner}, {alert.created_at:%Y-%m-%d %H:%M} UTC"),
         ", ".join([*incident_labels, f"alert {alert.id}"]),
+        next(filter(None, review_links), None),
     )
     title = neutralise_markup(title)
     payload = {
         "version": PAYLOAD_VERSION,
         "id": alert.id,
         "monitor": monitor.name,
+        "owner": monitor.owner,
         "created_at": alert.created_at.isoformat() + "Z",
         "test": not alert.findings,
         "severity": severity,
         "title": title,
         "text": message_text.full_text,
         "report_url": monitor.report_url,
+        "review_url": message_text.review_link,
         "assessment": alert.assessment and alert.assessment.to_dict(),
         "change": _change_payload(alert.findings),
         "findings": [finding.to_dict() for finding in alert.findings],
@@ -368,6 +377,8 @@ def _advice(finding: Finding, assessment: Assessment | None) -> list[str]:
     """
     if finding.awaits_deployment:
         return [deployment_advice(assessment.assumed_recalibration if assessment else None)]
+    if finding.review_url:
+        return list(ADVICE["review"])
     subject, incident = _automatic_switch(finding) or finding.subject, finding.incident
     steps = advice_for(
         subject, incident.evidence if incident else None, is_segment=_is_about_segment(finding)

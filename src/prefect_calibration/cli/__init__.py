@@ -28,7 +28,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Monitor a risk model's calibration, alert when it drifts, and recalibrate it.
 
-    In the commands below, CONFIG is a monitor's YAML file. Write a DATE as 2025-01-31.
+    In the commands below, CONFIG is a monitor's YAML file, or calibration-monitor/NAME for a
+    Prefect block. CONFIG... can also be a folder of such files. Write a DATE as 2025-01-31.
 
     \b
     Exit codes: 0 success, 1 failure, 2 invalid settings or input,
@@ -45,6 +46,7 @@ for command in (
     setup.suite,
     run.run,
     run.serve,
+    run.deploy,
     results.status,
     results.history,
     results.incidents,

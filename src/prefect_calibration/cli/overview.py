@@ -86,6 +86,7 @@ def _as_dict(overview: MonitorOverview) -> dict[str, Any]:
     assessment = overview.assessment
     return {
         "monitor": overview.store.monitor.name if overview.store else overview.name,
+        "owner": overview.owner,
         "config": str(overview.config),
         "state": assessment.state,
         "since": assessment.since and assessment.since.isoformat(),

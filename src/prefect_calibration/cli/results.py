@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,14 +22,12 @@ from prefect_calibration.cli.terminal import (
     print_json_list,
     print_table,
 )
+from prefect_calibration.errors import ServerError
+from prefect_calibration.server.client import checked_server, configured_url
 
 if TYPE_CHECKING:
     from prefect_calibration.core.verdicts import Incident, ModelComparison
     from prefect_calibration.families.base import Family
-
-
-DEFAULT_SITE_FOLDER = "calibration-site"
-"""The default folder for the reports of several monitors."""
 
 
 @click.command()
@@ -91,7 +90,7 @@ def history(config: Path, segment: str | None, as_json: bool, as_csv: bool, tabl
     type=click.Path(path_type=Path),
     metavar="FILE|DIR",
     help="A file for one monitor's report, or a folder for a site.  [default: the monitor's "
-    f"`report`, or CONFIG with .html; for several, {DEFAULT_SITE_FOLDER}]",
+    "`report`, or CONFIG with .html; for several, calibration-site]",
 )
 @click.option("--from", "start", type=DATE, help="Review from this day on.")
 @click.option("--before", type=DATE, help="Review up to the day before this.")
@@ -103,7 +102,9 @@ def report(
     The report is built from the stored results. If you give several monitors, the output is a
     folder with a report for each and an index page.
     """
+    from prefect_calibration.config.locations import is_block
     from prefect_calibration.engine.report import save_report
+    from prefect_calibration.engine.site import DEFAULT_FOLDER
 
     period, suffix = period_between(start, before), ""
     if period:
@@ -113,15 +114,15 @@ def report(
     if len(configs) > 1 or (output and _is_folder(output)):
         from prefect_calibration.cli.site import write_site
 
-        folder = output or Path(DEFAULT_SITE_FOLDER + suffix)
+        folder = output or Path(DEFAULT_FOLDER + suffix)
         if folder.is_file() or (not folder.is_dir() and folder.suffix.lower() in (".html", ".htm")):
             raise click.UsageError(f"-o: a site needs a folder, and {folder} is a file's name.")
         code = write_site(configs, folder, period)
         click.echo(folder / "index.html")
         sys.exit(code)
     store = open_store(configs[0])
-    configured = store.monitor.report and store.monitor.folder / store.monitor.report
-    default_path = configured or configs[0].with_suffix(".html")
+    beside_config = Path(configs[0].name) if is_block(configs[0]) else configs[0]
+    default_path = store.monitor.report_path or beside_config.with_suffix(".html")
     path = output or default_path.with_stem(default_path.stem + suffix)
     save_report(store, path, period)
     click.echo(path)
@@ -175,7 +176,8 @@ def _incident_row(incident: "Incident") -> list[str]:
 
 @click.command()
 @config_argument
-@click.argument("incident_id", metavar="ID")
+@click.argument("incident_ids", nargs=-1, metavar="[ID]...")
+@click.option("--all", "all_open", is_flag=True, help="Acknowledge every open incident.")
 @click.option(
     "--note",
     required=True,
@@ -191,23 +193,37 @@ def _incident_row(incident: "Incident") -> list[str]:
     "--until", type=DATE, help="Send the alert again if the incident is still open after this day."
 )
 def acknowledge(
-    config: Path, incident_id: str, note: str, by: str | None, until: date | None
+    config: Path,
+    incident_ids: Sequence[str],
+    all_open: bool,
+    note: str,
+    by: str | None,
+    until: date | None,
 ) -> None:
-    """Record that someone is dealing with an open incident.
+    """Record that someone is dealing with open incidents.
 
-    The incident stays open, but no longer makes `run --fail-on-drift` fail. To find its ID, use the
+    An incident stays open, but no longer makes `run --fail-on-drift` fail. To find its ID, use the
     `incidents` command.
     """
     from prefect_calibration.engine.job import Job
     from prefect_calibration.engine.pipeline import acknowledge_and_report
     from prefect_calibration.text.status import describe_acknowledgement
 
+    if all_open == bool(incident_ids):
+        raise click.UsageError("Give either the ids of incidents, or --all.")
     with Job(open_store(config).monitor) as job:
-        incident = acknowledge_and_report(job, incident_id, note, by, until)
+        acknowledged = acknowledge_and_report(job, incident_ids or None, note, by, until)
+        if configured_url():
+            from prefect_calibration.flows.events import emit_decisions
+
+            # If the server is down, the monitor's next run emits the events.
+            with suppress(ServerError), checked_server():
+                emit_decisions(job)
     out = console()
-    out.print(f"Incident {incident.id}, {incident.kind} in {incident.segment}, stays open.")
-    if incident.acknowledged:
-        out.print(describe_acknowledgement(incident.acknowledged))
+    for incident in acknowledged:
+        out.print(f"Incident {incident.id}, {incident.kind} in {incident.segment}, stays open.")
+    if acknowledged[0].acknowledged:
+        out.print(describe_acknowledgement(acknowledged[0].acknowledged))
 
 
 @click.command()

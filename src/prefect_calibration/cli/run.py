@@ -1,4 +1,4 @@
-"""Defines the commands that run monitors: `run`, `serve` and `demo`."""
+"""Defines the commands that run monitors: `run`, `serve`, `deploy` and `demo`."""
 
 import shlex
 import sys
@@ -136,6 +136,22 @@ def serve(configs: Sequence[Path]) -> None:
     from prefect_calibration.flows.serve import serve_monitors
 
     serve_monitors(configs)
+
+
+@click.command()
+@configs_argument
+@click.option("--work-pool", required=True, metavar="NAME", help="The work pool to run them on.")
+@click.option("--image", metavar="IMAGE", help="The image, if the work pool runs containers.")
+def deploy(configs: Sequence[Path], work_pool: str, image: str | None) -> None:
+    """Deploy each monitor to a Prefect work pool.
+
+    No file is copied to the workers. Keep the monitor in a block, or in a file that the workers see
+    at the same path.
+    """
+    from prefect_calibration.flows.serve import deploy_monitors
+
+    for name in deploy_monitors(configs, work_pool, image):
+        click.echo(f"Deployed {name}.")
 
 
 @click.command()

@@ -4,15 +4,21 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from uuid import uuid4
 
 import click
 
-from prefect_calibration.cli.terminal import config_argument, write_new_file
+from prefect_calibration.cli.terminal import (
+    config_argument,
+    configs_argument,
+    print_error,
+    write_new_file,
+)
 from prefect_calibration.core.windows import utc_now
-from prefect_calibration.errors import InputError
+from prefect_calibration.errors import CalibrationError, InputError
 
 
 @click.command()
@@ -60,12 +66,36 @@ def init(source: str | None, file: Path | None, reference: str | None) -> None:
 
 
 @click.command()
-@config_argument
-def validate(config: Path) -> None:
-    """Check a monitor's settings, connections and columns.
+@configs_argument
+def validate(configs: Sequence[Path]) -> None:
+    """Check each monitor's settings, connections and columns.
 
     This command stores nothing.
     """
+    _check_each(configs, _validate)
+
+
+def _check_each(configs: Sequence[Path], check: Callable[[Path], int]) -> None:
+    """Check every monitor even if some fail, and exit with the code of the failures, if any."""
+    failures: dict[str, int] = {}
+    for config in configs:
+        if len(configs) > 1:
+            click.secho(f"{config}:", bold=True)
+        try:
+            code = check(config)
+        except CalibrationError as error:
+            is_named = len(configs) == 1 or str(error).startswith(str(config))
+            code = print_error(error, "" if is_named else f"{config}: ")
+        failures |= {str(config): code} if code else {}
+        if len(configs) > 1:
+            click.echo()
+    if len(configs) > 1:
+        failed = f" Failed: {', '.join(failures)}." if failures else ""
+        click.echo(f"{len(configs) - len(failures)} of {len(configs)} monitors passed.{failed}")
+    sys.exit(min(failures.values(), default=0))
+
+
+def _validate(config: Path) -> int:
     from prefect_calibration.config import Monitor
     from prefect_calibration.engine.validate import validate_monitor
 
@@ -75,13 +105,14 @@ def validate(config: Path) -> None:
 
         prefect_schedule(monitor.schedule, monitor.timezone)
     if monitor.reads.dask:
-        from prefect_calibration.flows.host import dask_runner
+        from prefect_calibration.flows.dask import dask_runner
 
         with dask_runner(monitor.reads.dask):
             click.echo("Dask: the scheduler answers.")
     for line in validate_monitor(monitor):
         click.echo(line)
     click.echo(f"The monitor is valid. Next: prefect-calibration run {shlex.quote(str(config))}")
+    return 0
 
 
 @click.group()
@@ -90,12 +121,16 @@ def alerts() -> None:
 
 
 @alerts.command("test")
-@config_argument
-def send_test_alerts(config: Path) -> None:
+@configs_argument
+def send_test_alerts(configs: Sequence[Path]) -> None:
     """Send a test message to each alert destination.
 
     If a destination is a Prefect deployment, the command checks that it exists but does not run it.
     """
+    _check_each(configs, _send_test_alerts)
+
+
+def _send_test_alerts(config: Path) -> int:
     from prefect_calibration.alerts.destinations import open_channel
     from prefect_calibration.alerts.message import compose_test_message
     from prefect_calibration.config import Monitor
@@ -114,7 +149,7 @@ def send_test_alerts(config: Path) -> None:
         if error := open_channel(route).send(compose_test_message(monitor, alert)):
             outcome, code = f"failed: {error}", 1
         click.echo(f"{route.setting}: {outcome}")
-    sys.exit(code)
+    return code
 
 
 @click.command()
@@ -133,11 +168,12 @@ def suite(config: Path, file: Path | None) -> None:
     The expectations are derived from the rows in the monitor's reference period.
     """
     from prefect_calibration.config import Monitor
+    from prefect_calibration.config.locations import is_block
     from prefect_calibration.engine.drafts import draft_suite
     from prefect_calibration.text.formatting import format_span, pluralise
 
     monitor = Monitor.from_file(config)
-    file = file or config.with_name(f"{monitor.name}.suite.json")
+    file = file or (Path() if is_block(config) else config.parent) / f"{monitor.name}.suite.json"
     if file.exists():
         raise InputError(f"{file}: it exists, and may hold your edits. Name another file with -o.")
     draft = draft_suite(monitor)
@@ -145,6 +181,6 @@ def suite(config: Path, file: Path | None) -> None:
     for reason in draft.left_out:
         click.echo(f"Left out, since the reference fails it: {reason.partition(': ')[2]}", err=True)
     count = pluralise(len(draft.suite["expectations"]), "expectation")
-    path = json.dumps(os.path.relpath(file, config.parent))
+    path = json.dumps(os.path.relpath(file, monitor.folder))
     click.echo(f"Wrote {file}: {count} from {format_span(draft.span)}.")
     click.echo(f"Edit it, then add this to {config}:\n  quality: {{suite: {path}}}")

@@ -40,13 +40,24 @@ Without a forced exit, Python would wait for every running query to finish.
 
 config_argument = click.argument("config", type=click.Path(path_type=Path))
 configs_argument = click.argument(
-    "configs", nargs=-1, required=True, metavar="CONFIG...", type=click.Path(path_type=Path)
+    "configs",
+    nargs=-1,
+    required=True,
+    metavar="CONFIG...",
+    type=click.Path(path_type=Path),
+    callback=lambda _context, _parameter, paths: _find_monitors(paths),
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 prefect_option = click.option(
     "--prefect", is_flag=True, help="Run as a flow, on a temporary server if none is configured."
 )
 _STYLES = {"ok": "green", "watch": "yellow", "drift": "bold red", "miscalibrated": "bold red"}
+
+
+def _find_monitors(paths: Sequence[Path]) -> list[Path]:
+    from prefect_calibration.config.locations import find_monitors
+
+    return find_monitors(paths)
 
 
 def prepare_process() -> None:

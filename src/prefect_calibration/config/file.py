@@ -1,9 +1,7 @@
-"""Reads a monitor's YAML file, and explains its errors without revealing any secret."""
+"""Parses the YAML of a monitor's settings, and explains its errors without revealing any secret."""
 
 import re
-from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -20,67 +18,82 @@ MAX_VALUES = 10_000
 # and `report` work without the source's password.
 _SECRET_KEYS = {"source", "store", "url", "webhook", "dask"}
 _NO_BREAK_SPACES = dict.fromkeys(map(ord, "\u00a0\u2007\u202f"), " ")
+_LITERAL_SECRET = re.compile(
+    r"""
+      ://[^\s/:]*: (?!\$\{\w+\}@) [^\s@/]+ @                         # user:password@host
+    | (?: password | pwd | token | secret | (?:api|access|account|private)_?key
+        | [?&](?:sig|pass|key) )
+      (?: = | %3D ) (?!\$\{) [^\s&;]                                 # an option in a URL
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_KEEP_SECRETS_OUT = (
+    "Anyone who can open Prefect can read a monitor's block. Put the URL in a Secret block and "
+    "write {block: secret/NAME}, or use an environment variable, as in ${NAME}. If the block has "
+    "been saved, also change that secret."
+)
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """Parse a monitor's YAML file, and replace each `${NAME}` with that environment variable.
-
-    Settings that may hold a secret, such as `source`, are left as they are. Their variables are
-    expanded only when they are used, so that commands such as `status` need no password.
+def parse_settings(content: bytes) -> dict[str, Any]:
+    """Parse the YAML of a monitor's settings.
 
     Raises:
-        InputError: The file cannot be read, is too large, is not valid YAML, or uses an
-            environment variable that is not set.
+        InputError: The content is too large, or is not a valid YAML mapping.
     """
+    if len(content) > MAX_BYTES:
+        raise InputError(f"a monitor file may hold at most {MAX_BYTES:,} bytes.")
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise InputError(f"a monitor file may hold at most {MAX_BYTES:,} bytes.")
-        if not isinstance(parsed := yaml.load(content, _StrictLoader), dict):
-            raise InputError("expected settings such as `name: ...`. `init` writes a starter.")
-        settings: dict[str, Any] = _expand_variables(parsed, "")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
+        parsed = yaml.load(content, _StrictLoader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise InputError(
-            f"{path}: {line}not valid YAML: {error.problem}. Indent with spaces, not tabs. "
+            f"{line}not valid YAML: {error.problem}. Indent with spaces, not tabs. "
             "Inside { } or [ ], put quotes around a value with ${...}, a comma or a colon."
         ) from None
     except yaml.YAMLError:
-        raise InputError(f"{path}: not readable as text. Save it as UTF-8.") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError("not readable as text. Save it as UTF-8.") from None
+    except InputError:
+        raise
     except ValueError as error:
-        raise InputError(f"{path}: a date or number does not exist: {error}.") from None
+        raise InputError(f"a date or number does not exist: {error}.") from None
+    if not isinstance(parsed, dict):
+        raise InputError("expected settings such as `name: ...`. `init` writes a starter.")
+    return parsed
+
+
+def parse_readable_settings(content: bytes) -> dict[str, Any]:
+    """Parse as many top-level settings as possible from YAML that may be broken."""
+    settings: dict[str, Any] = {}
+    content = content[:MAX_BYTES]
+    # Each top-level setting starts on an unindented line, so it can be parsed without the others.
+    for part in (content, *re.split(rb"(?m)^(?=\w)", content)):
+        with suppress(InputError):
+            settings = parse_settings(part) | settings
     return settings
 
 
-def recover_settings(path: Path, keys: Collection[str]) -> dict[str, Any]:
-    """Return as many of the settings in `keys` as can be recovered from a broken monitor file.
+def parse_public_settings(content: bytes) -> dict[str, Any]:
+    """Parse settings that other people can read, and refuse them if they spell out a secret."""
+    settings = parse_settings(content)
+    for number, line in enumerate(content.decode().splitlines(), 1):
+        if _LITERAL_SECRET.search(line):
+            raise InputError(f"line {number} holds a password or a token. {_KEEP_SECRETS_OUT}")
+    entries = settings.get("alerts")
+    for number, entry in enumerate(entries if isinstance(entries, list) else [entries]):
+        for key in ("url", "webhook"):
+            if isinstance(entry, dict) and _holds_service_token(entry.get(key)):
+                raise InputError(f"alerts.{number}.{key} holds a token. {_KEEP_SECRETS_OUT}")
+    return settings
 
-    A setting that cannot be parsed is left out. A setting that uses an unset environment variable
-    has the value None.
-    """
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES)
-    except OSError:
-        return {}
-    settings: dict[str, Any] = {}
-    # Each top-level setting starts on an unindented line, so it can be parsed without the others.
-    for part in (content, *re.split(rb"(?m)^(?=\w)", content)):
-        with suppress(yaml.YAMLError, ValueError):
-            if isinstance(parsed := yaml.load(part, _StrictLoader), dict):
-                settings = parsed | settings
-    recovered: dict[str, Any] = {}
-    for key in settings.keys() & keys:
-        try:
-            recovered |= _expand_variables({key: settings[key]}, "")
-        except InputError:
-            recovered[key] = None
-    return recovered
+
+def _holds_service_token(url: object) -> bool:
+    """Return whether part of a URL is a secret of a service that Apprise knows, such as Slack."""
+    if not isinstance(url, str) or "${" in url:
+        return False
+    from apprise import Apprise
+
+    service: Any = Apprise.instantiate(url) if not url.startswith("http://") else None
+    return service is not None and service.url(privacy=True) != service.url(privacy=False)
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -118,7 +131,7 @@ class _StrictLoader(yaml.SafeLoader):
         return node
 
 
-def _expand_variables(value: Any, key: str) -> Any:
+def expand_variables(value: Any, key: str = "") -> Any:
     """Expand environment variables throughout a nested setting, and drop keys whose value is null.
 
     Settings that may hold a secret, such as `source`, are left unexpanded.
@@ -130,12 +143,12 @@ def _expand_variables(value: Any, key: str) -> Any:
         return {
             name: item
             if name in _SECRET_KEYS
-            else _expand_variables(item, f"{key}.{name}".lstrip("."))
+            else expand_variables(item, f"{key}.{name}".lstrip("."))
             for name, item in value.items()
             if item is not None
         }
     if isinstance(value, list):
-        return [_expand_variables(item, key) for item in value]
+        return [expand_variables(item, key) for item in value]
     return expand_env_vars(value, key) if isinstance(value, str) else value
 
 

@@ -4,13 +4,28 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Self
 from zoneinfo import ZoneInfo, available_timezones
 
-from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
-from prefect_calibration.config.file import format_validation_error, read_settings
+from prefect_calibration.config.file import expand_variables, format_validation_error
+from prefect_calibration.config.locations import (
+    Document,
+    absolute,
+    is_block,
+    merge,
+    naming,
+    read_documents,
+)
 from prefect_calibration.config.sections import (
     DateRange,
     Destination,
@@ -22,10 +37,12 @@ from prefect_calibration.config.sections import (
     Quality,
     Reads,
     RecalibrationPolicy,
+    StoredReport,
     Tolerance,
     ValidationSet,
 )
 from prefect_calibration.config.values import (
+    BLOCK_NAME,
     BlockName,
     Names,
     OneOrMore,
@@ -34,10 +51,9 @@ from prefect_calibration.config.values import (
     Secret,
     Settings,
     Share,
-    expand_home,
     validate_schedule,
 )
-from prefect_calibration.core.serialization import short_hash
+from prefect_calibration.core.serialization import short_hash, slug
 from prefect_calibration.core.series import ALL, Series, printable_text
 from prefect_calibration.core.window_data import ExtraColumns
 from prefect_calibration.core.windows import Cadence, Window, add_duration, midnight, window_of
@@ -45,6 +61,7 @@ from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
+from prefect_calibration.server.blocks import BlockPath, StorageBlock
 from prefect_calibration.stats.discrimination import DEFAULT_THRESHOLDS
 
 _DATA_SETTINGS = {"kind", "predictions", "outcomes", "window", "timezone"}
@@ -200,6 +217,7 @@ class Monitor(Settings):
     """
 
     name: str = Field(min_length=1, max_length=100)
+    owner: Annotated[Remark, Field(max_length=100)] | None = None
     kind: str = "binary"
     source: Secret
     store: Secret | None = None
@@ -222,12 +240,13 @@ class Monitor(Settings):
     recalibration: RecalibrationPolicy = RecalibrationPolicy()
     reads: Reads = Reads()
     schedule: Annotated[str, AfterValidator(validate_schedule)] = "0 6 * * *"
-    report: PathText | None = None
+    report: StoredReport | PathText | None = None
     report_url: str | None = Field(None, exclude=True)
     """The address at which people open the report. It may hold a token, so dumps omit it."""
     folder: Path = Field(default_factory=Path.cwd)
     """The folder in which relative paths start. By default, it is that of the monitor file."""
     _file: Path | None = None
+    _folders: dict[str, Path] = PrivateAttr(default_factory=dict)
 
     def __repr__(self) -> str:
         # Pydantic's own repr would print every setting, including a password in a URL.
@@ -237,11 +256,11 @@ class Monitor(Settings):
 
     @classmethod
     def from_file(cls, path: str | Path) -> "Monitor":
-        """Read a monitor from its YAML file.
+        """Read a monitor from its YAML file, or from a Prefect block.
 
         Args:
-            path: The monitor's YAML file. Relative paths in its settings are relative to the folder
-                that holds the file.
+            path: The monitor's YAML file, or `calibration-monitor/NAME` for a block. A relative
+                path in the settings starts in the folder of the file that contains it.
 
         Returns:
             The validated monitor.
@@ -253,20 +272,41 @@ class Monitor(Settings):
             >>> Monitor.from_file("monitor.yml").segments
             ('hospital',)
         """
-        settings = read_settings(Path(path))
-        # Symbolic links are not resolved, so that repointing one does not move the store.
-        folder = Path(path).absolute().parent / expand_home(Path(str(settings.get("folder", ""))))
-        try:
-            monitor = cls.model_validate({**settings, "folder": folder})
-        except ValidationError as error:
-            raise InputError(f"{path}: {format_validation_error(error)}") from None
-        monitor._file = Path(path).absolute()
+        return cls.from_documents(read_documents(Path(path)))
+
+    @classmethod
+    def from_documents(cls, chain: list[Document]) -> "Monitor":
+        """Build a monitor from its own document, followed by those that it extends."""
+        location, *bases = (each.location for each in chain)
+        extends = f" (which extends {' and '.join(map(str, bases))})" if bases else ""
+        with naming(f"{location}{extends}"):
+            settings = merge(chain)
+            try:
+                monitor = cls.model_validate(expand_variables(settings.values))
+            except ValidationError as error:
+                raise InputError(format_validation_error(error)) from None
+        monitor._file, monitor._folders = absolute(location), settings.folders
         return monitor
 
     @property
     def file(self) -> Path | None:
-        """The file that the monitor was read from, or None if it was built in Python."""
+        """The file or block that the monitor was read from, or None if it was built in Python."""
         return self._file
+
+    def folder_of(self, setting: str) -> Path:
+        """Return the folder in which a relative path in a setting, such as `store`, starts.
+
+        It differs from `folder` if the setting is inherited from a file in another folder.
+        """
+        return self._folders.get(setting, self.folder)
+
+    @property
+    def report_path(self) -> Path | BlockPath | None:
+        """The file to which each run writes the report, or None if `report` is not set."""
+        if isinstance(self.report, StoredReport):
+            path = PurePosixPath(self.report.path or f"{slug(self.name)}.html")
+            return BlockPath(StorageBlock(self.report.block), path)
+        return self.report and self.folder_of("report") / self.report
 
     @property
     def zone(self) -> ZoneInfo:
@@ -333,9 +373,10 @@ class Monitor(Settings):
     @property
     def needs_prefect(self) -> bool:
         """Whether the settings use a Prefect block, a deployment or Dask, and so need Prefect."""
-        addresses = [self.source, self.store]
+        addresses: list[object] = [self.source, self.store, self.report]
         addresses += [each.url or each.webhook for each in self.alerts]
         has_block = any(isinstance(address, BlockName) for address in addresses)
+        has_block |= bool(self.file and is_block(self.file))
         return (
             has_block or bool(self.reads.dask) or any(d.block or d.deployment for d in self.alerts)
         )
@@ -419,6 +460,14 @@ class Monitor(Settings):
     @classmethod
     def _parse_reference(cls, given: object) -> object:
         return parse_reference(given)
+
+    @field_validator("report", mode="before")
+    @classmethod
+    def _parse_report(cls, given: object) -> object:
+        # A report's file ends in .html, so it cannot be mistaken for the name of a block.
+        if isinstance(given, str) and re.fullmatch(BLOCK_NAME, given):
+            return StoredReport(block=given)
+        return StoredReport.model_validate(given) if isinstance(given, Mapping) else given
 
     @field_validator("timezone")
     @classmethod

@@ -14,9 +14,9 @@ from typing import Any, Literal
 from pydantic import SecretStr, ValidationError
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.config.file import recover_settings
+from prefect_calibration.config.locations import recover_settings
 from prefect_calibration.config.sections import Destination
-from prefect_calibration.config.values import Secret, expand_env_vars, expand_home
+from prefect_calibration.config.values import Secret, expand_env_vars
 from prefect_calibration.core.findings import Alert, Assessment, Finding
 from prefect_calibration.errors import InputError
 
@@ -44,7 +44,7 @@ _PAGING_BLOCKS = ("pager-duty-webhook/", "opsgenie-webhook/")
 
 # These settings are recovered from a broken file. `source` and `reads` are never used to connect,
 # but they decide whether the monitor's runs need Prefect.
-_RECOVERED_KEYS = ("name", "store", "source", "reads", "report_url")
+_RECOVERED_KEYS = ("name", "owner", "store", "source", "reads", "report_url")
 _PLACEHOLDER_SETTINGS = {
     "source": "sqlite://",
     "predictions": {"table": "none", "time": "none", "value": "none"},
@@ -241,10 +241,9 @@ def recover_monitor(path: Path) -> FallbackMonitor | None:
     Returns:
         The recovered monitor, or None if no destination can be read.
     """
-    settings = recover_settings(path, (*_RECOVERED_KEYS, "folder", "alerts"))
-    folder = path.absolute().parent / expand_home(Path(str(settings.get("folder") or "")))
+    settings, folders = recover_settings(path, (*_RECOVERED_KEYS, "folder", "alerts"))
     valid: dict[str, Any] = {}
-    base = {**_PLACEHOLDER_SETTINGS, "name": "monitor", "folder": folder}
+    base = {**_PLACEHOLDER_SETTINGS, "name": "monitor", "folder": settings["folder"]}
     # The file name serves as the monitor's name if the `name` setting cannot be read.
     for key, value in [("name", path.stem), *((key, settings.get(key)) for key in _RECOVERED_KEYS)]:
         with suppress(ValidationError):
@@ -259,6 +258,7 @@ def recover_monitor(path: Path) -> FallbackMonitor | None:
     if not alerts:
         return None
     monitor = Monitor.model_validate(base | valid).model_copy(update={"alerts": tuple(alerts)})
+    monitor._folders = folders
     is_store_known = all(key in valid for key in settings.keys() & {"store"}) and "name" in settings
     is_name_valid = valid.get("name") == settings.get("name")
     return FallbackMonitor(

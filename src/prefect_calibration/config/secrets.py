@@ -4,7 +4,7 @@ from typing import Any
 
 from prefect_calibration.config.values import BlockName, Secret, expand_env_vars
 from prefect_calibration.errors import InputError
-from prefect_calibration.server.client import api_client
+from prefect_calibration.server.blocks import block_fields
 
 _CONNECTOR = "sqlalchemy-connector"
 
@@ -35,21 +35,10 @@ def resolve_secret(secret: Secret, key: str) -> str:
 
 
 def _block_fields(block: str, key: str) -> dict[str, Any]:
-    """Fetch the fields of a Prefect block, including its secrets.
-
-    They are read as plain data, so that the package that defines the block need not be installed.
-    """
-    kind, _, name = block.partition("/")
-    with api_client() as client:
-        from prefect.exceptions import ObjectNotFound
-
-        try:
-            return client.read_block_document_by_name(name, kind, include_secrets=True).data
-        except ObjectNotFound:
-            raise InputError(
-                f"{key}: the Prefect server has no block {block}. "
-                "`prefect block ls` lists those that it has."
-            ) from None
+    try:
+        return block_fields(block)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
 
 
 def _connector_url(fields: dict[str, Any], key: str) -> str:

@@ -11,6 +11,7 @@ from pydantic import Field, field_serializer, model_validator
 
 from prefect_calibration.config.values import (
     BLOCK_NAME,
+    BlockName,
     Duration,
     Label,
     Names,
@@ -483,6 +484,16 @@ class RecalibrationPolicy(Settings):
                 "model's own scores, or to corrected if it will hold the scores that were served"
             )
         return self
+
+
+class StoredReport(BlockName):
+    """A report that is kept in a Prefect storage block, such as an S3 bucket.
+
+    Attributes:
+        path: The report's path within the block. By default, it is named after the monitor.
+    """
+
+    path: str | None = None
 
 
 class Reads(Settings):

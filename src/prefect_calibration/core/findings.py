@@ -134,6 +134,11 @@ class Finding:
         """The name of the series that the finding is about, or None if it is not about a series."""
         return self.details.get("segment")
 
+    @property
+    def review_url(self) -> str | None:
+        """The link to the form in which to decide on the recalibration that is ready, if any."""
+        return self.details.get("review_url")
+
     @cached_property
     def incident(self) -> Incident | None:
         """The incident as it was when the finding was made, or None if the finding has none."""

@@ -1,6 +1,7 @@
 """Converts the package's records to and from JSON-compatible values, and computes hashes."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from datetime import datetime
@@ -78,3 +79,17 @@ def _expand(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_expand(item) for item in value]
     return value
+
+
+def slug(name: str) -> str:
+    """Convert a monitor's name to a valid Prefect key, of lower-case letters, digits and hyphens.
+
+    A name that has to change gets a hash as a suffix, so that different names stay different.
+
+    >>> slug("covid-test"), slug("Sepsis / ICU")
+    ('covid-test', 'sepsis-icu-ccc98bd8')
+    """
+    plain = "-".join(re.findall(r"[a-z0-9]+", name.lower()))
+    if plain == name:
+        return name
+    return f"{plain}-{short_hash(name, 8)}".lstrip("-")

@@ -126,7 +126,7 @@ def _counts_without_exclusions(
 def load_suite(monitor: Monitor) -> SuiteFile | None:
     """Load the monitor's Great Expectations suite, or return None if it has none."""
     path = monitor.quality.suite
-    return read_suite(monitor.folder / expand_home(path)) if path else None
+    return read_suite(monitor.folder_of("quality.suite") / expand_home(path)) if path else None
 
 
 def run_suite(

@@ -222,14 +222,20 @@ def _withdrawal_reason(stored: StoreTransaction, incident: Incident) -> str:
     )
 
 
-def acknowledge_incident(
-    job: Job, incident_id: str, note: str, by: str | None = None, until: date | None = None
-) -> Incident:
-    """Record that someone is dealing with an open incident, and return the updated incident.
+def acknowledge_incidents(
+    job: Job,
+    incident_ids: Sequence[str] | None,
+    note: str,
+    by: str | None = None,
+    until: date | None = None,
+) -> list[Incident]:
+    """Record that someone is dealing with some open incidents, and return the updated incidents.
 
-    A new acknowledgement supersedes an earlier one, but the log of decisions keeps both.
+    A new acknowledgement supersedes an earlier one, but the log of decisions keeps both. If one of
+    the ids is not that of an open incident, nothing is recorded.
 
     Args:
+        incident_ids: The ids of the incidents, or None for all that are open.
         until: The last day on which the acknowledgement holds, or None if it does not expire.
     """
     actor, today, _ = resolve_approver(job.monitor, None, by)
@@ -249,13 +255,22 @@ def acknowledge_incident(
             current_day = run.as_of.date()
         if until and until < current_day:
             raise InputError(f"--until: {until} has passed. Give a later day, or leave it out.")
-        incident = _find_open_incident(verdict_store.incidents(), incident_id.strip().lower())
-        judged_before = verdict_store.latest_end() or incident.opened
-        details = {"until": until and until.isoformat(), "judged_before": judged_before.isoformat()}
-        stored.decisions.add(
-            Decision("acknowledged", today, note, actor, details=details, incident=incident.id)
-        )
-        return stored.decisions.with_acknowledgements([incident])[0]
+        known = verdict_store.incidents()
+        chosen = [each for each in known if each.closed is None]
+        if incident_ids is not None:
+            distinct_ids = dict.fromkeys(each.strip().lower() for each in incident_ids)
+            chosen = [_find_open_incident(known, each) for each in distinct_ids]
+        if not chosen:
+            raise InputError("There is no open incident to acknowledge.")
+        for incident in chosen:
+            details = {
+                "until": until and until.isoformat(),
+                "judged_before": (verdict_store.latest_end() or incident.opened).isoformat(),
+            }
+            stored.decisions.add(
+                Decision("acknowledged", today, note, actor, details=details, incident=incident.id)
+            )
+        return stored.decisions.with_acknowledgements(chosen)
 
 
 def _find_open_incident(incidents: Sequence[Incident], incident_id: str) -> Incident:

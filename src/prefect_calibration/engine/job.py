@@ -13,16 +13,16 @@ from uuid import uuid4
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.findings import Alert, PendingDelivery
-from prefect_calibration.core.serialization import short_hash
+from prefect_calibration.core.serialization import short_hash, slug
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.threads import map_in_threads
 from prefect_calibration.core.window_data import QualityResult
 from prefect_calibration.errors import TransientError
+from prefect_calibration.report.file import ReportPath
 from prefect_calibration.results.store import Status, Store
 from prefect_calibration.server.client import prefect_home
 from prefect_calibration.sources.source import Source
 from prefect_calibration.storage.database import Database, StoreTransaction
-from prefect_calibration.text.formatting import slug
 from prefect_calibration.timeline.windows import TallyCache, TimelineBuilder
 
 P = ParamSpec("P")
@@ -89,6 +89,12 @@ class Host:
         The monitoring run sends the resulting findings later, together with its own.
         """
         recalibrate(job, day, deliver=False)
+
+    def on_decisions(self, job: "Job") -> None:
+        """Tell Prefect about new decisions, and start or end reviews. The plain host does not."""
+
+    def link_report(self, monitor: Monitor, path: ReportPath) -> None:
+        """Link the run to the report that it has written. The plain host does nothing."""
 
     def on_alert(self, monitor: Monitor, alert: Alert) -> None:
         """Emit a Prefect event for each finding of a new alert. The plain host does nothing."""

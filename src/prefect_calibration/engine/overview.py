@@ -37,6 +37,7 @@ class MonitorOverview:
     store: Store | None = None
     status: Status | None = None
     error: CalibrationError | None = None
+    owner: str | None = None
 
     @property
     def last_run(self) -> datetime | None:
@@ -58,7 +59,7 @@ def open_overviews(configs: Sequence[Path]) -> Iterator[list[MonitorOverview]]:
         databases: dict[sa.URL, Database | Exception] = {}
 
         def store_of(monitor: Monitor) -> Store:
-            if (url := store_url(monitor, monitor.folder)) not in databases:
+            if (url := store_url(monitor)) not in databases:
                 try:
                     new_database = stack.enter_context(
                         closing(Database.for_monitor(monitor, pooled=True))
@@ -73,15 +74,16 @@ def open_overviews(configs: Sequence[Path]) -> Iterator[list[MonitorOverview]]:
 
         overviews = []
         for config in {config.absolute(): config for config in configs}.values():
-            name = config.name
+            name, owner = config.name, None
             try:
                 monitor = Monitor.from_file(config)
-                name = monitor.name
+                name, owner = monitor.name, monitor.owner
                 store = store_of(monitor)
                 status = store.status()
-                overviews.append(MonitorOverview(config, name, status.assessment, store, status))
+                overview = MonitorOverview(config, name, status.assessment, store, status)
             except Exception as error:
-                overviews.append(failed_overview(config, name, error))
+                overview = failed_overview(config, name, error)
+            overviews.append(replace(overview, owner=owner))
         name_counts = Counter(overview.name for overview in overviews)
         overviews = [
             replace(each, name=f"{each.name} ({each.config})")

@@ -23,7 +23,11 @@ from prefect_calibration.engine.deliver import (
     report_outage,
     saved_outage,
 )
-from prefect_calibration.engine.incidents import acknowledge_incident, has_acknowledged, raise_again
+from prefect_calibration.engine.incidents import (
+    acknowledge_incidents,
+    has_acknowledged,
+    raise_again,
+)
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.plan import ReadPlan, plan_doubtful, plan_reads
 from prefect_calibration.engine.read import ReadResult, read_windows, store_windows, waiting_note
@@ -212,6 +216,7 @@ def recalibrate(
     if registry.note:
         job.host.log.info(f"Recalibration: {registry.note}")
     if deliver:
+        job.host.on_decisions(job)
         _raise_if_errors(_try_delivery(job, as_of) + _try_report(job, _RECORDED_PREFIX))
     return registry
 
@@ -224,6 +229,7 @@ def decide_and_report(job: Job, decide: Callable[[Registry], Registry]) -> Regis
     """
     _require_runnable(job)
     job.host.step(record_decision)(job, decide)
+    job.host.on_decisions(job)
     _explain_if_due(job)
     _raise_if_errors(_try_report(job, _RECORDED_PREFIX))
     return job.store.recalibrations()
@@ -239,12 +245,14 @@ def _require_runnable(job: Job) -> None:
 
 
 def acknowledge_and_report(
-    job: Job, incident_id: str, note: str, by: str | None, until: date | None
-) -> Incident:
-    """Acknowledge an incident, rewrite the report, and return the acknowledged incident."""
-    incident = acknowledge_incident(job, incident_id, note, by, until)
+    job: Job, incident_ids: Sequence[str] | None, note: str, by: str | None, until: date | None
+) -> list[Incident]:
+    """Acknowledge some open incidents, or all if the ids are None, and rewrite the report."""
+    _require_runnable(job)
+    incidents = job.host.step(acknowledge_incidents)(job, incident_ids, note, by, until)
+    job.host.on_decisions(job)
     _raise_if_errors(_try_report(job, _RECORDED_PREFIX))
-    return incident
+    return incidents
 
 
 def record_failed_run(job: Job, failure: str) -> None:
@@ -280,6 +288,7 @@ def _conclude_run(
     if job.alerts:
         with _reporting_outage(job):
             step(note_health)(job, failure)
+    job.host.on_decisions(job)
     errors += _try_delivery(job, as_of, failure)
     step(finish_run)(job, run, " ".join(errors) or None, notes)
     if errors:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date, timedelta
 from importlib.metadata import version
-from pathlib import Path
 
 from prefect_calibration.assessment.monitor import assess_period, without_version_prefix
 from prefect_calibration.assessment.privacy import DisclosureControl
@@ -21,7 +20,7 @@ from prefect_calibration.core.windows import ALL_TIME, Window, window_of
 from prefect_calibration.engine.job import Job
 from prefect_calibration.errors import InputError
 from prefect_calibration.report.data import PooledPanel, PooledSegments, ReferencePanel, ReportData
-from prefect_calibration.report.file import has_content_hash, save
+from prefect_calibration.report.file import ReportPath, has_content_hash, save
 from prefect_calibration.results.comparison import compare
 from prefect_calibration.results.store import Status, Store
 from prefect_calibration.text.formatting import format_span
@@ -36,7 +35,8 @@ def write_report(job: Job, as_of: date | None = None) -> None:
     from the current results, they go into a second file whose name ends in `-as-of-DATE`. The main
     file then shows the current results.
     """
-    report_path = job.monitor.folder / str(job.monitor.report)
+    report_path = job.monitor.report_path
+    assert report_path
     # If the store holds nothing later than `as_of`, the main report is written as of that day.
     # Otherwise a replay would look like a monitor that has stopped running.
     store_as_of = job.store_as_of(as_of)
@@ -51,6 +51,7 @@ def write_report(job: Job, as_of: date | None = None) -> None:
     for path, store in reports.items():
         if save_report(store, path, unless_current=True):
             job.host.log.info(f"Wrote the report {path}")
+    job.host.link_report(job.monitor, report_path)
 
 
 def _verdicts_and_incidents(status: Status) -> object:
@@ -60,7 +61,7 @@ def _verdicts_and_incidents(status: Status) -> object:
 
 def save_report(
     store: Store,
-    path: Path,
+    path: ReportPath,
     period: Window | None = None,
     *,
     home: str | None = None,

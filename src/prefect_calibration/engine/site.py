@@ -1,12 +1,13 @@
 """Writes the reports of many monitors, and their index, to a folder."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.core.serialization import content_hash
+from prefect_calibration.core.serialization import content_hash, slug
 from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.overview import MonitorOverview, failed_overview
 from prefect_calibration.engine.report import (
@@ -16,19 +17,19 @@ from prefect_calibration.engine.report import (
     save_report,
 )
 from prefect_calibration.errors import InputError
-from prefect_calibration.report.file import has_content_hash, holds_non_report, save
+from prefect_calibration.report.file import ReportPath, has_content_hash, holds_non_report, save
 from prefect_calibration.report.index import IndexEntry, index_entry, index_html
 from prefect_calibration.results.store import Store
-from prefect_calibration.text.formatting import slug
 
 INDEX = "index.html"
+DEFAULT_FOLDER = "calibration-site"
 
 
 class PageJob(NamedTuple):
     """Describes one report page to render, in a form that can be sent to another process."""
 
     monitor: Monitor
-    path: Path
+    path: ReportPath
     period: Window | None
 
     def render(self) -> Exception | None:
@@ -42,7 +43,7 @@ class PageJob(NamedTuple):
 
 def save_site(
     overviews: Sequence[MonitorOverview],
-    folder: Path,
+    folder: ReportPath,
     period: Window | None,
     render_pages: Callable[[Sequence[PageJob]], Iterable[Exception | None]],
 ) -> tuple[int, list[MonitorOverview]]:
@@ -85,6 +86,8 @@ def save_site(
     entries |= {
         overview.config: IndexEntry(overview.name, overview.assessment) for overview in failed
     }
+    for overview in overviews:
+        entries[overview.config] = replace(entries[overview.config], owner=overview.owner)
     index_contents = version("prefect-calibration"), period, list(entries.values())
     index_hash = content_hash(index_contents)
     if not has_content_hash(folder / INDEX, index_hash):

@@ -381,7 +381,7 @@ def _is_conflicting_monitor(path: Path, monitor: Monitor) -> bool:
         return (
             other.name == monitor.name
             and other.data_fingerprint != monitor.data_fingerprint
-            and store_url(other, other.folder) == store_url(monitor, monitor.folder)
+            and store_url(other) == store_url(monitor)
         )
     return False
 

@@ -54,10 +54,13 @@ def validate_monitor(monitor: Monitor) -> Iterator[str]:
 
     A problem that would stop the monitor's first run raises the same error here.
     """
-    _check_destinations(monitor)
-    if monitor.report:
-        require_html(monitor.folder / monitor.report)
-        _check_writable("report", monitor.folder / monitor.report)
+    check_destinations(monitor)
+    if report := monitor.report_path:
+        require_html(report)
+        if isinstance(report, Path):
+            _check_writable("report", report)
+        else:
+            yield f"Report: {report.as_uri() or report}."
     suite, store = load_suite(monitor), Store(monitor)
     state = "found" if store.database.exists() else "will be created by the first run"
     if file := store.database.connector.file:
@@ -219,13 +222,10 @@ def _describe_results(job: Job) -> Iterator[str]:
         yield from (f"The window from {start}: {text}" for text in problems)
 
 
-def _check_destinations(monitor: Monitor) -> None:
-    """Raise an error if a URL or webhook destination is set up wrongly. Nothing is sent."""
+def check_destinations(monitor: Monitor) -> None:
+    """Raise an error if a destination is set up wrongly, or does not exist. Nothing is sent."""
     for route in routes(monitor):
-        # The other kinds of destination exist only on a Prefect server. `alerts test` tries them.
-        if route.destination_type in ("url", "webhook") and (
-            problem := open_channel(route).open_error
-        ):
+        if problem := open_channel(route).open_error:
             raise InputError(f"{route.setting}: {problem}")
 
 

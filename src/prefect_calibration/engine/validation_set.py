@@ -87,7 +87,7 @@ def _read_with(monitor: Monitor, settings: ValidationSet) -> str | None:
     """Return a hash that changes with a set's file and settings, or None if the file is gone."""
     stamps = []
     if settings.file:
-        path = monitor.folder / settings.file
+        path = monitor.folder_of("reference.file") / settings.file
         files = sorted(path.rglob("*")) if path.is_dir() else [path] if path.exists() else []
         if not (stamps := [(each.stat().st_size, each.stat().st_mtime_ns) for each in files]):
             return None

@@ -1,80 +1,63 @@
-"""Defines the flows. Each one passes its monitor to the engine, with Prefect as the host."""
+"""Defines the flows that run monitors, by passing them to the engine with Prefect as the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from datetime import UTC, date, datetime
+from datetime import date
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any, ParamSpec, TypeVar
+from pathlib import Path, PurePosixPath
+from typing import Annotated
 
-from prefect import Flow
-from prefect.runtime import flow_run
-from pydantic import InstanceOf, WithJsonSchema
+from prefect import get_run_logger
+from pydantic import WithJsonSchema
 
-from prefect_calibration.config import Monitor
+from prefect_calibration.config.locations import find_monitors
 from prefect_calibration.config.routes import recover_monitor
 from prefect_calibration.engine.deliver import report_broken_file
 from prefect_calibration.engine.job import Job
-from prefect_calibration.engine.pipeline import (
-    decide_and_report,
-    recalibrate,
-    run_monitor,
+from prefect_calibration.engine.overview import open_overviews
+from prefect_calibration.engine.pipeline import recalibrate, run_monitor
+from prefect_calibration.engine.site import DEFAULT_FOLDER, INDEX, save_site
+from prefect_calibration.errors import CalibrationError, InputError, safe_error_message
+from prefect_calibration.flows.base import (
+    MonitorOrPath,
+    OptionalDay,
+    OptionalText,
+    as_monitor,
+    dated_name,
+    flow,
+    optional,
+    title,
 )
-from prefect_calibration.errors import InputError
-from prefect_calibration.flows.host import FlowHost, InterruptibleTaskRunner
-from prefect_calibration.recalibration.approval import approve, reject, resolve_approver, roll_back
+from prefect_calibration.flows.host import FlowHost, link_artifact
+from prefect_calibration.flows.runs import completed, current_run, label_run
 from prefect_calibration.recalibration.lifecycle import ProposalRequest
 from prefect_calibration.registry.records import Registry
+from prefect_calibration.report.file import ReportPath
 from prefect_calibration.results.store import Status
-from prefect_calibration.server.client import ensure_server
+from prefect_calibration.server.blocks import BlockPath, StorageBlock
+from prefect_calibration.text.formatting import join_names, pluralise
+from prefect_calibration.text.status import urgency_key
 
-P = ParamSpec("P")
-R = TypeVar("R")
+AsOf = Annotated[OptionalDay, title("As of")]
+Alerts = Annotated[bool, title("Send alerts")]
+Locations = Annotated[
+    Sequence[str | Path] | str | Path,
+    WithJsonSchema(
+        {
+            "anyOf": [
+                {"title": "Several", "type": "array", "items": {"type": "string"}},
+                {"title": "One", "type": "string"},
+            ]
+        }
+    ),
+    title("Monitors"),
+]
 _parent_job: ContextVar[Job | None] = ContextVar("parent", default=None)
-MonitorOrPath = Annotated[InstanceOf[Monitor] | Path | str, WithJsonSchema({"type": "string"})]
-"""A monitor or its path. A deployment takes only a path, as Prefect stores parameters openly."""
-
-
-def as_monitor(monitor: MonitorOrPath) -> Monitor:
-    return monitor if isinstance(monitor, Monitor) else Monitor.from_file(monitor)
-
-
-def run_name() -> str:
-    """Return the name of the current flow run, such as `readmission as of 2025-09-01`."""
-    parameters = flow_run.parameters
-    try:
-        name = as_monitor(parameters["monitor"]).name
-    except ValueError:
-        # The flow itself will say what is wrong with the file.
-        name = Path(parameters["monitor"]).stem
-    return f"{name} as of {parameters.get('as_of') or datetime.now(UTC):%Y-%m-%d}"
-
-
-class _FlowWithServer(Flow[P, R]):
-    """A flow that starts this package's temporary Prefect server if no server is configured.
-
-    Prefect's own temporary server is not used, because it has no password.
-    """
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with ensure_server():
-            return super().__call__(*args, **kwargs)
-
-
-def _flow(function: Callable[P, R]) -> Flow[P, R]:
-    name = function.__name__.replace("_", "-")
-    return _FlowWithServer(
-        function,
-        name,
-        flow_run_name=run_name,
-        task_runner=InterruptibleTaskRunner(),
-        persist_result=False,
-    )
 
 
 @contextmanager
-def _job(monitor: MonitorOrPath, alerts: bool = True) -> Iterator[Job]:
+def open_job(monitor: MonitorOrPath, alerts: bool = True) -> Iterator[Job]:
     """Open a job for the monitor. The recalibration subflow reuses the job of its parent flow."""
     if parent := _parent_job.get():
         yield parent
@@ -86,22 +69,24 @@ def _job(monitor: MonitorOrPath, alerts: bool = True) -> Iterator[Job]:
 def _recalibration_subflow(job: Job, day: date) -> None:
     token = _parent_job.set(job)
     try:
-        recalibrate_model(job.monitor, day, job.alerts, propose=False, deliver=False)
+        recalibrate_model(job.monitor, day, job.alerts, propose=False)
     finally:
         _parent_job.reset(token)
 
 
-@_flow
+@flow()
 def monitor_calibration(
     monitor: MonitorOrPath,
-    as_of: date | None = None,
-    since: date | None = None,
-    alerts: bool = True,
+    as_of: AsOf = None,
+    since: Annotated[OptionalDay, title("Read again since")] = None,
+    alerts: Alerts = True,
 ) -> Status:
     """Run a monitor: judge the windows that have matured, check the recent days, and send alerts.
 
+    Wherever a flow takes the location of a monitor, Python code can also pass a `Monitor`.
+
     Args:
-        monitor: The path of the monitor file. From Python, you can also pass a `Monitor`.
+        monitor: The path of the monitor's file, or `calibration-monitor/NAME` for a block.
         as_of: Run as if it were the start of this day. By default, the run uses the present time.
         since: Read every window from this day on again, to take in changes to old rows.
         alerts: Whether to send alerts. If false, the findings of this run are never sent.
@@ -124,24 +109,24 @@ def monitor_calibration(
         if alerts and (fallback := recover_monitor(Path(str(monitor)))):
             report_broken_file(fallback, FlowHost(_recalibration_subflow), str(error))
         raise
-    with _job(monitor, alerts) as job:
-        return run_monitor(job, as_of, since)
+    with open_job(monitor, alerts) as job:
+        status = run_monitor(job, as_of, since)
+    return completed(status, f"{status.assessment.headline}. {status.assessment.reasons[0]}")
 
 
-@_flow
+@flow()
 def recalibrate_model(
     monitor: MonitorOrPath,
-    as_of: date | None = None,
-    alerts: bool = True,
-    propose: bool = True,
-    since: date | None = None,
-    force: bool = False,
-    deliver: bool = True,
+    as_of: AsOf = None,
+    alerts: Alerts = True,
+    propose: Annotated[bool, title("Fit without an incident")] = True,
+    since: Annotated[OptionalDay, title("Fit since")] = None,
+    force: Annotated[bool, title("Force")] = False,
 ) -> Registry:
     """Fit a recalibration on the stored windows, and test the candidate on later windows.
 
     Args:
-        monitor: The path of the monitor file. From Python, you can also pass a `Monitor`.
+        monitor: The path of the monitor's file, or `calibration-monitor/NAME` for a block.
         as_of: The day from which an automatic approval takes effect. By default, today.
         alerts: Whether to send alerts. If false, the findings of this run are never sent.
         propose: Whether to fit a recalibration even if no incident is open. If false, only the
@@ -149,8 +134,6 @@ def recalibrate_model(
         since: Fit on the windows from this day on. By default, fit from the start of the drift.
         force: Whether to replace the current candidate, and to skip the safety checks that could
             refuse the fit, such as the check for a broken feature.
-        deliver: Whether to send the alerts and write the report. The monitoring flow passes false,
-            because it does both itself.
 
     Returns:
         The registry of the monitor's recalibrations. If none was proposed, its `note` says why.
@@ -162,113 +145,89 @@ def recalibrate_model(
         >>> recalibrate_model("monitor.yml").candidate.state
         'ready'
     """
-    with _job(monitor, alerts) as job:
-        return recalibrate(
-            job, as_of, ProposalRequest(since, force) if propose else None, deliver=deliver
+    request = ProposalRequest(since, force) if propose else None
+    with open_job(monitor, alerts) as job:
+        # A monitoring run sends the alerts and writes the report for its subflow.
+        registry = recalibrate(job, as_of, request, deliver=_parent_job.get() is None)
+    latest = registry.records[-1] if registry.records else None
+    state = latest and f"Recalibration {latest.number}: {latest.reason}"
+    return completed(registry, registry.note or state or "No recalibration has been proposed.")
+
+
+@flow(partial(dated_name, "Monitors"))
+def monitor_many(
+    monitors: Locations,
+    site: Annotated[
+        str | Path | None, optional("Folder", type="string"), title("Site")
+    ] = DEFAULT_FOLDER,
+    site_block: Annotated[OptionalText, title("Storage block of the site")] = None,
+    as_of: AsOf = None,
+    alerts: Alerts = True,
+) -> dict[str, Status]:
+    """Run several monitors, each as a subflow, and bring the site of their reports up to date.
+
+    Args:
+        monitors: The monitors to run. Each entry is a file, a folder of files, or
+            `calibration-monitor/NAME` for a block.
+        site: The folder of the site, which has a report on each monitor and an index. Leave it
+            empty to write no site.
+        site_block: A storage block that holds that folder, such as `s3-bucket/reports`. By default,
+            the folder is on the worker's disk.
+        as_of: Run as if it were the start of this day. By default, the run uses the present time.
+        alerts: Whether to send alerts. If false, the findings of this run are never sent.
+
+    Returns:
+        The state of each monitor after its run, by the monitor's name.
+
+    Raises:
+        CalibrationError: If any monitor failed. The others have still run, and the site is written.
+
+    Examples:
+        >>> monitor_many(["monitor.yml"], site="site")
+        {'readmission': <Status: drift since 2025-08-04, 4 open incidents>}
+    """
+    locations = find_monitors([monitors] if isinstance(monitors, str | Path) else monitors)
+    if not locations:
+        raise InputError("monitors: give at least one file, folder or block.")
+    statuses: dict[str, Status] = {}
+    failures: dict[Path, str] = {}
+    for location in locations:
+        try:
+            name = _unique_name(location, statuses)
+            statuses[name] = monitor_calibration(location.as_posix(), as_of, alerts=alerts)
+        except Exception as error:
+            failures[location] = safe_error_message(error)
+    if site:
+        folder = (
+            BlockPath(StorageBlock(site_block), PurePosixPath(site)) if site_block else Path(site)
         )
+        failures = _write_site(locations, folder) | failures
+    for location, message in failures.items():
+        get_run_logger().error(f"{location}: {message.removeprefix(f'{location}: ')}")
+    ranked = sorted(statuses, key=lambda name: urgency_key(statuses[name].assessment))
+    states = [f"{name} ({statuses[name].assessment.state})" for name in ranked]
+    label_run(current_run(), "failed" if failures else statuses[ranked[0]].assessment.state)
+    if failures:
+        names = join_names([each.as_posix() for each in failures])
+        raise CalibrationError(f"{len(failures)} of {len(locations)} monitors failed: {names}.")
+    return completed(statuses, f"Ran {pluralise(len(states), 'monitor')}: {join_names(states)}.")
 
 
-@_flow
-def approve_recalibration(
-    monitor: MonitorOrPath,
-    version: int | None = None,
-    live_from: date | None = None,
-    by: str | None = None,
-    note: str | None = None,
-) -> Registry:
-    """Make a recalibration live, and judge the affected windows again.
-
-    Approval only records the decision. Your own system must apply the recalibration to the scores
-    that it serves.
-
-    Args:
-        monitor: The path of the monitor file. From Python, you can also pass a `Monitor`.
-        version: The number of a recalibration that is ready, or that was live before and has been
-            retired. By default, the candidate that was announced, unless it has been superseded.
-        live_from: The first day on which the corrected scores were served. By default, today.
-        by: The name of the person who approves. By default, the operating system's user name.
-        note: The reason, for the audit trail.
-
-    Returns:
-        All the recalibrations of the monitor, after the approval.
-
-    Raises:
-        InputError: If the recalibration is not ready, `recalibration.logged` is not set, or
-            `live_from` is in the future or before the end of the trial.
-
-    Examples:
-        >>> with open("monitor.yml", "a") as file:
-        ...     print("recalibration: {logged: raw}", file=file)
-        >>> approve_recalibration("monitor.yml", by="Model risk committee").active.number
-        1
-    """
-    with _job(monitor) as job:
-        approver = resolve_approver(job.monitor, live_from, by, note)
-        return decide_and_report(
-            job, partial(approve, monitor=job.monitor, number=version, approver=approver)
-        )
+def _unique_name(location: Path, taken: Container[str]) -> str:
+    """Return a monitor's name, or raise an error if an earlier monitor of the run has it too."""
+    try:
+        name = as_monitor(location).name
+    except InputError:
+        # The monitor's own flow reports the mistake, and sends an alert about it.
+        return str(location)
+    if name in taken:
+        raise InputError(f"name: another of the monitors is also called {name!r}. Rename one.")
+    return name
 
 
-@_flow
-def reject_recalibration(
-    monitor: MonitorOrPath,
-    version: int | None = None,
-    by: str | None = None,
-    note: str | None = None,
-) -> Registry:
-    """Turn down a candidate recalibration. Another is offered only if it does clearly better.
-
-    Args:
-        monitor: The path of the monitor file. From Python, you can also pass a `Monitor`.
-        version: The number of the candidate. By default, the one that was announced, unless it has
-            been superseded.
-        by: The name of the person who decides. By default, the operating system's user name.
-        note: The reason, for the audit trail.
-
-    Returns:
-        All the recalibrations of the monitor, after the rejection.
-
-    Raises:
-        InputError: If there is no such candidate.
-
-    Examples:
-        >>> reject_recalibration("monitor.yml", by="Model risk", note="We will retrain.")[1].state
-        'rejected'
-    """
-    with _job(monitor) as job:
-        approver = resolve_approver(job.monitor, None, by, note)
-        return decide_and_report(job, partial(reject, number=version, approver=approver))
-
-
-@_flow
-def roll_back_recalibration(
-    monitor: MonitorOrPath,
-    live_from: date | None = None,
-    by: str | None = None,
-    note: str | None = None,
-) -> Registry:
-    """Retire the live recalibration, and restore the previous one if there was one.
-
-    Args:
-        monitor: The path of the monitor file. From Python, you can also pass a `Monitor`.
-        live_from: The first day on which the restored scores were served. By default, today.
-        by: The name of the person who decides. By default, the operating system's user name.
-        note: The reason, for the audit trail.
-
-    Returns:
-        All the recalibrations of the monitor, after the rollback.
-
-    Raises:
-        InputError: If no recalibration is live, or `live_from` is in the future or before the day
-            on which it went live.
-
-    Examples:
-        >>> with open("monitor.yml", "a") as file:
-        ...     print("recalibration: {logged: raw}", file=file)
-        >>> _ = approve_recalibration("monitor.yml")
-        >>> roll_back_recalibration("monitor.yml")[1].state
-        'retired'
-    """
-    with _job(monitor) as job:
-        approver = resolve_approver(job.monitor, live_from, by, note)
-        return decide_and_report(job, partial(roll_back, monitor=job.monitor, approver=approver))
+def _write_site(locations: Sequence[Path], folder: ReportPath) -> dict[Path, str]:
+    """Bring a site up to date, link the run to it, and return the error of each missing page."""
+    with open_overviews(locations) as overviews:
+        _, failed = save_site(overviews, folder, None, lambda pages: [p.render() for p in pages])
+    link_artifact("site", "The overview of the monitors", folder / INDEX)
+    return {each.config: str(each.error) for each in failed}

@@ -1,28 +1,48 @@
-"""Runs monitors on their schedules from one long-lived process."""
+"""Deploys monitors, either to a work pool or to one long-lived process that serves them."""
 
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from prefect import serve
+from prefect import Flow, serve
 from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
 from prefect.logging.handlers import PrefectConsoleHandler
 from prefect.types.entrypoint import EntrypointType
 
-from prefect_calibration.alerts.destinations import open_channel
 from prefect_calibration.config import Monitor
-from prefect_calibration.config.routes import recover_monitor, routes
+from prefect_calibration.config.locations import absolute, find_monitors, naming
+from prefect_calibration.config.routes import recover_monitor
 from prefect_calibration.config.secrets import resolve_secret
+from prefect_calibration.core.serialization import slug
 from prefect_calibration.engine.deliver import report_broken_file
 from prefect_calibration.engine.job import Host, Job
 from prefect_calibration.engine.pipeline import record_failed_run
+from prefect_calibration.engine.validate import check_destinations
 from prefect_calibration.errors import InputError, ServerError
+from prefect_calibration.flows.decisions import (
+    acknowledge_incident,
+    review_recalibration,
+    roll_back_recalibration,
+)
 from prefect_calibration.flows.entry import monitor_calibration, recalibrate_model
-from prefect_calibration.server.client import checked_server, configured_url, prefect_schedule
-from prefect_calibration.text.formatting import slug
+from prefect_calibration.flows.host import require_lasting_store
+from prefect_calibration.server.client import (
+    api_client,
+    checked_server,
+    configured_url,
+    prefect_schedule,
+)
 
+_DEPLOYED_FLOWS: tuple[Flow[..., Any], ...] = (
+    monitor_calibration,
+    recalibrate_model,
+    review_recalibration,
+    roll_back_recalibration,
+    acknowledge_incident,
+)
 _NO_SERVER = """\
 Schedules need a running Prefect server, and none is configured. Start one, and point at it:
   PREFECT_SERVER_ANALYTICS_ENABLED=false prefect server start
@@ -36,27 +56,28 @@ def monitor_deployments(configs: Iterable[str | Path]) -> list[RunnerDeployment]
     Pass them to `prefect.serve`, together with the deployments of your own flows.
 
     Args:
-        configs: The paths of the monitor files.
+        configs: The monitors' files, folders of files, or blocks.
 
     Returns:
-        Two deployments for each monitor. The first runs it on its schedule, and the second
-            recalibrates it on demand.
+        Five deployments for each monitor. The first runs it on its schedule. The others let people
+            propose, review and roll back recalibrations, and acknowledge incidents.
 
     Raises:
         InputError: If a file has a mistake, or two monitors have the same name.
 
     Examples:
         >>> [each.flow_name for each in monitor_deployments(["monitor.yml"])]
-        ['monitor-calibration', 'recalibrate-model']
+        ['monitor-calibration', 'recalibrate-model', 'review-recalibration',
+         'roll-back-recalibration', 'acknowledge-incident']
     """
     deployments = []
     for path, monitor in _read_monitors(configs).items():
         schedule = prefect_schedule(monitor.schedule, monitor.timezone)
-        for flow, schedules in ((monitor_calibration, [schedule]), (recalibrate_model, [])):
+        for flow in _DEPLOYED_FLOWS:
             deployment = flow.to_deployment(
                 slug(monitor.name),
-                schedules=schedules,
-                parameters={"monitor": str(path)},
+                schedules=[schedule] if flow is monitor_calibration else [],
+                parameters={"monitor": path.as_posix()},
                 # Without a limit, every missed run would start at once after downtime.
                 concurrency_limit=1,
                 tags=["calibration"],
@@ -72,7 +93,7 @@ def serve_monitors(configs: Iterable[str | Path]) -> None:
     This is what `prefect-calibration serve` does. Each run reads its monitor file afresh.
 
     Args:
-        configs: The paths of the monitor files.
+        configs: The monitors' files, folders of files, or blocks.
 
     Raises:
         InputError: If no Prefect server is configured, or a file has a mistake. Also if a file
@@ -86,12 +107,12 @@ def serve_monitors(configs: Iterable[str | Path]) -> None:
         Traceback (most recent call last):
         prefect_calibration.errors.InputError: Schedules need a running Prefect server, ...
     """
-    configs = list(configs)
+    configs = find_monitors(configs)
     try:
         monitors = _read_monitors(configs).values()
     except InputError:
         for config in configs:
-            _alert_if_broken(Path(config))
+            _alert_if_broken(config)
         raise
     if not monitors:
         raise InputError("There is no monitor file to serve.")
@@ -111,9 +132,48 @@ def serve_monitors(configs: Iterable[str | Path]) -> None:
         serve(*monitor_deployments(configs), pause_on_shutdown=False)
 
 
+def deploy_monitors(
+    configs: Iterable[str | Path], work_pool: str, image: str | None = None
+) -> list[str]:
+    """Create or update the deployments of some monitors on a work pool, and return their names.
+
+    This is what `prefect-calibration deploy` does. No file is copied to the workers, so they must
+    see each monitor file at the same path. A monitor in a block needs no file.
+
+    Args:
+        configs: The monitors' files, folders of files, or blocks.
+        work_pool: The name of the work pool. Its workers need this package.
+        image: The container image, for a work pool that runs containers.
+
+    Raises:
+        InputError: If no Prefect server is configured, the work pool does not exist, or a monitor
+            has a mistake.
+    """
+    if not configured_url():
+        raise InputError(_NO_SERVER)
+    with checked_server(), api_client() as client:
+        try:
+            client.read_work_pool(work_pool)
+        except ObjectNotFound:
+            raise InputError(
+                f"--work-pool: there is no work pool {work_pool!r}. `prefect work-pool ls` lists "
+                "those that exist."
+            ) from None
+        monitors = _read_monitors(configs)
+        for monitor in monitors.values():
+            # A store's variable may be set only on the workers. Each run checks it there.
+            if "${" not in monitor.store_setting:
+                with naming(monitor.name):
+                    require_lasting_store(monitor, work_pool)
+        deployments = monitor_deployments(monitors)
+        for each in deployments:
+            each.apply(work_pool_name=work_pool, image=image)
+    return [each.full_name for each in deployments]
+
+
 def _read_monitors(configs: Iterable[str | Path]) -> dict[Path, Monitor]:
     # Symbolic links are not resolved, so that one can later be pointed at a new file.
-    monitors = {Path(config).absolute(): Monitor.from_file(config) for config in configs}
+    monitors = {absolute(each): Monitor.from_file(each) for each in find_monitors(configs)}
     paths: dict[str, Path] = {}
     for path, monitor in monitors.items():
         if (first := paths.setdefault(monitor.name, path)) != path:
@@ -163,6 +223,4 @@ def _check_addresses(monitor: Monitor) -> None:
     for key, secret in secrets.items():
         if secret is not None:
             resolve_secret(secret, key)
-    for route in routes(monitor):
-        if fault := open_channel(route).open_error:
-            raise InputError(f"{route.setting}: {fault}")
+    check_destinations(monitor)

@@ -200,7 +200,7 @@ def _findings_about(
         has_successor: Whether any recalibration is live now. If so, the end of `record` is not
             announced, because the finding about the live one already says which scores to serve.
     """
-    state, topic = record.state, f"recalibration {record.first_offered_as}"
+    state, topic = record.state, record.topic
     details = {
         "kind": "ready",
         "segment": ALL,

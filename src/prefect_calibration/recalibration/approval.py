@@ -10,6 +10,12 @@ from prefect_calibration.errors import InputError
 from prefect_calibration.registry.records import RecalibrationRecord, Registry
 
 MAX_NOTE_LENGTH = 1000
+MAX_NAME_LENGTH = 100
+_SHARED_ACCOUNTS = {
+    *("root", "administrator", "admin", "system", "nobody", "daemon", "user", "app", "appuser"),
+    *("ubuntu", "ec2-user", "azureuser", "jovyan", "prefect", "airflow", "runner", "jenkins"),
+}
+"""The user names that belong to a machine, a container or a service, and not to a person."""
 
 
 def describe_scores(monitor: Monitor) -> str:
@@ -54,25 +60,35 @@ def resolve_approver(
 ) -> Approver:
     """Return who makes a decision, the day on which it takes effect, and their note.
 
-    The defaults are today, in the monitor's time zone, and the operating system's user name.
+    The defaults are today, in the monitor's time zone, and the operating system's user name. There
+    is no default name in a shared account, such as `root`.
 
     Raises:
-        InputError: If the day is in the future, or the name is empty, reserved or not printable.
+        InputError: If the day is in the future, or the name is missing, reserved or not printable.
     """
     today = datetime.now(monitor.zone).date()
     if day and day > today:
         raise InputError(f"--from: {day} is in the future. Run this on the day itself.")
-    try:
-        name = getuser() if by is None else by.strip()
-    except (KeyError, OSError):
-        # A container's user may have no name.
-        name = ""
-    if name in ("", AUTOMATIC_ACTOR) or not name.isprintable():
-        raise InputError("--by: give the name of the person who decides, on one line.")
+    name = _personal_user_name() if by is None else by.strip()
+    if name in ("", AUTOMATIC_ACTOR) or not name.isprintable() or len(name) > MAX_NAME_LENGTH:
+        raise InputError(
+            "--by: give the name of the person who decides, on one line of at most "
+            f"{MAX_NAME_LENGTH} characters."
+        )
     note = " ".join((note or "").split())
     if len(note) > MAX_NOTE_LENGTH or not note.isprintable():
         raise InputError(f"--note: write at most {MAX_NOTE_LENGTH:,} printable characters.")
     return Approver(name, day or today, note or None)
+
+
+def _personal_user_name() -> str:
+    """Return the operating system's user name, or "" if it is not a person's."""
+    try:
+        name = getuser()
+    except (KeyError, OSError):
+        # A container's user may have no name.
+        return ""
+    return "" if name.lower() in _SHARED_ACCOUNTS else name
 
 
 def approve(
@@ -126,7 +142,7 @@ def reject(registry: Registry, number: int | None, approver: Approver) -> Regist
 
 def _record_to_decide(registry: Registry, number: int | None) -> RecalibrationRecord:
     """Return the recalibration with this number, or by default the candidate that was announced."""
-    record = _find_record(registry, number) if number is not None else registry.candidate
+    record = find_record(registry, number) if number is not None else registry.candidate
     if record is None:
         raise InputError(f"No recalibration is ready. {registry.note or _listing_hint(registry)}")
     if number is None and record.first_offered_as != record.number:
@@ -160,7 +176,7 @@ def record_to_export(
             does not match the monitor's settings.
     """
     check_settings(registry, monitor)
-    record = _find_record(registry, number) if number is not None else registry.active
+    record = find_record(registry, number) if number is not None else registry.active
     if record is None:
         ready = registry.candidate
         if ready and ready.state == "ready":
@@ -278,7 +294,8 @@ def _check_columns(record: RecalibrationRecord, monitor: Monitor) -> None:
             )
 
 
-def _find_record(registry: Registry, number: int) -> RecalibrationRecord:
+def find_record(registry: Registry, number: int) -> RecalibrationRecord:
+    """Return the recalibration with this number, or raise an `InputError` if there is none."""
     if not 1 <= number <= len(registry.records):
         raise InputError(
             f"--version: there is no recalibration {number}. {_listing_hint(registry)}"

@@ -109,6 +109,11 @@ class RecalibrationRecord:
         return int(self.decisions[0].details.get("first_offered_as", self.number))
 
     @property
+    def topic(self) -> str:
+        """The topic of the findings about this recalibration and those that it superseded."""
+        return f"recalibration {self.first_offered_as}"
+
+    @property
     def superseded_by(self) -> int | None:
         """The number of the better candidate that replaced this one before approval, or None."""
         number: int | None = self.decisions[-1].details.get("superseded_by")

@@ -1,14 +1,15 @@
-"""Builds the Markdown artifact that summarises a monitor's state in Prefect's UI."""
+"""Builds the Markdown artifacts that summarise a monitor, or one sample, in Prefect's UI."""
 
 import base64
-import re
-from collections.abc import Iterable
+from collections.abc import Iterator
 from functools import partial
 
 from prefect_calibration.assessment import privacy
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.report.charts import plot_calibration
+from prefect_calibration.report.markdown import escape, markdown_table
+from prefect_calibration.report.one_sample import sections, summarise
 from prefect_calibration.report.page import Chart
 from prefect_calibration.results.store import Status
 from prefect_calibration.results.tables import Table, describe_case_counts, metrics_table
@@ -17,22 +18,21 @@ from prefect_calibration.text.formatting import (
     format_interval,
     format_number,
     format_people_count,
-    neutralise_markup,
 )
 from prefect_calibration.text.labels import displayed_metrics
 from prefect_calibration.text.status import status_title
-
-MAX_TABLE_ROWS = 30
 
 
 def summary_page(monitor: Monitor, status: Status, reference: Panel | None) -> str:
     """Return a Markdown page with the assessment, the latest results and the open incidents."""
     assessment, incidents = status.assessment, status.open_incidents
-    parts = [f"# {_escape(status_title(monitor.name, assessment, monitor.window))}"]
+    parts = [f"# {escape(status_title(monitor.name, assessment, monitor.window))}"]
     if assessment.error:
-        parts.append(f"**The run failed.** {_escape(assessment.error)}")
-    parts.append(_escape(" ".join([*assessment.reasons, *assessment.warnings])))
-    parts.append(f"**What to do:** {_escape(' '.join(assessment.advice))}")
+        parts.append(f"**The run failed.** {escape(assessment.error)}")
+    parts.append(escape(" ".join([*assessment.reasons, *assessment.warnings])))
+    parts.append(f"**What to do:** {escape(' '.join(assessment.advice))}")
+    if monitor.owner:
+        parts.append(f"**Owner:** {escape(monitor.owner)}")
     if not status.latest:
         return "\n\n".join(parts)
     overall, *segments = status.latest
@@ -40,22 +40,40 @@ def summary_page(monitor: Monitor, status: Status, reference: Panel | None) -> s
         parts.append(assumption_note(overall.recalibration))
     elif overall.corrected:
         parts.append("These figures allow for excluded rows and for events still to be recorded.")
-    if image := curve_image(overall.judged, reference):
-        parts.append(f"![Calibration curve: observed against predicted]({image})")
-    if overall.judged.rows and not privacy.must_suppress(overall.judged):
-        parts.append(_markdown_table(_metrics_with_changes(overall.judged, reference)))
+    parts += _curve_and_metrics(overall.judged, reference)
     if incidents:
-        rows = [[each.segment, each.kind, str(each.since), str(each.opened)] for each in incidents]
-        parts.append(
-            _markdown_table(Table("Open incidents", ["Segment", "Kind", "Since", "Opened"], rows))
-        )
+        rows = [[i.id, i.segment, i.kind, str(i.since), str(i.opened)] for i in incidents]
+        headings = ["Id", "Segment", "Kind", "Since", "Opened"]
+        parts.append(markdown_table(Table("Open incidents", headings, rows)))
     if segments:
         rows = [
             [each.segment, each.verdict.status, format_people_count(each.panel.rows)]
             for each in segments
         ]
-        parts.append(_markdown_table(Table("Segments", ["Segment", "Status", ">Rows"], rows)))
+        parts.append(markdown_table(Table("Segments", ["Segment", "Status", ">Rows"], rows)))
     return "\n\n".join(parts)
+
+
+def sample_summary_page(name: str, panel: Panel) -> str:
+    """Return a Markdown page with one sample's verdict, calibration curve and metrics."""
+    summary, (first, *later) = summarise(panel), sections(panel)
+    breakdowns = (each for each in later if each.anchor in ("classes", "back-test", "challengers"))
+    tables = [block for each in breakdowns for block in each.blocks if isinstance(block, Table)]
+    return "\n\n".join(
+        [
+            f"# {escape(f'{name}: {summary.headline}')}",
+            escape(" ".join([*summary.reasons, first.lead])),
+            *_curve_and_metrics(panel, panel.reference),
+            *map(markdown_table, tables),
+        ]
+    )
+
+
+def _curve_and_metrics(panel: Panel, reference: Panel | None) -> Iterator[str]:
+    if image := curve_image(panel, reference):
+        yield f"![Calibration curve: observed against predicted]({image})"
+    if panel.rows and not privacy.must_suppress(panel):
+        yield markdown_table(_metrics_with_changes(panel, reference))
 
 
 def curve_image(panel: Panel, reference: Panel | None) -> str | None:
@@ -87,30 +105,3 @@ def _metrics_with_changes(panel: Panel, reference: Panel | None) -> Table:
     return Table(
         "Against the reference", [*table.headings, ">Change (95% interval)"], rows, caption
     )
-
-
-def _markdown_table(table: Table) -> str:
-    """Format a table as Markdown with its title and caption, cut to `MAX_TABLE_ROWS` rows."""
-
-    def format_row(cells: Iterable[str]) -> str:
-        return f"| {' | '.join(cells)} |"
-
-    headings = format_row(each.removeprefix(">") for each in table.headings)
-    separator = format_row("---:" if each.startswith(">") else "---" for each in table.headings)
-    lines = [
-        headings,
-        separator,
-        *(format_row(map(_escape, row)) for row in table.rows[:MAX_TABLE_ROWS]),
-    ]
-    more = f"And {len(table.rows) - MAX_TABLE_ROWS:,} more." if table.rows[MAX_TABLE_ROWS:] else ""
-    parts = f"## {table.title}", "\n".join(lines), more, _escape(table.caption)
-    return "\n\n".join(filter(None, parts))
-
-
-def _escape(text: str) -> str:
-    """Return `text` on one line, altered so that none of it is rendered as Markdown or a link."""
-    # Special characters are replaced by full-width Unicode ones that look the same. Backslash
-    # escapes are not used, because they work differently in different versions of Prefect's UI.
-    line = neutralise_markup(text).replace("|", "\uff5c").replace("\\", "\uff3c")
-    # An invisible word joiner keeps a URL or an email address from becoming a link.
-    return re.sub(r"(?<=www)(?=\.)|(?=://)|(?=@)", "\u2060", line, flags=re.I)

@@ -47,6 +47,7 @@ class IndexEntry:
     date_labels: Sequence[str] = ()
     curve: CurveThumbnail | None = None
     metrics: Sequence[tuple[str, str]] = ()
+    owner: str | None = None
 
     @property
     def state(self) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prefect_calibration.assessment.monitor import assess
+from prefect_calibration.assessment.privacy import DisclosureControl
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.monitor import effective_now, mature_before
 from prefect_calibration.core.decisions import Decision
@@ -204,7 +205,7 @@ class Store:
     Every method raises `CalibrationError` if the store's database cannot be reached.
 
     Args:
-        monitor: The path of a monitor file, or a `Monitor`.
+        monitor: The path of a monitor file, `calibration-monitor/NAME`, or a `Monitor`.
         database: An open database to read in place of the monitor's `store`. A run uses this to
             share the database that it has already opened.
         as_of: A date, or text such as "2025-08-01", to see the results as they stood on that day.
@@ -545,6 +546,12 @@ class Store:
             panel if known[segment].is_overall else as_segment_panel(panel)
             for segment, panel in zip(segments, panels, strict=True)
         ]
+
+    def disclosure(self) -> DisclosureControl:
+        """Return the rules that keep small groups out of text that is shared."""
+        with self.open() as stored:
+            windows = stored.windows.by_start()
+        return DisclosureControl({start: each.row_counts for start, each in windows.items()})
 
     def status_history(self) -> dict[str, list[SegmentStatus]]:
         """Return each segment's status and row counts in every window, oldest first.

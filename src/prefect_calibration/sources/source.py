@@ -315,7 +315,7 @@ class Source:
     def connector(self) -> Connector:
         monitor = self.monitor
         source = resolve_secret(monitor.source, "source")
-        return open_source(source, monitor.folder, monitor.zone, pooled=self.pooled)
+        return open_source(source, monitor.folder_of("source"), monitor.zone, pooled=self.pooled)
 
     @property
     def dialect(self) -> Dialect:

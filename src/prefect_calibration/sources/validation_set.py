@@ -63,7 +63,7 @@ def open_validation_set(source: Source, settings: ValidationSet) -> OpenedSet:
     """
     monitor, connector = _with_required_columns(source.monitor, settings), source.connector
     if settings.file:
-        path = monitor.folder / settings.file
+        path = monitor.folder_of("reference.file") / settings.file
         if not path.exists():
             raise InputError(f"reference.file: there is no file {path}.")
         if not (path.is_dir() or DATA_FILE.search(path.name)):

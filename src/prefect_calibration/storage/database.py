@@ -70,10 +70,14 @@ class StoreTransaction:
         return {each.name: each for each in recent} | self.windows.series
 
 
-def store_url(monitor: Monitor, folder: Path) -> sa.URL:
-    """Return the URL of a monitor's store, with a relative file path resolved against `folder`."""
+def store_url(monitor: Monitor, folder: Path | None = None) -> sa.URL:
+    """Return the URL of a monitor's store.
+
+    Args:
+        folder: The folder in which a relative path starts, in place of the monitor's own.
+    """
     text = resolve_secret(monitor.store, "store") if monitor.store else DEFAULT_STORE
-    return database_url(text, "store", folder)
+    return database_url(text, "store", folder or monitor.folder_of("store"))
 
 
 class Database:
@@ -89,7 +93,7 @@ class Database:
         Args:
             pooled: Whether to keep connections open in a pool for reuse, until `close` is called.
         """
-        return cls(Connector(store_url(monitor, monitor.folder), "store", pooled=pooled))
+        return cls(Connector(store_url(monitor), "store", pooled=pooled))
 
     @classmethod
     def in_memory(cls) -> Self:

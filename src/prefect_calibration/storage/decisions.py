@@ -15,6 +15,7 @@ from prefect_calibration.stats.logistic import RecalibrationStep
 from prefect_calibration.storage.tables import (
     Repository,
     decisions,
+    monitors,
     recalibration_changes,
     recalibration_progress,
     recalibrations,
@@ -110,6 +111,16 @@ class DecisionRepository(Repository):
             replace(incident, acknowledged=acknowledgements.get(incident.id))
             for incident in incidents
         ]
+
+    def announced_counts(self) -> dict[str, int] | None:
+        """Return how many decisions of each type have been emitted as events, or None if none."""
+        counts: dict[str, int] | None = self.connection.scalar(
+            self._select(monitors, monitors.c.announced)
+        )
+        return counts
+
+    def save_announced_counts(self, counts: dict[str, int]) -> None:
+        self._update(monitors, announced=counts)
 
     def latest_details(self, kind: str) -> Any:
         """Return the JSON details of the latest decision of one kind, or None if there is none."""

@@ -85,6 +85,13 @@ class Outbox(Repository):
                 details = {**row.details, "details": incident.details}
                 self._update(findings, findings.c.sequence == row.sequence, details=details)
 
+    def link_review(self, topic: str, url: str) -> None:
+        """Add the link to a recalibration's review to its findings that await an alert."""
+        query = self._select(findings).where(_AWAITS_ALERT, findings.c.topic == topic)
+        for row in self.connection.execute(query).all():
+            details = {**row.details, "review_url": url}
+            self._update(findings, findings.c.sequence == row.sequence, details=details)
+
     def has_ungrouped_findings(self) -> bool:
         """Return whether any finding is waiting to be grouped into an alert."""
         return self._draft_alert() is not None

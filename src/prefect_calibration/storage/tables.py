@@ -73,9 +73,11 @@ monitors = _table(
     _required("data_fingerprint", sa.String(16)),
     _required("updated_at", _TIMESTAMP),
     sa.Column("file", sa.JSON(none_as_null=True)),
+    sa.Column("announced", sa.JSON),
 )
 """Holds one row for each monitor, with the fingerprints and settings file of its last run.
 
+`announced` counts the monitor's decisions that have been emitted as Prefect events.
 Every write transaction locks the monitor's row.
 """
 

@@ -1,31 +1,11 @@
-"""Wraps the engine's steps as Prefect tasks, adding only a name and a retry policy."""
+"""The Prefect tasks for your own training and scoring flows."""
 
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from prefect_calibration.server.client import disable_telemetry
 
-from prefect import Task
-from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import State
+# Prefect starts sending usage reports when it is imported, so this must come first.
+disable_telemetry()
 
-from prefect_calibration.engine.job import RETRY_SECONDS
-from prefect_calibration.errors import TransientError
+from prefect_calibration.tasks.samples import check_calibration, measure_calibration  # noqa: E402
+from prefect_calibration.tasks.serving import apply_recalibration, get_status  # noqa: E402
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-def as_task(step: Callable[P, R]) -> Task[P, R]:
-    """Wrap a step as a Prefect task that is never cached, and retries only on `TransientError`."""
-    return Task(
-        step,
-        name=step.__name__.replace("_", "-"),
-        retries=len(RETRY_SECONDS),
-        retry_delay_seconds=RETRY_SECONDS,
-        retry_condition_fn=_is_transient,
-        cache_policy=NO_CACHE,
-        persist_result=False,
-    )
-
-
-def _is_transient(task: Any, task_run: Any, state: State[Any]) -> bool:
-    return isinstance(state.data, TransientError)
+__all__ = ["apply_recalibration", "check_calibration", "get_status", "measure_calibration"]

@@ -41,6 +41,7 @@ INVESTIGATE_SEGMENT = (
 )
 LOGGING_MISMATCH = "recalibration.logged is"
 """The words that begin a note which says that the table holds the other kind of scores."""
+OPEN_FORM = "To open the form, choose Resume in the ⋮ menu at the top right of the run's page."
 _SUFFICIENT_GAIN = 0.9
 _CHECK_SCORING = "Check that the scores are the model's own, and not a default or a fallback."
 _NO_ALL_CLEAR = "This is not an all-clear: the model has not been checked"
@@ -83,6 +84,7 @@ ADVICE: dict[str, list[str]] = {
         "Review it with 'prefect-calibration recalibration list', and decide with 'recalibration "
         "approve' or 'recalibration reject'."
     ],
+    "review": [f"Follow the link to the review, to see the evidence and decide. {OPEN_FORM}"],
     "challenger": [
         "Review it with 'prefect-calibration compare'. Check that it was not trained on the rows "
         "that it scored, and decide whether to serve it."

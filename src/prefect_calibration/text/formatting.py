@@ -6,7 +6,6 @@ from datetime import date, timedelta
 from math import floor, log10
 
 from prefect_calibration.core.panel import Estimate
-from prefect_calibration.core.serialization import short_hash
 from prefect_calibration.core.series import MIN_GROUP_SIZE
 from prefect_calibration.core.windows import Cadence, Window
 from prefect_calibration.families.base import Family
@@ -204,6 +203,19 @@ def format_people_count(count: int) -> str:
     return f"<{MIN_GROUP_SIZE}" if 0 < count < MIN_GROUP_SIZE else f"{count:,}"
 
 
+def format_per_thousand(share: float, rows: int) -> str:
+    """Format a share of some rows as a count per 1,000. A small group gets only an upper bound.
+
+    >>> [format_per_thousand(share, 4000) for share in (0.1234, 0.0042, 0.001, 0)]
+    ['123 in 1,000', '4.2 in 1,000', 'fewer than 2.5 in 1,000', 'none']
+    """
+    if not share:
+        return "none"
+    is_small = round(share * rows) < MIN_GROUP_SIZE
+    count = 1000 * (MIN_GROUP_SIZE / rows if is_small else share)
+    return f"{'fewer than ' * is_small}{count:{',.0f' if count >= 9.95 else '.2g'}} in 1,000"
+
+
 def _percent_digits(distance: float) -> int:
     """Return how many decimals a percentage needs so as not to be rounded to 0% or 100%.
 
@@ -227,17 +239,3 @@ def neutralise_markup(text: str) -> str:
     """
     line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
     return _MARKUP.sub(lambda match: chr(ord(match[0]) + _TO_FULL_WIDTH), line.replace("`", "'"))
-
-
-def slug(name: str) -> str:
-    """Convert a monitor's name to a valid Prefect key, of lower-case letters, digits and hyphens.
-
-    A name that has to change gets a hash as a suffix, so that different names stay different.
-
-    >>> slug("covid-test"), slug("Sepsis / ICU")
-    ('covid-test', 'sepsis-icu-ccc98bd8')
-    """
-    plain = "-".join(re.findall(r"[a-z0-9]+", name.lower()))
-    if plain == name:
-        return name
-    return f"{plain}-{short_hash(name, 8)}".lstrip("-")

@@ -15,6 +15,7 @@ from prefect_calibration.text.formatting import (
     format_interval,
     format_loss,
     format_number,
+    format_per_thousand,
     format_span,
     join_names,
 )
@@ -89,22 +90,14 @@ def recalibration_announcement(record: RecalibrationRecord) -> str:
     evidence, last_decision = record.evidence, record.decisions[-1]
     if record.state not in ("ready", "active") or evidence is None:
         return f"{name} is {record.state}. {record.reason}"
-    trial_reason = next(decision.reason for decision in record.decisions if decision.evidence)
     change = (
         "is ready for approval" if record.state == "ready" else f"is live from {last_decision.day}"
     )
-    sentences = [
-        f"{name} {change}.",
-        trial_reason,
-        *_describe_means(evidence),
-        *_describe_threshold_effects(evidence),
-    ]
-    if record.state == "ready":
-        sentences.append(f"To decide on exactly this one, give --version {record.number}.")
-    return " ".join(sentences)
+    sentences = [f"{name} {change}.", *describe_means(evidence), *describe_flags(evidence)]
+    return " ".join(filter(None, [*sentences, net_benefit_warning(evidence)]))
 
 
-def _describe_means(evidence: TrialResult) -> Iterator[str]:
+def describe_means(evidence: TrialResult) -> Iterator[str]:
     """Yield a sentence with a trial's mean scores and mean outcome, unless it has classes."""
     if evidence.after.classes:
         return
@@ -118,14 +111,15 @@ def _describe_means(evidence: TrialResult) -> Iterator[str]:
     )
 
 
-def _describe_threshold_effects(evidence: TrialResult) -> Iterator[str]:
-    """Yield the sentences on how a recalibration would change decisions at the thresholds."""
-    rows = {f"{row['threshold'] * 100:g}%": row for row in evidence.thresholds}
-    crossing = {threshold: row["up"] + row["down"] for threshold, row in rows.items()}
-    if moved := [f"{share:.1%} at {threshold}" for threshold, share in crossing.items() if share]:
-        yield f"The share of cases that would cross a decision threshold is {', '.join(moved)}."
-    if warning := net_benefit_warning(evidence):
-        yield warning
+def describe_flags(evidence: TrialResult) -> Iterator[str]:
+    """Yield a sentence for each threshold on who would start, and who would stop, being flagged."""
+    rows = evidence.after.rows
+    for row in evidence.thresholds:
+        up, down = (format_per_thousand(row[key], rows) for key in ("up", "down"))
+        yield (
+            f"At the {row['threshold'] * 100:g}% threshold, {up} would start being flagged, "
+            f"and {down} would stop."
+        )
 
 
 def net_benefit_warning(evidence: TrialResult) -> str | None:

@@ -2,7 +2,8 @@
 
 Format 0003 stores each incident's reasons as a list of sentences, and an assessment with each
 alert. With each window's quality checks, it stores how many of the window's events may be missing.
-It also adds a table for the sums of validation sets.
+It also adds a table for the sums of validation sets, and counts the decisions that have been
+emitted as Prefect events.
 
 Some users erase values from the source's old rows, to meet a data retention policy. Release 0.2.0
 read those rows again, and replaced each window's good revision with one that lacked the values.
@@ -30,6 +31,7 @@ NEW_COLUMNS = (
     ("checks", "reported_share", sa.Double),
     ("checks", "undated", sa.JSON),
     ("recalibration_changes", "details", sa.JSON),
+    ("monitors", "announced", sa.JSON),
 )
 """The table, name and type of each column that this migration adds."""
 COLUMN_TYPES: dict[str, Any] = {
