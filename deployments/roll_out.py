@@ -35,9 +35,9 @@ ON_SWITCH = DeploymentEventTrigger(
 def roll_out(switch: dict[str, Any]) -> None:
     """Publish the recalibration that is live. `switch` is the payload of the event."""
     live, name = switch["live"], quote(switch["monitor"], safe="")
-    target, sequence = FOLDER / f"{name}.json", FOLDER / f"{name}.sequence"
+    target, as_of = FOLDER / f"{name}.json", FOLDER / f"{name}.as-of"
     # Runs can start out of order, as when this deployment has been down.
-    if sequence.exists() and int(sequence.read_text()) > live["sequence"]:
+    if as_of.exists() and as_of.read_text() > live["as_of"]:
         get_run_logger().info("A later decision has already been rolled out.")
         return
     FOLDER.mkdir(parents=True, exist_ok=True)
@@ -45,8 +45,8 @@ def roll_out(switch: dict[str, Any]) -> None:
     # After a rollback to the raw scores, this is a recalibration that changes nothing.
     temporary.write_text(json.dumps(live["recalibration"]))
     temporary.replace(target)
-    sequence.write_text(str(live["sequence"]))
-    get_run_logger().info(f"Wrote {target}. {switch['reason']}")
+    as_of.write_text(live["as_of"])
+    get_run_logger().info(f"Wrote {target}, with recalibration {live['version'] or 'none'}.")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import time_machine
 import yaml
@@ -18,6 +19,7 @@ from prefect_calibration.alerts.message import compose_test_message
 from prefect_calibration.cli import main
 from prefect_calibration.core.findings import Alert
 from prefect_calibration.demo import build_demo
+from prefect_calibration.errors import GateError
 from prefect_calibration.quality.suite_file import read_suite
 from tests.alerts.receivers import http_receiver
 from tests.manual import (
@@ -110,7 +112,19 @@ def test_the_alert_is_as_shown(examples):
 def test_flows_are_defined_as_shown(examples, code):
     names = {}
     exec(code, names)
-    assert names["nightly"]() is True if "nightly" in names else names["check_all"].name
+    if "nightly" in names:
+        assert names["nightly"]() is True
+    elif "score" in names:
+        names["score"]("scores.csv")
+        assert "corrected" in Path("corrected.csv").read_text()
+    elif "release" in names:
+        names["release"]("scores.csv")
+        with pytest.raises(GateError):
+            frame = pd.read_csv("scores.csv")
+            frame.assign(risk=frame.risk / 2).to_csv("halved.csv")
+            names["release"]("halved.csv")
+    else:
+        assert names["check_all"].name
 
 
 @pytest.mark.parametrize("query", examples_in("sql"))

@@ -8,8 +8,8 @@ from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.incidents.notifications import finding_of
 
 REASONS = [
-    "Since the week of 4 May 2020 the model overstates risk: it predicts 8.0% where 5.4% is "
-    "observed.",
+    "In predictions made since the week of 4 May 2020, the model overstates risk: it predicts 8.0% "
+    "where 5.4% is observed.",
     "Discrimination has not clearly fallen.",
 ]
 SUMMARY = " ".join(REASONS)
@@ -29,11 +29,11 @@ HOSTILE = [
 ]
 
 
-def finding(event="opened", kind="drift", segment="all", text=SUMMARY):
+def finding(event="opened", kind="drift", segment="all", text=SUMMARY, change=None):
     closed = date(2020, 7, 6) if event == "closed" else None
     opened, since = date(2020, 5, 25), date(2020, 5, 4)
     reasons = REASONS if text == SUMMARY else [text]
-    evidence = CalibrationEvidence(indicator="level", rows=4321)
+    evidence = CalibrationEvidence(indicator="level", rows=4321, change=change)
     incident = Incident(kind, segment, "level", opened, since, reasons, evidence, closed, text)
     return finding_of(incident, event)
 

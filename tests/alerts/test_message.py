@@ -10,24 +10,22 @@ from prefect_calibration.alerts.message import compose
 from prefect_calibration.config.routes import routes
 from prefect_calibration.core.findings import MONITOR_TOPIC, Finding
 from prefect_calibration.text.formatting import neutralise_markup
-from tests.alerts.samples import HOSTILE, SUMMARY, alert, finding
+from tests.alerts.samples import HOSTILE, REASONS, alert, finding
 
 
-def test_a_message_says_what_moved_since_when_on_how_many_rows_and_what_to_do(site):
+def test_a_message_says_what_moved_since_when_and_what_to_do(site):
     message = compose(site.monitor, alert(finding()))
     first, advice, footer = message.body.split("\n\n")
     assert message.title == "mortality: Calibration drift"
-    assert (
-        first == f"Calibration drift (found in the week of 25 May 2020, on 4,321 rows). {SUMMARY}"
-    )
-    assert advice.startswith("What to do: Tell those who act on the predictions,")
+    assert first == f"Calibration drift. {REASONS[0]}"
+    assert advice == "What to do: If the change is permanent, recalibrate the model."
     assert footer == "Monitor mortality, 2020-06-01 06:00 UTC, alert an-id"
 
 
 def test_the_most_urgent_finding_leads(site):
     failed = Finding(MONITOR_TOPIC, "failed", {"text": "Down."})
     found = [finding("closed", "no_data"), finding(segment="a=1"), finding()]
-    assert compose(site.monitor, alert(*found)).title.endswith("drift (and 2 more)")
+    assert compose(site.monitor, alert(*found)).title.endswith("drift (and 1 more)")
     assert compose(site.monitor, alert(*found, failed)).severity == "failure"
 
 
@@ -55,10 +53,15 @@ def test_a_recalibration_is_worded_by_its_state(site, event, state, title, advic
     assert advice in message.body
 
 
+def test_errors_in_opposite_directions_are_two_problems(site):
+    found = [finding(segment="a=1", change=0.5), finding(segment="a=2", change=-0.5)]
+    assert compose(site.monitor, alert(*found)).title.endswith("in a=1 (and 1 more)")
+
+
 def test_hundreds_of_segments_make_a_short_message_and_a_whole_payload(site):
     message = compose(site.monitor, alert(*(finding(segment=f"ward={n}") for n in range(300))))
-    assert len(message.body) < 4000
-    assert "And 285 more." in message.body
+    assert len(message.body.split()) < 120
+    assert "in ward=0, ward=1, ward=2 and 297 more." in message.body
     assert len(message.payload["findings"]) == 300
 
 
@@ -115,4 +118,4 @@ def test_advice_is_given_once_and_calls_for_no_map_of_one_segment(site):
     alone = compose(site.monitor, alert(finding(segment="site=east"))).body
     assert "before you recalibrate for everyone" in alone and "recalibrate the model" not in alone
     both = compose(site.monitor, alert(finding(), finding(kind="miscalibrated", segment="a=1")))
-    assert both.body.count("Tell those who act") == both.body.count("report' shows") == 1
+    assert both.body.count("What to do") == both.body.count("recalibrate") == 1

@@ -42,7 +42,7 @@ def test_an_incident_is_one_page_that_a_retry_does_not_double_and_its_ending_res
     pager.answers = ["lost"]
     tell(site, incident("aaaa0001", text=SUMMARY * 30), incident("aaaa0002", "opened", "no_data"))
     assert pager.woken == list(pager.open) == ["aaaa0001", "aaaa0002"]
-    for part in ("Calibration drift", "What to do: Tell those who act", "incident aaaa0001"):
+    for part in ("Calibration drift", "What to do: If the change", "incident aaaa0001"):
         assert part in pager.open["aaaa0001"]
     pager.answers = [500]
     tell(site, incident("aaaa0001", "closed"))
@@ -127,7 +127,7 @@ def test_teams_gets_what_to_do_the_link_and_the_id_in_its_thousand_characters(si
     )
     url = "https://a.logic.azure.com/workflows/b1/triggers/manual/paths/invoke?sig=c2"
     site.set(alerts=[{"url": url}], report_url=LINK)
-    found = [finding(segment=f"ward={n}", text=SUMMARY * 4) for n in range(20)]
+    found = [finding(segment=f"ward={n}", text=SUMMARY * 8) for n in range(20)]
     assert open_channel(routes(site.monitor)[0]).send(compose(site.monitor, alert(*found))) is None
     (text,) = sent
     assert 950 < len(text) <= 1000
@@ -141,12 +141,14 @@ def test_a_retired_teams_connector_is_refused_with_the_cure(site):
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.integers(20, 3000), st.integers(1, 15), st.integers(1, 4))
-def test_a_shortened_message_fits_and_keeps_its_ids(limit, findings, steps):
-    advice = [["Act.", *["Then think."] * 20]] * steps
-    wording = MessageText([SUMMARY] * findings, advice, LINK, "Monitor m", "alert an-id")
+@given(
+    st.integers(20, 3000),
+    st.integers(1, 15),
+)
+def test_a_shortened_message_fits_and_keeps_its_ids(limit, findings):
+    wording = MessageText([SUMMARY] * findings, "Act.", LINK, "Monitor m", "alert an-id")
     text = wording.shortened_to_fit(lambda body: len(body) <= limit)
     assert len(text) <= limit
     assert text.endswith("alert an-id")
     assert ("What to do: Act." in text) or limit < 29
-    assert (SUMMARY in text and LINK in text) or limit < 300
+    assert (SUMMARY in text and LINK in text) or limit < 320

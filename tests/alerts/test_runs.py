@@ -24,12 +24,15 @@ def test_segments_make_one_message_and_a_second_run_makes_none(drifting, receive
     drifting.run()
     (body,), (mail,) = receiver.got(), mailbox.messages
     assert [each["segment"] for each in body["findings"]] == ["all", "site=north", "site=south"]
-    assert mail["Subject"] == body["title"] == "mortality: Calibration drift (and 2 more)"
+    assert mail["Subject"] == body["title"] == "mortality: Calibration drift"
     assert mail.get_content_type() == "text/plain"
     text = mail.get_content()
     assert text.splitlines() == body["text"].splitlines()
-    for part in ("Since the week of 12 February 2024", "overstates risk", " rows", "What to do"):
-        assert part in text
+    for part in ("made since the week of 12 February 2024", "overstates risk", "What to do"):
+        assert text.count(part) == 1
+    assert "It shows in site=north and site=south." in text
+    assert all(each["id"] in text for each in body["findings"])
+    assert len(f"{body['title']} {text}".split()) < 120
 
 
 def test_an_opening_and_an_ending_are_each_told_once(drifting, receiver):

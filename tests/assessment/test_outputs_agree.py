@@ -97,7 +97,7 @@ def test_every_output_renders_the_one_assessment(site, state):
     assert in_prometheus(site) == [state]
     terminal = plain(site.command("status", "CONFIG").stdout)
     report, index = report_of(site).text, in_index(site)
-    artifact = summary_page(site.monitor, status, None)
+    artifact = summary_page(site.monitor, status, None, site.store.disclosure())
     for title in (terminal, artifact.removeprefix("# ")):
         assert title.startswith(f"mortality: {'not judged' if state == 'new' else state}")
     assert STATE_LABELS[state] in report and STATE_LABELS[state] in index

@@ -41,13 +41,13 @@ def test_a_path_starts_at_the_file_that_wrote_it(site, monkeypatch, tmp_path_fac
     monkeypatch.setenv("STORE", "sqlite:///store.db")
     site.set(source="source.db", store="${STORE}", reference={"file": "set.csv"})
     stream(4, seed=1).to_csv(site.folder / "set.csv")
-    write(site.folder / "teams/team.yml", extends=f"../{site.config.name}", report="team.html")
+    write(site.folder / "teams/team.yml", extends=f"../{site.config.name}", report="reports/")
     child = write(site.folder / "teams/icu/own.yml", extends="../team.yml", name="own")
     monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
     run(child)
     site.run()
     assert history(child) == history(site.config) != []
-    assert (site.folder / "teams/team.html").exists()
+    assert (site.folder / "teams/reports/own.html").exists()
     assert list(child.parent.iterdir()) == [child]
 
 
@@ -62,6 +62,7 @@ def test_moving_settings_into_a_shared_file_keeps_the_history(site):
     [
         ({"a": "extends: gone.yml"}, r"a\.yml: extends: .*gone\.yml: No such file"),
         ({"a": "extends: b.yml", "b": "extends: ./a.yml"}, r"cycle: .*a\.yml extends .*b\.yml ext"),
+        ({"a": "extends: b.yml", "b": "report: r.html"}, "would write the same file"),
         ({"a": "extends: a.yml"}, "cycle"),
         ({"a": "extends: [b.yml]"}, "extends: give the path of one file"),
         ({"a": "extends: b.yml", "b": "x: ["}, r"b\.yml: line 1: not valid YAML"),

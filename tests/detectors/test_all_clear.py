@@ -53,7 +53,7 @@ def test_a_small_segment_that_was_always_off_is_not_ok(site):
     site.set(segments=["site"])
     site.run()
     assert site.statuses("site=isle")[-1] in ("watch", "miscalibrated")
-    assert "site=isle" in " ".join(site.store.status().assessment.reasons)
+    assert "site=isle" in site.store.status().assessment.summary
 
 
 def test_a_fall_in_the_auc_is_watched_though_calibration_holds():

@@ -43,7 +43,9 @@ def test_drift_is_named_and_dated(truth, indicator, words):
     verdicts, (incident,) = judge(periods)
     assert statuses(verdicts) == ["ok"] * 4 + ["drift"] * 4
     assert (incident.indicator, incident.since) == (indicator, periods[12].window.start)
-    assert verdicts[-1].reasons[0].startswith("Since the week of 25 March 2024 the model")
+    assert (
+        verdicts[-1].reasons[0].startswith("In predictions made since the week of 25 March 2024,")
+    )
     assert words in verdicts[-1].reasons[0]
     assert verdicts[-1].details["rows"] == 40_000
 
@@ -95,7 +97,7 @@ def test_an_incident_closes_when_the_drift_ends_and_a_relapse_opens_another():
     verdicts, (first, second) = judge(periods)
     assert statuses(verdicts) == ["drift"] * 5 + ["ok"] * 5 + ["drift"] * 2
     assert first.closed == periods[13].window.start
-    assert "no longer seen: since the week of 25 March 2024" in first.ending
+    assert "no longer seen: in predictions made since the week of 25 March 2024" in first.ending
     assert (second.since, second.closed) == (periods[18].window.start, None)
 
 

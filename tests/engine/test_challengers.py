@@ -57,10 +57,27 @@ def test_the_database_finds_the_differences_that_measure_finds(any_site, kind):
     columns = {"challenger": frame["other"], "weight": frame["heft"]}
     expected = measure(frame["died"], frame["risk"], kind=kind, **columns).challengers["other"]
     assert (found["rows"], found["not_scored"]) == (1600, 400)
+    ranking = found["difference"].pop(site.monitor.family.discrimination_metric)
+    assert ranking["value"] is None and "99% of the rows" in ranking["reason"]
     for name, estimate in found["difference"].items():
         assert estimate["value"] == pytest.approx(expected.difference[name].value, rel=1e-6), name
         assert estimate["se"] >= expected.difference[name].se * (1 - 1e-6), name
     assert found["difference"].keys() == expected.difference.keys() - {"auc"}
+
+
+def test_compare_gives_the_difference_in_auc(site):
+    frame = stream(5)
+    noise = np.random.default_rng(1).normal(size=len(frame))
+    site.load(frame.assign(other=expit(logit(frame.risk) + noise).round(3)))
+    site.set(reference="perfect", predictions={"challengers": ["other"]})
+    site.run()
+    aucs = [
+        measure(frame.died, score).metrics["auc"].value
+        for score in (expit(logit(frame.risk) + noise), frame.risk)
+    ]
+    found = compared(site)["other"]["difference"]["auc"]["value"]
+    assert found == pytest.approx(aucs[0] - aucs[1], abs=1e-3) and found < -0.02
+    assert "AUC" in site.command("compare", "CONFIG").stdout
 
 
 def test_a_better_challenger_is_announced_once_to_those_who_ask(site, receiver):  # noqa: F811

@@ -11,7 +11,7 @@ from prefect_calibration.engine.job import Host
 from prefect_calibration.engine.plan import mature_windows
 from prefect_calibration.engine.read import read_windows
 from prefect_calibration.errors import InputError, TransientError
-from prefect_calibration.tasks import as_task
+from prefect_calibration.tasks.steps import as_task
 from tests.engine.steps import read_without_judging
 from tests.site import START, stream, week
 

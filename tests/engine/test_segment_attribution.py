@@ -41,7 +41,7 @@ def test_a_hospital_that_joins_later_is_judged_by_its_stated_risks(site):
     )
     assert site.store.status().to_dict()["headline"]["segment"] == "site=east"
     latest = site.store.history("site=east")[-1].verdict.reasons[0]
-    assert f"In site=east: s{latest[1:]}" in report_of(site).text
+    assert f"In site=east: i{latest[1:]}" in report_of(site).text
     in_steps = history(site.config)
     site.set(name="at-once")
     site.run()
@@ -58,7 +58,9 @@ def test_a_small_portfolio_is_judged_by_the_year_without_a_reference(site):
     assert site.statuses() == ["inconclusive", "ok", "ok"]
     site.run(as_of=date(2023, 1, 1))
     assert site.statuses() == ["inconclusive", "ok", "ok", "miscalibrated"]
-    assert site.store.incidents()[0].summary.startswith("Since 2021, the model understates risk")
+    assert site.store.incidents()[0].summary.startswith(
+        "In predictions made since 2021, the model under"
+    )
     assert site.command("report", "CONFIG", "-o", site.folder / "report.html").exit_code == 0
 
 

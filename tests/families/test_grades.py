@@ -7,6 +7,7 @@ from click.testing import CliRunner
 from matplotlib.figure import Figure
 
 from prefect_calibration import measure
+from prefect_calibration.assessment.privacy import protect
 from prefect_calibration.cli import main
 from prefect_calibration.core.windows import ALL_TIME
 from prefect_calibration.errors import InputError
@@ -67,7 +68,7 @@ def test_near_scores_stay_apart_in_the_store_and_its_report(site):
     site.set(report="r.html", segments="site", decision_thresholds=[])
     site.run()
     page = (site.folder / "r.html").read_text()
-    assert all(text in page for text in ("By score", "0.10001", "By segment", "Jeffreys p"))
+    assert all(text in page for text in ("By score", "0.10001", "By site", "Jeffreys p"))
 
 
 def test_segments_come_in_natural_order_with_only_the_rows_that_are_used():
@@ -84,9 +85,10 @@ def test_too_many_segments_are_refused():
 
 def test_the_report_withholds_small_grades_and_few_defaults():
     frame = pd.read_csv(LOANS)
-    (section,) = back_test_sections(measure(frame.outcome, frame.prediction, segment=frame.grade))
+    panel = measure(frame.outcome, frame.prediction, segment=frame.grade)
+    (section,) = back_test_sections(protect(panel))
     rows = {row[0]: list(row[1:]) for row in section.blocks[0].rows}
-    assert rows["grade=A1"] == ["480", "-", "1.2%", "-", "-", "-", "-"]
+    assert rows["grade=A1"] == ["Green", "480", "-", "1.2%", "-", "-", "-"]
     assert list(rows) == [f"grade={each['grade']}" for each in R["grades"] if each["n"] >= 10]
 
 
@@ -94,9 +96,9 @@ def test_the_worst_grade_is_not_the_one_withheld_to_hide_the_best():
     grades = {"A": (1600, 7, 0.003), "B": (2400, 20, 0.008), "C": (600, 67, 0.12)}
     rows = [(k < events, pd, g) for g, (n, events, pd) in grades.items() for k in range(n)]
     outcome, prediction, grade = map(list, zip(*rows, strict=True))
-    (section,) = back_test_sections(measure(outcome, prediction, segment=grade))
+    (section,) = back_test_sections(protect(measure(outcome, prediction, segment=grade)))
     for table in section.blocks:
-        assert [row[2] for row in table.rows] == ["-", "-", "67"]
+        assert [row[3] for row in table.rows] == ["-", "-", "67"]
 
 
 def test_a_report_on_grades_without_a_reference(site):

@@ -55,7 +55,7 @@ def test_a_grid_gives_the_same_as_exact_values(site):
 def test_one_fault_is_one_incident_and_its_map_sums_to_one(any_site):
     frame = triage(14, shifts=[0, 0, 1.0])
     site = monitored(any_site, frame, recalibration=AUTO)
-    assert "For the class" in site.command("run", "CONFIG").stdout
+    assert "For the class" in site.command("run", "CONFIG", "--verbose").stdout
     (incident,) = site.store.incidents()
     assert (incident.kind, incident.segment, incident.details["class"]) == ("drift", "all", "high")
     assert incident.evidence.observed > incident.evidence.predicted
@@ -194,4 +194,4 @@ def test_a_full_stop_in_the_name_of_a_class_splits_no_sentence(site):
     assert incident.evidence.was_cause_searched
     for text in (shown, report_of(site).text, *site.store.status().assessment.reasons):
         assert text.count("St.") == text.count("St. Louis")
-    assert "For the class St. Louis: since" in shown
+    assert "For the class St. Louis: in predictions made since" in shown

@@ -82,7 +82,7 @@ def test_the_gini_index_has_the_error_that_resampling_shows():
 
 def test_a_rise_becomes_a_live_map_that_multiplies(any_site):
     site = monitored(any_site, policies(14, 1500, rise=1.3), recalibration=AUTO, report="r.html")
-    assert "A/E" in site.command("run", "CONFIG").stdout
+    assert "A/E" in site.command("run", "CONFIG", "--verbose").stdout
     (incident,) = site.store.incidents()
     assert (incident.kind, incident.indicator) == ("drift", "level")
     assert incident.details["observed"] / incident.details["predicted"] > 1.2

@@ -44,6 +44,10 @@ def artifact(key):
         "source: postgresql://ana:hunter2@db/x",
         "source: postgresql://ana@x.org:hunter2@db/x",
         "source: postgresql://${USER}:hunter2@db/x",
+        "source: postgresql://ana:hun/ter2hunter2@db/x",
+        "source: bigquery://project?credentials_base64=hunter2",
+        "alerts: ['slack://T000/B000/hunter2/${CHANNEL}']",
+        "predictions: {query: \"SELECT * FROM dblink('host=db password=hunter2', 'q')\"}",
         "# was: mysql://ana:hunter2@db/x",
         "store: postgresql://db/x?password=hunter2",
         "source: mssql+pyodbc:///?odbc_connect=UID%3Dana%3BPWD%3Dhunter2",
@@ -67,6 +71,8 @@ def test_the_block_refuses_a_literal_secret_without_repeating_it(line):
         "source: postgresql://ana@db:5432/x?password=${PASSWORD}",
         "alerts: [{url: 'pagerduty://${KEY}@${API}'}, {webhook: 'http://127.0.0.1:80/a@b'}]",
         "predictions: {query: 'SELECT * FROM a JOIN b ON a.key=b.key'}",
+        "predictions: {query: 'SELECT * FROM a WHERE a.patient_token=b.token AND has_password=1'}",
+        "alerts: [{url: 'mailto://smtp.example.org:25?from=a@example.org&to=b@example.org'}]",
     ],
 )
 def test_the_block_takes_what_is_no_secret(line):

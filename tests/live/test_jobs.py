@@ -53,7 +53,7 @@ def test_results_are_those_of_one_process_and_need_no_server(drifting, tmp_path)
     expected = history(drifting.config)
     configs = [named(drifting, name) for name in ("one", "two", "three")]
     drifting.set(reads={"dask": f"tcp://127.0.0.1:{free_port()}"})
-    words = (*COMMAND, "run", *configs, named(drifting, "far"), "--jobs", 2)
+    words = (*COMMAND, "run", *configs, named(drifting, "far"), "--jobs", 2, "--verbose")
     result = finished(*words, env=environment(tmp_path / "home"))
     assert result.returncode == 2, result.stderr
     assert "far: reads.dask: the workers need a Prefect server" in result.stderr

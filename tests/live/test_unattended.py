@@ -57,7 +57,7 @@ def test_a_scheduled_run_tells_everyone_and_starts_retraining_once(
     with drifting.store.database.connector.engine.begin() as connection:
         connection.exec_driver_sql("UPDATE calibration_outbox SET done_at = NULL")
         connection.exec_driver_sql("DELETE FROM calibration_deliveries WHERE destination LIKE 'd%'")
-    again = server.command("run", drifting.config)
+    again = server.command("run", drifting.config, "--verbose")
     assert "Sent to alerts.2.deployment" in again.stderr
 
     (body,), (mail,), (job,) = receiver.got(), mailbox.messages, runs_of(server, retrain)

@@ -37,7 +37,7 @@ def test_the_alert_asks_for_deployment_and_every_output_states_the_assumption(si
         *(site.command(command, "CONFIG").stdout for command in ("status", "history")),
         report_of(site).text,
         (site.folder / "site" / "index.html").read_text("utf-8"),
-        summary_page(site.monitor, status, None),
+        summary_page(site.monitor, status, None, site.store.disclosure()),
         status._repr_html_(),
         " ".join(status.latest[0].verdict.reasons),
     ]

@@ -10,6 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from prefect_calibration import measure
+from prefect_calibration.assessment.privacy import DisclosureControl
 from prefect_calibration.core.findings import Assessment
 from prefect_calibration.core.series import Series
 from prefect_calibration.core.verdicts import Verdict, WindowResult
@@ -62,9 +63,8 @@ def page_with(site, latest):
     assessment = Assessment(
         "ok", "", verdict.reasons, ["Nothing."], status="ok", window=verdict.window
     )
-    return summary_page(
-        site.monitor, Status(latest, [], None, None, Registry(), [], assessment), None
-    )
+    status = Status(latest, [], None, None, Registry(), [], assessment)
+    return summary_page(site.monitor, status, None, DisclosureControl({}))
 
 
 def page_of(site, sample, **more):

@@ -29,13 +29,13 @@ def record_of(site):
 
 def test_sections_come_in_order(report):
     assert [section["id"] for section in report.all("section")] == [
-        *("verdict", "time", "calibration", "ranking", "segments", "fairness"),
+        *("verdict", "time", "incidents", "calibration", "ranking", "segments", "fairness"),
         *("back-test", "recalibration", "quality"),
     ]
 
 
 def test_every_chart_has_a_caption_and_a_text_alternative(report):
-    assert len(report.all("svg")) == len(report.all("figcaption")) == 21
+    assert len(report.all("svg")) == len(report.all("figcaption")) == 18
     assert all(len(chart["aria-label"]) > 30 for chart in report.all("svg"))
 
 
@@ -56,7 +56,7 @@ def test_users_text_stays_text(report):
 
 def test_small_groups_are_withheld(report):
     assert "rare disease" not in report.html
-    assert "Not shown: 1 segment of fewer than ten people" in report.text
+    assert "Not shown: 1 segment of fewer than 10 people" in report.text
 
 
 def test_the_usable_share_gives_no_small_count_away(site):
@@ -86,7 +86,7 @@ def test_a_live_map_is_named_and_its_evidence_shown(report, eventful_site):
 
 def test_the_advice_knows_where_recalibration_stands(site):
     load(site, drifting(10))
-    site.set(recalibration={"logged": "raw"})
+    site.set(recalibration={"logged": "raw"}, decision_thresholds=[0.05, 0.2])
 
     def advice():
         return summarise(record_of(site)).advice[-1:]
@@ -103,7 +103,7 @@ def test_the_advice_knows_where_recalibration_stands(site):
     site.command("recalibration", "approve", "CONFIG", "--from", "2024-03-06")
     (step,) = advice()
     assert step.startswith("Make sure that recalibration 1 is served from 6 Mar 2024.")
-    assert record_of(site).current.span.start == week(9)
+    assert "from before and after a change of recalibration, on 6 Mar" in report_of(site).text
 
 
 def test_a_model_that_cannot_rank_is_not_told_to_recalibrate(site):
@@ -133,7 +133,7 @@ def test_an_incident_about_few_people_is_withheld(site):
     with Job(site.monitor) as job, job.writing() as stored:
         stored.verdicts.save_incidents([incident])
     summary = summarise(record_of(site))
-    assert "fewer than ten people" in summary.reasons[0]
+    assert "fewer than 10 people" in summary.reasons[0]
     assert "died" not in str(summary) and "tiny" not in str(summary)
 
 
@@ -144,7 +144,7 @@ def test_drift_in_one_segment_leads_and_comes_first_in_the_grid(site):
     site.run()
     report = report_of(site)
     assert site.statuses()[-1] != "drift"
-    assert "The model has drifted in 1 segment In site=z: since" in report.text
+    assert "The model has drifted in 1 segment In site=z: in predictions made since" in report.text
     strips = [each["aria-label"] for each in report.all("div") if each.get("class") == "strip"]
     assert [label.split(":")[0] for label in strips] == ["All cases", "site=z", "site=a"]
 
@@ -157,7 +157,7 @@ def test_before_anything_is_judged_there_is_no_all_clear(site):
     site.run(as_of=week(2))
     text = report_of(site).text
     assert "This is not an all-clear" in text
-    assert "Not drawn: 2 weeks of fewer than ten people" in text
+    assert "Not drawn: 2 weeks of fewer than 10 people" in text
     assert "A run was due on 22 Jan 2024, and nothing has been judged since" in text
 
 
@@ -172,7 +172,7 @@ def test_a_run_redraws_only_what_is_out_of_date(site):
     site.run()
     text = Report(path.read_text(encoding="utf-8")).text
     assert "The model has drifted" in text
-    assert "Latest week 12 Feb to 18 Feb 2024" in text
+    assert "predictions made from 5 Feb to 18 Feb 2024" in text
     code = f"""
 import sys, pathlib
 from prefect_calibration import Store

@@ -91,7 +91,7 @@ def test_a_calibrated_model_is_seldom_faulted():
 def test_degenerate_samples_still_get_a_report(outcomes, predictions, kind):
     text = Report(sample_page(measure(outcomes, predictions, kind=kind), "a").html()).text
     assert not {"nan", "nan%", "inf", "None"} & set(text.split())
-    assert "undefined" in text or "suppressed, because" in text
+    assert "undefined" in text or "withheld, because" in text
 
 
 def test_a_notebook_loads_matplotlib_only_to_display():

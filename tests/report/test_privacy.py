@@ -56,7 +56,7 @@ def test_large_groups_are_left_as_they_are():
 def test_a_finding_does_not_give_a_few_events_away():
     said = ["The model predicts 10% where 1% occur."]
     assert privacy.safe_sentences(said, CalibrationEvidence(rows=300, observed=0.01), 300) == [
-        privacy.SUPPRESSION_NOTICE
+        privacy.suppression_notice()
     ]
     assert privacy.safe_sentences(said, CalibrationEvidence(rows=3000, observed=0.01), 300) == said
 

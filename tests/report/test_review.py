@@ -24,8 +24,19 @@ def test_a_review_has_what_happened_in_its_period(eventful_site, tmp_path):
     kinds = set(during.table("Incidents").Incident)
     assert "Drift: all cases" in kinds and "No data: all cases" not in kinds
     assert "Recalibration 1: live" in set(during.table("Decisions").Decision)
-    assert "5 Feb to 24 Mar 2024 10,500 cases" in during.text
+    assert "5 Feb to 24 Mar 2024, 10,500 cases" in during.text
     assert "Only part" not in during.text and "rare disease" not in during.html
+
+
+def test_a_review_is_not_led_by_an_earlier_incident(site, tmp_path):
+    site.load(stream(22, 1500, truth=shift(-1.2, 5, 7)))
+    site.run()
+    assert site.store.incidents()[0].closed < week(16)
+    page = review(site, tmp_path, "--from", week(16), "--before", week(22))
+    first_screen = page.text.partition("Over time")[0]
+    assert "overstates" not in first_screen and "February" not in first_screen
+    assert [each["id"] for each in page.all("section")][-1] == "record"
+    assert "Signature" in page.text
 
 
 def test_a_period_that_was_not_judged_is_no_all_clear(eventful_site, tmp_path):
@@ -53,7 +64,7 @@ def test_the_segment_that_differs_is_named_with_the_figures_of_its_rows(site):
     parts |= {"small": stream(3, 50, seed=3), "tiny": stream(3, 2, seed=4)}
     data = pd.concat([part.assign(site=name) for name, part in parts.items()])
     site.load(data.assign(id=np.arange(len(data))))
-    site.set(segments=["site"])
+    site.set(segments=["site"], decision_thresholds=[0.2])
     site.run()
     path = site.command("report", "CONFIG", "--from", week(1), "--before", week(4)).stdout.strip()
     assert path.endswith("mortality-from-2024-01-08-before-2024-01-29.html")

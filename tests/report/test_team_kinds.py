@@ -36,7 +36,7 @@ def test_segments_are_compared_in_each_class(site, tmp_path):
     level = measure(own.died == rare, own[COLUMNS[2]]).metrics["citl"]
     row = report.table(f"The class {rare}, against the rest").iloc[3]
     assert abs(float(row.iloc[1].split()[0]) - level.value) < 0.02
-    assert "Top class" in page(tmp_path / "out", "index.html").text
+    assert f"class {rare}" in page(tmp_path / "out", "index.html").text
 
 
 def test_a_monitor_is_owned_only_when_all_its_incidents_are(site, tmp_path):
@@ -63,7 +63,7 @@ def test_a_version_s_drift_is_dated_from_its_beginning(site):
     (row,) = statuses(site.config)
     (incident,) = row["open_incidents"]
     assert row["since"] == incident["since"] < incident["opened"]
-    assert row["cause"].startswith("Version v1: Since")
+    assert row["cause"].startswith("Version v1: In predictions made since")
     assert row["cause"] == row["segments"][0]["reasons"][0]
     assert row["cause"].removeprefix("Version v1: ") not in incident["summary"]
 

@@ -1,33 +1,34 @@
 """Composes an alert as text for people, in full or shortened, and as JSON for programs."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from prefect_calibration.assessment import privacy
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.routes import is_in_segment
 from prefect_calibration.core.decisions import RecalibrationState
+from prefect_calibration.core.evidence import CalibrationEvidence
 from prefect_calibration.core.findings import Alert, Assessment, Finding
 from prefect_calibration.core.serialization import slug
 from prefect_calibration.core.series import ALL
-from prefect_calibration.core.verdicts import CALIBRATION_KINDS
-from prefect_calibration.text.advice import ADVICE, advice_for, deployment_advice
-from prefect_calibration.text.calibration import with_cause
-from prefect_calibration.text.formatting import in_window, neutralise_markup
+from prefect_calibration.core.small_groups import is_small
+from prefect_calibration.core.verdicts import CALIBRATION_KINDS, Incident
+from prefect_calibration.text.advice import advice_for, deployment_advice, next_step
+from prefect_calibration.text.calibration import as_sentence, cause_summary, with_cause
+from prefect_calibration.text.evidence import likely_causes
+from prefect_calibration.text.formatting import in_window, join_names, neutralise_markup
 from prefect_calibration.text.labels import FINDING_TITLES, RECALIBRATION_STATE_LABELS
 from prefect_calibration.text.status import describe_served, in_segment
 
-_MIN_FINDINGS_LENGTH = 200
-
 PAYLOAD_VERSION = 1
-MAX_FINDINGS_IN_FULL = 3
-"""The number of findings at the top of an alert whose incidents are described in full.
-
-A later incident gets only its first sentence. This number is also the largest number of incident
-ids that the alert's last line lists.
-"""
-MAX_FINDINGS_LISTED = 15
+MAX_PROBLEMS_IN_FULL = 3
+"""The number of problems at the top of an alert that get more than their first sentence."""
+MAX_PROBLEMS_LISTED = 15
+MAX_IDS_LISTED = 8
+MAX_PROBLEM_WORDS = 65
+"""The length beyond which a problem gets no further sentence. It keeps an alert under 120 words."""
 MAX_FINDING_LENGTH = 1_400
 """The number of characters after which the text of one finding is cut off."""
 Severity = Literal["failure", "warning", "info", "success"]
@@ -38,16 +39,16 @@ class MessageText:
     """Holds the parts of an alert's body as plain text, so that the body can be shortened.
 
     Attributes:
-        findings: One paragraph for each finding.
-        advice: The steps to take, grouped into paragraphs.
-        link: The URL of the monitor's report, if it has one.
+        findings: One paragraph for each problem.
+        step: The one thing to do next, or "" if there is nothing.
+        link: The URL of the monitor's report or, failing that, of the flow run.
         origin: The monitor's name and owner, and the time of the alert.
         ids: The ids of the incidents and of the alert, by which people can look them up.
         review_link: The URL of the flow run in which a recalibration awaits a decision, if any.
     """
 
     findings: Sequence[str]
-    advice: Sequence[Sequence[str]]
+    step: str
     link: str | None
     origin: str
     ids: str
@@ -57,12 +58,12 @@ class MessageText:
     def full_text(self) -> str:
         """The full body, with nothing shortened."""
         return _join_paragraphs(
-            *self.findings, *self._advice_paragraphs, self._link_line, f"{self.origin}, {self.ids}"
+            *self.findings, self._step_line, self._link_line, f"{self.origin}, {self.ids}"
         )
 
     @property
-    def _advice_paragraphs(self) -> list[str]:
-        return [f"What to do: {' '.join(steps)}" for steps in self.advice]
+    def _step_line(self) -> str:
+        return f"What to do: {self.step}" if self.step else ""
 
     @property
     def _link_line(self) -> str:
@@ -72,26 +73,17 @@ class MessageText:
     def shortened_to_fit(self, fits: Callable[[str], bool]) -> str:
         """Return the alert's body, shortened until the function `fits` returns true for it.
 
-        The text of the findings is truncated first. If that is not enough, the advice is reduced to
-        its first step. As a last resort, the findings and the link to the report are dropped, and
-        the first step of the advice is truncated. The ids of the incidents and of the alert are
+        The text of the findings is truncated first. As a last resort, the findings and the links
+        are dropped, and the next step is truncated. The ids of the incidents and of the alert are
         always kept.
         """
         if fits(self.full_text):
             return self.full_text
-        findings, ids = _join_paragraphs(*self.findings), self.ids
-        first_step = f"What to do: {self.advice[0][0]}" if self.advice else ""
-        for advice in (self._advice_paragraphs, self._advice_paragraphs[:1], [first_step]):
-            footer = _join_paragraphs(*advice, self._link_line, ids)
-            if fits(_join_paragraphs(_truncate(findings, _MIN_FINDINGS_LENGTH), footer)):
-                return _truncate_to_fit(findings, footer, fits)
-        for footer in (
-            _join_paragraphs(first_step, self._link_line, ids),
-            _join_paragraphs(first_step, ids),
-        ):
+        findings, step, ids = _join_paragraphs(*self.findings), self._step_line, self.ids
+        for footer in (_join_paragraphs(step, self._link_line, ids), _join_paragraphs(step, ids)):
             if fits(footer):
                 return _truncate_to_fit(findings, footer, fits)
-        return _truncate_to_fit(first_step, ids, fits)
+        return _truncate_to_fit(step, ids, fits)
 
 
 def _truncate_to_fit(text: str, footer: str, fits: Callable[[str], bool]) -> str:
@@ -162,6 +154,11 @@ def compose(monitor: Monitor, alert: Alert) -> Message:
     The message's `pager_messages` hold the same alert split by incident, for paging services such
     as PagerDuty.
     """
+    with monitor.privacy.applied():
+        return _compose_with_pages(monitor, alert)
+
+
+def _compose_with_pages(monitor: Monitor, alert: Alert) -> Message:
     # Only the latest finding on each incident is paged, so that nobody is woken for an incident
     # that has already ended.
     latest_by_key = {_page_key(monitor, finding): finding for finding in alert.findings}
@@ -210,21 +207,148 @@ def _compose_message(monitor: Monitor, alert: Alert, still_open: str | None = No
     Args:
         still_open: The label of an incident that is still open, to add to the title as a reminder.
     """
-    current = _latest_per_topic(alert.findings)
-    topic_rank = {finding.topic: rank for rank, finding in enumerate(current)}
-    findings = sorted(alert.findings, key=lambda finding: topic_rank[finding.topic])
-    most_urgent = current[0]
+    problems = _group_by_problem(alert.findings)
+    latest = {id(each) for each in _latest_per_topic(alert.findings)}
+    current = [problem for problem in problems if any(id(each) in latest for each in problem)]
     more = f" (and {len(current) - 1} more)" if len(current) > 1 else ""
     reminder = f"{still_open} is still open. " if still_open else ""
-    title = f"{monitor.name}: {reminder}{_heading(most_urgent)}{more}"
+    title = f"{monitor.name}: {reminder}{_heading(current[0])}{more}"
     assessment = alert.assessment
-    to_act_on = [each for each in current if each.awaits_deployment or not each.is_ending]
-    advice = list(_without_repeated_steps(_advice(each, assessment) for each in to_act_on))
-    advice = advice or [list(assessment.advice) if assessment else ["Nothing."]]
-    paragraphs = list(_finding_paragraphs(monitor, findings))
+    has_drift = any(
+        each.subject in CALIBRATION_KINDS and not each.is_ending for each, *_ in current
+    )
+    paragraphs = []
+    for index, problem in enumerate(problems[:MAX_PROBLEMS_LISTED]):
+        # Beside the drift that it corrects, a recalibration needs no more than its announcement.
+        is_brief = index >= MAX_PROBLEMS_IN_FULL or (has_drift and problem[0].subject == "ready")
+        paragraphs.append(_describe_problem(monitor, problem, assessment, is_brief=is_brief))
+    if (omitted := len(problems) - MAX_PROBLEMS_LISTED) > 0:
+        paragraphs.append(f"And {omitted:,} more. 'prefect-calibration incidents' lists them all.")
     if assessment and assessment.versions:
         paragraphs.append(f"{describe_served(assessment.versions)}.")
-    return _build_message(monitor, alert, title, paragraphs, advice, _severity(most_urgent))
+    step = _next_step([problem[0] for problem in current], assessment)
+    return _build_message(monitor, alert, title, paragraphs, step, _severity(current[0][0]))
+
+
+def _group_by_problem(findings: Sequence[Finding]) -> list[list[Finding]]:
+    """Group the findings that report one problem in several segments, most urgent first."""
+    topic_rank = {each.topic: rank for rank, each in enumerate(_latest_per_topic(findings))}
+    problems: list[list[Finding]] = []
+    for finding in sorted(findings, key=lambda each: topic_rank[each.topic]):
+        if problem := next((each for each in problems if _is_same_problem(each, finding)), None):
+            problem.append(finding)
+        else:
+            problems.append([finding])
+    return problems
+
+
+def _is_same_problem(problem: Sequence[Finding], finding: Finding) -> bool:
+    """Return whether a finding reports, for another segment, what a problem's findings do."""
+    lead, first, other = problem[0], problem[0].incident, finding.incident
+    if not (first and other) or any(each.topic == finding.topic for each in problem):
+        return False
+
+    def circumstances(each: Finding, incident: Incident) -> tuple[object, ...]:
+        kind = "drift" if incident.subject in CALIBRATION_KINDS else incident.subject
+        flags = (
+            each.is_ending,
+            each.awaits_deployment,
+            "raised" in each.details,
+            "withdrawn" in each.details and bool(each.details["withdrawn"]),
+        )
+        return kind, incident.evidence.version, flags
+
+    if circumstances(lead, first) != circumstances(finding, other):
+        return False
+    a, b = first.evidence, other.evidence
+    if lead.is_ending or not (
+        isinstance(a, CalibrationEvidence) and isinstance(b, CalibrationEvidence)
+    ):
+        return first.indicator == other.indicator or lead.is_ending
+    if a.indicator == b.indicator and a.target == b.target:
+        return (a.change or 0) * (b.change or 0) >= 0
+    # An error in all cases can show as another term of the curve, or another class, in a segment.
+    return not _is_about_segment(lead)
+
+
+def _describe_problem(
+    monitor: Monitor, problem: Sequence[Finding], assessment: Assessment | None, *, is_brief: bool
+) -> str:
+    """Return the paragraph on one problem: its heading, what was found, and where else it is."""
+    lead, heading = problem[0], _heading(problem)
+    sentences = [lead.text]
+    if is_brief and lead.subject == "ready" and lead.details.get("state") == "ready":
+        return f"Recalibration {lead.details['version']} is ready for approval."
+    if incident := lead.incident:
+        if not lead.is_ending:
+            sentences = _describe_incident(incident, assessment)
+            sentences[0] = " ".join(filter(None, [lead.details.get("raised"), sentences[0]]))
+        else:
+            found = in_window(incident.opened, "day" if incident.is_recent else monitor.window)
+            heading += f" (found {found})"
+    others = [_segment_name(each) for each in problem[1:] if _is_about_segment(each)]
+    elsewhere = (
+        f" It shows in {join_names(others, 3)}." if others and not _is_about_segment(lead) else ""
+    )
+    text, *later = sentences
+    for sentence in [] if is_brief else later:
+        if len(f"{heading} {text} {sentence}{elsewhere}".split()) <= MAX_PROBLEM_WORDS:
+            text += f" {sentence}"
+    if len(text) > MAX_FINDING_LENGTH:
+        text = f"{text[:MAX_FINDING_LENGTH]}..."
+    return (text if text.startswith(heading) else f"{heading}. {text}") + elsewhere
+
+
+def _describe_incident(incident: Incident, assessment: Assessment | None) -> list[str]:
+    """Return the sentences that an alert may use about an open incident, the most useful first.
+
+    The statistics of a calibration incident are left to the report and the JSON.
+    """
+    evidence = incident.evidence
+    is_leading = assessment and (assessment.incident, assessment.state) == (
+        incident.id,
+        incident.kind,
+    )
+    if privacy.describes_small_group(evidence, 0) and not is_leading:
+        return [privacy.notice_for(evidence)]
+    if not isinstance(evidence, CalibrationEvidence):
+        return with_cause(incident.reasons, evidence)
+    first, cost = incident.reasons[0], None
+    if assessment and is_leading:
+        first, cost = assessment.reasons[0], assessment.cost
+        # The heading names the segment already.
+        first = as_sentence(first.removeprefix(f"In {incident.segment}: "))
+    clues = [cause_summary(evidence.cause)] if evidence.cause else likely_causes(evidence)
+    return [first, *filter(None, [cost]), *clues]
+
+
+def _next_step(findings: Sequence[Finding], assessment: Assessment | None) -> str:
+    """Return the one step that an alert asks for, given its findings in order of urgency."""
+    to_act_on = [each for each in findings if each.awaits_deployment or not each.is_ending]
+    if not to_act_on:
+        return next_step(assessment.advice) if assessment else "Nothing."
+    finding = to_act_on[0]
+    if finding.subject in CALIBRATION_KINDS:
+        finding = next((each for each in to_act_on if each.subject == "ready"), finding)
+    if finding.awaits_deployment:
+        return deployment_advice(assessment.assumed_recalibration if assessment else None)
+    incident = finding.incident
+    if assessment and incident and assessment.incident == incident.id:
+        return next_step(assessment.advice)
+    subject = "review" if finding.review_url else _automatic_switch(finding) or finding.subject
+    evidence = incident.evidence if incident else None
+    steps = advice_for(subject, evidence, is_segment=_is_about_segment(finding))
+    return " ".join(steps) if subject == "failed" else next_step(steps)
+
+
+def _segment_name(finding: Finding) -> str:
+    """Return the name of a finding's segment, unless the segment is a small group."""
+    rows = finding.incident.evidence.rows if finding.incident else 0
+    return (
+        privacy.SMALL_SEGMENT
+        if is_small(rows) and _is_about_segment(finding)
+        else finding.segment or ALL
+    )
 
 
 def compose_test_message(monitor: Monitor, alert: Alert) -> Message:
@@ -234,7 +358,7 @@ def compose_test_message(monitor: Monitor, alert: Alert) -> Message:
     that resolves it.
     """
     text = "This is a test. Alerts about this model will arrive here. There is nothing to do."
-    message = _build_message(monitor, alert, f"{monitor.name}: Test message", [text], [], "info")
+    message = _build_message(monitor, alert, f"{monitor.name}: Test message", [text], "", "info")
     return replace(message, pager_messages=[message, replace(message, severity="success")])
 
 
@@ -243,24 +367,23 @@ def _build_message(
     alert: Alert,
     title: str,
     paragraphs: Sequence[str],
-    advice: Sequence[Sequence[str]],
+    step: str,
     severity: Severity,
 ) -> Message:
-    """Build a message and its JSON payload from a title, paragraphs and advice.
+    """Build a message and its JSON payload from a title, paragraphs and the next step.
 
     Anything in the text that a chat service would read as formatting or as an @-mention is made
     harmless.
     """
     incident_ids = [*filter(None, dict.fromkeys(each.details.get("id") for each in alert.findings))]
-    incident_labels = [
-        f"incident {each}" for each in incident_ids if len(incident_ids) <= MAX_FINDINGS_IN_FULL
-    ]
+    noun = "incident" if len(incident_ids) == 1 else "incidents"
+    incident_labels = [f"{noun} {join_names(incident_ids, MAX_IDS_LISTED)}"] if incident_ids else []
     owner = f", owned by {monitor.owner}" if monitor.owner else ""
     review_links = (each.review_url for each in _latest_per_topic(alert.findings))
     message_text = MessageText(
         [neutralise_markup(text) for text in paragraphs],
-        [[neutralise_markup(step) for step in steps] for steps in advice],
-        monitor.report_url,
+        neutralise_markup(step),
+        monitor.report_url or alert.run_url,
         neutralise_markup(f"Monitor {monitor.name}{owner}, {alert.created_at:%Y-%m-%d %H:%M} UTC"),
         ", ".join([*incident_labels, f"alert {alert.id}"]),
         next(filter(None, review_links), None),
@@ -310,26 +433,8 @@ def _change_payload(findings: Sequence[Finding]) -> dict[str, Any] | None:
     return None
 
 
-def _finding_paragraphs(monitor: Monitor, findings: Sequence[Finding]) -> Iterator[str]:
-    """Yield a paragraph for each finding, up to `MAX_FINDINGS_LISTED` of them.
-
-    If there are more findings, a last paragraph says how many were left out.
-    """
-    for index, finding in enumerate(findings[:MAX_FINDINGS_LISTED]):
-        text = finding.text
-        if finding.event == "opened" and (incident := finding.incident):
-            sentences = with_cause(incident.reasons, incident.evidence)
-            sentences = sentences if index < MAX_FINDINGS_IN_FULL else sentences[:1]
-            text = " ".join([*filter(None, [finding.details.get("raised")]), *sentences])
-        if len(text) > MAX_FINDING_LENGTH:
-            text = f"{text[:MAX_FINDING_LENGTH]}..."
-        heading = f"{_heading(finding)}{_heading_details(monitor, finding)}"
-        yield text if text.startswith(heading) else f"{heading}. {text}"
-    if (omitted := len(findings) - MAX_FINDINGS_LISTED) > 0:
-        yield f"And {omitted:,} more. 'prefect-calibration incidents' lists them all."
-
-
-def _heading(finding: Finding) -> str:
+def _heading(problem: Sequence[Finding]) -> str:
+    finding = problem[0]
     if finding.event == "recovered":
         return "The monitor runs again"
     if finding.subject == "ready" and finding.is_ending:
@@ -339,24 +444,13 @@ def _heading(finding: Finding) -> str:
     if finding.subject == "version":
         has = "has" if finding.details["is_mended"] else "has not"
         return f"Version {finding.details['version']} {has} fixed the problem"
-    where = in_segment(finding.segment or ALL)
+    named = problem if _is_about_segment(finding) else problem[:1]
+    where = in_segment(join_names([*map(_segment_name, named)], 3))
     if finding.awaits_deployment:
         return f"{FINDING_TITLES[finding.subject]}{where} ends once the recalibration is deployed"
     if finding.details.get("raised") and not finding.is_ending:
         return f"{FINDING_TITLES[finding.subject]}{where} is raised again"
     return f"{FINDING_TITLES[finding.subject]}{where}{' has ended' if finding.is_ending else ''}"
-
-
-def _heading_details(monitor: Monitor, finding: Finding) -> str:
-    """Return the end of a finding's heading, such as " (found in May 2020, on 4,321 rows)".
-
-    The result is "" if the finding is not about an incident.
-    """
-    if (incident := finding.incident) is None:
-        return ""
-    opened = in_window(incident.opened, "day" if incident.is_recent else monitor.window)
-    rows = None if finding.is_ending else incident.evidence.rows
-    return f" (found {opened}{f', on {rows:,} rows' if rows else ''})"
 
 
 def _automatic_switch(finding: Finding) -> RecalibrationState | None:
@@ -367,39 +461,6 @@ def _automatic_switch(finding: Finding) -> RecalibrationState | None:
     """
     state = finding.details.get("state")
     return state if finding.event == "ready" and state in ("active", "retired") else None
-
-
-def _advice(finding: Finding, assessment: Assessment | None) -> list[str]:
-    """Return the steps that people should take in response to a finding.
-
-    If the finding and the monitor's assessment are about the same incident, the steps are the
-    assessment's advice. Otherwise they are the standard advice for that type of finding.
-    """
-    if finding.awaits_deployment:
-        return [deployment_advice(assessment.assumed_recalibration if assessment else None)]
-    if finding.review_url:
-        return list(ADVICE["review"])
-    subject, incident = _automatic_switch(finding) or finding.subject, finding.incident
-    steps = advice_for(
-        subject, incident.evidence if incident else None, is_segment=_is_about_segment(finding)
-    )
-    if assessment and incident and assessment.incident == incident.id:
-        steps = list(assessment.advice)
-    if subject in CALIBRATION_KINDS:
-        steps.append("'prefect-calibration report' shows where the predictions are off.")
-    return steps
-
-
-def _without_repeated_steps(advice: Iterable[Sequence[str]]) -> Iterator[list[str]]:
-    """Yield each finding's list of advice, without the steps that an earlier list already gave.
-
-    A list that has no steps left is skipped.
-    """
-    seen: set[str] = set()
-    for steps in advice:
-        if new_steps := [step for step in steps if step not in seen]:
-            seen.update(new_steps)
-            yield new_steps
 
 
 def _is_about_segment(finding: Finding) -> bool:

@@ -1,20 +1,22 @@
-"""Assesses a monitor's current state, or its results over a chosen period of its history."""
+"""Assesses a monitor's current state."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 
 from prefect_calibration.assessment import privacy
+from prefect_calibration.assessment.impact import Figures, describe_mixed_scores, with_cost
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.values import next_run
 from prefect_calibration.core.evidence import CalibrationEvidence, LimitEvidence
 from prefect_calibration.core.findings import Assessment
 from prefect_calibration.core.series import ALL, OVERALL, Series
+from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import (
     CALIBRATION_KINDS,
     UNJUDGED_STATUSES,
     Incident,
+    Verdict,
     WindowResult,
     severity,
 )
@@ -27,16 +29,16 @@ from prefect_calibration.text.advice import (
     HEADLINES,
     LOGGING_MISMATCH,
     RECALIBRATE,
+    WAIT_FOR_RECOVERY,
     advice_for,
     deployment_advice,
 )
-from prefect_calibration.text.calibration import assumption_note, with_cause
+from prefect_calibration.text.calibration import assumption_note, cause_summary, with_cause
 from prefect_calibration.text.evidence import reason_under_label
 from prefect_calibration.text.formatting import (
     format_day,
     format_interval,
     format_ratio,
-    format_span,
     join_names,
     pluralise,
     prefix_with_label,
@@ -170,6 +172,8 @@ def _with_interruption(
         since=since,
         headline=HEADLINES[state],
         reasons=[f"{reason}{_last_status_sentence(assessment)}", *assessment.reasons],
+        cost=None,
+        context=(),
         advice=[first_step, *(() if needs_no_action else assessment.advice)],
         is_acknowledged=False,
     )
@@ -242,13 +246,14 @@ class _Assessor:
         )
         assessment = replace(
             assessment,
-            span=self._latest_span(),
+            ended=assessment.window.end - DAY if assessment.window and not due else None,
             due=due.date() if due else None,
             ready=candidate.number if candidate and candidate.state == "ready" else None,
             acknowledged_by=acknowledger_names(self.incidents),
             is_acknowledged={bool(each.acknowledged) for each in self.incidents} == {True},
         )
         for amend in (
+            self._with_figures,
             self._with_served_versions,
             self._with_segment_notes,
             self._with_recalibration_advice,
@@ -282,7 +287,7 @@ class _Assessor:
             for each in self.incidents
             if each.kind in CALIBRATION_KINDS and each.segment == ALL
         ]
-        is_shown = reasons != [privacy.SUPPRESSION_NOTICE]
+        is_shown, context = reasons == list(verdict.reasons), []
         if is_shown:
             reasons[0] = reason_under_label(verdict, self.monitor.family, self.monitor.window)
         if status == "reference":
@@ -299,11 +304,21 @@ class _Assessor:
             i.evidence for i in overall_alarms if i.kind == status and i.evidence.was_cause_searched
         ]:
             evidence = evidence.updated(cause=explained[-1].cause, no_cause=explained[-1].no_cause)
-            reasons = with_cause(reasons, evidence, dated=True) if is_shown else reasons
+            if is_shown and evidence.cause:
+                context.append(cause_summary(evidence.cause))
+            elif is_shown:
+                reasons = with_cause(reasons, evidence)
         since = self.stored.verdicts.status_since(ALL, status)
         advice = advice_for(status, evidence)
         return Assessment(
-            status, headline, reasons, advice, since=since, status=status, window=verdict.window
+            status,
+            headline,
+            reasons,
+            advice,
+            since=since,
+            status=status,
+            window=verdict.window,
+            context=context,
         )
 
     def _lead_with_incident(self, incident: Incident, base: Assessment) -> Assessment:
@@ -313,7 +328,18 @@ class _Assessor:
             return updated
         label, is_segment = STATE_LABELS[base.state].lower(), incident.segment != ALL
         headline, incident_reasons = HEADLINES[incident.kind], self._current_reasons(incident)
-        advice = advice_for(incident.kind, incident.evidence, is_segment=is_segment)
+        evidence, context = incident.evidence, []
+        if (latest := self._latest_verdict_on(incident)) and type(latest.evidence) is type(
+            evidence
+        ):
+            evidence = latest.evidence.updated(cause=evidence.cause)
+        advice = advice_for(incident.kind, evidence, is_segment=is_segment)
+        if (
+            evidence.cause
+            and incident.kind in CALIBRATION_KINDS
+            and not self.disclosure.is_withheld(incident)
+        ):
+            context.append(cause_summary(evidence.cause))
         if is_segment:
             affected_segments = {
                 each.segment for each in self.incidents if each.kind == incident.kind
@@ -325,7 +351,7 @@ class _Assessor:
                 ),
                 *incident_reasons[1:],
             ]
-            reasons += [f"All cases together: {label}.", base.reasons[0]]
+            context.append(f"All cases together: {label}.")
         elif incident.is_recent and self.overall:
             reasons = [*incident_reasons, f"The latest mature {self.monitor.window}: {label}."]
         elif incident.is_recent:
@@ -344,24 +370,122 @@ class _Assessor:
             is_recent=incident.is_recent,
             headline=headline,
             reasons=reasons,
+            context=context,
             advice=advice,
         )
+
+    def _with_figures(self, assessment: Assessment) -> Assessment:
+        """Choose the rows that every figure describes, and say what their errors cost.
+
+        They are the rows on which the leading verdict rests, so that its sentence and the page's
+        figures agree. If no verdict on calibration leads, they are the latest usable windows.
+        """
+        leading = next((i for i in self.incidents if i.id == assessment.incident), None)
+        name, verdict = ALL, self.overall.verdict if self.overall else None
+        if leading and leading.kind in CALIBRATION_KINDS:
+            name, verdict = leading.segment, self._latest_verdict_on(leading)
+        evidence = verdict.evidence if verdict else None
+        if not (
+            verdict and isinstance(evidence, CalibrationEvidence) and evidence.since > date.min
+        ):
+            span = self._latest_span()
+            classes = self.monitor.predictions.classes
+            series = Series(target=classes[0][0]) if classes and span else OVERALL
+            return replace(assessment, span=span, figures_of=series.name)
+        series = self.stored.windows.series.get(name, OVERALL)
+        series = replace(series, model=evidence.version, target=evidence.target)
+        span = Window(evidence.measured_from or evidence.since, verdict.window.end)
+        figures = Figures.pool(self.timelines, series, span)
+        assessment = replace(assessment, span=span, figures_of=series.name)
+        if assessment.state != verdict.status or not figures.panel.rows:
+            return assessment
+        if privacy.must_suppress(figures.panel):
+            if verdict.status == "too_few_events":
+                return assessment
+            notice = privacy.notice_for(evidence)
+            return replace(
+                assessment, reasons=[prefix_with_segment(notice, self.disclosure.safe_name(name))]
+            )
+        if series.target and leading:
+            headline = f"{assessment.headline}, for the class {series.target}"
+            assessment = replace(assessment, headline=headline)
+        assessment = with_cost(assessment, figures, self.monitor, evidence)
+        context = [*assessment.context, *describe_mixed_scores(self.registry, span)]
+        if (
+            leading
+            and name == leading.segment
+            and (count := self._calibrated_windows(series, leading, evidence))
+        ):
+            unit = self.monitor.window
+            latest = f"{pluralise(count, unit)} look" if count > 1 else f"{unit} looks"
+            context.append(
+                f"The latest {latest} calibrated. The incident will close once further {unit}s "
+                "make the recovery clear."
+            )
+            advice = [WAIT_FOR_RECOVERY if s == RECALIBRATE else s for s in assessment.advice]
+            assessment = replace(assessment, advice=advice)
+        return replace(assessment, context=context)
+
+    def _calibrated_windows(
+        self, series: Series, incident: Incident, evidence: CalibrationEvidence
+    ) -> int:
+        """Return how many of the latest windows look calibrated despite an incident, or else 0.
+
+        The fewest windows that hold enough data are pooled. They look calibrated if their error is
+        under half the tolerance.
+        """
+        family = self.monitor.family.single_class_family
+        if evidence.indicator not in ("level", "slope") or not self.overall:
+            return 0
+        start = window_of(incident.opened, self.monitor.window).end
+        start = max(start, evidence.measured_from or start)
+        periods = self.timelines.periods(series, Window(start, self.overall.verdict.window.end))
+        tallies = [each.tally for each in reversed(periods) if each.is_usable]
+        for count in range(1, len(tallies) + 1):
+            if (
+                family.tally_sample_size(tally := Tally.sum(tallies[:count]))
+                >= family.min_sample_size
+            ):
+                metrics = family.panel(tally, ()).metrics
+                level, slope = metrics[family.intercept_metric].value, metrics["slope"].value
+                errors = {"level": level, "slope": None if slope is None else slope - 1}
+                is_calibrated = all(
+                    (error := errors[name]) is not None
+                    and abs(error) < (evidence.tolerance.get(name) or 0) / 2
+                    for name in {"level", evidence.indicator}
+                )
+                return count if is_calibrated else 0
+        return 0
 
     def _current_reasons(self, incident: Incident) -> list[str]:
         """Return the most up-to-date sentences that describe an open incident.
 
-        They come from the latest verdict on the incident's segment, if it reports the same kind of
-        problem. Otherwise, or if the incident concerns the recent days, they are the sentences that
-        were recorded when it opened.
+        They come from the latest verdict that reports the incident's kind of problem in its
+        segment. If there is none, as in the recent days, they are those from when it opened.
         """
-        for result in self.latest:
-            matches_incident = (result.segment, result.verdict.status) == (
-                incident.segment,
-                incident.kind,
-            )
-            if matches_incident and not incident.is_recent:
-                return privacy.safe_reasons(result)
-        return self.disclosure.describe_incident(incident)
+        verdict = self._latest_verdict_on(incident)
+        if verdict is None:
+            return self.disclosure.describe_incident(incident)
+        result = next((each for each in self.latest if each.verdict == verdict), None)
+        if result:
+            return privacy.safe_reasons(result)
+        return privacy.safe_sentences(verdict.reasons, verdict.evidence, 0)
+
+    def _latest_verdict_on(self, incident: Incident) -> Verdict | None:
+        """Return the latest verdict on an incident's segment that has the incident's status.
+
+        It is not that of the latest window if, for example, the feed has stopped since.
+        """
+        if incident.is_recent or not self.overall:
+            return None
+        own = (each.verdict for each in self.latest if each.segment == incident.segment)
+        if verdict := next((each for each in own if each.status == incident.kind), None):
+            return verdict
+        if incident.kind not in CALIBRATION_KINDS:
+            return None
+        span = Window(incident.opened, self.overall.verdict.window.end)
+        verdicts = self.stored.verdicts.verdicts(span, incident.segment).get(incident.segment, [])
+        return next((each for each in reversed(verdicts) if each.status == incident.kind), None)
 
     def _with_served_versions(self, assessment: Assessment) -> Assessment:
         """Name the model versions that are being served, and say if one has not been judged."""
@@ -395,8 +519,13 @@ class _Assessor:
             names = sorted({self.disclosure.safe_name(segment) for segment in affected})
             return join_names(names, 3) if names else None
 
-        if segments := list_segments_with(*CALIBRATION_KINDS):
-            reasons.append(f"An incident is open in {segments}.")
+        context = list(assessment.context)
+        leading = {i.segment for i in self.incidents if i.id == assessment.incident}
+        has_others = any(
+            i.kind in CALIBRATION_KINDS and i.segment not in leading for i in self.incidents
+        )
+        if has_others and (segments := list_segments_with(*CALIBRATION_KINDS)):
+            context.append(f"An incident is open in {segments}.")
         if segments := list_segments_with("no_data", "bad_data"):
             reasons.append(f"Data are missing or faulty in {segments}.")
             advice.append("Have the data checked where they are missing or faulty.")
@@ -406,12 +535,13 @@ class _Assessor:
                 f"There is too little data to judge {pluralise(sparse_count, 'segment')}."
             )
         if assessment.state in ("ok", "inconclusive"):
-            reasons += self._describe_unsure_segments(is_ok=assessment.state == "ok")
-        return replace(assessment, reasons=reasons, advice=advice)
+            context += self._describe_unsure_segments(is_ok=assessment.state == "ok")
+        return replace(assessment, reasons=reasons, context=context, advice=advice)
 
     def _describe_unsure_segments(self, *, is_ok: bool) -> Iterator[str]:
         """Yield sentences on the segments that are worth watching or, if `is_ok`, inconclusive."""
-        statuses = {result.segment: result.verdict.status for result in self.latest[1:]}
+        segments = (each for each in self.latest[1:] if not each.series.target)
+        statuses = {result.segment: result.verdict.status for result in segments}
         watched = (name for name, status in statuses.items() if status == "watch")
         if names := sorted(set(map(self.disclosure.safe_name, watched))):
             yield f"There are signs of an error in {join_names(names, 3)}."
@@ -447,10 +577,13 @@ class _Assessor:
                 )
         if (candidate := self.registry.candidate) and candidate.evidence:
             what = "returns to the raw scores" if candidate.is_removal else "has passed its trial"
+            warning = net_benefit_warning(candidate.evidence.at(self.monitor.chosen_thresholds))
             request = f"Decide on recalibration {candidate.number}, which {what}."
-            steps.append(f"{request} {net_benefit_warning(candidate.evidence) or ''}".rstrip())
+            steps.append(f"{request} {warning or ''}".rstrip())
         elif candidate:
             steps.append(f"Wait for recalibration {candidate.number}, which is on trial.")
+        elif RECALIBRATE in assessment.advice and not steps:
+            steps += self._why_no_candidate(assessment.since)
         assessment = _replace_recalibration_advice(replace(assessment, reasons=reasons), steps)
         _, is_mismatch, rest = (self.registry.note or "").partition(LOGGING_MISMATCH)
         if is_mismatch and assessment.state in CALIBRATION_KINDS:
@@ -462,6 +595,21 @@ class _Assessor:
                 assessment, advice=[*assessment.advice, deployment_advice(assumed.number)]
             )
         return assessment
+
+    def _why_no_candidate(self, since: date | None) -> list[str]:
+        """Return the advice that replaces "recalibrate" if a recalibration has been ruled out."""
+        note, latest = self.registry.note, self.registry.records[-1:]
+        if (
+            latest
+            and latest[0].state == "rejected"
+            and latest[0].decisions[-1].day >= (since or date.max)
+        ):
+            return [
+                f"Consider retraining, because recalibration {latest[0].number} was rejected on "
+                f"{format_day(latest[0].decisions[-1].day)}. Another is offered only if it does "
+                "better."
+            ]
+        return [note] if note and self.monitor.recalibration.propose == "auto" else []
 
     def _with_discrimination_advice(self, assessment: Assessment) -> Assessment:
         """Add advice to reconsider the model if its recent AUC is not significantly above 0.5.
@@ -505,7 +653,7 @@ class _Assessor:
         return replace(assessment, reasons=[*assessment.reasons, *sentences])
 
     def _latest_span(self) -> Window | None:
-        """Return the span of the latest usable windows to pool for charts, or None if none exist.
+        """Return the span of the latest usable windows, or None if there are none.
 
         Windows are added from the newest backwards until they hold enough data to chart. The charts
         should describe only the present situation, so the span never reaches back past:
@@ -555,55 +703,3 @@ def _replace_recalibration_advice(assessment: Assessment, steps: Sequence[str]) 
     if not steps:
         return assessment
     return replace(assessment, advice=[*(s for s in assessment.advice if s != RECALIBRATE), *steps])
-
-
-def assess_period(
-    monitor: Monitor,
-    period: Window,
-    history: Sequence[WindowResult],
-    incidents: Sequence[Incident],
-    disclosure: privacy.DisclosureControl,
-) -> Assessment:
-    """Return the assessment of a span of past days, `period`.
-
-    Its state is that of the worst incident in the period or, if there was none, of the worst
-    verdict.
-
-    Args:
-        history: The result of the segment `all` in each window of the period, oldest first.
-        incidents: The incidents that were open at some time in the period.
-    """
-    unit = monitor.window
-    if not history:
-        reason = f"The store has no judged {unit} in this period. This is not an all-clear."
-        return Assessment("new", "Nothing was judged in this period", [reason])
-    span = Window(history[0].verdict.window.start, history[-1].verdict.window.end)
-    counts: Counter[str] = Counter(result.verdict.status for result in history)
-    status_counts = (
-        f"{label.lower()} in {counts[s]:,}" for s, label in STATUS_LABELS.items() if s in counts
-    )
-    reasons = [
-        f"Of {pluralise(len(history), unit)}, for all cases together: {', '.join(status_counts)}."
-    ]
-    judged = counts.keys() - {*UNJUDGED_STATUSES, "reference"}
-    status: str = min(judged or counts, key=severity)
-    headline = "No incident in this period" if judged else "Nothing could be judged in this period"
-    if not_withdrawn := [incident for incident in incidents if not incident.withdrawn]:
-        worst = min(not_withdrawn, key=lambda each: each.urgency)
-        status, headline = worst.kind, f"{pluralise(len(not_withdrawn), 'incident')} in this period"
-        reasons.insert(
-            0,
-            prefix_with_segment(
-                disclosure.describe_incident(worst)[0], disclosure.safe_name(worst.segment)
-            ),
-        )
-        still_open = sum(each.closed is None or each.closed >= span.end for each in not_withdrawn)
-        reasons.append(f"Still open at its end: {still_open or 'none'}.")
-    assumed = {each.recalibration for each in history if each.is_assumed}
-    reasons += map(assumption_note, sorted(filter(None, assumed)))
-    warnings = []
-    if period.start not in (span.start, date.min) or period.end not in (span.end, date.max):
-        warnings.append(
-            f"Only part of the period that was asked for is stored: {format_span(span)}."
-        )
-    return Assessment(status, headline, reasons, warnings=warnings, status=status, span=span)

@@ -1,52 +1,174 @@
-"""Suppresses statistics about groups of fewer than ten people in tables, charts and sentences."""
+"""Suppresses statistics about small groups of people in tables, charts and sentences.
+
+A count is small if it is above zero and below `privacy.min_group`. The docstrings here use that
+setting's default, ten.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from typing import TypeVar
 
 import numpy as np
 
+from prefect_calibration.assessment.grades import as_rating_scale, by_column, traffic_light
 from prefect_calibration.core.evidence import CalibrationEvidence, Evidence
 from prefect_calibration.core.panel import Estimate, Panel
-from prefect_calibration.core.series import ALL, MIN_GROUP_SIZE, Series
+from prefect_calibration.core.series import ALL, Series
+from prefect_calibration.core.small_groups import is_small, min_group, too_few
 from prefect_calibration.core.tally import Floats, Ints
-from prefect_calibration.core.verdicts import Incident, WindowResult
+from prefect_calibration.core.verdicts import CALIBRATION_KINDS, Incident, WindowResult
 from prefect_calibration.core.window_data import RowCounts
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.stats.discrimination import threshold_metric_name
 from prefect_calibration.stats.features import Contrast
 from prefect_calibration.stats.stack import wilson_interval
 from prefect_calibration.text.calibration import with_cause
+from prefect_calibration.text.formatting import format_day
 
 SMALL_SEGMENT = "a small segment"
-TOO_FEW = "fewer than ten people"
-SUPPRESSION_NOTICE = f"The figures are suppressed, because they describe {TOO_FEW}."
 
+K = TypeVar("K")
 Columns = dict[str, Floats]
 """A table, as one array of values for each column name."""
-
-
-def is_small(people: float) -> bool:
-    """Return whether a count of people is above zero and below ten."""
-    return 0 < people < MIN_GROUP_SIZE
 
 
 def must_suppress(panel: Panel) -> bool:
     """Return whether a panel's statistics must be suppressed to protect a small group.
 
-    They must be if any of three counts is from one to nine: the panel's rows, its events or its
-    non-events.
+    They must be if its rows, events or non-events number one to nine, or if they would reveal such
+    a count in another group.
     """
-    events = panel.events or 0
-    counts = panel.rows, events, panel.rows - events, FAMILIES[panel.kind].panel_sample_size(panel)
-    return any(map(is_small, counts))
+    return panel.is_withheld or _any_small(counts_of(panel))
+
+
+def counts_of(panel: Panel) -> Floats:
+    """Return a panel's numbers of rows, events and non-events. A claim counts as an event."""
+    if panel.events is None:
+        return np.array([panel.rows, FAMILIES[panel.kind].panel_sample_size(panel), 0], float)
+    return np.array([panel.rows, panel.events, panel.rows - panel.events], float)
+
+
+def reveals_rest(part: Panel, whole: Panel) -> bool:
+    """Return whether subtracting a part's counts from the whole's would leave a small count."""
+    return _any_small(counts_of(whole) - counts_of(part))
+
+
+def groups_to_withhold(counts: Mapping[K, Floats], importance: Mapping[K, int]) -> set[K]:
+    """Return which groups to hide, among groups that add up to a total that is shown.
+
+    Every small group is hidden. A reader could still find its count by subtracting the others from
+    the total, so more groups are hidden until the hidden ones add up to no small count. This is
+    complementary suppression.
+
+    Args:
+        counts: Each group's counts, such as its rows, events and non-events.
+        importance: A positive number for each group that should be hidden only as a last resort.
+            Among equally important groups, the one with the fewest events is hidden first.
+
+    >>> events = {"A": 0, "B": 3, "C": 25, "D": 40}
+    >>> counts = {grade: np.array([500, n, 500 - n]) for grade, n in events.items()}
+    >>> sorted(groups_to_withhold(counts, {})), sorted(groups_to_withhold(counts, {"C": 1}))
+    (['B', 'C'], ['B', 'D'])
+    """
+    hidden = {name for name, each in counts.items() if _any_small(each)}
+    for name in sorted(counts, key=lambda name: (importance.get(name, 0), *counts[name][1::-1])):
+        total = np.sum([0 * counts[name], *(counts[each] for each in hidden)], axis=0)
+        if any(is_small(round(n)) and own for n, own in zip(total, counts[name], strict=True)):
+            hidden.add(name)
+    return hidden
+
+
+def protect(panel: Panel, *leading: str | None) -> Panel:
+    """Decide what a page withholds, and return the panel with those segments and classes marked.
+
+    Every part of the page must use the result, so that none prints what another hides.
+
+    Args:
+        leading: The segment and the class that the page's verdict is about. They are the last to
+            be hidden, and the grades that fail the back-test come next.
+    """
+
+    def marked(groups: Mapping[str, Panel]) -> dict[str, Panel]:
+        importance = {
+            name: 3
+            if name in leading
+            else _failure_rank(each.metrics.get("jeffreys_p", Estimate()).value)
+            for name, each in groups.items()
+        }
+        hidden = groups_to_withhold({k: counts_of(v) for k, v in groups.items()}, importance)
+        return {name: replace(each, is_withheld=name in hidden) for name, each in groups.items()}
+
+    segments, cuts = dict(panel.segments), set[int]()
+    for groups in by_column(panel.segments).values():
+        segments |= marked(groups)
+        if grades := as_rating_scale({name: segments[name] for name in groups}):
+            counts = np.array([counts_of(each) for each in grades.values()])
+            cuts |= _revealing_cuts(counts, [each.is_withheld for each in grades.values()])
+    return replace(
+        panel, segments=segments, classes=marked(panel.classes), withheld_cuts=frozenset(cuts)
+    )
+
+
+def withheld_scores(panel: Panel) -> set[int]:
+    """Return the positions, in the panel's table of distinct scores, of the grades to hide."""
+    table = panel.tables.get("scores", {})
+    importance = dict(enumerate(map(_failure_rank, table.get("jeffreys_p", ()))))
+    return groups_to_withhold(dict(enumerate(_table_counts(panel, "scores"))), importance)
+
+
+def _failure_rank(p_value: float | None) -> int:
+    """Return 2 for a grade whose traffic light is red, 1 if it is amber, and 0 otherwise."""
+    return {"Red": 2, "Amber": 1}.get(traffic_light(p_value), 0)
+
+
+def _table_counts(panel: Panel, name: str) -> Floats:
+    """Return the rows, events and non-events in each band of one of a panel's tables."""
+    table = panel.tables.get(name, {})
+    events = np.array(table["events"], float) if "events" in table else None
+    return _counts_by_outcome(np.array(table.get("rows", ()), float), events)
+
+
+def _revealing_cuts(counts: Floats, is_hidden: Sequence[bool]) -> set[int]:
+    """Return the places between bands of scores at which a cut would reveal a hidden band.
+
+    A table that is cut between two bands gives the totals on each side. Subtracting the bands that
+    are shown then gives the totals of the hidden ones on each side, which must not be small.
+
+    Args:
+        counts: The counts of each band, from the lowest scores to the highest.
+
+    Returns:
+        Each place as the number of rows below it.
+    """
+    if not any(is_hidden):
+        return set()
+    allowed = set(merged_group_starts(counts * np.array(is_hidden)[:, None]).tolist())
+    rows_below = np.cumsum(counts[:, 0]) - counts[:, 0]
+    return {round(rows) for index, rows in enumerate(rows_below) if index not in allowed}
+
+
+def _forbidden_cuts(panel: Panel) -> set[int]:
+    """Return the numbers of lowest-scoring rows whose outcomes no table or chart may add up."""
+    grades, deciles = _table_counts(panel, "scores"), _table_counts(panel, "deciles")
+    hidden = withheld_scores(panel)
+    return {
+        *panel.withheld_cuts,
+        *_revealing_cuts(grades, [index in hidden for index in range(len(grades))]),
+        *_revealing_cuts(deciles, [True] * len(deciles)),
+    }
+
+
+def suppression_notice(claim: str = "") -> str:
+    """Return the sentence that stands in for figures, after an optional claim without figures."""
+    notice = f"figures are withheld, because they would describe {too_few()}."
+    return f"{claim}. The {notice}" if claim else f"The {notice}"
 
 
 def safe_metrics(panel: Panel) -> dict[str, Estimate]:
     """Return the panel's metrics, with each left undefined if the panel describes a small group."""
     if must_suppress(panel):
-        qualifier = "" if is_small(panel.rows) else " with one of the two outcomes"
-        return dict.fromkeys(panel.metrics, Estimate(reason=f"there are {TOO_FEW}{qualifier}"))
+        return dict.fromkeys(panel.metrics, Estimate(reason=f"it would single out {too_few()}"))
     return panel.metrics
 
 
@@ -57,8 +179,8 @@ def safe_trend_metric(panel: Panel, metric: str) -> Estimate:
     non-events are a small group, just the event rate (`mean_outcome`) is suppressed, because no
     other metric reveals their number when shown alone.
     """
-    is_safe = metric != "mean_outcome" and not is_small(panel.rows)
-    return (panel.metrics if is_safe else safe_metrics(panel))[metric]
+    is_safe = metric not in ("mean_outcome", "oe_ratio") and not is_small(panel.rows)
+    return (panel.metrics if is_safe else safe_metrics(panel)).get(metric, Estimate())
 
 
 def safe_table(panel: Panel, name: str) -> Columns:
@@ -89,7 +211,7 @@ def safe_estimate(panel: Panel, metric: str, threshold: float | None = None) -> 
         not shown
         or np.isnan(shown[metric][np.isclose(shown["threshold"], threshold, atol=0)]).all()
     ):
-        return Estimate(reason=f"it would single out {TOO_FEW}")
+        return Estimate(reason=f"it would single out {too_few()}")
     return panel.metrics.get(
         threshold_metric_name(metric, threshold), Estimate(reason="it was not measured")
     )
@@ -107,9 +229,9 @@ def safe_score_histogram(panel: Panel, outcome: str) -> tuple[Floats, Floats] | 
         The bin edges and the count in each bin, or None if the histogram must be suppressed.
     """
     bins = safe_table(panel, "distribution")
-    if not bins or bins[outcome].sum() < MIN_GROUP_SIZE:
+    if not bins or bins[outcome].sum() < max(min_group(), 1):
         return None
-    starts = _merged_group_starts(bins[outcome][:, None])
+    starts = _safe_starts(bins[outcome][:, None], bins["events"] + bins["non_events"], panel)
     edges = np.append(bins["lowest"][starts], bins["highest"][-1])
     return edges, np.add.reduceat(bins[outcome], starts)
 
@@ -133,7 +255,7 @@ def safe_density(panel: Panel) -> tuple[Floats, Floats]:
         rows = np.histogram2d(observed_bins, predicted_bins, [cuts, cuts], weights=squares["rows"])[
             0
         ]
-        rows[rows < MIN_GROUP_SIZE] = 0
+        rows[rows < min_group()] = 0
         if rows.sum() >= 0.8 * panel.rows:
             break
     return edges[cuts], rows
@@ -155,11 +277,26 @@ def safe_sentences(texts: Sequence[str], evidence: Evidence, people: int) -> lis
         evidence: The evidence behind the sentences. Its row count and event rate are checked.
         people: The row count to use if the evidence has none.
     """
+    return [notice_for(evidence)] if describes_small_group(evidence, people) else list(texts)
+
+
+def describes_small_group(evidence: Evidence, people: int) -> bool:
+    """Return whether evidence is about a small group. `people` stands in for a missing count."""
     rows = evidence.rows or people
     observed = evidence.observed if isinstance(evidence, CalibrationEvidence) else 0.0
-    return (
-        [SUPPRESSION_NOTICE] if is_small(rows) or _is_small_share(observed, rows) else list(texts)
-    )
+    return is_small(rows) or _is_small_share(observed, rows)
+
+
+def notice_for(evidence: Evidence) -> str:
+    """Return the notice of suppression, with the direction of the error if there clearly is one."""
+    if isinstance(evidence, CalibrationEvidence) and evidence.indicator == "level":
+        is_clear = (evidence.lower or 0) * (evidence.upper or 0) > 0
+        if is_clear and not is_small(evidence.rows):
+            direction = "low" if evidence.observed > evidence.predicted else "high"
+            return suppression_notice(
+                f"The predictions made since {format_day(evidence.since)} are too {direction}"
+            )
+    return suppression_notice()
 
 
 def safe_reasons(result: WindowResult) -> list[str]:
@@ -170,7 +307,11 @@ def safe_reasons(result: WindowResult) -> list[str]:
     """
     verdict = result.verdict
     left_out = sum(result.panel.left_out.values()) if verdict.status == "bad_data" else 0
-    return safe_sentences(verdict.reasons, verdict.evidence, result.cases + left_out)
+    evidence = verdict.evidence
+    if verdict.status == "too_few_events":
+        # These sentences give the number of rows, and nothing about their outcomes.
+        evidence = Evidence(rows=evidence.rows)
+    return safe_sentences(verdict.reasons, evidence, result.cases + left_out)
 
 
 @dataclass(frozen=True)
@@ -179,9 +320,11 @@ class DisclosureControl:
 
     Attributes:
         row_counts: The row counts of each judged window, by the window's first day.
+        withheld: The segments whose outcomes the page hides, to protect a small group.
     """
 
     row_counts: Mapping[date, RowCounts]
+    withheld: frozenset[str] = frozenset()
 
     def is_small_segment(self, segment: str) -> bool:
         """Return whether the segment is a small group even over all windows together.
@@ -208,13 +351,19 @@ class DisclosureControl:
 
         If they describe a small group, return a notice of suppression instead.
         """
+        if self.is_withheld(incident):
+            return [notice_for(incident.evidence)]
+        return with_cause(incident.reasons, incident.evidence)
+
+    def is_withheld(self, incident: Incident) -> bool:
+        """Return whether the figures of an incident must be hidden."""
+        if incident.segment in self.withheld and incident.kind in CALIBRATION_KINDS:
+            return True
         row_counts, cases = self.row_counts.get(incident.opened), 0
         if row_counts and not incident.is_recent:
             cases = row_counts.predictions_in(Series(incident.segment))
             cases -= sum(row_counts.left_out_of(incident.segment).values())
-        return safe_sentences(
-            with_cause(incident.reasons, incident.evidence), incident.evidence, cases
-        )
+        return describes_small_group(incident.evidence, cases)
 
 
 def _any_small(counts: Floats) -> bool:
@@ -230,7 +379,7 @@ def _counts_by_outcome(rows: Floats, events: Floats | None) -> Floats:
     return rows[:, None] if events is None else np.column_stack([rows, events, rows - events])
 
 
-def _merged_group_starts(group_counts: Floats) -> Ints:
+def merged_group_starts(group_counts: Floats) -> Ints:
     """Merge adjacent groups until no count is from one to nine, and return where each starts.
 
     A count of zero reveals nobody, so an empty group needs no merging.
@@ -253,17 +402,41 @@ def _merged_group_starts(group_counts: Floats) -> Ints:
     return np.array(starts)
 
 
-def _merge_small_groups(groups: Columns, _: Panel) -> Columns:
+def _safe_starts(counts: Floats, rows: Floats, panel: Panel) -> Ints:
+    """Merge bands of scores like `merged_group_starts`, but never cut at a forbidden place."""
+    rows_below = (np.cumsum(rows) - rows).round()
+    allowed = np.flatnonzero(~np.isin(rows_below, list(_forbidden_cuts(panel) - {0})))
+    starts: Ints = allowed[merged_group_starts(np.add.reduceat(counts, allowed))]
+    return starts
+
+
+def _merge_small_groups(groups: Columns, panel: Panel) -> Columns:
     """Return a table of score bands, such as deciles, with small ones merged into their neighbours.
 
     Merely hiding a small band would not protect its people, because its counts could be recovered
-    by subtracting the other bands from the total. A merged band has the summed counts and the
-    weighted means. It also has a Wilson interval for its event rate, if the table counts events.
+    by subtracting the other bands from the total.
     """
     counts = _counts_by_outcome(groups["rows"], groups.get("events"))
-    starts = _merged_group_starts(
-        np.column_stack([counts, groups.get("nonzero_rows", groups["rows"])])
-    )
+    counts = np.column_stack([counts, groups.get("nonzero_rows", groups["rows"])])
+    return _merge_bands(groups, _safe_starts(counts, groups["rows"], panel))
+
+
+def _merge_adjusted_groups(groups: Columns, panel: Panel) -> Columns:
+    """Return the table of bands of adjusted risk, as one band if any grade is hidden.
+
+    The adjustment can change the order of the grades, so any of its bands might single one out.
+    """
+    if panel.withheld_cuts or withheld_scores(panel):
+        return _merge_bands(groups, np.array([0]))
+    return _merge_small_groups(groups, panel)
+
+
+def _merge_bands(groups: Columns, starts: Ints) -> Columns:
+    """Merge a table's bands into wider ones, which begin at the given positions.
+
+    A merged band has the summed counts and the weighted means. It also has a Wilson interval for
+    its event rate, if the table counts events.
+    """
     sizes = np.diff(starts, append=len(groups["rows"]))
     merged = {key: np.add.reduceat(column, starts) for key, column in groups.items()}
     merged["lowest"] = groups["lowest"][starts]
@@ -319,9 +492,10 @@ def _drop_unsafe_thresholds(points: Columns, panel: Panel) -> Columns:
     else:
         thresholds = points["threshold"]
         true_positives = points["net_benefit"] * rows * (1 - thresholds) + flagged * thresholds
-    kept = _safe_threshold_indices(
-        _counts_by_outcome(flagged, true_positives.round()), np.array([rows, events, rows - events])
-    )
+    allowed = np.flatnonzero(~np.isin((rows - flagged).round(), list(_forbidden_cuts(panel))))
+    counts = _counts_by_outcome(flagged, true_positives.round())[allowed]
+    totals = np.array([rows, events, rows - events])
+    kept = allowed[_safe_threshold_indices(counts, totals)].tolist()
     return {key: column[kept] for key, column in points.items()} if kept else {}
 
 
@@ -349,6 +523,7 @@ def _reveals_small_group(contrast: Contrast) -> bool:
 
 
 _SUPPRESSION_BY_TABLE: dict[str, Callable[[Columns, Panel], Columns]] = {
-    **dict.fromkeys(("deciles", "equal_events", "adjusted"), _merge_small_groups),
+    **dict.fromkeys(("deciles", "equal_events"), _merge_small_groups),
+    "adjusted": _merge_adjusted_groups,
     **dict.fromkeys(("ranking", "thresholds", "decision_curve"), _drop_unsafe_thresholds),
 }

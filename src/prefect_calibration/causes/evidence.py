@@ -1,6 +1,6 @@
 """Turns the result of the search for a cause into evidence that protects people's privacy.
 
-No statistic in the evidence is based on fewer than ten people.
+No statistic in the evidence is based on fewer people than `privacy.min_group`, by default ten.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from prefect_calibration.causes.search import (
     with_positive_weight,
 )
 from prefect_calibration.core.evidence import Cause, CauseBin, GroupMeans, OtherRowsState
-from prefect_calibration.core.series import MIN_GROUP_SIZE
+from prefect_calibration.core.small_groups import min_group
 from prefect_calibration.core.tally import Floats, Tally
 from prefect_calibration.core.window_data import MISSING_BIN, Bins
 from prefect_calibration.families.base import Family
@@ -116,7 +116,7 @@ def shift_cause(name: str, bins: Bins, reference_counts: Floats, current_counts:
             current_counts[bin_indexes].sum(),
             current_counts.sum() - current_counts[bin_indexes].sum(),
         )
-        < MIN_GROUP_SIZE
+        < min_group()
     )
     cause = Cause(
         column=name,
@@ -224,7 +224,7 @@ def _merge_small_bins(
         """
         reference_cells = _cells_in_bins(column.reference, group)
         # A group that is left separate has only its figures for the reference suppressed.
-        reference_matters = reference_cells.people.sum() >= MIN_GROUP_SIZE or not rows[group].any()
+        reference_matters = reference_cells.people.sum() >= min_group() or not rows[group].any()
         return is_small(group) or (bool(reference_matters) and _is_small(family, reference_cells))
 
     runs = [
@@ -271,7 +271,7 @@ def _is_small(family: Family, cells: Tally) -> bool:
     counts = [cells.people.sum(), family.tally_sample_size(cells)]
     if family.has_events:
         counts += [cells.events.sum(), rows - cells.events.sum()]
-    return any(0 < round(count) < MIN_GROUP_SIZE for count in counts)
+    return any(0 < round(count) < min_group() for count in counts)
 
 
 def _rounded_means(cells: Tally) -> tuple[float, float]:

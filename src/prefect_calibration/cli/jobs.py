@@ -54,12 +54,14 @@ class RunOptions:
         alerts: Whether to send alerts. If false, the run's findings are never sent.
         prefect: Whether to force the run to be a Prefect flow. If false, it is a flow only if the
             monitor's settings need Prefect or a Prefect server is configured.
+        verbose: Whether to print each step of the run, and then the whole status.
     """
 
     as_of: date | None = None
     since: date | None = None
     alerts: bool = True
     prefect: bool = False
+    verbose: bool = False
 
     def run(self, monitor: Monitor) -> RunResult:
         """Run one monitor, and return any error in the result instead of raising it."""
@@ -88,7 +90,7 @@ class RunOptions:
     def _run_and_get_status(self, monitor: Monitor) -> Status:
         """Run one monitor, directly or as a Prefect flow, and return its status."""
         with (
-            hosting_context(monitor, self.prefect) as flows,
+            hosting_context(monitor, self.prefect, verbose=self.verbose) as flows,
             Job(monitor, alerts=self.alerts) as job,
         ):
             if flows:

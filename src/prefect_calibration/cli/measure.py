@@ -117,6 +117,14 @@ GATE_EXIT_CODE = 3
     metavar="FILE",
     help="Also write an HTML report.",
 )
+@click.option(
+    "--min-group",
+    type=click.IntRange(0),
+    default=10,
+    show_default=True,
+    metavar="N",
+    help="The smallest number of people whose figures the report shows.",
+)
 def measure(
     file: Path,
     prediction: str,
@@ -142,6 +150,7 @@ def measure(
     sheet: str | None,
     as_json: bool,
     report: Path | None,
+    min_group: int,
 ) -> None:
     """Measure the calibration of the predictions in one file.
 
@@ -211,10 +220,12 @@ def measure(
         file, segments, challengers, fitted=fitted, reference=reference_panel, limits=limits
     )
     if report:
+        from prefect_calibration.core.small_groups import using_min_group
         from prefect_calibration.report.file import save
         from prefect_calibration.report.one_sample import sample_page
 
-        save(sample_page(panel, file.name).html(), report)
+        with using_min_group(min_group):
+            save(sample_page(panel, file.name).html(), report)
         click.echo(f"Wrote {report}", err=True)
     if as_json:
         click.echo(json.dumps(panel.to_dict(), allow_nan=False))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import UTC, timedelta
 from pathlib import Path
 from typing import Any, get_args
@@ -12,7 +13,7 @@ from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prefect_calibration.assessment import privacy
 from prefect_calibration.cli.terminal import exit_code, print_json, print_table
 from prefect_calibration.core.findings import Assessment
-from prefect_calibration.core.series import MIN_GROUP_SIZE
+from prefect_calibration.core.small_groups import min_group
 from prefect_calibration.core.verdicts import UNUSABLE_STATUSES, IncidentKind
 from prefect_calibration.core.windows import midnight
 from prefect_calibration.engine.overview import MonitorOverview, open_overviews
@@ -115,7 +116,9 @@ def print_gauges(configs: Sequence[Path]) -> None:
     }
     with open_overviews(configs) as overviews:
         for overview in overviews:
-            for name, *labels, value in _gauge_values(overview):
+            with overview.store.monitor.privacy.applied() if overview.store else nullcontext():
+                values = _gauge_values(overview)
+            for name, *labels, value in values:
                 if value is not None:
                     gauges[name].labels(overview.name, *labels).set(value)
     click.echo(generate_latest(registry), nl=False)
@@ -125,7 +128,7 @@ def _gauge_values(overview: MonitorOverview) -> list[tuple[Any, ...]]:
     """Return one monitor's Prometheus values, each as (gauge name, *label values, value).
 
     A value is None if it is undefined, or if it is suppressed to protect a small group. A segment
-    gets no row count and no metrics if its latest window has fewer than ten rows or is not usable.
+    gets no row count and no metrics if its latest window is a small group or is not usable.
     """
     assessment, status = overview.assessment, overview.status
     values: list[tuple[Any, ...]] = [
@@ -150,7 +153,7 @@ def _gauge_values(overview: MonitorOverview) -> list[tuple[Any, ...]]:
     values += [("served_version", name, 1) for name in assessment.versions]
     for result in status.latest:
         panel, name = result.judged, result.segment
-        if panel.rows < MIN_GROUP_SIZE or result.verdict.status in UNUSABLE_STATUSES:
+        if panel.rows < max(min_group(), 1) or result.verdict.status in UNUSABLE_STATUSES:
             continue
         values.append(("rows", name, panel.rows))
         for metric in family.headline_metrics:

@@ -104,7 +104,7 @@ def report(
     """
     from prefect_calibration.config.locations import is_block
     from prefect_calibration.engine.report import save_report
-    from prefect_calibration.engine.site import DEFAULT_FOLDER
+    from prefect_calibration.report.file import DEFAULT_SITE_FOLDER
 
     period, suffix = period_between(start, before), ""
     if period:
@@ -114,7 +114,7 @@ def report(
     if len(configs) > 1 or (output and _is_folder(output)):
         from prefect_calibration.cli.site import write_site
 
-        folder = output or Path(DEFAULT_FOLDER + suffix)
+        folder = output or Path(DEFAULT_SITE_FOLDER + suffix)
         if folder.is_file() or (not folder.is_dir() and folder.suffix.lower() in (".html", ".htm")):
             raise click.UsageError(f"-o: a site needs a folder, and {folder} is a file's name.")
         code = write_site(configs, folder, period)
@@ -318,10 +318,15 @@ def _print_comparison(family: "Family", comparison: "ModelComparison") -> None:
     """
     from prefect_calibration.results.tables import difference_table, models_table
     from prefect_calibration.text.formatting import format_span
-    from prefect_calibration.text.models import comparison_conclusions
+    from prefect_calibration.text.models import (
+        comparison_conclusions,
+        describe_discrimination_changes,
+    )
 
     out = console()
     print_captioned_table(models_table(family, comparison))
+    for sentence in describe_discrimination_changes(family, comparison):
+        out.print(sentence)
     for name, result in comparison.challengers.items():
         if result.span:
             out.print(f"\n{name}, {format_span(result.span)}")

@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 DRIFT_EXIT_CODE = 3
 """The exit code for drift that nobody has acknowledged."""
 MAX_JOBS = 64
+MAX_MONITORS_DESCRIBED = 5
+"""The number of monitors above which each gets one line, so that the summary fits on a screen."""
+verbose_option = click.option(
+    "-v", "--verbose", is_flag=True, help="Print each step, and then the whole status."
+)
 
 
 @click.command()
@@ -42,6 +47,7 @@ MAX_JOBS = 64
 )
 @click.option("--fail-on-drift", is_flag=True, help="Exit with 3 on unacknowledged drift.")
 @prefect_option
+@verbose_option
 @click.option(
     "--jobs",
     "processes",
@@ -57,12 +63,15 @@ def run(
     no_alerts: bool,
     fail_on_drift: bool,
     prefect: bool,
+    verbose: bool,
     processes: int,
 ) -> None:
     """Read and judge new data, and send any alerts."""
     from prefect_calibration.cli.jobs import RunOptions
 
-    codes = run_monitors(configs, RunOptions(as_of, since, not no_alerts, prefect), processes)
+    codes = run_monitors(
+        configs, RunOptions(as_of, since, not no_alerts, prefect, verbose), processes
+    )
     sys.exit(min(codes - {0} - (set() if fail_on_drift else {DRIFT_EXIT_CODE}), default=0))
 
 
@@ -85,7 +94,7 @@ def run_monitors(configs: Sequence[Path], options: "RunOptions", processes: int 
         if options.alerts:
             for config, failure in invalid_configs:
                 _alert_about_invalid_config(config, failure, options.prefect)
-        return codes | {_print_result(result) for result in results}
+        return codes | {_print_result(result, options.verbose, len(configs)) for result in results}
 
 
 def _alert_about_invalid_config(config: Path, failure: str, prefect: bool) -> None:
@@ -113,13 +122,19 @@ def _alert_about_invalid_config(config: Path, failure: str, prefect: bool) -> No
         report_broken_file(recipient, Host(), failure)
 
 
-def _print_result(result: "RunResult") -> int:
+def _print_result(result: "RunResult", verbose: bool, monitor_count: int) -> int:
     """Print a run's status and any error, and return the exit code for that run."""
-    from prefect_calibration.cli.status import print_status
+    from prefect_calibration.cli.status import print_headline, print_status, print_summary
 
-    if result.status:
+    if result.status and verbose:
         print_status(result.monitor, result.status)
         click.echo()
+    elif result.status and monitor_count == 1:
+        print_summary(result.monitor, result.status)
+    elif result.status:
+        print_headline(
+            result.monitor, result.status, with_reason=monitor_count <= MAX_MONITORS_DESCRIBED
+        )
     if result.error:
         return print_error(result.error, f"{result.monitor.name}: ")
     return DRIFT_EXIT_CODE if result.status and result.status.has_unacknowledged_drift else 0
@@ -156,7 +171,8 @@ def deploy(configs: Sequence[Path], work_pool: str, image: str | None) -> None:
 
 @click.command()
 @click.argument("folder", default="calibration-demo", metavar="[DIR]", type=Path)
-def demo(folder: Path) -> None:
+@verbose_option
+def demo(folder: Path, verbose: bool) -> None:
     """Build and run four example monitors on real data.
 
     The files are written to DIR, which is calibration-demo by default. Existing monitor files and
@@ -169,21 +185,17 @@ def demo(folder: Path) -> None:
     from prefect_calibration.results.store import Store
 
     configs = build_demo(folder)
-    if failures := run_monitors(configs, RunOptions(prefect=True)) - {0, DRIFT_EXIT_CODE}:
+    if failures := run_monitors(configs, RunOptions(prefect=True, verbose=verbose)) - {
+        0,
+        DRIFT_EXIT_CODE,
+    }:
         sys.exit(min(failures))
-    print_recalibration(configs[0], Store(configs[0]).recalibrations())
+    if verbose:
+        print_recalibration(configs[0], Store(configs[0]).recalibrations())
     first = shlex.quote(str(configs[0]))
     if code := write_site(configs, folder / "site"):
         sys.exit(code)
     click.echo(f"""
-Look closer:
-  prefect-calibration history {first}
-  prefect-calibration incidents {first}
-
-Do the same on your own data:
-  prefect-calibration init SOURCE            # a database's URL or a file; drafts monitor.yml
-  prefect-calibration validate monitor.yml
-  prefect-calibration run monitor.yml
-
-Open the overview of all four, with a report on each:
-  {folder / "site" / "index.html"}""")
+Open the overview, with a report on each model: {folder / "site" / "index.html"}
+Look closer:       prefect-calibration status {first}
+Use your own data: prefect-calibration init SOURCE   (a database's URL, or a file)""")

@@ -16,7 +16,8 @@ import click
 from prefect_calibration.cli.terminal import console, print_captioned_table, print_table
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import TrialResult
-from prefect_calibration.core.verdicts import UNUSABLE_STATUSES, WindowResult
+from prefect_calibration.core.findings import Assessment
+from prefect_calibration.core.verdicts import CALIBRATION_KINDS, UNUSABLE_STATUSES, WindowResult
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.registry.records import RecalibrationRecord, Registry
 from prefect_calibration.results.store import Status
@@ -26,7 +27,12 @@ from prefect_calibration.results.tables import (
     trial_table,
 )
 from prefect_calibration.text.calibration import assumption_note, with_cause
-from prefect_calibration.text.formatting import format_number, format_ratio, prefix_with_label
+from prefect_calibration.text.formatting import (
+    format_number,
+    format_ratio,
+    join_names,
+    prefix_with_label,
+)
 from prefect_calibration.text.left_out import describe_left_out
 from prefect_calibration.text.models import describe_form, net_benefit_warning, recalibration_title
 from prefect_calibration.text.status import describe_recent_days, describe_timing, status_title
@@ -36,12 +42,42 @@ NO_RESULTS_MESSAGE = "No window has been judged with these settings yet."
 _MAX_ENDINGS_SHOWN = 5
 
 
+def print_headline(monitor: Monitor, status: Status, *, with_reason: bool) -> None:
+    """Print a monitor's state on one line, optionally followed by its main finding."""
+    out, assessment = console(), status.assessment
+    ready = f"; recalibration {assessment.ready} awaits a decision" if assessment.ready else ""
+    out.print(status_title(monitor.name, assessment, monitor.window) + ready, style="bold")
+    if with_reason:
+        out.print(f"  {assessment.reasons[0]}")
+
+
+def print_summary(monitor: Monitor, status: Status) -> None:
+    """Print a monitor's state, its finding in plain words, what to do and its open incidents."""
+    assessment = status.assessment
+    _print_assessment(monitor, assessment)
+    # The statistics of a clear verdict can wait, but any other state needs its explanation.
+    if assessment.state not in (*CALIBRATION_KINDS, "ok") and assessment.reasons[1:]:
+        console().print(" ".join(assessment.reasons[1:]), end="\n\n")
+    if incidents := [
+        f"{each.id} ({each.kind} in {each.segment})" for each in status.open_incidents
+    ]:
+        console().print(f"Open incidents: {join_names(incidents)}.")
+    click.echo("For the figures, use the command `status` or `report`.")
+
+
+def _print_assessment(monitor: Monitor, assessment: Assessment) -> None:
+    out = console()
+    out.print(status_title(monitor.name, assessment, monitor.window), style="bold")
+    out.print(" ".join([assessment.summary, *assessment.warnings]))
+    out.print(f"What to do: {' '.join(assessment.advice)}", end="\n\n")
+
+
 def print_status(monitor: Monitor, status: Status) -> None:
     """Print a monitor's assessment, latest results, open incidents, recalibrations and last run."""
-    out, assessment = console(), status.assessment
-    out.print(status_title(monitor.name, assessment, monitor.window), style="bold")
-    out.print(" ".join(assessment.reasons))
-    out.print(f"What to do: {' '.join(assessment.advice)}", end="\n\n")
+    out = console()
+    _print_assessment(monitor, status.assessment)
+    if statistics := status.assessment.reasons[1:]:
+        out.print(" ".join(statistics), end="\n\n")
     if status.latest:
         # If only one model version is in use, its results would repeat the overall results.
         has_one_version = len({each.series.version for each in status.latest} - {None}) == 1
@@ -94,7 +130,11 @@ def print_results(results: Sequence[WindowResult], *, with_window: bool) -> None
             column, and the notes give the reasons for each window that failed the quality checks.
     """
     shown = FAMILIES[results[0].panel.kind].metric_displays
-    headlines = {name: metric.heading for name, metric in shown.items() if metric.heading}
+    headlines = {
+        name: metric.heading
+        for name, metric in shown.items()
+        if metric.heading and not metric.is_logarithm
+    }
     has_events = any(result.panel.events is not None for result in results)
     counts = [">Rows", ">Events"] if has_events else [">Rows"]
     headings = ["Window", "Segment", "Status", *counts, *(f">{h}" for h in headlines.values())]

@@ -3,13 +3,12 @@
 import atexit
 import gc
 import json
-import logging
 import multiprocessing
 import os
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import date
 from io import TextIOWrapper
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from prefect_calibration.cli.progress import RunLog
 from prefect_calibration.core.windows import Window
 from prefect_calibration.errors import CalibrationError, InputError
 from prefect_calibration.server.client import checked_server, configured_url, disable_telemetry
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from prefect_calibration.results.tables import Table
 
 
-LOGGERS = ("prefect_calibration", "prefect.flow_runs.calibration", "prefect.task_runs.calibration")
-"""The names of the loggers whose messages are shown as a run's progress."""
 GRACE_SECONDS = 5
 """The time that Prefect gets to record an interrupted run, before the process is forced to exit.
 
@@ -73,42 +71,29 @@ def prepare_process() -> None:
 
 
 @contextmanager
-def hosting_context(monitor: "Monitor", prefect: bool) -> Iterator[Any]:
-    """Decide whether a monitor runs through Prefect, and show the run's progress messages.
+def hosting_context(monitor: "Monitor", prefect: bool, *, verbose: bool = False) -> Iterator[Any]:
+    """Decide whether a monitor runs through Prefect, and show the run's progress.
 
     Prefect is used if `prefect` is true, if the monitor's settings need it, or if a Prefect server
-    is configured. The messages go to standard error for as long as the `with` block lasts.
+    is configured. Warnings go to standard error for as long as the `with` block lasts.
+
+    Args:
+        verbose: Whether to print every step of the run, in place of a progress bar.
 
     Yields:
         The module `prefect_calibration.flows` if Prefect is used, or else None.
     """
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    prefix = f"{monitor.name}: "
-    click.echo(f"{prefix}Starting.", err=True)
-    if prefect or monitor.needs_prefect or configured_url():
-        # Prefect configures its loggers on import, so the import must precede adding a handler.
-        from prefect_calibration import flows
+    with closing(RunLog(monitor.name, verbose=verbose)) as log:
+        if prefect or monitor.needs_prefect or configured_url():
+            # Prefect configures its loggers on import, so the import must precede adding a handler.
+            from prefect_calibration import flows
 
-        with _log_to_stderr(prefix), checked_server():
-            yield flows
-    else:
-        with _log_to_stderr(prefix):
-            yield None
-
-
-@contextmanager
-def _log_to_stderr(prefix: str) -> Iterator[None]:
-    """Print this package's log messages to standard error inside the `with` block."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(prefix)s%(message)s", defaults={"prefix": prefix}))
-    logging.getLogger(LOGGERS[0]).setLevel(logging.INFO)
-    for name in LOGGERS:
-        logging.getLogger(name).addHandler(handler)
-    try:
-        yield
-    finally:
-        for name in LOGGERS:
-            logging.getLogger(name).removeHandler(handler)
+            with log.attached(), checked_server():
+                yield flows
+        else:
+            with log.attached():
+                yield None
 
 
 @contextmanager

@@ -20,10 +20,11 @@ _SECRET_KEYS = {"source", "store", "url", "webhook", "dask"}
 _NO_BREAK_SPACES = dict.fromkeys(map(ord, "\u00a0\u2007\u202f"), " ")
 _LITERAL_SECRET = re.compile(
     r"""
-      ://[^\s/:]*: (?!\$\{\w+\}@) [^\s@/]+ @                         # user:password@host
-    | (?: password | pwd | token | secret | (?:api|access|account|private)_?key
-        | [?&](?:sig|pass|key) )
-      (?: = | %3D ) (?!\$\{) [^\s&;]                                 # an option in a URL
+      ://[^\s/:]*: (?! \$\{\w+\}@ | \d+[/?] ) [^\s@]+ @       # user:password@host, not host:port
+    | (?: (?<=[?&;]) | (?<=%3B) ) \w*                        # an option in a URL or an ODBC string
+      (?: password | pass | pwd | token | secret | key | sig | credentials_base64 )
+      (?: = | %3D ) (?!\$\{) [^\s&;]
+    | \b password= (?!\$\{) [^\s&;]                          # a connection string in a query
     """,
     re.VERBOSE | re.IGNORECASE,
 )
@@ -80,20 +81,23 @@ def parse_public_settings(content: bytes) -> dict[str, Any]:
             raise InputError(f"line {number} holds a password or a token. {_KEEP_SECRETS_OUT}")
     entries = settings.get("alerts")
     for number, entry in enumerate(entries if isinstance(entries, list) else [entries]):
-        for key in ("url", "webhook"):
-            if isinstance(entry, dict) and _holds_service_token(entry.get(key)):
-                raise InputError(f"alerts.{number}.{key} holds a token. {_KEEP_SECRETS_OUT}")
+        urls = [entry.get("url"), entry.get("webhook")] if isinstance(entry, dict) else [entry]
+        if any(isinstance(url, str) and _holds_service_token(url) for url in urls):
+            raise InputError(f"alerts.{number} holds a token. {_KEEP_SECRETS_OUT}")
     return settings
 
 
-def _holds_service_token(url: object) -> bool:
-    """Return whether part of a URL is a secret of a service that Apprise knows, such as Slack."""
-    if not isinstance(url, str) or "${" in url:
+def _holds_service_token(url: str) -> bool:
+    """Return whether a URL spells out a secret of a service that Apprise knows, such as Slack."""
+    if "://" not in url or url.startswith("http://"):
         return False
     from apprise import Apprise
 
-    service: Any = Apprise.instantiate(url) if not url.startswith("http://") else None
-    return service is not None and service.url(privacy=True) != service.url(privacy=False)
+    service: Any = Apprise.instantiate(re.sub(r"\$\{\w+\}", "Variable", url))
+    if service is None:
+        return False
+    words, shown = (set(re.findall(r"\w+", service.url(privacy=each))) for each in (False, True))
+    return bool((words - shown) & set(re.findall(r"\w{4,}", url)))
 
 
 class _StrictLoader(yaml.SafeLoader):

@@ -123,6 +123,18 @@ def merge(chain: list[Document]) -> MergedSettings:
     )
 
 
+def refuse_shared_report(chain: list[Document]) -> None:
+    """Raise an error if a monitor inherits one report file, which its siblings would overwrite."""
+    writer = next((each for each in chain if "report" in each.settings), chain[0])
+    report = writer.settings.get("report")
+    file = report.get("path") if isinstance(report, dict) else report
+    if writer is not chain[0] and str(file).lower().endswith((".html", ".htm")):
+        raise InputError(
+            f"report: every monitor that extends {writer.location} would write the same file. Name "
+            "a folder there, as in `report: reports/`, or a storage block without a path."
+        )
+
+
 def _merged(inherited: Any, own: Any) -> Any:
     if not (isinstance(inherited, dict) and isinstance(own, dict)):
         return own

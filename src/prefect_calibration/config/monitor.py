@@ -13,6 +13,7 @@ from pydantic import (
     Field,
     PrivateAttr,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -25,6 +26,7 @@ from prefect_calibration.config.locations import (
     merge,
     naming,
     read_documents,
+    refuse_shared_report,
 )
 from prefect_calibration.config.sections import (
     DateRange,
@@ -34,6 +36,7 @@ from prefect_calibration.config.sections import (
     Outcomes,
     Perfect,
     Predictions,
+    Privacy,
     Quality,
     Reads,
     RecalibrationPolicy,
@@ -62,7 +65,7 @@ from prefect_calibration.families import FAMILIES
 from prefect_calibration.families.base import Family
 from prefect_calibration.families.scales import Scale
 from prefect_calibration.server.blocks import BlockPath, StorageBlock
-from prefect_calibration.stats.discrimination import DEFAULT_THRESHOLDS
+from prefect_calibration.stats.discrimination import DEFAULT_THRESHOLDS, threshold_metric_name
 
 _DATA_SETTINGS = {"kind", "predictions", "outcomes", "window", "timezone"}
 
@@ -238,6 +241,7 @@ class Monitor(Settings):
     drift: Drift = Drift()
     alerts: Annotated[tuple[Destination, ...], OneOrMore] = ()
     recalibration: RecalibrationPolicy = RecalibrationPolicy()
+    privacy: Privacy = Privacy()
     reads: Reads = Reads()
     schedule: Annotated[str, AfterValidator(validate_schedule)] = "0 6 * * *"
     report: StoredReport | PathText | None = None
@@ -280,6 +284,7 @@ class Monitor(Settings):
         location, *bases = (each.location for each in chain)
         extends = f" (which extends {' and '.join(map(str, bases))})" if bases else ""
         with naming(f"{location}{extends}"):
+            refuse_shared_report(chain)
             settings = merge(chain)
             try:
                 monitor = cls.model_validate(expand_variables(settings.values))
@@ -397,6 +402,21 @@ class Monitor(Settings):
         return tuple(sorted(set(self.decision_thresholds))) if self.family.threshold_metrics else ()
 
     @property
+    def chosen_thresholds(self) -> tuple[float, ...]:
+        """The thresholds at which the user is known to act, which reports and alerts describe.
+
+        A default threshold counts only if `drift.limits` bounds a metric at it.
+        """
+        if "decision_thresholds" in self.model_fields_set:
+            return self.thresholds
+        return tuple(
+            threshold
+            for threshold in self.thresholds
+            if self.drift.limits.keys()
+            & {threshold_metric_name(each, threshold) for each in self.family.threshold_metrics}
+        )
+
+    @property
     def metrics(self) -> list[str]:
         """The names of the metrics that the monitor computes for each window."""
         return [*self.family.metric_names(self.thresholds), "psi"]
@@ -463,7 +483,9 @@ class Monitor(Settings):
 
     @field_validator("report", mode="before")
     @classmethod
-    def _parse_report(cls, given: object) -> object:
+    def _parse_report(cls, given: object, info: ValidationInfo) -> object:
+        if isinstance(given, str) and given.endswith(("/", "\\")):
+            return f"{given}{slug(info.data.get('name', ''))}.html"
         # A report's file ends in .html, so it cannot be mistaken for the name of a block.
         if isinstance(given, str) and re.fullmatch(BLOCK_NAME, given):
             return StoredReport(block=given)

@@ -126,7 +126,11 @@ class Route:
             return assessment
         segments = (name for each in self.subscriptions for name in each.segments)
         is_subscribed = any(is_in_segment(name, assessment.segment) for name in segments)
-        return replace(assessment, reasons=assessment.reasons[:1]) if is_subscribed else None
+        return (
+            replace(assessment, reasons=assessment.reasons[:1], context=())
+            if is_subscribed
+            else None
+        )
 
     def _wants(self, finding: Finding, latest: Finding) -> bool:
         # People get every finding, but a job must not start for one that is already superseded.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from datetime import date
 from enum import Enum
 from pathlib import Path
@@ -27,7 +28,8 @@ from prefect_calibration.config.values import (
 from prefect_calibration.core.evidence import Bound
 from prefect_calibration.core.row_states import MAX_BAD_ROWS
 from prefect_calibration.core.serialization import short_hash
-from prefect_calibration.core.series import ALL, Series, printable_text
+from prefect_calibration.core.series import ALL, MIN_GROUP_SIZE, Series, printable_text
+from prefect_calibration.core.small_groups import using_min_group
 from prefect_calibration.core.windows import Window
 from prefect_calibration.stats.classes import class_names_problem
 
@@ -494,6 +496,20 @@ class StoredReport(BlockName):
     """
 
     path: str | None = None
+
+
+class Privacy(Settings):
+    """What reports, alerts and artifacts may reveal about small groups of people.
+
+    Attributes:
+        min_group: The smallest number of people whose figures are shown. 0 shows everything.
+    """
+
+    min_group: int = Field(MIN_GROUP_SIZE, ge=0, le=1000)
+
+    def applied(self) -> AbstractContextManager[None]:
+        """Return a context in which every output follows this setting."""
+        return using_min_group(self.min_group)
 
 
 class Reads(Settings):

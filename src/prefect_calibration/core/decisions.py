@@ -1,9 +1,9 @@
 """Defines the entries of a monitor's append-only log of decisions."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.serialization import UtcDatetime
@@ -76,6 +76,11 @@ class TrialResult:
     thresholds: list[dict[str, float]]
     is_exact: bool = False
     grades: list[tuple[float, float]] = field(default_factory=list)
+
+    def at(self, thresholds: Collection[float]) -> Self:
+        """Return the result with the effects at the given decision thresholds only."""
+        kept = [row for row in self.thresholds if row["threshold"] in thresholds]
+        return replace(self, thresholds=kept)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,27 @@ MONITOR_TOPIC = "monitor"
 
 
 @dataclass(frozen=True)
+class Impact:
+    """Counts the cases that one decision threshold flags and misses, per 1,000 cases.
+
+    Attributes:
+        flagged: The cases whose score reaches the threshold.
+        missed: The cases that have the event without being flagged.
+        needless: The cases that are flagged without having the event.
+        reference_flagged, reference_missed, reference_needless: The same in the reference, or None
+            if there is no reference or its figures are withheld.
+    """
+
+    threshold: float
+    flagged: float
+    missed: float
+    needless: float
+    reference_flagged: float | None = None
+    reference_missed: float | None = None
+    reference_needless: float | None = None
+
+
+@dataclass(frozen=True)
 class Assessment:
     """Describes the overall state of a monitor, now or over a period, with reasons and advice.
 
@@ -33,6 +54,9 @@ class Assessment:
             `unreadable` (the monitor's file or store cannot be read).
         headline: The state in a few words, without a final full stop.
         reasons: The sentences that support the headline. The first makes sense on its own.
+        cost: A sentence on what the first reason means for decisions or totals, if that is known.
+        context: Further plain sentences for the first paragraph, such as where the error is.
+        impact: The effect at each decision threshold that the user has set.
         advice: The steps to take, with the most urgent first.
         warnings: Problems that do not change the state, such as an undelivered alert.
         since: The day from which the state has held, if it is known.
@@ -42,8 +66,10 @@ class Assessment:
         incident: The id of the open incident that determines `status`, if one does.
         is_recent: Whether that incident was found in the recent days.
         window: The latest window that has been judged, if any.
-        span: The days from which the report's charts are drawn. These are the assessed period or,
-            for the present, the latest usable windows that together have enough rows.
+        span: The days that all the figures describe. These are the assessed period, or the windows
+            on which the verdict rests. If it rests on none, they are the latest usable windows.
+        figures_of: The name of the series that the first reason, `cost` and `impact` describe.
+        ended: The last day that is monitored, once the setting `until` has been reached.
         due: The day on which the next window is scheduled to be judged, if there is a next one.
         ready: The number of the recalibration that awaits approval, if any.
         assumed_recalibration: The number of the live recalibration, if the source holds raw scores.
@@ -77,9 +103,19 @@ class Assessment:
     acknowledged_by: str | None = None
     is_acknowledged: bool = False
     error: str | None = None
+    cost: str | None = None
+    context: Sequence[str] = ()
+    impact: Sequence[Impact] = ()
+    figures_of: str = ALL
+    ended: date | None = None
 
     def __repr__(self) -> str:
         return f"<Assessment: {self.state}. {self.headline}.>"
+
+    @property
+    def summary(self) -> str:
+        """The first paragraph, in plain words: what is wrong, what it costs, and for whom."""
+        return " ".join(filter(None, [self.reasons[0], self.cost, *self.context]))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the assessment as it appears in `status --json` and in an alert's payload."""
@@ -87,6 +123,8 @@ class Assessment:
             "state": self.state,
             "since": self.since and self.since.isoformat(),
             "headline": self.headline,
+            "summary": self.summary,
+            "impact": [vars(each) for each in self.impact],
             "reasons": list(self.reasons),
             "advice": list(self.advice),
             "warnings": list(self.warnings),
@@ -160,12 +198,17 @@ class Finding:
 
 @dataclass(frozen=True)
 class Alert:
-    """Holds the findings of one run, with the monitor's assessment after that run."""
+    """Holds the findings of one run, with the monitor's assessment after that run.
+
+    Attributes:
+        run_url: The page of the flow run that is sending the alert, if there is one.
+    """
 
     id: str
     created_at: UtcDatetime
     findings: Sequence[Finding]
     assessment: Assessment | None = None
+    run_url: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from prefect_calibration.core.display import load_renderer, render_html
 from prefect_calibration.core.serialization import to_plain
+from prefect_calibration.core.series import MIN_GROUP_SIZE
+from prefect_calibration.core.small_groups import using_min_group
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -202,6 +204,9 @@ class Panel:
         scores: The distribution of the scores, or of each class's scores, from which `measure`
             computes a PSI. A monitor does not store it.
         has_one_score: Whether all rows have the same score, as they do within a rating grade.
+        is_withheld: Whether a report hides this group's outcomes, to protect another group.
+        withheld_cuts: The numbers of lowest-scoring rows whose outcomes a report must not add up,
+            because the sum would reveal a group that it hides.
         unclipped_slope: The calibration slope without the scores of exactly 0 or 1, if there are
             any. A monitor does not store it.
 
@@ -235,6 +240,10 @@ class Panel:
     )
     scores: Any = field(default=(), repr=False, compare=False, metadata={"exclude": True})
     has_one_score: bool = field(default=False, repr=False, metadata={"exclude": True})
+    is_withheld: bool = field(default=False, repr=False, metadata={"exclude": True})
+    withheld_cuts: frozenset[int] = field(
+        default=frozenset(), repr=False, metadata={"exclude": True}
+    )
     unclipped_slope: Estimate | None = field(
         default=None, repr=False, compare=False, metadata={"exclude": True}
     )
@@ -326,7 +335,9 @@ class Panel:
             records += panel._records(name)
         return records
 
-    def save_report(self, path: str | Path, *, title: str | None = None) -> None:
+    def save_report(
+        self, path: str | Path, *, title: str | None = None, min_group: int = MIN_GROUP_SIZE
+    ) -> None:
         """Write the panel as a self-contained HTML report, as `measure --report` does.
 
         Unlike the panel itself, the report suppresses the figures of small groups.
@@ -334,6 +345,7 @@ class Panel:
         Args:
             path: The file to write or replace. Its name must end in `.html`.
             title: The heading of the report. By default it is the file's name without the suffix.
+            min_group: The smallest number of people whose figures are shown. 0 shows everything.
 
         Raises:
             InputError: If the name does not end in `.html`, or the file cannot be written.
@@ -344,4 +356,5 @@ class Panel:
             >>> panel = measure(pd.read_csv("scores.csv"), prediction="risk", outcome="readmitted")
             >>> panel.save_report("validation.html", title="Readmission model")
         """
-        load_renderer().save_panel_report(self, Path(path), title or Path(path).stem)
+        with using_min_group(min_group):
+            load_renderer().save_panel_report(self, Path(path), title or Path(path).stem)

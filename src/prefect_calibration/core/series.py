@@ -20,7 +20,7 @@ MISSING_LABEL = "(missing)"
 RARE_LABEL = "(rare)"
 """The label that replaces a feature's category, or a model version, that too few rows share."""
 MIN_GROUP_SIZE = 10
-"""The smallest number of people whose statistics may be shown."""
+"""The smallest group whose label the store keeps, and the default of `privacy.min_group`."""
 MAX_SEGMENT_VALUES = 200
 _LONGEST_NAME = 200
 

@@ -377,6 +377,8 @@ class VersionSummary:
         metrics: The metrics of the version's rows, pooled over `span`.
         status: The status of the version's last verdict in `span`.
         is_in_use: Whether the version has a verdict in the monitor's latest judged window.
+        discrimination_change: The version's AUC, or the kind of model's counterpart, minus that of
+            the version before it. It is None for the first version.
     """
 
     span: Window
@@ -385,6 +387,7 @@ class VersionSummary:
     metrics: dict[str, Estimate]
     status: WindowStatus
     is_in_use: bool
+    discrimination_change: Estimate | None = None
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from prefect_calibration.core.columns import has_named_columns
 from prefect_calibration.core.windows import window_of, windows_between
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.pipeline import run_monitor
-from prefect_calibration.engine.report import gather_report_data, save_report
+from prefect_calibration.engine.report import report_html, save_report
 from prefect_calibration.errors import InputError
 from prefect_calibration.results.store import Store
 from prefect_calibration.sources.source import Source
@@ -60,16 +60,12 @@ class Backtest(Store):
         save_report(self, Path(path))
 
     def __repr__(self) -> str:
-        from prefect_calibration.report.summary import summarise
-
-        summary = summarise(gather_report_data(self, self.status()))
-        return "\n".join([f"{summary.headline}.", *summary.reasons])
+        assessment = self.status().assessment
+        return "\n".join([f"{assessment.headline}.", assessment.summary, *assessment.reasons[1:]])
 
     def _repr_html_(self) -> str:
-        from prefect_calibration.report.monitor import monitor_page
-
         # An iframe keeps the report's style sheet from restyling the notebook.
-        page = monitor_page(gather_report_data(self, self.status())).html()
+        page = report_html(self, self.status())
         page = escape(page.replace("<head>", '<head><base href="about:srcdoc">', 1))
         style = "width: 100%; height: 900px; border: 0; background: white"
         return f'<iframe title="Calibration report" style="{style}" srcdoc="{page}"></iframe>'

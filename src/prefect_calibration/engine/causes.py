@@ -202,7 +202,7 @@ def _evidence_with_cause(job: Job, incident: Incident, reference: Window) -> Evi
             could_be_listed = not (monitor.family.has_classes or candidate.column.is_score)
             if could_be_listed and cause.column not in monitor.recalibration.by:
                 cause = cause.updated(ungrouped_gain=ungrouped_gain(monitor.family, candidate))
-            text = cause_text(monitor.family, incident.indicator, cause)
+            text = cause_text(monitor.family, cause)
             return evidence.updated(cause=cause.updated(text=text))
     if not columns:
         return evidence

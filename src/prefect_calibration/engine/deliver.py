@@ -6,7 +6,7 @@ Alerts normally go through the outbox. An alert that the store is unreachable is
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime
 from uuid import uuid4
 
@@ -134,7 +134,7 @@ def _send_pending(
         if not is_claimed:
             time.sleep(0.2)
             continue
-        message = compose(job.monitor, alert)
+        message = compose(job.monitor, replace(alert, run_url=job.host.run_url()))
         error = _send_message(job, route, channel, message)
         incident_ids = dict.fromkeys(
             filter(None, (each.details.get("id") for each in alert.findings))

@@ -49,6 +49,10 @@ class Host:
     def run_id(self) -> str:
         return str(uuid4())
 
+    def run_url(self) -> str | None:
+        """Return the address of the run's page, or None if it has none."""
+        return None
+
     def require_runnable(self, monitor: Monitor) -> None:
         """Raise an error if the monitor cannot run on this host. The plain host accepts any."""
 

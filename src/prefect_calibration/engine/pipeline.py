@@ -167,7 +167,7 @@ def catch_up(
 
 def _log_findings(job: Job, findings: Sequence[Finding]) -> None:
     for finding in findings:
-        job.host.log.warning(f"Incident {finding.event} ({finding.segment}): {finding.text}")
+        job.host.log.info(f"Incident {finding.event} ({finding.segment}): {finding.text}")
 
 
 def read_planned(job: Job, plan: ReadPlan) -> ReadResult:
@@ -181,7 +181,10 @@ def read_planned(job: Job, plan: ReadPlan) -> ReadResult:
         for batch in plan.batches:
             started += len(batch)
             span = f"{batch[0].window.start} to {batch[-1].window.end}"
-            job.host.log.info(f"Reading {span} (windows: {started} of {total}).")
+            job.host.log.info(
+                f"Reading {span} (windows: {started} of {total}).",
+                extra={"progress": (started - len(batch), total)},
+            )
             yield {"source": job.source, "batch": batch, "shortcut": plan.checked_layout}
 
     result = ReadResult()
@@ -269,7 +272,8 @@ def record_failed_run(job: Job, failure: str) -> None:
 
 def _explain_if_due(job: Job) -> None:
     if is_explanation_due(job):
-        job.host.step(explain_incidents)(job)
+        with job.monitor.privacy.applied():
+            job.host.step(explain_incidents)(job)
 
 
 def _conclude_run(

@@ -122,7 +122,9 @@ def _decision_transaction(job: Job) -> Iterator[StoreTransaction]:
         before = stored.decisions.load_registry()
         yield stored
         after = stored.decisions.load_registry()
-        stored.outbox.add(recalibration_findings(before, after), muted=not job.alerts)
+        with job.monitor.privacy.applied():
+            findings = list(recalibration_findings(before, after, job.monitor.chosen_thresholds))
+        stored.outbox.add(findings, muted=not job.alerts)
     for decision in after.decisions[len(before.decisions) :]:
         state = RECALIBRATION_STATE_LABELS[cast(RecalibrationState, decision.kind)]
         job.host.log.info(f"Recalibration {decision.version} is now {state}. {decision.reason}")

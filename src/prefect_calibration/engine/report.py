@@ -5,11 +5,16 @@ from dataclasses import replace
 from datetime import date, timedelta
 from importlib.metadata import version
 
-from prefect_calibration.assessment.monitor import assess_period, without_version_prefix
+from prefect_calibration.assessment import privacy
+from prefect_calibration.assessment.impact import Figures
+from prefect_calibration.assessment.monitor import without_version_prefix
+from prefect_calibration.assessment.period import assess_period
 from prefect_calibration.assessment.privacy import DisclosureControl
 from prefect_calibration.config import Monitor
+from prefect_calibration.core.findings import Assessment
+from prefect_calibration.core.panel import Panel
 from prefect_calibration.core.serialization import content_hash
-from prefect_calibration.core.series import ALL
+from prefect_calibration.core.series import ALL, OVERALL, natural_sort_key
 from prefect_calibration.core.verdicts import (
     UNUSABLE_STATUSES,
     Incident,
@@ -19,13 +24,12 @@ from prefect_calibration.core.verdicts import (
 from prefect_calibration.core.windows import ALL_TIME, Window, window_of
 from prefect_calibration.engine.job import Job
 from prefect_calibration.errors import InputError
-from prefect_calibration.report.data import PooledPanel, PooledSegments, ReferencePanel, ReportData
+from prefect_calibration.report.data import PooledPanel, ReferencePanel, ReportData
 from prefect_calibration.report.file import ReportPath, has_content_hash, save
 from prefect_calibration.results.comparison import compare
 from prefect_calibration.results.store import Status, Store
 from prefect_calibration.text.formatting import format_span
-
-_QUARTER = timedelta(days=92)
+from prefect_calibration.timeline.windows import TimelineBuilder
 
 
 def write_report(job: Job, as_of: date | None = None) -> None:
@@ -82,10 +86,22 @@ def save_report(
     new_hash = report_hash(store, status, period, home)
     if unless_current and has_content_hash(path, new_hash):
         return False
+    save(report_html(store, status, period, new_hash, home), path)
+    return True
+
+
+def report_html(
+    store: Store,
+    status: Status,
+    period: Window | None = None,
+    stamp: str = "",
+    home: str | None = None,
+) -> str:
+    """Return a monitor's report as HTML. `stamp` is its content hash, and `home` its index."""
     from prefect_calibration.report.monitor import monitor_page
 
-    save(monitor_page(gather_report_data(store, status, period), new_hash, home).html(), path)
-    return True
+    with store.monitor.privacy.applied():
+        return monitor_page(gather_report_data(store, status, period), stamp, home).html()
 
 
 def require_whole_windows(monitor: Monitor, period: Window) -> None:
@@ -110,11 +126,10 @@ def gather_report_data(store: Store, status: Status, period: Window | None = Non
     current, span = contents.current, period or ALL_TIME
     features = store.features_by_segment(current.span) if current else {}
     return replace(
-        contents,
+        _with_segments(store, contents),
         features=features.pop(ALL, []),
         segment_features=features,
         reference_features=store.features(status.reference) if status.reference else [],
-        pooled_segments=_pooled_segments(store, contents),
         model_comparison=_model_comparison(store, period),
         decisions=[each for each in store.decisions() if span.start <= each.day < span.end],
     )
@@ -149,7 +164,10 @@ def gather_summary_data(store: Store, status: Status, period: Window | None) -> 
     ]
     assessment = status.assessment
     if period:
-        assessment = assess_period(store.monitor, period, history, incidents, disclosure)
+        with store.open() as stored:
+            timelines = TimelineBuilder.for_judged_windows(stored, store.tallies)
+            assessment = assess_period(timelines, period, history, incidents, disclosure)
+    lead = _leading_figures(store, assessment, history)
     reference, name = store.reference().get(ALL), status.reference and format_span(status.reference)
     if status.validation_set:
         name = f"the validation set {status.validation_set}"
@@ -163,7 +181,8 @@ def gather_summary_data(store: Store, status: Status, period: Window | None) -> 
         incidents=incidents,
         row_counts=row_counts,
         reference=ReferencePanel(name, reference) if name and reference else None,
-        current=_pooled_panel(store, history, assessment.span),
+        current=_pooled_panel(store, history, assessment.span, lead and lead.series.target),
+        lead=lead,
         recalibrations=status.recalibrations,
         period=period,
         as_of=store.as_of,
@@ -171,19 +190,39 @@ def gather_summary_data(store: Store, status: Status, period: Window | None) -> 
     )
 
 
+def _leading_figures(
+    store: Store, assessment: Assessment, history: Sequence[WindowResult]
+) -> Figures | None:
+    """Return the figures that the assessment leads with, or None if it has no rows."""
+    if (span := assessment.span) is None:
+        return None
+    with store.open() as stored:
+        series = stored.windows.series.get(assessment.figures_of, OVERALL)
+        timelines = TimelineBuilder.for_judged_windows(stored, store.tallies)
+        figures = Figures.pool(timelines, series, span)
+    if series == OVERALL and (exact := _stored_panel(history, span)):
+        figures = figures._replace(panel=exact)
+    return figures if figures.panel.rows else None
+
+
 def _pooled_panel(
-    store: Store, history: Sequence[WindowResult], span: Window | None
+    store: Store, history: Sequence[WindowResult], span: Window | None, lead: str | None
 ) -> PooledPanel | None:
-    """Return the panel of all rows pooled over `span`, or None if there is no span or no rows."""
+    """Return the panel of all rows pooled over `span`, or None if there is no span or no rows.
+
+    Args:
+        lead: The class that the verdict is about, if the model has classes.
+    """
     if span is None:
         return None
-    # A single window's stored panel is preferred because it is exact, whereas pooling uses grouped
-    # scores.
-    exact_matches = (
-        r for r in history if r.verdict.window == span and r.verdict.status not in UNUSABLE_STATUSES
-    )
-    panel = next((result.judged for result in exact_matches), None) or store.pooled(span)
-    return PooledPanel(span, panel) if panel.rows else None
+    panel = _stored_panel(history, span) or store.pooled(span)
+    return PooledPanel(span, privacy.protect(panel, lead)) if panel.rows else None
+
+
+def _stored_panel(history: Sequence[WindowResult], span: Window) -> Panel | None:
+    """Return the stored panel if a span is one window, as it is exact and a pooled one is not."""
+    usable = (each for each in history if each.verdict.status not in UNUSABLE_STATUSES)
+    return next((each.judged for each in usable if each.verdict.window == span), None)
 
 
 def _model_comparison(store: Store, period: Window | None) -> ModelComparison | None:
@@ -203,27 +242,37 @@ def _was_open(incident: Incident, span: Window) -> bool:
     return incident.opened < span.end and end > span.start
 
 
-def _pooled_segments(store: Store, contents: ReportData) -> PooledSegments | None:
-    """Return one panel for each segment, or None if the monitor has no segments.
+def _with_segments(store: Store, contents: ReportData) -> ReportData:
+    """Add the panel of each segment, and decide once which of them the whole page withholds.
 
-    The report uses the panels to compare the segments. They cover the span of `contents.current`,
-    extended backwards to three months if it is shorter, so that each segment has enough rows.
+    They cover the same span as every other figure, so that no difference between two periods can
+    reveal a small group.
     """
-    if not contents.current or len(contents.status_history) < 2:
-        return None
-    span = contents.current.span
-    starts = (result.verdict.window.start for result in contents.history)
-    span = Window(min([span.start, *(s for s in starts if s >= span.end - _QUARTER)]), span.end)
     with store.open() as stored:
         series = [
             each
             for each in stored.windows.series.values()
-            if each.name in contents.status_history and not each.target
+            if each.name in contents.status_history and not (each.target or each.is_overall)
         ]
-    if len(series) < 2:
-        return None
-    panels = store.pooled_by_segment(span, [each.name for each in series])
-    return PooledSegments(span, dict(zip(series, panels, strict=True)))
+    if not (contents.current and series):
+        return contents
+    span, names = (
+        contents.current.span,
+        sorted((each.name for each in series), key=natural_sort_key),
+    )
+    segments = dict(zip(names, store.pooled_by_segment(span, names), strict=True))
+    lead = contents.lead.series if contents.lead else OVERALL
+    panel = replace(contents.current.panel, segments=segments)
+    panel = privacy.protect(panel, lead.segment, lead.target)
+    withheld = frozenset(
+        name for name, each in panel.segments.items() if privacy.must_suppress(each)
+    )
+    return replace(
+        contents,
+        current=PooledPanel(span, panel),
+        segment_panels={OVERALL: panel, **{each: panel.segments[each.name] for each in series}},
+        disclosure=replace(contents.disclosure, withheld=withheld),
+    )
 
 
 def report_hash(store: Store, status: Status, period: Window | None, home: str | None) -> str:

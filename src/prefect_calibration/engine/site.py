@@ -22,7 +22,6 @@ from prefect_calibration.report.index import IndexEntry, index_entry, index_html
 from prefect_calibration.results.store import Store
 
 INDEX = "index.html"
-DEFAULT_FOLDER = "calibration-site"
 
 
 class PageJob(NamedTuple):
@@ -71,10 +70,11 @@ def save_site(
         store, status, page = overview.store, overview.status, pages[overview.config]
         if store and status:
             try:
-                contents = gather_summary_data(store, status, period)
-                entries[overview.config] = index_entry(
-                    overview.name, overview.last_run, page, contents
-                )
+                with store.monitor.privacy.applied():
+                    contents = gather_summary_data(store, status, period)
+                    entries[overview.config] = index_entry(
+                        overview.name, overview.last_run, page, contents
+                    )
                 if not has_content_hash(folder / page, report_hash(store, status, period, INDEX)):
                     stale.append((overview, PageJob(store.monitor, folder / page, period)))
             except Exception as error:

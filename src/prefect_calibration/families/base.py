@@ -45,12 +45,14 @@ class MetricDisplay(NamedTuple):
         ideal: The metric's value under perfect calibration, if it has one.
         heading: The metric's short name, if it is a column in tables of results.
         chart: The title and caption of the metric's chart over time, if it has one.
+        is_logarithm: Whether the metric is the logarithm of another, which people see in its place.
     """
 
     label: str
     ideal: int | None = None
     heading: str | None = None
     chart: tuple[str, str] | None = None
+    is_logarithm: bool = False
 
 
 class Terminology(NamedTuple):
@@ -72,6 +74,7 @@ class Terminology(NamedTuple):
         means_note: A sentence that explains those two means, or empty if they need none.
         preserved_property: The property of the scores that a recalibration preserves, such as
             "their order".
+        unit: The words that follow a predicted value to give its unit, if it needs any.
     """
 
     subject: str
@@ -86,6 +89,7 @@ class Terminology(NamedTuple):
     means: tuple[str, str] = ("Predicted", "Observed")
     both_means: str = "Predicted and observed"
     means_note: str = ""
+    unit: str = ""
     preserved_property: str = "their order"
 
 
@@ -369,6 +373,12 @@ class Family(ABC):
             reported_share: The share of the events that have been recorded so far.
         """
         raise NotImplementedError
+
+    @property
+    def level_metric(self) -> str:
+        """The metric that shows people whether the predictions are right on average."""
+        is_logarithm = self.metric_displays[self.intercept_metric].is_logarithm
+        return "oe_ratio" if is_logarithm else self.intercept_metric
 
     @property
     def headline_metrics(self) -> list[str]:

@@ -51,9 +51,9 @@ class Log(Link):
 _LOG = Log()
 _VALID_SCORE_TEXT = "a rate of 0 or more. If predictions can be negative, set kind: regression"
 _SCALES = {"probability": Scale("rate", _LOG, 0.0, _MAX_RATE, _VALID_SCORE_TEXT)}
-_INTERCEPT_CHART = (
-    "The intercept (log of actual / expected)",
-    "0.05 is about 5% more than expected. Below 0 the model predicts too much.",
+_RATIO_CHART = (
+    "Actual / expected (A/E)",
+    "1.05 is 5% more than expected. Below 1 the model predicts too much.",
 )
 _DISCRIMINATION_CHART = (
     "Discrimination: the Gini index",
@@ -62,8 +62,8 @@ _DISCRIMINATION_CHART = (
 _SHOWN = {
     **MEAN_METRICS,
     "exposure": MetricDisplay("Exposure"),
-    "oe_ratio": MetricDisplay("Actual / expected", 1, "A/E"),
-    "citl": MetricDisplay("Log of actual / expected", 0, "Log A/E", _INTERCEPT_CHART),
+    "oe_ratio": MetricDisplay("Actual / expected", 1, "A/E", _RATIO_CHART),
+    "citl": MetricDisplay("Log of actual / expected", 0, "Log A/E", is_logarithm=True),
     **SLOPE_METRICS,
     "deviance": MetricDisplay("Mean deviance"),
     "gini": MetricDisplay("Gini index", None, "Gini", _DISCRIMINATION_CHART),
@@ -91,10 +91,11 @@ class Rate(Family):
     segment_metrics = ("oe_ratio", "gini")
     terminology = Terminology(
         subject="the rate",
-        intercept="intercept (log of actual / expected)",
+        intercept="ratio of actual to expected",
         discrimination="Gini index",
         loss="mean deviance",
-        mean_outcome="Actual rate",
+        mean_outcome="Actual and expected, per unit of exposure",
+        unit=" per unit of exposure",
         top_tenth="the tenth with the highest rates",
         calibration_example="at a predicted rate of 0.1, 100 units of exposure come to about 10",
         intercept_recalibration="a factor",

@@ -17,7 +17,6 @@ from prefect_calibration.engine.deliver import report_broken_file
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.overview import open_overviews
 from prefect_calibration.engine.pipeline import recalibrate, run_monitor
-from prefect_calibration.engine.site import DEFAULT_FOLDER, INDEX, save_site
 from prefect_calibration.errors import CalibrationError, InputError, safe_error_message
 from prefect_calibration.flows.base import (
     MonitorOrPath,
@@ -33,7 +32,7 @@ from prefect_calibration.flows.host import FlowHost, link_artifact
 from prefect_calibration.flows.runs import completed, current_run, label_run
 from prefect_calibration.recalibration.lifecycle import ProposalRequest
 from prefect_calibration.registry.records import Registry
-from prefect_calibration.report.file import ReportPath
+from prefect_calibration.report.file import DEFAULT_SITE_FOLDER, ReportPath
 from prefect_calibration.results.store import Status
 from prefect_calibration.server.blocks import BlockPath, StorageBlock
 from prefect_calibration.text.formatting import join_names, pluralise
@@ -62,7 +61,10 @@ def open_job(monitor: MonitorOrPath, alerts: bool = True) -> Iterator[Job]:
     if parent := _parent_job.get():
         yield parent
         return
-    with Job(as_monitor(monitor), FlowHost(_recalibration_subflow), alerts=alerts) as job:
+    with (
+        Job(as_monitor(monitor), FlowHost(_recalibration_subflow), alerts=alerts) as job,
+        job.monitor.privacy.applied(),
+    ):
         yield job
 
 
@@ -111,7 +113,7 @@ def monitor_calibration(
         raise
     with open_job(monitor, alerts) as job:
         status = run_monitor(job, as_of, since)
-    return completed(status, f"{status.assessment.headline}. {status.assessment.reasons[0]}")
+    return completed(status, f"{status.assessment.headline}. {status.assessment.summary}")
 
 
 @flow()
@@ -159,7 +161,7 @@ def monitor_many(
     monitors: Locations,
     site: Annotated[
         str | Path | None, optional("Folder", type="string"), title("Site")
-    ] = DEFAULT_FOLDER,
+    ] = DEFAULT_SITE_FOLDER,
     site_block: Annotated[OptionalText, title("Storage block of the site")] = None,
     as_of: AsOf = None,
     alerts: Alerts = True,
@@ -227,6 +229,9 @@ def _unique_name(location: Path, taken: Container[str]) -> str:
 
 def _write_site(locations: Sequence[Path], folder: ReportPath) -> dict[Path, str]:
     """Bring a site up to date, link the run to it, and return the error of each missing page."""
+    # Importing Matplotlib here keeps it out of the process that serves the schedules.
+    from prefect_calibration.engine.site import INDEX, save_site
+
     with open_overviews(locations) as overviews:
         _, failed = save_site(overviews, folder, None, lambda pages: [p.render() for p in pages])
     link_artifact("site", "The overview of the monitors", folder / INDEX)

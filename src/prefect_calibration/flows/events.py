@@ -108,7 +108,7 @@ def _switch_payload(decisions: Sequence[Decision], registry: Registry) -> dict[s
             "version": live and live.number,
             "model_version": live and live.model,
             "recalibration": registry.active_map().to_dict(),
-            "sequence": len(registry.decisions),
+            "as_of": f"{registry.decisions[-1].recorded_at:%Y-%m-%dT%H:%M:%S.%f}Z",
         },
     }
 

@@ -6,11 +6,13 @@ from datetime import date
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 from urllib.parse import quote
+from uuid import UUID
 
 from prefect import get_run_logger
 from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
+from prefect.utilities.urls import url_for
 from prefect.variables import Variable
 
 from prefect_calibration.config import Monitor
@@ -33,6 +35,7 @@ from prefect_calibration.flows.runs import current_run, deployed_run, label_run
 from prefect_calibration.report.file import ReportPath
 from prefect_calibration.report.markdown import escape
 from prefect_calibration.results.store import Status, Store
+from prefect_calibration.server.client import configured_url
 from prefect_calibration.storage.database import store_url
 from prefect_calibration.tasks.steps import as_task
 
@@ -61,6 +64,9 @@ class FlowHost(Host):
 
     def run_id(self) -> str:
         return str(flow_run.id)
+
+    def run_url(self) -> str | None:
+        return url_for("flow-run", UUID(self.run_id())) if configured_url() else None
 
     def require_runnable(self, monitor: Monitor) -> None:
         if pool := _work_pool():
@@ -116,7 +122,9 @@ class FlowHost(Host):
         # Importing Matplotlib here keeps it out of the process that serves the schedules.
         from prefect_calibration.report.artifact import summary_page
 
-        page = summary_page(store.monitor, status, store.reference().get(ALL))
+        with store.monitor.privacy.applied():
+            reference = store.reference().get(ALL)
+            page = summary_page(store.monitor, status, reference, store.disclosure())
         create_markdown_artifact(page, key=f"calibration-{slug(store.monitor.name)}")
         assessment = status.assessment
         label_run(current_run(), assessment.state, ", decision due" if assessment.ready else "")

@@ -88,7 +88,10 @@ def _start(client: SyncPrefectClient, job: Job, record: RecalibrationRecord) -> 
             name=review_name(monitor.name, record.number),
             idempotency_key=key,
         )
-    if run is None or run.state is None or run.state.is_cancelled():
+    if run is None or run.state is None:
+        return None
+    if run.state.is_cancelled():
+        label_run(run, "cancelled")
         return None
     if run.state.is_final():
         # The run failed or crashed. Running it again keeps the link in the alert valid.
@@ -120,7 +123,9 @@ def _review_deployment(client: SyncPrefectClient, monitor: Monitor) -> UUID | No
     flow_name = client.read_flow(parent.flow_id).name
     name = parent.name if flow_name in _MONITORING_FLOWS else f"{flow_name}-{parent.name}"
     found = _deployment_named(client, name)
-    if parent.work_pool_name and (found is None or _COPIED_TAG in found.tags):
+    # A deployment without a work pool is left over from `serve`, and nothing would run it.
+    is_users_own = found and found.work_pool_name and _COPIED_TAG not in found.tags
+    if parent.work_pool_name and not is_users_own:
         return _copy_for_reviews(client, parent, name)
     return found.id if found else None
 

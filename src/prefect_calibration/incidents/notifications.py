@@ -164,7 +164,9 @@ def _dated_findings(incident: Incident) -> Iterator[tuple[date, Finding]]:
         yield incident.closed, finding_of(incident, "closed")
 
 
-def recalibration_findings(before: Registry, after: Registry) -> Iterator[Finding]:
+def recalibration_findings(
+    before: Registry, after: Registry, thresholds: Sequence[float] = ()
+) -> Iterator[Finding]:
     """Yield the findings that announce how a monitor's recalibrations have changed.
 
     People are notified in four cases:
@@ -175,6 +177,9 @@ def recalibration_findings(before: Registry, after: Registry) -> Iterator[Findin
     - A recalibration is retired automatically, and no other is live in its place.
 
     If a recalibration went through several states in one run, only the last is considered.
+
+    Args:
+        thresholds: The decision thresholds at which to describe a recalibration's effect.
     """
     previous_states = {record.number: record.state for record in before.records}
     waiting = before.candidate
@@ -187,11 +192,17 @@ def recalibration_findings(before: Registry, after: Registry) -> Iterator[Findin
         ):
             previous_state = previous_state or "ready"
         if not (record.superseded_by or (record.is_removal and record.state == "retired")):
-            yield from _findings_about(record, previous_state, has_successor=bool(after.active))
+            yield from _findings_about(
+                record, previous_state, thresholds, has_successor=bool(after.active)
+            )
 
 
 def _findings_about(
-    record: RecalibrationRecord, previous_state: RecalibrationState | None, *, has_successor: bool
+    record: RecalibrationRecord,
+    previous_state: RecalibrationState | None,
+    thresholds: Sequence[float],
+    *,
+    has_successor: bool,
 ) -> list[Finding]:
     """Return the finding, if any, that announces one recalibration's new state.
 
@@ -207,7 +218,7 @@ def _findings_about(
         "version": record.number,
         "state": state,
         "method": record.method,
-        "text": recalibration_announcement(record),
+        "text": recalibration_announcement(record, thresholds),
     }
     became_ready = state == "ready" and previous_state != "ready"
     went_live = state == "active" and previous_state not in ("active", "retired")

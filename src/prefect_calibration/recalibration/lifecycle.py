@@ -140,8 +140,8 @@ def _examine_window(
     segments = {each.segment for each in incidents}
     confined_to = [] if ALL in segments else sorted(segments)
     confined_note = (
-        f"Declined. The error is confined to {', '.join(confined_to)}, and a recalibration would "
-        f"change everyone's predictions. {SEGMENT_ADVICE}"
+        f"No new recalibration is proposed. The error is confined to {', '.join(confined_to)}, and "
+        f"one would change everyone's predictions. {SEGMENT_ADVICE}"
     )
     is_following = bool(candidate or registry.active)
     if not (review.incident or is_following):
@@ -216,7 +216,7 @@ def _decline(review: WindowReview, explanation: str) -> Registry:
             return retest_candidate(review)
         reason = f"Withdrawn. {explanation}"
         registry = registry.with_decisions(review.decision("rejected", candidate.number, reason))
-    return registry.with_note(f"Declined. {explanation}")
+    return registry.with_note(f"No new recalibration is proposed. {explanation}")
 
 
 def _handle_request(

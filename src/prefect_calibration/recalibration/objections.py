@@ -31,7 +31,7 @@ class Objection(NamedTuple):
 
     @property
     def note(self) -> str:
-        return self.text if self.is_temporary else f"Declined. {self.text}"
+        return self.text if self.is_temporary else f"No new recalibration is proposed. {self.text}"
 
 
 def explanation_other_than_model(review: WindowReview, since: date) -> Objection | None:

@@ -133,8 +133,9 @@ class Recalibration:
         scores = self._class_matrix(predictions) if self.classes else _as_scores(predictions)
         low, high = scale.low, scale.high
         if (outside := scores[~(scale.allows(scores) | np.isnan(scores))]).size:
+            value = f"{outside[0]:g}" if np.isfinite(outside[0]) else "a value is not a number, or"
             raise InputError(
-                f"predictions: {outside[0]:g} is outside {low:g} to {high:g}. This recalibration "
+                f"predictions: {value} is outside {low:g} to {high:g}. This recalibration "
                 f"takes scores on the scale {self.scale!r}."
             )
         scores = np.clip(scores, low, high)

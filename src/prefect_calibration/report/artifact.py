@@ -18,19 +18,23 @@ from prefect_calibration.text.formatting import (
     format_interval,
     format_number,
     format_people_count,
+    format_span,
 )
 from prefect_calibration.text.labels import displayed_metrics
 from prefect_calibration.text.status import status_title
 
 
-def summary_page(monitor: Monitor, status: Status, reference: Panel | None) -> str:
+def summary_page(
+    monitor: Monitor, status: Status, reference: Panel | None, disclosure: privacy.DisclosureControl
+) -> str:
     """Return a Markdown page with the assessment, the latest results and the open incidents."""
     assessment, incidents = status.assessment, status.open_incidents
     parts = [f"# {escape(status_title(monitor.name, assessment, monitor.window))}"]
     if assessment.error:
         parts.append(f"**The run failed.** {escape(assessment.error)}")
-    parts.append(escape(" ".join([*assessment.reasons, *assessment.warnings])))
+    parts.append(escape(" ".join([assessment.summary, *assessment.warnings])))
     parts.append(f"**What to do:** {escape(' '.join(assessment.advice))}")
+    parts.append(escape(" ".join(assessment.reasons[1:])))
     if monitor.owner:
         parts.append(f"**Owner:** {escape(monitor.owner)}")
     if not status.latest:
@@ -40,9 +44,17 @@ def summary_page(monitor: Monitor, status: Status, reference: Panel | None) -> s
         parts.append(assumption_note(overall.recalibration))
     elif overall.corrected:
         parts.append("These figures allow for excluded rows and for events still to be recorded.")
-    parts += _curve_and_metrics(overall.judged, reference)
+    panel, target = overall.judged, overall.verdict.evidence.target
+    of_class = f", class {escape(target)}" if target else ""
+    parts.append(f"## The latest {monitor.window}: {format_span(overall.verdict.window)}{of_class}")
+    if target in panel.classes:
+        panel, reference = panel.classes[target], reference and reference.classes.get(target)
+    parts += _curve_and_metrics(panel, reference)
     if incidents:
-        rows = [[i.id, i.segment, i.kind, str(i.since), str(i.opened)] for i in incidents]
+        rows = [
+            [i.id, disclosure.safe_name(i.segment), i.kind, str(i.since), str(i.opened)]
+            for i in incidents
+        ]
         headings = ["Id", "Segment", "Kind", "Since", "Opened"]
         parts.append(markdown_table(Table("Open incidents", headings, rows)))
     if segments:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from prefect_calibration.assessment import privacy
 from prefect_calibration.core.evidence import Cause, CauseBin, GroupMeans
 from prefect_calibration.core.series import ALL
+from prefect_calibration.core.small_groups import small_group_note
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.report.data import ReportData
 from prefect_calibration.report.page import Block, Chart, Section, Topic
@@ -24,10 +25,11 @@ from prefect_calibration.report.style import (
     use_percent_ticks,
 )
 from prefect_calibration.results.tables import Table
+from prefect_calibration.text.calibration import cause_summary
 from prefect_calibration.text.formatting import format_span, outcome_formatter, truncate
 
 MAX_CAUSES_SHOWN = 3
-_LONGEST_LABEL = 24
+_LONGEST_LABEL = 56
 
 
 def cause_sections(contents: ReportData) -> list[Section]:
@@ -35,16 +37,18 @@ def cause_sections(contents: ReportData) -> list[Section]:
 
     An ordinary report shows the causes of the open incidents. If no open incident has a cause, it
     shows the latest closed incident that has one. A report on a chosen period (`contents.period`)
-    shows the causes of both open and closed incidents. At most `MAX_CAUSES_SHOWN` causes are shown.
+    shows those of the incidents found in that period. At most `MAX_CAUSES_SHOWN` causes are shown.
     """
     with_causes = [
         incident
         for incident in reversed(contents.incidents)
         if not incident.withdrawn and incident.evidence.cause and incident.evidence.cause.bins
-        if contents.disclosure.describe_incident(incident) != [privacy.SUPPRESSION_NOTICE]
+        if not contents.disclosure.is_withheld(incident)
     ]
     still_open = [incident for incident in with_causes if incident.closed is None]
-    shown = with_causes if contents.period else still_open or with_causes[:1]
+    shown = still_open or with_causes[:1]
+    if period := contents.period:
+        shown = [each for each in with_causes if period.start <= each.opened < period.end]
     # Incidents often share a cause, so each pair of a segment and a column is shown only once.
     by_cause: dict[tuple[str, str], tuple[Incident, Cause]] = {}
     for incident in sorted(shown, key=lambda incident: incident.segment != ALL):
@@ -68,6 +72,10 @@ def _cause_blocks(contents: ReportData, incident: Incident, cause: Cause) -> lis
         "All cases" if incident.segment == ALL else contents.disclosure.safe_name(incident.segment)
     )
     ended = ", in an incident that has ended" if incident.closed else ""
+    heading = f"{segment_label}{ended}, {format_span(cause.span)}"
+    if _has_withheld_groups(contents, column):
+        # The cause's bins are merged in their own way, and could reveal what the page hides.
+        return [Topic(heading, f"{cause_summary(cause)} The back-test has the figures.")]
     sides = {"now": format_span(cause.span)}
     if any(each.reference for each in bins):
         sides["reference"] = "the reference"
@@ -81,15 +89,14 @@ def _cause_blocks(contents: ReportData, incident: Incident, cause: Cause) -> lis
             "cases, or too few to show."
         ),
     }
-    widest = min(max(len(each.values) for each in bins), _LONGEST_LABEL)
     charts = [
         Chart(
             f"By {column}, {when}",
             captions[side],
             f"Predicted and observed by {column}, as in the table that follows.",
             partial(plot_bins, bins, side, is_risk=family.has_events),
-            height=0.9 + 0.22 * len(bins),
-            left_margin=0.25 + 0.068 * widest,
+            height=0.9 + 0.32 * len(bins),
+            left_margin=0.2,
         )
         for side, when in sides.items()
     ]
@@ -112,10 +119,17 @@ def _cause_blocks(contents: ReportData, incident: Incident, cause: Cause) -> lis
             [each.values, *(c for side in sides for c in format_cells(getattr(each, side)))]
             for each in bins
         ],
-        f"Neighbouring groups are merged so that no count describes {privacy.TOO_FEW}.",
+        small_group_note("Neighbouring groups are merged so that no count describes {}."),
         is_wide=True,
     )
-    return [Topic(f"{segment_label}{ended}", cause.text), *charts, table]
+    return [Topic(heading, cause.text), *charts, table]
+
+
+def _has_withheld_groups(contents: ReportData, column: str) -> bool:
+    """Return whether the page hides the outcomes of any segment, or grade, of a column."""
+    if column == contents.monitor.predictions.value and contents.current:
+        return bool(privacy.withheld_scores(contents.charted(contents.current.panel)))
+    return any(name.startswith(f"{column}=") for name in contents.disclosure.withheld)
 
 
 def plot_bins(
@@ -138,7 +152,7 @@ def plot_bins(
     ax.plot([], [], "o", color=MUTED, ms=5, label="Observed")
     for row, cause_bin in enumerate(bins):
         if cause_bin.is_named:
-            ax.axhspan(row - 0.5, row + 0.5, color=RED, alpha=0.07, linewidth=0)
+            ax.axhspan(row - 0.68, row + 0.32, color=RED, alpha=0.07, linewidth=0)
         if means := getattr(cause_bin, side):
             colour = GREY if side == "reference" else RED if cause_bin.is_named else BLUE
             predicted, observed = means.predicted, means.observed
@@ -153,10 +167,14 @@ def plot_bins(
     ]
     low, high = 0 if is_risk else min(all_means), max(all_means)
     margin = (high - low) / 25 or 0.01
-    ax.set(xlim=(low - margin, high + margin), ylim=(len(bins) - 0.5, -0.5))
-    labels = [truncate(cause_bin.values, _LONGEST_LABEL) for cause_bin in bins]
-    # Matplotlib must not read dollar signs in the user's text as mathematical notation.
-    ax.set_yticks(range(len(bins)), labels, color=INK, parse_math=False, usetex=False)
+    ax.set(xlim=(low - margin, high + margin), ylim=(len(bins) - 0.68, -0.68), yticks=[])
+    for row, cause_bin in enumerate(bins):
+        # Each label is above its marks, where it has the chart's whole width. Matplotlib must not
+        # read dollar signs in it as mathematical notation.
+        label, transform = truncate(cause_bin.values, _LONGEST_LABEL), ax.get_yaxis_transform()
+        ax.text(
+            0.01, row - 0.24, label, transform=transform, color=INK, parse_math=False, usetex=False
+        )
     (use_percent_ticks if is_risk else use_number_ticks)(ax.xaxis)
     add_legend(ax)
     return ax

@@ -35,6 +35,8 @@ from prefect_calibration.stats.features import Contrast
 from prefect_calibration.text.formatting import truncate
 
 _SHADES = LinearSegmentedColormap.from_list("density", ["#dbe7f3", BLUE])
+_LARGE_DIFFERENCE = 0.8
+"""The standardised difference that Cohen (1988) calls large."""
 _MAX_BAND_ODDS_RATIO = 400
 """The smooth curve is hidden where the odds at the edges of its band differ by this factor."""
 
@@ -359,11 +361,14 @@ def plot_features(contrasts: Sequence[Contrast], *, ax: Axes | None = None) -> A
     for row, each in enumerate(shown):
         # Without parse_math=False, dollar signs in a name would be typeset as mathematics.
         transform = ax.get_yaxis_transform()
-        name = truncate(feature_name(each), 40)
+        name = truncate(feature_name(each), 56)
         ax.text(0, row - 0.24, name, transform=transform, color=INK, parse_math=False, usetex=False)
     ax.plot([0] * len(shown), range(len(shown)), "|", color=MUTED, markersize=10, mew=0.7)
     ax.use_sticky_edges = False
     ax.set(yticks=[], ylim=(len(shown) - 0.5, -0.8))
+    # The axis always reaches a large difference, so that a negligible one is a short bar.
+    low, high = ax.get_xlim()
+    ax.set_xlim(min(low, -_LARGE_DIFFERENCE if min(sizes) < 0 else 0), max(high, _LARGE_DIFFERENCE))
     use_number_ticks(ax.xaxis)
     return ax
 
@@ -385,6 +390,8 @@ def _smooth_curve(panel: Panel, height: float) -> Columns:
     # This tests whether odds(upper) / odds(lower) exceeds the limit, without dividing by zero.
     is_unknown = upper * (1 - lower) > _MAX_BAND_ODDS_RATIO * lower * (1 - upper)
     is_unknown &= upper - lower > height / 10
+    if is_unknown.all():
+        return {}
     return {name: np.where(is_unknown, np.nan, column) for name, column in curve.items()}
 
 

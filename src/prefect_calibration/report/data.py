@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from typing import NamedTuple
 
 from prefect_calibration.assessment import privacy
+from prefect_calibration.assessment.impact import Figures
 from prefect_calibration.assessment.privacy import DisclosureControl
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import Decision
@@ -19,7 +19,11 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.registry.records import Registry
 from prefect_calibration.stats.features import Contrast
-from prefect_calibration.text.formatting import NumberFormatter, format_ratio, outcome_formatter
+from prefect_calibration.text.formatting import (
+    NumberFormatter,
+    format_comparable,
+    format_ratio,
+)
 
 
 @dataclass(frozen=True)
@@ -42,13 +46,6 @@ class ReferencePanel:
     panel: Panel
 
 
-class PooledSegments(NamedTuple):
-    """Holds a panel for each series, computed from all the usable windows of a span."""
-
-    span: Window
-    panels: Mapping[Series, Panel]
-
-
 @dataclass(frozen=True)
 class ReportData:
     """Holds everything that a monitor's report shows: the assessment and the results behind it.
@@ -58,8 +55,8 @@ class ReportData:
         latest: The result of each segment in the latest window.
         status_history: The status of each series in each window, oldest first, by series name.
         row_counts: The row counts of each window, by the window's first day.
-        current: One panel that pools the latest few windows, so that the charts have enough data.
-            If the user chose a period for the report, it pools that period instead.
+        current: One panel of all the rows in the assessment's span.
+        lead: The figures of the segment and class that the assessment is about, in that span.
         period: The span that the user asked the report to cover, or None for an ordinary report. If
             it is set, the history, statuses, incidents and decisions are limited to it.
         as_of: The past day for which the report shows the monitor's state, or None for the present.
@@ -68,8 +65,8 @@ class ReportData:
         segment_features: The same differences as in `features`, within each segment, by segment
             name.
         reference_features: The same differences as in `features`, in the reference.
-        pooled_segments: One panel for each segment, all from the same span, which the report uses
-            to compare the segments.
+        segment_panels: The panel of each segment in that span, with `all` among them. It is empty
+            if the monitor has no segments.
         model_comparison: The comparison of model versions and challengers, if the monitor has
             either.
         decisions: The logged decisions, such as approvals, that took effect in `period`.
@@ -92,7 +89,8 @@ class ReportData:
     features: Sequence[Contrast] = ()
     segment_features: Mapping[str, Sequence[Contrast]] = dataclasses.field(default_factory=dict)
     reference_features: Sequence[Contrast] = ()
-    pooled_segments: PooledSegments | None = None
+    lead: Figures | None = None
+    segment_panels: Mapping[Series, Panel] = dataclasses.field(default_factory=dict)
     model_comparison: ModelComparison | None = None
     decisions: Sequence[Decision] = ()
     recent: RecentSummary | None = None
@@ -102,8 +100,24 @@ class ReportData:
         return self.reference.panel if self.reference else None
 
     @property
+    def target(self) -> str | None:
+        """The class that the charts show, if the model has classes."""
+        return self.lead.series.target if self.lead else None
+
+    def charted(self, panel: Panel) -> Panel:
+        """Return the panel of the class that the charts show, or else the panel itself."""
+        return panel.classes.get(self.target or "", panel)
+
+    @property
     def open_incidents(self) -> list[Incident]:
         return [incident for incident in self.incidents if incident.closed is None]
+
+
+def result_for_class(result: WindowResult, name: str) -> WindowResult:
+    """Return a window's result with its panels replaced by those of the class `name`."""
+    corrected = result.corrected and result.corrected.classes.get(name)
+    panel = result.panel.classes.get(name, result.panel)
+    return dataclasses.replace(result, panel=panel, corrected=corrected)
 
 
 def format_metric(panel: Panel, metric: str, formatter: NumberFormatter = format_ratio) -> str:
@@ -113,10 +127,11 @@ def format_metric(panel: Panel, metric: str, formatter: NumberFormatter = format
 
 def format_means(panel: Panel) -> list[str]:
     """Return the panel's mean prediction and mean outcome, each formatted as text."""
-    format_outcome = outcome_formatter(FAMILIES[panel.kind])
-    return [
-        format_metric(panel, name, format_outcome) for name in ("mean_prediction", "mean_outcome")
-    ]
+    family, metrics = FAMILIES[panel.kind], privacy.safe_metrics(panel)
+    predicted, observed = metrics["mean_prediction"].value, metrics["mean_outcome"].value
+    if predicted is None or observed is None:
+        return ["-", "-"]
+    return format_comparable(family, predicted, observed)
 
 
 def describe_means(panel: Panel) -> str:

@@ -10,6 +10,7 @@ from prefect_calibration.server.blocks import BlockPath
 
 ReportPath = Path | BlockPath
 """A file or folder on a disk, or in a Prefect storage block."""
+DEFAULT_SITE_FOLDER = "calibration-site"
 _HEAD_BYTES = 1000
 
 

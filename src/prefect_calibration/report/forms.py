@@ -27,7 +27,7 @@ def review_text(monitor: Monitor, record: RecalibrationRecord, latest: str | Non
     """
     evidence = record.evidence
     assert evidence
-    title = recalibration_title(record)
+    evidence, title = evidence.at(monitor.chosen_thresholds), recalibration_title(record)
     purpose = (
         "would stop correcting the model's predictions"
         if record.is_removal
@@ -44,6 +44,8 @@ def review_text(monitor: Monitor, record: RecalibrationRecord, latest: str | Non
     ]
     if effects := [f"- {escape(each)}" for each in describe_flags(evidence)]:
         parts += ["**Effect on decisions**", "\n".join(effects)]
+    elif monitor.thresholds:
+        parts.append("The monitor has no `decision_thresholds`, so it cannot say who is affected.")
     if warning := net_benefit_warning(evidence):
         parts.append(
             f"**Take care.** {warning} That is, on those cases it led to worse decisions there."

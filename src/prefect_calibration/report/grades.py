@@ -4,21 +4,28 @@ A group is a segment, a class of a multiclass model, or a grade of the score. Ea
 are held in a `CalibrationRow`.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 
 from prefect_calibration.assessment import privacy
+from prefect_calibration.assessment.grades import (
+    AMBER_BELOW,
+    RED_BELOW,
+    as_rating_scale,
+    by_column,
+    traffic_light,
+)
 from prefect_calibration.core.panel import Panel
-from prefect_calibration.core.series import MIN_GROUP_SIZE, natural_sort_key
-from prefect_calibration.core.verdicts import WindowResult
+from prefect_calibration.core.small_groups import is_small, too_few
+from prefect_calibration.core.verdicts import UNUSABLE_STATUSES, WindowResult
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import timeline
-from prefect_calibration.report.data import ReportData, describe_means
+from prefect_calibration.report.data import ReportData, describe_means, result_for_class
 from prefect_calibration.report.inline_charts import curves_block
 from prefect_calibration.report.page import Block, Chart, Section
-from prefect_calibration.results.tables import Table, describe_case_counts
+from prefect_calibration.results.tables import Table, describe_case_counts, metrics_table
 from prefect_calibration.text.calibration import (
     P_VALUES_NOTE,
     CalibrationRow,
@@ -28,124 +35,111 @@ from prefect_calibration.text.calibration import (
 )
 from prefect_calibration.text.formatting import format_span
 
-_COLUMNS_WITHOUT_OUTCOMES = ("Cases", "Predicted")
-"""The table columns that reveal no outcomes, and so are shown even in a suppressed row."""
+_COLUMNS_WITHOUT_OUTCOMES = ("Cases", "Exposure", "Predicted", "Expected", "Light")
+"""The table columns that reveal no count of outcomes, and so are shown even in a withheld row."""
+_LIGHTS_NOTE = (
+    f"A light is amber if the Jeffreys p-value is below {AMBER_BELOW:g}, and red below "
+    f"{RED_BELOW:g}: the grade then has more events than its risk explains. "
+)
+MAX_WINDOWS_LISTED = 12
 
 
-def back_test_sections(panel: Panel, segments: Mapping[str, Panel] | None = None) -> list[Section]:
+def back_test_sections(panel: Panel, period: str = "") -> list[Section]:
     """Return a list with the section that compares predictions with outcomes (the back-test).
 
-    The section has a table with a row for each segment, and another with a row for each grade. The
-    list is empty if neither table can be shown, or if the panel describes a small group.
+    The section has a table for each segment column, and one for the distinct scores unless those
+    are a segment column already. Grades come first, in order of risk, each with a traffic light.
 
     Args:
-        segments: The panel of each segment, by name. The default is `panel.segments`.
+        panel: The whole sample, as `privacy.protect` returns it.
+        period: The days that the sample covers, in words.
     """
-    segments = panel.segments if segments is None else segments
-    suppressed = {name for name, each in segments.items() if privacy.must_suppress(each)}
-    tables = [
-        *grade_table("By segment", "Segment", rows_by_segment(segments), suppressed),
-        *grade_table("By score", "Score", rows_by_score(panel), set()),
-    ]
-    if not tables or privacy.must_suppress(panel):
+    grade_tables, other_tables = [], []
+    for column, segments in by_column(panel.segments).items():
+        grades = as_rating_scale(segments)
+        rows = rows_by_segment(grades or segments)
+        hidden = {name for name, each in segments.items() if privacy.must_suppress(each)}
+        if grades:
+            p_values = (each.metrics["jeffreys_p"].value for each in grades.values())
+            grade_tables += group_table(
+                f"By {column}", "Grade", _with_lights(rows, p_values), hidden
+            )
+        else:
+            other_tables += group_table(f"By {column}", "Segment", rows, hidden)
+    if not grade_tables and (rows := rows_by_score(panel)):
+        hidden = {rows[index].name for index in privacy.withheld_scores(panel)}
+        rows = _with_lights(rows, panel.tables["scores"].get("jeffreys_p", [None] * len(rows)))
+        grade_tables = group_table("By score", "Score", rows, hidden)
+    if not (grade_tables or other_tables):
         return []
-    lead = f"From {describe_case_counts(panel)}. "
+    lead = f"{period or 'This sample'}: {describe_case_counts(panel)}. "
     if test := panel.metrics.get("jeffreys_p"):
-        lead += (
-            P_VALUES_NOTE if test.value is not None else f"There are no p-values: {test.reason}."
-        )
+        has_test = test.value is not None
+        lead += _LIGHTS_NOTE if grade_tables and has_test else ""
+        lead += P_VALUES_NOTE if has_test else f"There are no p-values: {test.reason}."
     lead += FAMILIES[panel.kind].terminology.means_note
-    return [Section("back-test", "Back-test", lead.strip(), tables)]
+    return [Section("back-test", "Back-test", lead.strip(), [*grade_tables, *other_tables])]
 
 
-def monitor_back_test_sections(contents: ReportData) -> list[Section]:
-    """Return a list with the section that compares a monitor's predictions with its outcomes.
-
-    The section has a table with a row for each segment, and another with a row for each grade. The
-    list is empty if there is nothing to show.
-    """
-    if not contents.current:
-        return []
-    span, overall, segments = contents.current.span, contents.current.panel, {}
-    # If there are segments, both tables cover the span over which the segments were pooled.
-    if contents.pooled_segments:
-        span, panels = contents.pooled_segments
-        segment_series = [series for series in panels if series.name == series.segment]
-        overall = next((panels[series] for series in segment_series if series.is_overall), overall)
-        ordered = sorted(
-            (s for s in segment_series if not s.is_overall), key=lambda s: natural_sort_key(s.name)
-        )
-        segments = {series.name: panels[series] for series in ordered}
+def _with_lights(
+    rows: Sequence[CalibrationRow], p_values: Iterable[float | None]
+) -> list[CalibrationRow]:
+    """Put each grade's traffic light first in its row, and drop the AUC within a grade."""
     return [
-        Section(
-            section.anchor, section.title, f"{format_span(span)}. {section.lead}", section.blocks
+        row._replace(
+            cells={"Light": traffic_light(p), **{k: v for k, v in row.cells.items() if k != "AUC"}}
         )
-        for section in back_test_sections(overall, segments)
+        for row, p in zip(rows, p_values, strict=True)
     ]
 
 
-def grade_table(
-    title: str, first_heading: str, grades: Sequence[CalibrationRow], suppressed: set[str]
+def rate_history_table(contents: ReportData) -> list[Table]:
+    """Return a list with the table of a rate model's actual and expected totals by window."""
+    usable = [each for each in contents.history if each.verdict.status not in UNUSABLE_STATUSES]
+    span, unit = contents.assessment.span, contents.monitor.window
+    panels: dict[str, Panel] = {}
+    hidden: set[str] = set()
+    # The page gives the total of the assessed span, so its windows must protect each other.
+    for _, results in groupby(
+        usable[-MAX_WINDOWS_LISTED:], lambda each: span and each.verdict.window.start >= span.start
+    ):
+        part = {format_span(each.verdict.window): each.judged for each in results}
+        hidden |= privacy.groups_to_withhold({k: privacy.counts_of(v) for k, v in part.items()}, {})
+        panels |= part
+    return group_table(f"The latest {unit}s", unit.capitalize(), rows_by_segment(panels), hidden)
+
+
+def group_table(
+    title: str, first_heading: str, groups: Sequence[CalibrationRow], hidden: Container[str]
 ) -> list[Table]:
     """Return a list with one table that compares predictions with outcomes, group by group.
 
-    A group of fewer than ten cases is left out, and the list is empty if no group remains. A
-    group's outcomes are hidden if a reader could work out from them a count of 1 to 9 people.
+    A group that is itself small is left out, and the list is empty if no group remains.
 
     Args:
-        grades: The groups, each of which is a segment, a class or a grade.
-        suppressed: The names of groups whose outcomes must be hidden whatever their counts.
+        groups: The groups, each of which is a segment, a class, a grade or a window.
+        hidden: The names of the groups whose outcomes are withheld.
     """
-    shown = [grade for grade in grades if grade.rows >= MIN_GROUP_SIZE]
+    shown = [group for group in groups if group.rows and not is_small(group.rows)]
     if not shown:
         return []
-    hidden = suppressed | _names_to_suppress(grades)
     rows = [
         [
-            grade.name,
+            group.name,
             *(
-                c if k in _COLUMNS_WITHOUT_OUTCOMES or grade.name not in hidden else "-"
-                for k, c in grade.cells.items()
+                cell if heading in _COLUMNS_WITHOUT_OUTCOMES or group.name not in hidden else "-"
+                for heading, cell in group.cells.items()
             ),
         ]
-        for grade in shown
+        for group in shown
     ]
     caption = (
-        f"Outcomes are suppressed where they would single out {privacy.TOO_FEW}, and smaller "
-        "groups have no row. A second row is suppressed if the total would reveal such a count."
+        f"A dash withholds outcomes that would single out {too_few()}, by themselves or by "
+        "subtraction from the total. A group that is itself so small has no row."
     )
-    headings = [first_heading, *(f">{heading}" for heading in shown[0].cells)]
-    return [Table(title, headings, rows, caption if hidden else "", is_wide=True)]
-
-
-def _names_to_suppress(grades: Sequence[CalibrationRow]) -> set[str]:
-    """Return the names of the groups (segments, classes or grades) whose outcomes must be hidden.
-
-    The aim is that a table reveals no count of 1 to 9 rows, events or non-events. For example, a
-    hospital with 3 events is hidden. A reader could still find the 3 by subtracting the other
-    hospitals' events from the total. So more hospitals are hidden, until the hidden ones added
-    together have no such count.
-    """
-    # The segments of each column add up to the total, so each column is protected separately.
-    by_column: dict[str, list[CalibrationRow]] = defaultdict(list)
-    for grade in grades:
-        by_column[grade.name.rpartition("=")[0].partition("=")[0]].append(grade)
-    names = set()
-    for siblings in by_column.values():
-        hidden = [grade for grade in siblings if _has_small_total([grade])]
-        # The groups with the fewest events are hidden first, since they are the least informative.
-        # Choosing by rows would often hide the riskiest grade, which tends to be the smallest.
-        for grade in sorted(siblings, key=lambda each: (not each.events, each.events, each.rows)):
-            if _has_small_total(hidden) and grade not in hidden:
-                hidden.append(grade)
-        names |= {grade.name for grade in hidden}
-    return names
-
-
-def _has_small_total(grades: Sequence[CalibrationRow]) -> bool:
-    """Return whether the groups together have 1 to 9 rows, 1 to 9 events or 1 to 9 non-events."""
-    rows, events = sum(g.rows for g in grades), sum(g.events or 0 for g in grades)
-    return any(map(privacy.is_small, (rows, events, rows - events)))
+    headings = [first_heading, *(h if h == "Light" else f">{h}" for h in shown[0].cells)]
+    is_complete = not any(group.name in hidden for group in groups)
+    return [Table(title, headings, rows, "" if is_complete else caption, is_wide=True)]
 
 
 def class_sections(panel: Panel, history: Sequence[WindowResult] = ()) -> list[Section]:
@@ -156,15 +150,19 @@ def class_sections(panel: Panel, history: Sequence[WindowResult] = ()) -> list[S
     Args:
         history: The results by window. If it is given, each class also gets a chart over time.
     """
-    if not panel.classes or privacy.must_suppress(panel):
+    if not panel.classes or is_small(panel.rows):
         return []
+    hidden = {name for name, each in panel.classes.items() if privacy.must_suppress(each)}
     blocks: list[Block] = [
-        *grade_table("Each class against the rest", "Class", rows_by_class(panel), set()),
+        *group_table("Each class against the rest", "Class", rows_by_class(panel), hidden),
         curves_block(panel.classes, "class"),
+        replace(metrics_table(panel), title="All classes together"),
     ]
     if history:
         for name, class_panel in panel.classes.items():
-            class_history = [_result_for_class(result, name) for result in history]
+            if name in hidden:
+                continue
+            class_history = [result_for_class(result, name) for result in history]
             draw = partial(timeline.plot_means, class_history)
             caption = "The two lines should move together."
             blocks.append(
@@ -181,9 +179,3 @@ def class_sections(panel: Panel, history: Sequence[WindowResult] = ()) -> list[S
         "sum to 1, so an error in one class shows in the others too, with the sign reversed."
     )
     return [Section("classes", "Classes", lead, blocks)]
-
-
-def _result_for_class(result: WindowResult, name: str) -> WindowResult:
-    """Return a window's result with its panels replaced by those of the class `name`."""
-    corrected = result.corrected and result.corrected.classes.get(name)
-    return replace(result, panel=result.panel.classes.get(name, result.panel), corrected=corrected)

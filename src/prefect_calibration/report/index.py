@@ -9,17 +9,19 @@ from prefect_calibration.core.findings import Assessment
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.verdicts import CALIBRATION_KINDS, Incident, SegmentStatus
 from prefect_calibration.core.windows import Window
+from prefect_calibration.families import FAMILIES
 from prefect_calibration.report.data import ReportData, format_means, format_metric
 from prefect_calibration.report.inline_charts import CurveThumbnail, curve_thumbnails
 from prefect_calibration.report.over_time import period_name
 from prefect_calibration.report.page import Strip, render
 from prefect_calibration.report.segments import status_strip
-from prefect_calibration.text.formatting import format_day, pluralise
+from prefect_calibration.text.formatting import format_day, format_span, pluralise
 from prefect_calibration.text.labels import STATE_LABELS, STATUS_LABELS
 from prefect_calibration.text.status import urgency_key
 
 MAX_WINDOWS_SHOWN = 52
 MAX_INCIDENTS_SHOWN = 3
+_NO_CURRENT_FIGURES = ("no_data", "bad_data", "stopped")
 _state_rank = list(STATE_LABELS).index
 
 
@@ -36,6 +38,7 @@ class IndexEntry:
         date_labels: The first and last dates that the bar covers, as text.
         curve: The thumbnail of the current calibration curve.
         metrics: The label and formatted value of each headline metric.
+        scope: The period of the curve and the metrics, with their segment and class if any.
     """
 
     name: str
@@ -47,6 +50,7 @@ class IndexEntry:
     date_labels: Sequence[str] = ()
     curve: CurveThumbnail | None = None
     metrics: Sequence[tuple[str, str]] = ()
+    scope: str = ""
     owner: str | None = None
 
     @property
@@ -54,12 +58,13 @@ class IndexEntry:
         return self.assessment.state
 
     def group(self, *, is_review: bool) -> str:
-        """Return the group in which the index lists this monitor: `attention`, `unsure` or `calm`.
+        """Return the group in which the index lists this monitor, such as `attention`.
 
         The first group that applies is returned:
 
         - `attention`: the monitor's state is worse than `watch` (as `drift` and `failed` are), a
           recalibration awaits approval, or the assessment has a warning.
+        - `ended`: the setting `until` has been reached.
         - `calm`: the state is `ok`.
         - `unsure`: any other state.
 
@@ -70,6 +75,8 @@ class IndexEntry:
         has_warning = bool(self.assessment.warnings) and not is_review
         if _state_rank(self.state) < _state_rank("watch") or self.assessment.ready or has_warning:
             return "attention"
+        if self.assessment.ended:
+            return "ended"
         return "calm" if self.state == "ok" else "unsure"
 
 
@@ -92,16 +99,21 @@ def index_entry(
         windows = [status.window for status in statuses]
         ends = format_day(windows[0].start), format_day(windows[-1].end - timedelta(days=1))
         row = replace(row, strip=status_strip(ALL, statuses, windows), date_labels=ends)
-    if contents.current:
-        panel, family = contents.current.panel, contents.monitor.family
-        metrics = [
-            *zip(family.terminology.means, format_means(panel), strict=True),
-            (
-                family.metric_displays[family.discrimination_metric].label,
-                format_metric(panel, family.discrimination_metric),
-            ),
-        ]
-        row = replace(row, curve=curve_thumbnails([panel])[0], metrics=metrics)
+    # The figures from before a feed died say nothing about the model now.
+    if (lead := contents.lead) and (contents.period or row.state not in _NO_CURRENT_FIGURES):
+        panel, family = lead.panel, FAMILIES[lead.panel.kind]
+        metrics = [*zip(family.terminology.means, format_means(panel), strict=True)]
+        if family.has_exposure:
+            metrics = [("A/E", format_metric(panel, "oe_ratio"))]
+        metric = family.discrimination_metric
+        metrics.append((family.metric_displays[metric].label, format_metric(panel, metric)))
+        names = (
+            lead.series.column and contents.disclosure.safe_name(lead.series.segment),
+            lead.series.target and f"Class {lead.series.target}",
+            format_span(lead.span),
+        )
+        scope = ", ".join(filter(None, names))
+        row = replace(row, curve=curve_thumbnails([panel])[0], metrics=metrics, scope=scope)
     return row
 
 
@@ -116,12 +128,10 @@ def _incident_label(contents: ReportData, incident: Incident) -> str:
 
 
 def _incident_anchor(contents: ReportData, incident: Incident) -> str:
-    """Return the anchor of the report section that describes the incident, or "" if none does."""
-    if contents.period:
-        return "#record"
-    if incident.is_recent and contents.recent and contents.recent.days:
-        return "#recent"
-    return "#time" if contents.history else ""
+    """Return the anchor of the incident's row in the report, or "" if it has none."""
+    if incident.is_recent and contents.recent and contents.recent.days and not contents.period:
+        return f"#recent-{incident.id}"
+    return f"#incident-{incident.id}" if contents.history else ""
 
 
 def _worst_statuses(contents: ReportData) -> list[SegmentStatus]:
@@ -156,6 +166,7 @@ def index_html(entries: Sequence[IndexEntry], period: Window | None, content_has
         "attention": "With an incident or a failure" if period else "Needs attention",
         "unsure": "Without an all-clear",
         "calm": "No evidence of drift",
+        "ended": "No longer monitored",
     }
     groups = {
         name: [each for each in ordered if each.group(is_review=bool(period)) == name]
@@ -166,7 +177,7 @@ def index_html(entries: Sequence[IndexEntry], period: Window | None, content_has
     headline = f"{urgent or 'None'} of {total} {verb}"
     if groups["unsure"] and not urgent:
         headline = f"No incident, but {len(groups['unsure'])} of {total} without an all-clear"
-    counts = Counter(each.state for each in ordered)
+    counts = Counter(each.state for each in ordered if each not in groups["ended"])
     used_statuses = {run.status for each in entries if each.strip for run in each.strip.runs}
     return render(
         "index.html",
@@ -175,7 +186,10 @@ def index_html(entries: Sequence[IndexEntry], period: Window | None, content_has
         period=period and period_name(period),
         headline=headline,
         counts=counts,
-        first={state: next(e for e in ordered if e.state == state) for state in counts},
+        first={
+            state: next(e for e in ordered if e.state == state and e not in groups["ended"])
+            for state in counts
+        },
         ready=sum(bool(each.assessment.ready) for each in entries),
         groups=[(name, titles[name], rows) for name, rows in groups.items() if rows],
         marks={

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from prefect_calibration.assessment import privacy
 from prefect_calibration.core.decisions import TrialResult
 from prefect_calibration.core.panel import Comparison
+from prefect_calibration.core.small_groups import is_small
 from prefect_calibration.core.verdicts import ModelComparison
 from prefect_calibration.families.base import Family
 from prefect_calibration.registry.records import RecalibrationRecord
@@ -20,13 +20,23 @@ from prefect_calibration.results.tables import (
     threshold_crossing_tables,
     trial_table,
 )
-from prefect_calibration.text.formatting import format_number, format_people_count, format_span
+from prefect_calibration.text.formatting import (
+    format_day,
+    format_number,
+    format_people_count,
+    format_span,
+)
 from prefect_calibration.text.labels import (
     RECALIBRATION_STATE_LABELS,
     before_after_labels,
     lower_first,
 )
-from prefect_calibration.text.models import comparison_conclusions, describe_form
+from prefect_calibration.text.models import (
+    comparison_conclusions,
+    describe_discrimination_changes,
+    describe_flags,
+    describe_form,
+)
 
 MAX_TRIALS_IN_FULL = 6
 """The number of the newest recalibrations whose trials are shown with a chart and all tables.
@@ -59,14 +69,18 @@ def recalibration_section(contents: ReportData) -> Section:
         title = (
             f"Recalibration {record.number}, {method}: {RECALIBRATION_STATE_LABELS[record.state]}"
         )
-        blocks.append(Topic(title, _history_text(record)))
+        text = _history_text(record)
+        if record.evidence and record.state in ("ready", "active"):
+            effects = describe_flags(record.evidence.at(contents.monitor.chosen_thresholds))
+            text = " ".join([text, *effects])
+        blocks.append(Topic(title, text))
         if evidence := record.evidence:
             if age == 0 or (age < MAX_TRIALS_IN_FULL and record.state != "rejected"):
                 blocks += [
                     *definition_tables(record),
                     _trial_chart(record, evidence),
                     trial_table(evidence),
-                    *threshold_crossing_tables(evidence),
+                    *threshold_crossing_tables(evidence.at(contents.monitor.chosen_thresholds)),
                 ]
             else:
                 blocks.append(trial_table(evidence))
@@ -80,7 +94,8 @@ def _history_text(record: RecalibrationRecord) -> str:
     if record.parent:
         sentences.append(f"It was tested against recalibration {record.parent}.")
     # The first decision only starts the trial, so it is omitted once there are later decisions.
-    return " ".join([*sentences, *(c.reason for c in record.decisions[1:] or record.decisions)])
+    decisions = record.decisions[1:] or record.decisions
+    return " ".join([*sentences, *(f"{format_day(each.day)}: {each.reason}" for each in decisions)])
 
 
 def _trial_chart(record: RecalibrationRecord, trial: TrialResult) -> Chart:
@@ -102,7 +117,7 @@ def challenger_sections(comparisons: Mapping[str, Comparison]) -> list[Section]:
     A challenger that scored only 1 to 9 rows is left out, to protect that small group. The list is
     empty if no challenger remains.
     """
-    shown = {name: each for name, each in comparisons.items() if not privacy.is_small(each.rows)}
+    shown = {name: each for name, each in comparisons.items() if not is_small(each.rows)}
     tables = [difference_table(name, each) for name, each in shown.items() if each.rows]
     lead = " ".join(each.sentence for each in shown.values())
     return [Section("challengers", "Challengers", lead, tables)] if shown else []
@@ -125,6 +140,7 @@ def model_sections(family: Family, comparison: ModelComparison | None) -> list[S
         [
             "Each version of the model is judged on its own cases.",
             *comparison_conclusions(versions_only),
+            *describe_discrimination_changes(family, versions_only),
         ]
     )
     return [Section("versions", "Versions", lead, [models_table(family, versions_only)]), *sections]

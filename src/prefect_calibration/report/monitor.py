@@ -1,24 +1,29 @@
 """Assembles a monitor's report from its sections, and builds the section on data quality."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from importlib.metadata import version
 from itertools import groupby
+from math import expm1
 
 from prefect_calibration.assessment import privacy
+from prefect_calibration.assessment.grades import is_graded
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import PERFECT, Relation
 from prefect_calibration.core.evidence import Evidence
 from prefect_calibration.core.row_states import BAD_FOLLOW_UP_STATES, BAD_SIZE_STATES
-from prefect_calibration.core.windows import Months, Window
+from prefect_calibration.core.small_groups import is_small, too_few
+from prefect_calibration.core.windows import Window
 from prefect_calibration.report.cause import cause_sections
 from prefect_calibration.report.data import ReportData
-from prefect_calibration.report.grades import class_sections, monitor_back_test_sections
+from prefect_calibration.report.grades import back_test_sections, class_sections
 from prefect_calibration.report.models import model_sections, recalibration_section
 from prefect_calibration.report.over_time import (
-    incidents_and_decisions_section,
+    incident_sections,
     over_time_section,
     period_name,
+    sign_off_section,
 )
 from prefect_calibration.report.page import Block, Page, Section
 from prefect_calibration.report.recent import recent_sections
@@ -26,9 +31,10 @@ from prefect_calibration.report.sample import panel_sections
 from prefect_calibration.report.segments import segment_comparison_sections, segments_section
 from prefect_calibration.report.summary import summarise
 from prefect_calibration.results.tables import Table, describe_case_counts
-from prefect_calibration.text.calibration import assumption_note
+from prefect_calibration.text.calibration import as_sentence, assumption_note
 from prefect_calibration.text.formatting import (
     format_day,
+    format_duration,
     format_people_count,
     format_percent,
     format_span,
@@ -63,21 +69,23 @@ def monitor_page(contents: ReportData, content_hash: str = "", home: str | None 
     """
     sections = []
     if contents.history:
+        back_test = _back_test_sections(contents)
+        # Whoever validates a rating scale looks for its back-test first.
+        leads = contents.current and is_graded(contents.current.panel)
         sections = [
+            *(back_test if leads else []),
             *cause_sections(contents),
             over_time_section(contents),
+            *incident_sections(contents),
             *_current_calibration_sections(contents),
+            segments_section(contents),
+            *segment_comparison_sections(contents),
+            *([] if leads else back_test),
+            *model_sections(contents.monitor.family, contents.model_comparison),
         ]
-        sections += [segments_section(contents), *segment_comparison_sections(contents)]
-        sections += model_sections(contents.monitor.family, contents.model_comparison)
-        sections += monitor_back_test_sections(contents)
     name, family = contents.monitor.name, contents.monitor.family
     if contents.period:
-        sections = [
-            incidents_and_decisions_section(contents),
-            *sections,
-            provenance_section(contents),
-        ]
+        sections += [provenance_section(contents), sign_off_section(contents)]
         subject = f"Review {period_name(contents.period)}"
         return Page(name, family, summarise(contents), sections, content_hash, subject, home)
     # The section on recent days comes first if they have an open incident. Otherwise it follows the
@@ -89,7 +97,23 @@ def monitor_page(contents: ReportData, content_hash: str = "", home: str | None 
         sections.append(recalibration_section(contents))
     sections.append(provenance_section(contents))
     subject = f"As of {format_day(contents.as_of)}" if contents.as_of else Page.subject
-    return Page(name, family, summarise(contents), sections, content_hash, subject, home)
+    period = format_span(contents.assessment.span) if contents.assessment.span else ""
+    return Page(name, family, summarise(contents), sections, content_hash, subject, home, period)
+
+
+def _back_test_sections(contents: ReportData) -> list[Section]:
+    if (now := contents.current) is None:
+        return []
+    segments = {name: contents.charted(each) for name, each in now.panel.segments.items()}
+    panel = (
+        privacy.protect(
+            replace(contents.charted(now.panel), segments=segments), contents.assessment.segment
+        )
+        if contents.target
+        else now.panel
+    )
+    of_class = f", the class {contents.target}" if contents.target else ""
+    return back_test_sections(panel, f"{format_span(now.span)}{of_class}")
 
 
 def _current_calibration_sections(contents: ReportData) -> list[Section]:
@@ -98,18 +122,20 @@ def _current_calibration_sections(contents: ReportData) -> list[Section]:
     if now is None:
         return []
     when = "in the period" if contents.period else "now"
-    subject = "The period" if contents.period else "Now"
-    lead = f"{subject} is {format_span(now.span)}: {describe_case_counts(now.panel)}."
-    if reference:
-        counts = describe_case_counts(reference.panel)
+    panel = contents.charted(now.panel)
+    before = contents.charted(reference.panel) if reference else None
+    lead = f"All cases, {format_span(now.span)}: {describe_case_counts(panel)}."
+    if reference and before:
+        counts = describe_case_counts(before)
         lead += f" The reference is {reference.name}: {counts}."
     last_day = now.span.end - timedelta(days=1)
     if assumed := contents.recalibrations.assumed_on(last_day):
         lead += f" {assumption_note(assumed.number)}"
     elif live := contents.recalibrations.live_on(last_day):
         lead += f" Predictions are as corrected by recalibration {live.number}, while it was live."
-    title = f"Calibration {when}{', against the reference' if reference else ''}"
-    sections = panel_sections(now.panel, contents.reference_panel, title, lead)
+    of_class = f" of the class {contents.target}" if contents.target else ""
+    title = f"Calibration{of_class} {when}{', against the reference' if reference else ''}"
+    sections = panel_sections(panel, before, title, lead, contents.monitor.chosen_thresholds)
     return [*sections, *class_sections(now.panel, contents.history)]
 
 
@@ -140,12 +166,12 @@ def _row_counts_table(contents: ReportData) -> Table:
     labels = {"usable": "Usable", **ROW_STATE_LABELS}
     totals = {name: sum(getattr(counts, name) for counts in row_counts) for name in labels}
     # If any count is small, the usable share is suppressed too, since subtraction would reveal it.
-    has_small_count = any(map(privacy.is_small, totals.values()))
+    has_small_count = any(map(is_small, totals.values()))
     rows = []
     for name, total in totals.items():
         if not total and name in _SETTING_DEPENDENT_REASONS:
             continue
-        is_suppressed = has_small_count if name == "usable" else privacy.is_small(total)
+        is_suppressed = has_small_count if name == "usable" else is_small(total)
         share = format_percent(total / predictions) if total and not is_suppressed else ""
         latest = getattr(row_counts[-1], name)
         rows.append([labels[name], format_people_count(latest), format_people_count(total), share])
@@ -154,7 +180,7 @@ def _row_counts_table(contents: ReportData) -> Table:
         ["Predictions", f">Latest {contents.monitor.window}", ">In all", ">Share"],
         rows,
         "Cases without an outcome are left out. If they differ from the others, the results are "
-        "biased.",
+        f"biased.{f' A count with < describes {too_few()}.' if has_small_count else ''}",
     )
 
 
@@ -196,14 +222,14 @@ def _setting_rows(contents: ReportData) -> Iterator[tuple[str, str]]:
         _describe_source(outcomes if outcomes.is_set else monitor.predictions, outcomes.value),
     )
     if outcomes.event:
-        within = f", within {_format_duration(outcomes.within)}" if outcomes.within else ""
+        within = f", within {format_duration(outcomes.within)}" if outcomes.within else ""
         yield "Event", outcomes.event + within
     elif outcomes.within:
-        yield "Event", f"Within {_format_duration(outcomes.within)}"
+        yield "Event", f"Within {format_duration(outcomes.within)}"
     allowed = f"Left out, up to {monitor.quality.max_missing_outcomes * 100:g}% of a window"
     as_none = "Counted as no event" if family.has_events else "Counted as 0"
     yield "Missing outcomes", allowed if outcomes.missing == "unknown" else as_none
-    when = f"{_format_duration(outcomes.delay)} after" if outcomes.delay else "when"
+    when = f"{format_duration(outcomes.delay)} after" if outcomes.delay else "when"
     yield "Window", f"A {monitor.window} ({monitor.timezone}), judged {when} it ends"
     if reference := contents.reference:
         capitalised = reference.name[0].upper() + reference.name[1:]
@@ -219,9 +245,13 @@ def _setting_rows(contents: ReportData) -> Iterator[tuple[str, str]]:
     tolerances = (result.verdict.evidence.tolerance for result in reversed(contents.history))
     if tolerance := next(filter(None, tolerances), None):
         formatted = (
-            f"{name} {float(f'{size:.3g}'):,g}" for name, size in tolerance.items() if size
+            f"A/E {expm1(size):.0%}"
+            if name == "level" and family.has_exposure
+            else f"{name} {float(f'{size:.3g}'):,g}"
+            for name, size in tolerance.items()
+            if size
         )
-        yield "Tolerance", ", ".join(formatted).capitalize()
+        yield "Tolerance", as_sentence(", ".join(formatted)).removesuffix(".")
     yield "False alarms", f"Aimed at a {monitor.drift.false_alarms_per_year * 100:g}% chance a year"
     yield from _optional_setting_rows(monitor)
     yield "Fingerprint", monitor.fingerprint
@@ -248,14 +278,5 @@ def _optional_setting_rows(monitor: Monitor) -> Iterator[tuple[str, str]]:
 
 def _describe_source(relation: Relation, column: str | None) -> str:
     """Return the phrase "COLUMN in TABLE", which says where a column is read from."""
-    return f"{column or 'Events'} in {relation.table or 'a query'}"
-
-
-def _format_duration(duration: timedelta) -> str:
-    if isinstance(duration, Months):
-        return pluralise(duration.count, "month")
-    return (
-        f"{duration / timedelta(hours=1):g} h"
-        if duration.seconds
-        else pluralise(duration.days, "day")
-    )
+    where = "a query" if relation.query else "the source file"
+    return f"{column or 'Events'} in {relation.table or where}"

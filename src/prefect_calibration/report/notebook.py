@@ -67,7 +67,7 @@ def status_html(status: "Status") -> str:
         notes.append(f"The table shows {_MAX_INCIDENTS} of {len(incidents):,} open incidents.")
     return _html(
         headline=assessment.headline,
-        sentences=assessment.reasons,
+        sentences=[assessment.summary, *assessment.reasons[1:]],
         tables=tables,
         notes=notes,
     )

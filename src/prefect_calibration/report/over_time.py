@@ -5,9 +5,11 @@ from datetime import date, timedelta
 from functools import partial
 
 from prefect_calibration.assessment import privacy
+from prefect_calibration.assessment.grades import is_graded
 from prefect_calibration.config.sections import PERFECT
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.series import ALL
+from prefect_calibration.core.small_groups import is_small, small_group_note, too_few
 from prefect_calibration.core.verdicts import (
     CALIBRATION_KINDS,
     UNJUDGED_STATUSES,
@@ -16,8 +18,9 @@ from prefect_calibration.core.verdicts import (
 )
 from prefect_calibration.core.windows import Window, window_of
 from prefect_calibration.report import timeline
-from prefect_calibration.report.data import ReportData
-from prefect_calibration.report.page import Block, Chart, Legend, Section
+from prefect_calibration.report.data import ReportData, result_for_class
+from prefect_calibration.report.grades import rate_history_table
+from prefect_calibration.report.page import Block, Chart, Legend, Section, SignOff
 from prefect_calibration.report.timeline import Marks
 from prefect_calibration.results.tables import Table
 from prefect_calibration.stats.discrimination import threshold_metric_name
@@ -40,6 +43,7 @@ from prefect_calibration.timeline.windows import version_arrivals
 MAX_NOTES_IN_LEGEND = 6
 """The largest number of the user's notes whose text is shown in the charts' legend."""
 MAX_INCIDENTS_SHOWN = 10
+MAX_OPEN_INCIDENTS_SHOWN = 30
 MAX_THRESHOLDS_SHOWN = 4
 _THRESHOLD_CHARTS = {
     "share_flagged": ("Alert burden", "The share of cases at or above each decision threshold."),
@@ -65,7 +69,7 @@ def incident_table(contents: ReportData, max_rows: int) -> list[Table]:
         sentences = contents.disclosure.describe_incident(incident)
         if incident.segment != ALL:
             sentences = sentences[:1]
-        elif incident.ending and sentences != [privacy.SUPPRESSION_NOTICE]:
+        elif incident.ending and not contents.disclosure.is_withheld(incident):
             sentences.append(incident.ending)
         if incident.withdrawn and incident.withdrawn not in sentences:
             sentences.append(incident.withdrawn)
@@ -73,7 +77,7 @@ def incident_table(contents: ReportData, max_rows: int) -> list[Table]:
             sentences.append(f"A run found it on {format_day(incident.found_at.date())}.")
         if incident.acknowledged:
             sentences.append(describe_acknowledgement(incident.acknowledged))
-        description = " ".join(sentences)
+        description = " ".join([*sentences, f"Its id is {incident.id}."])
         state = f"Closed {format_day(incident.closed)}" if incident.closed else "Still open"
         state = "Withdrawn" if incident.withdrawn else state
         kind = STATUS_LABELS[incident.kind]
@@ -91,7 +95,21 @@ def incident_table(contents: ReportData, max_rows: int) -> list[Table]:
     if len(ordered) > len(rows):
         caption = f"{len(rows)} of {len(ordered):,}. The command “incidents” lists them all."
     headings = ["Began", "Found in", "State", "Incident", "What was found at the time"]
-    return [Table("Incidents", headings, rows, caption, is_wide=True)] if rows else []
+    anchors = [f"incident-{each.id}" for each in ordered[:max_rows]]
+    return [Table("Incidents", headings, rows, caption, True, anchors)] if rows else []
+
+
+def incident_sections(contents: ReportData) -> list[Section]:
+    """Return a list with the section on incidents, or an empty list if there have been none."""
+    count = len(contents.incidents)
+    lead = f"In all: {count:,}. Still open: {len(contents.open_incidents) or 'none'}."
+    limit = max(MAX_INCIDENTS_SHOWN, min(len(contents.open_incidents), MAX_OPEN_INCIDENTS_SHOWN))
+    if contents.period:
+        lead, limit = f"Open at some time in the period: {count}.", count
+    lead += " Each is described as it was when it was found, so its figures are those of that time."
+    return (
+        [Section("incidents", "Incidents", lead, incident_table(contents, limit))] if count else []
+    )
 
 
 def shown_notes(contents: ReportData) -> list[tuple[date, str]]:
@@ -166,7 +184,14 @@ def _charted_span(contents: ReportData) -> Window:
 def over_time_section(contents: ReportData) -> Section:
     """Return the section that charts the metrics of the segment `all`, window by window."""
     history, family, unit = contents.history, contents.monitor.family, contents.monitor.window
-    reference = contents.reference_panel
+    reference = contents.reference_panel and contents.charted(contents.reference_panel)
+    if target := contents.target:
+        history = [
+            result_for_class(each, target)
+            for each in history
+            if each.panel.classes or not each.panel.rows
+        ]
+        family = family.single_class_family
     marks = Marks(
         [each for each in contents.incidents if each.segment == ALL and not each.withdrawn],
         _change_markers(contents),
@@ -184,6 +209,11 @@ def over_time_section(contents: ReportData) -> Section:
         for metric, display in family.metric_displays.items()
         if display.chart
     ]
+    if contents.current and is_graded(contents.current.panel):
+        draw = partial(timeline.plot_metric, history, "gini", reference, marks)
+        caption = "1 is a perfect ranking and 0 a coin toss. Recalibration cannot raise it."
+        trend = _describe_trend(history, "gini", format_number)
+        charts[-1] = Chart("Discrimination: the Gini index", caption, trend, draw, _HEIGHT)
     sizes = sorted(result.panel.rows for result in history)
     charts += [
         Chart(
@@ -196,7 +226,8 @@ def over_time_section(contents: ReportData) -> Section:
         ),
         Chart(
             family.terminology.mean_outcome,
-            "The two lines should move together. A gap that lasts is miscalibration.",
+            "The two lines should move together. A gap that lasts is miscalibration."
+            + _pooling_note(),
             _describe_trend(history, "mean_outcome", outcome_formatter(family)),
             partial(timeline.plot_means, history, marks),
             _HEIGHT,
@@ -207,6 +238,7 @@ def over_time_section(contents: ReportData) -> Section:
         f"{format_span(Window(history[0].verdict.window.start, history[-1].verdict.window.end))}, "
         "each with its 95% interval. "
     )
+    lead += f"The charts show the class {target} against the rest. " if target else ""
     if contents.reference:
         noun = "people" if contents.monitor.predictions.person_columns else "cases"
         lead += (
@@ -228,13 +260,16 @@ def over_time_section(contents: ReportData) -> Section:
         lead += (
             f" Those before {format_day(marks.reference_from)} were judged by an earlier reference."
         )
-    if small_windows := sum(map(privacy.is_small, sizes)):
-        lead += f" Not drawn: {pluralise(small_windows, unit)} of {privacy.TOO_FEW}."
-    blocks: list[Block] = [_legend(contents, marks), *charts, *_threshold_charts(contents, marks)]
-    blocks += notes_and_exclusions_table(contents)
-    if not contents.period:
-        blocks += incident_table(contents, MAX_INCIDENTS_SHOWN)
-    return Section("time", "Over time", lead, blocks)
+    if small_windows := sum(map(is_small, sizes)):
+        lead += f" Not drawn: {pluralise(small_windows, unit)} of {too_few()}."
+    blocks: list[Block] = [_legend(contents, history, marks), *charts]
+    blocks += _threshold_charts(contents, marks)
+    blocks += rate_history_table(contents) if family.has_exposure else []
+    return Section("time", "Over time", lead, [*blocks, *notes_and_exclusions_table(contents)])
+
+
+def _pooling_note() -> str:
+    return small_group_note(" Neighbouring windows are pooled if a count would describe {}.")
 
 
 def _change_markers(contents: ReportData) -> list[tuple[date, str]]:
@@ -254,13 +289,13 @@ def _threshold_charts(contents: ReportData, marks: Marks) -> list[Chart]:
     """Return two charts over time: the share of cases flagged, and the sensitivity.
 
     Each chart has one line for each decision threshold, up to `MAX_THRESHOLDS_SHOWN` lines. The
-    list is empty if the monitor has no decision thresholds.
+    list is empty if the user has set no decision thresholds.
     """
     monitor, charts = contents.monitor, []
     for metric in filter(monitor.family.threshold_metrics.__contains__, _THRESHOLD_CHARTS):
         limits = {
             threshold: monitor.drift.limits.get(threshold_metric_name(metric, threshold))
-            for threshold in monitor.thresholds
+            for threshold in monitor.chosen_thresholds
         }
         # If there are too many thresholds, those with a limit on this metric are preferred.
         chosen = sorted(
@@ -272,6 +307,7 @@ def _threshold_charts(contents: ReportData, marks: Marks) -> list[Chart]:
         }
         title, caption = _THRESHOLD_CHARTS[metric]
         caption += " A dotted line is a limit." if any(bounds.values()) else ""
+        caption += _pooling_note()
         last = contents.history[-1].judged
         latest = (
             f"{format_percent(privacy.safe_estimate(last, metric, threshold).value)} "
@@ -280,22 +316,30 @@ def _threshold_charts(contents: ReportData, marks: Marks) -> list[Chart]:
         )
         draw = partial(timeline.plot_thresholds, contents.history, metric, bounds, marks)
         charts.append(Chart(title, caption, f"Most recently {', '.join(latest)}.", draw, _HEIGHT))
-    return charts if monitor.thresholds else []
+    return charts if monitor.chosen_thresholds else []
 
 
-def _legend(contents: ReportData, marks: Marks) -> Legend:
+def _legend(contents: ReportData, history: Sequence[WindowResult], marks: Marks) -> Legend:
     """Return the legend of the charts over time, with only the symbols that the charts use."""
     statuses = {result.verdict.status for result in contents.history}
-    end = contents.history[-1].verdict.window.end
+    end, reference = contents.history[-1].verdict.window.end, contents.reference_panel
+    metric = contents.monitor.family.intercept_metric
+    drawn = [r for r in history if privacy.safe_trend_metric(r.judged, metric).value is not None]
+    marked = {result.verdict.status for result in drawn}
+    has_reference = bool(
+        drawn and reference and not privacy.must_suppress(contents.charted(reference))
+    )
+    has_tolerance = any(result.verdict.evidence.tolerance for result in history)
+    has_baseline = has_reference or (drawn and any(map(timeline.is_against_perfect, history)))
     entries = (
-        ("hollow", "Not compared", statuses & {"reference", "too_few_events"}),
-        ("dot inconclusive", "Inconclusive", "inconclusive" in statuses),
-        ("dot", "No drift", "ok" in statuses),
-        ("triangle", "Watch", "watch" in statuses),
-        ("diamond", "Incident open", statuses & set(CALIBRATION_KINDS)),
-        ("dashed", "Reference", contents.reference),
-        ("band", "Tolerance", statuses & {"ok", "inconclusive", "watch", *CALIBRATION_KINDS}),
-        ("dotted", "Ideal", True),
+        ("hollow", "Not compared", marked & {"reference", "too_few_events"}),
+        ("dot inconclusive", "Inconclusive", "inconclusive" in marked),
+        ("dot", "No drift", "ok" in marked),
+        ("triangle", "Watch", "watch" in marked),
+        ("diamond", "Incident open", marked & set(CALIBRATION_KINDS)),
+        ("dashed", "Reference", has_reference),
+        ("band", "Tolerance", has_baseline and has_tolerance),
+        ("dotted", "Ideal", drawn),
         ("hatch", "Could not be judged", statuses & set(UNJUDGED_STATUSES) - {"excluded"}),
         ("shade", "Excluded, wholly or in part", marks.excluded),
         (
@@ -313,7 +357,7 @@ def _legend(contents: ReportData, marks: Marks) -> Legend:
             "New model version or recalibration"
             if contents.monitor.predictions.version
             else "Recalibration",
-            any(when <= end for when, _ in marks.changes),
+            any(history[0].verdict.window.start <= when <= end for when, _ in marks.changes),
         ),
     )
     used = {mark: meaning for mark, meaning, is_used in entries if is_used}
@@ -344,19 +388,17 @@ def period_name(period: Window) -> str:
     )
 
 
-def incidents_and_decisions_section(contents: ReportData) -> Section:
-    """Return the section that lists the incidents and the decisions in `contents.period`.
+def sign_off_section(contents: ReportData) -> Section:
+    """Return the section that ends a review: the period's decisions, and a place to sign.
 
     The decisions are those in the monitor's log, such as approvals and acknowledgements.
     """
-    lead = (
-        f"Incidents open at some time in the period: {len(contents.incidents) or 'none'}. "
-        f"Decisions that took effect in it: {len(contents.decisions) or 'none'}."
+    lead = f"Decisions that took effect in the period: {len(contents.decisions) or 'none'}."
+    rows = [_decision_row(decision) for decision in contents.decisions]
+    table = Table("Decisions", ["From", "By", "Decision", "Why"], rows, is_wide=True)
+    return Section(
+        "record", "Decisions and sign-off", lead, [*([table] if rows else []), SignOff()]
     )
-    blocks: list[Block] = [*incident_table(contents, len(contents.incidents))]
-    if rows := [_decision_row(decision) for decision in contents.decisions]:
-        blocks.append(Table("Decisions", ["From", "By", "Decision", "Why"], rows, is_wide=True))
-    return Section("record", "Incidents and decisions", lead, blocks)
 
 
 def _decision_row(decision: Decision) -> list[str]:

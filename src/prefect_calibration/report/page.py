@@ -19,6 +19,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from prefect_calibration.core.small_groups import min_group, too_few
 from prefect_calibration.families.base import Family
 from prefect_calibration.report.inline_charts import Curves, Forest
 from prefect_calibration.results.tables import Table
@@ -41,6 +42,8 @@ TEMPLATES.globals |= {
     "format_day": format_day,
 }
 TEMPLATES.filters["kind"] = lambda block: type(block).__name__
+# Every character is escaped, so that a monitor's name cannot end the CSS string that holds it.
+TEMPLATES.filters["css_text"] = lambda text: "".join(f"\\{ord(each):06x}" for each in text)
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,13 @@ class Topic:
 
 
 @dataclass(frozen=True)
+class SignOff:
+    """Holds the lines on which people sign a printed review, one for each role."""
+
+    roles: Sequence[str] = ("Reviewed by", "Approved by")
+
+
+@dataclass(frozen=True)
 class Legend:
     """Explains the symbols in the charts that follow it in a report.
 
@@ -167,7 +177,7 @@ class Strips:
     last: str
 
 
-Block = Chart | Table | Note | Topic | Legend | Strips | Forest | Curves
+Block = Chart | Table | Note | Topic | Legend | SignOff | Strips | Forest | Curves
 
 
 @dataclass(frozen=True)
@@ -202,6 +212,9 @@ class Summary:
     Attributes:
         status: The status, which selects the summary's colour.
         label: The status in words.
+        reasons: The first paragraph, in plain words, followed by the statistical sentences.
+        scope: The sentence that says which rows the figures describe.
+        tags: Short notes beside the status, such as who has acknowledged the incidents.
     """
 
     status: str
@@ -211,7 +224,8 @@ class Summary:
     advice: Sequence[str]
     facts: Sequence[Fact] = ()
     warnings: Sequence[str] = ()
-    footnote: str = ""
+    scope: str = ""
+    tags: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -224,6 +238,8 @@ class Page:
             that is up to date need not be drawn again.
         subject: The subtitle, which says what kind of report this is.
         home: The link to the index page, if the report is part of a site.
+        period: The days that the report is about, for the head of each printed page, unless
+            `subject` names them.
     """
 
     name: str
@@ -233,6 +249,7 @@ class Page:
     stamp: str = ""
     subject: str = "Calibration report"
     home: str | None = None
+    period: str = ""
 
     def html(self) -> str:
         return render("page.html", **vars(self))
@@ -241,4 +258,5 @@ class Page:
 def render(template: str, **values: object) -> str:
     """Render a template with `values`, the package's version and the current time."""
     build_info = {"version": version("prefect-calibration"), "written_at": datetime.now(UTC)}
+    build_info["too_few"] = too_few() if min_group() > 1 else None
     return TEMPLATES.get_template(template).render(values | build_info)

@@ -1,6 +1,6 @@
 """Builds the report's section on the recent days, whose windows are not yet mature."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from functools import partial
 from math import sqrt
@@ -8,7 +8,10 @@ from math import sqrt
 import numpy as np
 from matplotlib.axes import Axes
 
-from prefect_calibration.core.series import MIN_GROUP_SIZE
+from prefect_calibration.assessment.grades import by_column
+from prefect_calibration.assessment.privacy import groups_to_withhold
+from prefect_calibration.core.series import ALL
+from prefect_calibration.core.small_groups import is_small, small_group_note
 from prefect_calibration.core.window_data import RecentDay, RecentSummary
 from prefect_calibration.report import style
 from prefect_calibration.report.data import ReportData
@@ -39,13 +42,17 @@ def recent_sections(contents: ReportData) -> list[Section]:
         rows = [
             [
                 STATUS_LABELS[i.kind],
-                i.segment,
+                contents.disclosure.name_in_sentence(i.segment),
                 format_day(i.since),
                 " ".join(contents.disclosure.describe_incident(i)),
             ]
             for i in incidents
         ]
-        blocks.append(Table("Open", ["Kind", "Segment", "Since", "Finding"], rows, is_wide=True))
+        headings, anchors = (
+            ["Kind", "Segment", "Since", "Finding"],
+            [f"recent-{i.id}" for i in incidents],
+        )
+        blocks.append(Table("Open", headings, rows, is_wide=True, anchors=anchors))
     if recent.expected and recent.expected_from:
         title = f"Expected from {format_day(recent.expected_from)} on, if calibration holds"
         rows = expected_rows(recent.expected, recent.reference_metrics)
@@ -67,7 +74,7 @@ def _recent_charts(recent: RecentSummary) -> list[Chart]:
     if volumes := _group_days(
         recent.days, 1, lambda each: (each.rows - each.bad_rows, each.bad_rows)
     ):
-        caption = "Neighbouring days are merged so that no count is under ten."
+        caption = small_group_note("Neighbouring days are merged if a count would describe {}.")
         rows, bad_rows = format_people_count(overall.rows), format_people_count(overall.bad_rows)
         alt_text = f"{rows} in all, of which {bad_rows} are bad."
         charts.append(
@@ -112,9 +119,7 @@ def _group_days(
     """
 
     def is_safe(group: DayGroup) -> bool:
-        return not any(
-            0 < total < MIN_GROUP_SIZE for total in np.sum([*map(counts, group)], axis=0)
-        )
+        return not any(map(is_small, np.sum([*map(counts, group)], axis=0)))
 
     groups: list[DayGroup] = [[]]
     for recent_day in reversed(days):
@@ -200,6 +205,14 @@ def _draw_events(groups: Sequence[DayGroup], *, ax: Axes) -> None:
     style.add_legend(ax)
 
 
+def _protected_counts(counts: Mapping[str, int]) -> dict[str, str]:
+    """Format a count for each segment, with a dash for any that is small or would reveal one."""
+    hidden = {ALL} if is_small(counts[ALL]) else set()
+    for segments in by_column({name: n for name, n in counts.items() if name != ALL}).values():
+        hidden |= groups_to_withhold({name: np.array([n]) for name, n in segments.items()}, {})
+    return {name: "-" if name in hidden else f"{count:,}" for name, count in counts.items()}
+
+
 def _segment_table(recent: RecentSummary) -> list[Table]:
     """Return a list with one table that sums up the recent days, with a row for each segment.
 
@@ -209,15 +222,18 @@ def _segment_table(recent: RecentSummary) -> list[Table]:
     if len(recent.segments) < 2:
         return []
     overall, *segments = recent.segments
-    shown = sorted(segments, key=lambda each: (-each.bad_rows, -(each.psi or 0)))[:_MOST_SEGMENTS]
+    named = (each for each in segments if not is_small(each.rows))
+    shown = sorted(named, key=lambda each: (-each.bad_rows, -(each.psi or 0)))[:_MOST_SEGMENTS]
+    bad_rows = _protected_counts({each.segment: each.bad_rows for each in recent.segments})
+    events = _protected_counts({each.segment: round(each.events or 0) for each in recent.segments})
     headings = ["Segment", ">Predictions", ">Bad", ">PSI", ">Events", ">Expected"]
     rows = [
         [
             each.segment,
             format_people_count(each.rows),
-            format_people_count(each.bad_rows),
+            bad_rows[each.segment],
             format_ratio(each.psi),
-            "-" if each.events is None else format_people_count(round(each.events)),
+            "-" if each.events is None else events[each.segment],
             "-" if each.events_due is None else f"{each.events_due:,.0f}",
         ]
         for each in (overall, *shown)
@@ -228,7 +244,9 @@ def _segment_table(recent: RecentSummary) -> list[Table]:
         if segments[len(shown) :]
         else ""
     )
-    caption = f"The PSI is of the latest week's scores.{more}"
+    caption = f"The PSI is of the latest week's scores.{more}" + small_group_note(
+        " A count is withheld if it would single out {}."
+    )
     return [
         Table("By segment", headings[:column_count], [row[:column_count] for row in rows], caption)
     ]

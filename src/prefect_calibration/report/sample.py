@@ -3,7 +3,7 @@
 If there is a reference, its results are shown beside the sample's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from prefect_calibration.assessment import privacy
 from prefect_calibration.assessment.privacy import Columns
 from prefect_calibration.core.panel import Panel
+from prefect_calibration.core.small_groups import small_group_note
 from prefect_calibration.families import FAMILIES
 from prefect_calibration.report import charts
 from prefect_calibration.report.data import format_metric
@@ -29,10 +30,10 @@ from prefect_calibration.text.labels import (
     undefined_metric_notes,
 )
 
-MERGED_GROUPS_NOTE = (
-    f" Neighbouring groups are merged so that no count describes {privacy.TOO_FEW}."
-)
-"""The sentence that tells a table's reader that small groups have been merged."""
+
+def merged_groups_note() -> str:
+    """Return the sentence that tells a table's reader that small groups have been merged."""
+    return small_group_note(" Neighbouring groups are merged if a count would describe {}.")
 
 
 def column_table(
@@ -66,19 +67,28 @@ def format_one_decimal(amount: float | None) -> str:
     return "-" if amount is None else f"{amount:z,.1f}"
 
 
-def panel_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
+def panel_sections(
+    panel: Panel, reference: Panel | None, title: str, lead: str, thresholds: Sequence[float]
+) -> list[Section]:
     """Return the sections that present a panel's metrics, charts and tables.
 
     Args:
         title: The title of the first section.
         lead: The opening paragraph of the first section.
+        thresholds: The decision thresholds that the user has chosen.
     """
-    build_sections = _amount_sections if panel.events is None else _risk_sections
-    return build_sections(panel, reference, title, lead)
+    if privacy.must_suppress(panel):
+        return [Section("calibration", title, f"{lead} {privacy.suppression_notice()}")]
+    if panel.events is None:
+        return _amount_sections(panel, reference, title, lead)
+    return [
+        _risk_section(panel, reference, title, lead),
+        discrimination_section(panel, reference, thresholds),
+    ]
 
 
-def _risk_sections(panel: Panel, reference: Panel | None, title: str, lead: str) -> list[Section]:
-    """Return the sections on calibration and on discrimination, for a model that predicts risks."""
+def _risk_section(panel: Panel, reference: Panel | None, title: str, lead: str) -> Section:
+    """Return the section on calibration, for a model that predicts risks."""
     score_chart = Chart(
         "Scores by outcome",
         "The less the two shapes mirror each other, the better the model tells them apart.",
@@ -95,7 +105,7 @@ def _risk_sections(panel: Panel, reference: Panel | None, title: str, lead: str)
         *_notes(panel),
         *group_blocks,
     ]
-    return [Section("calibration", title, lead, blocks), discrimination_section(panel, reference)]
+    return Section("calibration", title, lead, blocks)
 
 
 def _scatter_chart(panel: Panel) -> Chart:
@@ -107,10 +117,9 @@ def _scatter_chart(panel: Panel) -> Chart:
     if "points" not in panel.tables:
         hidden = 1 - privacy.safe_density(panel)[1].sum() / max(panel.rows, 1)
         caption = (
-            "Darker squares hold more cases; a fitted line along the diagonal is ideal. Squares "
-            f"of {privacy.TOO_FEW} ({hidden:.0%} of cases) are blank, and the squares at the "
-            "edges include all more extreme cases."
-        )
+            "Darker squares hold more cases; a fitted line along the diagonal is ideal. The "
+            "squares at the edges include all more extreme cases."
+        ) + small_group_note(f" Squares of {{}} are blank, and hold {hidden:.0%} of the cases.")
     return Chart(
         "Actual against predicted",
         caption,
@@ -136,7 +145,7 @@ def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: st
             "predicted": ("Predicted", format_outcome),
             "observed": ("Actual", format_outcome),
         },
-        "The mean prediction and the mean outcome of each group." + MERGED_GROUPS_NOTE,
+        "The mean prediction and the mean outcome of each group." + merged_groups_note(),
     )
     blocks: list[Block] = [
         *([_scatter_chart(panel)] if family.has_units else []),
@@ -149,12 +158,7 @@ def _amount_sections(panel: Panel, reference: Panel | None, title: str, lead: st
 
 
 def _notes(panel: Panel) -> list[Note]:
-    """Return the notes to show below a panel's metrics, including why any metric is undefined.
-
-    If the panel describes a small group, the only note says that its figures are suppressed.
-    """
-    if privacy.must_suppress(panel):
-        return [Note(privacy.SUPPRESSION_NOTICE)]
+    """Return the notes to show below a panel's metrics, including why any metric is undefined."""
     return [Note(text) for text in (*panel.notes, *undefined_metric_notes(panel))]
 
 
@@ -172,6 +176,11 @@ def _calibration_chart(
             f"the highest is predicted {high[0]} and has {high[1]}."
         )
     spline = " The curve is a spline, with a pointwise band." if "curve" in panel.tables else ""
+    spline += (
+        merged_groups_note()
+        if len(groups.get("rows", ())) < len(panel.tables.get("deciles", {}).get("rows", ()))
+        else ""
+    )
     return Chart(
         "Observed against predicted, by decile",
         "Below the dotted diagonal the model predicts too much; above it, too little. "
@@ -209,7 +218,7 @@ def hosmer_lemeshow_blocks(panel: Panel) -> list[Block]:
         "Hosmer-Lemeshow, by decile of risk",
         privacy.safe_table(panel, "deciles"),
         {**common_formats, "observed": ("Event rate", format_percent)},
-        f"{events} should be close to those expected in every row." + MERGED_GROUPS_NOTE,
+        f"{events} should be close to those expected in every row." + merged_groups_note(),
     )
     groups = privacy.safe_table(panel, "equal_events")
     for key in {"expected", "adjusted"} & groups.keys():
@@ -223,7 +232,7 @@ def hosmer_lemeshow_blocks(panel: Panel) -> list[Block]:
             "adjusted_ratio": ("After", format_ratio),
         },
         "Before and After are predicted / observed, without and with the cubic adjustment."
-        + MERGED_GROUPS_NOTE,
+        + merged_groups_note(),
     )
     adjustment = Chart(
         "Before and after a cubic adjustment",
@@ -238,16 +247,18 @@ def hosmer_lemeshow_blocks(panel: Panel) -> list[Block]:
         "Hosmer-Lemeshow, after the adjustment",
         privacy.safe_table(panel, "adjusted"),
         common_formats,
-        "The groups are formed again from the adjusted risks." + MERGED_GROUPS_NOTE,
+        "The groups are formed again from the adjusted risks." + merged_groups_note(),
     )
     return [tests, *deciles, *equal_events, adjustment, *adjusted_table]
 
 
-def discrimination_section(panel: Panel, reference: Panel | None) -> Section:
+def discrimination_section(
+    panel: Panel, reference: Panel | None, thresholds: Sequence[float]
+) -> Section:
     """Return the section on discrimination and net benefit, for a model that predicts risks.
 
     It has the ROC, precision-recall and decision curves, and a table of the metrics at each
-    decision threshold.
+    of the given decision thresholds.
     """
     auc = privacy.safe_metrics(panel)["auc"].value
     lead = "Discrimination cannot be measured on these cases."
@@ -259,7 +270,7 @@ def discrimination_section(panel: Panel, reference: Panel | None) -> Section:
             "Given one case with the event and one without, the model ranks them correctly "
             f"{auc:.0%} of the time: an AUC of {auc:.2f} ({panel.auc_band}){reference_clause}."
         )
-    warnings = _net_benefit_warnings(panel)
+    warnings, table = _net_benefit_warnings(panel), privacy.safe_table(panel, "thresholds")
     blocks: list[Block] = [
         Chart(
             "ROC curve",
@@ -285,7 +296,7 @@ def discrimination_section(panel: Panel, reference: Panel | None) -> Section:
         ),
         *column_table(
             "At the decision thresholds",
-            privacy.safe_table(panel, "thresholds"),
+            {key: column[np.isin(table["threshold"], thresholds)] for key, column in table.items()},
             {
                 "threshold": ("Threshold", format_percent),
                 "share_flagged": ("Flagged", format_percent),
@@ -297,8 +308,9 @@ def discrimination_section(panel: Panel, reference: Panel | None) -> Section:
                     lambda share: format_one_decimal(share and share * 1000),
                 ),
             },
-            "Benefit is true positives per 1,000 cases, net of the harm of false ones. A "
-            f"threshold that would single out {privacy.TOO_FEW} is left out. " + " ".join(warnings),
+            "Benefit is true positives per 1,000 cases, net of the harm of false ones. "
+            + small_group_note("A threshold that would single out {} is left out. ")
+            + " ".join(warnings),
         ),
     ]
     return Section("ranking", "Discrimination and usefulness", lead, blocks)

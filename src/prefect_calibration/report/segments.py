@@ -15,7 +15,8 @@ from typing import NamedTuple
 from prefect_calibration.assessment import privacy
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.panel import Estimate, Panel
-from prefect_calibration.core.series import ALL, MIN_GROUP_SIZE, OVERALL, Series
+from prefect_calibration.core.series import ALL, OVERALL, Series
+from prefect_calibration.core.small_groups import is_small, small_group_note, too_few
 from prefect_calibration.core.verdicts import CALIBRATION_KINDS, SegmentStatus
 from prefect_calibration.core.windows import Window
 from prefect_calibration.families import FAMILIES
@@ -63,13 +64,6 @@ _REPEATED_SCORES_NOTE = (
     "The intervals and tests allow for people who are scored more than once. The share flagged "
     "has no interval, because a person's scores can be alike however far apart they are."
 )
-_FOREST_LEGEND = {
-    "dot": "Estimate and 95% interval",
-    "diamond apart": "Differs beyond chance",
-    "hollow": "Too small to tell",
-    "upright dashed": "All cases",
-    "upright dotted": "Ideal",
-}
 
 
 def segments_section(contents: ReportData) -> Section:
@@ -102,7 +96,7 @@ def segments_section(contents: ReportData) -> Section:
         ),
     ]
     if suppressed := len(others) - len(ranked):
-        blocks.append(Note(f"Not shown: {pluralise(suppressed, 'segment')} of {privacy.TOO_FEW}."))
+        blocks.append(Note(f"Not shown: {pluralise(suppressed, 'segment')} of {too_few()}."))
     if len(ranked) > len(shown):
         blocks.append(Note(f"These are the worst {len(shown)} of {len(ranked):,} segments."))
     lead = "This monitor has no segments, so an error in one group could be hidden by the others."
@@ -213,9 +207,7 @@ def _feature_blocks(contents: ReportData) -> list[Block]:
         if c.level is None and c.top is None
     ]
     if suppressed := len(contents.features) - len(safe):
-        notes.append(
-            f"Suppressed: {pluralise(suppressed, 'value')} held by {privacy.TOO_FEW} in a group."
-        )
+        notes.append(f"Withheld: {pluralise(suppressed, 'value')} held by {too_few()} in a group.")
     if not shown:
         return [Note(" ".join(notes))]
     reference_differences = {
@@ -267,7 +259,7 @@ class ComparedMetric(NamedTuple):
 
     def select_panel(self, panel: Panel) -> Panel:
         """Return the panel of this metric's class, or `panel` itself if the metric has no class."""
-        return panel if self.class_name is None else panel.classes[self.class_name]
+        return _class_panel(panel, self.class_name)
 
     def estimate_from(self, panel: Panel, *, people_repeat: bool) -> Estimate:
         """Return this metric's estimate from a panel, suppressed if it would reveal a small group.
@@ -293,12 +285,14 @@ Outliers = set[tuple[Series, ComparedMetric]]
 def segment_comparison_sections(contents: ReportData) -> list[Section]:
     """Return a list with the one section that compares the segments' metrics in forest plots.
 
-    The list is empty if no segment other than `all` has at least ten rows.
+    The list is empty if no segment other than `all` is large enough to show.
     """
-    if not contents.pooled_segments:
+    if not contents.current:
         return []
-    monitor, (span, all_panels) = contents.monitor, contents.pooled_segments
-    panels = {s: panel for s, panel in all_panels.items() if panel.rows >= MIN_GROUP_SIZE}
+    monitor, span, all_panels = contents.monitor, contents.current.span, contents.segment_panels
+    panels = {
+        s: panel for s, panel in all_panels.items() if panel.rows and not is_small(panel.rows)
+    }
     if OVERALL not in panels or len(panels) < 2:
         return []
     estimates, outlier_pairs = compare_segments(monitor, panels)
@@ -310,10 +304,10 @@ def segment_comparison_sections(contents: ReportData) -> list[Section]:
     shown_panels = {series: panels[series] for series in shown}
     # Only the plot of the threshold nearest to the event rate starts expanded.
     event_rate = panels[OVERALL].metrics["mean_outcome"].value or 0
-    unreached = [at for at in monitor.thresholds if _flags_nobody(panels[OVERALL], at)]
-    reached = [at for at in monitor.thresholds if at not in unreached]
+    unreached = [at for at in monitor.chosen_thresholds if _flags_nobody(panels[OVERALL], at)]
+    reached = [at for at in monitor.chosen_thresholds if at not in unreached]
     main_threshold = min(reached, key=lambda at: abs(at - event_rate), default=None)
-    blocks: list[Block] = [Legend(_FOREST_LEGEND)]
+    forests = []
     groups = [
         group for group in _metric_groups(monitor, panels) if group[0].threshold not in unreached
     ]
@@ -323,11 +317,13 @@ def segment_comparison_sections(contents: ReportData) -> list[Section]:
         is_open = metrics[0].threshold in (None, main_threshold)
         if metrics[0].class_name is not None:
             is_open = any(metric in metrics for _, metric in outlier_pairs)
-        blocks.append(
+            is_open |= metrics[0].class_name == contents.target
+        forests.append(
             _forest_plot(
                 metrics, shown_panels, estimates, outlier_pairs, not (is_open or contents.period)
             )
         )
+    blocks: list[Block] = [_forest_legend(forests), *forests]
     notes = [
         "Each segment is compared with the others of its column, and a 5% chance of any false "
         "finding is shared between all the comparisons.",
@@ -338,12 +334,12 @@ def segment_comparison_sections(contents: ReportData) -> list[Section]:
     if any(group[0].threshold for group in groups):
         notes.append(
             "Segments with different risks are flagged at different rates even by a perfect "
-            f"model. A threshold that would single out {privacy.TOO_FEW} is suppressed."
+            "model." + small_group_note(" A threshold that would single out {} is withheld.")
         )
     if unreached:
         notes.append(f"Nobody is flagged at a risk of {min(unreached) * 100:g}% or more.")
-    if suppressed := sum(privacy.is_small(panel.rows) for panel in all_panels.values()):
-        notes.append(f"Not shown: {pluralise(suppressed, 'segment')} of {privacy.TOO_FEW}.")
+    if suppressed := sum(is_small(panel.rows) for panel in all_panels.values()):
+        notes.append(f"Not shown: {pluralise(suppressed, 'segment')} of {too_few()}.")
     if empty := sum(not panel.rows for panel in all_panels.values()):
         notes.append(
             f"Not shown: {pluralise(empty, 'segment')} with no usable data in this period."
@@ -352,13 +348,40 @@ def segment_comparison_sections(contents: ReportData) -> list[Section]:
         notes.append(
             f"Shown: {MAX_SEGMENTS_SHOWN} of {len(ranked):,}; those that differ, then the largest."
         )
-    named = {_display_name(series): panel for series, panel in shown_panels.items()}
+    if any(map(privacy.must_suppress, shown_panels.values())):
+        notes.append(f"A dash withholds a figure that would single out {too_few()}.")
+    # The page has given the figures of all cases already.
+    named = {
+        series.name: _class_panel(panel, contents.target)
+        for series, panel in shown_panels.items()
+        if not series.is_overall
+    }
     blocks += [Note(" ".join(notes)), curves_block(named, "segment")]
     small = [s for s in ranked if s not in differing and not _has_enough_data(panels[s])]
     counts = describe_case_counts(panels[OVERALL])
     lead = f"{format_span(span)}: {counts}. {_describe_outliers(panels, outlier_pairs)}"
     lead += f" Too small to tell: {_list_names(small)}." if small else ""
     return [Section("fairness", "Segments compared", lead, blocks)]
+
+
+def _class_panel(panel: Panel, name: str | None) -> Panel:
+    """Return the panel of a class within a segment, which is withheld if the segment is."""
+    own = panel.classes.get(name or "", panel)
+    return replace(own, is_withheld=own.is_withheld or panel.is_withheld)
+
+
+def _forest_legend(forests: Sequence[Forest]) -> Legend:
+    """Return the legend of some forest plots, with only the marks that they draw."""
+    rows = [row for forest in forests for row in forest.rows]
+    drawn = {row.css_class for row in rows if any(p.estimate.value is not None for p in row.points)}
+    entries = (
+        ("dot", "Estimate and 95% interval", drawn - {"small"}),
+        ("diamond apart", "Differs beyond chance", "apart" in drawn),
+        ("hollow", "Too small to tell", "small" in drawn),
+        ("upright dashed", "All cases", "whole" in drawn),
+        ("upright dotted", "Ideal", True),
+    )
+    return Legend({mark: meaning for mark, meaning, is_drawn in entries if is_drawn})
 
 
 def compare_segments(
@@ -403,19 +426,22 @@ def compare_segments(
 def _metric_groups(monitor: Monitor, panels: Mapping[Series, Panel]) -> list[list[ComparedMetric]]:
     """Return the metrics on which segments are compared, as one list for each forest plot.
 
-    There is one plot for the model as a whole, and one for each decision threshold. A multiclass
-    model also has one for each class, because the errors of two classes can cancel out in the
-    metrics of the whole model.
+    There is one plot for the model as a whole, and one for each threshold that the user has set. A
+    multiclass model has one for each class instead, because the errors of two classes can cancel
+    out in the metrics of the whole model.
     """
     family = monitor.family
     threshold_metrics = [name for name in _THRESHOLD_METRICS if name in family.threshold_metrics]
-    names = dict.fromkeys((family.intercept_metric, "slope", family.discrimination_metric))
+    names = dict.fromkeys((family.level_metric, "slope", family.discrimination_metric))
     classes = dict.fromkeys(label for panel in panels.values() for label in panel.classes)
     return [
-        *([ComparedMetric(name, class_name=label) for name in names] for label in (None, *classes)),
+        *(
+            [ComparedMetric(name, class_name=label) for name in names]
+            for label in classes or [None]
+        ),
         *(
             [ComparedMetric(name, at) for name in threshold_metrics]
-            for at in monitor.thresholds
+            for at in monitor.chosen_thresholds
             if threshold_metrics
         ),
     ]
@@ -483,12 +509,15 @@ def _forest_plot(
             conclusion, css_class = "", "whole"
         elif any(point.is_outlier for point in points):
             conclusion, css_class = "Differs beyond chance", "apart"
+        elif privacy.must_suppress(class_panel):
+            conclusion, css_class = "Withheld", "small"
         elif not _has_enough_data(class_panel) or not any(point.interval for point in points):
             conclusion, css_class = "Too small to tell", "small"
         rows.append(
             ForestRow(
                 _display_name(series),
-                describe_case_counts(class_panel),
+                # A class's count in each segment would let a reader subtract in two directions.
+                describe_case_counts(panel if of_class is None else replace(panel, events=None)),
                 conclusion,
                 css_class,
                 points,

@@ -4,9 +4,10 @@ Every chart suppresses small groups. If too little data remains, the axes say so
 raised.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from itertools import cycle, groupby, pairwise
 from typing import Any
 
@@ -17,8 +18,8 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
 from prefect_calibration.assessment import privacy
 from prefect_calibration.core.evidence import CalibrationEvidence
-from prefect_calibration.core.panel import Panel
-from prefect_calibration.core.series import MIN_GROUP_SIZE
+from prefect_calibration.core.panel import Estimate, Panel
+from prefect_calibration.core.small_groups import is_small, min_group
 from prefect_calibration.core.tally import Floats
 from prefect_calibration.core.verdicts import (
     CALIBRATION_KINDS,
@@ -45,6 +46,7 @@ from prefect_calibration.report.style import (
     use_number_ticks,
     use_percent_ticks,
 )
+from prefect_calibration.stats.discrimination import threshold_metric_name
 from prefect_calibration.text.labels import THRESHOLD_METRIC_LABELS
 
 _MARKERS = (
@@ -219,7 +221,7 @@ def plot_metric(
         ax.set_yticks([0, np.log10(0.05), -3, -6], ["1", "0.05", "0.001", "1e-6"])
         ax.set_ylim(-6.4, 0.4)
         return ax
-    _draw_intervals(ax, results, lower, upper)
+    _draw_intervals(ax, window_midpoints(results), lower, upper)
     _draw_points(ax, results, value)
     # One tiny window's interval must not flatten all the others.
     half_width = np.median(np.nan_to_num((upper - lower)[~np.isnan(value)])) / 2
@@ -230,7 +232,7 @@ def plot_metric(
         shown.append(ideal)
     if reference and (level := privacy.safe_metrics(reference)[metric].value) is not None:
         shown += _draw_reference(ax, results, metric, level, ideal, marks or Marks())
-    elif ideal is not None and any(map(_is_against_perfect, results)):
+    elif ideal is not None and any(map(is_against_perfect, results)):
         shown += _draw_tolerance(ax, results, metric, np.full(len(results), ideal))
     margin = np.ptp(shown) / 12 or abs(shown[0]) / 10 or 1
     ax.set_ylim(min(shown) - margin, max(shown) + margin)
@@ -257,14 +259,21 @@ def plot_means(
         >>> plot_means(results).get_ylabel()
         'Event rate'
     """
-    observed, lower, upper = _metric_values(results, "mean_outcome")
-    if np.isnan(observed).all():
+    groups = _pooled_windows(results, privacy.counts_of)
+    if not groups:
         return draw_no_data(styled_axes(ax))
-    is_rate = FAMILIES[results[0].panel.kind].has_events
-    ax = styled_axes(ax, y="Mean" if results[0].panel.events is None else "Event rate")
-    predicted = _metric_values(results, "mean_prediction")[0]
-    _draw_intervals(ax, results, lower, upper)
-    x, size = window_midpoints(results), _marker_size(results)
+    family = FAMILIES[results[0].panel.kind]
+    is_rate, y = family.has_events, f"Mean{family.terminology.unit}"
+    ax = styled_axes(ax, y="Event rate" if is_rate else y)
+    observed, predicted = (
+        np.array([_pooled_value(group, name, _size) for group in groups])
+        for name in ("mean_outcome", "mean_prediction")
+    )
+    x, size = _group_midpoints(groups), _marker_size(results)
+    lower, upper = np.array(
+        [_interval(group, mean) for group, mean in zip(groups, observed, strict=True)], float
+    ).T
+    _draw_intervals(ax, x, lower, upper)
     ax.plot(x, observed, "o-", color=BLUE, linewidth=0.8, ms=size, mew=0, label="Observed")
     ax.plot(x, predicted, "x--", color=AMBER, linewidth=1, ms=size * 0.8, label="Predicted")
     add_legend(ax)
@@ -296,7 +305,7 @@ def plot_volume(
     """
     ax = styled_axes(ax, y="Cases")
     counts = np.array([(r.panel.rows, r.panel.missing_outcomes) for r in results]).reshape(-1, 2)
-    known, missing = np.where(counts < MIN_GROUP_SIZE, 0, counts).T
+    known, missing = np.where(counts < min_group(), 0, counts).T
     if not (known + missing).any():
         return draw_no_data(ax)
     edges = window_edges(results)
@@ -341,13 +350,15 @@ def plot_thresholds(
     """
     ax = styled_axes(ax, y=THRESHOLD_METRIC_LABELS.get(figure, figure))
     for (at, bounds), colour in zip(limits.items(), cycle((BLUE, AMBER, GREEN, PURPLE))):
-        estimates = (privacy.safe_estimate(result.judged, figure, at).value for result in results)
-        values = np.array(list(estimates), dtype=float)
-        values[[result.verdict.status in UNUSABLE_STATUSES for result in results]] = np.nan
-        if not np.isnan(values).all():
+        name, counts = threshold_metric_name(figure, at), partial(_threshold_counts, figure, at)
+        # A window whose rows were purged has no metrics for a threshold that was added later.
+        measured = [each for each in results if name in each.judged.metrics]
+        if groups := _pooled_windows(measured, counts):
+            weight = partial(_denominator, figure, at)
+            values = [_pooled_value(group, name, weight) for group in groups]
             style: dict[str, Any] = {"color": colour, "lw": 0.9, "ms": _marker_size(results) * 0.8}
             ax.plot(
-                window_midpoints(results), values, "o-", mew=0, label=f"At {at * 100:g}%", **style
+                _group_midpoints(groups), values, "o-", mew=0, label=f"At {at * 100:g}%", **style
             )
             for bound in (each for each in bounds if each is not None):
                 ax.axhline(bound, **{**IDEAL, "color": colour})
@@ -358,6 +369,76 @@ def plot_thresholds(
     ax.set_ylim(min(ax.dataLim.y0 * 1.08, 0), min(ax.get_ylim()[1] * 1.08, 1.04))
     use_percent_ticks(ax.yaxis)
     return ax
+
+
+def _pooled_windows(
+    results: Sequence[WindowResult], counts: Callable[[Panel], Floats]
+) -> list[Sequence[WindowResult]]:
+    """Divide the usable windows into runs, so that none of a run's `counts` is a small group.
+
+    Leaving a small window out instead would break the line, and its counts could be found by
+    subtraction from a total. The list is empty if even all the windows together are too small.
+    """
+    usable = [r for r in results if r.verdict.status not in UNUSABLE_STATUSES and r.judged.rows]
+    table = np.array([counts(each.judged) for each in usable])
+    if not usable or any(map(is_small, table.sum(axis=0).round())):
+        return []
+    starts = privacy.merged_group_starts(table)
+    return [usable[start:end] for start, end in pairwise([*starts, len(usable)])]
+
+
+def _group_midpoints(groups: Sequence[Sequence[WindowResult]]) -> Floats:
+    return np.array([window_edges(group)[[0, -1]].mean() for group in groups])
+
+
+def _pooled_value(
+    group: Sequence[WindowResult], metric: str, weight: Callable[[Panel], float]
+) -> float:
+    """Return the weighted mean of a metric over some windows, or NaN if it is never defined."""
+    pairs = [(each.judged.metrics[metric].value, weight(each.judged)) for each in group]
+    known = [(value, size) for value, size in pairs if value is not None and size]
+    total = sum(size for _, size in known)
+    return sum(value * size for value, size in known) / total if total else np.nan
+
+
+def _size(panel: Panel) -> float:
+    """Return a panel's exposure, or its number of rows if it has none."""
+    return panel.metrics.get("exposure", Estimate()).value or panel.rows
+
+
+def _interval(group: Sequence[WindowResult], mean: float) -> tuple[float | None, float | None]:
+    """Return the 95% interval of the mean outcome of one window, or of several independent ones."""
+    estimates = [each.judged.metrics["mean_outcome"] for each in group]
+    if len(group) == 1:
+        return estimates[0].lower, estimates[0].upper
+    sizes = np.array([_size(each.judged) for each in group])
+    se = np.linalg.norm(sizes * [each.se or 0 for each in estimates]) / sizes.sum()
+    pooled = Estimate.wald(mean, float(se))
+    return pooled.lower, pooled.upper
+
+
+def _threshold_counts(metric: str, threshold: float, panel: Panel) -> Floats:
+    """Return the counts of cases that a metric at a decision threshold reveals."""
+    table = panel.tables["thresholds"]
+    row = int(np.abs(np.array(table["threshold"]) - threshold).argmin())
+    flagged, caught = table["flagged"][row] or 0, table["true_positives"][row] or 0
+    if metric == "share_flagged":
+        return np.array([flagged, panel.rows - flagged])
+    missed = (panel.events or 0) - caught
+    if metric == "sensitivity":
+        return np.array([caught, missed])
+    return np.array([caught, missed, flagged - caught, panel.rows - flagged - missed])
+
+
+def _denominator(metric: str, threshold: float, panel: Panel) -> float:
+    """Return the number of cases of which a metric at a decision threshold is a share."""
+    events = panel.events or 0
+    flagged = _threshold_counts("share_flagged", threshold, panel)[0]
+    return float(
+        {"sensitivity": events, "specificity": panel.rows - events, "ppv": flagged}.get(
+            metric, panel.rows
+        )
+    )
 
 
 def _draw_raw_values(
@@ -407,15 +488,11 @@ def _marker_size(results: Sequence[WindowResult]) -> float:
     return float(np.clip(22 / len(results) ** 0.5, 1.1, 4.2))
 
 
-def _draw_intervals(
-    ax: Axes, results: Sequence[WindowResult], lower: Floats, upper: Floats
-) -> None:
-    if len(results) > _MAX_SEPARATE_INTERVALS:
-        ax.fill_between(
-            window_midpoints(results), lower, upper, step="mid", color=BLUE, alpha=0.16, lw=0
-        )
+def _draw_intervals(ax: Axes, x: Floats, lower: Floats, upper: Floats) -> None:
+    if len(x) > _MAX_SEPARATE_INTERVALS:
+        ax.fill_between(x, lower, upper, step="mid", color=BLUE, alpha=0.16, lw=0)
     else:
-        ax.vlines(window_midpoints(results), lower, upper, color=BLUE, alpha=0.45, linewidth=0.9)
+        ax.vlines(x, lower, upper, color=BLUE, alpha=0.45, linewidth=0.9)
 
 
 def _draw_points(ax: Axes, results: Sequence[WindowResult], values: Floats) -> None:
@@ -502,21 +579,23 @@ def _draw_tolerance(
         The values that the caller must keep within the range of the vertical axis.
     """
     edges = window_edges(results)
-    key = {FAMILIES[results[0].panel.kind].intercept_metric: "level", "slope": "slope"}.get(
-        metric, ""
-    )
+    family = FAMILIES[results[0].panel.kind]
+    keys = {family.intercept_metric: "level", family.level_metric: "level", "slope": "slope"}
+    key = keys.get(metric, "")
     given = [r.verdict.evidence.tolerance.get(key) for r in results]
     if not (known := [each for each in given if each]):
         return [*baselines]
     room = np.array([each or known[0] for each in given])
     low, high = baselines - room, baselines + room
+    if metric == "oe_ratio":
+        low, high = baselines * np.exp(-room), baselines * np.exp(room)
     ax.stairs(
         high, edges, baseline=low, fill=True, color=GREEN, alpha=0.14, lw=0, label="Tolerance"
     )
     return [low.min(), high.max()]
 
 
-def _is_against_perfect(result: WindowResult) -> bool:
+def is_against_perfect(result: WindowResult) -> bool:
     """Return whether the window was compared with perfect calibration instead of a reference."""
     evidence = result.verdict.evidence
     return isinstance(evidence, CalibrationEvidence) and evidence.stated

@@ -1,7 +1,9 @@
 """Compares model versions and challengers, and says whether a new version fixed an incident."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import date
+from itertools import pairwise
 
 from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.core.evidence import (
@@ -16,9 +18,11 @@ from prefect_calibration.core.series import (
     ALL,
     MIN_GROUP_SIZE,
     MISSING_LABEL,
+    OVERALL,
     Series,
     printable_text,
 )
+from prefect_calibration.core.small_groups import is_small, min_group
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.tuning import TUNING
 from prefect_calibration.core.verdicts import (
@@ -41,7 +45,7 @@ from prefect_calibration.storage.database import StoreTransaction
 from prefect_calibration.text.evidence import describe_crossed_limit
 from prefect_calibration.text.formatting import format_comparable, format_number, window_name
 from prefect_calibration.text.models import challenger_conclusion
-from prefect_calibration.timeline.periods import MIN_REFERENCE_WINDOWS
+from prefect_calibration.timeline.periods import MIN_REFERENCE_WINDOWS, usable_tally
 from prefect_calibration.timeline.windows import TimelineBuilder, exclusion_in, version_arrivals
 
 
@@ -180,7 +184,8 @@ def _judge_fix(
     predicted, observed = format_comparable(family, *rows.means)
     return (
         True,
-        f"{basis} it predicts {predicted} and {observed} is observed, with no sign of an error.",
+        f"{basis}, up to {window_name(verdict.window.start, rule.cadence)}, it predicted "
+        f"{predicted} and {observed} was observed, with no sign of an error.",
     )
 
 
@@ -216,8 +221,13 @@ def compare(stored: StoreTransaction, period: Window | None = None) -> ModelComp
         if is_wanted and series.is_overall and not series.target:
             summaries[series.version] = _summarise_version(timelines, series, span)
     shown = {name: each for name, each in summaries.items() if each}
+    shown = dict(sorted(shown.items(), key=lambda item: (item[1].span, item[0] or "")))
+    metric = stored.monitor.family.discrimination_metric
+    for earlier, later in pairwise(list(shown)):
+        change = shown[later].metrics[metric].change_from(shown[earlier].metrics[metric])
+        shown[later] = replace(shown[later], discrimination_change=change)
     return ModelComparison(
-        dict(sorted(shown.items(), key=lambda item: (item[1].span, item[0] or ""))),
+        shown,
         [each for each in _version_fixes(timelines, before=span.end) if each.version in shown],
         _compare_challengers(timelines, period),
     )
@@ -297,9 +307,8 @@ def _is_large_enough(family: Family, rows: Tally) -> bool:
     It needs at least ten people. For a binary model, the rarer outcome (event or non-event) must
     also occur either at least ten times or not at all.
     """
-    return (
-        bool(rows.people.sum() >= MIN_GROUP_SIZE)
-        and not 0 < family.tally_sample_size(rows) < MIN_GROUP_SIZE
+    return bool(rows.people.sum() >= max(min_group(), 1)) and not is_small(
+        family.tally_sample_size(rows)
     )
 
 
@@ -454,7 +463,37 @@ def _compare_challenger(
     if _hides_a_recalibration(stored, span):
         sentence = f"{sentence[:-1]}; the champion's scores are taken before their recalibration."
     metrics = family.panel(tally, monitor.thresholds).metrics if with_metrics else {}
+    if with_metrics:
+        difference[family.discrimination_metric] = _discrimination_difference(
+            timelines, series, windows
+        )
     return ChallengerResult(span, Comparison(rows, skipped, metrics, difference, verdict, sentence))
+
+
+def _discrimination_difference(
+    timelines: TimelineBuilder, challenger: Series, windows: Sequence[StoredWindow]
+) -> Estimate:
+    """Return a challenger's AUC, or the kind of model's counterpart, minus the champion's.
+
+    The store has no pairs of scores. So only the windows in which the challenger scored at least
+    99% of the rows are used, and the difference has no interval.
+    """
+    family = timelines.monitor.family
+    complete = [
+        item.window
+        for item in windows
+        if sum(item.row_counts.pairs.get(str(challenger.model), {}).get("rows", ()))
+        >= 0.99 * item.row_counts.usable
+    ]
+    if not complete:
+        return Estimate(reason="there is no window in which it scored 99% of the rows")
+    span, estimates = Window(complete[0].start, complete[-1].end), []
+    for series in (challenger, OVERALL):
+        periods = [each for each in timelines.periods(series, span) if each.window in complete]
+        estimates.append(
+            family.panel(usable_tally(periods), ()).metrics[family.discrimination_metric]
+        )
+    return replace(estimates[0].change_from(estimates[1]), se=None, lower=None, upper=None)
 
 
 def _hides_a_recalibration(stored: StoreTransaction, span: Window) -> bool:

@@ -18,7 +18,8 @@ from prefect_calibration.core.findings import Assessment, PendingDelivery
 from prefect_calibration.core.panel import Estimate, Panel
 from prefect_calibration.core.row_states import only_bad_rows
 from prefect_calibration.core.serialization import to_plain
-from prefect_calibration.core.series import ALL, MIN_GROUP_SIZE, Series, natural_sort_key
+from prefect_calibration.core.series import ALL, Series, natural_sort_key
+from prefect_calibration.core.small_groups import min_group
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.core.verdicts import (
     CALIBRATION_KINDS,
@@ -96,18 +97,16 @@ def results_in(
 def without_small_segments(
     stored: StoreTransaction, results: list[WindowResult]
 ) -> list[WindowResult]:
-    """Drop the results of segments that have fewer than ten cases in all stored windows together.
+    """Drop the results of segments that are a small group even in all stored windows together.
 
     The name of so small a segment could by itself identify someone.
     """
-    if all(result.segment == ALL or result.cases >= MIN_GROUP_SIZE for result in results):
+    if all(result.segment == ALL or result.cases >= min_group() for result in results):
         return results
     cases: Counter[str] = Counter()
     for (name, _), size in stored.windows.series_sizes().items():
         cases[name] += sum(size)
-    return [
-        each for each in results if each.segment == ALL or cases[each.segment] >= MIN_GROUP_SIZE
-    ]
+    return [each for each in results if each.segment == ALL or cases[each.segment] >= min_group()]
 
 
 def usable_window_starts(checks: Mapping[date, QualityResult], segment: str) -> set[date]:
@@ -183,6 +182,7 @@ class Status:
             **{key: latest[0][key] if latest else None for key in _LATEST_KEYS},
             "headline": headline if latest else None,
             "assessment": self.assessment.to_dict(),
+            "impact": [vars(each) for each in self.assessment.impact],
             "segments": latest,
             "open_incidents": [incident.to_dict() for incident in self.open_incidents],
             "recent": self.recent and to_plain(self.recent),
@@ -265,7 +265,7 @@ class Store:
             >>> Store("monitor.yml").status().assessment.state
             'drift'
         """
-        with self.open() as stored:
+        with self.open() as stored, self.monitor.privacy.applied():
             start = stored.verdicts.latest_start()
             latest = results_in(stored, window_of(start, self.monitor.window)) if start else []
             latest = without_small_segments(stored, latest)

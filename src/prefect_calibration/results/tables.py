@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from prefect_calibration.assessment import privacy
 from prefect_calibration.core.decisions import TrialResult
 from prefect_calibration.core.panel import Comparison, Estimate, Panel
+from prefect_calibration.core.small_groups import is_small, too_few
 from prefect_calibration.core.verdicts import ModelComparison
 from prefect_calibration.families import FAMILIES, FAMILY_BY_SCALE
 from prefect_calibration.families.base import Family
@@ -26,6 +27,8 @@ _METRIC_LABELS = {
     "log_loss": "Log loss",
     "brier": "Brier score",
     "auc": "AUC",
+    "gini": "Gini index",
+    "r2": "R²",
     "mse": "Mean squared error",
     "deviance": "Mean deviance",
 }
@@ -38,6 +41,7 @@ class Table:
     Attributes:
         headings: The column headings. A leading `>` is not shown, and right-aligns the column.
         is_wide: Whether the table takes the full width of an HTML report.
+        anchors: The HTML id of each row, if links point to the rows.
     """
 
     title: str
@@ -45,6 +49,7 @@ class Table:
     rows: Sequence[Sequence[str]]
     caption: str = ""
     is_wide: bool = False
+    anchors: Sequence[str] = ()
 
     @property
     def is_prose(self) -> bool:
@@ -94,7 +99,7 @@ def trial_table(evidence: TrialResult) -> Table:
     ]
     caption = f"From {describe_case_counts(evidence.after)}, {format_span(evidence.span)}."
     gain = evidence.gain
-    if gain.value and gain.lower is not None and not privacy.is_small(evidence.after.rows):
+    if gain.value and gain.lower is not None and not is_small(evidence.after.rows):
         loss = FAMILIES[evidence.after.kind].terminology.loss
         change = Estimate(-gain.value, gain.se, -(gain.upper or 0), -gain.lower)
         caption += (
@@ -142,14 +147,14 @@ def threshold_crossing_tables(evidence: TrialResult) -> list[Table]:
         ]
         # The whole row is suppressed, because one hidden value could be recovered from the others.
         sizes = [round(part * evidence.after.rows) for part in shares]
-        if any(privacy.is_small(min(size, evidence.after.rows - size)) for size in sizes):
+        if any(is_small(min(size, evidence.after.rows - size)) for size in sizes):
             cells = ["-"] * len(cells)
         rows.append([format_percent(row["threshold"]), *cells])
     headings = [">Threshold", ">Flagged before", ">After", ">Cross up", ">Cross down"]
     headings += [">Benefit before", ">After"]
     caption = (
         "Cases that cross a threshold would be treated differently. Benefit is the net benefit "
-        f"per 1,000 cases. A row that would single out {privacy.TOO_FEW} is suppressed."
+        f"per 1,000 cases. A row that would single out {too_few()} is withheld."
     )
     table = Table("Who is affected", headings, rows, caption, is_wide=True)
     return [table] if rows else []
@@ -167,7 +172,7 @@ def difference_table(name: str, comparison: Comparison) -> Table:
             _METRIC_LABELS.get(metric) or f"Net benefit at {metric.rpartition('_')[2]}",
             format_signed(estimate.value),
             format_interval(estimate, format_signed),
-            "higher" if metric.startswith(("auc", "net_benefit")) else "lower",
+            "higher" if metric.startswith(("auc", "gini", "r2", "net_benefit")) else "lower",
         ]
         for metric, estimate in comparison.difference.items()
     ]
@@ -184,7 +189,9 @@ def difference_table(name: str, comparison: Comparison) -> Table:
 def models_table(family: Family, comparison: ModelComparison) -> Table:
     """Build a table with one row of main metrics for each model version and each challenger."""
     metric_headings = {
-        name: metric.heading for name, metric in family.metric_displays.items() if metric.heading
+        name: metric.heading
+        for name, metric in family.metric_displays.items()
+        if metric.heading and not metric.is_logarithm
     }
     metric_headings |= {family.loss_metric: family.metric_displays[family.loss_metric].label}
 

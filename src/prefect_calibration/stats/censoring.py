@@ -105,9 +105,12 @@ def censoring_note(cells: Tally) -> str | None:
             ". Censoring depends on the score, but too few rows reached the horizon to allow for "
             "that"
         )
+    rows, events = cells.rows.sum(), cells.events.sum()
     return (
-        f"{censored / cells.rows.sum():.0%} of the rows were censored before the horizon, and the "
-        f"others are weighted to stand for them. This assumes {assumed}."
+        f"{censored / rows:.0%} of the rows were censored before the horizon, and some of those "
+        f"will have had the event unseen. The others are weighted to stand for them, so "
+        f"{events:,.0f} known events in {rows:,.0f} rows ({events / rows:.1%}) give an observed "
+        f"risk of {cells.means[1]:.1%}. This assumes {assumed}."
     )
 
 

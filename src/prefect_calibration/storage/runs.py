@@ -24,7 +24,15 @@ from prefect_calibration.storage.verdicts import VerdictRepository
 # URLs are not stored, because they may contain a password. A query is stored only as its hash.
 _UNSTORED_SETTINGS = {"source", "store", "alerts", "folder", "report"}
 
-_SETTINGS_NOT_AFFECTING_VERDICTS = ("notes", "owner", "features", "schedule", "report_url", "reads")
+_SETTINGS_NOT_AFFECTING_VERDICTS = (
+    "notes",
+    "owner",
+    "features",
+    "schedule",
+    "report_url",
+    "reads",
+    "privacy",
+)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Holds the headline for each state of a monitor, and the advice on what to do about it."""
 
+from collections.abc import Sequence
+
 from prefect_calibration.core.evidence import (
     CalibrationEvidence,
     Cause,
@@ -32,6 +34,11 @@ WARN_USERS = (
     "Tell those who act on the predictions, and review any decision threshold that depends on them."
 )
 RECALIBRATE = "If the change is permanent, recalibrate the model."
+ASK_WHAT_CHANGED = (
+    "Ask what changed at that time: the population, the inputs, practice, or how outcomes are "
+    "recorded."
+)
+WAIT_FOR_RECOVERY = "Wait for the next windows before you recalibrate, as the error may have gone."
 RETRAIN = (
     "Plan to retrain the model. Its discrimination has fallen, and a recalibration cannot restore "
     "that."
@@ -52,11 +59,7 @@ ADVICE: dict[str, list[str]] = {
         "itself.",
     ],
     "new": ["Run the monitor, or wait for its next run. This is not an all-clear."],
-    "drift": [
-        WARN_USERS,
-        "Ask what changed at that time: the population, the inputs, practice, or how outcomes "
-        "are recorded.",
-    ],
+    "drift": [WARN_USERS, ASK_WHAT_CHANGED],
     "miscalibrated": [WARN_USERS],
     "bad_data": [
         "Have the data corrected in the source. Later runs will read and judge them again. Until "
@@ -84,7 +87,7 @@ ADVICE: dict[str, list[str]] = {
         "Review it with 'prefect-calibration recalibration list', and decide with 'recalibration "
         "approve' or 'recalibration reject'."
     ],
-    "review": [f"Follow the link to the review, to see the evidence and decide. {OPEN_FORM}"],
+    "review": ["Open the review, and choose Resume in its ⋮ menu to see the evidence and decide."],
     "challenger": [
         "Review it with 'prefect-calibration compare'. Check that it was not trained on the rows "
         "that it scored, and decide whether to serve it."
@@ -169,6 +172,11 @@ def advice_for(subject: str, evidence: Evidence | None, *, is_segment: bool = Fa
     return [*ADVICE[subject], *_remedy(evidence, is_segment)]
 
 
+def next_step(steps: Sequence[str]) -> str:
+    """Return the one step to give where there is no room for more: the first that is specific."""
+    return next((each for each in steps if each not in (WARN_USERS, ASK_WHAT_CHANGED)), steps[0])
+
+
 def _remedy(evidence: CalibrationEvidence, is_segment: bool) -> list[str]:
     """Return the steps that fix a calibration incident, given the likely cause in its evidence."""
     if evidence.reversed:
@@ -198,7 +206,6 @@ def _grouping_advice(cause: Cause | None) -> list[str]:
     if not cause or cause.ungrouped_gain is None or cause.ungrouped_gain > _SUFFICIENT_GAIN:
         return []
     return [
-        f"If recalibration.by lists {cause.column}, a recalibration can correct these rows "
-        f"separately. One for all rows would lower the loss only about {cause.ungrouped_gain:.0%} "
-        "as much."
+        f"One recalibration for all rows would fix only about {cause.ungrouped_gain:.0%} of this. "
+        f"To correct these rows separately, list {cause.column} in recalibration.by."
     ]

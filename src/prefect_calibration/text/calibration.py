@@ -17,6 +17,7 @@ from prefect_calibration.text.formatting import (
     MAX_LISTED_NAMES,
     NumberFormatter,
     format_comparable,
+    format_count,
     format_interval,
     format_number,
     format_p_value,
@@ -87,19 +88,23 @@ def assumption_note(number: int) -> str:
 
 def predicted_versus_observed(family: Family, predicted: float, observed: float) -> str:
     """Return the phrase "predicts X where Y is observed", for a mean prediction and outcome."""
-    return "predicts {} where {} is observed".format(
-        *format_comparable(family, predicted, observed)
-    )
+    predicted_text, observed_text = format_comparable(family, predicted, observed)
+    return f"predicts {predicted_text}{family.terminology.unit} where {observed_text} is observed"
 
 
-def describe_intercept_error(family: Family, predicted: float, observed: float) -> str:
+def describe_intercept_error(
+    family: Family, predicted: float, observed: float, when: str = ""
+) -> str:
     """Return a clause that says whether the model predicts too much or too little on average.
 
     The clause includes the mean prediction and the mean outcome.
+
+    Args:
+        when: Words that give the period of those means, if the sentence does not already.
     """
     verb = "overstates" if predicted > observed else "understates"
     means = predicted_versus_observed(family, predicted, observed)
-    return f"the model {verb} {family.terminology.subject}: it {means}"
+    return f"the model {verb} {family.terminology.subject}: {when}it {means}"
 
 
 def describe_slope_error(is_steep: bool) -> str:
@@ -175,6 +180,15 @@ def rows_by_score(panel: Panel) -> list[CalibrationRow]:
     ]
 
 
+def rate_totals(panel: Panel) -> tuple[float, float]:
+    """Return a rate model's actual total, such as its number of claims, and its expected total."""
+    exposure, actual, expected = (
+        panel.metrics.get(name, Estimate()).value or 0
+        for name in ("exposure", "mean_outcome", "mean_prediction")
+    )
+    return round(actual * exposure, 9), expected * exposure
+
+
 def _table_row(name: str, panel: Panel, metrics: tuple[str, ...] = ()) -> CalibrationRow:
     """Format a panel as one row of a calibration table.
 
@@ -195,7 +209,10 @@ def _table_row(name: str, panel: Panel, metrics: tuple[str, ...] = ()) -> Calibr
     if panel.events is not None:
         cells["Events"] = format_number(panel.events)
     if family.has_exposure:
+        actual, expected = rate_totals(panel)
         cells["Exposure"] = format_number(panel.metrics.get("exposure", Estimate()).value)
+        cells |= {"Expected": format_count(expected), "Actual": format_count(actual)}
+        columns = {name: each for name, each in columns.items() if not name.startswith("mean_")}
     for metric, (heading, formatter) in columns.items():
         estimate = panel.metrics.get(metric, Estimate())
         if metric in family.metrics:
@@ -227,15 +244,20 @@ def describe_bins(bins: Bins, indices: Sequence[int]) -> str:
     return join_names(names, conjunction="or")
 
 
-def cause_text(family: Family, indicator: str, cause: Cause) -> str:
-    """Return the sentences that describe the cause of a calibration incident."""
+def cause_summary(cause: Cause) -> str:
+    """Return the cause of a calibration incident in a short sentence, without figures."""
+    return f"{_locate_error(cause)}.{f' {BROKEN_INPUT_NOTE}' if cause.broken_input else ''}"
+
+
+def _locate_error(cause: Cause) -> str:
     share = cause.accounts_for
     quantifier = "Nearly all" if share >= 0.8 else "Most" if share > 0.5 else "Much"
-    noun = "excess" if indicator == "level" else "misfit"
-    sentences = [
-        f"{quantifier} of the {noun} is in {describe_cause_rows(cause)}, "
-        f"which {_describe_shares(cause)}."
-    ]
+    return f"{quantifier} of the error is in {describe_cause_rows(cause)}"
+
+
+def cause_text(family: Family, cause: Cause) -> str:
+    """Return the sentences that describe the cause of a calibration incident."""
+    sentences = [f"{_locate_error(cause)}, which {_describe_shares(cause)}."]
     if cause.predicted is not None and cause.observed is not None:
         sentences.append(
             f"There the model {predicted_versus_observed(family, cause.predicted, cause.observed)}."

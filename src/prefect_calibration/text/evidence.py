@@ -7,7 +7,7 @@ from calendar import month_name
 from collections.abc import Callable, Sequence
 from datetime import date
 from functools import singledispatch
-from math import isclose
+from math import expm1, isclose
 from typing import NamedTuple
 
 import numpy as np
@@ -217,22 +217,23 @@ def _describe_calibration(evidence: CalibrationEvidence, context: TextContext) -
     since, claim = context.period_name(evidence.since), _describe_error(evidence, context)
     if evidence.follows:
         return [
-            f"Since {since} {claim}.",
+            f"In predictions made since {since}, {claim}.",
             f"The error in {join_names(evidence.follows)} explains this, so no separate incident "
             "was opened.",
         ]
     if context.status == "watch":
         return [
-            f"Worth watching, but not yet an incident: since {since} it seems that {claim}.",
+            f"Worth watching, but not yet an incident: in predictions made since {since}, it "
+            f"seems that {claim}.",
             _describe_change(evidence, context),
             *_caveats(evidence, context),
         ]
     is_drift = context.status == "drift"
-    opening = f"Since {since}" if is_drift else f"Since {since},"
+    opening = f"In predictions made since {since},"
     reasons = [f"{'From the reference on,' if evidence.from_reference else opening} {claim}."]
     reasons += [
-        *_likely_causes(evidence),
-        *_describe_score_groups(evidence, context),
+        *likely_causes(evidence),
+        *describe_score_groups(evidence, context.family),
         _describe_change(evidence, context),
     ]
     if not (is_drift or evidence.stated):
@@ -261,7 +262,9 @@ def _describe_calibration_recovery(evidence: CalibrationEvidence, context: TextC
 def _describe_means(evidence: CalibrationEvidence, context: TextContext) -> str:
     """Return the sentence that compares the mean prediction with the mean outcome."""
     comparison = predicted_versus_observed(context.family, evidence.predicted, evidence.observed)
-    return f"Since {context.period_name(evidence.since)} the model {comparison}."
+    return (
+        f"In predictions made since {context.period_name(evidence.since)}, the model {comparison}."
+    )
 
 
 def _describe_error(evidence: CalibrationEvidence, context: TextContext) -> str:
@@ -270,7 +273,9 @@ def _describe_error(evidence: CalibrationEvidence, context: TextContext) -> str:
     A direction of error is named only for the bands of scores in which it is significant.
     """
     if evidence.indicator == "level":
-        return describe_intercept_error(context.family, evidence.predicted, evidence.observed)
+        is_later = evidence.measured_from and evidence.measured_from > evidence.since
+        when = f"from {context.period_name(evidence.measured_from)} on, " if is_later else ""
+        return describe_intercept_error(context.family, evidence.predicted, evidence.observed, when)
     subject, directions = context.family.terminology.subject, {g.direction for g in evidence.groups}
     verbs = [f"{each.removesuffix('d')}s" for each in directions if each]
     if len(verbs) == len(directions) == 1:
@@ -287,7 +292,7 @@ def _describe_error(evidence: CalibrationEvidence, context: TextContext) -> str:
     return "the model's error differs from one score to another"
 
 
-def _likely_causes(evidence: CalibrationEvidence) -> list[str]:
+def likely_causes(evidence: CalibrationEvidence) -> list[str]:
     """Return a sentence for each clue in the evidence to why the model is miscalibrated.
 
     For example, the scores may be reversed, or the error may lie mainly in one segment.
@@ -304,7 +309,7 @@ def _likely_causes(evidence: CalibrationEvidence) -> list[str]:
     return causes
 
 
-def _describe_score_groups(evidence: CalibrationEvidence, context: TextContext) -> list[str]:
+def describe_score_groups(evidence: CalibrationEvidence, family: Family) -> list[str]:
     """Return a sentence that compares predictions with outcomes at low and at high scores.
 
     If the incident is about the shape, the sentence also covers the middle scores. The list is
@@ -317,7 +322,7 @@ def _describe_score_groups(evidence: CalibrationEvidence, context: TextContext) 
     if evidence.indicator == "shape" and len(evidence.groups) == 3:
         named.insert(1, ("in the middle", evidence.groups[1]))
     parts = (
-        f"{name} it {predicted_versus_observed(context.family, g.predicted, g.observed)}"
+        f"{name} it {predicted_versus_observed(family, g.predicted, g.observed)}"
         for name, g in named
     )
     return [as_sentence("; ".join(parts))]
@@ -337,16 +342,24 @@ def _describe_change(evidence: CalibrationEvidence, context: TextContext) -> str
     against = "the reference" if evidence.against == "reference" else "perfect calibration"
     if evidence.change is None:
         return f"{name} differs from {against} by too much to estimate: {evidence.reason}."
-    change = format_effect_size(evidence.change, signed=evidence.indicator != "shape")
+    show = _change_formatter(evidence.indicator, context.family)
+    change = show(evidence.change, signed=evidence.indicator != "shape")
     if evidence.lower is not None and evidence.upper is not None:
-        lower, upper = format_effect_size(evidence.lower), format_effect_size(evidence.upper)
+        lower, upper = show(evidence.lower), show(evidence.upper)
         change += f" (95% interval {lower} to {upper})"
     rows = f"{evidence.rows:,} rows"
     if evidence.measured_from != evidence.since:
         rows = f"the latest {rows}"
     tolerance = evidence.tolerance[evidence.indicator]
-    limit = f"; the tolerance is {format_effect_size(tolerance)}" if tolerance else ""
+    limit = f"; the tolerance is {show(tolerance)}" if tolerance else ""
     return f"{name} differs from {against} by {change} over {rows}{limit}."
+
+
+def _change_formatter(indicator: str, family: Family) -> Callable[..., str]:
+    """Return the function that formats a change. A rate's intercept becomes a percentage."""
+    if indicator == "level" and family.level_metric != family.intercept_metric:
+        return lambda change, signed=False: f"{expm1(change):{'+' * signed}.1%}"
+    return format_effect_size
 
 
 def _caveats(evidence: CalibrationEvidence, context: TextContext) -> list[str]:
@@ -378,7 +391,9 @@ def _describe_detectable_change(evidence: CalibrationEvidence, context: TextCont
     link, intercept = context.family.link, evidence.detectable["level"] or 0.0
     shifted = link.inverse(link.forward(np.array([evidence.predicted])) + intercept)
     start, end = format_comparable(context.family, evidence.predicted, shifted[0])
-    parts = [f"{format_effect_size(intercept)} in the intercept (such as from {start} to {end})"]
+    level = _change_formatter("level", context.family)(intercept)
+    noun = "rate" if context.family.has_exposure else "intercept"
+    parts = [f"{level} in the {noun} (such as from {start} to {end})"]
     for name in ("slope", "shape"):
         if size := evidence.detectable[name]:
             parts.append(f"{format_effect_size(size)} in {name}")
@@ -393,8 +408,8 @@ def _describe_detectable_change(evidence: CalibrationEvidence, context: TextCont
 def _describe_discrimination(evidence: DiscriminationEvidence, context: TextContext) -> list[str]:
     if context.status == "watch":
         return [
-            "Worth watching, but not yet an incident: since "
-            f"{context.period_name(evidence.since)} the scores rank the outcomes less well: "
+            "Worth watching, but not yet an incident: the predictions made since "
+            f"{context.period_name(evidence.since)} rank the outcomes less well: "
             f"{_compare_discrimination(evidence, context)}.",
             "A narrower mix of cases can also cause that.",
         ]
@@ -403,9 +418,10 @@ def _describe_discrimination(evidence: DiscriminationEvidence, context: TextCont
     if max(means) > 1.5 * min(means):
         average = describe_intercept_error(context.family, *means)
     return [
-        f"Since {context.period_name(evidence.since)} the scores have lost over a third of their "
-        f"power to rank the outcomes: {_compare_discrimination(evidence, context)}.",
-        *(_likely_causes(evidence) or ["A recalibration cannot repair that."]),
+        f"The predictions made since {context.period_name(evidence.since)} have lost over a third "
+        "of their power to rank the outcomes.",
+        as_sentence(_compare_discrimination(evidence, context)),
+        *(likely_causes(evidence) or ["A recalibration cannot repair that."]),
         f"On average {average}.",
     ]
 
@@ -542,7 +558,7 @@ def _describe_lost_outcomes(evidence: LostOutcomeEvidence, context: TextContext)
     if evidence.bias:
         reasons.append(
             f"They could move the {context.family.terminology.intercept} by up to "
-            f"{format_effect_size(evidence.bias)}."
+            f"{_change_formatter('level', context.family)(evidence.bias)}."
         )
     return reasons
 

@@ -1,13 +1,16 @@
 """Formats numbers, dates, lists and user-supplied text for messages and reports."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from datetime import date, timedelta
+from itertools import accumulate
 from math import floor, log10
+from unicodedata import east_asian_width
 
 from prefect_calibration.core.panel import Estimate
-from prefect_calibration.core.series import MIN_GROUP_SIZE
-from prefect_calibration.core.windows import Cadence, Window
+from prefect_calibration.core.small_groups import is_small, min_group
+from prefect_calibration.core.windows import Cadence, Months, Window
 from prefect_calibration.families.base import Family
 
 MAX_LISTED_NAMES = 6
@@ -117,15 +120,25 @@ def join_names(
     >>> join_names(["a"]), join_names(list("abc"), conjunction="or"), join_names(list("abcde"), 3)
     ('a', 'a, b or c', 'a, b, c and 2 more')
     """
-    if len(names) > max_names:
+    # "and 1 more" would be no shorter than the name that it replaces.
+    if len(names) > max_names + 1:
         names = [*names[:max_names], f"{len(names) - max_names} more"]
     return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def truncate(text: str, max_length: int) -> str:
-    """Fit a text on one line of at most `max_length` characters, ending in "…" if it was cut."""
+def truncate(text: str, max_width: int) -> str:
+    """Fit a text on one line of at most `max_width` letters, ending in "…" if it was cut.
+
+    A wide character, such as a Japanese one, counts as two letters.
+
+    >>> truncate("abcdef", 4), truncate("東京都立病院", 7)
+    ('abc…', '東京都…')
+    """
     text = "".join(letter if letter.isprintable() else " " for letter in text)
-    return text if len(text) <= max_length else f"{text[: max_length - 1]}…"
+    ends = list(accumulate(1 + (east_asian_width(letter) in "WF") for letter in text))
+    if not ends or ends[-1] <= max_width:
+        return text
+    return f"{text[: bisect_right(ends, max_width - 1)]}…"
 
 
 def window_name(start: date, cadence: Cadence) -> str:
@@ -200,7 +213,7 @@ def format_loss(value: float) -> str:
 
 def format_people_count(count: int) -> str:
     """Format a count of people, showing a small group as "<10" so that nobody can be identified."""
-    return f"<{MIN_GROUP_SIZE}" if 0 < count < MIN_GROUP_SIZE else f"{count:,}"
+    return f"<{min_group():,}" if is_small(count) else f"{count:,}"
 
 
 def format_per_thousand(share: float, rows: int) -> str:
@@ -211,9 +224,23 @@ def format_per_thousand(share: float, rows: int) -> str:
     """
     if not share:
         return "none"
-    is_small = round(share * rows) < MIN_GROUP_SIZE
-    count = 1000 * (MIN_GROUP_SIZE / rows if is_small else share)
-    return f"{'fewer than ' * is_small}{count:{',.0f' if count >= 9.95 else '.2g'}} in 1,000"
+    if is_small(max(round(share * rows), 1)):
+        return f"fewer than {format_count(1000 * min_group() / rows)} in 1,000"
+    return f"{format_count(1000 * share)} in 1,000"
+
+
+def format_count(count: float) -> str:
+    """Format an estimated count as a whole number or, below ten, with two significant digits."""
+    return f"{count:,.0f}" if abs(count) >= 9.95 else f"{count:.2g}"
+
+
+def format_duration(duration: timedelta) -> str:
+    """Format a duration in months, days or hours, as the user would have written it."""
+    if isinstance(duration, Months):
+        return pluralise(duration.count, "month")
+    if duration.seconds:
+        return f"{duration / timedelta(hours=1):g} h"
+    return pluralise(duration.days, "day")
 
 
 def _percent_digits(distance: float) -> int:

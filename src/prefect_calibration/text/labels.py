@@ -11,6 +11,7 @@ from prefect_calibration.text.formatting import format_number, format_p_value
 BEFORE_AFTER_METRICS = (
     "mean_prediction",
     "mean_outcome",
+    "oe_ratio",
     "citl",
     "bias",
     "slope",
@@ -127,7 +128,8 @@ def displayed_metrics(panel: Panel) -> dict[str, MetricDisplay]:
     """
     p_values = {p for _, _, p in HYPOTHESIS_TESTS}
     shown = FAMILIES[panel.kind].metric_displays
-    return {name: shown[name] for name in shown if name in panel.metrics.keys() - p_values}
+    names = panel.metrics.keys() - p_values
+    return {name: each for name, each in shown.items() if name in names and not each.is_logarithm}
 
 
 def hypothesis_test_rows(metrics: Mapping[str, Estimate]) -> list[list[str]]:
@@ -146,6 +148,8 @@ def hypothesis_test_rows(metrics: Mapping[str, Estimate]) -> list[list[str]]:
 def before_after_labels(evidence: TrialResult) -> dict[str, str]:
     """Return the label of each metric that a trial's results show, keyed by the metric's name."""
     shown = displayed_metrics(evidence.after)
+    if FAMILIES[evidence.after.kind].level_metric != "oe_ratio":
+        shown.pop("oe_ratio", None)
     return {
         name: shown[name].label for name in (*BEFORE_AFTER_METRICS, evidence.loss) if name in shown
     }

@@ -1,6 +1,7 @@
 """Writes the sentences about recalibrations, model versions and challengers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from prefect_calibration.core.decisions import TrialResult
 from prefect_calibration.core.panel import Estimate, Panel
@@ -81,10 +82,11 @@ def describe_latest_windows(record: RecalibrationRecord, span: Window, panel: Pa
     )
 
 
-def recalibration_announcement(record: RecalibrationRecord) -> str:
+def recalibration_announcement(record: RecalibrationRecord, thresholds: Sequence[float]) -> str:
     """Return the text of an alert about a recalibration's new state.
 
-    For a recalibration that is ready or live, the text includes the results of its trial.
+    For a recalibration that is ready or live, the text includes the results of its trial, and its
+    effect at the given decision thresholds.
     """
     name = recalibration_title(record)
     evidence, last_decision = record.evidence, record.decisions[-1]
@@ -93,6 +95,7 @@ def recalibration_announcement(record: RecalibrationRecord) -> str:
     change = (
         "is ready for approval" if record.state == "ready" else f"is live from {last_decision.day}"
     )
+    evidence = evidence.at(thresholds)
     sentences = [f"{name} {change}.", *describe_means(evidence), *describe_flags(evidence)]
     return " ".join(filter(None, [*sentences, net_benefit_warning(evidence)]))
 
@@ -172,9 +175,31 @@ def challenger_conclusion(
     )
 
 
+def describe_discrimination_changes(family: Family, comparison: ModelComparison) -> list[str]:
+    """Return a sentence on how each model version's discrimination differs from the last's."""
+    metric = family.discrimination_metric
+    label, sentences = family.metric_displays[metric].label, []
+    for earlier, later in pairwise(comparison.versions):
+        change = comparison.versions[later].discrimination_change
+        if change and change.value is not None:
+            interval = format_interval(change, format_signed)
+            sentences.append(
+                f"{label} of {later} minus that of {earlier}: {format_signed(change.value)}"
+                f"{f' (95% interval {interval})' if interval else ''}, on different cases."
+            )
+    return sentences
+
+
 def comparison_conclusions(comparison: ModelComparison) -> list[str]:
     """Return the sentences that sum up each new model version, and then each challenger."""
-    sentences = [each.sentence for each in comparison.answers]
+    sentences = []
+    for answer in comparison.answers:
+        sentences.append(answer.sentence)
+        summary = comparison.versions[answer.version]
+        if answer.is_mended and summary.status in CALIBRATION_KINDS:
+            sentences.append(
+                f"Since then, version {answer.version} has had an incident of its own."
+            )
     answered, names = {each.version for each in comparison.answers}, list(comparison.versions)
     for name, summary in list(comparison.versions.items())[1:]:
         others = [comparison.versions[each] for each in names if each != name]

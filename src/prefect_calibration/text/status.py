@@ -45,7 +45,8 @@ def status_title(name: str, assessment: Assessment, cadence: Cadence) -> str:
     when = since
     if assessment.window and not assessment.is_recent:
         when = f" {in_window(assessment.window.start, cadence)}"
-    return f"{name}: {state}{in_segment(assessment.segment)}{when}"
+    by = f", acknowledged by {assessment.acknowledged_by}" if assessment.acknowledged_by else ""
+    return f"{name}: {state}{in_segment(assessment.segment)}{when}{by}"
 
 
 def urgency_key(assessment: Assessment) -> tuple[int, bool, bool, date]:
