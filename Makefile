@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow test-engines lint docs
+.PHONY: demo test test-slow test-engines test-warehouses lint docs
 
 demo: .venv/installed
 	$(BIN)/prefect-calibration demo
@@ -16,7 +16,12 @@ test-slow: .venv/installed-dev
 
 # The conformance suite on every engine that is running; see .ci/engines.
 test-engines: .venv/installed-engines
-	$(PYTEST) --dist loadgroup -m slow tests/dialects
+	$(PYTEST) --dist loadgroup -m "slow and not warehouse" tests/dialects
+
+# The conformance suite on the emulators of BigQuery and Snowflake, and the vendors' own drivers.
+test-warehouses: BIN := .venv/warehouses/bin
+test-warehouses: .venv/warehouses/installed
+	$(PYTEST) --dist loadgroup -m warehouse tests/dialects
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -28,9 +33,14 @@ lint: .venv/installed-dev
 docs: .venv/installed-dev
 	NO_MKDOCS_2_WARNING=1 PATH=$(CURDIR)/$(BIN):$$PATH mkdocs build --strict
 
-$(BIN)/uv:
+.venv/warehouses/installed: pyproject.toml | .venv/bin/uv
+	.venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python .venv/warehouses
+	.venv/bin/uv pip install --quiet --python .venv/warehouses/bin/python --editable '.[warehouses]'
+	touch $@
+
+.venv/bin/uv:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet uv
+	.venv/bin/pip install --quiet uv
 
 # Compiled bytecode halves the time that Prefect's temporary server needs to start.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable

@@ -24,6 +24,7 @@ class Receiver(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script, self.requests, self.closing = {}, [], threading.Event()
+        self.retry_after = "0"
 
     def url(self, path="/hook", scheme="http"):
         return f"{scheme}://127.0.0.1:{self.server_port}{path}"
@@ -60,6 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.send_response(answer)
             self.send_header("Location", "/elsewhere")
+            self.send_header("Retry-After", self.server.retry_after)
             self.end_headers()
             # Real services echo the path, token and all, in their errors.
             self.wfile.write(b"ok" if answer == 200 else self.path.encode())

@@ -1,7 +1,9 @@
 """Delivery from the outbox, to real receivers."""
 
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 
 import pytest
 
@@ -27,6 +29,21 @@ def deliver(site, monitor=None):
 
 def waiting(site):
     return site.store.status().waiting
+
+
+@pytest.mark.parametrize("key", ["webhook", "url"])
+@pytest.mark.parametrize("form", ["seconds", "date", "too long"])
+def test_retry_after_is_honoured_up_to_a_limit(site, receiver, monkeypatch, key, form):
+    slept = []
+    monkeypatch.setattr("prefect_calibration.engine.deliver.time.sleep", slept.append)
+    site.set(alerts=[{key: receiver.url(scheme="json" if key == "url" else "http")}])
+    receiver.script["/hook"] = [429, 200]
+    headers = {"seconds": "120", "date": formatdate(time.time() + 120), "too long": "3600"}
+    receiver.retry_after = headers[form]
+    queue(site, finding())
+    is_waiting = form == "too long"
+    assert (len(deliver(site)), len(receiver.tries())) == ((1, 1) if is_waiting else (0, 2))
+    assert max(slept) < 1 if is_waiting else 60 < max(slept) <= 120
 
 
 def test_a_failed_destination_is_retried_and_the_other_is_left_alone(any_site, receiver):

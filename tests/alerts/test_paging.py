@@ -119,7 +119,7 @@ def test_prefects_blocks_page_and_resolve_too(site, pager, monkeypatch, kind):
     assert (pager.woken, pager.open) == (["aaaa0001"], {})
 
 
-def test_teams_gets_what_to_do_the_link_and_the_id_in_its_thousand_characters(site, monkeypatch):
+def test_teams_gets_the_whole_message_and_a_link_without_backslashes(site, monkeypatch):
     sent = []
     monkeypatch.setattr(
         "apprise.plugins.workflows.NotifyWorkflows.send",
@@ -127,12 +127,27 @@ def test_teams_gets_what_to_do_the_link_and_the_id_in_its_thousand_characters(si
     )
     url = "https://a.logic.azure.com/workflows/b1/triggers/manual/paths/invoke?sig=c2"
     site.set(alerts=[{"url": url}], report_url=LINK)
-    found = [finding(segment=f"ward={n}", text=SUMMARY * 8) for n in range(20)]
-    assert open_channel(routes(site.monitor)[0]).send(compose(site.monitor, alert(*found))) is None
-    (text,) = sent
-    assert 950 < len(text) <= 1000
-    for part in ("overstates risk", "before you recalibrate for everyone.", LINK, "alert an-id"):
-        assert part in text.replace("\\", "")
+    message = compose(site.monitor, alert(finding(text=SUMMARY * 8)))
+    assert open_channel(routes(site.monitor)[0]).send(message) is None
+    assert len(message.body) > 1000
+    assert (
+        sent[0].splitlines()
+        == message.body.replace(f"Report: {LINK}", f"[Report]({LINK})").splitlines()
+    )
+
+
+def test_an_ending_found_without_alerts_resolves_its_page_and_tells_nobody_else(
+    site, pager, receiver
+):
+    site.set(alerts=[{"url": pager.url("pagerduty")}, {"webhook": receiver.url()}])
+    tell(site, incident("aaaa0001"))
+    queue(site, incident("aaaa0002", "opened", "no_data"), muted=True)
+    queue(
+        site, incident("aaaa0001", "closed"), incident("aaaa0002", "closed", "no_data"), muted=True
+    )
+    assert list(pager.open) == ["aaaa0001"]
+    assert deliver(site) == []
+    assert (pager.open, pager.woken, receiver.events()) == ({}, ["aaaa0001"], [["opened"]])
 
 
 def test_a_retired_teams_connector_is_refused_with_the_cure(site):

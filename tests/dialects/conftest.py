@@ -10,7 +10,15 @@ import pytest
 import sqlalchemy as sa
 
 from tests.conftest import new_database
-from tests.dialects.sites import CsvSite, DuckDBSite, ParquetSite, SparkSite, TrinoSite
+from tests.dialects.sites import (
+    BigQuerySite,
+    CsvSite,
+    DuckDBSite,
+    ParquetSite,
+    SnowflakeSite,
+    SparkSite,
+    TrinoSite,
+)
 from tests.dialects.spark import local_spark
 from tests.site import Site, needs
 
@@ -21,7 +29,11 @@ SITES = {
     **dict.fromkeys(("sqlite", "postgresql", "mariadb", "mysql"), Site),
     "trino": TrinoSite,
     "spark": SparkSite,
+    "bigquery": BigQuerySite,
+    "snowflake": SnowflakeSite,
 }
+EMULATED = ("bigquery", "snowflake")
+"""These need an older Snowflake driver, so `make test-warehouses` gives them an environment."""
 
 
 def with_a_worker(url):
@@ -38,6 +50,7 @@ def with_a_worker(url):
 def marked(name):
     # An engine's tests share its tables, so one process runs them.
     slow = [] if name == "duckdb" else [pytest.mark.slow]
+    slow += [pytest.mark.warehouse] if name in EMULATED else []
     return pytest.param(name, marks=[pytest.mark.xdist_group(name), *slow])
 
 
@@ -62,6 +75,18 @@ def source(engine, tmp_path_factory):
         needs(has_java and find_spec("pyspark"), "no Spark; install Java and the extra `engines`")
         with local_spark(folder) as url:
             yield url
+    elif engine == "bigquery":
+        needs(find_spec("zetasql"), "no ZetaSQL; install the extra `warehouses`")
+        from tests.dialects.bigquery import local_bigquery
+
+        with local_bigquery() as url:
+            yield url
+    elif engine == "snowflake":
+        needs(find_spec("fakesnow"), "no fakesnow; install the extra `warehouses`")
+        import fakesnow
+
+        with fakesnow.patch(nop_regexes=["ALTER SESSION"]):
+            yield "snowflake://user:unused@account/risk/ml"
     else:
         with new_database(engine, folder) as url:
             yield url

@@ -18,13 +18,14 @@ class LoadedSite(Site):
     """A table is sent as one text, which the engine splits and casts."""
 
     rows: str
+    field = "split_part(r, '{}', {})"
     text, naive, aware = "VARCHAR", "TIMESTAMP", "TIMESTAMP WITH TIME ZONE"
     escapes: ClassVar = {"'": "''"}
 
     def write(self, name, frame, **types):
         quote = self.engine.dialect.identifier_preparer.quote
         columns = ", ".join(
-            f"CAST(NULLIF(split_part(r, '{FIELD}', {i}), '{NULL}') "
+            f"CAST(NULLIF({self.field.format(FIELD, i)}, '{NULL}') "
             f"AS {self._type(frame[column], types.get(column))}) AS {quote(column)}"
             for i, column in enumerate(frame, 1)
         )
@@ -77,6 +78,23 @@ class SparkSite(LoadedSite):
     rows = "explode(split({}, {})) AS t(r)"
     text, naive, aware = "STRING", "TIMESTAMP_NTZ", "TIMESTAMP"
     escapes: ClassVar = {"'": r"\'", "\\": r"\\"}
+
+
+class BigQuerySite(LoadedSite):
+    rows, field = "UNNEST(SPLIT({}, {})) AS r", "SPLIT(r, '{}')[ORDINAL({})]"
+    text, naive, aware = "STRING", "DATETIME", "TIMESTAMP"
+    escapes: ClassVar = {"'": r"\'", "\\": r"\\", "\n": r"\n", "%": r"\x25"}
+
+    def _type(self, column, given):
+        name = super()._type(column, given).partition("(")[0]
+        names = {"BIGINT": "INT64", "DOUBLE": "FLOAT64", "REAL": "FLOAT64", "DECIMAL": "NUMERIC"}
+        return names.get(name, name)
+
+
+class SnowflakeSite(LoadedSite):
+    rows = "(SELECT CAST(value AS VARCHAR) AS r FROM LATERAL FLATTEN(input => SPLIT({}, {})))"
+    naive, aware = "TIMESTAMP_NTZ", "TIMESTAMP_TZ"
+    escapes: ClassVar = {"'": "''", "\\": r"\\"}
 
 
 class ParquetSite(DuckDBSite):

@@ -22,6 +22,7 @@ from prefect_calibration.sources import survey
 from prefect_calibration.sources.export import as_sql
 from prefect_calibration.sources.source import Source
 from prefect_calibration.stats.logistic import RecalibrationStep
+from tests.dialects.conftest import EMULATED
 from tests.real_data import real_data
 from tests.site import START, stream, week
 from tests.sources.reading import assert_holds, query
@@ -86,7 +87,9 @@ def test_times_and_zones(db, engine, holds):
     frame, forms = around_midnights(zone), list(FORMS.values())
     # In a file, a date such as 03/05/2024 is refused as ambiguous.
     foreign = "03/55/2024" if engine in FILES else "03/05/2024"
-    bad = [None, "soon", foreign, "2024-02-30", "2024-03-05 25:00", "1970-01-01"]
+    # fakesnow's TRY_CAST fails on a day that does not exist, although Snowflake's gives NULL.
+    impossible = "2024-02-32" if engine == "snowflake" else "2024-02-30"
+    bad = [None, "soon", foreign, impossible, "2024-03-05 25:00", "1970-01-01"]
     if holds == "aware":
         write_zoned(db, engine, "scores", frame, "at")
     elif holds == "date":
@@ -210,7 +213,7 @@ def table(db, engine):
 
 def test_nothing_is_written(db, engine):
     alone(db, CLEAN)
-    if engine not in (*FILES, "trino", "spark"):
+    if engine not in (*FILES, *EMULATED, "trino", "spark"):
         source = Source(db.monitor)
         with pytest.raises(InputError, match=r"(?i)read.?only"), source.connect() as connection:
             connection.exec_driver_sql("DELETE FROM scores")
@@ -223,8 +226,8 @@ def test_nothing_is_written(db, engine):
 
 
 def test_a_time_limit(db, engine):
-    if engine == "spark":
-        pytest.skip("the limit is Databricks' own, and Spark ignores it")
+    if engine in ("spark", *EMULATED):
+        pytest.skip("the limit is kept by the vendor's service, and not by its stand-in")
     alone(db, CLEAN)
     name = table(db, engine)
     many = ", ".join(f"{name} {alias}" for alias in "abcdef")
@@ -239,14 +242,15 @@ def test_errors_name_the_setting_and_show_no_row(db, engine):
     alone(db, CLEAN.assign(site="Ada Lovelace"))
     for settings, message in [
         ({"table": "score"}, r"predictions\.table: .*Did you mean 'scores"),
-        ({"table": "scores", "value": "rsik"}, r"predictions\.value: .*Did you mean 'risk'"),
-        ({"table": None, "value": "risk", "query": "SELECT * FROM gone"}, r"\.query: .*gone"),
+        ({"table": "scores", "value": "rsik"}, r"(?i)predictions\.value: .*Did you mean 'risk'"),
+        ({"table": None, "value": "risk", "query": "SELECT * FROM gone"}, r"(?i)\.query: .*gone"),
     ]:
         db.set(predictions=settings)
         with pytest.raises(InputError, match=message):
             read(db)
     failing = {
         "sqlite": "json_extract('{}', site)",
+        "bigquery": "CAST(site AS INT64)",
         **dict.fromkeys(("mariadb", "mysql"), "extractvalue('<a/>', site)"),
     }.get(engine, "CAST(site AS integer)")
     query(db, f"SELECT s.at, s.died, {failing} AS risk FROM {table(db, engine)} s")
@@ -297,6 +301,24 @@ def test_how_many_scans_a_weekly_run_makes(db, engine, monkeypatch):
         sa.event.remove(sa.Engine, "before_cursor_execute", note)
     bounded = [s for s in scans if re.search(r"\.\W?at\W? >= TIMESTAMP(_NTZ)? '2024-", s)]
     assert (len(scans), len(bounded)) == (8, 6)
+
+
+def test_a_table_can_be_named_with_its_catalogue(db, engine):
+    names = {
+        "trino": "memory.default",
+        "spark": "spark_catalog.default",
+        "bigquery": "project.ml",
+        "snowflake": "risk.ml",
+        "duckdb": "source_file.main",
+    }
+    if engine not in names:
+        pytest.skip("it has no catalogues")
+    alone(db, CLEAN)
+    db.set(predictions={"table": f"{names[engine]}.scores"})
+    assert_holds(read(db), CLEAN)
+    db.set(predictions={"table": f"{names[engine]}.gone"})
+    with pytest.raises(InputError, match=r"(?i)predictions\.table: .*gone"):
+        read(db)
 
 
 def test_a_validation_set_needs_no_time(db):

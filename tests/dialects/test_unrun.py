@@ -43,7 +43,6 @@ BUILT_IN = ("mssql", "oracle")
 # What either would refuse, although sqlglot reads it.
 FOREIGN = re.compile(r"\bLIMIT\b|(?<!')\b(true|false)\b|::|epoch|GROUP BY [^)]*CASE")
 NOT_IN_SQLGLOT = {"SWITCHOFFSET", "SYS_EXTRACT_UTC", "FROM_TZ", "TRUNC"}
-NOT_IN_SQLGLOT |= {"TRY_TO_TIMESTAMP_NTZ", "TRY_TO_TIMESTAMP_TZ"}
 # The functions and sized types that the queries may use. Look up any that is added. Those for times
 # and lenient conversion were read in the vendor's manual, the others found by name in its reference
 # (Snowpark's, GoogleSQL's and ZetaSQL's, Redshift's guide, Transact-SQL's, Oracle's up to 12.2).
@@ -56,7 +55,7 @@ FUNCTIONS = {
     "TRY_CAST",
     "oracle": f"{MOST_USE} FROM_TZ MOD NUMBER REGEXP_LIKE SUBSTR SYS_EXTRACT_UTC TO_CHAR TRUNC",
     "snowflake": f"{MOST_USE} CONVERT_TIMEZONE DATEDIFF DATE_PART DECIMAL REGEXP_LIKE SUBSTR "
-    "TRY_CAST TRY_TO_TIMESTAMP_NTZ TRY_TO_TIMESTAMP_TZ",
+    "TRY_CAST",
     "bigquery": f"{MOST_USE} DATETIME MOD REGEXP_CONTAINS SAFE_CAST SUBSTR TIMESTAMP UNIX_DATE "
     "UNIX_MILLIS",
     "redshift": f"{MOST_USE} DATEDIFF DECIMAL SUBSTRING TRY_CAST",
@@ -188,9 +187,7 @@ class Checker:
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("name", VENDORS)
 def test_every_query_of_a_read(tables, tmp_path, monkeypatch, name, settings):
-    checker = Checker(
-        name, name not in BUILT_IN and (name, settings) != ("snowflake", "text times")
-    )
+    checker = Checker(name, name not in BUILT_IN)
     site = DuckDBSite(tmp_path, tables, None)
     site.set(timezone="America/New_York", **SETTINGS[settings])
     if settings != "plain":

@@ -79,7 +79,7 @@ def test_an_unlisted_column_is_not_used_and_the_advice_says_what_it_would_gain(s
     cause = next(each for each in site.store.incidents() if each.segment == "all").evidence.cause
     # Two sevenths of the rows are at fault, so one intercept gets about that share of the gain.
     assert cause.ungrouped_gain == pytest.approx(0.35, abs=0.12)
-    assert "If recalibration.by lists age" in " ".join(site.store.status().assessment.advice)
+    assert "list age in recalibration.by" in " ".join(site.store.status().assessment.advice)
 
 
 def test_a_change_for_everyone_gets_no_offsets(site):

@@ -9,6 +9,7 @@ from prefect_calibration.alerts.sending import (
     Sender,
     SendError,
     attempt_send,
+    note_retry_after,
     run_redacted,
 )
 from prefect_calibration.config.routes import DestinationType, Route
@@ -89,6 +90,7 @@ def _open_webhook(url: str) -> Channel:
         with httpx.stream(
             "POST", url, json=message.payload, headers=headers, timeout=RESPONSE_TIMEOUT_SECONDS
         ) as response:
+            note_retry_after(response.status_code, response.headers)
             if not response.is_success:
                 raise SendError(f"it answered with status {response.status_code}.")
 

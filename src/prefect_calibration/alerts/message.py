@@ -15,7 +15,12 @@ from prefect_calibration.core.serialization import slug
 from prefect_calibration.core.series import ALL
 from prefect_calibration.core.small_groups import is_small
 from prefect_calibration.core.verdicts import CALIBRATION_KINDS, Incident
-from prefect_calibration.text.advice import advice_for, deployment_advice, next_step
+from prefect_calibration.text.advice import (
+    advice_for,
+    deployment_advice,
+    grouping_advice,
+    next_step,
+)
 from prefect_calibration.text.calibration import as_sentence, cause_summary, with_cause
 from prefect_calibration.text.evidence import likely_causes
 from prefect_calibration.text.formatting import in_window, join_names, neutralise_markup
@@ -45,6 +50,7 @@ class MessageText:
         origin: The monitor's name and owner, and the time of the alert.
         ids: The ids of the incidents and of the alert, by which people can look them up.
         review_link: The URL of the flow run in which a recalibration awaits a decision, if any.
+        link_format: The template in which a link is written.
     """
 
     findings: Sequence[str]
@@ -53,6 +59,7 @@ class MessageText:
     origin: str
     ids: str
     review_link: str | None = None
+    link_format: str = "{label}: {url}"
 
     @property
     def full_text(self) -> str:
@@ -68,7 +75,9 @@ class MessageText:
     @property
     def _link_line(self) -> str:
         links = {"Review": self.review_link, "Report": self.link}
-        return "\n".join(f"{label}: {url}" for label, url in links.items() if url)
+        return "\n".join(
+            self.link_format.format(label=label, url=url) for label, url in links.items() if url
+        )
 
     def shortened_to_fit(self, fits: Callable[[str], bool]) -> str:
         """Return the alert's body, shortened until the function `fits` returns true for it.
@@ -210,13 +219,14 @@ def _compose_message(monitor: Monitor, alert: Alert, still_open: str | None = No
     problems = _group_by_problem(alert.findings)
     latest = {id(each) for each in _latest_per_topic(alert.findings)}
     current = [problem for problem in problems if any(id(each) in latest for each in problem)]
-    more = f" (and {len(current) - 1} more)" if len(current) > 1 else ""
-    reminder = f"{still_open} is still open. " if still_open else ""
-    title = f"{monitor.name}: {reminder}{_heading(current[0])}{more}"
     assessment = alert.assessment
     has_drift = any(
         each.subject in CALIBRATION_KINDS and not each.is_ending for each, *_ in current
     )
+    others = sum(not (has_drift and each.subject == "ready") for each, *_ in current[1:])
+    reminder = f"{still_open} is still open. " if still_open else ""
+    title = f"{monitor.name}: {reminder}{_heading(current[0])}"
+    title += f" (and {others} more)" if others else ""
     paragraphs = []
     for index, problem in enumerate(problems[:MAX_PROBLEMS_LISTED]):
         # Beside the drift that it corrects, a recalibration needs no more than its announcement.
@@ -329,7 +339,12 @@ def _next_step(findings: Sequence[Finding], assessment: Assessment | None) -> st
         return next_step(assessment.advice) if assessment else "Nothing."
     finding = to_act_on[0]
     if finding.subject in CALIBRATION_KINDS:
-        finding = next((each for each in to_act_on if each.subject == "ready"), finding)
+        ready = next((each for each in to_act_on if each.subject == "ready"), None)
+        # Nobody should be asked to approve a recalibration without hearing that it fixes little.
+        caveat = grouping_advice(finding.incident.evidence.cause) if finding.incident else []
+        if ready and caveat and assessment and caveat[0] in assessment.advice:
+            return caveat[0]
+        finding = ready or finding
     if finding.awaits_deployment:
         return deployment_advice(assessment.assumed_recalibration if assessment else None)
     incident = finding.incident

@@ -2,10 +2,13 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from email.utils import parsedate_to_datetime
 from threading import Thread
+from time import time
 
 from prefect_calibration.alerts.message import Message
 from prefect_calibration.errors import CalibrationError
@@ -21,6 +24,8 @@ Sender = Callable[[Message], None]
 _SENSITIVE_LOGGERS = ("apprise", "httpx", "urllib3.connectionpool", "urllib3.connection")
 _captured_warnings: ContextVar[list[str] | None] = ContextVar("held_back", default=None)
 
+_requested_pauses: ContextVar[list[float] | None] = ContextVar("requested_pauses", default=None)
+
 _HTTP_STATUS = re.compile(r"error=(\d{3})\b|\b([45]\d\d) [A-Z][a-z]+")
 _REASON_BY_PATTERN = {
     "timed ?out|timeout": "it did not answer in time.",
@@ -32,6 +37,29 @@ _REASON_BY_PATTERN = {
 
 class SendError(CalibrationError):
     """Reports a failure to reach a destination, with a message that contains no secret."""
+
+
+@contextmanager
+def requested_pauses() -> Iterator[list[float]]:
+    """Yield a list that collects the seconds for which destinations ask a sender to wait."""
+    pauses: list[float] = []
+    token = _requested_pauses.set(pauses)
+    try:
+        yield pauses
+    finally:
+        _requested_pauses.reset(token)
+
+
+def note_retry_after(status: int, headers: Mapping[str, str]) -> None:
+    """Pass a response's `Retry-After`, in seconds or as a date, to `requested_pauses`."""
+    pauses, text = _requested_pauses.get(), headers.get("Retry-After")
+    if pauses is None or not text or status not in (429, 503):
+        return
+    with suppress(ValueError):
+        is_number = text.replace(".", "", 1).isdecimal()
+        pauses.append(
+            float(text) if is_number else parsedate_to_datetime(text).timestamp() - time()
+        )
 
 
 def attempt_send(send: Sender, message: Message) -> str | None:

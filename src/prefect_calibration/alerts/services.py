@@ -6,22 +6,34 @@ so that the message about its end resolves the right page.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, wraps
 from typing import Any
 from urllib.parse import quote
 
 import apprise
 import httpx
+import requests
 from apprise.conversion import convert_between
-from apprise.plugins import jira, opsgenie, pagerduty
+from apprise.plugins import jira, opsgenie, pagerduty, workflows
 
 from prefect_calibration.alerts.message import Message
-from prefect_calibration.alerts.sending import RESPONSE_TIMEOUT_SECONDS, Sender, SendError
+from prefect_calibration.alerts.sending import (
+    RESPONSE_TIMEOUT_SECONDS,
+    Sender,
+    SendError,
+    note_retry_after,
+)
 from prefect_calibration.config.routes import PAGING_KEY_PARAMETERS
 
 _APP = "prefect-calibration"
 # Apprise can close an alert in these services only if the same process opened it. So their APIs are
 # called directly, to close an alert by its alias.
 _CLOSE_BY_ALIAS_URLS = {"opsgenie": opsgenie.OPSGENIE_API_LOOKUP, "jira": jira.JIRA_API_LOOKUP}
+_MARKDOWN_LINKS = {"workflow": "[{label}]({url})", "gchat": "{label}: {url}"}
+"""How a link is written for Teams and Google Chat, to which Apprise sends only Markdown."""
+_TEAMS_CHARACTERS = 4000
+"""The limit for Teams, which takes 28 KB. A character can take six bytes in JSON."""
 
 
 def open_service(url: str) -> tuple[Sender, bool]:
@@ -30,6 +42,7 @@ def open_service(url: str) -> tuple[Sender, bool]:
     A paging service, such as PagerDuty, keeps each problem open until it is told that it has ended.
     """
     scheme = _create_service(url).url().partition("://")[0]
+    _watch_responses()
 
     def send(message: Message) -> None:
         # Each send uses a new service object, because a reused one would throttle itself for
@@ -41,11 +54,35 @@ def open_service(url: str) -> tuple[Sender, bool]:
         if scheme in PAGING_KEY_PARAMETERS:
             _configure_page(service, scheme, message)
         services = apprise.Apprise(service)
-        body = _body_within_limit(service, message)
-        if not services.notify(body, message.title, message.severity, body_format="text"):
+        body_format = "text"
+        if scheme in _MARKDOWN_LINKS:
+            # The text holds no markup, and Apprise's escapes would show as backslashes.
+            message = replace(
+                message, text=replace(message.text, link_format=_MARKDOWN_LINKS[scheme])
+            )
+            body_format = "markdown"
+        body = _body_within_limit(service, message, body_format)
+        if not services.notify(body, message.title, message.severity, body_format=body_format):
             raise RuntimeError
 
     return send, scheme in PAGING_KEY_PARAMETERS
+
+
+@cache
+def _watch_responses() -> None:
+    """Make the library `requests` report `Retry-After` while an alert is being sent.
+
+    Apprise discards a response's headers, and offers no hook. Other requests are not affected.
+    """
+    send = requests.Session.send
+
+    @wraps(send)
+    def send_and_watch(*arguments: Any, **options: Any) -> requests.Response:
+        response = send(*arguments, **options)
+        note_retry_after(response.status_code, response.headers)
+        return response
+
+    requests.Session.send = send_and_watch  # type: ignore[method-assign]
 
 
 def _create_service(url: str) -> Any:
@@ -66,6 +103,8 @@ def _create_service(url: str) -> Any:
     # Apprise's default timeout is four seconds. A slower service would seem to have failed, and
     # would be sent the same alert repeatedly.
     service.socket_connect_timeout = service.socket_read_timeout = RESPONSE_TIMEOUT_SECONDS
+    if isinstance(service, workflows.NotifyWorkflows):
+        service.body_maxlen = _TEAMS_CHARACTERS
     if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
         # A service that rejects a long message would reject every retry too, so it is truncated.
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
@@ -104,11 +143,12 @@ def _close_by_alias(service: Any, alerts_url: str, page: Message) -> None:
         timeout=RESPONSE_TIMEOUT_SECONDS,
         verify=service.verify_certificate,
     )
+    note_retry_after(response.status_code, response.headers)
     if not response.is_success:
         raise SendError(f"it answered with status {response.status_code}.")
 
 
-def _body_within_limit(service: Any, message: Message) -> str:
+def _body_within_limit(service: Any, message: Message, given_format: str) -> str:
     """Return the message's body, shortened to fit the service's length limit.
 
     Apprise's own truncation would cut off the end, which holds the advice and the ids.
@@ -118,10 +158,10 @@ def _body_within_limit(service: Any, message: Message) -> str:
     title_counts = service.title_maxlen <= 0 or service.overflow_amalgamate_title
     # The padding allows for markup or a counter that Apprise may add to the title.
     title = f"{message.title}{'x' * 16}" if title_counts else ""
-    body_format = service.resolve_format("text")
+    body_format = service.resolve_format(given_format)
 
     def fits(body: str) -> bool:
-        sent = convert_between("text", body_format, title + body)  # type: ignore[no-untyped-call]
+        sent = convert_between(given_format, body_format, title + body)  # type: ignore[no-untyped-call]
         return bool(len(sent) <= service.body_maxlen)
 
     return message.text.shortened_to_fit(fits)

@@ -544,7 +544,7 @@ class _Assessor:
         statuses = {result.segment: result.verdict.status for result in segments}
         watched = (name for name, status in statuses.items() if status == "watch")
         if names := sorted(set(map(self.disclosure.safe_name, watched))):
-            yield f"There are signs of an error in {join_names(names, 3)}."
+            yield f"There are signs of an error in {join_names(names, 3)}, which may be chance."
         if is_ok and (count := list(statuses.values()).count("inconclusive")):
             yield f"The result is inconclusive in {pluralise(count, 'segment')}."
 

@@ -176,10 +176,10 @@ def safe_trend_metric(panel: Panel, metric: str) -> Estimate:
     """Return one metric of a window's panel for a chart over time, suppressed if necessary.
 
     Every metric is suppressed if the panel has fewer than ten rows. If only its events or its
-    non-events are a small group, just the event rate (`mean_outcome`) is suppressed, because no
-    other metric reveals their number when shown alone.
+    non-events are a small group, only the event rate, the O/E ratio and the intercept are, because
+    their number follows from each of those.
     """
-    is_safe = metric not in ("mean_outcome", "oe_ratio") and not is_small(panel.rows)
+    is_safe = metric not in ("mean_outcome", "oe_ratio", "citl") and not is_small(panel.rows)
     return (panel.metrics if is_safe else safe_metrics(panel)).get(metric, Estimate())
 
 

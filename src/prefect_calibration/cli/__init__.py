@@ -1,5 +1,6 @@
 """Defines the `prefect-calibration` command, and registers its subcommands."""
 
+import logging
 import sys
 
 import click
@@ -25,7 +26,13 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="prefect-calibration")
-def main() -> None:
+@click.option(
+    "--show-errors",
+    is_flag=True,
+    help="Print the database's own text of an error, which may quote a row.",
+)
+@click.pass_context
+def main(context: click.Context, show_errors: bool) -> None:
     """Monitor a risk model's calibration, alert when it drifts, and recalibrate it.
 
     In the commands below, CONFIG is a monitor's YAML file, or calibration-monitor/NAME for a
@@ -36,6 +43,11 @@ def main() -> None:
     3 drift found by `run --fail-on-drift`.
     """
     prepare_process()
+    if show_errors:
+        from prefect_calibration.dialects.connector import WITHHELD_LOG
+
+        WITHHELD_LOG.addHandler(handler := logging.StreamHandler())
+        context.call_on_close(lambda: WITHHELD_LOG.removeHandler(handler))
 
 
 for command in (

@@ -1,6 +1,5 @@
 """Defines the commands that run monitors: `run`, `serve`, `deploy` and `demo`."""
 
-import shlex
 import sys
 import traceback
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from prefect_calibration.cli.terminal import (
     hosting_context,
     prefect_option,
     print_error,
+    shell_quote,
 )
 from prefect_calibration.errors import CalibrationError, InputError, ServerError
 
@@ -192,7 +192,7 @@ def demo(folder: Path, verbose: bool) -> None:
         sys.exit(min(failures))
     if verbose:
         print_recalibration(configs[0], Store(configs[0]).recalibrations())
-    first = shlex.quote(str(configs[0]))
+    first = shell_quote(configs[0])
     if code := write_site(configs, folder / "site"):
         sys.exit(code)
     click.echo(f"""

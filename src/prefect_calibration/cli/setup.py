@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from importlib.resources import files
@@ -15,6 +14,7 @@ from prefect_calibration.cli.terminal import (
     config_argument,
     configs_argument,
     print_error,
+    shell_quote,
     write_new_file,
 )
 from prefect_calibration.core.windows import utc_now
@@ -60,7 +60,7 @@ def init(source: str | None, file: Path | None, reference: str | None) -> None:
             files("prefect_calibration.engine").joinpath("starter.yml").read_text(encoding="utf-8")
         )
     write_new_file(file, starter.replace("FILE", file.name, 2))
-    command = f"prefect-calibration validate {shlex.quote(str(file))}"
+    command = f"prefect-calibration validate {shell_quote(file)}"
     next_step = "Check its guesses and set outcomes.delay" if source else "Edit it"
     click.echo(f"Wrote {file}. {next_step}, then run: {command}")
 
@@ -111,7 +111,7 @@ def _validate(config: Path) -> int:
             click.echo("Dask: the scheduler answers.")
     for line in validate_monitor(monitor):
         click.echo(line)
-    click.echo(f"The monitor is valid. Next: prefect-calibration run {shlex.quote(str(config))}")
+    click.echo(f"The monitor is valid. Next: prefect-calibration run {shell_quote(config)}")
     return 0
 
 

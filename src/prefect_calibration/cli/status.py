@@ -2,7 +2,6 @@
 
 import csv
 import re
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,12 @@ from typing import Any
 
 import click
 
-from prefect_calibration.cli.terminal import console, print_captioned_table, print_table
+from prefect_calibration.cli.terminal import (
+    console,
+    print_captioned_table,
+    print_table,
+    shell_quote,
+)
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.decisions import TrialResult
 from prefect_calibration.core.findings import Assessment
@@ -306,4 +310,4 @@ def _format_span(start: date, end: date | None) -> str:
 
 def _print_next(command: str, config: Path) -> None:
     """Print the command line that the user should run next."""
-    click.echo(f"Next: prefect-calibration {command} {shlex.quote(str(config))}")
+    click.echo(f"Next: prefect-calibration {command} {shell_quote(config)}")

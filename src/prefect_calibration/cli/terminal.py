@@ -5,6 +5,8 @@ import gc
 import json
 import multiprocessing
 import os
+import re
+import shlex
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -252,3 +254,11 @@ def print_captioned_table(table: "Table") -> None:
     print_table(table.headings, table.rows)
     if table.caption:
         console().print(table.caption)
+
+
+def shell_quote(path: object) -> str:
+    """Quote a path for the user's shell. On Windows, `cmd.exe` knows only double quotes."""
+    text = str(path)
+    if sys.platform != "win32":
+        return shlex.quote(text)
+    return text if re.fullmatch(r"[\w.:/\\-]+", text) else f'"{text}"'

@@ -8,6 +8,7 @@ import yaml
 from pydantic import ValidationError
 
 from prefect_calibration.config.values import expand_env_vars
+from prefect_calibration.core.secret_names import is_secret_argument
 from prefect_calibration.errors import InputError
 
 MAX_BYTES = 100_000
@@ -16,7 +17,7 @@ MAX_VALUES = 10_000
 
 # Environment variables under these keys are expanded only when the value is used, so that `status`
 # and `report` work without the source's password.
-_SECRET_KEYS = {"source", "store", "url", "webhook", "dask"}
+_SECRET_KEYS = {"source", "connect_args", "store", "url", "webhook", "dask"}
 _NO_BREAK_SPACES = dict.fromkeys(map(ord, "\u00a0\u2007\u202f"), " ")
 _LITERAL_SECRET = re.compile(
     r"""
@@ -79,6 +80,14 @@ def parse_public_settings(content: bytes) -> dict[str, Any]:
     for number, line in enumerate(content.decode().splitlines(), 1):
         if _LITERAL_SECRET.search(line):
             raise InputError(f"line {number} holds a password or a token. {_KEEP_SECRETS_OUT}")
+    arguments = settings.get("connect_args")
+    for name, value in arguments.items() if isinstance(arguments, dict) else ():
+        if (
+            is_secret_argument(str(name))
+            and isinstance(value, str | int)
+            and "${" not in str(value)
+        ):
+            raise InputError(f"connect_args.{name} holds a secret. {_KEEP_SECRETS_OUT}")
     entries = settings.get("alerts")
     for number, entry in enumerate(entries if isinstance(entries, list) else [entries]):
         urls = [entry.get("url"), entry.get("webhook")] if isinstance(entry, dict) else [entry]
@@ -171,7 +180,8 @@ def format_validation_error(error: ValidationError) -> str:
         if problem["type"] == "missing" and secret_index in (None, len(path) - 1):
             text = f"this key is required.{_HINTS.get(key, '')}"
         elif secret_index is not None:
-            text = "give a URL, or a block such as {block: secret/warehouse}."
+            what = "each argument a value" if key == "connect_args" else "a URL"
+            text = f"give {what}, or a block such as {{block: secret/warehouse}}."
         elif problem["type"] == "value_error":
             text = problem["msg"].removeprefix("Value error, ")
         elif problem["type"].startswith("date_"):

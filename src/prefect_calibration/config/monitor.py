@@ -47,6 +47,7 @@ from prefect_calibration.config.sections import (
 from prefect_calibration.config.values import (
     BLOCK_NAME,
     BlockName,
+    ConnectArgument,
     Names,
     OneOrMore,
     PathText,
@@ -223,6 +224,8 @@ class Monitor(Settings):
     owner: Annotated[Remark, Field(max_length=100)] | None = None
     kind: str = "binary"
     source: Secret
+    connect_args: dict[str, ConnectArgument] = Field(default_factory=dict, exclude=True)
+    """The arguments for the source's driver. They may hold secrets, so dumps omit them."""
     store: Secret | None = None
     predictions: Predictions
     outcomes: Outcomes

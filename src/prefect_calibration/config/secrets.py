@@ -1,6 +1,9 @@
 """Turns a setting that may hold a secret, such as `source`, into its URL when that is needed."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from pydantic import SecretStr
 
 from prefect_calibration.config.values import BlockName, Secret, expand_env_vars
 from prefect_calibration.errors import InputError
@@ -29,9 +32,27 @@ def resolve_secret(secret: Secret, key: str) -> str:
         raise InputError(f"{key}: a {kind} block holds no such URL. Name secret/NAME{alternative}.")
     value = _block_fields(secret.block, key).get("value")
     if not isinstance(value, str):
-        raise InputError(f"{key}: the block {secret.block} must hold a URL, as one string.")
+        raise InputError(f"{key}: the block {secret.block} must hold one string.")
     # A value typed as JSON in Prefect's UI keeps its quotes.
     return value.strip().strip('"')
+
+
+def resolve_source(source: Secret, given: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return the source's URL and the arguments for its driver. They must never be logged.
+
+    Args:
+        given: The setting `connect_args`. It takes precedence over a connector block's own.
+    """
+    if isinstance(source, BlockName) and source.block.partition("/")[0] == _CONNECTOR:
+        fields = _block_fields(source.block, "source")
+        url = _connector_url({**fields, "connect_args": None}, "source")
+        arguments = dict(fields.get("connect_args") or {})
+    else:
+        url, arguments = resolve_secret(source, "source"), {}
+    for name, value in given.items():
+        is_secret = isinstance(value, SecretStr | BlockName)
+        arguments[name] = resolve_secret(value, f"connect_args.{name}") if is_secret else value
+    return url, arguments
 
 
 def _block_fields(block: str, key: str) -> dict[str, Any]:

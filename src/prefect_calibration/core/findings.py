@@ -17,6 +17,8 @@ FindingEvent = Literal["opened", "closed", "ready", "noted", "failed", "recovere
 An incident has `opened` or `closed`, and a run has `failed` or `recovered`. `ready` means that a
 recalibration awaits approval. `noted` marks the result of a comparison of models.
 """
+ONLY_FOR_PAGERS = "only_for_pagers"
+"""The key in a finding's details that marks an ending which was found while alerts were off."""
 MONITOR_TOPIC = "monitor"
 """The topic of the findings that report a failed run, or the recovery from one."""
 

@@ -1,7 +1,8 @@
 """Connects to a database, and reports its errors without revealing a password or a row."""
 
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from json import JSONEncoder
 from pathlib import Path
@@ -12,7 +13,9 @@ from zoneinfo import ZoneInfo
 import sqlalchemy as sa
 from sqlalchemy import exc
 
+from prefect_calibration.core.secret_names import is_secret_argument
 from prefect_calibration.dialects import UTC_ZONE, dialect_for
+from prefect_calibration.dialects.standard import WITHHELD
 from prefect_calibration.errors import CalibrationError, InputError, TransientError
 
 # Prefect's connector blocks often name an async driver, which is replaced by a synchronous one.
@@ -24,6 +27,14 @@ _DRIVERS = {
     **dict.fromkeys(("mysql", "mysql+aiomysql", "mysql+asyncmy"), "mysql+pymysql"),
     "sqlite+aiosqlite": "sqlite",
 }
+
+WITHHELD_LOG = logging.Logger("withheld")
+"""Receives the error texts that messages withhold.
+
+It is outside the tree of loggers, so that neither Prefect nor the user's logging can record them.
+"""
+WITHHELD_LOG.addHandler(logging.NullHandler())
+SHOW_WITHHELD = "To see the text on your terminal, use 'prefect-calibration --show-errors COMMAND'."
 
 _PIP_EXTRA_BY_DRIVER = {"psycopg": "postgres", "pymysql": "mysql"}
 
@@ -67,12 +78,19 @@ class Connector:
         key: The name of the setting that gave the URL, such as `source` or `store`.
         zone: The monitor's time zone.
         pooled: Whether to keep connections open in a pool for reuse, until `close` is called.
+        connect_args: The user's arguments for the driver, which may hold secrets.
     """
 
     def __init__(
-        self, url: sa.URL, key: str, zone: ZoneInfo = UTC_ZONE, *, pooled: bool = False
+        self,
+        url: sa.URL,
+        key: str,
+        zone: ZoneInfo = UTC_ZONE,
+        *,
+        pooled: bool = False,
+        connect_args: Mapping[str, Any] | None = None,
     ) -> None:
-        self.url, self.key = url, key
+        self.url, self.key, self.connect_args = url, key, dict(connect_args or {})
         self.dialect = dialect_for(url.get_backend_name(), zone)
         self._query_lock = RLock() if self.dialect.runs_one_query_at_a_time else nullcontext()
         self.file = self.dialect.file_path(url)
@@ -95,7 +113,7 @@ class Connector:
                     if key == "store" and url.get_backend_name() in _STORE_BACKENDS
                     else {}
                 ),
-                connect_args=self.dialect.connect_args(url),
+                connect_args=self.dialect.connect_args(url) | self.connect_args,
                 **(pool if pooled else {"poolclass": sa.NullPool}),
             )
         except exc.NoSuchModuleError:
@@ -109,6 +127,12 @@ class Connector:
             remedy = f"pip install 'prefect-calibration[{extra}]'" if extra else "install it"
             missing = error.name or driver
             raise InputError(f"{key}: the driver {missing} is missing: {remedy}.") from None
+        except CalibrationError:
+            raise
+        except Exception as error:
+            # Some dialects load their credentials when the engine is created.
+            raise self._unusable_settings(error) from None
+        self.dialect.configure(self.engine)
         self._in_use: dict[int, Any] = {}
         sa.event.listen(self.engine, "invalidate", self._cancel_if_interrupted)
 
@@ -155,16 +179,36 @@ class Connector:
                 del self._in_use[id(connection)]
 
     def _open_connection(self) -> sa.Connection:
-        """Open a connection, and raise `InputError` if the driver rejects an option in the URL."""
+        """Open a connection, and raise `InputError` if the driver rejects an option."""
         try:
             return self.engine.connect()
-        except (TypeError, exc.ProgrammingError) as error:
-            if not (unknown := [name for name in self.url.query if _mentions_option(error, name)]):
+        except (TypeError, ValueError, FileNotFoundError, exc.ProgrammingError) as error:
+            options = {"the URL": self.url.query, "connect_args": self.connect_args}
+            for place, names in options.items():
+                if unknown := [name for name in names if _mentions_option(error, name)]:
+                    raise InputError(
+                        f"{self.key}: the driver {self.url.get_driver_name()} has no option "
+                        f"{unknown[0]!r}. Remove it from {place}, or give the driver's own name "
+                        "for it."
+                    ) from None
+            if isinstance(error, exc.ProgrammingError):
                 raise
-            raise InputError(
-                f"{self.key}: the driver {self.url.get_driver_name()} has no option "
-                f"{unknown[0]!r}. Remove it from the URL, or give the driver's own name for it."
-            ) from None
+            raise self._unusable_settings(error) from None
+
+    def _unusable_settings(self, error: Exception) -> InputError:
+        """Return the error for a driver that could not make use of its credentials or options."""
+        WITHHELD_LOG.error("%s: %s", self.key, self._masked(str(error)))
+        return InputError(
+            f"{self.key}: {self}: the driver cannot use its credentials or options "
+            f"({type(error).__name__}). Check any key file, and its passphrase. {SHOW_WITHHELD}"
+        )
+
+    def _masked(self, text: str) -> str:
+        """Return text with the password, and any secret among `connect_args`, replaced by stars."""
+        arguments = (v for name, v in self.connect_args.items() if is_secret_argument(name))
+        for secret in filter(None, [self.url.password, *arguments]):
+            text = re.sub(rf"(?<!\w){re.escape(str(secret))}(?!\w)", "***", text)
+        return text
 
     @contextmanager
     def translate_errors(self, key: str, if_refused: str = _CHECK_RIGHTS) -> Iterator[None]:
@@ -195,9 +239,10 @@ class Connector:
     ) -> CalibrationError:
         """Convert a database error to one of this package's errors, with the password masked."""
         category, cause = self.dialect.diagnose(error)
-        if self.url.password:
-            cause = re.sub(rf"(?<!\w){re.escape(self.url.password)}(?!\w)", "***", cause)
-        message = f"{key}: {self}: {cause.rstrip('.')}."
+        message = f"{key}: {self}: {self._masked(cause).rstrip('.')}."
+        if cause.endswith(WITHHELD):
+            WITHHELD_LOG.error("%s: %s", key, self._masked(str(error.orig)))
+            message += f" {SHOW_WITHHELD}"
         return {
             "timeout": CalibrationError(
                 f"{key}: a query ran longer than reads.timeout allows. Index the time and id "

@@ -5,9 +5,28 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
+from sqlalchemy.sql.compiler import SQLCompiler
 
 from prefect_calibration.dialects.standard import ColumnType, Expression
 from prefect_calibration.dialects.warehouse import TemplateDialect
+
+
+class _InlineValues(SQLCompiler):
+    """Writes values into a statement, because Databricks takes at most 256 parameters."""
+
+    def visit_bindparam(self, bindparam: Any, **options: Any) -> Any:  # type: ignore[override]
+        if type(bindparam.effective_value) in (str, int, float):
+            options["literal_execute"] = True
+        return super().visit_bindparam(bindparam, **options)  # type: ignore[no-untyped-call]
+
+    def render_literal_value(self, value: Any, type_: Any) -> str:
+        if isinstance(value, float):
+            return f"CAST('{value!r}' AS DOUBLE)"
+        if isinstance(value, str):
+            # Spark gives a meaning to backslashes and to ${...}, even between quotation marks.
+            is_plain = re.fullmatch(r"[\w .,=/()-]*", value)
+            return f"'{value}'" if is_plain else f"CAST(X'{value.encode().hex()}' AS STRING)"
+        return str(value) if type(value) is int else super().render_literal_value(value, type_)
 
 
 class Databricks(TemplateDialect):
@@ -39,6 +58,16 @@ class Databricks(TemplateDialect):
         **TemplateDialect.day_start_literals,
         "naive": "TIMESTAMP_NTZ '{0}'",
     }
+
+    def takes_in_url(self, option: str) -> bool:
+        return option in ("http_path", "catalog", "schema")
+
+    def connect_args(self, url: sa.URL) -> dict[str, Any]:
+        return {"enable_telemetry": False}
+
+    def configure(self, engine: sa.Engine) -> None:
+        compiler = engine.dialect.statement_compiler
+        engine.dialect.statement_compiler = type("Compiler", (_InlineValues, compiler), {})
 
     def sqlstate(self, error: Any) -> str | None:
         match = re.search(r"SQLSTATE: (\w{5})", str(error))

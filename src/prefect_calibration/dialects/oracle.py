@@ -1,5 +1,6 @@
 """Defines the dialect for Oracle."""
 
+import re
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, ClassVar
@@ -10,12 +11,29 @@ from sqlalchemy import exc
 from prefect_calibration.dialects.standard import (
     ColumnType,
     Diagnosis,
+    ErrorCategory,
+    driver_message,
+    redacted_message,
 )
 from prefect_calibration.dialects.warehouse import TemplateDialect
 
+# The texts of these errors are safe to show, because they quote only names.
+_CODES_BY_CATEGORY: dict[ErrorCategory, str] = {
+    "timeout": "DPY-4024|DPI-1067|ORA-03156",
+    # A wrong password, a missing right, and a locked or expired account.
+    "refused": "ORA-(01017|01031|01045|41900|2800[01])|DPY-4001",
+    # A lost connection, a busy listener, a database that is starting or stopping, and a conflict.
+    "passing": "DPY-(4011|600[05])|ORA-(0311[34]|03135|12170|125(16|19|20|28|37|41)|0103[34]|01089"
+    "|000(18|20|54|60)|01555)",
+    # A lack of temporary space or memory, and a profile's limit on resources.
+    "broken": "ORA-(01652|0403[016]|0239[1-5])",
+    # A mistake in a query or a name, a write in a read-only transaction, and an unknown service.
+    "input": r"ORA-(009\d\d|01456|12154|12505|12514)|DPY-(4000|600[13])",
+}
+
 
 class Oracle(TemplateDialect):
-    """The dialect for an Oracle source. The tests parse its SQL, but cannot run it on Oracle."""
+    """The dialect for an Oracle source."""
 
     type_patterns: ClassVar[Mapping[str, ColumnType]] = {
         "DB_TYPE_NUMBER": "decimal",
@@ -56,6 +74,10 @@ class Oracle(TemplateDialect):
 
     def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
         code = getattr(next(iter(getattr(error.orig, "args", ())), None), "full_code", None)
-        if code in ("DPY-4024", "DPI-1067", "ORA-03156"):
-            return Diagnosis("timeout", code)
-        return super().diagnose(error)
+        if not code:
+            return super().diagnose(error)
+        for category, pattern in _CODES_BY_CATEGORY.items():
+            if re.fullmatch(pattern, code):
+                return Diagnosis(category, driver_message(error))
+        is_lost = error.connection_invalidated
+        return Diagnosis("passing" if is_lost else "input", redacted_message(code))

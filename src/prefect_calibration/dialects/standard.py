@@ -66,6 +66,7 @@ Casts refuse other Unicode whitespace. Text that starts with such whitespace als
 text bounds by which a query selects a window's rows.
 """
 
+WITHHELD = "Its text is withheld, as it may quote a row"
 CONNECT_SECONDS = 10
 LOCK_SECONDS = 60
 IDLE_TRANSACTION_SECONDS = 600
@@ -130,7 +131,7 @@ def driver_message(error: exc.DBAPIError) -> str:
 
 def redacted_message(name: str) -> str:
     """Return a description that names a database error without quoting the database's message."""
-    return f"the database reported {name}. Its text is withheld, as it may quote a row"
+    return f"the database reported {name}. {WITHHELD}"
 
 
 def date_text_literal(day: date) -> Expression:
@@ -221,6 +222,14 @@ class Dialect:
         supports_timeout = url.get_driver_name() in ("psycopg", "psycopg2", "pymysql")
         needs_timeout = supports_timeout and "connect_timeout" not in url.query
         return {"connect_timeout": CONNECT_SECONDS} if needs_timeout else {}
+
+    def configure(self, engine: sa.Engine) -> None:
+        """Adapt a new engine to the limits of the database."""
+
+    def url_without_login(self, url: sa.URL) -> str:
+        """Return a URL that names only the driver, for a library that is given its connections."""
+        # Great Expectations does not know MariaDB by that name.
+        return url.drivername.replace("mariadb", "mysql") + "://"
 
     def diagnose(self, error: exc.DBAPIError) -> Diagnosis:
         """Return the category of a database error, with a description that is safe to show.

@@ -6,6 +6,7 @@ Such a dialect is easy to check against the database's own documentation.
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime, timedelta
+from pathlib import Path
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
@@ -31,6 +32,7 @@ from prefect_calibration.dialects.standard import (
     driver_message,
     redacted_message,
 )
+from prefect_calibration.errors import InputError
 
 # Each key is an SQLSTATE or its first two characters. The messages of these errors are safe to
 # show, because they quote only names.
@@ -111,6 +113,18 @@ class TemplateDialect(Dialect):
             "SUBSTR", self.substring_function
         )
         return _SqlTemplate(sa.literal_column(template), *values)
+
+    def takes_in_url(self, option: str) -> bool:
+        """Return whether the driver accepts an option in the URL, and does not ignore it."""
+        return True
+
+    def resolve_url(self, url: sa.URL, key: str, folder: Path) -> sa.URL:
+        if option := next((name for name in url.query if not self.takes_in_url(name)), None):
+            raise InputError(
+                f"{key}: this driver does not take {option!r} from a URL. Move it to the setting "
+                "connect_args."
+            )
+        return url
 
     def sqlstate(self, error: Any) -> str | None:
         """Return the SQLSTATE code of a driver's exception, or None if it has no code."""

@@ -4,6 +4,7 @@ Alerts normally go through the outbox. An alert that the store is unreachable is
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,10 +13,16 @@ from uuid import uuid4
 
 from prefect_calibration.alerts.destinations import Channel, open_channel
 from prefect_calibration.alerts.message import Message, compose
-from prefect_calibration.alerts.sending import SEND_TIMEOUT_SECONDS
+from prefect_calibration.alerts.sending import SEND_TIMEOUT_SECONDS, requested_pauses
 from prefect_calibration.assessment.monitor import with_failure
 from prefect_calibration.config.routes import FallbackMonitor, Route, is_in_segment, routes
-from prefect_calibration.core.findings import MONITOR_TOPIC, Alert, Assessment, PendingDelivery
+from prefect_calibration.core.findings import (
+    MONITOR_TOPIC,
+    ONLY_FOR_PAGERS,
+    Alert,
+    Assessment,
+    PendingDelivery,
+)
 from prefect_calibration.core.serialization import short_hash
 from prefect_calibration.core.windows import utc_now
 from prefect_calibration.engine.job import Host, Job
@@ -24,6 +31,8 @@ from prefect_calibration.incidents.notifications import health_findings
 
 BACK_OFF_SECONDS = (1.0, 4.0)
 """The pauses, in seconds, before each retry of the alerts that could not be sent."""
+MAX_RETRY_AFTER_SECONDS = 300
+"""The longest that a run waits when a destination asks it to. A longer wait is for the next run."""
 CLAIM_SECONDS = SEND_TIMEOUT_SECONDS + 5
 """How long a run keeps the sole right to send one alert to one destination."""
 
@@ -57,21 +66,33 @@ def deliver_alerts(
             stored.outbox.mark_delivered_alerts_done(),
         )
     _warn_of_unknown_segments(job)
-    if alert:
-        job.host.on_alert(job.monitor, alert)
+    if alert and (unmuted := _without_muted_endings(alert)).findings:
+        job.host.on_alert(job.monitor, unmuted)
+    not_before: dict[str, float] = defaultdict(float)
     for pause in (0, *BACK_OFF_SECONDS):
         if not pending:
             break
         time.sleep(pause)
-        for route in routes(job.monitor):
+        for route in sorted(routes(job.monitor), key=lambda each: not_before[each.key]):
             deliveries = {
                 each.alert_id: each for each in pending if each.destination == route.setting
             }
-            if deliveries:
-                _send_pending(job, route, open_channel(route), deliveries)
+            wait = not_before[route.key] - time.monotonic()
+            if deliveries and wait <= MAX_RETRY_AFTER_SECONDS:
+                time.sleep(max(wait, 0))
+                with requested_pauses() as pauses:
+                    _send_pending(job, route, open_channel(route), deliveries)
+                if pauses:
+                    not_before[route.key] = time.monotonic() + max(pauses)
         with job.writing() as stored:
             pending = stored.outbox.mark_delivered_alerts_done()
     return pending
+
+
+def _without_muted_endings(alert: Alert) -> Alert:
+    """Return an alert without the findings that are sent only to resolve a page."""
+    kept = [each for each in alert.findings if not each.details.get(ONLY_FOR_PAGERS)]
+    return replace(alert, findings=kept)
 
 
 def _assessment_for_alert(job: Job, as_of: date | None, failure: str | None) -> Assessment | None:
@@ -133,6 +154,12 @@ def _send_pending(
             is_claimed = stored.outbox.claim(alert.id, route.key, CLAIM_SECONDS)
         if not is_claimed:
             time.sleep(0.2)
+            continue
+        if channel.sender and not channel.is_pager:
+            alert = _without_muted_endings(alert)
+        if not alert.findings:
+            with job.writing() as stored:
+                stored.outbox.record_attempt(alert.id, route.key, None)
             continue
         message = compose(job.monitor, replace(alert, run_url=job.host.run_url()))
         error = _send_message(job, route, channel, message)

@@ -324,7 +324,8 @@ def _source_decisions(stored: StoreTransaction) -> list[Decision]:
 def _address_hash(source: Source) -> str:
     """Return a hash of the source's location, which includes file paths but no password."""
     url = source.connector.url
-    options = sorted(item for item in url.query.items() if item[0] in _LOCATION_OPTIONS)
+    given = {**url.query, **{k: str(v) for k, v in source.connector.connect_args.items()}}
+    options = sorted(item for item in given.items() if item[0] in _LOCATION_OPTIONS)
     location = str(source.connector), url.username, options
     return short_hash(location)
 

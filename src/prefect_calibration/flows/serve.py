@@ -15,7 +15,7 @@ from prefect.types.entrypoint import EntrypointType
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.locations import absolute, find_monitors, naming
 from prefect_calibration.config.routes import recover_monitor
-from prefect_calibration.config.secrets import resolve_secret
+from prefect_calibration.config.secrets import resolve_secret, resolve_source
 from prefect_calibration.core.serialization import slug
 from prefect_calibration.engine.deliver import report_broken_file
 from prefect_calibration.engine.job import Host, Job
@@ -219,8 +219,8 @@ def _check_addresses(monitor: Monitor) -> None:
 
     This reveals the mistake when serving starts, instead of when an alert has to be sent.
     """
-    secrets = {"source": monitor.source, "store": monitor.store, "reads.dask": monitor.reads.dask}
-    for key, secret in secrets.items():
+    resolve_source(monitor.source, monitor.connect_args)
+    for key, secret in {"store": monitor.store, "reads.dask": monitor.reads.dask}.items():
         if secret is not None:
             resolve_secret(secret, key)
     check_destinations(monitor)

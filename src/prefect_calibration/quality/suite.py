@@ -60,9 +60,7 @@ def suite_failures(
         suite = ExpectationSuite("suite", [_build_expectation(item) for item in file.expectations])
         settings = SQLDatasource(
             name="source",
-            # Great Expectations does not know MariaDB by that name. It gets only the driver's name,
-            # so that it never sees the password.
-            connection_string=engine.url.drivername.replace("mariadb", "mysql") + "://",
+            connection_string=connector.dialect.url_without_login(engine.url),
             kwargs={"creator": lambda: _connect(engine, open_connections), "hide_parameters": True},
         )
         source = context.data_sources.add_sql(settings)

@@ -12,6 +12,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -76,13 +77,22 @@ def _start() -> tuple[str, str]:
         if not (address := process.stdout.readline().strip()):
             log.seek(0)
             raise OSError(["it ended at once", *log.read().strip().splitlines()][-1])
-    bypassed_hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    os.environ["no_proxy"] = (
-        "*" if bypassed_hosts == "*" else ",".join(filter(None, [bypassed_hosts, address]))
-    )
+    bypass_proxy_for(address)
     url = f"http://{address}/api"
     _running[url] = password, process
     return url, password
+
+
+def bypass_proxy_for(address: str) -> None:
+    """Keep this process's requests to an address away from its proxy, if it has one."""
+    proxies = urllib.request.getproxies()
+    bypassed_hosts = proxies.pop("no", "")
+    if not proxies or bypassed_hosts == "*":
+        return
+    # On Windows and macOS, Python ignores the system's proxy once any such variable is set.
+    for scheme, url in proxies.items():
+        os.environ.setdefault(f"{scheme}_proxy", url)
+    os.environ["no_proxy"] = ",".join(filter(None, [bypassed_hosts, address]))
 
 
 @contextmanager

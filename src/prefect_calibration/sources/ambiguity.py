@@ -1,6 +1,7 @@
 """Stops a run if the settings do not say which of an id's scores its outcomes belong to."""
 
 from collections.abc import Sequence
+from datetime import date
 
 import sqlalchemy as sa
 
@@ -15,6 +16,7 @@ from prefect_calibration.sources.outcomes import (
     OutcomeJoin,
     all_equal,
     join_keys,
+    may_be_within,
     scored_ids,
 )
 from prefect_calibration.sources.rows import RowQuery
@@ -103,10 +105,13 @@ def _require_one_occasion(connection: sa.Connection, rows: RowQuery, span: Windo
         )
 
 
-def require_event_ids(connection: sa.Connection, rows: RowQuery) -> None:
+def require_event_ids(connection: sa.Connection, rows: RowQuery, since: date | None) -> None:
     """Raise an `InputError` if a table of events has rows without an id.
 
     Such events match no prediction, so their predictions would count as having had no event.
+
+    Args:
+        since: The day before which an earlier run has checked the events, if any.
     """
     monitor, table = rows.monitor, rows.layout.outcomes
     if table is None or monitor.outcomes.missing != "no_event":
@@ -114,6 +119,9 @@ def require_event_ids(connection: sa.Connection, rows: RowQuery) -> None:
     alias = table.new_alias()
     has_no_id = sa.or_(*(table.column(alias, name).sql.is_(None) for name in outcome_ids(monitor)))
     query = sa.select(sa.func.count(sa.case((has_no_id, 1))), sa.func.count()).select_from(alias)
+    if since and monitor.outcomes.time:
+        time = table.column(alias, monitor.outcomes.time)
+        query = query.where(may_be_within(rows.dialect, time, since))
     without_id, total = connection.execute(query).one()
     if _is_material(without_id, total):
         raise InputError(

@@ -18,6 +18,7 @@ from prefect_calibration.dialects.connector import Connector
 from prefect_calibration.dialects.standard import NUMERIC_TYPES, TIME_TYPES, ColumnType
 from prefect_calibration.errors import InputError
 from prefect_calibration.sources.files.cells import likeliest_header
+from prefect_calibration.sources.files.remote import FilePath
 from prefect_calibration.sources.files.tables import Files
 from prefect_calibration.sources.files.text import (
     PARQUET_SUFFIXES,
@@ -369,7 +370,7 @@ def _column_types(
     }
 
 
-def _text_column_types(path: Path) -> dict[str, ColumnType]:
+def _text_column_types(path: FilePath) -> dict[str, ColumnType]:
     """Infer the type of each column of a delimited text file from the file's first rows."""
     splits = first_rows(path).values()
     header = likeliest_header(chain.from_iterable(splits))

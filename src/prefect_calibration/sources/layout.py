@@ -37,16 +37,26 @@ class FileConnector(Connector):
     """Connects to an empty DuckDB database, whose queries read the source's data files."""
 
     def __init__(self, files: Files, folder: Path, zone: ZoneInfo, *, pooled: bool) -> None:
-        url = database_url("duckdb://", "source", folder if files.is_remote else files.folder)
+        self.files = replace(files, fetch=self._fetch)
+        search_path = folder if files.is_remote else Path(str(files.folder))
+        url = database_url("duckdb://", "source", search_path)
         super().__init__(url, "source", zone, pooled=pooled)
-        self.files = files
+
+    def _fetch(self, query: str) -> Sequence[Sequence[Any]]:
+        with self.connect() as connection:
+            return connection.exec_driver_sql(query).all()
 
     def __str__(self) -> str:
         return str(self.files)
 
 
 def open_source(
-    source: str, folder: Path, zone: ZoneInfo = UTC_ZONE, *, pooled: bool = False
+    source: str,
+    folder: Path,
+    zone: ZoneInfo = UTC_ZONE,
+    *,
+    pooled: bool = False,
+    connect_args: Mapping[str, Any] | None = None,
 ) -> Connector:
     """Return a connector for a source, which is a database URL or the location of files.
 
@@ -55,6 +65,8 @@ def open_source(
     """
     files = Files.from_source(source, folder)
     if files and not files.database_kind:
+        if connect_args:
+            raise InputError("connect_args: files have no driver to take them. Remove the setting.")
         return FileConnector(files, folder, zone, pooled=pooled)
     if files:
         url = database_url(f"{files.database_kind}:///file", "source", folder).set(
@@ -62,7 +74,7 @@ def open_source(
         )
     else:
         url = database_url(source, "source", folder)
-    connector = Connector(url, "source", zone, pooled=pooled)
+    connector = Connector(url, "source", zone, pooled=pooled, connect_args=connect_args)
     if connector.file and not connector.file.is_file():
         raise InputError(f"source: there is no file {connector.file}.")
     return connector
@@ -246,7 +258,7 @@ def column_names(
             show which line of a text file is its header.
     """
     relation = monitor.predictions
-    if isinstance(connector, FileConnector) and not (relation.query or connector.files.is_remote):
+    if isinstance(connector, FileConnector) and not relation.query:
         paths = connector.files.paths(relation.table, "predictions.table")
         if paths[0].suffix.lower() not in PARQUET_SUFFIXES:
             header = detect_csv_format(paths[0], known).header
@@ -320,7 +332,8 @@ def _describe_table(
         if name is None:
             return SourceTable(columns, query=query)
         ids = {columns[requested].exact_name for key, requested in wanted if key.endswith(".id")}
-        keys = _keys_and_indexes(inspector, name, schema) if dialect.enforces_keys else None
+        can_reflect = dialect.enforces_keys and "." not in (schema or "")
+        keys = _keys_and_indexes(inspector, name, schema) if can_reflect else None
         has_key = any(is_unique and set(key) <= ids for key, is_unique in keys or ())
         # Only integer keys are trusted, because a change of the system's collation can corrupt an
         # index on text.
@@ -360,6 +373,10 @@ def _locate_table(
     """
     *prefix, name = next(csv.reader([requested], delimiter="."))
     schema = ".".join(prefix) or None
+    if prefix[1:] and not inspector.dialect.requires_name_normalize:
+        # SQLAlchemy has no notion of a catalogue, and would quote it and the schema as one name.
+        parts = map(inspector.dialect.identifier_preparer.quote, prefix)
+        return sa.quoted_name(".".join(parts), False), sa.quoted_name(name, True)
     if schema:
         schemas = inspector.get_schema_names()
         if inspector.has_table(requested):

@@ -10,11 +10,12 @@ import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.core.tally import Floats
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import DAY, Window
 from prefect_calibration.dialects.standard import (
     EARLIEST_VALID_DAY,
     EARLIEST_VALID_MILLISECOND,
     NUMERIC_TYPES,
+    TIME_ZONE_MARGIN,
     Arrays,
     ColumnType,
     Dialect,
@@ -72,6 +73,22 @@ def is_scored_in(dialect: Dialect, time: TypedColumn, span: Window) -> Expressio
         return dialect.during(time, span.start, span.end)
     is_dated = dialect.during(time, EARLIEST_VALID_DAY, date.today() + MAX_TIME_AHEAD)
     return sa.case((is_dated, 0), else_=1) == 1
+
+
+def may_be_within(
+    dialect: Dialect, time: TypedColumn, start: date, end: date | None = None
+) -> Expression:
+    """Return SQL that leaves out only the rows whose valid time is well outside a range of days.
+
+    It lets a warehouse skip partitions. Times that are stored as text are all kept.
+    """
+    if time.column_type == "text":
+        return sa.true()
+    is_near: Expression = time.sql >= dialect.day_start(start - TIME_ZONE_MARGIN, time.column_type)
+    if end:
+        is_near &= time.sql < dialect.day_start(end + TIME_ZONE_MARGIN, time.column_type)
+    earliest = dialect.day_start(EARLIEST_VALID_DAY + TIME_ZONE_MARGIN, time.column_type)
+    return sa.or_(is_near, time.sql.is_(None), time.sql < earliest)
 
 
 def scored_ids(
@@ -450,6 +467,7 @@ class OutcomeJoin:
             sa.select(*label_keys([*score_keys, scores.c.scored_at]))
             .add_columns(*(column.label(name) for name, column in columns.items()))
             .select_from(alias.join(scores, all_equal(keys, score_keys)))
+            .where(self._may_concern(table, alias, span))
             .subquery()
         )
         outcomes, join_columns, merged = self._merge_by_keys(rows, len(keys) + 1)
@@ -457,8 +475,22 @@ class OutcomeJoin:
         del merged["other_outcome"]
         return outcomes, join_columns, merged
 
+    def _may_concern(self, table: SourceTable, alias: sa.FromClause, span: Window) -> Expression:
+        """Return SQL that leaves out the events and claims that no score in `span` can be given.
+
+        Other kinds of outcome row are all kept, as even an old one says something about its id.
+        """
+        settings = self.monitor.outcomes
+        is_only_an_event = not (settings.value or settings.followed_until)
+        if not (
+            self.monitor.sums_outcomes or (is_only_an_event and settings.missing == "no_event")
+        ):
+            return sa.true()
+        end = span.end + settings.within + DAY if settings.within else None
+        return may_be_within(self.dialect, table.column(alias, str(settings.time)), span.start, end)
+
     def _score_times(self, table: SourceTable, span: Window) -> sa.Subquery:
-        """Return a subquery of the distinct times at which each id of `span` was ever scored.
+        """Return a subquery of the distinct times at which each id of `span` was scored.
 
         Its columns are the keys that join to `table`, then the time `scored_at`, and then the id's
         `previous_at` and `next_at` times, which are NULL if there is no such score.
@@ -468,11 +500,18 @@ class OutcomeJoin:
         ids = [predictions.column(alias, name) for name in monitor.predictions.id]
         keys = join_keys(dialect, ids, types)
         ids_in_span = scored_ids(monitor, dialect, predictions, span, types)
-        scored_at = self.milliseconds(predictions.column(alias, monitor.predictions.time))
+        scored = predictions.column(alias, monitor.predictions.time)
+        scored_at = self.milliseconds(scored)
+        # Only a claim's term depends on the id's other scores.
+        is_needed = (
+            sa.true()
+            if monitor.sums_outcomes
+            else dialect.roughly_during(scored, span.start, span.end)
+        )
         times = (
             sa.select(*label_keys(keys), scored_at.label("scored_at"))
             .select_from(alias.join(ids_in_span, all_equal(keys, list(ids_in_span.c))))
-            .where(scored_at >= EARLIEST_VALID_MILLISECOND)
+            .where(scored_at >= EARLIEST_VALID_MILLISECOND, is_needed)
             .distinct()
             .subquery()
         )

@@ -303,7 +303,9 @@ class RowQuery:
             columns["is_after_event"] = sa.case((is_after_event, 1), else_=0)
             order.insert(0, columns["is_after_event"])
         if self.must_rank_scores:
-            partition = [*keys, *(outcome_columns[name] for name in outcomes.extra_group_columns)]
+            # BigQuery cannot partition by a floating-point number.
+            days = (sa.cast(outcome_columns[n], sa.Integer) for n in outcomes.extra_group_columns)
+            partition = [*keys, *days]
             columns["place"] = sa.func.row_number().over(partition_by=partition, order_by=order)
         labelled = (column.label(name) for name, column in columns.items())
         return self.dialect.materialized_subquery(

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
-from prefect_calibration.config.secrets import resolve_secret
+from prefect_calibration.config.secrets import resolve_source
 from prefect_calibration.core.series import ALL, OVERALL, SegmentNames, Series, printable_text
 from prefect_calibration.core.threads import map_in_threads
 from prefect_calibration.core.window_data import Bins, WindowData
@@ -314,8 +314,9 @@ class Source:
     @cached_property
     def connector(self) -> Connector:
         monitor = self.monitor
-        source = resolve_secret(monitor.source, "source")
-        return open_source(source, monitor.folder_of("source"), monitor.zone, pooled=self.pooled)
+        source, arguments = resolve_source(monitor.source, monitor.connect_args)
+        folder = monitor.folder_of("source")
+        return open_source(source, folder, monitor.zone, pooled=self.pooled, connect_args=arguments)
 
     @property
     def dialect(self) -> Dialect:
@@ -351,13 +352,13 @@ class Source:
         Args:
             today: The day of the run. The default is the current date.
             readable: A span whose prediction times an earlier run has already parsed without error.
-                It matters only if the times are stored as text, and saves parsing them again.
+                The checks leave out its rows.
         """
         rows = self.row_query
         with self.connect() as connection:
             check_database_support(connection, self.connector, rows)
             check_id_precision(connection, rows)
-            require_event_ids(connection, rows)
+            require_event_ids(connection, rows, readable.end if readable else None)
             return summarise_source(connection, rows, today or date.today(), readable)
 
     def undated_excess(self) -> dict[str, float]:

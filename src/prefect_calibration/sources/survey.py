@@ -77,7 +77,7 @@ class SourceSummary:
         last_day: The day of the latest prediction, or None if there are no predictions.
         undated: The counts of predictions whose time is missing, unreadable or impossible.
         readable: A past span in which every prediction time was parsed without error, so that the
-            next run need not parse them again. It is set only if the times are stored as text.
+            next run need not look at those times again.
         last_event: The day of the newest outcome row, if `outcomes.time` is set.
         outcome_rows: The number of outcome rows, if `outcomes.time` is not set.
     """
@@ -101,9 +101,8 @@ class _TimeRange(NamedTuple):
     """Holds the first and last valid day of a time column, and the counts of its invalid times.
 
     Attributes:
-        is_readable: Whether a later run can skip parsing the column's old values. This is true if
-            the column holds text, and every value from before the last few weeks was parsed without
-            error.
+        is_readable: Whether a later run can skip the column's old values. For a column of
+            text, every value from before the last few weeks must have been parsed without error.
     """
 
     first: date | None
@@ -118,15 +117,17 @@ def summarise_source(
     """Find the source's first and last days, and count its predictions without a valid time.
 
     Args:
-        readable: A span whose prediction times an earlier run has already parsed without error. If
-            the times are stored as text, the query skips the rows of this span. That saves most of
-            the work if the time column has an index.
+        readable: A span whose prediction times an earlier run has already parsed without error. The
+            query skips the rows of this span, so that a warehouse does not scan its partitions.
     """
     monitor, dialect, layout = rows.monitor, rows.dialect, rows.layout
     time = layout.predictions.column(layout.predictions.new_alias(), monitor.predictions.time)
     find_range = partial(
         _find_time_range, connection, dialect, time, settled=today - _REPARSE_MARGIN
     )
+    if time.column_type != "text" and layout.predictions.has_index_on(monitor.predictions.time):
+        # The index gives both ends at once, which a further condition could prevent.
+        readable = None
     times = find_range(passed_over=readable)
     if readable and not (_starts_before(times, readable) and _ends_after(times, readable)):
         times = find_range()
@@ -154,6 +155,8 @@ def summarise_source(
         return replace(summary, outcome_rows=count)
     time = table.column(table.new_alias(), monitor.outcomes.time)
     find_range = partial(_find_time_range, connection, dialect, time, latest=table.before)
+    if time.column_type != "text" and table.has_index_on(monitor.outcomes.time):
+        return replace(summary, last_event=find_range().last)
     events = find_range(passed_over=summary.readable)
     if summary.readable and not _ends_after(events, summary.readable):
         events = find_range()
@@ -181,17 +184,15 @@ def _find_time_range(
 ) -> _TimeRange:
     """Find the first and last valid day of a time column, and count its invalid times.
 
-    `settled` and `passed_over` matter only if the times are stored as text, which is slow to parse.
-
     Args:
         latest: A time after the start of this day is invalid. The default is a year from today.
         settled: The rows from before this day are not expected to change. If all their times can be
             parsed, the result's `is_readable` is true, and a later run can skip them.
-        passed_over: A span whose rows are skipped, because an earlier run has parsed their times.
+        passed_over: A span whose rows are skipped, because an earlier run has checked their times.
     """
     latest = latest or date.today() + MAX_TIME_AHEAD
     low, high = (dialect.day_start(day, time.column_type) for day in (EARLIEST_VALID_DAY, latest))
-    clock, is_readable = dialect.comparable_time(time), False
+    clock, is_readable = dialect.comparable_time(time), True
     if time.column_type == "text":
         clock, is_settled = _parse_text_times(dialect, time, settled, passed_over).c
         valid_time = sa.case((clock.between(low, high), clock))
@@ -203,6 +204,12 @@ def _find_time_range(
     else:
         # With an index on the time column, neither of these queries scans the table.
         ends = sa.select(sa.func.min(clock), sa.func.max(clock)).where(clock.between(low, high))
+        if passed_over:
+            start, end = (
+                dialect.day_start(day, time.column_type)
+                for day in (passed_over.start, passed_over.end)
+            )
+            ends = ends.where((clock < start) | (clock >= end))
         first, last = connection.execute(ends).one()
         conditions = _undated_conditions(clock, low, high)
         counts = list(

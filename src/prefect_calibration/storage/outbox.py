@@ -9,7 +9,13 @@ from uuid import uuid4
 import sqlalchemy as sa
 
 from prefect_calibration.config.routes import Route, routes
-from prefect_calibration.core.findings import Alert, Assessment, Finding, PendingDelivery
+from prefect_calibration.core.findings import (
+    ONLY_FOR_PAGERS,
+    Alert,
+    Assessment,
+    Finding,
+    PendingDelivery,
+)
 from prefect_calibration.core.serialization import from_plain, to_plain
 from prefect_calibration.core.verdicts import Incident
 from prefect_calibration.core.windows import utc_now
@@ -70,12 +76,17 @@ class Outbox(Repository):
         cancel out: the previous finding is deleted, and the correction is not added.
 
         Args:
-            muted: Whether to store the findings without ever sending them.
+            muted: Whether to store the findings without ever sending them. The end of a problem
+                that was announced is still sent to paging services, whose page would stay open.
         """
         for finding in new_findings:
             if finding.is_correction and self._retract_ungrouped(finding.topic):
                 continue
-            self._append(self._with_announced_id(finding), utc_now(), is_muted=muted)
+            last = self._latest_finding_row(finding.topic) if muted and finding.is_ending else None
+            resolves_page = last is not None and not last.is_muted
+            details = {**finding.details, **({ONLY_FOR_PAGERS: True} if resolves_page else {})}
+            stored = self._with_announced_id(replace(finding, details=details))
+            self._append(stored, utc_now(), is_muted=muted and not resolves_page)
 
     def refresh_incident_details(self, incident: Incident) -> None:
         """Copy an incident's current evidence to its findings that are not yet part of an alert."""

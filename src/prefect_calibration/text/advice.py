@@ -195,13 +195,13 @@ def _remedy(evidence: CalibrationEvidence, is_segment: bool) -> list[str]:
             [_CHECK_SCORING, RETRAIN] if isinstance(evidence, DiscriminationEvidence) else [RETRAIN]
         )
     if evidence.confined_to or evidence.followers:
-        return [INVESTIGATE_SEGMENT, *_grouping_advice(evidence.cause)]
+        return [INVESTIGATE_SEGMENT, *grouping_advice(evidence.cause)]
     if evidence.chosen:
         return ["Set predictions.repeats to first or all, before you recalibrate."]
-    return [INVESTIGATE_SEGMENT if is_segment else RECALIBRATE, *_grouping_advice(evidence.cause)]
+    return [INVESTIGATE_SEGMENT if is_segment else RECALIBRATE, *grouping_advice(evidence.cause)]
 
 
-def _grouping_advice(cause: Cause | None) -> list[str]:
+def grouping_advice(cause: Cause | None) -> list[str]:
     """Return what listing a cause's column in `recalibration.by` would gain, if that is much."""
     if not cause or cause.ungrouped_gain is None or cause.ungrouped_gain > _SUFFICIENT_GAIN:
         return []

@@ -13,8 +13,8 @@ from sqlalchemy import exc
 
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.values import expand_home
-from prefect_calibration.core.embedded_duckdb import quote_identifier, sql_literal
-from prefect_calibration.errors import InputError, suggest
+from prefect_calibration.core.embedded_duckdb import quote_identifier
+from prefect_calibration.errors import CalibrationError, InputError, suggest
 from prefect_calibration.sources.files.cells import (
     NumberFormat,
     RequestedColumns,
@@ -24,6 +24,7 @@ from prefect_calibration.sources.files.cells import (
     trimmed_column,
 )
 from prefect_calibration.sources.files.dates import as_iso_text
+from prefect_calibration.sources.files.remote import ADDRESS, FilePath, RemotePath, RowFetcher
 from prefect_calibration.sources.files.text import (
     PARQUET_SUFFIXES,
     CsvFormat,
@@ -34,7 +35,13 @@ from prefect_calibration.sources.files.text import (
 )
 
 DATA_FILE = re.compile(r"\.(parquet|pq|csv|tsv|txt)(\.gz)?$", re.I)
-_REMOTE = re.compile(r"(s3[an]?|r2|gs|gcs|az|azure|abfss|https?)://", re.I)
+_TABLE_FORMATS = {
+    "_delta_log": ("a Delta", "delta_scan"),
+    "metadata/*.metadata.json*": ("an Iceberg", "iceberg_scan"),
+    ".hoodie": ("a Hudi", None),
+    "manifest/manifest-list-*": ("a Paimon", None),
+}
+"""The name of each table format and DuckDB's function for it, by a pattern for its metadata."""
 
 _TIME_SETTINGS = (".time", ".recorded", ".followed_until")
 _TEXT_SETTINGS = ("id", "person", "version", "segments", *_TIME_SETTINGS)
@@ -49,9 +56,11 @@ class Files:
 
     Attributes:
         location: The path or URL of a file, a folder or a glob.
+        fetch: The function through which DuckDB lists and downloads files that are not local.
     """
 
     location: str
+    fetch: RowFetcher | None = None
 
     @classmethod
     def from_source(cls, source: str, folder: Path) -> "Files | None":
@@ -59,7 +68,7 @@ class Files:
 
         A relative path is resolved against `folder`. A missing path raises an `InputError`.
         """
-        if _REMOTE.match(source):
+        if ADDRESS.match(source):
             return cls(source)
         if "://" in source:
             return None
@@ -82,7 +91,7 @@ class Files:
 
     @property
     def is_remote(self) -> bool:
-        return bool(_REMOTE.match(self.location))
+        return bool(ADDRESS.match(self.location))
 
     @property
     def database_kind(self) -> str | None:
@@ -99,17 +108,27 @@ class Files:
         )
 
     @property
-    def folder(self) -> Path:
-        """The folder against which the `table` setting and the paths in a `query` are resolved."""
-        path = Path(self.location)
+    def folder(self) -> FilePath:
+        """The folder against which the `table` setting is resolved."""
+        path = self._path
+        if isinstance(path, RemotePath):
+            folders = (each for each in (path, *path.parents) if "*" not in str(each))
+            return next(each for each in folders if not DATA_FILE.search(each.name))
         return next(each for each in (path, *path.parents) if each.is_dir())
+
+    @property
+    def _path(self) -> FilePath:
+        if self.is_remote:
+            assert self.fetch
+            return RemotePath.parse(self.location, self.fetch)
+        return Path(self.location)
 
     def tables(self) -> list[str]:
         """Return the names of the data files and subfolders that the `table` setting can name."""
-        entries = sorted(path for path in self.folder.iterdir() if path.name[0] not in "._")
-        return [path.name for path in entries if path.is_dir() or DATA_FILE.search(path.name)]
+        entries = (path for path in self.folder.iterdir() if path.name[0] not in "._")
+        return sorted(path.name for path in entries if DATA_FILE.search(path.name) or path.is_dir())
 
-    def paths(self, table: str | None, key: str) -> list[Path]:
+    def paths(self, table: str | None, key: str) -> list[FilePath]:
         """Return the data files of one table, or raise an `InputError` if they are unsuitable.
 
         Args:
@@ -118,22 +137,20 @@ class Files:
             key: The setting to name in error messages.
         """
         folder = self.folder
-        pattern = table or str(Path(self.location).relative_to(folder))
-        if Path(pattern).is_absolute():
+        pattern = table or "/".join(self._path.parts[len(folder.parts) :]) or "."
+        if Path(pattern).is_absolute() and not self.is_remote:
             folder = Path(Path(pattern).anchor)
             pattern = str(Path(pattern).relative_to(folder))
-        if _exists(folder / pattern):
-            matches = [folder / pattern]
-        else:
+        matches: list[FilePath] = [folder / pattern]
+        is_exact = _exists(folder / pattern)
+        if not is_exact:
             matches = [*folder.glob(pattern)] or [
                 folder / name for name in self.tables() if DATA_FILE.sub("", name) == pattern
             ]
-        is_exact = matches == [folder / pattern] and matches[0].is_file()
-        paths = (
-            matches
-            if is_exact
-            else sorted({f for path in matches for f in _data_files_in(path, folder)})
-        )
+        paths = matches
+        if not (is_exact and matches[0].is_file()):
+            found = {file for path in matches for file in _data_files_in(path, folder)}
+            paths = sorted(found, key=lambda path: path.parts)
         if not paths:
             names = self.tables()
             suggestion = suggest(
@@ -142,19 +159,20 @@ class Files:
             raise InputError(
                 f"{key}: no Parquet or CSV file in {folder} matches {pattern!r}. {suggestion}"
             )
+        if table_format := _table_format(paths):
+            name, function = table_format
+            remedy = f"Read it in a query, with DuckDB's {function}" if function else "Export it"
+            raise InputError(
+                f"{key}: {pattern!r} is {name} table, whose files also hold deleted rows. {remedy}."
+            )
         if len({path.suffix.lower() in PARQUET_SUFFIXES for path in paths}) > 1:
             raise InputError(
                 f"{key}: {pattern!r} has both Parquet and text files. Choose with a glob such as "
                 "'**/*.parquet'."
             )
-        if any((parent / "_delta_log").is_dir() for parent in paths[0].parents):
-            raise InputError(
-                f"{key}: {pattern!r} is a Delta table, whose files also hold deleted rows. Read it "
-                "in a query, with DuckDB's delta_scan."
-            )
         return paths
 
-    def partitions(self, paths: Sequence[Path], key: str) -> tuple[str, ...]:
+    def partitions(self, paths: Sequence[FilePath], key: str) -> tuple[str, ...]:
         """Return the Hive partition columns of the files, such as `site` for `site=north/`.
 
         If the files are partitioned differently, raise an `InputError` that names the setting
@@ -206,7 +224,7 @@ def _glob_matches(folder: Path, pattern: str) -> set[Path]:
         return set()
 
 
-def _data_files_in(path: Path, folder: Path) -> Iterator[Path]:
+def _data_files_in(path: FilePath, folder: FilePath) -> Iterator[FilePath]:
     """Yield the data files at or below `path`, skipping hidden files and folders.
 
     A file is skipped if any part of its path, relative to `folder`, starts with a dot or an
@@ -215,13 +233,28 @@ def _data_files_in(path: Path, folder: Path) -> Iterator[Path]:
     for file in path.rglob("*") if path.is_dir() else [path]:
         is_hidden = any(
             part[0] in "._" and part != ".." and "=" not in part
-            for part in file.relative_to(folder).parts
+            for part in file.parts[len(folder.parts) :]
         )
         if not is_hidden and DATA_FILE.search(file.name) and file.is_file():
             yield file
 
 
-def _exists(path: Path) -> bool:
+def _table_format(paths: Sequence[FilePath]) -> tuple[str, str | None] | None:
+    """Return the entry of `_TABLE_FORMATS` for the table that holds these files, if there is one.
+
+    Only the folders above the first and the last file are searched, as each search of object
+    storage is a request.
+    """
+    for folder in dict.fromkeys([*paths[0].parents, *paths[-1].parents]):
+        # An account may be forbidden to list the folders above its own.
+        with suppress(OSError, CalibrationError):
+            for pattern, table_format in _TABLE_FORMATS.items():
+                if "=" not in folder.name and any(folder.glob(pattern)):
+                    return table_format
+    return None
+
+
+def _exists(path: FilePath) -> bool:
     """Return whether a path exists, treating an error from the operating system as "no"."""
     try:
         return path.exists()
@@ -239,7 +272,7 @@ def files_query(
 ) -> str:
     """Return the DuckDB query that reads one table from the source's files.
 
-    The query lists the local files that exist at this moment, so that all the queries of a run read
+    The query lists the files that exist at this moment, so that all the queries of a run read
     the same files.
 
     Args:
@@ -247,14 +280,6 @@ def files_query(
         table: A file, folder or glob within the source, or None for the whole source.
         wanted: The columns that the monitor needs, as pairs of a setting and a column name.
     """
-    if files.is_remote:
-        address = f"{files.location.rstrip('/')}/{table}" if table else files.location
-        if not (suffix := DATA_FILE.search(address.partition("?")[0])):
-            address = f"{address.rstrip('/')}/**/*.parquet"
-        reader = (
-            "read_csv" if suffix and suffix[0].lower() not in PARQUET_SUFFIXES else "read_parquet"
-        )
-        return f"SELECT * FROM {reader}({sql_literal(address)}, union_by_name = true)"
     paths = files.paths(table, key)
     builder = _FileQueryBuilder(connection, monitor, key, files.partitions(paths, key))
     return (builder.parquet if paths[0].suffix.lower() in PARQUET_SUFFIXES else builder.text)(
@@ -264,7 +289,7 @@ def files_query(
 
 @dataclass(frozen=True)
 class _FileQueryBuilder:
-    """Builds the DuckDB query that reads one table from local Parquet or delimited text files.
+    """Builds the DuckDB query that reads one table from Parquet or delimited text files.
 
     Attributes:
         key: The setting to name in error messages.
@@ -276,12 +301,12 @@ class _FileQueryBuilder:
     key: str
     partitions: tuple[str, ...]
 
-    def parquet(self, paths: Sequence[Path], wanted: RequestedColumns) -> str:
+    def parquet(self, paths: Sequence[FilePath], wanted: RequestedColumns) -> str:
         """Return the query that reads Parquet files as one table.
 
         Raise an `InputError` if a requested column has incompatible types in different files.
         """
-        schemas: dict[tuple[tuple[str, str], ...], Path] = {}
+        schemas: dict[tuple[tuple[str, str], ...], FilePath] = {}
         for path in paths:
             with self._errors_naming(path):
                 query = f"FROM read_parquet({path_list_literal([path])}, hive_partitioning = false)"
@@ -317,14 +342,14 @@ class _FileQueryBuilder:
         rewritten = ", ".join(f"{sql} AS {name}" for name, sql in times.items() if sql != name)
         return f"SELECT * {rewritten and f'REPLACE ({rewritten}) '}FROM {table}"
 
-    def text(self, paths: Sequence[Path], wanted: RequestedColumns) -> str:
+    def text(self, paths: Sequence[FilePath], wanted: RequestedColumns) -> str:
         """Return the query that reads delimited text files as one table.
 
         The files may differ in format, for example in their delimiter or the order of their
         columns.
         """
         wanted = [(key, name) for key, name in wanted if not positions_of(name, self.partitions)]
-        paths_by_format: dict[CsvFormat, list[Path]] = defaultdict(list)
+        paths_by_format: dict[CsvFormat, list[FilePath]] = defaultdict(list)
         for path in paths:
             with self._errors_naming(path):
                 paths_by_format[detect_csv_format(path, wanted, may_be_growing=True)].append(path)
@@ -335,7 +360,7 @@ class _FileQueryBuilder:
         return " UNION ALL BY NAME ".join(parts)
 
     def _query_for_format(
-        self, csv_format: CsvFormat, paths: list[Path], wanted: RequestedColumns
+        self, csv_format: CsvFormat, paths: list[FilePath], wanted: RequestedColumns
     ) -> str:
         """Return the query that reads delimited text files that all have the same format."""
         header, table = csv_format.header, TextTable(csv_format, paths, self._fetch_row)
@@ -395,7 +420,7 @@ class _FileQueryBuilder:
         return self.connection.exec_driver_sql(query).one()
 
     @contextmanager
-    def _errors_naming(self, path: Path) -> Iterator[None]:
+    def _errors_naming(self, path: FilePath) -> Iterator[None]:
         """Re-raise input and parsing errors as an `InputError` naming the setting and `path`."""
         try:
             yield

@@ -14,7 +14,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from io import TextIOWrapper
 from itertools import chain, islice
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from prefect_calibration.core.embedded_duckdb import sql_literal
@@ -28,6 +27,7 @@ from prefect_calibration.sources.files.cells import (
     is_data_row,
     missing_columns_error,
 )
+from prefect_calibration.sources.files.remote import FilePath, RemotePath
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 DELIMITERS = ",;\t|"
@@ -64,7 +64,7 @@ class CsvFormat:
         """
         return self.delimiter in ", "
 
-    def rows(self, paths: Sequence[Path], *, hive: bool = False, numbered: bool = False) -> str:
+    def rows(self, paths: Sequence[FilePath], *, hive: bool = False, numbered: bool = False) -> str:
         """Return SQL for a table of the files' rows, with text columns named `c0`, `c1` and so on.
 
         Args:
@@ -114,7 +114,9 @@ class CsvFormat:
             )
         return InputError(f"{location} has {fields} fields, where {width} are expected. {remedy}")
 
-    def locate_row(self, paths: Sequence[Path], row_number: int) -> tuple[Path, int, list[str]]:
+    def locate_row(
+        self, paths: Sequence[FilePath], row_number: int
+    ) -> tuple[FilePath, int, list[str]]:
         """Return the file, the line number and the fields of one row of the files.
 
         Args:
@@ -127,24 +129,27 @@ class CsvFormat:
         return next(islice(rows, row_number - 1, None))
 
 
-def path_list_literal(paths: Sequence[Path | str]) -> str:
+def path_list_literal(paths: Sequence[FilePath | str]) -> str:
     """Return the paths as a DuckDB list literal, escaped so that they are not read as globs."""
-    return f"[{', '.join(sql_literal(glob.escape(str(path))) for path in paths)}]"
+    addresses = (
+        each.address() if isinstance(each, RemotePath) else glob.escape(str(each)) for each in paths
+    )
+    return f"[{', '.join(map(sql_literal, addresses))}]"
 
 
 @contextmanager
-def open_binary(path: Path) -> Iterator[IO[bytes]]:
+def open_binary(path: FilePath) -> Iterator[IO[bytes]]:
     """Open a plain or gzipped file for reading bytes, and turn read errors into an `InputError`."""
     try:
-        opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-        with opener(path, "rb") as file:
-            yield file
+        with path.open("rb") as file:
+            content: Any = gzip.open(file) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
+            yield content
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot be read: {cause}. Is it still being written?") from None
 
 
-def first_rows(path: Path) -> dict[str, list[list[str]]]:
+def first_rows(path: FilePath) -> dict[str, list[list[str]]]:
     """Return a file's first rows split into fields, once for each possible delimiter.
 
     The result is keyed by the delimiter.
@@ -167,7 +172,7 @@ def first_rows(path: Path) -> dict[str, list[list[str]]]:
 
 
 def detect_csv_format(
-    path: Path, wanted: RequestedColumns, *, may_be_growing: bool = False
+    path: FilePath, wanted: RequestedColumns, *, may_be_growing: bool = False
 ) -> CsvFormat:
     """Detect the format of a delimited text file, or raise an `InputError` if it is unreadable.
 
@@ -224,7 +229,7 @@ def check_no_summary_row(rows: Sequence[Sequence[str]], header: Header, last_lin
         raise InputError(f"line {line} is a summary ({label!r}), not a case. Remove it.")
 
 
-def describe_parse_error(error: BaseException, path: Path) -> str:
+def describe_parse_error(error: BaseException, path: FilePath) -> str:
     """Return a message that explains why DuckDB could not parse a file.
 
     DuckDB's own message is not shown, because it quotes the row's data.
@@ -262,7 +267,7 @@ class _FileScan(NamedTuple):
     has_mixed_line_ends: bool
 
 
-def _scan_file(path: Path) -> _FileScan:
+def _scan_file(path: FilePath) -> _FileScan:
     """Read through a text file to find its first and last lines, quoting and line endings.
 
     DuckDB must be told whether quoted values span lines and whether the line endings are mixed,
@@ -285,7 +290,7 @@ def _scan_file(path: Path) -> _FileScan:
 
 
 def _rows_below_header(
-    path: Path, delimiter: str, header: Header
+    path: FilePath, delimiter: str, header: Header
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield the line number and the fields of each non-empty row below the header.
 
@@ -346,7 +351,7 @@ class TextTable:
     """
 
     def __init__(
-        self, form: CsvFormat, paths: Sequence[Path], ask: Callable[[str], Sequence[Any]]
+        self, form: CsvFormat, paths: Sequence[FilePath], ask: Callable[[str], Sequence[Any]]
     ) -> None:
         self.csv_format, self.paths, self.fetch_row = form, paths, ask
 
