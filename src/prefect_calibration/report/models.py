@@ -49,7 +49,7 @@ newest.
 def recalibration_section(contents: ReportData) -> Section:
     """Return the section that lists the monitor's recalibrations and their trials, newest first."""
     registry = contents.recalibrations
-    state = "None has been proposed."
+    state = "" if registry.note else "None has been proposed."
     if registry.records:
         state = (
             f"Recalibration {registry.active.number} is live."
@@ -66,9 +66,8 @@ def recalibration_section(contents: ReportData) -> Section:
     blocks: list[Block] = []
     for age, record in enumerate(reversed(registry.records)):
         method = describe_form(record)
-        title = (
-            f"Recalibration {record.number}, {method}: {RECALIBRATION_STATE_LABELS[record.state]}"
-        )
+        label = "superseded" if record.superseded_by else RECALIBRATION_STATE_LABELS[record.state]
+        title = f"Recalibration {record.number}, {method}: {label}"
         text = _history_text(record)
         if record.evidence and record.state in ("ready", "active"):
             effects = describe_flags(record.evidence.at(contents.monitor.chosen_thresholds))

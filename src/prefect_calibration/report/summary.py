@@ -73,7 +73,9 @@ def light_facts(panel: Panel) -> list[Fact]:
         f"{counts[each]} {each}" for each in ("red", "amber", "green") if counts[each]
     )
     red = [name for name, light in lights.items() if light == "Red"]
-    return [Fact("Grades", listed, f"Red: {join_names(red, 3)}" if red else "")] if listed else []
+    detail = f"Red: {join_names(red, 3)}. " if red else ""
+    detail += "Each light is a single test, and does not decide the status."
+    return [Fact("Grades", listed, detail)] if listed else []
 
 
 def _describe_total(monitor: Monitor) -> str:
