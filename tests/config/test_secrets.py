@@ -50,10 +50,19 @@ def test_a_source_gets_its_connectors_arguments_and_its_own(site, monkeypatch):
     assert "connect_args" not in site.monitor.model_dump()
 
 
+def test_variables_reach_nested_and_numeric_arguments(site, monkeypatch):
+    monkeypatch.setenv("NUMBER", "5")
+    site.set(connect_args={"timeout": "${NUMBER}", "login": {"password": "${NUMBER}"}})
+    _, arguments = resolve_source(site.monitor.source, site.monitor.connect_args)
+    assert arguments == {"timeout": 5, "login": {"password": "5"}}
+
+
 def test_settings_that_others_can_read_may_hold_no_secret_argument():
     assert parse_public_settings(b"connect_args: {role: reader, access_token: '${TOKEN}'}")
     with pytest.raises(InputError, match=r"connect_args\.access_token holds a secret"):
         parse_public_settings(b"connect_args: {access_token: dapi123}")
+    with pytest.raises(InputError, match=r"headers\.Authorization holds a secret"):
+        parse_public_settings(b"connect_args: {headers: {Authorization: Bearer abc}}")
 
 
 def test_the_driver_gets_the_arguments_and_an_unknown_one_is_named(site):

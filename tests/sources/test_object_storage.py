@@ -82,6 +82,33 @@ def test_a_table_format_is_refused(site, lake, name, metadata, table):
         read(site)
 
 
+@pytest.mark.parametrize("inner", ["2024", "model=risk"])
+def test_a_table_format_among_plain_folders_is_refused(site, lake, inner):
+    for name in ("0", inner, "z"):
+        save(CLEAN, lake / "scores" / name / "a.parquet")
+    (lake / "scores" / inner / "_delta_log").mkdir()
+    (lake / "scores" / inner / "_delta_log/0.json").write_text("{}")
+    with pytest.raises(InputError, match=f"{inner} is a Delta table"):
+        read(site)
+
+
+@pytest.mark.parametrize("glob", ["", "/scores/*", "/**", "/scores/[ab]*.csv"])
+def test_odd_names_are_neither_lost_nor_read_by_mistake(site, lake, glob):
+    save(CLEAN[:50], lake / "scores/a.csv")
+    save(CLEAN[50:], lake / "scores/b?[1].csv")
+    for name in (".day=1.csv", "_tmp_day=1.csv", "metadata/a.csv.metadata.json"):
+        save(CLEAN.assign(id=-CLEAN.id), lake / "scores" / name)
+    source = site.settings["source"].rstrip("/") + glob
+    site.set(source=source, predictions={"table": None})
+    assert_reads_as(site, CLEAN)
+
+
+def test_a_malformed_glob_is_explained(site, lake):
+    site.set(predictions={"table": "scores/**.parquet"})
+    with pytest.raises(InputError, match="must stand alone"):
+        read(site)
+
+
 def test_a_spoilt_file_and_a_missing_table_are_named(site, lake):
     save(CLEAN, lake / "scores/a.parquet")
     save(CLEAN.drop(columns="risk"), lake / "scores/b.parquet")

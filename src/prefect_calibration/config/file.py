@@ -8,7 +8,7 @@ import yaml
 from pydantic import ValidationError
 
 from prefect_calibration.config.values import expand_env_vars
-from prefect_calibration.core.secret_names import is_secret_argument
+from prefect_calibration.core.secret_names import secret_arguments
 from prefect_calibration.errors import InputError
 
 MAX_BYTES = 100_000
@@ -81,12 +81,8 @@ def parse_public_settings(content: bytes) -> dict[str, Any]:
         if _LITERAL_SECRET.search(line):
             raise InputError(f"line {number} holds a password or a token. {_KEEP_SECRETS_OUT}")
     arguments = settings.get("connect_args")
-    for name, value in arguments.items() if isinstance(arguments, dict) else ():
-        if (
-            is_secret_argument(str(name))
-            and isinstance(value, str | int)
-            and "${" not in str(value)
-        ):
+    for name, value in secret_arguments(arguments if isinstance(arguments, dict) else {}):
+        if "${" not in value:
             raise InputError(f"connect_args.{name} holds a secret. {_KEEP_SECRETS_OUT}")
     entries = settings.get("alerts")
     for number, entry in enumerate(entries if isinstance(entries, list) else [entries]):

@@ -224,7 +224,7 @@ class Monitor(Settings):
     owner: Annotated[Remark, Field(max_length=100)] | None = None
     kind: str = "binary"
     source: Secret
-    connect_args: dict[str, ConnectArgument] = Field(default_factory=dict, exclude=True)
+    connect_args: dict[str, ConnectArgument] = Field(default_factory=dict, exclude=True, repr=False)
     """The arguments for the source's driver. They may hold secrets, so dumps omit them."""
     store: Secret | None = None
     predictions: Predictions

@@ -49,10 +49,20 @@ def resolve_source(source: Secret, given: Mapping[str, Any]) -> tuple[str, dict[
         arguments = dict(fields.get("connect_args") or {})
     else:
         url, arguments = resolve_secret(source, "source"), {}
-    for name, value in given.items():
-        is_secret = isinstance(value, SecretStr | BlockName)
-        arguments[name] = resolve_secret(value, f"connect_args.{name}") if is_secret else value
-    return url, arguments
+    return url, arguments | _resolve_argument(given, "connect_args")
+
+
+def _resolve_argument(value: Any, key: str) -> Any:
+    """Return a driver's argument with its variables and blocks filled in, at any depth."""
+    if isinstance(value, Mapping):
+        return {name: _resolve_argument(item, f"{key}.{name}") for name, item in value.items()}
+    if not isinstance(value, SecretStr | BlockName):
+        return value
+    text = resolve_secret(value, key)
+    # A variable can hold only text, but a driver wants its port or its timeout as a number.
+    is_variable = isinstance(value, SecretStr) and text != value.get_secret_value()
+    is_number = is_variable and text.isdecimal() and key.endswith(("port", "timeout"))
+    return int(text) if is_number else text
 
 
 def _block_fields(block: str, key: str) -> dict[str, Any]:

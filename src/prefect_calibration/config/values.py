@@ -152,7 +152,7 @@ Remark = Annotated[str, AfterValidator(as_remark)]
 Secret = SecretStr | BlockName
 _Scalar = StrictBool | StrictInt | StrictFloat
 ConnectArgument = Annotated[
-    _Scalar | Secret | dict[str, _Scalar | str], Field(union_mode="left_to_right")
+    _Scalar | Secret | dict[str, _Scalar | Secret], Field(union_mode="left_to_right")
 ]
 """A URL that may contain a password, or the name of a Prefect block that holds such a URL.
 

@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 import sqlalchemy as sa
 from sqlalchemy import exc
 
-from prefect_calibration.core.secret_names import is_secret_argument
+from prefect_calibration.core.secret_names import secret_arguments
 from prefect_calibration.dialects import UTC_ZONE, dialect_for
 from prefect_calibration.dialects.standard import WITHHELD
 from prefect_calibration.errors import CalibrationError, InputError, TransientError
@@ -182,7 +182,13 @@ class Connector:
         """Open a connection, and raise `InputError` if the driver rejects an option."""
         try:
             return self.engine.connect()
-        except (TypeError, ValueError, FileNotFoundError, exc.ProgrammingError) as error:
+        except (
+            TypeError,
+            ValueError,
+            AttributeError,
+            FileNotFoundError,
+            exc.ProgrammingError,
+        ) as error:
             options = {"the URL": self.url.query, "connect_args": self.connect_args}
             for place, names in options.items():
                 if unknown := [name for name in names if _mentions_option(error, name)]:
@@ -198,16 +204,18 @@ class Connector:
     def _unusable_settings(self, error: Exception) -> InputError:
         """Return the error for a driver that could not make use of its credentials or options."""
         WITHHELD_LOG.error("%s: %s", self.key, self._masked(str(error)))
+        given = f"connect_args ({', '.join(self.connect_args)})" if self.connect_args else "the URL"
         return InputError(
             f"{self.key}: {self}: the driver cannot use its credentials or options "
-            f"({type(error).__name__}). Check any key file, and its passphrase. {SHOW_WITHHELD}"
+            f"({type(error).__name__}). Check {given}, and any key file and its passphrase. "
+            f"{SHOW_WITHHELD}"
         )
 
     def _masked(self, text: str) -> str:
         """Return text with the password, and any secret among `connect_args`, replaced by stars."""
-        arguments = (v for name, v in self.connect_args.items() if is_secret_argument(name))
+        arguments = (value for _, value in secret_arguments(self.connect_args))
         for secret in filter(None, [self.url.password, *arguments]):
-            text = re.sub(rf"(?<!\w){re.escape(str(secret))}(?!\w)", "***", text)
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
         return text
 
     @contextmanager

@@ -64,9 +64,11 @@ def open_source(
     never created.
     """
     files = Files.from_source(source, folder)
+    if connect_args and (
+        source.startswith("duckdb") or (files and files.database_kind != "sqlite")
+    ):
+        raise InputError("connect_args: DuckDB and data files take none. Remove the setting.")
     if files and not files.database_kind:
-        if connect_args:
-            raise InputError("connect_args: files have no driver to take them. Remove the setting.")
         return FileConnector(files, folder, zone, pooled=pooled)
     if files:
         url = database_url(f"{files.database_kind}:///file", "source", folder).set(

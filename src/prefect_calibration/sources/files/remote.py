@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from glob import escape
 from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -72,9 +73,7 @@ class RemotePath:
 
     def address(self, pattern: str = "") -> str:
         """Return the address to give to DuckDB, optionally followed by a glob pattern."""
-        path = (
-            str(self.path) if self.is_web_address else re.sub(r"[*\[]", r"[\g<0>]", str(self.path))
-        )
+        path = str(self.path) if self.is_web_address else escape(str(self.path))
         return f"{self.root}{PurePosixPath(path, pattern)}{self.options}"
 
     def glob(self, pattern: str) -> list["RemotePath"]:
@@ -106,15 +105,15 @@ class RemotePath:
 
     def _siblings(self) -> list["RemotePath"]:
         """Return a list with this file if it exists. DuckDB checks that only for a pattern."""
-        found = self.parent._list(re.sub(r"[*\[]", r"[\g<0>]", self.name) + "*")
+        found = self.parent._list(escape(self.name) + "*")
         return [each for each in found if each == self]
 
     def _list(self, pattern: str) -> list["RemotePath"]:
         if self.is_web_address:
             return []
         rows = self.fetch(f"SELECT file FROM glob({sql_literal(self.address(pattern))})")
-        found = (RemotePath.parse(address, self.fetch) for (address,) in rows)
-        return [replace(self, path=each.path, is_listed=True) for each in found]
+        paths = (address.removesuffix(self.options).split("/", 3)[3] for (address,) in rows)
+        return [replace(self, path=PurePosixPath("/", each), is_listed=True) for each in paths]
 
 
 FilePath = Path | RemotePath

@@ -14,7 +14,7 @@ from sqlalchemy import exc
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.values import expand_home
 from prefect_calibration.core.embedded_duckdb import quote_identifier
-from prefect_calibration.errors import CalibrationError, InputError, suggest
+from prefect_calibration.errors import InputError, TransientError, suggest
 from prefect_calibration.sources.files.cells import (
     NumberFormat,
     RequestedColumns,
@@ -37,7 +37,7 @@ from prefect_calibration.sources.files.text import (
 DATA_FILE = re.compile(r"\.(parquet|pq|csv|tsv|txt)(\.gz)?$", re.I)
 _TABLE_FORMATS = {
     "_delta_log": ("a Delta", "delta_scan"),
-    "metadata/*.metadata.json*": ("an Iceberg", "iceberg_scan"),
+    "metadata/[v0-9][0-9]*.metadata.json*": ("an Iceberg", "iceberg_scan"),
     ".hoodie": ("a Hudi", None),
     "manifest/manifest-list-*": ("a Paimon", None),
 }
@@ -74,12 +74,13 @@ class Files:
             return None
         path = folder / expand_home(Path(source))
         # Any other text may be a mistyped URL with a password, so the message does not quote it.
-        if not (DATA_FILE.search(source) or source.endswith(("/", ".duckdb")) or _exists(path)):
+        is_path = DATA_FILE.search(source) or source.endswith(("/", "/*", "/**", ".duckdb"))
+        if not (is_path or _exists(path)):
             raise InputError(
                 f"source: this is neither a file or folder in {folder}, nor a database URL such "
                 "as postgresql://user:password@host/database or sqlite:///file.db."
             )
-        if not (_exists(path) or "*" in source):
+        if not (_exists(path) or "*" in source or "[" in source):
             raise InputError(f"source: there is no file or folder {path}.")
         return cls(str(path))
 
@@ -112,7 +113,7 @@ class Files:
         """The folder against which the `table` setting is resolved."""
         path = self._path
         if isinstance(path, RemotePath):
-            folders = (each for each in (path, *path.parents) if "*" not in str(each))
+            folders = (each for each in (path, *path.parents) if not re.search(r"[*\[]", str(each)))
             return next(each for each in folders if not DATA_FILE.search(each.name))
         return next(each for each in (path, *path.parents) if each.is_dir())
 
@@ -144,12 +145,15 @@ class Files:
         matches: list[FilePath] = [folder / pattern]
         is_exact = _exists(folder / pattern)
         if not is_exact:
+            if any("**" in part and part != "**" for part in pattern.split("/")):
+                raise InputError(f"{key}: ** must stand alone in a glob, as in '**/*.parquet'.")
             matches = [*folder.glob(pattern)] or [
                 folder / name for name in self.tables() if DATA_FILE.sub("", name) == pattern
             ]
-        paths = matches
+        paths = listed = matches
         if not (is_exact and matches[0].is_file()):
-            found = {file for path in matches for file in _data_files_in(path, folder)}
+            listed = [f for each in matches for f in (each.rglob("*") if each.is_dir() else [each])]
+            found = {file for file in listed if _is_data_file(file, folder)}
             paths = sorted(found, key=lambda path: path.parts)
         if not paths:
             names = self.tables()
@@ -159,12 +163,7 @@ class Files:
             raise InputError(
                 f"{key}: no Parquet or CSV file in {folder} matches {pattern!r}. {suggestion}"
             )
-        if table_format := _table_format(paths):
-            name, function = table_format
-            remedy = f"Read it in a query, with DuckDB's {function}" if function else "Export it"
-            raise InputError(
-                f"{key}: {pattern!r} is {name} table, whose files also hold deleted rows. {remedy}."
-            )
+        _refuse_table_formats(paths, listed, key)
         if len({path.suffix.lower() in PARQUET_SUFFIXES for path in paths}) > 1:
             raise InputError(
                 f"{key}: {pattern!r} has both Parquet and text files. Choose with a glob such as "
@@ -224,34 +223,48 @@ def _glob_matches(folder: Path, pattern: str) -> set[Path]:
         return set()
 
 
-def _data_files_in(path: FilePath, folder: FilePath) -> Iterator[FilePath]:
-    """Yield the data files at or below `path`, skipping hidden files and folders.
+def _is_data_file(file: FilePath, folder: FilePath) -> bool:
+    """Return whether a path below `folder` is a data file, and is not hidden.
 
-    A file is skipped if any part of its path, relative to `folder`, starts with a dot or an
-    underscore. Programs that write data use such names for unfinished files and for metadata.
+    A file is hidden if its name, or that of a folder on the way, starts with a dot or an
+    underscore. Programs that write data use such names for unfinished files and for metadata. A
+    partition such as `_day=1/` is not hidden.
     """
-    for file in path.rglob("*") if path.is_dir() else [path]:
-        is_hidden = any(
-            part[0] in "._" and part != ".." and "=" not in part
-            for part in file.parts[len(folder.parts) :]
-        )
-        if not is_hidden and DATA_FILE.search(file.name) and file.is_file():
-            yield file
+    folders = (each for each in file.parts[len(folder.parts) : -1] if each != "..")
+    is_hidden = file.name.startswith((".", "_")) or any(
+        each[0] == "." or (each[0] == "_" and "=" not in each) for each in folders
+    )
+    return not is_hidden and bool(DATA_FILE.search(file.name)) and file.is_file()
 
 
-def _table_format(paths: Sequence[FilePath]) -> tuple[str, str | None] | None:
-    """Return the entry of `_TABLE_FORMATS` for the table that holds these files, if there is one.
+def _refuse_table_formats(paths: Sequence[FilePath], listed: Sequence[FilePath], key: str) -> None:
+    """Raise an `InputError` if data files belong to a table whose metadata says which are current.
 
-    Only the folders above the first and the last file are searched, as each search of object
-    storage is a request.
+    Each search of object storage is a request. So the search covers only the folders above the
+    first and the last file, and those in which the listing showed a folder of metadata.
+
+    Args:
+        listed: Everything that was listed to find the data files, hidden or not.
     """
-    for folder in dict.fromkeys([*paths[0].parents, *paths[-1].parents]):
-        # An account may be forbidden to list the folders above its own.
-        with suppress(OSError, CalibrationError):
-            for pattern, table_format in _TABLE_FORMATS.items():
-                if "=" not in folder.name and any(folder.glob(pattern)):
-                    return table_format
-    return None
+    metadata_folders = {pattern.partition("/")[0] for pattern in _TABLE_FORMATS}
+    suspects = (each.parent.parent for each in listed if each.parent.name in metadata_folders)
+    for folder in dict.fromkeys([*paths[0].parents, *paths[-1].parents, *suspects]):
+        for pattern, (name, function) in _TABLE_FORMATS.items():
+            if _has_match(folder, pattern):
+                remedy = (
+                    f"Read it in a query, with DuckDB's {function}" if function else "Export it"
+                )
+                raise InputError(
+                    f"{key}: {folder} is {name} table, whose files also hold deleted rows. "
+                    f"{remedy}."
+                )
+
+
+def _has_match(folder: FilePath, pattern: str) -> bool:
+    # An account may be forbidden to list the folders above its own.
+    with suppress(OSError, InputError, TransientError):
+        return any(folder.glob(pattern))
+    return False
 
 
 def _exists(path: FilePath) -> bool:
