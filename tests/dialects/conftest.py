@@ -22,6 +22,8 @@ from tests.dialects.sites import (
 from tests.dialects.spark import local_spark
 from tests.site import Site, needs
 
+# It imports packages that only the environment for emulators has.
+collect_ignore = ["bigquery.py"]
 SITES = {
     "duckdb": DuckDBSite,
     "parquet": ParquetSite,

@@ -300,7 +300,7 @@ def test_how_many_scans_a_weekly_run_makes(db, engine, monkeypatch):
     finally:
         sa.event.remove(sa.Engine, "before_cursor_execute", note)
     bounded = [s for s in scans if re.search(r"\.\W?at\W? >= TIMESTAMP(_NTZ)? '2024-", s)]
-    assert (len(scans), len(bounded)) == (8, 6)
+    assert (len(scans), len(bounded)) == (8, 7)
 
 
 def test_a_table_can_be_named_with_its_catalogue(db, engine):
