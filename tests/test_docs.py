@@ -6,6 +6,7 @@ import sqlite3
 from contextlib import closing
 from datetime import datetime
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -123,8 +124,15 @@ def test_flows_are_defined_as_shown(examples, code):
             frame = pd.read_csv("scores.csv")
             frame.assign(risk=frame.risk / 2).to_csv("halved.csv")
             names["release"]("halved.csv")
-    else:
+    elif "check_all" in names:
         assert names["check_all"].name
+    else:
+        with patch("prefect.serve") as serve:
+            exec(code, {"__name__": "__main__"})
+        assert [each.flow_name for each in serve.call_args.args] == [
+            "monitor-many",
+            "review-recalibration",
+        ]
 
 
 @pytest.mark.parametrize("query", examples_in("sql"))

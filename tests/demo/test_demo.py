@@ -115,6 +115,7 @@ def test_the_regression_is_judged(demo):
 
 def test_it_ends_with_the_way_to_ones_own_data_and_to_its_site(demo):
     index = demo[0] / "site" / "index.html"
-    assert "  prefect-calibration run monitor.yml\n" in demo[1]
-    assert demo[1].splitlines()[-1].strip() == str(index)
+    assert "prefect-calibration init SOURCE" in demo[1].splitlines()[-1]
+    assert f": {index}\n" in demo[1]
+    assert len(demo[1].splitlines()) <= 24
     assert 'href="covid-test.html"' in index.read_text("utf-8")

@@ -9,7 +9,8 @@ from pydantic import SecretStr
 
 from prefect_calibration.config.values import expand_env_vars
 from prefect_calibration.errors import CalibrationError, InputError
-from prefect_calibration.flows import host, monitor_calibration
+from prefect_calibration.flows import dask as connecting
+from prefect_calibration.flows import monitor_calibration
 from tests.alerts.receivers import free_port
 from tests.live.server import finished
 from tests.site import history, shift, stream
@@ -99,7 +100,7 @@ def test_results_are_identical(prefect_server, site, tmp_path, way, a_worker_die
 @pytest.fixture
 def configured(monkeypatch):
     """For tests that run no task, and so never call the Prefect server."""
-    monkeypatch.setattr(host, "configured_url", lambda: "http://127.0.0.1/api")
+    monkeypatch.setattr(connecting, "configured_url", lambda: "http://127.0.0.1/api")
 
 
 @pytest.fixture
@@ -120,7 +121,7 @@ def test_a_cluster_without_workers_fails_the_run(
 
 def test_a_scheduler_that_is_lost_is_named(configured):
     with LocalCluster(n_workers=0, **LOOPBACK) as dask:
-        runner = host.dask_runner(SecretStr(dask.scheduler_address))
+        runner = connecting.dask_runner(SecretStr(dask.scheduler_address))
         with pytest.raises(CalibrationError, match="the scheduler was lost"), runner as on:
             waiting = on.client.submit(abs, -1)
             dask.close()
@@ -129,7 +130,7 @@ def test_a_scheduler_that_is_lost_is_named(configured):
 
 def test_an_error_on_a_worker_says_where_it_was(configured):
     with LocalCluster(n_workers=1, processes=False, **LOOPBACK) as dask:
-        runner = host.dask_runner(SecretStr(dask.scheduler_address))
+        runner = connecting.dask_runner(SecretStr(dask.scheduler_address))
         with pytest.raises(InputError, match=r"UNSET is not set.*on a Dask worker"), runner as on:
             on.client.submit(expand_env_vars, "${UNSET}", "source").result()
 
@@ -143,9 +144,9 @@ def test_validate_finds_a_scheduler_out_of_reach(prefect_server, drifting):
 
 
 def test_a_worker_with_another_release_is_refused(configured, monkeypatch):
-    monkeypatch.setattr(host, "version", version_on_this_thread)
+    monkeypatch.setattr(connecting, "version", version_on_this_thread)
     with LocalCluster(n_workers=1, processes=False, **LOOPBACK) as dask:
-        runner = host.dask_runner(SecretStr(dask.scheduler_address))
+        runner = connecting.dask_runner(SecretStr(dask.scheduler_address))
         with pytest.raises(InputError, match="needs prefect-calibration 2, and one has 1"), runner:
             pass
 

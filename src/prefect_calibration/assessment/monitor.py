@@ -623,9 +623,11 @@ class _Assessor:
             self.overall.verdict.evidence if self.overall else None,
         )
         is_reversed = isinstance(evidence, CalibrationEvidence) and evidence.reversed
-        if not assessment.span or is_reversed or not family.has_events or family.has_classes:
+        if is_reversed or not family.has_events or family.has_classes:
             return assessment
-        tally = self.timelines.pooled_tally(OVERALL, assessment.span)
+        if not (span := self._latest_span()):
+            return assessment
+        tally = self.timelines.pooled_tally(OVERALL, span)
         auc = family.pooled_discrimination(tally)
         # With few events, even a good model's AUC cannot be distinguished from 0.5.
         if not is_no_better_than_chance(auc) or tally.events.sum() < family.min_sample_size:
@@ -634,9 +636,9 @@ class _Assessor:
             f", 95% interval {format_interval(auc, format_ratio)}" if auc.lower is not None else ""
         )
         step = (
-            "Ask whether the model is of use: its recent discrimination is not clearly better "
-            f"than chance (AUC {format_ratio(auc.value)}{bounds}), and a recalibration cannot "
-            "repair that."
+            f"Ask whether the model is of use: since {format_day(span.start)} its discrimination "
+            f"is not clearly better than chance (AUC {format_ratio(auc.value)}{bounds}), and a "
+            "recalibration cannot repair that."
         )
         return _replace_recalibration_advice(assessment, [step])
 

@@ -81,7 +81,7 @@ def deliver_alerts(
             if deliveries and wait <= MAX_RETRY_AFTER_SECONDS:
                 time.sleep(max(wait, 0))
                 with requested_pauses() as pauses:
-                    _send_pending(job, route, open_channel(route), deliveries)
+                    _send_pending(job, route, open_channel(route), deliveries, alert)
                 if pauses:
                     not_before[route.key] = time.monotonic() + max(pauses)
         with job.writing() as stored:
@@ -132,7 +132,11 @@ def _warn_of_unknown_segments(job: Job) -> None:
 
 
 def _send_pending(
-    job: Job, route: Route, channel: Channel, deliveries: Mapping[str | None, PendingDelivery]
+    job: Job,
+    route: Route,
+    channel: Channel,
+    deliveries: Mapping[str | None, PendingDelivery],
+    own: Alert | None,
 ) -> None:
     """Send one destination its pending alerts in order, stopping at the first failure.
 
@@ -142,6 +146,7 @@ def _send_pending(
     Args:
         deliveries: By alert id, the delivery attempts that this run already knows of. If the store
             shows more, another run has just tried to send the alert, and this run stops.
+        own: The alert that this run made, if any. Only that one may link to this run.
     """
     while True:
         with job.writing() as stored:
@@ -161,7 +166,8 @@ def _send_pending(
             with job.writing() as stored:
                 stored.outbox.record_attempt(alert.id, route.key, None)
             continue
-        message = compose(job.monitor, replace(alert, run_url=job.host.run_url()))
+        run_url = job.host.run_url() if own and own.id == alert.id else None
+        message = compose(job.monitor, replace(alert, run_url=run_url))
         error = _send_message(job, route, channel, message)
         incident_ids = dict.fromkeys(
             filter(None, (each.details.get("id") for each in alert.findings))
