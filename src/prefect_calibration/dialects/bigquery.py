@@ -39,7 +39,7 @@ _CATEGORY_BY_CLASS: dict[str, ErrorCategory] = {
 class BigQuery(TemplateDialect):
     """The dialect for a BigQuery source."""
 
-    partitions_by_floats = False
+    partitions_by_floats, runs_scripts = False, True
     unwrapped_error_names = ("GoogleAPIError", "GoogleAuthError", "RequestException")
     type_patterns: ClassVar[Mapping[str, ColumnType]] = {
         "INTEGER|INT64": "integer",

@@ -24,6 +24,7 @@ _NOT_IN_URL = {"private_key", "private_key_file", "private_key_file_pwd", "token
 class Snowflake(TemplateDialect):
     """The dialect for a Snowflake source."""
 
+    runs_scripts = True
     type_patterns: ClassVar[Mapping[str, ColumnType]] = {
         "0": "decimal",
         "1": "float8",

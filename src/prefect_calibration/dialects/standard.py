@@ -186,6 +186,8 @@ class Dialect:
     """
     partitions_by_floats = True
     """Whether an SQL window function can partition rows by a floating-point column."""
+    runs_scripts = False
+    """Whether the database may run several statements that are sent as one, even if they write."""
     can_filter_time_text = False
     """Whether times that are stored as text can be filtered by comparing the unparsed text.
 

@@ -31,6 +31,7 @@ from prefect_calibration.sources.files.text import PARQUET_SUFFIXES, detect_csv_
 
 _TIME_SETTING_SUFFIXES = (".time", ".recorded", ".followed_until")
 _CLOSING_SEMICOLON = re.compile(r";(?>[\s;]|--[^\n']*|/\*.*?\*/)*$", re.S)
+_QUOTED_OR_COMMENT = re.compile(r"""(['"`])(?:\\.|(?!\1)[^\\])*\1|--[^\n]*|/\*.*?\*/""", re.S)
 
 
 class FileConnector(Connector):
@@ -305,6 +306,8 @@ def _describe_table(
             raise InputError(f"{section}: give the table, or the query, that holds the {section}.")
         elif connector.url.get_backend_name() == "duckdb":
             check_unambiguous_paths(query, Path(str(connector.url.query["folder"])), setting)
+        elif dialect.runs_scripts and ";" in _QUOTED_OR_COMMENT.sub("", query).rstrip("; \t\r\n"):
+            raise InputError(f"{setting}: give one SELECT statement, and not several.")
         untyped_table = SourceTable({}, name, schema, query)
         type_codes = untyped_table.type_codes(connection)
         columns = {}
