@@ -31,7 +31,6 @@ from speed import COMMAND, prefect_server, process
 from speed_data import START, TIME_INDEX, execute, sample, week, write_monitor
 
 FROZEN = Path(__file__).parents[1] / "tests/storage/frozen/0001"
-CLASSES = {name: f"p_{name}" for name in ("low", "mid", "high")}
 HORIZON = {"time": "died_at", "within": "30 days"}
 MONITORS = {
     "binary": {},
@@ -41,11 +40,7 @@ MONITORS = {
         "outcomes": {"value": "claims"},
     },
     "regression": {"kind": "regression", "outcomes": {"value": "amount"}},
-    "multiclass": {
-        "kind": "multiclass",
-        "predictions": {"value": CLASSES},
-        "outcomes": {"value": "acuity"},
-    },
+    "multiclass": {"kind": "multiclass", "outcomes": {"value": "acuity"}},
     "weights": {"predictions": {"weight": "weight"}},
     "censoring": {"outcomes": {**HORIZON, "followed_until": "left_at", "delay": "30 days"}},
     "people": {"predictions": {"person": "person"}},
@@ -61,22 +56,27 @@ MONITORS = {
 }
 
 
-def simulate(rows, weeks, sites, features):
+def class_columns(count):
+    return {f"c{i}": f"p_c{i}" for i in range(count)}
+
+
+def simulate(rows, weeks, sites, features, classes):
     """Three tables by name. `drifted` has more events in the last quarter, where x0 is high."""
     size, random = rows * weeks, np.random.default_rng(2)
     (outcome, risk), ids = sample(size), np.arange(size)
     at = np.datetime64(START, "s") + ids * (weeks * 7 * 86_400) // size
     x = {f"x{i}": random.normal(size=size).round(2) for i in range(features)}
     x |= {name: np.where(x[name] > 0, "yes", "no") for name in list(x)[4::5]}
-    exposure, classes = random.uniform(0.1, 1, size), random.dirichlet([4, 3, 2], size)
-    chosen = (random.random((size, 1)) > classes.cumsum(axis=1)[:, :2]).sum(axis=1)
+    exposure, names = random.uniform(0.1, 1, size), class_columns(classes)
+    risks = random.dirichlet(np.linspace(4, 2, classes), size)
+    chosen = (random.random((size, 1)) > risks.cumsum(axis=1)[:, :-1]).sum(axis=1)
     predictions = {
         **{"id": ids, "scored_at": at, "site": np.char.add("site ", (ids % sites).astype(str))},
         **{"risk": risk, "challenger": risk ** random.uniform(0.8, 1.2, size), **x},
         **{"exposure": exposure, "weight": random.integers(1, 4, size)},
         **{"person": random.integers(size // 20, size=size)},
         **{"version": np.where(ids < size / 2, "v1", "v2")},
-        **dict(zip(CLASSES.values(), classes.T.round(5), strict=True)),
+        **dict(zip(names.values(), risks.T.round(5), strict=True)),
     }
 
     def later(days):
@@ -85,7 +85,7 @@ def simulate(rows, weeks, sites, features):
     is_hit, left = (ids > 0.75 * size) & (x["x0"] > 0.5), later(90)
     died = np.where(outcome, later(30), np.datetime64("NaT"))
     outcomes = {
-        **{"id": ids, "outcome": outcome, "acuity": np.array(list(CLASSES))[chosen]},
+        **{"id": ids, "outcome": outcome, "acuity": np.array(list(names))[chosen]},
         **{"drifted": outcome | (is_hit & (random.random(size) < 2 * risk))},
         **{"claims": random.poisson(risk * exposure), "amount": random.normal(risk, 0.1)},
         **{"died_at": died, "left_at": np.where(outcome, died, left)},
@@ -124,6 +124,7 @@ class Size:
     weeks: int = 52
     sites: int = 3
     features: int = 5
+    classes: int = 3
 
 
 class Site:
@@ -157,6 +158,8 @@ class Site:
         settings = yaml.safe_load(path.read_text())
         if name in ("drift", "early"):
             more["features"] = [f"x{i}" for i in range(self.size.features)]
+        if name == "multiclass":
+            more["predictions"] = {"value": class_columns(self.size.classes)}
         for key, value in (MONITORS[like or name] | more).items():
             settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
         path.write_text(yaml.safe_dump(settings))
@@ -184,6 +187,16 @@ class Site:
 def case_kinds(site):
     for name in ("binary", "rate", "regression", "multiclass", "weights", "censoring", "people"):
         yield f"First run: {name}", site.first_run(name)
+
+
+def case_classes(site):
+    """Here the classes and the segments grow, and not the rows."""
+    sites = 3 * site.size.rows // Size.rows
+    for count in (5, 10, 20):
+        many = site.bench.site(Size(sites=sites, classes=count))
+        figures = many.first_run("multiclass")
+        stored = (many.folder / "multiclass.store").stat().st_size / 1e6
+        yield f"First run: {count} classes, 3 or 30 sites", f"{figures}; stores {stored:.0f} MB"
 
 
 def case_daily(site):

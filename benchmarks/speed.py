@@ -147,6 +147,23 @@ class Bench:
         fill(url, 1_000_000, 52)
         self.against_baseline("SQLite, 1,000,000 rows", url)
 
+    def case_unindexed(self):
+        for rows in (2500, 17_000):
+            url = f"sqlite:///{self.folder}/flat{rows}.db"
+            fill(url, rows * 52, 52)
+            flatten = "CREATE TABLE scores AS SELECT * FROM predictions JOIN outcomes USING (id)"
+            execute(url, flatten, "DROP TABLE predictions", "DROP TABLE outcomes", "VACUUM")
+            settings = {
+                "predictions": {"table": "scores", "time": "scored_at", "value": "risk"},
+                "outcomes": {"value": "outcome", "delay": "0 days"},
+            }
+            query = "SELECT scored_at, site, risk, outcome FROM scores"
+            sides = {
+                "run": partial(self.first_run, url, **settings),
+                "baseline": partial(process, sys.executable, BASELINE, url, query),
+            }
+            self.compare(f"One SQLite table with no index, {rows:,} rows a week", sides)
+
     def case_everyday(self):
         with self.postgres(2000 * 52, 52) as url:
             self.against_baseline("PostgreSQL, 2,000 rows a week", url)
@@ -226,9 +243,18 @@ class Bench:
                 sides = {"PostgreSQL": self.later_run(url, weeks, days=1)}
                 self.compare("The same with times kept as text", sides, repeats=5)
 
-    def later_run(self, url, weeks, days):
-        """Stores `weeks` windows. Returns a side that runs some days later on a copy of them."""
-        self.first_run(url, weeks)
+    def case_years(self):
+        url = f"sqlite:///{self.folder}/years.db"
+        fill(url, 2000 * 261, 261)
+        sides = {
+            f"windows of a {window}": self.later_run(url, 260, days, window=window)
+            for window, days in (("week", 7), ("day", 1))
+        }
+        self.compare("Judging the next window, after five years of 2,000 rows a week", sides, 5)
+
+    def later_run(self, url, weeks, days, **changes):
+        """Stores `weeks` weeks. Returns a side that runs some days later on a copy of them."""
+        self.first_run(url, weeks, **changes)
         config, store = self.latest, self.latest.with_suffix(".store")
         saved = shutil.copy(store, store.with_suffix(".saved"))
 

@@ -1,6 +1,6 @@
 """What a competent user would write instead: pandas, then statsmodels and scikit-learn.
 
-python benchmarks/speed_baseline.py URL|FILE.csv
+python benchmarks/speed_baseline.py URL|FILE.csv [QUERY]
 """
 
 import sys
@@ -12,6 +12,8 @@ from patsy import dmatrix
 from scipy.special import logit
 from scipy.stats import chi2
 from sklearn.metrics import brier_score_loss, roc_auc_score
+
+JOIN = "SELECT scored_at, site, risk, outcome FROM predictions JOIN outcomes USING (id)"
 
 
 def panel(outcome, risk):
@@ -38,17 +40,12 @@ def panel(outcome, risk):
     }
 
 
-def main(url):
+def main(url, query=JOIN):
     if url.endswith(".csv"):
         rows = pd.read_csv(url)
         print(panel(rows.outcome.to_numpy(), rows.risk.to_numpy()))
         return
-    rows = pd.read_sql(
-        "SELECT p.scored_at, p.site, p.risk, o.outcome"
-        " FROM predictions p JOIN outcomes o ON o.id = p.id",
-        url,
-        parse_dates=["scored_at"],
-    )
+    rows = pd.read_sql(query, url, parse_dates=["scored_at"])
     rows["week"] = rows.scored_at.dt.to_period("W")
     results = [
         {"group": key, **panel(group.outcome.to_numpy(), group.risk.to_numpy())}
@@ -59,4 +56,4 @@ def main(url):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])
