@@ -195,3 +195,33 @@ def test_a_full_stop_in_the_name_of_a_class_splits_no_sentence(site):
     for text in (shown, report_of(site).text, *site.store.status().assessment.reasons):
         assert text.count("St.") == text.count("St. Louis")
     assert "For the class St. Louis: in predictions made since" in shown
+
+
+def test_the_stored_cells_grow_in_proportion_to_the_classes(site):
+    sizes = []
+    for count in (5, 20):
+        random, frame = np.random.default_rng(count), stream(1, 2000)
+        risks, labels = random.dirichlet([3] * count, len(frame)), [*map(str, range(count))]
+        frame["died"] = (random.random(len(frame)) > risks.cumsum(axis=1).T).sum(0).astype(str)
+        frame[[f"p_{label}" for label in labels]] = risks
+        site.set(name=f"classes-{count}", predictions={"value": None})
+        monitored(site, frame, labels, reference=None).run()
+        sizes.append(site.stored("tallies").cells.map(len).sum() - sum(sizes))
+    assert sizes[1] < 1.25 * 4 * sizes[0]
+
+
+@pytest.mark.parametrize("rows", [100, 3000])
+def test_the_series_of_all_classes_is_rebuilt_from_those_of_each_class(any_site, rows):
+    frame = triage(1, rows)
+    monitored(any_site, frame, reference=None, segments="site").run()
+    north = frame[frame.site == "north"]
+    for name, sample in (("all", frame), ("site=north", north)):
+        exact = measure(sample.died, sample[COLUMNS], kind="multiclass", exact=True)
+        (result,) = any_site.store.history(name)
+        assert result.panel.tables["deciles"] == exact.tables["deciles"]
+        assert result.panel.classes.keys() == exact.classes.keys()
+        for label, panel in result.panel.classes.items():
+            assert panel.tables["deciles"] == exact.classes[label].tables["deciles"]
+        pooled = any_site.store.pooled((START, week(1)), name)
+        assert pooled.rows == len(sample)
+        assert pooled.metrics["brier"].value == pytest.approx(exact.metrics["brier"].value, 1e-3)

@@ -26,7 +26,7 @@ def stored(risks):
         sums = classes.class_sums(own, risk, list(risks.T), np.sqrt, np.where)
         part = Tally(np.zeros(len(risk), int), risk, np.ones(len(risk)), risk, sums)
         parts.append(classes.with_class_names(part, own, names))
-    return FAMILY.coarsened(classes.combine_classes(parts))
+    return classes.combine_classes([FAMILY.stored_form(part, ()) for part in parts])
 
 
 def worst_gap(count, shift, powers):

@@ -1,11 +1,11 @@
 """Names, queries, rights, and what is said when the source cannot be read."""
 
 import socket
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
 from uuid import uuid4
 
+import numpy as np
 import pytest
 import sqlalchemy as sa
 
@@ -219,31 +219,33 @@ def test_an_error_in_another_language_shows_no_row_value(db):
         read(db)
 
 
-def counting(site, last):
-    """The sum of the numbers up to `last`, which SQLite gives one by one."""
+def fetched(site, query, *text_names):
     source = Source(site.monitor)
-    numbers = sa.select(sa.literal(1).label("n")).cte(recursive=True)
-    numbers = numbers.union_all(sa.select(numbers.c.n + 1).where(numbers.c.n < last))
-
-    def fetch():
-        with source.connect() as connection:
-            return source.dialect.fetch_arrays(connection, sa.select(numbers), ())["n"].sum()
-
-    return source.dialect, fetch
+    with source.connect() as connection:
+        return source.dialect.fetch_arrays(connection, query, text_names)
 
 
-def test_waiting_for_its_turn_on_sqlite_is_no_part_of_a_querys_time(site):
-    site.load(CLEAN)
-    site.set(reads={"timeout": "2 seconds"})
-    dialect, fetch = counting(site, 100_000)
-    with ThreadPoolExecutor() as pool, dialect._fetch_lock:
-        waiting = pool.submit(fetch)
-        time.sleep(2.2)
-    assert waiting.result() == 100_000 * 100_001 / 2
+@pytest.mark.parametrize("encoding", ["UTF-8", "UTF-16le"])
+def test_sqlite_returns_every_number_and_text_unchanged(site, encoding):
+    random = np.random.default_rng(0)
+    numbers = random.normal(size=3000) * 10.0 ** random.integers(-200, 200, 3000)
+    numbers[:9] = 0.1, -0.0, 3.0, 2.0**63, -1e300, np.inf, -np.inf, np.nan, 2**53 + 2
+    texts = ["a,b", "", None, "NULL", "it's", "X'00'", "東京", "a\0b", "1"] * 333 + ["x"] * 3
+    with closing(sqlite3.connect(site.folder / "source.db")) as database, database:
+        database.execute(f"PRAGMA encoding = '{encoding}'")
+        database.execute("CREATE TABLE t (n, s)")
+        database.executemany("INSERT INTO t VALUES (?, ?)", zip(numbers, texts, strict=True))
+    query = sa.select(sa.table("t", sa.column("n"), sa.column("s")))
+    columns = fetched(site, query, "s")
+    np.testing.assert_array_equal(columns["n"], numbers)
+    assert columns["s"].tolist() == texts
+    assert [len(each) for each in fetched(site, query.where(sa.false()), "s").values()] == [0, 0]
 
 
 def test_a_timeout_while_rows_are_fetched_is_explained(site):
     site.load(CLEAN)
     site.set(reads={"timeout": "1 second"})
+    numbers = sa.select(sa.literal(1).label("n")).cte(recursive=True)
+    numbers = numbers.union_all(sa.select(numbers.c.n + 1))
     with pytest.raises(CalibrationError, match=r"reads\.timeout"):
-        counting(site, 10**9)[1]()
+        fetched(site, sa.select(numbers))

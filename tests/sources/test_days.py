@@ -5,11 +5,12 @@ import pytest
 import sqlalchemy as sa
 
 from prefect_calibration.core.series import OVERALL, Series
-from prefect_calibration.core.windows import Window
-from prefect_calibration.sources.days import read_arrivals
+from prefect_calibration.core.windows import Window, each_day
+from prefect_calibration.sources.days import days_of_window, read_arrivals, read_days
 from prefect_calibration.sources.source import Source
 from tests.detectors.recent_days import between, day, kinds, load, patients, replay
-from tests.site import START, shift, week
+from tests.site import START, shift, stream, week
+from tests.sources.reading import read
 
 
 @pytest.mark.parametrize("shape", ["events", "beside", "twice"])
@@ -69,3 +70,41 @@ def test_a_new_version_is_held_to_its_stated_risks(site):
     frame.loc[is_new, "risk"] /= 4
     load(site, frame, predictions={"version": "version"})
     assert kinds(replay(site, 14)) == [("early", "v2 / all"), ("shift", "v2 / all")]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"predictions": {"weight": "w", "version": "version", "challengers": ["safe"]}},
+        {"predictions": {"count": "w"}},
+        {"kind": "regression"},
+        {"kind": "rate", "predictions": {"exposure": "w"}},
+        {"kind": "multiclass", "predictions": {"value": {"0": "safe", "1": "risk"}}},
+    ],
+)
+def test_the_days_of_a_window_are_those_that_a_query_finds(any_site, settings):
+    frame = stream(1, 900).loc[lambda rows: rows["at"].dt.day != 3]
+    frame = frame.assign(safe=1 - frame.risk, w=1 + frame.id % 3, version=frame.id % 2)
+    any_site.load(frame)
+    any_site.set(segments=["site"], **settings)
+    source, (window,) = Source(any_site.monitor), read(any_site, 1)
+    split = days_of_window(source.monitor, window)
+    queried = read_days(source, each_day(window.window), {}, {})
+    for mine, theirs in zip(split.values(), queried, strict=True):
+        assert set(mine.series) == set(theirs.series)
+        assert vars(mine.data) | {"scores": {}} == vars(theirs.data) | {"scores": {}}
+        assert mine.data.scores.keys() == theirs.data.scores.keys()
+        for name, cells in theirs.data.scores.items():
+            assert mine.data.scores[name] == pytest.approx(cells, rel=1e-12)
+
+
+def test_a_day_with_a_missing_outcome_keeps_all_its_predictions(site):
+    frame = stream(6)
+    site.load(frame)
+    site.sql("DELETE FROM results WHERE id % 700 = 0")
+    site.set(until=None)
+    site.run(as_of=week(6))
+    with site.store.database.reading(site.monitor) as stored:
+        sizes = {day: data.size() for day, data in stored.days.all().items()}
+    assert sizes == frame["at"].dt.date.value_counts().to_dict()

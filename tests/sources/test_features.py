@@ -101,3 +101,17 @@ def test_no_sum_gives_away_one_persons_value(site, case):
     assert all(count == 0 or count >= 10 for group in counts for count in group)
     assert not 0 < sum(counts[0]) - sum(map(sum, counts[1:])) < 10
     assert bool(counts[0]) == (case == "one row by subtraction")
+
+
+def test_a_segments_top_tenth_spans_its_spellings(any_site):
+    frame = stream(2, 900).assign(age=lambda rows: rows.id % 70 + rows.risk)
+    spelt = frame.site.mask(frame.id % 3 == 0, frame.site.str.upper()).mask(frame.id % 5 == 0)
+    any_site.load(frame.assign(site=spelt))
+    any_site.set(segments=["site"], features=["age"])
+    for number, data in enumerate(read(any_site)):
+        rows = frame[number * 900 :][:900]
+        for name, segment in rows.groupby(rows.site.mask(rows.id % 5 == 0, "(missing)")):
+            top = segment.nlargest(-(-len(segment) // 10), "risk", keep="all").age
+            (sums,) = data.features["segments"][f"site={name}"]["sums"]
+            assert sums["top"] == pytest.approx([len(top), top.sum(), top @ top])
+            assert sums["rest"][0] == len(segment) - len(top)

@@ -203,6 +203,7 @@ def test_a_run_parses_only_the_ends_of_a_table_that_was_readable(site, monkeypat
         SQLite, "_parse_local_time", lambda *given: parsed.append(1) or parse(*given)
     )
     monkeypatch.setattr(Source, "batches", lambda *_, **__: [])
+    monkeypatch.setattr("prefect_calibration.engine.recent_reads.read_days", lambda *_: [])
     site.run(as_of=week(30))
     assert 7 * 400 < len(parsed) < 9 * 400
 

@@ -4,16 +4,19 @@ import math
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from datetime import date, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from string import whitespace
-from threading import Lock, local
-from typing import Any, cast
+from threading import local
+from typing import Any
 from zoneinfo import ZoneInfo
 
+import numpy as np
 import sqlalchemy as sa
+from numpy.typing import NDArray
+from pydantic_core import from_json
 from sqlalchemy import exc
 
 from prefect_calibration.dialects import standard
@@ -67,6 +70,36 @@ _SAFE_MESSAGE_PREFIXES = (
 _CALLBACK_FAILED = ("interrupted", "user-defined function raised exception")
 
 
+def _json(number: Expression) -> Expression:
+    """Return SQL that writes a number as JSON with all its digits, and NULL as NaN."""
+    whole = sa.cast(number, sa.Integer)
+    return sa.case(
+        (whole == number, whole),
+        (number.is_not(None), sa.func.printf(sa.literal_column("'%!.17e'"), number)),
+        else_=sa.literal_column("'NaN'"),
+    )
+
+
+def _parse_json(numbers: str | None) -> NDArray[np.float64]:
+    """Parse the values of `_json`, joined by commas. `numbers` is None if there were no rows."""
+    return np.array(from_json(f"[{numbers or ''}]".replace("Inf", "Infinity")), dtype=float)
+
+
+def _hex_literal(text: Expression) -> Expression:
+    """Return SQL that writes text as X'...' or NULL, which has no commas and no invalid bytes."""
+    return sa.func.quote(sa.cast(text, sa.BLOB))
+
+
+def _parse_hex_literals(literals: str | None, encoding: str) -> NDArray[np.object_]:
+    """Parse the values of `_hex_literal`, joined by commas, into strings and None."""
+    values = literals.split(",") if literals else []
+    texts = {
+        each: bytes.fromhex(each[2:-1]).decode(encoding, "backslashreplace")
+        for each in set(values) - {"NULL"}
+    }
+    return np.fromiter(map(texts.get, values), object, len(values))
+
+
 class SQLite(Dialect):
     """The dialect for SQLite, which can be a source or a store.
 
@@ -75,12 +108,12 @@ class SQLite(Dialect):
     """
 
     joins_without_index = enforces_keys = has_case_insensitive_tables = is_supported = True
-    can_filter_time_text = True
+    can_filter_time_text = fetches_faster_than_it_groups = True
     unwrapped_error_names = ("DatabaseError",)
 
     def __init__(self, zone: ZoneInfo) -> None:
         super().__init__(zone)
-        self._deadline, self._fetch_lock = local(), Lock()
+        self._deadline = local()
 
     def resolve_url(self, url: sa.URL, key: str, folder: Path) -> sa.URL:
         if url.database in (None, "", ":memory:"):
@@ -115,6 +148,8 @@ class SQLite(Dialect):
 
     def prepare(self, connection: sa.Connection, timeout: timedelta) -> None:
         connection.exec_driver_sql("PRAGMA query_only = ON")
+        # A helper thread takes about a third off the time of a large GROUP BY.
+        connection.exec_driver_sql("PRAGMA threads = 1")
         database = connection.connection.driver_connection
         assert isinstance(database, sqlite3.Connection)
         self._deadline.at = time.monotonic() + timeout.total_seconds()
@@ -130,16 +165,19 @@ class SQLite(Dialect):
     def fetch_arrays(
         self, connection: sa.Connection, query: Query, text_names: Collection[str]
     ) -> Arrays:
-        # Two concurrent fetches take three times as long, because they contend for SQLite's
-        # allocator and the GIL.
-        seconds_left = self._deadline.at - time.monotonic()
-        with self._fetch_lock:
-            # The wait for the lock does not count towards the query's time limit.
-            self._deadline.at = time.monotonic() + seconds_left
-            return super().fetch_arrays(connection, query, text_names)
-
-    def iter_tuples(self, result: "sa.CursorResult[*tuple[Any, ...]]") -> Iterator[tuple[Any, ...]]:
-        return cast(sqlite3.Cursor, result.cursor)
+        # The driver takes the GIL for every row, which stalls the thread that computes the panels.
+        # So each column is fetched as one piece of text.
+        columns = query.cte().c
+        lists = (
+            sa.func.group_concat(_hex_literal(each) if each.name in text_names else _json(each))
+            for each in columns
+        )
+        encoding = connection.exec_driver_sql("PRAGMA encoding").scalar_one()
+        texts = connection.execute(sa.select(*lists)).one()
+        return {
+            name: _parse_hex_literals(text, encoding) if name in text_names else _parse_json(text)
+            for name, text in zip(columns.keys(), texts, strict=True)
+        }
 
     def detect_type(
         self, connection: sa.Connection, column: Expression, type_code: Any
@@ -224,9 +262,9 @@ class SQLite(Dialect):
         parsed_in_sql = sa.case((sa.and_(*is_common_form), sa.func.julianday(value)))
         # The value is passed as bytes, because Python's driver fails on text that is not UTF-8.
         parsed_in_python = sa.func.julianday(sa.func.wall_clock(sa.cast(value, sa.BLOB)))
-        return TypedColumn(
-            sa.func.coalesce(parsed_in_sql, parsed_in_python, type_=sa.Double), "naive"
-        )
+        # After an outer join to a table of events, most times are NULL, and must not reach Python.
+        parsed = sa.case((value.is_not(None), sa.func.coalesce(parsed_in_sql, parsed_in_python)))
+        return TypedColumn(as_double(parsed), "naive")
 
     def day_start(self, day: date, column_type: ColumnType) -> Any:
         return day.toordinal()

@@ -195,6 +195,11 @@ class Dialect:
     """
     runs_one_query_at_a_time = False
     """Whether queries must run one at a time, because each may need all the database's memory."""
+    fetches_faster_than_it_groups = False
+    """Whether to fetch a small window's rows without grouping those that have the same score.
+
+    This suits only a database that runs in this process, so that no row crosses a network.
+    """
     max_join_rows = inf
     """The most rows that one query may join, because a larger join would not fit in memory."""
     unwrapped_error_names: tuple[str, ...] = ()
@@ -283,12 +288,9 @@ class Dialect:
         """
         result = connection.execute(query)
         types = {name: object if name in text_names else float for name in list(result.keys())}
-        rows = np.fromiter(self.iter_tuples(result), list(types.items()))
+        tuples = map(tuple, chain.from_iterable(result.partitions(5000)))
+        rows = np.fromiter(tuples, list(types.items()))
         return {name: rows[name] for name in types}
-
-    def iter_tuples(self, result: "sa.CursorResult[*tuple[Any, ...]]") -> Iterator[tuple[Any, ...]]:
-        """Iterate over the rows of a result as plain tuples."""
-        return map(tuple, chain.from_iterable(result.partitions(5000)))
 
     def guarantees_unique_key(self, connection: sa.Connection, key: KeyColumns) -> bool:
         """Return whether the database guarantees that a table's integer ids are unique."""

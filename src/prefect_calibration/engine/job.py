@@ -21,6 +21,7 @@ from prefect_calibration.errors import TransientError
 from prefect_calibration.report.file import ReportPath
 from prefect_calibration.results.store import Status, Store
 from prefect_calibration.server.client import prefect_home
+from prefect_calibration.sources.days import DayRead
 from prefect_calibration.sources.source import Source
 from prefect_calibration.storage.database import Database, StoreTransaction
 from prefect_calibration.timeline.windows import TallyCache, TimelineBuilder
@@ -154,6 +155,7 @@ class Job:
         database: A store to use instead of the one in the monitor's settings.
 
     Attributes:
+        days_read: The days whose predictions this run has read as part of a window.
         scanned_segments: The segments whose rows this run has read from the source in search of a
             cause.
     """
@@ -169,6 +171,7 @@ class Job:
         self.monitor, self.host, self.alerts = monitor, host or Host(), alerts
         self.source = Source(monitor, pooled=True)
         self.tallies = TallyCache()
+        self.days_read: dict[date, DayRead] = {}
         self.scanned_segments: set[Series] = set()
         self._database = database
 

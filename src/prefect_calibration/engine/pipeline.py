@@ -14,7 +14,7 @@ from prefect_calibration.config.routes import describe_destinations
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.findings import Finding
 from prefect_calibration.core.verdicts import Incident
-from prefect_calibration.core.windows import Window
+from prefect_calibration.core.windows import DAY, Window
 from prefect_calibration.engine.causes import explain_incidents, is_explanation_due
 from prefect_calibration.engine.checks import check_quality, late_report_notes, unknown_exclusions
 from prefect_calibration.engine.deliver import (
@@ -50,6 +50,7 @@ from prefect_calibration.errors import (
 from prefect_calibration.recalibration.lifecycle import ProposalRequest
 from prefect_calibration.registry.records import Registry
 from prefect_calibration.results.store import Status
+from prefect_calibration.sources.days import days_of_window
 from prefect_calibration.storage.database import StoreTransaction
 from prefect_calibration.storage.runs import HistoryTransfer, Run, storable_settings
 from prefect_calibration.storage.tables import has_same_segments_features_thresholds
@@ -194,6 +195,9 @@ def read_planned(job: Job, plan: ReadPlan) -> ReadResult:
                 result += job.host.step(store_windows)(job, batch, plan.policy)
                 if result.postponed_from:
                     break
+                for data in batch:
+                    if any(data.window.end - DAY in span for span in plan.daily_spans):
+                        job.days_read |= days_of_window(job.monitor, data)
     return result
 
 

@@ -12,6 +12,7 @@ from prefect_calibration.core.window_data import FIRST_BIN, StoredWindow
 from prefect_calibration.core.windows import Window, midnight, utc_now, window_of, windows_between
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.read import OverwritePolicy
+from prefect_calibration.engine.recent_reads import first_daily_spans
 from prefect_calibration.engine.source_identity import register_source, windows_from_earlier_source
 from prefect_calibration.engine.verdicts import remove_immature_verdicts
 from prefect_calibration.errors import InputError
@@ -45,6 +46,7 @@ class ReadPlan:
             or None if this run did not check the ids. Unique ids allow faster queries.
         policy: The facts that decide whether newly read data may replace a stored window.
         rereadable: The stored windows whose rows the source may still hold.
+        daily_spans: The spans whose days the check of recent days will also need.
     """
 
     source_summary: SourceSummary
@@ -53,6 +55,7 @@ class ReadPlan:
     checked_layout: Layout | None
     policy: OverwritePolicy
     rereadable: list[Window]
+    daily_spans: list[Window]
 
 
 def plan_reads(job: Job, as_of: datetime, since: date | None) -> ReadPlan:
@@ -70,7 +73,8 @@ def plan_reads(job: Job, as_of: datetime, since: date | None) -> ReadPlan:
     with job.reading() as stored:
         source.names = SegmentNames(stored.windows.series.values())
         source.group_bins = stored.feature_bins.group_bins()
-        readable = None if since else stored.days.saved_state().get("readable")
+        last_check = stored.days.saved_state()
+    readable = None if since else last_check.get("readable")
     today = as_of.astimezone(monitor.zone).date()
     extent = source.summarise(today, readable and from_plain(Window, readable))
     register_source(job, extent.first_day, since)
@@ -128,7 +132,11 @@ def plan_reads(job: Job, as_of: datetime, since: date | None) -> ReadPlan:
     policy = OverwritePolicy(
         extent.first_day, since, from_earlier_source, next(unjudged, None), settled_before, now
     )
-    return ReadPlan(extent, start, batches, shortcut, policy, [item.window for item in rereadable])
+    daily_spans = []
+    if extent.first_day and not last_check:
+        daily_spans = first_daily_spans(monitor, today, extent.first_day)
+    windows = [item.window for item in rereadable]
+    return ReadPlan(extent, start, batches, shortcut, policy, windows, daily_spans)
 
 
 def _choose_group_bins(job: Job, extent: SourceSummary) -> None:

@@ -497,7 +497,8 @@ def _commit_revisions(
             stored.windows.mark_read(read_again)
     for change, measured in added:
         for series, (tally, _) in measured.items():
-            job.tallies.put(series, change.window_data.window.start, change.revision + 1, tally)
+            if len(tally):
+                job.tallies.put(series, change.window_data.window.start, change.revision + 1, tally)
     return [change.window_data.window.start for change, _ in added]
 
 
@@ -541,7 +542,7 @@ def _measure_changes(monitor: Monitor, changes: Sequence[WindowChange]) -> list[
     merging cells with similar scores.
     """
     exact = [change.window_data.tallies[series] for change in changes for series in change.series]
-    coarse = [monitor.family.coarsened(tally, monitor.thresholds) for tally in exact]
+    coarse = [monitor.family.stored_form(tally, monitor.thresholds) for tally in exact]
     is_coarser = [
         len(coarse_tally) < len(tally) for coarse_tally, tally in zip(coarse, exact, strict=True)
     ]

@@ -13,7 +13,6 @@ import numpy as np
 from prefect_calibration.config import Monitor
 from prefect_calibration.config.monitor import mature_before
 from prefect_calibration.core.evidence import DiscriminationEvidence, QualityEvidence
-from prefect_calibration.core.row_states import only_bad_rows
 from prefect_calibration.core.serialization import from_plain, short_hash, to_plain
 from prefect_calibration.core.series import (
     ALL,
@@ -29,9 +28,7 @@ from prefect_calibration.core.window_data import (
     Bins,
     DayData,
     RecentSummary,
-    WindowData,
     pool_scores,
-    score_cells,
 )
 from prefect_calibration.core.windows import (
     DAY,
@@ -46,8 +43,7 @@ from prefect_calibration.engine.checks import load_suite, recent_suite_failures
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.read import feature_bins
 from prefect_calibration.engine.recent_versions import RecentVersions
-from prefect_calibration.sources.days import DailyBinCounts, read_arrivals, read_days
-from prefect_calibration.sources.source import Source
+from prefect_calibration.sources.days import read_arrivals, read_days
 from prefect_calibration.stats.arrivals import (
     EventColumns,
     estimate_load_delay,
@@ -107,11 +103,12 @@ class DayReader:
     """
 
     def __init__(
-        self, source: Source, today: date, days: Mapping[date, DayData], series: Iterable[Series]
+        self, job: Job, today: date, days: Mapping[date, DayData], series: Iterable[Series]
     ) -> None:
-        self.source, self.today, self.days = source, today, dict(days)
+        self.source, self.today, self.days = job.source, today, dict(days)
+        self._known = job.days_read
         self.series = {each.name: each for each in series}
-        source.names = SegmentNames(self.series.values())
+        self.source.names = SegmentNames(self.series.values())
         self.changed: set[date] = set()
         self._already_read: set[date] = set()
 
@@ -143,9 +140,9 @@ class DayReader:
         if not (to_read := sorted(set(days) - self._already_read)):
             return
         self._already_read.update(to_read)
-        for data, binned in read_days(self.source, to_read, bins):
-            self.series |= {each.name: each for each in data.tallies}
-            day, previous = self._to_day_data(data, binned), self.days.get(data.window.start)
+        for data, series in read_days(self.source, to_read, bins, self._known):
+            self.series |= {each.name: each for each in series}
+            day, previous = replace(data, age=(self.today - data.day).days), self.days.get(data.day)
             if previous and day.day < overwrite_from and self._has_lost_series(previous, day):
                 continue
             if previous:
@@ -206,22 +203,6 @@ class DayReader:
         self.days[day.day] = day
         self.changed.add(day.day)
 
-    def _to_day_data(self, data: WindowData, binned: DailyBinCounts) -> DayData:
-        row_counts = data.row_counts
-        rows = {each.name: row_counts.predictions_in(each) for each in data.tallies}
-        return DayData(
-            data.window.start,
-            {name: count for name, count in rows.items() if count},
-            {name: bad for name in rows if (bad := only_bad_rows(row_counts.left_out_of(name)))},
-            {
-                each.name: score_cells(tally, self.source.monitor.thresholds)
-                for each, tally in data.tallies.items()
-                if len(tally)
-            },
-            {series.name: counts for series, counts in binned.items()},
-            age=(self.today - data.window.start).days,
-        )
-
 
 def _consecutive_spans(days: list[date]) -> list[Window]:
     """Merge sorted days into spans of consecutive days."""
@@ -249,6 +230,17 @@ def provisional_reference(monitor: Monitor, pinned: Window | None, first_day: da
     for _ in range(MIN_REFERENCE_WINDOWS[monitor.window]):
         end = window_of(end, monitor.window).end
     return Window(start, end)
+
+
+def first_daily_spans(monitor: Monitor, today: date, first_day: date) -> list[Window]:
+    """Return the spans whose days the first check of recent days is likely to need."""
+    reference = provisional_reference(monitor, None, first_day)
+    return [_daily_reference(reference), Window(today - MIN_DAILY_HISTORY, today)]
+
+
+def _daily_reference(reference: Window) -> Window:
+    """Return the end of the reference, which is the part that is read day by day."""
+    return Window(max(reference.start, reference.end - MAX_DAILY_REFERENCE), reference.end)
 
 
 def why_no_early_warnings(monitor: Monitor) -> str | None:
@@ -403,8 +395,7 @@ class RecentDays:
         self.reference = provisional_reference(
             monitor, pinned, min(date.fromisoformat(began), first_day)
         )
-        end = self.reference.end
-        self.daily_reference = Window(max(self.reference.start, end - MAX_DAILY_REFERENCE), end)
+        self.daily_reference = _daily_reference(self.reference)
         self.accepted_shift = accepted_shift_span(incidents)
         open_incidents = [each for each in incidents if each.is_recent and not each.closed]
         problem_starts = (
@@ -418,9 +409,7 @@ class RecentDays:
             min(max(start, today - MAX_DAILY_HISTORY, date.fromisoformat(began)), today), today
         )
         remembered_series = [from_plain(Series, each) for each in self.memory.get("series", ())]
-        self.reader = DayReader(
-            job.source, today, self._stored_days, [*remembered_series, *stored_series]
-        )
+        self.reader = DayReader(job, today, self._stored_days, [*remembered_series, *stored_series])
         saved_profiles = self.memory.pop("learnt", None)
         self.event_profiles = EventProfiles.from_dict(saved_profiles) if saved_profiles else None
         self.versions = RecentVersions.from_dict(self.memory.get("versions", {}))

@@ -36,6 +36,11 @@ RecalibrationCurve = Callable[[Floats], Floats]
 """A recalibration, as a function from raw to corrected scores on the link scale."""
 Samples = Sequence[tuple[PanelBuilder, Tally]]
 """The samples to be measured, each as its panel builder and its tally."""
+_MAX_EXACT_STORED_ROWS = 250
+"""The number of rows up to which a tally is stored exactly.
+
+Its chart tables can then be computed when they are needed, which saves more space than coarsening.
+"""
 
 
 class MetricDisplay(NamedTuple):
@@ -518,6 +523,11 @@ class Family(ABC):
             ]
             keys.append(np.searchsorted(sorted(thresholds), risks + THRESHOLD_EPSILON, "right"))
         return tally.merged(*keys, *tally.groups.values())
+
+    def stored_form(self, tally: Tally, thresholds: Sequence[float]) -> Tally:
+        """Return a window's tally as the store keeps it, which is coarsened unless it is small."""
+        is_small = tally.rows.sum() <= _MAX_EXACT_STORED_ROWS
+        return tally if is_small else self.coarsened(tally, thresholds)
 
     def panel(self, tally: Tally, thresholds: Sequence[float], *, fitted: bool = False) -> Panel:
         """Compute the panel of one tally, with its chart tables. See `panels`."""

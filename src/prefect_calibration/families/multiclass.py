@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from hashlib import sha256
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,21 +57,36 @@ _SHOWN = {
 _BINARY = Binary()
 
 
+class _ClassTally(NamedTuple):
+    """Holds the tally of one class, which is a series of its own or a part of all classes."""
+
+    tally: Tally
+    has_tables: bool
+    is_own_series: bool
+
+
 def _content_hash(tally: Tally) -> bytes:
     repeats = np.round(RepeatEffects.of(tally), 9)
     return sha256(np.r_[tally.day, tally.prediction, tally.rows, tally.total, repeats]).digest()
 
 
-def _deduplicated_panels(parts: Sequence[tuple[Tally, bool]], fitted: bool) -> Iterator[Panel]:
+def _deduplicated_panels(parts: Sequence[_ClassTally], fitted: bool) -> Iterator[Panel]:
     """Return the binary panel of each class's tally, measuring identical tallies only once.
 
-    Each entry of `parts` is (tally, whether its panel needs chart tables). Duplicates arise because
-    a class's tally is needed both for its own series and for the panel of all classes.
+    Duplicates arise because a class's tally is needed both for its own series and for the panel of
+    all classes. Its own series then decides whether it gets chart tables.
     """
-    keys = [(with_tables, _content_hash(tally)) for tally, with_tables in parts]
-    distinct = {key: tally for key, (tally, _) in zip(keys, parts, strict=True)}
-    drawn = [with_tables for with_tables, _ in distinct]
-    panels = _BINARY.panels(list(distinct.values()), (), fitted=fitted, with_tables=drawn)
+    keys = [_content_hash(part.tally) for part in parts]
+    by_precedence = sorted(
+        zip(keys, parts, strict=True), key=lambda each: (each[1].is_own_series, each[1].has_tables)
+    )
+    distinct = dict(by_precedence)
+    panels = _BINARY.panels(
+        [part.tally for part in distinct.values()],
+        (),
+        fitted=fitted,
+        with_tables=[part.has_tables for part in distinct.values()],
+    )
     return map(dict(zip(distinct, panels, strict=True)).__getitem__, keys)
 
 
@@ -116,7 +131,7 @@ class Multiclass(Binary):
         return _BINARY
 
     def split_by_class(self, tally: Tally) -> list[Tally]:
-        return list(classes.split_classes(tally).values()) or [tally]
+        return list(classes.split_classes(tally, classes.class_names_in(tally)).values()) or [tally]
 
     def panels(
         self,
@@ -128,14 +143,13 @@ class Multiclass(Binary):
     ) -> list[Panel]:
         needs_tables = with_tables or [True] * len(tallies)
         tallies_by_class = [
-            {
-                name: classes.without_recalibration_columns(part)
-                for name, part in classes.split_classes(tally).items()
-            }
+            classes.split_classes(
+                classes.without_recalibration_columns(tally), classes.class_names_in(tally)
+            )
             for tally in tallies
         ]
         class_tallies = [
-            (part, is_drawn)
+            _ClassTally(part, is_drawn, is_own_series=not by_class)
             for tally, by_class, is_drawn in zip(
                 tallies, tallies_by_class, needs_tables, strict=True
             )
@@ -208,15 +222,21 @@ class Multiclass(Binary):
         parts = [super(Multiclass, self).coarsened(part) for part in self.split_by_class(tally)]
         return classes.combine_classes(parts)
 
+    def stored_form(self, tally: Tally, thresholds: Sequence[float]) -> Tally:
+        # The store rebuilds a tally of all classes from the tallies of the separate classes.
+        if classes.has_all_classes(tally):
+            return tally[:0]
+        return classes.with_banded_risks(super().stored_form(tally, thresholds))
+
     def events(self, tally: Tally) -> Floats:
         """Return each cell's number of events, for measuring the sample size.
 
         In the tally of one class, an event is a row that truly belongs to that class. In a tally of
         all classes, it is a row whose true class is any but the most common one.
         """
-        class_index = classes.class_indices(tally)
-        if not len(tally) or not np.ptp(class_index):
+        if not classes.has_all_classes(tally):
             return tally.total
+        class_index = classes.class_indices(tally)
         is_other = class_index != np.bincount(class_index, tally.total).argmax()
         cases: Floats = tally.total * is_other * len(classes.class_names_in(tally))
         return cases
@@ -242,7 +262,7 @@ class Multiclass(Binary):
         # A tally of all classes has its sums divided by K, which divides their variance by K². The
         # binary formula applied to those sums divides it only by K. Also, an extra event in one
         # class is a missing event in another, which can double a variance.
-        is_stacked = len(tally) and np.ptp(classes.class_indices(tally))
+        is_stacked = classes.has_all_classes(tally)
         return super().variance(tally) * (
             2 / len(classes.class_names_in(tally)) if is_stacked else 1
         )

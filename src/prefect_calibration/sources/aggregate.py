@@ -80,6 +80,11 @@ class Aggregate:
         query = sa.select(position, *_labelled(picked | other_columns))
         return Aggregate(self.dialect, query.join_from(self.table, position.table, sa.true()))
 
+    def project(self, names: Sequence[str], columns: Columns) -> "Aggregate":
+        """Add a last step that returns each row, with the columns in `names` and `columns`."""
+        query = sa.select(*(self.c[name] for name in names), *_labelled(columns))
+        return Aggregate(self.dialect, query.select_from(self.table))
+
     def group(
         self, keys: Sequence[str], sums: Columns, *where: Expression, by: Sequence[str] = ()
     ) -> "Aggregate":

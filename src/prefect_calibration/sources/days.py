@@ -1,30 +1,36 @@
 """Reads the recent days: their predictions without outcomes, and their newly arrived events."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
 
+from prefect_calibration.config import Monitor
 from prefect_calibration.config.sections import Outcomes
-from prefect_calibration.core.series import OVERALL, Series
-from prefect_calibration.core.tally import Floats
-from prefect_calibration.core.window_data import Bins, WindowData
-from prefect_calibration.core.windows import DAY, Window
+from prefect_calibration.core.row_states import only_bad_rows
+from prefect_calibration.core.series import ALL, OVERALL, Series
+from prefect_calibration.core.tally import Floats, Tally
+from prefect_calibration.core.window_data import Bins, DayData, RowCounts, WindowData, score_cells
+from prefect_calibration.core.windows import DAY, Window, each_day
 from prefect_calibration.dialects.standard import Expression, double_literal
 from prefect_calibration.sources.aggregate import JoinedRows
-from prefect_calibration.sources.features import count_bins
+from prefect_calibration.sources.features import BinCounts, count_bins
 from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
 from prefect_calibration.sources.outcomes import EPOCH_ORDINAL, all_equal, join_keys, label_keys
 from prefect_calibration.sources.rows import RowQuery
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.survey import WindowSize
 
-DailyBinCounts = dict[Series, dict[str, list[float]]]
-"""Holds one day's row count in each bin of each feature, by series and then by feature name."""
+
+class DayRead(NamedTuple):
+    """Holds the predictions of one day, and the series whose names that data mentions."""
+
+    data: DayData
+    series: list[Series]
 
 
 def without_outcomes(source: Source) -> Source:
@@ -48,44 +54,97 @@ def without_outcomes(source: Source) -> Source:
 
 
 def read_days(
-    source: Source, days: Sequence[date], bins: Mapping[str, Bins]
-) -> Iterator[tuple[WindowData, DailyBinCounts]]:
+    source: Source, days: Sequence[date], bins: Mapping[str, Bins], known: Mapping[date, DayRead]
+) -> list[DayRead]:
     """Read the predictions of each day, without their outcomes.
 
-    Yields:
-        For each day, its data as a one-day window, and its row counts in the bins of each feature.
+    Args:
+        bins: The bins in which to count each feature's values.
+        known: The days whose scores this run has already read, from `days_of_window`.
     """
-    predictions_only = without_outcomes(source)
-    monitor_with_features = predictions_only.monitor.model_copy(update={"features": tuple(bins)})
+    predictions_only, reads = without_outcomes(source), dict(known)
+    unknown = [Window(day, day + DAY) for day in days if day not in known]
+    batches = predictions_only.batches(unknown, is_rough=True)
+    for batch in predictions_only.map_concurrently(predictions_only.read, batches):
+        reads |= {each.window.start: _summarise_day(source.monitor, each) for each in batch}
+    in_order = [reads[day] for day in days]
+    if not bins:
+        return in_order
+    counts = _count_bins_by_day(predictions_only, [each.data for each in in_order], bins)
+    return [
+        DayRead(replace(data, features=counts.get(data.day, {})), series)
+        for data, series in in_order
+    ]
 
-    def read(
-        batch: Sequence[WindowSize],
-    ) -> tuple[list[WindowData], Mapping[Series, Mapping[str, Floats]]]:
-        windows, counts = [size.window for size in batch], {}
-        if bins and any(size.rows for size in batch):
-            with predictions_only.connect() as connection:
-                counts = count_bins(
-                    connection,
-                    replace(predictions_only.row_query, monitor=monitor_with_features),
-                    bins,
-                    windows,
-                )
-        return predictions_only.read(batch), counts
 
-    batches = predictions_only.batches([Window(day, day + DAY) for day in days], is_rough=True)
-    for results, counts in predictions_only.map_concurrently(read, batches):
-        for day_index, day_data in enumerate(results):
-            yield (
-                day_data,
-                {
-                    series: {
-                        name: bin_counts[day_index].tolist()
-                        for name, bin_counts in features.items()
-                    }
-                    for series, features in counts.items()
-                    if any(bin_counts[day_index].any() for bin_counts in features.values())
-                },
-            )
+def days_of_window(monitor: Monitor, window_data: WindowData) -> dict[date, DayRead]:
+    """Split a window that has just been read into days, so that they need no query of their own.
+
+    The result is empty if the window's tallies differ from what `read_days` would find. That is so
+    if they leave out any prediction, or if outcomes can decide a row's weight or selection.
+    """
+    counts = window_data.row_counts
+    has_selection = monitor.predictions.repeats not in (None, "all")
+    if counts.usable < counts.predictions or has_selection or monitor.outcomes.followed_until:
+        return {}
+    scores = {
+        series: Tally(each.day, each.prediction, each.rows, each.total, {"weight": each.weight})
+        for series, each in window_data.tallies.items()
+        if not series.is_challenger
+    }
+    reads = {}
+    for day in each_day(window_data.window):
+        parts = {series: each[each.day == day.toordinal()] for series, each in scores.items()}
+        tallies = {series: each for series, each in parts.items() if len(each) or series == OVERALL}
+        sizes = {series.name: [round(each.rows.sum()), 0] for series, each in tallies.items()}
+        row_counts = RowCounts(usable=sizes.pop(ALL)[0], segments=sizes)
+        reads[day] = _summarise_day(
+            monitor, WindowData(Window(day, day + DAY), row_counts, tallies)
+        )
+    return reads
+
+
+def _summarise_day(monitor: Monitor, day: WindowData) -> DayRead:
+    """Reduce a window of one day to its row counts and the distribution of its scores."""
+    counts = day.row_counts
+    rows = {each.name: counts.predictions_in(each) for each in day.tallies}
+    data = DayData(
+        day.window.start,
+        {name: count for name, count in rows.items() if count},
+        {name: bad for name in rows if (bad := only_bad_rows(counts.left_out_of(name)))},
+        {
+            each.name: score_cells(tally, monitor.thresholds)
+            for each, tally in day.tallies.items()
+            if len(tally)
+        },
+    )
+    return DayRead(data, list(day.tallies))
+
+
+def _count_bins_by_day(
+    predictions_only: Source, days: Sequence[DayData], bins: Mapping[str, Bins]
+) -> dict[date, dict[str, dict[str, list[float]]]]:
+    """Count the rows in each bin of each feature, by day, then series name, then feature name."""
+    monitor = predictions_only.monitor.model_copy(update={"features": tuple(bins)})
+    rows = replace(predictions_only.row_query, monitor=monitor)
+
+    def count(batch: Sequence[WindowSize]) -> BinCounts:
+        with predictions_only.connect() as connection:
+            return count_bins(connection, rows, bins, [size.window for size in batch])
+
+    sizes = [WindowSize(Window(each.day, each.day + DAY), each.size()) for each in days]
+    batches = [each for each in predictions_only.group(sizes) if any(size.rows for size in each)]
+    return {
+        size.window.start: {
+            series.name: {name: table[index].tolist() for name, table in features.items()}
+            for series, features in counts.items()
+            if any(table[index].any() for table in features.values())
+        }
+        for batch, counts in zip(
+            batches, predictions_only.map_concurrently(count, batches), strict=True
+        )
+        for index, size in enumerate(batch)
+    }
 
 
 def read_arrivals(source: Source, scored: Window, seen: Window | None) -> dict[Series, Floats]:

@@ -36,6 +36,7 @@ from prefect_calibration.core.window_data import (
 from prefect_calibration.core.windows import Window
 from prefect_calibration.dialects.standard import (
     NUMERIC_TYPES,
+    Arrays,
     Dialect,
     Expression,
     double_literal,
@@ -77,6 +78,8 @@ category is None for a numeric feature.
 """
 WindowSeries = tuple[int, Series]
 """Identifies one series in one window, as (ordinal of the window's first day, series)."""
+Spellings = Collection[str | None]
+"""The distinct values of one segment column, exactly as the source has them."""
 _count, _sum = sa.func.count, sa.func.sum
 
 QUANTILES = 10
@@ -88,12 +91,15 @@ BinCounts = dict[Series, dict[str, Floats]]
 
 
 def with_feature_sums(
-    connection: sa.Connection, rows: RowQuery, batch: Sequence[WindowData]
+    connection: sa.Connection, rows: RowQuery, batch: Sequence[WindowData], cells: Arrays
 ) -> list[WindowData]:
     """Return the windows with the count, sum and sum of squares of each feature added.
 
     The sums are taken separately for the highest-scoring tenth of the rows and for the rest, so
     that a report can show how the two differ. The windows in `batch` must be consecutive.
+
+    Args:
+        cells: The cells from which the windows' tallies were built.
     """
     # Test the tally and not the row count, because the tally is empty if all the usable rows were
     # censored.
@@ -106,7 +112,8 @@ def with_feature_sums(
         lambda: defaultdict(lambda: [[0, 0, 0], [0, 0, 0]])
     )
     too_varied: dict[WindowSeries, list[str]] = defaultdict(list)
-    for group, key, side, moments in _read_feature_sums(connection, rows, non_empty):
+    spellings = [set(cells["segment"][cells["part"] == i]) for i in range(len(monitor.segments))]
+    for group, key, side, moments in _read_feature_sums(connection, rows, non_empty, spellings):
         if key[0] == group[1].column:
             continue
         if moments is None:
@@ -175,7 +182,10 @@ def _reveals_values(count: float, total: float, squares: float) -> bool:
 
 
 def _read_feature_sums(
-    connection: sa.Connection, rows: RowQuery, batch: Sequence[WindowData]
+    connection: sa.Connection,
+    rows: RowQuery,
+    batch: Sequence[WindowData],
+    spellings: Sequence[Spellings],
 ) -> Iterator[tuple[WindowSeries, tuple[str, str | None], int, Sequence[Any] | None]]:
     """Yield the sums of each feature, for the highest-scoring tenth of the rows and for the rest.
 
@@ -202,7 +212,7 @@ def _read_feature_sums(
         )
 
     if numbers:
-        per_row = _select_feature_rows(rows, batch, numbers)
+        per_row = _select_feature_rows(rows, batch, spellings, numbers)
         moments = [
             f
             for c in per_row.columns("feature_").values()
@@ -220,7 +230,7 @@ def _read_feature_sums(
                     sums[3 * i : 3 * i + 3],
                 )
     if texts := [name for name in names if name not in numbers]:
-        per_row = _select_feature_rows(rows, batch, texts)
+        per_row = _select_feature_rows(rows, batch, spellings, texts)
         per_row = per_row.unpivot("part", level_name=[*per_row.columns("feature_").values()])
         query = _count_categories(_group_by_series(per_row, ["part", "level_name"], [_count()]))
         for start, column_index, value, feature_index, category, *counts in query.fetch_rows(
@@ -235,7 +245,10 @@ def _read_feature_sums(
 
 
 def _select_feature_rows(
-    rows: RowQuery, batch: Sequence[WindowData], features: Sequence[str]
+    rows: RowQuery,
+    batch: Sequence[WindowData],
+    spellings: Sequence[Spellings],
+    features: Sequence[str],
 ) -> Aggregate:
     """Select each usable row's window, segments and features, and mark the highest scores.
 
@@ -261,22 +274,51 @@ def _select_feature_rows(
     usable = joined.select(
         columns | joined.segments() | numbered_columns("feature", values), joined.is_usable
     )
-    segments = usable.columns("segment_").values()
-    flags = [_top_decile_flag(usable.c.prediction, [usable.c.start, each]) for each in segments]
+    flags = []
+    for name, values_seen, segment in zip(
+        rows.monitor.segments, spellings, usable.columns("segment_").values(), strict=True
+    ):
+        cutoffs = {
+            value: _top_decile_cutoffs(batch, rows.names.of(name, value)) for value in values_seen
+        }
+        flags.append(_top_decile_flag(usable, segment, cutoffs))
     carried = usable.columns("start", "segment_", "feature_")
     return usable.select(carried | numbered_columns("rest", [*flags, usable.c.of_all_rows]))
 
 
-def _top_decile_flag(prediction: Expression, group: Sequence[Expression]) -> Expression:
-    """Return SQL that is 0 for the top tenth of the predictions in a group, and 1 for the others.
+def _top_decile_cutoffs(batch: Sequence[WindowData], series: Series) -> dict[int, float]:
+    """Return the score at which a segment's top tenth of rows starts, by the window's first day.
 
-    `group` holds the columns that define the groups. The result is NULL if the row's group has
-    fewer than `MIN_SEGMENT_ROWS` rows.
+    A window in which the segment has fewer than `MIN_SEGMENT_ROWS` rows is left out.
     """
-    # Use a rank, because Redshift has no running count that treats tied rows alike.
-    rank = sa.func.rank().over(partition_by=group, order_by=prediction.desc())
-    size = _count().over(partition_by=group)
-    return sa.case((size >= MIN_SEGMENT_ROWS, sa.case(((rank - 1) * 10 < size, 0), else_=1)))
+    tallies = {data.window.start.toordinal(): data.tallies.get(series) for data in batch}
+    return {
+        start: top_decile_cut(replace(tally, sums={}))
+        for start, tally in tallies.items()
+        if tally and tally.rows.sum() >= MIN_SEGMENT_ROWS
+    }
+
+
+def _top_decile_flag(
+    usable: Aggregate, segment: Expression, cutoffs: Mapping[str | None, Mapping[int, float]]
+) -> Expression:
+    """Return SQL that is 0 if a row's score reaches its cutoff, 1 if not, and NULL without one.
+
+    Args:
+        cutoffs: The cutoff for each value of the column `segment`, by the window's first day.
+    """
+    cases = []
+    for value in sorted(filter(cutoffs.get, cutoffs), key=str):
+        # A database may parse a literal with an error in its last digit.
+        by_start = (
+            (integer_literal(start), double_literal(cutoff - abs(cutoff) * 1e-14))
+            for start, cutoff in cutoffs[value].items()
+        )
+        cases.append((segment == value, sa.case(*by_start, value=usable.c.start)))
+    if not cases:
+        return sa.cast(sa.null(), sa.Integer)
+    cutoff = sa.case(*cases)
+    return sa.case((usable.c.prediction < cutoff, 1), (usable.c.prediction >= cutoff, 0))
 
 
 def _group_by_series(

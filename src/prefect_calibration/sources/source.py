@@ -381,9 +381,12 @@ class Source:
             is_rough: Whether to plan coarse grids. They make `read` cheaper, and are enough if the
                 caller needs only the distribution of the scores.
         """
-        sizes = survey.find_window_sizes(
-            self._run_queries, self.row_query, windows, is_rough=is_rough
+        return self.group(
+            survey.find_window_sizes(self._run_queries, self.row_query, windows, is_rough=is_rough)
         )
+
+    def group(self, sizes: Sequence[survey.WindowSize]) -> list[list[survey.WindowSize]]:
+        """Group windows whose sizes are known into batches, each of which one query reads."""
         max_rows = self.dialect.max_join_rows if self.layout.outcomes else inf
         is_indexed = self.layout.predictions.has_index_on(self.monitor.predictions.time)
         if is_indexed and not any(size.grids for size in sizes):
@@ -467,7 +470,7 @@ class Source:
                     break
             require_unambiguous_outcomes(connection, rows, results)
             main_results = results = with_feature_sums(
-                connection, rows, with_repeat_effects(connection, rows, results)
+                connection, rows, with_repeat_effects(connection, rows, results), cells
             )
             results = with_challenger_sums(connection, rows, results)
             results = with_report_ages(connection, rows, results)

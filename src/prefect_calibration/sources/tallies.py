@@ -306,20 +306,22 @@ def tally_query(rows: RowQuery, batch: Sequence[WindowSize]) -> Aggregate:
     columns = {"day": joined.day(), **cell, **keys, **segments, **values}
     per_row = joined.select(columns, is_shared=len(segments) > 1)
 
-    sums: Columns = {"size": sa.func.count()}
+    is_grouped = not (is_exact and rows.dialect.fetches_faster_than_it_groups)
+    sums: Columns = {"size": sa.func.count() if is_grouped else integer_literal(1)}
     if not serves_all_classes:
-        sums = cell_sums(rows, per_row.table, typical_prediction(batch), is_exact=is_exact)
+        centre = typical_prediction(batch)
+        sums = cell_sums(rows, per_row.table, centre, is_exact=is_exact, is_grouped=is_grouped)
     reported = ["day", "state", *keys]
-    if not segments:
-        return per_row.group(reported, {"part": integer_literal(0), **sums}, by=[*cell])
-    first, *others = (
-        per_row.group(
-            reported,
-            {"part": integer_literal(i), "segment": per_row.c[name], **sums},
-            by=[*cell, name],
+
+    def cells_by(part: int, segment: str | None) -> Aggregate:
+        labels = {"part": integer_literal(part)} | (
+            {"segment": per_row.c[segment]} if segment else {}
         )
-        for i, name in enumerate(segments)
-    )
+        if not is_grouped:
+            return per_row.project(reported, {**labels, **sums})
+        return per_row.group(reported, {**labels, **sums}, by=[*cell, *filter(None, [segment])])
+
+    first, *others = [cells_by(*each) for each in enumerate(segments)] or [cells_by(0, None)]
     return first.union(*others)
 
 
@@ -392,7 +394,12 @@ def typical_prediction(batch: Sequence[WindowSize]) -> float:
 
 
 def cell_sums(
-    rows: RowQuery, per_row: sa.FromClause, centre: float, *, is_exact: bool = False
+    rows: RowQuery,
+    per_row: sa.FromClause,
+    centre: float,
+    *,
+    is_exact: bool = False,
+    is_grouped: bool = True,
 ) -> dict[str, Expression]:
     """Return the SQL aggregates that summarise the rows of one cell, by result column name.
 
@@ -403,7 +410,12 @@ def cell_sums(
         is_exact: Whether all the rows of a cell have the same score, which is in the column
             `cell_0` of `per_row`. If so, the result gives that score in place of the minimum,
             maximum and sum of the cell's scores.
+        is_grouped: Whether the query has a GROUP BY. If not, every row is an exact cell of its own.
     """
+
+    def total(value: Expression) -> Expression:
+        return sa.func.sum(value) if is_grouped else value
+
     prediction, outcome = per_row.c.prediction, per_row.c.outcome
     row_sums = rows.sums(per_row) | classes.class_row_sums(rows.monitor, rows.dialect, per_row)
     weight = row_sums.get("weight", row_sums.get("rows"))
@@ -422,17 +434,17 @@ def cell_sums(
         )
 
     sums: dict[str, Expression] = {
-        "size": sa.func.count(),
+        "size": sa.func.count() if is_grouped else integer_literal(1),
         "lowest": per_row.c.cell_0 if is_exact else sa.func.min(prediction),
-        **{f"sum_{name}": sa.func.sum(column) for name, column in row_sums.items()},
+        **{f"sum_{name}": total(column) for name, column in row_sums.items()},
     }
     if not is_exact:
-        sums |= {"highest": sa.func.max(prediction), "predicted": sa.func.sum(weighted(prediction))}
+        sums |= {"highest": sa.func.max(prediction), "predicted": total(weighted(prediction))}
     if SCATTER_COLUMNS[0] in rows.monitor.family.scatter_columns:
         # Square the differences, because squaring large values would lose precision.
         offset, residual = prediction - centre, outcome - prediction
         products = {"xx": offset * offset, "xe": offset * residual, "ee": residual * residual}
-        sums |= {name: sa.func.sum(weighted(product)) for name, product in products.items()}
+        sums |= {name: total(weighted(product)) for name, product in products.items()}
     return sums
 
 

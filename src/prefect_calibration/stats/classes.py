@@ -22,6 +22,10 @@ from prefect_calibration.stats.sampling import scaled_down
 MAX_CLASSES = 20
 _RISK_PREFIX = "risk of "
 _MOMENT_COLUMNS = {"rest_roots": 0.5, "rest_squares": 2.0}
+_RATIO_PREFIX = "ratio of "
+_STORED_RISK_SUMS = 640
+"""The number of distinct sums of class risks that one class's stored tally may have."""
+_RATIO_BITS = 12
 
 
 def class_names_problem(names: Sequence[str]) -> str | None:
@@ -118,14 +122,19 @@ def class_indices(tally: Tally) -> Ints:
     return np.rint(tally.column("place") / tally.rows).astype(np.int64)
 
 
-def split_classes(tally: Tally) -> dict[str, Tally]:
+def has_all_classes(tally: Tally) -> bool:
+    """Return whether a tally holds all classes together, and not one class or none."""
+    return bool(len(tally) and np.ptp(class_indices(tally)))
+
+
+def split_classes(tally: Tally, names: Sequence[str]) -> dict[str, Tally]:
     """Split a tally of all classes into one tally per class name, reversing `combine_classes`.
 
     The result is empty if the tally holds only one class.
     """
-    names, class_index = class_names_in(tally), class_indices(tally)
-    if not len(tally) or not np.ptp(class_index):
+    if not has_all_classes(tally):
         return {}
+    class_index = class_indices(tally)
     parts = {
         name: scaled_down(tally[class_index == i], 1 / len(names)) for i, name in enumerate(names)
     }
@@ -134,8 +143,71 @@ def split_classes(tally: Tally) -> dict[str, Tally]:
 
 def without_recalibration_columns(tally: Tally) -> Tally:
     """Return a multiclass tally without the sums of class risks, which only recalibration needs."""
-    names = (name for name in tally.sums if not name.startswith((_RISK_PREFIX, *_MOMENT_COLUMNS)))
-    return replace(tally, sums={name: tally.sums[name] for name in names})
+    sums = {name: each for name, each in tally.sums.items() if not _is_for_recalibration(name)}
+    return replace(tally, sums=sums)
+
+
+def _is_for_recalibration(column: str) -> bool:
+    return column.startswith((_RISK_PREFIX, *_MOMENT_COLUMNS))
+
+
+def with_banded_risks(tally: Tally) -> Tally:
+    """Return one class's tally, with the risks of the other classes averaged over bands of cells.
+
+    Each of K classes has a sum for every class in every cell, so a store would grow with K². After
+    this step, the cells of one band of scores all divide the remaining risk among the other classes
+    in the same proportions. The number of bands falls as K grows. A tally that has no more cells
+    than bands is returned unchanged.
+    """
+    if not len(tally) or len(tally) <= (bands := _STORED_RISK_SUMS // len(class_names_in(tally))):
+        return tally
+    cells = tally[np.argsort(tally.prediction, kind="stable")]
+    band, sums = np.arange(len(cells)) * bands // len(cells), dict(cells.sums)
+    for name in filter(_is_for_recalibration, cells.sums):
+        remaining = _remaining_risk(cells, name)
+        ratios = np.bincount(band, sums[name]) / np.bincount(band, remaining)
+        sums[name] = _round_ratios(ratios)[band] * remaining
+    return replace(cells, sums=sums)
+
+
+def to_risk_ratios(tally: Tally) -> Tally:
+    """Replace each banded sum of class risks by its ratio to the remaining risk, losing nothing.
+
+    The ratios are constant within a band, so they compress far better than the sums.
+    """
+    sums = {}
+    for name, column in tally.sums.items():
+        if _is_for_recalibration(name):
+            remaining = _remaining_risk(tally, name)
+            ratios = _round_ratios(column / remaining)
+            if np.array_equal(ratios * remaining, column):
+                name, column = _RATIO_PREFIX + name, ratios
+        sums[name] = column
+    return replace(tally, sums=sums)
+
+
+def from_risk_ratios(tally: Tally) -> Tally:
+    """Reverse `to_risk_ratios`."""
+    sums = {}
+    for name, column in tally.sums.items():
+        if name.startswith(_RATIO_PREFIX):
+            name = name.removeprefix(_RATIO_PREFIX)
+            column = column * _remaining_risk(tally, name)
+        sums[name] = column
+    return replace(tally, sums=sums)
+
+
+def _remaining_risk(cells: Tally, column: str) -> Floats:
+    """Return each cell's sum of (1 - score), raised to the power of the risks in `column`."""
+    remaining = np.maximum(1 - cells.prediction, LOGIT_CLIP) ** _MOMENT_COLUMNS.get(column, 1)
+    return cells.rows * remaining
+
+
+def _round_ratios(ratios: Floats) -> Floats:
+    """Round to `_RATIO_BITS` significant bits, which leaves most bytes of each number zero."""
+    mantissa, exponent = np.frexp(ratios)
+    rounded: Floats = np.ldexp(np.rint(mantissa * 2**_RATIO_BITS), exponent - _RATIO_BITS)
+    return rounded
 
 
 def _round_counts(tally: Tally) -> Tally:

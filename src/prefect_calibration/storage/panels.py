@@ -9,7 +9,9 @@ A database table that stores panels has two columns for them:
   is by far the longest, so it saves space by identifying each metric by an integer. The store's SQL
   views show the metrics by name.
 
-Tallies are stored in the column `cells`, in the layout that `pack_tally` describes.
+Tallies are stored in the column `cells`, in the layout that `pack_tally` describes. A window's
+series of all classes has no cells and no panels of the classes, because the series of the separate
+classes hold both.
 """
 
 import zlib
@@ -27,6 +29,7 @@ from prefect_calibration.core.panel import Estimate, Panel, TableColumns
 from prefect_calibration.core.serialization import from_plain
 from prefect_calibration.core.tally import Tally
 from prefect_calibration.families.base import Family
+from prefect_calibration.stats.classes import from_risk_ratios
 from prefect_calibration.storage.tables import (
     PANELS_PER_BLOCK,
     Condition,
@@ -55,7 +58,8 @@ def pack_tally(tally: Tally) -> bytes:
     - `total`: The total of their outcomes.
 
     Any further sums follow. A regression adds `xx`, `xy` and `yy`, the sums of squares and products
-    of prediction (x) and outcome (y) about the cell's means.
+    of prediction (x) and outcome (y) about the cell's means. A class of a multiclass model adds
+    the risks of all classes, some in the form that `stats.classes.to_risk_ratios` describes.
     """
     columns = np.array(list(tally.columns.values()), "<f8")
     return zlib.compress(columns.tobytes(), 3)
@@ -68,7 +72,7 @@ def unpack_tally(packed: bytes, names: Sequence[str]) -> Tally:
         names: The names of the tally's arrays in stored order, from the column `cell_columns`.
     """
     columns = np.frombuffer(zlib.decompress(packed), "<f8").reshape(len(names), -1)
-    return Tally.from_columns(dict(zip(names, columns, strict=True)))
+    return from_risk_ratios(Tally.from_columns(dict(zip(names, columns, strict=True))))
 
 
 class PanelRepository(Repository):

@@ -28,6 +28,7 @@ from prefect_calibration.core.window_data import (
 )
 from prefect_calibration.core.windows import ALL_TIME, Window, utc_now
 from prefect_calibration.families import FAMILIES
+from prefect_calibration.stats.classes import combine_classes, to_risk_ratios
 from prefect_calibration.stats.sampling import RepeatEffects
 from prefect_calibration.storage import tables
 from prefect_calibration.storage.panels import PanelRepository, pack_tally, unpack_tally
@@ -217,7 +218,18 @@ class WindowRepository(PanelRepository):
         c = tallies.c
         query = self._select_current(tallies, span, c.window_start, c.cells, c.cell_columns)
         rows = self.connection.execute(query.where(c.segment == series.name))
-        return {start: unpack_tally(cells, names) for start, cells, names in rows}
+        by_start = {start: unpack_tally(cells, names) for start, cells, names in rows}
+        if not all(by_start.values()):
+            by_class = [self.tallies(span, each) for each in self._class_series(series).values()]
+            for start, tally in by_start.items():
+                if not tally and (parts := [each[start] for each in by_class if start in each]):
+                    by_start[start] = combine_classes(parts)
+        return by_start
+
+    def _class_series(self, series: Series) -> dict[str, Series]:
+        """Return the series of each class that `series` pools, by the label of the class."""
+        classes = () if series.target else self.monitor.predictions.classes
+        return {label: replace(series, target=label) for label, _ in classes}
 
     def panels(self, span: Window, name: str | None = None) -> dict[str, dict[date, Panel]]:
         """Return the current panels of the windows in `span`, by series name and window start.
@@ -225,12 +237,24 @@ class WindowRepository(PanelRepository):
         Args:
             name: The name of the only series to load, or None to load all series.
         """
-        c = tallies.c
         query = self._select_current(tallies, span)
+        wanted = [each for each in self.series.values() if name in (None, each.name)]
+        if name:
+            names = (each.name for series in wanted for each in self._class_series(series).values())
+            query = query.where(tallies.c.segment.in_([name, *names]))
         panels: dict[str, dict[date, Panel]] = defaultdict(dict)
-        for row, panel in self._load_panels(query.where(c.segment == name) if name else query):
+        for row, panel in self._load_panels(query):
             panels[row.segment][row.window_start] = panel
-        return panels
+        for series in wanted:
+            class_series = self._class_series(series).items()
+            for start, panel in panels.get(series.name, {}).items():
+                if class_series and panel.rows and not panel.classes:
+                    classes = {
+                        label: replace(panels[each.name][start], missing_outcomes=0)
+                        for label, each in class_series
+                    }
+                    panels[series.name][start] = replace(panel, classes=classes)
+        return defaultdict(dict, {key: panels[key] for key in panels if name in (None, key)})
 
     def series_sizes(self) -> dict[tuple[str, date], tuple[int, int]]:
         """Return the number of rows in each series of each stored window.
@@ -338,7 +362,7 @@ class WindowRepository(PanelRepository):
         self._insert(readings, window_rows)
         self._register_series({series for _, measured in added for series in measured})
         packed = self._store_panels(
-            [panel for _, measured in added for _, panel in measured.values()]
+            [replace(panel, classes={}) for _, measured in added for _, panel in measured.values()]
         )
         self._insert(tallies, (row | panel for row, panel in zip(tally_rows, packed, strict=True)))
         return added
@@ -466,6 +490,7 @@ class WindowRepository(PanelRepository):
 
 
 def _tally_row(series: Series, tally: Tally, panel: Panel) -> dict[str, Any]:
+    tally = to_risk_ratios(tally)
     return {
         "segment": series.name,
         "row_count": panel.rows,
