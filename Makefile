@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow test-engines test-warehouses lint docs
+.PHONY: demo test test-long test-slow test-engines test-warehouses lint docs
 
 demo: .venv/installed
 	$(BIN)/prefect-calibration demo
 
 test: .venv/installed-dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not long and not slow"
+
+# Simulates many weeks, follows the manual, and repeats tests on PostgreSQL and MariaDB.
+test-long: .venv/installed-dev
+	$(PYTEST) -m "long and not slow"
 
 # Starts Prefect servers, workers and a browser, and kills processes.
 test-slow: .venv/installed-dev

@@ -71,3 +71,5 @@ def pytest_collection_modifyitems(items):
             r"\.(flows\.(entry|decisions)|tasks)\.", item.name
         ):
             item.add_marker(pytest.mark.slow)
+        if re.search(r"\[.*\b(postgresql|mariadb)\b", item.name):
+            item.add_marker(pytest.mark.long)

@@ -12,7 +12,6 @@ server, which it starts on loopback.
 import argparse
 import lzma
 import os
-import resource
 import shutil
 import sys
 from contextlib import ExitStack
@@ -156,11 +155,11 @@ class Site:
     def monitor(self, name, like=None, **more):
         path = write_monitor(self.folder / f"{name}.yml", self.url)
         settings = yaml.safe_load(path.read_text())
-        if name in ("drift", "early"):
+        if name in ("drift", "early-features"):
             more["features"] = [f"x{i}" for i in range(self.size.features)]
         if name == "multiclass":
             more["predictions"] = {"value": class_columns(self.size.classes)}
-        for key, value in (MONITORS[like or name] | more).items():
+        for key, value in (MONITORS[like or name.removesuffix("-features")] | more).items():
             settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
         path.write_text(yaml.safe_dump(settings))
         return path
@@ -210,6 +209,7 @@ def case_versions(site):
 
 def case_early(site):
     yield "First run: early warnings, 270 days' delay", site.first_run("early")
+    yield "The same with features", site.first_run("early-features")
     yield "Their next day", site.command("run", site.stored("early"), "--as-of", site.end)
 
 
@@ -313,9 +313,7 @@ class Bench(ExitStack):
         return sa.make_url(server).set(database=name).render_as_string(hide_password=False)
 
     def measure(self, *words):
-        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        seconds, megabytes = process(*words)
-        used = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+        seconds, megabytes, used = process(*words)
         return f"{used if self.options.cpu else seconds:.1f} s, {megabytes:,.0f} MB"
 
     def run(self, name):

@@ -44,12 +44,13 @@ LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
 subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, used.ru_maxrss / 1024, used.ru_utime + used.ru_stime)
 """
 
 
 def process(*words):
-    """Seconds and megabytes of a command."""
+    """Seconds, megabytes and CPU seconds of a command."""
     launch = [sys.executable, "-c", LAUNCHER, *map(str, words)]
     done = subprocess.run(launch, capture_output=True, text=True)
     if done.returncode:
@@ -60,7 +61,7 @@ def process(*words):
 def call(function, *arguments):
     start = time.perf_counter()
     function(*arguments)
-    return time.perf_counter() - start, None
+    return time.perf_counter() - start, None, None
 
 
 class Bench:
@@ -76,8 +77,11 @@ class Bench:
         first = median(row[0][0] for row in rounds)
         for name, runs in zip(sides, zip(*rounds, strict=True), strict=True):
             seconds = median(run[0] for run in runs)
-            memory = f"{max(run[1] for run in runs):7,.0f} MB" if runs[0][1] else ""
-            print(f"  {name:36} {seconds:8.3f} s {seconds / first:7.2f} x {memory}", flush=True)
+            line = f"  {name:36} {seconds:8.3f} s {seconds / first:7.2f} x"
+            if runs[0][1]:
+                line += f" {max(run[1] for run in runs):7,.0f} MB"
+                line += f" {median(run[2] for run in runs):7.2f} s of CPU"
+            print(line, flush=True)
 
     @contextmanager
     def postgres(self, rows, weeks):

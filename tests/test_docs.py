@@ -67,6 +67,7 @@ def pages_in(folder):
     return [pytest.param(page, id=page.stem) for page in sorted(DOCS.glob(f"{folder}/*.md"))]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", pages_in("tutorials"))
 def test_a_tutorial_gives_what_it_shows(page, examples):
     for left_by_the_fixture in ("monitor.yml", "calibration.db"):
@@ -84,11 +85,13 @@ def test_the_tutorial_on_going_live_shows_the_broken_feature_being_named():
     assert re.search(r"Since 27 Feb 2026,[^.]*creatinine", shown)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", pages_in("how-to"))
 def test_a_guide_gives_what_it_shows(page, examples):
     follow(page)
 
 
+@pytest.mark.long
 def test_the_readme_shows_the_result_of_the_demo(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     build_demo(tmp_path)
@@ -97,6 +100,7 @@ def test_the_readme_shows_the_result_of_the_demo(tmp_path, monkeypatch):
     check_output(titled(ROOT / "README.md", "Output"), printed)
 
 
+@pytest.mark.long
 def test_the_alert_is_as_shown(examples):
     Path("calibration.db").unlink()
     with http_receiver() as receiver, time_machine.travel(TODAY):

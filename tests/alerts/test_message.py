@@ -77,6 +77,7 @@ def test_ordinary_values_are_unchanged(value):
     assert neutralise_markup(value) == value
 
 
+@pytest.mark.long
 @settings(derandomize=True, max_examples=500, deadline=None)
 @given(st.lists(st.sampled_from([*HOSTILE, *"*_~`[]()<>!&#;@\n ab1"]), max_size=12).map("".join))
 def test_no_text_becomes_markdown(text):

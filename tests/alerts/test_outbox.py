@@ -71,6 +71,7 @@ def test_a_passing_fault_is_overcome_within_the_run(site, receiver):
     assert len(receiver.got()) == 1
 
 
+@pytest.mark.long
 def test_a_slow_service_gets_its_alert_once(site, receiver):
     site.set(alerts=[{"url": receiver.url(scheme="json")}])
     receiver.script["/hook"] = ["slow"]
@@ -79,6 +80,7 @@ def test_a_slow_service_gets_its_alert_once(site, receiver):
     assert len(receiver.requests) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("answer", ["hang", "drip"])
 @pytest.mark.parametrize(("key", "scheme"), [("webhook", "http"), ("url", "json")])
 def test_a_receiver_that_never_finishes_is_cut_off(
@@ -129,6 +131,7 @@ def test_a_run_does_not_try_what_another_has_just_tried(site, monkeypatch):
     assert [each.attempts for each in deliver(site)] == [1]
 
 
+@pytest.mark.long
 def test_whatever_fails_each_destination_gets_every_alert_once_and_in_order(site, receiver):
     paths, chance = ["/a", "/b", "/c"], random.Random(1)
     site.set(alerts=[{"webhook": receiver.url(path)} for path in paths])

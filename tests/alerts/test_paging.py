@@ -34,6 +34,7 @@ def tell(site, *findings):
     assert deliver(site) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("service", SERVICES)
 def test_an_incident_is_one_page_that_a_retry_does_not_double_and_its_ending_resolves(
     site, pager, service
@@ -49,6 +50,7 @@ def test_an_incident_is_one_page_that_a_retry_does_not_double_and_its_ending_res
     assert (list(pager.open), len(pager.woken)) == (["aaaa0002"], 2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("service", ["pagerduty", "opsgenie", "jira"])
 def test_a_test_a_failure_and_a_recalibration_each_open_a_page_and_end_it(site, pager, service):
     site.set(alerts=[{"url": pager.url(service)}])
@@ -65,6 +67,7 @@ def test_a_test_a_failure_and_a_recalibration_each_open_a_page_and_end_it(site, 
     assert "failed: it answered with status 401" in site.command("alerts", "test", "CONFIG").stdout
 
 
+@pytest.mark.long
 def test_runs_page_by_the_incidents_id_and_resolve_though_when_leaves_closed_out(
     any_site, pager, monkeypatch
 ):
@@ -99,6 +102,7 @@ def test_a_page_ends_though_another_incident_has_taken_its_place(site, pager):
     assert (pager.woken, pager.open) == (["told"], {})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["pager-duty-webhook", "opsgenie-webhook"])
 def test_prefects_blocks_page_and_resolve_too(site, pager, monkeypatch, kind):
     from contextlib import nullcontext

@@ -80,6 +80,7 @@ def run_broken(site, text, *options):
     return result
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("text", "said"),
     [
@@ -117,6 +118,7 @@ def test_the_store_remembers_a_broken_file_where_the_disk_is_thrown_away(any_sit
     assert any_site.stored("settings").equals(before)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_hidden", [False, True])
 def test_one_bad_destination_loses_nothing_and_the_others_hear(site, receiver, is_hidden):
     site.load(stream(5))

@@ -35,6 +35,7 @@ def test_segments_make_one_message_and_a_second_run_makes_none(drifting, receive
     assert len(f"{body['title']} {text}".split()) < 120
 
 
+@pytest.mark.long
 def test_an_opening_and_an_ending_are_each_told_once(drifting, receiver):
     drifting.load(stream(16, 1000, truth=shift(-1.2, 6, 8)))
     for number in (5, 8, 9, 16, 16):
@@ -49,6 +50,7 @@ def test_no_alerts_leaves_nothing_for_later(drifting, receiver):
     assert not receiver.requests
 
 
+@pytest.mark.long
 def test_a_ready_recalibration_is_told_once(drifting, receiver):
     drifting.load(stream(14, 2000, truth=shift(-1.0, 6)))
     drifting.set(recalibration={"propose": "auto"})
@@ -58,6 +60,7 @@ def test_a_ready_recalibration_is_told_once(drifting, receiver):
     assert "recalibration approve" in receiver.got()[1]["text"]
 
 
+@pytest.mark.long
 def test_an_undelivered_alert_fails_the_run_and_keeps_the_results(drifting, receiver):
     receiver.script["/hook"] = [500]
     result = drifting.command("run", "CONFIG")
@@ -75,6 +78,7 @@ def test_an_undelivered_alert_fails_the_run_and_keeps_the_results(drifting, rece
     assert receiver.events() == [["opened"]]
 
 
+@pytest.mark.long
 def test_status_says_what_waits_and_why_until_it_has_arrived(drifting, receiver):
     receiver.script["/hook"] = [500]
     drifting.command("run", "CONFIG")
@@ -120,6 +124,7 @@ def test_findings_go_out_when_a_later_step_breaks(drifting, receiver, monkeypatc
     assert "hunter2" not in str(receiver.got())
 
 
+@pytest.mark.long
 def test_a_report_that_cannot_be_written_does_not_stop_the_alert(drifting, receiver):
     drifting.set(report="source.db/report.html")
     with pytest.raises(CalibrationError, match=r"report\.html"):
@@ -127,6 +132,7 @@ def test_a_report_that_cannot_be_written_does_not_stop_the_alert(drifting, recei
     assert receiver.events() == [["opened"]]
 
 
+@pytest.mark.long
 def test_no_address_reaches_a_log_the_output_or_the_store(drifting, receiver, caplog):
     token, closed = "planted-token", f"127.0.0.1:{free_port()}"
     receiver.script[f"/{token}"] = [500]

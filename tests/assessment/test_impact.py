@@ -14,6 +14,7 @@ def per_thousand(rows):
     return 1000 * rows.mean()
 
 
+@pytest.mark.long
 def test_the_impact_is_counted_at_the_users_threshold_in_every_output(site):
     frame = stream(9, 3000, truth=shift(0.8, 6))
     site.load(frame)
@@ -45,6 +46,7 @@ def test_the_impact_is_counted_at_the_users_threshold_in_every_output(site):
     assert (impact["missed"], impact["reference_missed"]) == pytest.approx((now, before), abs=1e-3)
 
 
+@pytest.mark.long
 def test_without_thresholds_the_page_has_none_and_one_pair_of_figures(site):
     site.load(stream(9, 3000, truth=shift(0.8, 6)))
     site.run()
@@ -69,6 +71,7 @@ def test_an_open_incident_says_when_the_latest_windows_look_calibrated(site):
     )
 
 
+@pytest.mark.long
 def test_an_acknowledgement_stands_beside_the_status(site):
     site.load(stream(8, 1000, truth=shift(-1.2, 5)))
     site.run()
@@ -77,6 +80,7 @@ def test_an_acknowledgement_stands_beside_the_status(site):
     assert "Drift Acknowledged by The risk team" in report_of(site).text
 
 
+@pytest.mark.long
 def test_the_index_shows_neither_an_ended_monitor_nor_a_dead_feed_as_current(site):
     def index():
         site.run()
@@ -90,6 +94,7 @@ def test_the_index_shows_neither_an_ended_monitor_nor_a_dead_feed_as_current(sit
     assert "mortality No data" in text and not re.search(r"\b[Nn]ow\b", text)
 
 
+@pytest.mark.long
 def test_the_index_links_to_the_incident(site):
     site.load(stream(8, 1000, truth=shift(-1.2, 5)))
     site.run()

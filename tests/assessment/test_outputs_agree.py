@@ -83,6 +83,7 @@ def plain(text):
     return " ".join(text.split())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("state", [each for each in STATE_LABELS if each != "unreadable"])
 def test_every_output_renders_the_one_assessment(site, state):
     with http_receiver() as receiver:

@@ -86,6 +86,7 @@ def test_an_input_that_is_broken_in_every_row_is_named_too(site):
     assert not site.store.recalibrations().records
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["default", "newcomers"])
 def test_a_pile_is_a_broken_input_only_if_it_is_one_value(site, fault):
     watch(site, patients(fault, weeks=11)).run()
@@ -93,6 +94,7 @@ def test_a_pile_is_a_broken_input_only_if_it_is_one_value(site, fault):
     assert (cause["column"], cause["broken_input"]) == ("lab", fault == "default")
 
 
+@pytest.mark.long
 def test_a_shift_has_its_cause_before_any_outcome_is_mature(site):
     watch(site, patients("units", weeks=6), until=None, outcomes={"delay": "14 days"})
     site.run(as_of=week(6))
@@ -102,6 +104,7 @@ def test_a_shift_has_its_cause_before_any_outcome_is_mature(site):
     assert cause["share"] == pytest.approx(0.3, abs=0.05)
 
 
+@pytest.mark.long
 def test_a_change_for_everyone_has_no_cause_and_gets_a_map(site):
     watch(site, patients("level"), segments=["site"]).run()
     details = alarms(site)[0].details
@@ -110,6 +113,7 @@ def test_a_change_for_everyone_has_no_cause_and_gets_a_map(site):
     assert site.store.recalibrations().records
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("column", "value"), [("ward", "C"), ("site", "east")])
 def test_a_level_or_a_segment_is_named(site, column, value):
     watch(site, patients(column), segments=["site"]).run()
@@ -151,6 +155,7 @@ def test_the_reference_may_leave_the_source(site):
     assert (cause["column"], cause["broken_input"]) == ("lab", True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "kind", ["regression", "rate", "weight", "censoring", "version", "multiclass", "perfect"]
 )
@@ -193,6 +198,7 @@ def test_every_kind_of_model(site, kind):
     assert cause["rest"] in ("calibrated", "unclear")
 
 
+@pytest.mark.long
 def test_a_run_searches_only_so_many_segments_and_the_next_goes_on(site, monkeypatch):
     monkeypatch.setattr("prefect_calibration.engine.causes.MAX_SCANNED_SEGMENTS", 2)
     watch(site, patients("level"), segments=["site"])
@@ -202,6 +208,7 @@ def test_a_run_searches_only_so_many_segments_and_the_next_goes_on(site, monkeyp
         assert ("all" in searched, len(searched - {"all"})) == (True, count)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("version", [None, "model"])
 def test_a_segment_is_explained_though_the_source_has_lost_the_reference(site, version):
     frame = patients("site").assign(model="v1")
@@ -211,6 +218,7 @@ def test_a_segment_is_explained_though_the_source_has_lost_the_reference(site, v
     assert "cause" in found["v1 / site=east" if version else "site=east"].details
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["site", "ward"])
 def test_a_segment_that_is_spelt_in_two_ways_keeps_its_cause(site, tmp_path_factory, fault):
     frame, folder = patients(fault), tmp_path_factory.mktemp("clean")

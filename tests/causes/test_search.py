@@ -33,6 +33,7 @@ def suspect_of(now, reference, bins=BINS):
     return find_cause(QUESTION, [BinnedColumn("x", bins, now, reference)])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scenario", [*causes.OWN, "level", "slope"])
 def test_a_few_runs_of_the_study(scenario):
     counts = causes.study(scenario, 3, seed=0)

@@ -14,6 +14,7 @@ print(configured_url(), "prefect" in sys.modules)
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "text", "expected"),
     [

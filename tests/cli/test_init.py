@@ -35,6 +35,7 @@ def drafted(site, source):
 COLUMNS = {"time": "scored_at", "value": "risk", "its value": "readmitted"}
 
 
+@pytest.mark.long
 def test_a_database(any_site, monkeypatch):
     for name, frame in {"wards": FRAME[["site"]], "no: 1": SCORES, "followup": RESULTS}.items():
         any_site.write(name, frame)
@@ -43,12 +44,14 @@ def test_a_database(any_site, monkeypatch):
     assert drafted(any_site, any_site.settings["source"]) == COLUMNS | tables
 
 
+@pytest.mark.long
 def test_one_file(site, monkeypatch):
     monkeypatch.chdir(site.folder)
     FRAME.to_csv("a.csv", sep=";", decimal=",", index=False)
     assert drafted(site, "a.csv") == COLUMNS
 
 
+@pytest.mark.long
 def test_a_folder_of_parts(site):
     SCORES[:300].to_parquet(site.folder / "scores-2024-01.parquet")
     SCORES[300:].to_parquet(site.folder / "scores-2024-02.parquet")
@@ -125,6 +128,7 @@ def test_columns_that_sum_to_one_are_classes(site):
     assert settings["predictions"]["value"] == {each: f"p_{each}" for each in labels}
 
 
+@pytest.mark.long
 def test_a_validation_file_becomes_the_reference(site):
     validation().rename(columns={"died": "y"}).to_csv(site.folder / "v.csv", index=False)
     settings = guessed(site, cases(600, days=3), "--reference", site.folder / "v.csv")

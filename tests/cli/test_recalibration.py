@@ -45,6 +45,7 @@ def test_before_the_first_run(drifted):
         assert "never run" in refusal(drifted, command)
 
 
+@pytest.mark.long
 def test_approve_export_and_roll_back(drifted):
     drifted.run()
     shown = do(drifted, "list")
@@ -77,6 +78,7 @@ def test_approve_export_and_roll_back(drifted):
     assert drifted.statuses()[-3:] == ["drift", "ok", "ok"]
 
 
+@pytest.mark.long
 def test_rollback_restores_the_previous_version(site):
     load(site, twice())
     site.set(recalibration={"logged": "raw", "approval": "auto"})
@@ -94,6 +96,7 @@ def test_rollback_restores_the_previous_version(site):
     assert "tested while recalibration 1 was live" in refusal(site, "approve", "--version", 2)
 
 
+@pytest.mark.long
 def test_what_makes_no_sense_is_refused(drifted):
     drifted.run(as_of=week(7))
     do(drifted, "propose")
@@ -119,6 +122,7 @@ def test_what_makes_no_sense_is_refused(drifted):
         assert "went live with raw" in refusal(drifted, command)
 
 
+@pytest.mark.long
 def test_a_refusal_does_not_wait_for_prefect(drifted):
     drifted.run(as_of=week(7))
     do(drifted, "propose")
@@ -135,6 +139,7 @@ def test_a_refusal_does_not_wait_for_prefect(drifted):
         assert done.returncode == 2 and cause in done.stderr
 
 
+@pytest.mark.long
 def test_the_report_follows_each_decision(drifted):
     def shown():
         return Report((drifted.folder / "out.html").read_text(encoding="utf-8")).text
@@ -148,6 +153,7 @@ def test_the_report_follows_each_decision(drifted):
     assert "Nothing." not in shown()
 
 
+@pytest.mark.long
 def test_the_report_shows_a_proposal_whose_alert_did_not_get_out(drifted, monkeypatch):
     monkeypatch.setattr("prefect_calibration.engine.deliver.BACK_OFF_SECONDS", ())
     drifted.set(recalibration={"propose": "manual"})
@@ -172,6 +178,7 @@ def test_serving_from_the_wrong_store_is_not_taken_for_no_map(drifted):
         drifted.store.active_map()
 
 
+@pytest.mark.long
 def test_an_approval_reaches_the_verdicts_of_earlier_settings(drifted):
     drifted.run()
     drifted.set(drift={"false_alarms_per_year": 0.01})
@@ -182,6 +189,7 @@ def test_an_approval_reaches_the_verdicts_of_earlier_settings(drifted):
     assert drifted.statuses()[-3:] == ["drift", "ok", "ok"]
 
 
+@pytest.mark.long
 def test_a_map_that_was_served_before_its_approval_can_still_be_recorded(site):
     frame = drifting(13)
     load(site, frame)
@@ -195,6 +203,7 @@ def test_a_map_that_was_served_before_its_approval_can_still_be_recorded(site):
     assert site.statuses()[9:] == ["ok"] * 4
 
 
+@pytest.mark.long
 def test_proposing_by_hand(drifted):
     drifted.set(recalibration={"propose": "manual"})
     assert "recalibration propose" in drifted.run(as_of=week(6)).recalibrations.note

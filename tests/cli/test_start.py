@@ -76,6 +76,7 @@ def test_drift_fails_a_run_only_on_request(site):
     assert site.command("run", "CONFIG", "--fail-on-drift").exit_code == 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [

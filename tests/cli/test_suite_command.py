@@ -21,6 +21,7 @@ def patients(weeks):
     return frame
 
 
+@pytest.mark.long
 def test_healthy_weeks_pass_and_each_fault_fails(any_site):
     frame = patients(9)
     number, is_hit = (frame.id - 1) // 300, frame.id % 3 == 0

@@ -83,6 +83,7 @@ def test_missing_outcomes_that_hide_a_rise_are_not_ok(site):
     assert "outcomes have gone missing" in site.store.status().assessment.reasons[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("column", ["died", "at"])
 def test_lost_events_are_bad_data_and_get_no_recalibration(any_site, column):
     site = any_site

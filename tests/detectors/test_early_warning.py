@@ -11,6 +11,7 @@ from tests.detectors.recent_days import between, day, kinds, load, patients, rep
 from tests.site import shift
 
 
+@pytest.mark.long
 def test_wrong_units_in_one_segment_open_one_shift_that_ends_with_them(site):
     frame = patients(16)
     broken = between(frame, 0, 6) & (frame.site == "north")
@@ -45,6 +46,7 @@ def test_a_new_case_mix_ends_when_calibration_holds_and_stays_ended(site):
     assert told(site) == [("shift", "opened"), ("shift", "closed")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("size", "direction"), [(0.8, "understated"), (-1.0, "overstated")])
 def test_an_early_warning_is_confirmed_by_drift(site, size, direction):
     load(site, patients(22, truth=shift(size, 14)), recalibration={"propose": "manual"})

@@ -9,6 +9,7 @@ import pytest
 from tests.detectors.recent_days import between, day, kinds, load, patients, replay, told
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("delay", "window"), [("32 days", "week"), ("12 months", "quarter")])
 def test_a_stop_is_reported_within_three_days(site, delay, window):
     frame = patients(16, 350)
@@ -35,6 +36,7 @@ def test_a_fault_is_not_told_again_when_its_windows_mature(site):
     assert told(site) == [("bad_data", "opened"), ("bad_data", "closed")]
 
 
+@pytest.mark.long
 def test_a_faulty_segment_is_named_and_leaves_the_others_watched(site):
     frame = patients(16)
     frame.loc[between(frame, 0) & (frame.site == "north"), "risk"] = 7
@@ -43,12 +45,14 @@ def test_a_faulty_segment_is_named_and_leaves_the_others_watched(site):
     assert kinds(replay(site, -1, 2, 7)) == [("bad_data", "site=north"), ("shift", "site=south")]
 
 
+@pytest.mark.long
 def test_a_segment_that_stops_is_named(site):
     frame = patients(15, 700)
     load(site, frame[~between(frame, 0) | (frame.site == "south")], segments=["site"])
     assert kinds(replay(site, -1, 3)) == [("no_data", "site=north")]
 
 
+@pytest.mark.long
 def test_repeated_ids_and_thin_days_are_bad_data(site):
     frame = patients(16, 700)
     thin = between(frame, 8) & (frame.id % 10 > 0)
@@ -59,6 +63,7 @@ def test_repeated_ids_and_thin_days_are_bad_data(site):
     assert "quality.min_volume" in few.summary
 
 
+@pytest.mark.long
 def test_weekends_and_a_holiday_are_no_stop(site):
     frame = patients(16, 350)
     load(site, frame[(frame["at"].dt.day_of_week < 5) & ~between(frame, 4, 8)])
@@ -86,6 +91,7 @@ def test_a_late_table_that_stops_is_still_reported(site):
     assert found[-1].since == day(-1)
 
 
+@pytest.mark.long
 def test_a_stop_just_before_the_first_run_is_reported_at_once(site):
     frame = patients(15, 350)
     load(site, frame[~between(frame, 0)])
@@ -104,6 +110,7 @@ def test_a_stated_delay_needs_no_earlier_run(site):
     assert kinds(replay(site, 4)) == [("no_data", "all")]
 
 
+@pytest.mark.long
 def test_exclude_silences_and_withdraws(site):
     frame = patients(16, 350)
     frame.loc[between(frame, 0), "risk"] = np.nan
@@ -133,6 +140,7 @@ def test_the_suite_runs_on_days_without_outcomes(site):
     assert "to_be_between on lab" in bad.summary
 
 
+@pytest.mark.long
 def test_it_is_no_stop_when_rows_no_longer_lack_their_segment(site):
     frame = patients(22, 700)
     frame.loc[~between(frame, 0) & (frame.id % 2 == 0), "site"] = None
@@ -149,6 +157,7 @@ def test_a_feed_that_died_weeks_before_the_first_run_is_no_data(site):
     assert site.store.status().assessment.status == "no_data"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("window", "months"), [("month", 1), ("quarter", 3)])
 def test_a_model_that_is_scored_in_batches_has_stopped_once_it_misses_two(site, window, months):
     starts = pd.date_range("2024-01-01", periods=5, freq=f"{months}MS")

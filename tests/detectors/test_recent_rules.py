@@ -9,12 +9,14 @@ from prefect_calibration.core.window_data import MAX_SCORE_CELLS, score_cells
 from prefect_calibration.stats.stability import PsiTest
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("change", "most"), [(0.5, 18), (-0.5, 22)])
 def test_half_a_logit_is_warned_of_long_before_it_matures(change, most):
     found = [first_warning(each) for each in streams(Scenario("Calm", change=change), 50, 7)]
     assert np.median([days or np.inf for days in found]) <= most
 
 
+@pytest.mark.long
 def test_unchanged_years_rarely_open_anything():
     years = [stream for each in UNCHANGED for stream in streams(each, 1, 7)]
     assert sum(first_warning(each) is not None or has_shift(each) for each in years) <= 2

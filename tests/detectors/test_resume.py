@@ -51,6 +51,7 @@ def through_json(verdict):
     return replace(verdict, evidence=Evidence.from_dict(details), memory=memory)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(8))
 def test_resuming_equals_a_replay(seed):
     rule, periods, bases = eventful(seed)
@@ -81,6 +82,7 @@ def test_resuming_equals_a_replay(seed):
         assert len(json.dumps(verdict.memory)) < 200 + 1800 * len(standing)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(4))
 def test_the_size_of_a_batch_does_not_matter(seed, monkeypatch):
     rule, periods, bases = eventful(seed)

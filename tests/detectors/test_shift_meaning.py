@@ -15,6 +15,7 @@ def with_noise(frame, moved=(0, 0, 0, 0, 0)):
     return frame.assign(**{f"x{i}": random.normal(by, 1, len(frame)) for i, by in enumerate(moved)})
 
 
+@pytest.mark.long
 def test_every_feature_that_moved_is_listed_in_order(site):
     frame = with_noise(cases(6000, days=3), (0.35, 0, 1.5, 0.8, 0))
     go_live(site, frame, with_noise(validation(8000)), features=[f"x{i}" for i in range(5)])
@@ -24,6 +25,7 @@ def test_every_feature_that_moved_is_listed_in_order(site):
     assert "The features that moved, with their PSI: x2 (" in " ".join(status.assessment.reasons)
 
 
+@pytest.mark.long
 def test_a_shift_in_the_scores_of_a_class_lists_the_features(site):
     live = with_noise(cases(6000, days=3), (0.35, 0))
     live, settings = as_kind(live.assign(risk=live.risk**0.5), "multiclass")
@@ -34,6 +36,7 @@ def test_a_shift_in_the_scores_of_a_class_lists_the_features(site):
     assert [each.column for each in incident.evidence.features] == ["x0"]
 
 
+@pytest.mark.long
 def test_the_estimates_agree_with_the_outcomes_that_arrive_later(site):
     everyone = cases(120_000, days=7)
     frame = everyone[everyone.age > 65].assign(risk=score)

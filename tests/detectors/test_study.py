@@ -11,6 +11,7 @@ from tests.detectors.streams import judge
 SEED = 7
 
 
+@pytest.mark.long
 def test_false_alarms_stay_within_the_budget_and_plain_rules_do_not():
     cells = [(scenario, rows) for scenario in scenarios.DRIFT_FREE for rows in (200, 100_000)]
     ours, *plain = np.mean([false_alarms(*cell, 25, SEED, plain=True) for cell in cells], axis=0)
@@ -18,11 +19,13 @@ def test_false_alarms_stay_within_the_budget_and_plain_rules_do_not():
     assert min(plain) > 0.5
 
 
+@pytest.mark.long
 def test_false_alarms_in_the_other_cases():
     cases = [case for case in scenarios.DRIFT_FREE_CASES if not case.segments]
     assert np.mean([false_alarms(case, 200, 20, SEED) for case in cases]) <= 0.05
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("drift", "rows", "most"),
     [(0, 200, 21), (3, 200, 21), (2, 200, 3), (4, 2000, 3), (0, 100_000, 1)],

@@ -225,6 +225,7 @@ def test_nothing_is_written(db, engine):
     assert_holds(read(db), CLEAN)
 
 
+@pytest.mark.long
 def test_a_time_limit(db, engine):
     if engine in ("spark", *EMULATED):
         pytest.skip("the limit is kept by the vendor's service, and not by its stand-in")

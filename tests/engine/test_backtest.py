@@ -44,6 +44,7 @@ def test_an_empty_store_gives_the_same_columns(site, result):
     assert site.store.to_frame().dtypes.equals(result.to_frame().dtypes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "make",
     [
@@ -105,6 +106,7 @@ def test_it_needs_neither_prefect_nor_pyarrow(tmp_path):
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
+@pytest.mark.long
 def test_the_notebook_runs_in_a_kernel_without_widgets_and_shows_the_report(tmp_path):
     assert find_spec("ipywidgets") is None
     notebook = nbformat.read(Path(__file__).parents[2] / "examples/backtest.ipynb", as_version=4)

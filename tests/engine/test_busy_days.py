@@ -6,6 +6,7 @@ from prefect_calibration.sources import survey
 from tests.site import stream, week
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("digits", [1, 5])
 def test_the_grid_gives_the_counts_and_the_psi_of_exact_values(any_site, monkeypatch, digits):
     frame = stream(6, 2100)

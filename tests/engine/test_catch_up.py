@@ -25,6 +25,7 @@ def drifting(site):
     return site
 
 
+@pytest.mark.long
 def test_drift_is_found_and_a_second_run_adds_nothing(any_site):
     any_site.load(stream(9, 600, truth=shift(-1.2, 6), seed=1))
     any_site.set(segments=["site"], features=["site", "risk"])
@@ -44,6 +45,7 @@ def test_drift_is_found_and_a_second_run_adds_nothing(any_site):
     assert list(any_site.stored("runs").state) == ["completed"] * 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("reference", ["set", "unset"])
 def test_week_by_week_equals_one_run(site, reference):
     frame = stream(22, 500, truth=shift(-1.2, 14, 16))
@@ -173,6 +175,7 @@ def test_change_from_the_reference(drifting):
     assert change.lower < -1 < change.upper
 
 
+@pytest.mark.long
 def test_an_edited_monitor_replayed_from_early_on_withdraws_nothing(drifting):
     drifting.run()
     drifting.set(drift={"tolerance": {"citl": 0.3}})
@@ -182,6 +185,7 @@ def test_an_edited_monitor_replayed_from_early_on_withdraws_nothing(drifting):
     assert told(drifting) == [("drift all", "opened")]
 
 
+@pytest.mark.long
 def test_old_rows_that_are_loaded_late_are_found(site):
     frame = stream(60, 200)
     number = frame.index // 200

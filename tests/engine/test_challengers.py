@@ -44,6 +44,7 @@ def compared(site, *words):
     return json.loads(site.command("compare", "CONFIG", "--json", *words).stdout)["challengers"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["binary", "regression", "rate"])
 def test_the_database_finds_the_differences_that_measure_finds(any_site, kind):
     site, frame = any_site, rivals(5)
@@ -80,6 +81,7 @@ def test_compare_gives_the_difference_in_auc(site):
     assert "AUC" in site.command("compare", "CONFIG").stdout
 
 
+@pytest.mark.long
 def test_a_better_challenger_is_announced_once_to_those_who_ask(site, receiver):  # noqa: F811
     site.load(rivals(12))
     hooks = [
@@ -100,6 +102,7 @@ def test_a_better_challenger_is_announced_once_to_those_who_ask(site, receiver):
     assert last.startswith("worse is worse than the champion")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("rescale", [lambda x: x * 4, lambda x: x * 100 + 2, lambda _: "high"])
 def test_a_challenger_on_another_scale_gets_no_verdict(site, rescale):
     frame = rivals()
@@ -163,6 +166,7 @@ def test_versions_and_challengers_are_read_from_a_file(site):
     assert found["challengers"]["other"]["rows"] == 640
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["binary", "regression", "rate"])
 def test_a_challenger_that_equals_the_champion_differs_by_zero(site, kind, tmp_path):
     frame = stream()

@@ -37,6 +37,7 @@ def frame(site):
     return frame
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("extra", EXTRAS, ids=lambda extra: next(iter(extra)))
 def test_after_a_purge_an_addition_keeps_the_reference_and_the_incident(site, frame, extra):
     status = site.run()
@@ -59,6 +60,7 @@ def test_after_a_purge_an_addition_keeps_the_reference_and_the_incident(site, fr
         assert after.latest[0].panel.tables["thresholds"]["threshold"] == [0.15]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("extra", EXTRAS, ids=lambda extra: next(iter(extra)))
 def test_an_addition_ends_as_if_it_had_been_there_from_the_start(site, frame, extra):
     def found():
@@ -74,6 +76,7 @@ def test_an_addition_ends_as_if_it_had_been_there_from_the_start(site, frame, ex
     assert edited == found()
 
 
+@pytest.mark.long
 def test_a_segment_that_is_taken_out_comes_back_with_its_purged_windows(site, frame):
     site.set(segments=["site"])
     site.run()
@@ -124,6 +127,7 @@ def test_an_incident_keeps_its_id_when_it_moves_and_under_other_settings(site, f
     assert len(first.id) == 8
 
 
+@pytest.mark.long
 def test_a_withdrawn_incident_that_proves_true_is_the_same_one(site, frame):
     (first,) = site.run().open_incidents
     site.load(stream(16, 1000))
@@ -176,6 +180,7 @@ def test_an_edit_after_a_purge_picks_no_other_reference_unasked(site, frame):
     assert site.run().has_drift
 
 
+@pytest.mark.long
 def test_a_segment_has_not_gone_silent_in_windows_that_were_not_cut_by_it(site, frame):
     site.set(segments=["site"])
     site.run(as_of=week(9))
@@ -187,6 +192,7 @@ def test_a_segment_has_not_gone_silent_in_windows_that_were_not_cut_by_it(site, 
     assert "no_data" not in [incident.kind for incident in site.store.incidents()]
 
 
+@pytest.mark.long
 def test_a_segment_that_comes_back_brings_no_rows_that_were_corrected_since(site, frame):
     site.set(segments=["site"])
     site.run()

@@ -71,6 +71,7 @@ def assert_alike(one, other, path="record"):
         )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("step", "rows", "every", "recalibration"),
     [

@@ -41,6 +41,7 @@ def test_a_run_waits_for_a_half_loaded_table_of_events(any_site):
     waits_and_goes_on(any_site, "results", "at random")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("half", HALVES)
 @pytest.mark.parametrize("table", ["results", "scores"])
 def test_however_either_table_is_loaded(site, table, half):
@@ -60,6 +61,7 @@ def test_a_wait_that_lasts_fails_the_run_until_someone_says_go_on(site):
     assert set(site.stored("readings").revision) == {1}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("table", ["results", "scores"])
 @pytest.mark.parametrize("purged", [6500, 7000])
 def test_a_purge_right_up_to_the_new_window_is_no_reason_to_wait(site, table, purged):
@@ -94,6 +96,7 @@ def true_sizes(frame):
     return [(len(rows), rows.died.sum()) for _, rows in frame.groupby(frame.index // 400)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("table", ["results", "scores"])
 def test_a_history_that_was_first_read_partly_loaded_heals(any_site, large, table):
     site, frame = any_site, stream(14, 400)
@@ -118,6 +121,7 @@ def test_a_reference_that_alone_was_partly_loaded_heals(site, large):
     assert site.store.reference()["all"].rows == 1600
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("span", [("2024", "2025"), ("2024-03-26 10:00", "2024-03-29 15:00")])
 def test_a_load_that_was_doubled_and_repaired_heals(any_site, large, span):
     frame = stream(14, 400)

@@ -32,6 +32,7 @@ BROKEN = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("with_set", [False, True])
 @pytest.mark.parametrize("fault", BROKEN)
 def test_a_broken_version_opens_a_shift_within_three_days(site, fault, with_set):
@@ -43,6 +44,7 @@ def test_a_broken_version_opens_a_shift_within_three_days(site, fault, with_set)
     assert status.recent.expected == {}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("with_set", [False, True])
 def test_a_sound_version_with_another_spread_opens_nothing(site, with_set):
     def from_age_alone(frame):
@@ -54,6 +56,7 @@ def test_a_sound_version_with_another_spread_opens_nothing(site, with_set):
     assert found(site) == []
 
 
+@pytest.mark.long
 def test_a_version_that_breaks_later_is_compared_with_its_own_first_days(site):
     def rescore(frame):
         return np.where(frame["at"] < str(day(SWITCH + 20)), frame.risk, score(frame.assign(lab=2)))
@@ -65,6 +68,7 @@ def test_a_version_that_breaks_later_is_compared_with_its_own_first_days(site):
     assert [(i.kind, i.since) for i in site.store.incidents()] == [("shift", day(SWITCH + 20))]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("label", "ending"), [("v2", "scores_plausible"), ("v1", "version_replaced")]
 )
@@ -77,6 +81,7 @@ def test_the_shift_closes_when_the_version_is_repaired_or_rolled_back(site, labe
     assert [each.evidence.ended for each in site.store.incidents()] == [ending]
 
 
+@pytest.mark.long
 def test_every_output_names_the_version_that_is_served(site):
     two_versions(site, lambda f: f.risk, with_set=False)
     status = site.run(as_of=day(SWITCH + 3))

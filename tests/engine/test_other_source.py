@@ -23,6 +23,7 @@ def sources(site):
     return [each for each in site.store.decisions() if each.kind == "source"]
 
 
+@pytest.mark.long
 def test_other_rows_stop_the_run_until_since_takes_them(any_site):
     staging = any_site
     staging.load(stream(8, 900))
@@ -55,6 +56,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("other", OTHERS)
 def test_what_counts_as_other_rows(site, other):
     site.load(stream(8))
@@ -65,6 +67,7 @@ def test_what_counts_as_other_rows(site, other):
         second.run()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("missing", ["unknown", "no_event"])
 def test_a_copy_carries_on_with_late_outcomes_and_without_old_rows(any_site, missing):
     frame = stream(8, 1000)
@@ -91,6 +94,7 @@ def test_a_new_password_is_the_same_address(site):
     assert one != address("postgresql://ann:old@127.0.0.1/live?options=-csearch_path%3Dtest")
 
 
+@pytest.mark.long
 def test_windows_before_since_keep_the_old_sources_rows(site):
     site.load(stream(8))
     site.run()

@@ -139,6 +139,7 @@ def check(site, seed):
 
 
 # Seed 42 has windows in which everyone is censored, and 63 has a rate that is always 0.
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [*range(20), 42, 63])
 def test_no_traceback_and_no_lost_rows(site, seed):
     check(site, seed)

@@ -52,6 +52,7 @@ def pooled(site, frame, first):
     return {name: each.value for name, each in measure(late.died, late.risk).metrics.items()}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("logged", ["raw", "corrected"])
 @pytest.mark.parametrize(
     ("truth", "method"),
@@ -77,6 +78,7 @@ def test_drift_is_mended_and_its_incident_closes(site, logged, truth, method):
     assert (site.store.history()[-1].corrected is not None) == (logged == "raw")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("logged", ["raw", "corrected"])
 def test_a_second_drift_gets_a_map_that_includes_the_first(site, logged):
     frame = twice()
@@ -94,6 +96,7 @@ def test_a_second_drift_gets_a_map_that_includes_the_first(site, logged):
     assert site.statuses()[-1] == "ok"
 
 
+@pytest.mark.long
 def test_one_backfill_equals_weekly_runs(site):
     def results():
         versions = [version.to_dict() for version in site.store.recalibrations().records]
@@ -157,6 +160,7 @@ def test_a_ready_map_is_withdrawn_when_the_drift_passes(site):
     assert ("recalibration 1", "closed") in told(site)
 
 
+@pytest.mark.long
 def test_late_outcomes_and_new_settings_leave_a_frozen_map(site):
     load(site, drifting(11))
     site.set(recalibration=AUTO)
@@ -168,6 +172,7 @@ def test_late_outcomes_and_new_settings_leave_a_frozen_map(site):
     assert (site.statuses()[-1], site.statuses("site=north")[-1]) == ("ok", "inconclusive")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("north", "reason"), [(0.5, "outside site=north"), (0.08, "confined to")])
 def test_drift_in_one_segment_is_declined(site, north, reason):
     frame, drifted = (drifting(9, shift(size, 5), 4000) for size in (0, -1.5))
@@ -191,6 +196,7 @@ def test_bad_windows_stay_out(site):
     assert (version.fitted_on.end, version.rows) == (week(8), 3000)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("logged", ["raw", "corrected"])
 def test_a_table_that_belies_logged_gets_no_second_map(site, logged):
     frame = drifting(15)

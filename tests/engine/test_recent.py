@@ -10,6 +10,7 @@ from tests.detectors.recent_days import between, day, kinds, load, patients, rep
 from tests.site import shift, week
 
 
+@pytest.mark.long
 def test_a_replay_sees_neither_later_outcomes_nor_later_scores(site):
     frame = patients(15, 200)
     frame.loc[frame.id % 2 == 0, "loaded_at"] = pd.Timestamp(day(3))
@@ -28,6 +29,7 @@ def test_a_replay_sees_neither_later_outcomes_nor_later_scores(site):
     assert site.store.history("all")[1].panel.events == seen[1].panel.events
 
 
+@pytest.mark.long
 def test_a_daily_run_reads_a_few_days_and_agrees_with_one_run(site, monkeypatch):
     frame = patients(15, 350)
     load(site, frame, segments=["site"], features=["lab"])

@@ -26,6 +26,7 @@ def found(site):
     return [(each.kind, each.segment) for each in site.store.incidents()]
 
 
+@pytest.mark.long
 def test_a_hospital_that_joins_later_is_judged_by_its_stated_risks(site):
     frame = stream(10, 900)
     is_new = since(frame, 6) & (frame.id % 8 == 0)
@@ -48,6 +49,7 @@ def test_a_hospital_that_joins_later_is_judged_by_its_stated_risks(site):
     assert history(site.config) == in_steps
 
 
+@pytest.mark.long
 def test_a_small_portfolio_is_judged_by_the_year_without_a_reference(site):
     frame = stream(1, 6000).assign(risk=0.02)
     frame["at"] = pd.to_datetime([f"{2018 + i // 1500}-03-31" for i in range(6000)])
@@ -87,6 +89,7 @@ def test_a_constant_score_is_drift_in_ranking_and_gets_no_map(site):
     assert site.statuses()[-1] == "ok"
 
 
+@pytest.mark.long
 def test_the_risk_of_the_other_class_is_named_and_gets_no_map(site):
     frame = stream(10, 1000)
     site.load(frame.assign(risk=1 - frame.risk))
@@ -111,6 +114,7 @@ def test_what_looks_like_treatment_gets_a_map_only_by_force(site):
     assert site.store.recalibrations().candidate
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("second", [False, True])
 def test_one_hospitals_fault_opens_no_incident_for_sex_or_race(site, second):
     frame, random = stream(10, 5000), np.random.default_rng(2)

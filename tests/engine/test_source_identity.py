@@ -36,6 +36,7 @@ def assert_refused(second):
     assert 'state="unreadable"} 1.0' in second.command("status", "CONFIG", "--prometheus").stdout
 
 
+@pytest.mark.long
 def test_another_source_is_not_shown_the_stored_results(any_site):
     any_site.load(stream(6))
     any_site.run()
@@ -72,6 +73,7 @@ def two_files(any_site):
     return any_site, second
 
 
+@pytest.mark.long
 def test_a_second_file_on_another_table_is_refused_and_changes_nothing(two_files):
     first, second = two_files
     before = history(first.config), first.store.status()

@@ -52,6 +52,7 @@ def test_until_does_so_beside_another_edit(site):
     assert told(site)[-1] == ("no_data all", "closed")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("until", [0, 2, 5])
 def test_undoing_until_brings_all_back_though_the_rows_are_gone(site, until):
     load_drift(site, 16, last=7)
@@ -128,6 +129,7 @@ def test_an_earlier_day_shows_its_own_verdict_and_changes_nothing(any_site):
     assert (history(site.config), site.store.incidents(), told(site)) == before
 
 
+@pytest.mark.long
 def test_an_earlier_day_gets_a_report_of_its_own(site):
     load_drift(site)
     site.set(report="r.html")

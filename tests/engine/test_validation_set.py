@@ -33,6 +33,7 @@ def test_wrong_units_are_found_on_the_third_day_while_no_outcome_is_known(any_si
     assert site.store.status().assessment.state == "shift"
 
 
+@pytest.mark.long
 def test_a_sound_model_opens_nothing_and_its_first_mature_window_is_judged(any_site):
     site = any_site
     go_live(site, cases(7000, days=35), validation(), features=["age", "lab"], segments=["site"])
@@ -68,6 +69,7 @@ def test_an_error_that_the_validation_set_already_had_is_not_drift(site):
     assert found(site) == [("miscalibrated", "all")]
 
 
+@pytest.mark.long
 def test_a_file_a_table_and_a_query_give_the_same_results(any_site):
     site, frame, results = any_site, cases(4000, days=28, offset=0.3), []
     renamed = validation().rename(columns={"risk": "p", "died": "y"})
@@ -93,6 +95,7 @@ def test_a_file_a_table_and_a_query_give_the_same_results(any_site):
     assert results[0][0] == pytest.approx(change, abs=1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("file", ["validation.csv", "validation.parquet"])
 def test_a_column_may_have_another_type_in_the_set(any_site, file):
     def typed(frame):
@@ -118,6 +121,7 @@ def test_a_column_may_have_another_type_in_the_set(any_site, file):
     assert [each.reasons for each in site.store.incidents()] == []
 
 
+@pytest.mark.long
 def test_the_file_may_disappear(site):
     frame = pd.concat([cases(5600, days=28), wrong_units(cases(600, first=28, days=3))])
     go_live(site, frame, validation(), features=["age", "lab"], segments=["site"])
@@ -131,6 +135,7 @@ def test_the_file_may_disappear(site):
     assert "validation.csv" in (site.folder / "r.html").read_text()
 
 
+@pytest.mark.long
 def test_a_changed_set_is_a_new_reference_in_the_audit_trail(site):
     go_live(site, cases(14_000, days=70), validation())
     site.run(as_of=day(35))
@@ -158,6 +163,7 @@ def test_a_set_that_has_become_unusable_leaves_the_stored_one_in_force(site, cap
     assert "The stored validation set is still used" in caplog.text
 
 
+@pytest.mark.long
 def test_each_version_has_its_own_rows(site):
     def version_two(frame):
         return frame.assign(v="v2", risk=expit(logit(frame.risk) - 0.7).round(5))
@@ -199,6 +205,7 @@ def as_kind(frame, kind):
     return frame, {"kind": "multiclass", "predictions": {"value": classes}}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["regression", "rate", "weighted", "multiclass"])
 def test_every_kind_of_model(site, kind):
     frame = pd.concat([cases(14_000, days=28), wrong_units(cases(1500, first=28, days=3))])
@@ -213,6 +220,7 @@ def test_every_kind_of_model(site, kind):
     assert site.command("report", "CONFIG", "-o", site.folder / "r.html").exit_code == 0
 
 
+@pytest.mark.long
 def test_the_cause_of_drift_is_found_against_the_validation_set(site):
     frame = cases(28_000, days=28)
     extra = (frame.age > 75) & (np.random.default_rng(1).random(len(frame)) < 0.35)
@@ -228,6 +236,7 @@ def test_a_backtest_takes_a_data_frame():
     assert [(each.kind, each.opened) for each in result.incidents()] == [("drift", day(0))]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -257,6 +266,7 @@ def test_an_extreme_value_of_a_feature_does_not_reach_the_store(site):
     assert "123.4" not in stored
 
 
+@pytest.mark.long
 def test_a_miscalibrated_set_is_named_and_is_no_incident_of_a_sound_model(site):
     go_live(site, cases(8000, days=28), validation().assign(died=lambda f: 1 - f.died))
     assert "miscalibrated in its validation set" in site.command("validate", "CONFIG").output
@@ -272,6 +282,7 @@ def test_a_new_name_that_is_mistyped_stops_the_run(site):
         site.run(as_of=day(3))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("lasts", [False, True])
 def test_a_shift_on_the_first_weekend_waits_for_monday(site, lasts):
     frame = cases(3000, first=5, days=3)

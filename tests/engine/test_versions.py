@@ -61,6 +61,7 @@ def told(site, subject):
     return [each for each in findings["details"] if each.get("kind") == subject]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("mends", "is_mended"), [(FAULT, True), (0.0, False)])
 def test_people_hear_once_whether_the_new_version_mended_the_fault(site, mends, is_mended):
     load(site, retrained(16, "week >= 8", mends=mends))
@@ -73,6 +74,7 @@ def test_people_hear_once_whether_the_new_version_mended_the_fault(site, mends, 
     assert site.command("compare", "CONFIG").stdout.splitlines()[-1] == said["text"]
 
 
+@pytest.mark.long
 def test_a_roll_out_ends_each_hospitals_incident_in_turn_and_a_rollback_is_judged_afresh(site):
     frame = retrained(15, "(week >= 8 and site == 'north' or week >= 10) and week < 13", rows=800)
     frame.loc[frame["week"].between(10, 12) & (frame["id"] % 400 == 0), "model"] = "v1"
@@ -88,6 +90,7 @@ def test_a_roll_out_ends_each_hospitals_incident_in_turn_and_a_rollback_is_judge
     assert "Each version of the model is judged" in (site.folder / "report.html").read_text()
 
 
+@pytest.mark.long
 def test_a_map_corrects_its_own_version_alone_and_is_retired_with_it(site, receiver):  # noqa: F811
     frame = retrained(17, "week >= 13 and site == 'north' or week >= 15", rows=600)
     frame["model"] = frame["model"].replace("v1", "v'1")
@@ -147,6 +150,7 @@ def test_a_null_version_is_missing_and_too_many_are_refused(site):
             site.run()
 
 
+@pytest.mark.long
 def test_a_model_that_is_retrained_daily_is_not_stopped_by_its_old_versions(site):
     frame = stream(30, 210)
     load(site, frame.assign(model=frame["at"].dt.strftime("m%j")))

@@ -41,6 +41,7 @@ def run(site, frame, settings):
     site.run()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [censored, sampled, counted])
 def test_drift_is_mended_by_a_map_whose_sql_agrees_with_python(site, make, tmp_path):
     frame, settings = make(-1.0)
@@ -57,6 +58,7 @@ def test_drift_is_mended_by_a_map_whose_sql_agrees_with_python(site, make, tmp_p
     assert note.get(make, "Calibration") in (tmp_path / "page.html").read_text("utf-8")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [censored, sampled])
 @pytest.mark.parametrize("reference", [{"from": START, "before": week(4)}, "perfect"])
 def test_an_exact_model_is_left_alone(site, make, reference):
@@ -66,6 +68,7 @@ def test_an_exact_model_is_left_alone(site, make, reference):
     assert site.statuses()[-1] == "ok"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["binary", "regression"])
 def test_verdicts_do_not_depend_on_the_unit_of_the_weights(site, kind):
     frame = stream(7, 1200, truth=shift(1, 6))

@@ -142,6 +142,7 @@ def test_a_grade_has_one_p_value_by_segment_and_by_score_when_accounts_repeat(si
     assert overall.panel.rows == 6300
 
 
+@pytest.mark.long
 def test_a_fault_in_one_grade_is_named(site):
     frame, random = stream(8, 3000), np.random.default_rng(1)
     frame["risk"] = random.choice([0.02, 0.05, 0.1, 0.2, 0.4], len(frame))

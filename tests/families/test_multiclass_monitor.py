@@ -42,6 +42,7 @@ def test_sql_matches_r(any_site):
     assert_as_in_r(by_class[None], {label: by_class[label] for label in R["classes"]})
 
 
+@pytest.mark.long
 def test_a_grid_gives_the_same_as_exact_values(site):
     frame = triage(1, 51_000)
     monitored(site, frame, reference=None).run()
@@ -52,6 +53,7 @@ def test_a_grid_gives_the_same_as_exact_values(site):
             assert panel.metrics[name].value == pytest.approx(estimate.value, abs=1e-3)
 
 
+@pytest.mark.long
 def test_one_fault_is_one_incident_and_its_map_sums_to_one(any_site):
     frame = triage(14, shifts=[0, 0, 1.0])
     site = monitored(any_site, frame, recalibration=AUTO)
@@ -75,6 +77,7 @@ def test_one_fault_is_one_incident_and_its_map_sums_to_one(any_site):
     assert np.array(found) == pytest.approx(mapped, rel=1e-9)
 
 
+@pytest.mark.long
 def test_overconfidence_gets_a_power_and_the_report_shows_it(site):
     frame = triage(14, 1500, power=0.55)
     monitored(site, frame, recalibration=AUTO, report="r.html", segments="site").run()
@@ -94,6 +97,7 @@ def test_overconfidence_gets_a_power_and_the_report_shows_it(site):
         assert site.command(*words, "CONFIG").exit_code in (0, 1)
 
 
+@pytest.mark.long
 def test_several_runs_end_as_one_run_does(site):
     frame = triage(14, shifts=[1.0, 0, 0], last=9)
     monitored(site, frame, recalibration={"propose": "manual"}).run()
@@ -150,6 +154,7 @@ def test_what_is_not_supported_is_refused_by_name(site, settings, message):
         monitored(site, triage(1, 20), **settings).run()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("settings", [{}, {"recalibration": AUTO}])
 def test_the_cause_is_looked_for_in_the_guilty_class(site, settings):
     frame = triage(11, 1500).assign(ward=lambda f: np.where(f.id % 4, "old", "new"))
@@ -170,6 +175,7 @@ def test_a_jump_in_the_scores_of_all_classes_is_one_shift(site):
     ]
 
 
+@pytest.mark.long
 def test_serving_a_map_and_logging_its_scores_opens_nothing(site):
     frame = triage(15, shifts=[0, 0, 1.2])
     monitored(site, frame, until=None, recalibration={"logged": "corrected"}).run(as_of=week(12))
@@ -182,6 +188,7 @@ def test_serving_a_map_and_logging_its_scores_opens_nothing(site):
     assert (incident.closed, site.statuses()[-1]) == (week(12), "ok")
 
 
+@pytest.mark.long
 def test_a_full_stop_in_the_name_of_a_class_splits_no_sentence(site):
     names = dict(zip(LABELS, ["Chicago", "Ft. Wayne", "St. Louis"], strict=True))
     frame = triage(10, shifts=[0, 0, 1.0]).replace({"died": names})

@@ -80,6 +80,7 @@ def test_the_gini_index_has_the_error_that_resampling_shows():
     assert gini(frame).se == pytest.approx(np.std(again), rel=0.15)
 
 
+@pytest.mark.long
 def test_a_rise_becomes_a_live_map_that_multiplies(any_site):
     site = monitored(any_site, policies(14, 1500, rise=1.3), recalibration=AUTO, report="r.html")
     assert "A/E" in site.command("run", "CONFIG", "--verbose").stdout
@@ -98,6 +99,7 @@ def test_a_rise_becomes_a_live_map_that_multiplies(any_site):
     assert "Actual / expected" in (site.folder / "r.html").read_text()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("unit", [1e-7, 2500])
 def test_the_unit_of_money_changes_no_verdict(site, unit):
     found = []

@@ -33,6 +33,7 @@ def owners_in_view(site):
     return [name if isinstance(name, str) else None for name in rows.acknowledged_by]
 
 
+@pytest.mark.long
 def test_it_stays_open_and_no_longer_fails_the_gate(site):
     incident = opened(site)
     assert gate(site, 9) == 3
@@ -47,6 +48,7 @@ def test_it_stays_open_and_no_longer_fails_the_gate(site):
     assert gate(site, 14) == 0
 
 
+@pytest.mark.long
 def test_it_is_raised_once_when_its_day_has_passed(any_site):
     site = any_site
     incident = opened(site)
@@ -59,6 +61,7 @@ def test_it_is_raised_once_when_its_day_has_passed(any_site):
     assert "only until 11 Mar 2024" in site.store.decisions()[-1].reason
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("weeks", [(14,), (10, 11, 12, 13, 14)], ids=["at once", "weekly"])
 def test_it_is_raised_when_it_clearly_worsens(site, weeks):
     def truth(logit, number):
@@ -74,6 +77,7 @@ def test_it_is_raised_when_it_clearly_worsens(site, weeks):
     assert gate(site, 14) == 0
 
 
+@pytest.mark.long
 def test_a_crossed_limit_can_worsen_too(site):
     def truth(logit, number):
         return -1.8 + (logit + 1.8) * (1 - 1.5 * (number >= 11))
@@ -105,6 +109,7 @@ def test_bad_input_is_refused_with_the_cure(site):
     assert "acknowledged" not in [each.kind for each in site.store.decisions()]
 
 
+@pytest.mark.long
 def test_a_fault_in_one_of_several_classes_can_worsen(site):
     mild, severe = (triage(12, shifts=[0, 0, size]) for size in (0.8, 2))
     frame = mild.where(mild["at"] < str(week(10)), severe)

@@ -29,6 +29,7 @@ def drifting(site):
     return site
 
 
+@pytest.mark.long
 def test_a_new_reference_keeps_the_verdicts_and_incidents_before_it(any_site):
     site = drifting(any_site)
     (first,) = site.run().open_incidents
@@ -71,6 +72,7 @@ def test_the_earlier_reference_holds_until_the_new_one_begins(site, first):
     assert [window.start for _, window, _ in records[0][0]] == [week(n) for n in range(18)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
@@ -94,6 +96,7 @@ def test_an_incident_that_an_edit_undoes_is_withdrawn_with_the_reason(site, edit
     assert site.store.incidents() == [first]
 
 
+@pytest.mark.long
 def test_a_mistaken_reference_leaves_no_trace(site):
     drifting(site).run()
     before = verdicts(site)
@@ -113,6 +116,7 @@ def test_incidents_outlive_a_change_to_what_is_read(site):
     assert (site.store.incidents()[0].id, len(site.statuses())) == (first.id, 8)
 
 
+@pytest.mark.long
 def test_a_replay_under_new_settings_withdraws_nothing_that_it_has_not_reached(site):
     (first,) = drifting(site).run().open_incidents
     site.set(drift={"tolerance": {"citl": 0.21}})

@@ -29,6 +29,7 @@ def kinds(site):
     return {incident.kind for incident in site.store.incidents()}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("delay", "time"), [(0, "noted"), (21, None)])
 def test_a_stalled_feed_and_its_repair(site, delay, time):
     frame = stream(12, 1000)
@@ -54,6 +55,7 @@ def test_week_by_week_no_run_calls_it_drift(site, delay, time):
     assert not any(topic.startswith("drift") for topic in site.stored("findings").topic)
 
 
+@pytest.mark.long
 def test_without_their_times_a_table_that_stops_growing_is_not_drift(site):
     frame = stream(12, 1000)
     for number in (8, 9, 11, 12, 13):

@@ -22,6 +22,7 @@ def load(site, kind, truth=shift(0, 0), mean_lag=30):  # noqa: B008
     return frame
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["binary", "rate"])
 def test_a_right_model_gets_no_incident_and_no_recalibration(site, kind):
     load(site, kind)
@@ -36,12 +37,14 @@ def test_a_right_model_gets_no_incident_and_no_recalibration(site, kind):
     assert "still to be recorded" in site.command("status", "CONFIG").stdout
 
 
+@pytest.mark.long
 def test_a_real_rise_is_found_and_corrected_by_its_true_size(site):
     load(site, "binary", shift(0.6, 14))
     assert site.store.incidents()[0].kind == "drift"
     assert site.store.recalibrations()[1].update.intercept == pytest.approx(0.6, abs=0.12)
 
 
+@pytest.mark.long
 def test_a_window_with_under_half_of_its_events_is_not_judged(site):
     load(site, "rate", mean_lag=70)
     last = site.store.history("all")[-1].verdict

@@ -152,6 +152,7 @@ def test_a_file_that_is_no_suite(site, text, message):
         checks.load_suite(site.monitor)
 
 
+@pytest.mark.long
 def test_only_new_changed_and_failing_windows_are_run_again(site):
     def run(**options):
         with patch.object(checks, "run_suite", wraps=checks.run_suite) as spy:

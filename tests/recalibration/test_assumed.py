@@ -22,6 +22,7 @@ def approved(site, logged):
     return receiver.got()[-1]
 
 
+@pytest.mark.long
 def test_the_alert_asks_for_deployment_and_every_output_states_the_assumption(site):
     alert = approved(site, "raw")
     assert alert["title"] == "mortality: Calibration drift ends once the recalibration is deployed"
@@ -49,6 +50,7 @@ def test_the_alert_asks_for_deployment_and_every_output_states_the_assumption(si
     assert 'calibration_recalibration_assumed{monitor="mortality"} 1.0' in gauges
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("logged", ["corrected"])
 def test_nothing_is_assumed_if_the_source_holds_the_served_scores(site, logged):
     alert = approved(site, logged)

@@ -49,6 +49,7 @@ steps = st.builds(
 )
 
 
+@pytest.mark.long
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(steps, steps)
 def test_merged_steps_equal_one_after_the_other(first, second):

@@ -42,6 +42,7 @@ def change(recalibration, **row):
     return logit(recalibration.apply([0.2], {k: [v] for k, v in row.items()})[0]) - logit(0.2)
 
 
+@pytest.mark.long
 def test_a_fault_in_one_site_is_corrected_there_alone(any_site):
     frame = with_fault(in_one_site)
     load(any_site, frame)
@@ -60,6 +61,7 @@ def test_a_fault_in_one_site_is_corrected_there_alone(any_site):
     assert served_by_sql(any_site) == pytest.approx(live.map.apply(frame.risk, frame), abs=1e-9)
 
 
+@pytest.mark.long
 def test_a_fault_in_a_range_gets_an_offset_for_that_range(site):
     load(site, with_fault(among_the_old))
     site.set(features=["age", "site"], recalibration={"by": ["age"]})
@@ -72,6 +74,7 @@ def test_a_fault_in_a_range_gets_an_offset_for_that_range(site):
     assert "recalibration.by" not in site.command("status", "CONFIG").stdout
 
 
+@pytest.mark.long
 def test_an_unlisted_column_is_not_used_and_the_advice_says_what_it_would_gain(site):
     load(site, with_fault(among_the_old))
     site.set(features=["age"], segments=["site"], recalibration={"by": ["site"]})
@@ -82,12 +85,14 @@ def test_an_unlisted_column_is_not_used_and_the_advice_says_what_it_would_gain(s
     assert "list age in recalibration.by" in " ".join(site.store.status().assessment.advice)
 
 
+@pytest.mark.long
 def test_a_change_for_everyone_gets_no_offsets(site):
     load(site, with_fault(lambda frame: frame.age > 0))
     site.set(features=["age"], segments=["site"], recalibration={"by": ["site", "age"]})
     assert site.run().recalibrations.candidate.method == "intercept"
 
 
+@pytest.mark.long
 def test_a_column_can_be_listed_after_the_incident_has_opened(site):
     load(site, with_fault(in_one_site))
     site.set(segments=["site"])
@@ -96,6 +101,7 @@ def test_a_column_can_be_listed_after_the_incident_has_opened(site):
     assert site.run().recalibrations.candidate.map.columns == ["site"]
 
 
+@pytest.mark.long
 def test_served_scores_with_offsets_are_judged_and_corrected_again(site):
     frame = with_fault(in_one_site, 16)
     load(site, frame)
@@ -112,6 +118,7 @@ def test_served_scores_with_offsets_are_judged_and_corrected_again(site):
     assert change(second.map, site="north") == pytest.approx(0, abs=0.1)
 
 
+@pytest.mark.long
 def test_a_cause_is_found_while_offsets_are_live(site):
     frame, later = with_fault(in_one_site, 16), with_fault(among_the_old, 16, 1.5)
     is_new_fault = (frame["at"] >= pd.Timestamp(week(12))) & ~in_one_site(frame)
@@ -122,6 +129,7 @@ def test_a_cause_is_found_while_offsets_are_live(site):
     assert (newest.opened >= week(12), newest.evidence.cause.column) == (True, "age")
 
 
+@pytest.mark.long
 def test_censored_rows_get_the_same_offset(site):
     frame, random = with_fault(in_one_site), np.random.default_rng(2)
     event, exit_ = random.uniform(0, 72, len(frame)), random.exponential(300, len(frame))
@@ -134,6 +142,7 @@ def test_censored_rows_get_the_same_offset(site):
     assert change(ready.map, site="O'west") == pytest.approx(1.2, abs=0.25)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["rate", "regression"])
 def test_amounts_get_offsets_on_their_own_scale(site, kind):
     frame, random = with_fault(in_one_site), np.random.default_rng(3)
@@ -146,6 +155,7 @@ def test_amounts_get_offsets_on_their_own_scale(site, kind):
     assert corrected == pytest.approx([3, 2], abs=0.12)
 
 
+@pytest.mark.long
 def test_a_column_that_is_in_use_cannot_be_unlisted(site):
     load(site, with_fault(in_one_site, 10))
     site.set(segments=["site"], recalibration={**AUTO, "by": ["site"]})
@@ -161,6 +171,7 @@ def test_a_column_must_be_a_segment_or_a_feature(site):
         site.run()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("faulty", [SITES[:2], SITES[1:3], SITES[:3]])
 def test_an_unseen_site_is_left_alone_if_some_sites_are_right(site, faulty):
     load(site, with_fault(lambda frame: frame.site.isin(faulty)))
@@ -181,6 +192,7 @@ def test_one_site_is_raised_while_the_others_keep_their_margin(site):
     assert change(ready.map, site="north") == pytest.approx(0, abs=1e-12)
 
 
+@pytest.mark.long
 def test_a_fraction_stays_a_fraction_with_offsets(site):
     frame, random = with_fault(in_one_site), np.random.default_rng(5)
     risk = random.beta(2, 3, len(frame))
@@ -192,6 +204,7 @@ def test_a_fraction_stays_a_fraction_with_offsets(site):
     assert ready.map.apply([0.4, 0.95], {"site": ["O'west"] * 2}) == pytest.approx([0.65, 1], 0.03)
 
 
+@pytest.mark.long
 def test_serving_offsets_is_not_taken_for_a_shift(site):
     frame = with_fault(in_one_site, 13)
     load(site, frame)
@@ -206,6 +219,7 @@ def test_serving_offsets_is_not_taken_for_a_shift(site):
     assert "shift" not in [each.kind for each in site.store.incidents()]
 
 
+@pytest.mark.long
 def test_the_sql_knows_every_spelling_in_the_source(any_site):
     frame = with_fault(in_one_site, 9)
     spellings = np.take(["Évry", "ÉVRY", "Évry\t", "évry\xa0"], frame.id % 4)

@@ -23,6 +23,7 @@ def decide(site, verb, *options):
     return site.command("recalibration", verb, "CONFIG", "--by", "Model risk", *options)
 
 
+@pytest.mark.long
 def test_a_better_candidate_supersedes_the_one_that_waits_without_an_alert(site):
     load(site, drifting(17, two_steps, 3000))
     site.set(recalibration={"logged": "raw"})
@@ -41,6 +42,7 @@ def test_a_better_candidate_supersedes_the_one_that_waits_without_an_alert(site)
     assert site.store.active_map() == newest.map
 
 
+@pytest.mark.long
 def test_a_rejected_candidate_returns_only_with_new_evidence(site):
     load(site, drifting(17, two_steps, 3000))
     site.run(as_of=week(8))
@@ -78,6 +80,7 @@ def test_a_passing_drift_ends_with_the_raw_scores(site):
     assert "The raw scores have done better" in site.stored("findings").details.iloc[-1]["text"]
 
 
+@pytest.mark.long
 def test_a_person_approves_the_return_to_the_raw_scores(site):
     load(site, drifting(16, shift(-1.0, 5, 10), 3000))
     site.set(recalibration={"logged": "raw"})
@@ -89,6 +92,7 @@ def test_a_person_approves_the_return_to_the_raw_scores(site):
     assert site.store.active_map().is_identity
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("direction", "before", "after", "is_corrected"),
     [
@@ -119,6 +123,7 @@ def rows_of(frame, span):
     return frame[frame["at"].between(pd.Timestamp(span.start), pd.Timestamp(span.end), "left")]
 
 
+@pytest.mark.long
 def test_the_evidence_for_classes_is_that_of_the_rows(site):
     frame = triage(12, 2000, shifts=[0, 0, 1.0])
     ready = monitored(site, frame).run().recalibrations.candidate

@@ -24,6 +24,7 @@ def test_nor_does_it_with_daily_windows():
     assert outcome.incidents and not outcome.worse
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scenario", LASTING, ids=lambda scenario: scenario.name)
 def test_lasting_drift_is_mended(scenario):
     for outcome in outcomes(scenario, 20_000, 2):

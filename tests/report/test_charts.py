@@ -62,6 +62,7 @@ def test_regression_has_equal_axes_and_points_only_when_small(ax, rows, points):
     assert y == pytest.approx(np.polyval(np.polyfit(data.prediction, data.outcome, 1), x))
 
 
+@pytest.mark.long
 def test_the_names_of_changes_that_come_close_do_not_cover_each_other(ax, eventful_site):
     history = eventful_site.store.history("all")
     days = [history[place].verdict.window.start for place in (3, 4, 4)]

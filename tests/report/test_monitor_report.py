@@ -27,6 +27,7 @@ def record_of(site):
     return gather_report_data(site.store, site.store.status())
 
 
+@pytest.mark.long
 def test_sections_come_in_order(report):
     assert [section["id"] for section in report.all("section")] == [
         *("verdict", "time", "incidents", "calibration", "ranking", "segments", "fairness"),
@@ -84,6 +85,7 @@ def test_a_live_map_is_named_and_its_evidence_shown(report, eventful_site):
     assert abs(float(now["Calibration-in-the-large"])) < 0.2 < -stored[0]
 
 
+@pytest.mark.long
 def test_the_advice_knows_where_recalibration_stands(site):
     load(site, drifting(10))
     site.set(recalibration={"logged": "raw"}, decision_thresholds=[0.05, 0.2])
@@ -137,6 +139,7 @@ def test_an_incident_about_few_people_is_withheld(site):
     assert "died" not in str(summary) and "tiny" not in str(summary)
 
 
+@pytest.mark.long
 def test_drift_in_one_segment_leads_and_comes_first_in_the_grid(site):
     large, small = stream(5, 6000), stream(5, 400, truth=shift(1.3, 4), seed=1)
     site.load(pd.concat([large.assign(site="a"), small.assign(site="z", id=-small.id)]))
@@ -161,6 +164,7 @@ def test_before_anything_is_judged_there_is_no_all_clear(site):
     assert "A run was due on 22 Jan 2024, and nothing has been judged since" in text
 
 
+@pytest.mark.long
 def test_a_run_redraws_only_what_is_out_of_date(site):
     site.load(stream(7, 600, truth=shift(-1.5, 5)))
     site.set(report="pages/report.html")

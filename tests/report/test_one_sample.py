@@ -94,6 +94,7 @@ def test_degenerate_samples_still_get_a_report(outcomes, predictions, kind):
     assert "undefined" in text or "withheld, because" in text
 
 
+@pytest.mark.long
 def test_a_notebook_loads_matplotlib_only_to_display():
     code = """
 import sys

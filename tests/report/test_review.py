@@ -28,6 +28,7 @@ def test_a_review_has_what_happened_in_its_period(eventful_site, tmp_path):
     assert "Only part" not in during.text and "rare disease" not in during.html
 
 
+@pytest.mark.long
 def test_a_review_is_not_led_by_an_earlier_incident(site, tmp_path):
     site.load(stream(22, 1500, truth=shift(-1.2, 5, 7)))
     site.run()

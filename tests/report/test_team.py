@@ -36,6 +36,7 @@ def configs(tmp_path_factory):
     return [*files, folder / "typo.yml", folder / "junk.yml"]
 
 
+@pytest.mark.long
 def test_a_line_for_each_monitor_worst_first(configs):
     result = command("status", *configs, configs[0], "--json")
     rows = {row["monitor"]: row for row in json.loads(result.stdout)}
@@ -109,6 +110,7 @@ def test_promtool_accepts_it(configs):
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
 
 
+@pytest.mark.long
 def test_names_stay_text_and_get_pages_of_their_own(site, tmp_path):
     files = []
     for number, name in enumerate(["a b", "A/B", "a-b", "a-b", "index", "../東京", SCRIPT]):
@@ -123,6 +125,7 @@ def test_names_stay_text_and_get_pages_of_their_own(site, tmp_path):
     assert "None of" not in index.text
 
 
+@pytest.mark.long
 def test_only_what_changed_is_drawn_again(site, configs, tmp_path):
     site.load(stream(2, 100))
     site.run(as_of=week(1))
@@ -144,6 +147,7 @@ def test_only_what_changed_is_drawn_again(site, configs, tmp_path):
     assert "Cannot be read" in index and "junk.db" not in index
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", [1, 2, 5], ids=["drift", "in a segment", "bad data"])
 def test_the_index_and_status_quote_what_the_report_leads_with(configs, tmp_path, number):
     config = configs[number]

@@ -24,6 +24,7 @@ def page(folder, name):
     return Report((folder / name).read_text("utf-8"))
 
 
+@pytest.mark.long
 def test_segments_are_compared_in_each_class(site, tmp_path):
     parts = {name: triage(9, 500, seed=seed) for seed, name in enumerate("ab")}
     parts["odd"] = triage(9, 500, shifts=np.array([0, 0, 1.2]), seed=2)
@@ -39,6 +40,7 @@ def test_segments_are_compared_in_each_class(site, tmp_path):
     assert f"class {rare}" in page(tmp_path / "out", "index.html").text
 
 
+@pytest.mark.long
 def test_a_monitor_is_owned_only_when_all_its_incidents_are(site, tmp_path):
     site.load(stream(7, 1500, truth=shift(-1.2, 4)))
     site.set(segments=["site"])
@@ -68,6 +70,7 @@ def test_a_version_s_drift_is_dated_from_its_beginning(site):
     assert row["cause"].removeprefix("Version v1: ") not in incident["summary"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["rate", "regression"])
 def test_nothing_speaks_of_risks_or_events_where_there_are_none(site, tmp_path, kind):
     data = policies(6, 1500).assign(site=lambda d: np.where(d.id % 2, "a", "b"))

@@ -69,6 +69,7 @@ def test_a_low_default_portfolio_keeps_its_traffic_lights(tmp_path):
     assert [list(each.Events) for each in tables] == [["0", "-", "-"], ["0", "1", "8"]]
 
 
+@pytest.mark.long
 def test_the_setting_decides_what_a_monitor_withholds(site):
     frame = stream(6, 500)
     site.load(frame.assign(site=frame.site.mask(frame.index >= len(frame) - 18, "isle")))

@@ -17,6 +17,7 @@ def audit(site):
     return json.loads(site.command("audit", "CONFIG", "--json").output)
 
 
+@pytest.mark.long
 def test_it_lists_a_life_in_order(site, monkeypatch):
     monkeypatch.setattr("prefect_calibration.engine.deliver.BACK_OFF_SECONDS", ())
     site.load(frame := stream(16, 1000, truth=shift(-1, 6)))
@@ -92,6 +93,7 @@ def test_a_monitor_that_never_ran_has_no_clean_audit(site):
     assert (done.exit_code, "has never run" in done.output) == (2, True)
 
 
+@pytest.mark.long
 def test_owners_notes_and_exclusions_are_shown_as_text(site):
     site.load(stream(12, 1000, truth=shift(-1, 8)))
     site.set(name="other", recalibration={"propose": "manual"})

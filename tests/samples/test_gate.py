@@ -52,6 +52,7 @@ def test_without_the_option_a_miscalibrated_sample_exits_with_0(tmp_path):
     assert command(tmp_path, sample(truth=lambda x: x + 1)).exit_code == 0
 
 
+@pytest.mark.long
 def test_a_bad_model_seldom_passes_at_any_size_and_a_good_one_usually_does():
     def share_passed(rows, offset):
         frames = (sample(rows, truth=lambda x: x + offset, seed=seed) for seed in range(40))
@@ -61,6 +62,7 @@ def test_a_bad_model_seldom_passes_at_any_size_and_a_good_one_usually_does():
     assert share_passed(3000, 0) >= 0.9
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("limit", "code"),
     [("auc>=0.7", 0), ("auc >= 0.9", 3), ("auc.change>=-0.02", 3), ("psi<=0.25", 3), ("psi<9", 0)],

@@ -88,6 +88,7 @@ def test_the_notebook_shows_segments_challengers_and_classes():
     assert "mid" in measure(np.array([*named])[index], named, kind="multiclass")._repr_html_()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["a.csv", "a.parquet", "a.xlsx"])
 @pytest.mark.parametrize("labels", [["low", "mid", "high"], [1, 2, 3]])
 def test_the_predicted_class_is_not_taken_for_a_class(tmp_path, name, labels):
@@ -136,6 +137,7 @@ def test_predictions_that_include_the_exposure_are_named():
     assert EXPOSURE_NOTE not in notes(frame.rate * frame.years.mean())
 
 
+@pytest.mark.long
 def test_a_monitor_names_them_too_and_does_not_recalibrate(site):
     frame = policies(16_000)
     site.load(frame.assign(risk=frame.rate * frame.years))

@@ -26,6 +26,7 @@ def stored(site, rows):
     return metrics, site.stored("tallies").set_index("window_start")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("database_url", "name"),
     [

@@ -58,6 +58,7 @@ def test_pooled_over_the_stored_reference(site):
     assert_equal_pandas(site.store.features(Window(week(0), week(4))), frame[:1200])
 
 
+@pytest.mark.long
 def test_each_segment_has_its_own_top_tenth(any_site):
     frame = patients(5)
     frame.loc[frame.id % 30 == 1, "site"] = "tiny"

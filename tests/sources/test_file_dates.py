@@ -18,6 +18,7 @@ def written(site, times, name="scores.csv"):
     return site
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "form",
     [

@@ -119,6 +119,7 @@ def cut(path, end):
     path.write_bytes(path.read_bytes()[:end])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("suffix", "spoil", "message"),
     [

@@ -6,6 +6,7 @@ import pytest
 from tests.detectors.recent_days import between, load, patients, replay
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("single_from", [0, -70, -200])
 @pytest.mark.parametrize("doses", [[0.1, 0.2, 0.3], [0.7], [0.7, 12.1, 250.3]])
 def test_a_feature_opens_no_shift_and_a_segment_keeps_its_name(site, doses, single_from):

@@ -120,6 +120,7 @@ ENCOUNTER = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("repeats", "within", "expected"),
     [

@@ -136,6 +136,7 @@ def test_a_new_spelling_is_the_same_segment(db):
     assert {result.revision for result in db.store.history()} == {1}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("form", "reason"),
     [
@@ -189,6 +190,7 @@ def test_a_threshold_of_zero_flags_everyone(db):
     assert panel.tables["thresholds"]["net_benefit"][0] == pytest.approx(panel.events / panel.rows)
 
 
+@pytest.mark.long
 def test_no_rare_text_leaves_the_source(db, caplog):
     frame = stream(7)
     frame["died"] = frame.died.map({0: "alive", 1: "died"})

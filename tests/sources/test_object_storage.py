@@ -43,6 +43,7 @@ def lake(request, site, monkeypatch):
     return folder
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("suffix", ["parquet", "csv", "csv.gz"])
 @pytest.mark.parametrize("table", [None, "scores", "scores/*", "scores/**/*.{}"])
 def test_unfinished_files_are_skipped_and_partitions_are_columns(site, lake, suffix, table):
@@ -54,6 +55,7 @@ def test_unfinished_files_are_skipped_and_partitions_are_columns(site, lake, suf
     assert_reads_as(site, CLEAN)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("table", ["scores", "scores.csv", None])
 def test_versions_that_look_like_numbers_stay_apart(site, lake, table):
     save(CLEAN.assign(model=["1.1", "1.10"] * 50), lake / "scores.csv", sep=";")
@@ -92,6 +94,7 @@ def test_a_table_format_among_plain_folders_is_refused(site, lake, inner):
         read(site)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("glob", ["", "/scores/*", "/**", "/scores/[ab]*.csv"])
 def test_odd_names_are_neither_lost_nor_read_by_mistake(site, lake, glob):
     save(CLEAN[:50], lake / "scores/a.csv")

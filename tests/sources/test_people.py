@@ -62,6 +62,7 @@ def test_a_persons_passed_over_scores_are_no_repeats(any_site):
     assert RepeatEffects.of(read(any_site, START, week(1))[0].tallies[OVERALL]) == RepeatEffects()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("repeats", ["last", "highest"])
 def test_scores_that_are_chosen_by_the_outcome_open_nothing(site, repeats):
     frame = ward(10, 600, np.random.default_rng(0))
@@ -110,6 +111,7 @@ def test_people_are_never_segments(site):
     assert "never stored" in site.command("status", "CONFIG").output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("zone", [None, "UTC"])
 def test_gaps_are_the_same_in_every_unit_of_time(tmp_path, zone):
     frame, errors = ward(1, 300, np.random.default_rng(0)), []

@@ -59,6 +59,7 @@ PURGES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("missing", ["unknown", pytest.param("no_event", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("purge", PURGES)
 def test_a_rolling_purge_changes_no_stored_window(site, purge, missing):
@@ -99,6 +100,7 @@ def test_changed_values_are_taken_while_old_rows_are_purged(site, statement):
     assert catch_up(site) == [[4], [1]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("missing", "statement"),
     [
@@ -145,6 +147,7 @@ def results(site):
     return history, site.store.reference(), site.store.features(ALL_TIME)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("blanked", BLANKED)
 def test_a_retention_job_that_blanks_a_column_changes_no_stored_window(site, blanked):
     monitor_with_every_column(site)
@@ -171,6 +174,7 @@ def migrate_again(site):
 
 
 # Release 0.2.0 kept a window that had lost its outcomes.
+@pytest.mark.long
 @pytest.mark.parametrize("blanked", [each for each in BLANKED if each != "died = NULL"])
 def test_the_migration_restores_windows_that_were_overwritten(site, blanked, monkeypatch):
     monitor_with_every_column(site)
@@ -182,10 +186,12 @@ def test_the_migration_restores_windows_that_were_overwritten(site, blanked, mon
     assert results(site) == before
 
 
+@pytest.mark.long
 def test_the_migration_restores_them_on_every_database(any_site, monkeypatch):
     test_the_migration_restores_windows_that_were_overwritten(any_site, "id = NULL", monkeypatch)
 
 
+@pytest.mark.long
 def test_the_migration_leaves_corrections_alone(site):
     monitor_with_every_column(site)
     site.sql("UPDATE scores SET died = 1 - died, site = 'north' WHERE id % 50 = 0")
@@ -227,6 +233,7 @@ def test_a_large_deletion_is_taken_only_on_request(site):
     assert usable(site) == [ROWS, ROWS, ROWS, ROWS - 100, ROWS]
 
 
+@pytest.mark.long
 def test_the_reference_and_the_verdicts_survive(site):
     frame = stream(9)
     site.load(frame[: 8 * 400])
@@ -239,6 +246,7 @@ def test_the_reference_and_the_verdicts_survive(site):
     assert "stored results are kept" in status.last_run.notes[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("overwritten", ["died = 0", "age = 0", "ward = 'REDACTED'"])
 def test_a_column_that_is_overwritten_with_a_constant_changes_no_stored_window(site, overwritten):
     frame = stream(7)

@@ -7,6 +7,7 @@ from tests.dialects import cases
 from tests.site import START, stream, week
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("repeats", ["first", "all"])
 def test_the_deepest_queries_can_be_parsed(db, repeats):
     """SQLite before 3.46 parses only so many levels of subqueries and expressions."""

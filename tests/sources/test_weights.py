@@ -179,6 +179,7 @@ def test_people_who_repeat_widen_weighted_and_censored_intervals(db):
     assert (found.value, found.se) == pytest.approx((wanted.value, wanted.se), rel=0.01)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("count", [0, 3, None])
 def test_a_summed_row_with_a_bad_count_weighs_as_its_events(db, count):
     frame = pd.DataFrame({"risk": 0.05, "n": [count] * 3 + [5000] * 7, "died": 250})

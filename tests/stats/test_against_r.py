@@ -81,6 +81,7 @@ def test_regression_case():
     assert deciles["observed"] == near(r["decile_mean_outcome"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", STREAMS)
 def test_stream_periods(name):
     cadence = "weekly" if name == "covid" else "monthly"

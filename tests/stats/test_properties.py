@@ -89,6 +89,7 @@ def test_weighted_quantiles_are_those_of_the_repeated_values():
         assert quantiles(values, rows * 1.0, levels) == pytest.approx(expected)
 
 
+@pytest.mark.long
 @each_kind
 def test_degenerate_tallies_give_values_or_reasons(kind):
     random = np.random.default_rng(0)

@@ -37,6 +37,7 @@ def test_only_the_logit_is_unrounded():
     assert "look rounded" in " ".join(panel.notes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("decimals", [2, 12])
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_monitor_tells_a_job_that_writes_zero_from_rounding(any_site, decimals, fails):

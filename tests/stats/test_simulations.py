@@ -54,6 +54,7 @@ def test_the_adjusted_test_is_cautious(calibrated):
     assert 0.01 < rejections(calibrated, "hl_adjusted_p") < 0.05
 
 
+@pytest.mark.long
 def test_size_on_the_rows_that_the_model_was_fitted_on():
     rejected = []
     for seed in range(600):

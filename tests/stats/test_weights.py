@@ -126,6 +126,7 @@ def test_heavy_weights_do_not_make_a_few_people_look_like_many():
     assert not any(map(privacy.is_small, np.diff([0, *caught, panel.events])))
 
 
+@pytest.mark.long
 def test_no_tiny_sample_raises_or_warns():
     rng, measured = np.random.default_rng(5), 0
     for run in range(120):

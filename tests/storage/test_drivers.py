@@ -54,6 +54,7 @@ def pooled(tmp_path):
                 process.kill()
 
 
+@pytest.mark.long
 def test_a_source_and_a_store_work_behind_a_transaction_pooler(pooled, tmp_path):
     direct, through = pooled
     site = Site(tmp_path, direct, f"sqlite:///{tmp_path}/store.db")

@@ -67,6 +67,7 @@ def fail_at(chosen, number, statement):
         raise InterruptedError
 
 
+@pytest.mark.long
 def test_it_is_whole_however_often_the_migration_is_cut_short(old):
     for tries, chosen in enumerate(count(3, 7)):  # noqa: B007
         with suppress(InterruptedError):

@@ -19,6 +19,7 @@ def select(store, query):
     return [dict(row) for row in found]
 
 
+@pytest.mark.long
 def test_the_views_hold_the_present_results_once(any_site):
     data = stream(7, 900, truth=shift(-1.2, 4))
     data.loc[::200, "site"] = "tiny"

@@ -2,11 +2,14 @@
 
 from datetime import date
 
+import pytest
+
 from prefect_calibration import Store
 from tests.site import run
 from tests.storage.test_frozen import folder  # noqa: F401
 
 
+@pytest.mark.long
 def test_it_stands_until_it_is_read_again_on_request(folder):  # noqa: F811
     config, start = folder / "mortality.yml", date(2024, 1, 29)
 

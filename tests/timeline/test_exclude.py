@@ -28,6 +28,7 @@ def frame():
     return stream(12, 1000).assign(sex=lambda frame: np.where(frame.id % 2, "f", "m"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["shifted", "impossible", "absent"])
 def test_an_excluded_span_stays_on_view_and_opens_nothing(site, frame, fault):
     bad = during(frame, 6, 9)
@@ -55,6 +56,7 @@ def test_a_span_takes_every_window_that_it_touches(site, frame):
     assert site.store.features(Window(week(6), week(8))) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("factor", [0.2, 100])
 def test_without_a_segment_the_whole_is_as_if_those_rows_were_deleted(site, frame, factor):
     bad = (during(frame, 2, 3) | during(frame, 6, 10)) & (frame.site == "north")
@@ -87,6 +89,7 @@ def test_faults_outside_the_excluded_segment_still_fail_the_window(site, frame):
     assert [each.kind for each in site.store.incidents()] == ["bad_data"]
 
 
+@pytest.mark.long
 def test_a_map_is_fitted_and_tried_without_the_excluded_windows(site):
     frame = stream(22, 1000, truth=shift(-1, 6))
     site.set(exclude=[span(7, 9)])
@@ -159,6 +162,7 @@ def test_weekly_runs_and_a_backfill_agree_across_versions(site):
     assert site.statuses()[7:10] == ["ok"] * 3
 
 
+@pytest.mark.long
 def test_a_withdrawal_gives_the_exclusions_reason_and_blames_no_note(site):
     frame = stream(9, 1000, truth=shift(-1.5, 6))
     site.load(frame.assign(sex=np.where(frame.id % 2, "f", "m")))

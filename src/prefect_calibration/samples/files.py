@@ -257,7 +257,10 @@ def _load_text(session: Session, path: Path, wanted: RequestedColumns) -> _Loade
     """Load the wanted columns of a delimited text file into the DuckDB view `cases`."""
     form = detect_csv_format(path, wanted)
     table = TextTable(form, [path], partial(_fetch_row, session))
-    rows = f"(FROM {form.rows([path])} LIMIT {MAX_ROWS + 1})"
+    rows = form.rows([path])
+    # A limit makes DuckDB use only one thread, so it is set only if the file could exceed it.
+    if form.lines > MAX_ROWS:
+        rows = f"(FROM {rows} LIMIT {MAX_ROWS + 1})"
     empty = _parse_rows(session, rows, form.header, form.has_wrong_field_count)
     if _fetch_row(session, "SELECT count(*) FROM parsed")[0] > MAX_ROWS:
         raise InputError(f"has over {MAX_ROWS:,} rows. Save it as Parquet.")

@@ -162,45 +162,49 @@ def with_banded_risks(tally: Tally) -> Tally:
     if not len(tally) or len(tally) <= (bands := _STORED_RISK_SUMS // len(class_names_in(tally))):
         return tally
     cells = tally[np.argsort(tally.prediction, kind="stable")]
-    band, sums = np.arange(len(cells)) * bands // len(cells), dict(cells.sums)
-    for name in filter(_is_for_recalibration, cells.sums):
-        remaining = _remaining_risk(cells, name)
-        ratios = np.bincount(band, sums[name]) / np.bincount(band, remaining)
-        sums[name] = _round_ratios(ratios)[band] * remaining
-    return replace(cells, sums=sums)
+    names = list(filter(_is_for_recalibration, cells.sums))
+    sums, remaining = np.array([cells.sums[name] for name in names]), _remaining_risks(cells, names)
+    band = np.arange(len(cells)) * bands // len(cells)
+    starts = np.searchsorted(band, np.arange(bands))
+    ratios = np.add.reduceat(sums, starts, axis=1) / np.add.reduceat(remaining, starts, axis=1)
+    return _with_columns(cells, names, names, _round_ratios(ratios)[:, band] * remaining)
 
 
 def to_risk_ratios(tally: Tally) -> Tally:
-    """Replace each banded sum of class risks by its ratio to the remaining risk, losing nothing.
+    """Replace banded sums of class risks by their ratios to the remaining risk, losing nothing.
 
-    The ratios are constant within a band, so they compress far better than the sums.
+    The ratios are constant within a band, so they compress far better than the sums. Any tally that
+    did not come from `with_banded_risks` is returned unchanged.
     """
-    sums = {}
-    for name, column in tally.sums.items():
-        if _is_for_recalibration(name):
-            remaining = _remaining_risk(tally, name)
-            ratios = _round_ratios(column / remaining)
-            if np.array_equal(ratios * remaining, column):
-                name, column = _RATIO_PREFIX + name, ratios
-        sums[name] = column
-    return replace(tally, sums=sums)
+    if not (names := list(filter(_is_for_recalibration, tally.sums))):
+        return tally
+    sums, remaining = np.array([tally.sums[name] for name in names]), _remaining_risks(tally, names)
+    ratios = _round_ratios(sums / remaining)
+    if not np.array_equal(ratios * remaining, sums):
+        return tally
+    return _with_columns(tally, names, [_RATIO_PREFIX + name for name in names], ratios)
 
 
 def from_risk_ratios(tally: Tally) -> Tally:
     """Reverse `to_risk_ratios`."""
-    sums = {}
-    for name, column in tally.sums.items():
-        if name.startswith(_RATIO_PREFIX):
-            name = name.removeprefix(_RATIO_PREFIX)
-            column = column * _remaining_risk(tally, name)
-        sums[name] = column
-    return replace(tally, sums=sums)
+    if not (stored := [name for name in tally.sums if name.startswith(_RATIO_PREFIX)]):
+        return tally
+    names = [name.removeprefix(_RATIO_PREFIX) for name in stored]
+    ratios = np.array([tally.sums[name] for name in stored])
+    return _with_columns(tally, stored, names, ratios * _remaining_risks(tally, names))
 
 
-def _remaining_risk(cells: Tally, column: str) -> Floats:
-    """Return each cell's sum of (1 - score), raised to the power of the risks in `column`."""
-    remaining = np.maximum(1 - cells.prediction, LOGIT_CLIP) ** _MOMENT_COLUMNS.get(column, 1)
-    return cells.rows * remaining
+def _with_columns(tally: Tally, old: Sequence[str], new: Sequence[str], values: Floats) -> Tally:
+    """Return the tally with the sums named `old` replaced by the rows of `values`, named `new`."""
+    replacements = dict(zip(old, zip(new, values, strict=True), strict=True))
+    return replace(tally, sums=dict(replacements.get(each[0], each) for each in tally.sums.items()))
+
+
+def _remaining_risks(cells: Tally, columns: Sequence[str]) -> Floats:
+    """Return each cell's sum of (1 - score), raised to the power of the risks in each column."""
+    remaining = np.maximum(1 - cells.prediction, LOGIT_CLIP)
+    by_power = {power: cells.rows * remaining**power for power in (1, *_MOMENT_COLUMNS.values())}
+    return np.array([by_power[_MOMENT_COLUMNS.get(name, 1)] for name in columns])
 
 
 def _round_ratios(ratios: Floats) -> Floats:

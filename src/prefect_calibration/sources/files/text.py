@@ -11,7 +11,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from io import TextIOWrapper
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
@@ -47,6 +47,7 @@ class CsvFormat:
 
     Attributes:
         has_open_quotes: Whether a line ends inside quotation marks, as when a value spans lines.
+        lines: The number of lines in the file from which the format was detected.
     """
 
     delimiter: str
@@ -54,6 +55,7 @@ class CsvFormat:
     has_open_quotes: bool
     has_mixed_line_ends: bool
     is_gzipped: bool
+    lines: int = field(compare=False)
 
     @property
     def prefers_point(self) -> bool:
@@ -208,7 +210,9 @@ def detect_csv_format(
         raise InputError("ends in the middle of a row. Is it still being written?")
     check_no_summary_row(last_rows, header, scan.lines)
     is_gzipped = path.suffix.lower() == ".gz"
-    return CsvFormat(delimiter, header, scan.has_open_quotes, scan.has_mixed_line_ends, is_gzipped)
+    return CsvFormat(
+        delimiter, header, scan.has_open_quotes, scan.has_mixed_line_ends, is_gzipped, scan.lines
+    )
 
 
 def check_no_summary_row(rows: Sequence[Sequence[str]], header: Header, last_line: int) -> None:
