@@ -22,7 +22,7 @@ Sender = Callable[[Message], None]
 
 # These loggers write URLs, tokens and responses, so their output is suppressed during a send.
 _SENSITIVE_LOGGERS = ("apprise", "httpx", "urllib3.connectionpool", "urllib3.connection")
-_captured_warnings: ContextVar[list[str] | None] = ContextVar("held_back", default=None)
+_captured_warnings: ContextVar[list[str] | None] = ContextVar("captured_warnings", default=None)
 
 _requested_pauses: ContextVar[list[float] | None] = ContextVar("requested_pauses", default=None)
 

@@ -240,10 +240,8 @@ class _Assessor:
             not self.overall or worst.urgency <= (severity(assessment.state), False, ALL)
         ):
             assessment = self._lead_with_incident(worst, assessment)
-        due, candidate = (
-            next_judgement_time(self.monitor, assessment.window),
-            self.registry.candidate,
-        )
+        due = next_judgement_time(self.monitor, assessment.window)
+        candidate = self.registry.candidate
         assessment = replace(
             assessment,
             ended=assessment.window.end - DAY if assessment.window and not due else None,
@@ -277,11 +275,9 @@ class _Assessor:
     def _assess_overall(self, overall: WindowResult) -> Assessment:
         """Return an assessment based on the latest verdict on the segment `all`."""
         verdict, status = overall.verdict, overall.verdict.status
-        headline, evidence, reasons = (
-            HEADLINES[status],
-            verdict.evidence,
-            privacy.safe_reasons(overall),
-        )
+        headline = HEADLINES[status]
+        evidence = verdict.evidence
+        reasons = privacy.safe_reasons(overall)
         overall_alarms = [
             each
             for each in self.incidents
@@ -618,10 +614,8 @@ class _Assessor:
         The advice is given only for binary models. It is not given if the scores look like the risk
         of the opposite outcome, which explains a low AUC.
         """
-        family, evidence = (
-            self.monitor.family,
-            self.overall.verdict.evidence if self.overall else None,
-        )
+        family = self.monitor.family
+        evidence = self.overall.verdict.evidence if self.overall else None
         is_reversed = isinstance(evidence, CalibrationEvidence) and evidence.reversed
         if is_reversed or not family.has_events or family.has_classes:
             return assessment

@@ -43,10 +43,8 @@ def cause_of(settings: SearchSettings, candidate: CandidateCause) -> Cause:
     family, column, bin_indexes = settings.family, candidate.column, candidate.bin_indexes
     other_indexes = [index for index in column.bins.display_order if index not in bin_indexes]
     inside_residual, other_residual = candidate.inside.residual_sum, candidate.outside.residual_sum
-    inside_cells, other_cells = (
-        _cells_in_bins(column.current, bin_indexes),
-        _cells_in_bins(column.current, other_indexes),
-    )
+    inside_cells = _cells_in_bins(column.current, bin_indexes)
+    other_cells = _cells_in_bins(column.current, other_indexes)
     is_safe = not (_is_small(family, inside_cells) or _is_small(family, other_cells))
     predicted, observed = _rounded_means(inside_cells) if is_safe else (None, None)
     reference_share = float(column.shares(column.reference)[bin_indexes].sum())
@@ -101,10 +99,8 @@ def shift_cause(name: str, bins: Bins, reference_counts: Floats, current_counts:
         reference_counts: The row count of each bin in the reference.
         current_counts: The row count of each bin since the shift.
     """
-    reference_shares, current_shares = (
-        reference_counts / max(reference_counts.sum(), 1),
-        current_counts / max(current_counts.sum(), 1),
-    )
+    reference_shares = reference_counts / max(reference_counts.sum(), 1)
+    current_shares = current_counts / max(current_counts.sum(), 1)
     broken_bins = find_broken_bins(bins, reference_shares, current_shares, None)
     gains = current_shares - reference_shares
     bin_indexes = broken_bins or [

@@ -84,17 +84,17 @@ def find_broken_bins(
         mode: The feature's most common value now, which supplies that proof. If it is None, no
             numeric bin within the reference's range is returned.
     """
-    piles = find_spiked_bins(bins, reference_shares, current_shares)
+    spiked = find_spiked_bins(bins, reference_shares, current_shares)
     broken = [
         index
         for index in _abnormally_grown_bins(bins, reference_shares, current_shares)
-        if index not in piles
+        if index not in spiked
     ]
     if mode:
         # A new group of people can also enlarge one bin, but only a default puts all the new rows
         # on one value.
         index = FIRST_BIN + int(np.searchsorted(bins.tolerant_edges[1:], mode.value))
-        if index in piles and mode.share > (current_shares[index] - reference_shares[index]) / 2:
+        if index in spiked and mode.share > (current_shares[index] - reference_shares[index]) / 2:
             broken.append(index)
     return broken
 
@@ -285,11 +285,9 @@ def expected_outcomes(settings: SearchSettings, column: BinnedColumn) -> Floats:
     intercept and slope that the reference had. Otherwise, or if the scores are already
     recalibrated, it is the score itself. Cells with a weight of 0 are left out of the result.
     """
-    family, cells, reference = (
-        settings.family,
-        with_positive_weight(column.current),
-        with_positive_weight(column.reference),
-    )
+    family = settings.family
+    cells = with_positive_weight(column.current)
+    reference = with_positive_weight(column.reference)
     linear_predictor = linear_predictor_of(family, cells)
     if settings.is_change and not settings.is_recalibrated and len(reference):
         with suppress(FitError):
@@ -408,10 +406,8 @@ def measure_candidate(
 ) -> CandidateCause:
     """Describe some bins as a possible cause, with the calibration errors inside and outside."""
     family, cells = settings.family, with_positive_weight(column.current)
-    is_inside, expected = (
-        np.isin(index_column(cells, "bin"), bin_indexes),
-        expected_outcomes(settings, column),
-    )
+    is_inside = np.isin(index_column(cells, "bin"), bin_indexes)
+    expected = expected_outcomes(settings, column)
     inside, rest = (
         _group_error(settings, cells[mask], expected[mask]) for mask in (is_inside, ~is_inside)
     )
@@ -421,10 +417,8 @@ def measure_candidate(
         rest_from_perfect = _group_error(
             settings, other_cells, family.link.inverse(linear_predictor_of(family, other_cells))
         )
-    shares, broken_bins = (
-        column.shares(column.current),
-        np.intersect1d(column.broken_bins, bin_indexes),
-    )
+    shares = column.shares(column.current)
+    broken_bins = np.intersect1d(column.broken_bins, bin_indexes)
     is_broken = shares[broken_bins.astype(int)].sum() > shares[bin_indexes].sum() / 2
     return CandidateCause(column, bin_indexes, inside, rest, rest_from_perfect, bool(is_broken))
 
@@ -455,10 +449,8 @@ def _trim_range(
     residual_sums = column.sum_by_bin(
         cells, cells.total - cells.weight * expected_outcomes(settings, column)
     )
-    residual_shares, remaining = (
-        residual_sums / (residual_sums[bin_indexes].sum() or 1),
-        list(bin_indexes),
-    )
+    residual_shares = residual_sums / (residual_sums[bin_indexes].sum() or 1)
+    remaining = list(bin_indexes)
     people = column.sum_by_bin(column.current, column.current.people)
     if column.bins.levels is None:
         for end in (0, -1):
@@ -681,11 +673,9 @@ class _Residuals:
         self._weights = cells.weight * family.information(fitted)
         self._residuals = cells.total - cells.weight * fitted
         self._variance = family.variance(replace(cells, prediction=fitted))
-        self._design, self._bins, self._inflation = (
-            design,
-            index_column(cells, "bin"),
-            settings.design_effect,
-        )
+        self._design = design
+        self._bins = index_column(cells, "bin")
+        self._inflation = settings.design_effect
         self.residual_sums = column.sum_by_bin(cells, self._residuals)
         self.information = column.sum_by_bin(cells, self._weights)
 

@@ -210,10 +210,8 @@ def print_csv(results: Iterator[WindowResult], monitor: Monitor) -> None:
         row = result.to_dict()
         row["reasons"] = " ".join(row["reasons"])
         # A window whose rows were purged has no metrics for a threshold that was added later.
-        raw_metrics, corrected_metrics = (
-            row["metrics"],
-            row["corrected"]["metrics"] if row["corrected"] else {},
-        )
+        raw_metrics = row["metrics"]
+        corrected_metrics = row["corrected"]["metrics"] if row["corrected"] else {}
         values = [
             raw_metrics.get(name, {}).get(part) for name in metrics for part in parts.values()
         ]

@@ -51,7 +51,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 prefect_option = click.option(
     "--prefect", is_flag=True, help="Run as a flow, on a temporary server if none is configured."
 )
-_STYLES = {"ok": "green", "watch": "yellow", "drift": "bold red", "miscalibrated": "bold red"}
+_STYLES = {
+    "ok": "green",
+    **dict.fromkeys(("watch", "early", "shift"), "yellow"),
+    **dict.fromkeys(("drift", "miscalibrated"), "bold red"),
+    **dict.fromkeys(("no_data", "bad_data"), "magenta"),
+    **dict.fromkeys(("unreadable", "failed", "stopped"), "bold reverse"),
+}
 
 
 def _find_monitors(paths: Sequence[Path]) -> list[Path]:
@@ -138,10 +144,6 @@ class _Date(click.DateTime):
 
 
 DATE = _Date(["%Y-%m-%d"])
-
-_STYLES |= dict.fromkeys(("early", "shift"), "yellow")
-_STYLES |= dict.fromkeys(("no_data", "bad_data"), "magenta")
-_STYLES |= dict.fromkeys(("unreadable", "failed", "stopped"), "bold reverse")
 
 
 def open_store(config: Path) -> "Store":

@@ -46,7 +46,7 @@ class AlarmRule:
 
     @classmethod
     def for_monitor(
-        cls, monitor: Monitor, *, segments: int = 1, newcomers: Sequence[date] = ()
+        cls, monitor: Monitor, *, segments: int = 1, new_segment_days: Sequence[date] = ()
     ) -> Self:
         drift = monitor.drift
         return cls(
@@ -56,7 +56,7 @@ class AlarmRule:
             drift.false_alarms_per_year,
             drift.limits,
             max(segments, 1),
-            sorted(newcomers),
+            sorted(new_segment_days),
             monitor.thresholds,
             drift.sign,
         )
@@ -78,10 +78,8 @@ class AlarmRule:
                 most a fixed fraction of it. If predictions can be negative, pass infinity.
         """
         # The defaults can vary with the reference, so each verdict records the tolerances used.
-        configured, defaults = (
-            self.tolerance,
-            self.family.default_tolerances(error_sd, prediction_sd, size),
-        )
+        configured = self.tolerance
+        defaults = self.family.default_tolerances(error_sd, prediction_sd, size)
         return {
             "level": configured.citl or configured.bias or defaults["level"],
             "slope": configured.slope or defaults["slope"],

@@ -146,13 +146,15 @@ def routes(monitor: Monitor) -> list[Route]:
     """
     by_key: dict[str, Route] = {}
     for number, destination in enumerate(monitor.alerts):
-        medium, raw_address, key = _identify_destination(destination, monitor.name)
-        address = getattr(destination, medium)
-        when = destination.when or (_RETRAINING_KINDS if medium == "deployment" else ())
+        destination_type, raw_address, key = _identify_destination(destination, monitor.name)
+        address = getattr(destination, destination_type)
+        when = destination.when or (_RETRAINING_KINDS if destination_type == "deployment" else ())
         if when and _is_paging_service(raw_address):
             when = (*when, "closed")
         subscription = Subscription(when, destination.segments)
-        route = by_key.get(key) or Route(key, f"alerts.{number}.{medium}", medium, address, ())
+        route = by_key.get(key) or Route(
+            key, f"alerts.{number}.{destination_type}", destination_type, address, ()
+        )
         by_key[key] = replace(route, subscriptions=(*route.subscriptions, subscription))
     return list(by_key.values())
 
@@ -161,10 +163,10 @@ def describe_destinations(monitor: Monitor) -> list[str]:
     """Describe each entry of `alerts` for the audit trail, with a hash in place of its address."""
     descriptions = []
     for destination in monitor.alerts:
-        medium, _, key = _identify_destination(destination, monitor.name)
+        destination_type, _, key = _identify_destination(destination, monitor.name)
         when = f" when {', '.join(destination.when)}" if destination.when else ""
         where = f" in {', '.join(destination.segments)}" if destination.segments else ""
-        descriptions.append(f"{medium} {key[-8:]}{when}{where}")
+        descriptions.append(f"{destination_type} {key[-8:]}{when}{where}")
     return descriptions
 
 
@@ -172,15 +174,17 @@ def _identify_destination(
     destination: Destination, salt: str
 ) -> tuple[DestinationType, object, str]:
     """Return a destination's type, its address as the user wrote it, and its key in the store."""
-    medium = next(
-        medium for medium in DESTINATION_TYPES if getattr(destination, medium) is not None
+    destination_type = next(
+        destination_type
+        for destination_type in DESTINATION_TYPES
+        if getattr(destination, destination_type) is not None
     )
-    address = getattr(destination, medium)
+    address = getattr(destination, destination_type)
     raw_address = address.get_secret_value() if isinstance(address, SecretStr) else address
     return (
-        medium,
+        destination_type,
         raw_address,
-        f"{medium}:{_hash_address(getattr(raw_address, 'block', raw_address), salt)}",
+        f"{destination_type}:{_hash_address(getattr(raw_address, 'block', raw_address), salt)}",
     )
 
 

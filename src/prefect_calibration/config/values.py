@@ -150,14 +150,14 @@ SegmentName = Annotated[str, AfterValidator(_strip_segment_name)]
 Remark = Annotated[str, AfterValidator(as_remark)]
 """A user's free text, normalised to one printable line."""
 Secret = SecretStr | BlockName
-_Scalar = StrictBool | StrictInt | StrictFloat
-ConnectArgument = Annotated[
-    _Scalar | Secret | dict[str, _Scalar | Secret], Field(union_mode="left_to_right")
-]
 """A URL that may contain a password, or the name of a Prefect block that holds such a URL.
 
 Environment variables in the URL are expanded only when it is used.
 """
+_Scalar = StrictBool | StrictInt | StrictFloat
+ConnectArgument = Annotated[
+    _Scalar | Secret | dict[str, _Scalar | Secret], Field(union_mode="left_to_right")
+]
 
 
 def expand_env_vars(text: str, key: str) -> str:

@@ -208,11 +208,7 @@ class Incident:
 
     @property
     def subject(self) -> str:
-        """The category of the incident. A series has at most one open incident in each category.
-
-        It is the incident's indicator if that is `ranking`, `limit:METRIC`, `daily_volume` or
-        `daily_quality`. Otherwise it is the incident's kind, such as `drift`.
-        """
+        """The category of the incident, as `subject_of` defines it."""
         return subject_of(self.kind, self.indicator)
 
     @property

@@ -32,10 +32,8 @@ class EventsSoFar:
     def __init__(self, timeline: DailyTimeline, reference: EventReference) -> None:
         family, profile = timeline.rule.family.single_class_family, reference.profile
         self.reference, self.first_day = reference, max(timeline.start_of(0), reference.start)
-        first_ordinal, length = (
-            self.first_day.toordinal(),
-            max((timeline.last_day - self.first_day).days + 1, 0),
-        )
+        first_ordinal = self.first_day.toordinal()
+        length = max((timeline.last_day - self.first_day).days + 1, 0)
         served = timeline.served_scores(
             [day for day in timeline.included_days if day.start >= self.first_day]
         )

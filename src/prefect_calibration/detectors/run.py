@@ -359,10 +359,8 @@ def summarise_days(
     segments = []
     for series, timeline in by_series.items():
         recent_days = timeline.periods[first_recent:]
-        rows, bad = (
-            sum(day.predictions for day in recent_days),
-            sum(day.bad_rows for day in recent_days),
-        )
+        rows = sum(day.predictions for day in recent_days)
+        bad = sum(day.bad_rows for day in recent_days)
         if rows >= MIN_GROUP_SIZE or series == OVERALL:
             last_week = [i for i, day in enumerate(recent_days, first_recent) if day.predictions][
                 -7:

@@ -20,19 +20,19 @@ from prefect_calibration.dialects.warehouse import TemplateDialect
 # The texts of these errors are safe to show, because they quote no value.
 _CATEGORY_BY_REASON: dict[str, ErrorCategory] = {
     **dict.fromkeys(("accessDenied", "invalidUser", "blocked"), "refused"),
-    **dict.fromkeys(("backendError", "internalError", "rateLimitExceeded"), "passing"),
-    **dict.fromkeys(("jobBackendError", "jobInternalError", "jobRateLimitExceeded"), "passing"),
+    **dict.fromkeys(("backendError", "internalError", "rateLimitExceeded"), "transient"),
+    **dict.fromkeys(("jobBackendError", "jobInternalError", "jobRateLimitExceeded"), "transient"),
     **dict.fromkeys(("billingNotEnabled", "billingTierLimitExceeded"), "broken"),
     **dict.fromkeys(("bytesBilledLimitExceeded", "quotaExceeded", "resourcesExceeded"), "broken"),
-    "tableUnavailable": "passing",
+    "tableUnavailable": "transient",
     "timeout": "timeout",
     "notFound": "input",
 }
 _CATEGORY_BY_CLASS: dict[str, ErrorCategory] = {
     **dict.fromkeys(("Unauthorized", "Forbidden", "RefreshError"), "refused"),
-    **dict.fromkeys(("TooManyRequests", "InternalServerError", "BadGateway"), "passing"),
-    **dict.fromkeys(("ServiceUnavailable", "GatewayTimeout", "TransportError"), "passing"),
-    **dict.fromkeys(("ConnectionError", "ConnectTimeout", "ReadTimeout"), "passing"),
+    **dict.fromkeys(("TooManyRequests", "InternalServerError", "BadGateway"), "transient"),
+    **dict.fromkeys(("ServiceUnavailable", "GatewayTimeout", "TransportError"), "transient"),
+    **dict.fromkeys(("ConnectionError", "ConnectTimeout", "ReadTimeout"), "transient"),
 }
 
 

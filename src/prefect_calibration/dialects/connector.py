@@ -258,7 +258,7 @@ class Connector:
             ),
             "refused": InputError(f"{message} {if_refused}"),
             "broken": CalibrationError(message),
-            "passing": TransientError(
+            "transient": TransientError(
                 f"{message} Check that the database is up and not held by another job."
             ),
             "input": InputError(message),

@@ -107,7 +107,7 @@ class DuckDB(TemplateDialect):
             return Diagnosis("input", "this process has the file open for writing. Close it first")
         if error_class in ("IOException", "HTTPException"):
             is_transient = "lock" in cause or error_class == "HTTPException"
-            return Diagnosis("passing" if is_transient else "input", cause.partition("?")[0])
+            return Diagnosis("transient" if is_transient else "input", cause.partition("?")[0])
         if error_class in _SAFE_ERROR_CLASSES or "read-only mode" in cause:
             return Diagnosis("input", cause)
         return Diagnosis("input", redacted_message(error_class))

@@ -52,7 +52,9 @@ _DAY_NUMBER_OF_ORDINAL_0 = 365
 # Each key is an error number. The messages of these errors are safe to show, because they quote
 # only names.
 _ERROR_CATEGORIES: dict[int, ErrorCategory] = {
-    **dict.fromkeys((1040, 1053, 1205, 1213, 1927, 2002, 2003, 2005, 2006, 2013, 4031), "passing"),
+    **dict.fromkeys(
+        (1040, 1053, 1205, 1213, 1927, 2002, 2003, 2005, 2006, 2013, 4031), "transient"
+    ),
     **dict.fromkeys((1969, 3024), "timeout"),
     **dict.fromkeys((1044, 1045, 1049, 1130, 1142, 1143, 1227, 1698), "refused"),
     **dict.fromkeys((1021, 1030, 1037, 1041, 1114), "broken"),

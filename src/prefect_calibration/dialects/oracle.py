@@ -23,8 +23,8 @@ _CODES_BY_CATEGORY: dict[ErrorCategory, str] = {
     # A wrong password, a missing right, and a locked or expired account.
     "refused": "ORA-(01017|01031|01045|41900|2800[01])|DPY-4001",
     # A lost connection, a busy listener, a database that is starting or stopping, and a conflict.
-    "passing": "DPY-(4011|600[05])|ORA-(0311[34]|03135|12170|125(16|19|20|28|37|41)|0103[34]|01089"
-    "|000(18|20|54|60)|01555)",
+    "transient": "DPY-(4011|600[05])|ORA-(0311[34]|03135|12170|125(16|19|20|28|37|41)|0103[34]"
+    "|01089|000(18|20|54|60)|01555)",
     # A lack of temporary space or memory, and a profile's limit on resources.
     "broken": "ORA-(01652|0403[016]|0239[1-5])",
     # A mistake in a query or a name, a write in a read-only transaction, and an unknown service.
@@ -80,4 +80,4 @@ class Oracle(TemplateDialect):
             if re.fullmatch(pattern, code):
                 return Diagnosis(category, driver_message(error))
         is_lost = error.connection_invalidated
-        return Diagnosis("passing" if is_lost else "input", redacted_message(code))
+        return Diagnosis("transient" if is_lost else "input", redacted_message(code))

@@ -55,8 +55,8 @@ COLUMN_TYPE_BY_OID: dict[int, ColumnType] = {
 # Each key is an SQLSTATE or its first two characters. The messages of these errors are safe to
 # show, because they quote only names.
 _ERROR_CATEGORIES: dict[str, ErrorCategory] = {
-    **dict.fromkeys(("08", "40001", "40P01", "53300", "55P03", "25P03"), "passing"),
-    **dict.fromkeys(("57P01", "57P02", "57P03", "57P05"), "passing"),
+    **dict.fromkeys(("08", "40001", "40P01", "53300", "55P03", "25P03"), "transient"),
+    **dict.fromkeys(("57P01", "57P02", "57P03", "57P05"), "transient"),
     **dict.fromkeys(("28", "3D000", "42501"), "refused"),
     **dict.fromkeys(("53", "58"), "broken"),
     **dict.fromkeys(("25006", "3F000", "42601", "42701", "42702", "42703"), "input"),
@@ -110,7 +110,7 @@ class PostgreSQL(Dialect):
         # row. If it is not in English, a refused login is treated as transient, which only costs a
         # few retries.
         cause = driver_message(error)
-        return Diagnosis("refused" if _REFUSED_LOGIN.search(cause) else "passing", cause)
+        return Diagnosis("refused" if _REFUSED_LOGIN.search(cause) else "transient", cause)
 
     def begin_reading(self, connection: sa.Connection) -> None:
         connection.execution_options(isolation_level="REPEATABLE READ")

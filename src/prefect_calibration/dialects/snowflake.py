@@ -15,8 +15,8 @@ _CATEGORY_BY_CODE: dict[int, ErrorCategory] = {
     2003: "input",  # The object does not exist, or the role may not see it.
     3001: "refused",
     90073: "broken",  # A resource monitor has suspended the warehouse.
-    390111: "passing",  # The session has ended.
-    390114: "passing",  # The session's token has expired.
+    390111: "transient",  # The session has ended.
+    390114: "transient",  # The session's token has expired.
 }
 _NOT_IN_URL = {"private_key", "private_key_file", "private_key_file_pwd", "token_file_path"}
 
@@ -69,6 +69,6 @@ class Snowflake(TemplateDialect):
         # A refused login has the SQLSTATE of a failed connection, but another class.
         if error.statement is None and self.sqlstate(cause) == "08001":
             is_outage = isinstance(error, exc.OperationalError) or "Service is unavailable" in text
-            return Diagnosis("passing" if is_outage else "refused", text)
+            return Diagnosis("transient" if is_outage else "refused", text)
         found = super().diagnose(error)
         return found._replace(cause=text) if str(self.sqlstate(cause)).startswith("42") else found

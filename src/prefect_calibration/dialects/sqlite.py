@@ -50,7 +50,7 @@ _POSSIBLY_INVALID_DAYS = ("02-29", "02-30", "02-31", "04-31", "06-31", "09-31", 
 # Each key is a primary result code. The messages of these errors are fixed, so they are safe to
 # show.
 _ERROR_CATEGORIES: dict[int, ErrorCategory] = {
-    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED), "passing"),
+    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED), "transient"),
     **dict.fromkeys((sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR), "broken"),
     **dict.fromkeys((sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOMEM), "broken"),
     **dict.fromkeys((sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN), "input"),

@@ -73,10 +73,10 @@ IDLE_TRANSACTION_SECONDS = 600
 """The idle time after which the server ends a write transaction, in case its client has died."""
 MIGRATION_LOCK = 0x63616C69
 """The key of the database lock that a process holds while it migrates the store."""
-ErrorCategory = Literal["passing", "timeout", "refused", "broken", "input"]
+ErrorCategory = Literal["transient", "timeout", "refused", "broken", "input"]
 """The category of a database error, which decides how it is reported and whether it is retried.
 
-- `passing`: The error is transient, and is the only category that is retried.
+- `transient`: A later attempt may succeed. This is the only category that is retried.
 - `timeout`: A query exceeded its time limit.
 - `refused`: The database refused the login or a permission.
 - `broken`: The database itself failed, for example because its disk is full.
@@ -245,8 +245,8 @@ class Dialect:
         depends on the server's language and may quote a row.
         """
         if error.statement is None and isinstance(error, exc.OperationalError | exc.InterfaceError):
-            return Diagnosis("passing", driver_message(error))
-        category: ErrorCategory = "passing" if error.connection_invalidated else "input"
+            return Diagnosis("transient", driver_message(error))
+        category: ErrorCategory = "transient" if error.connection_invalidated else "input"
         return Diagnosis(category, redacted_message(type(error.orig).__name__))
 
     def begin_reading(self, connection: sa.Connection) -> None:

@@ -24,8 +24,12 @@ _ERROR_CATEGORIES: dict[str, ErrorCategory] = {
         f"{kind}_NOT_FOUND": "input"
         for kind in ("CATALOG", "SCHEMA", "TABLE", "COLUMN", "FUNCTION")
     },
-    **dict.fromkeys(("SERVER_STARTING_UP", "SERVER_SHUTTING_DOWN", "QUERY_QUEUE_FULL"), "passing"),
-    **dict.fromkeys(("NO_NODES_AVAILABLE", "REMOTE_HOST_GONE", "CLUSTER_OUT_OF_MEMORY"), "passing"),
+    **dict.fromkeys(
+        ("SERVER_STARTING_UP", "SERVER_SHUTTING_DOWN", "QUERY_QUEUE_FULL"), "transient"
+    ),
+    **dict.fromkeys(
+        ("NO_NODES_AVAILABLE", "REMOTE_HOST_GONE", "CLUSTER_OUT_OF_MEMORY"), "transient"
+    ),
 }
 
 
@@ -64,4 +68,4 @@ class Trino(TemplateDialect):
         if str(cause).startswith(("error 401", "error 403")) or "Auth" in type(cause).__name__:
             return Diagnosis("refused", "the login was refused")
         # Trino is reached over HTTP, so an unreachable server is only noticed at the first query.
-        return Diagnosis("passing", f"the server did not answer ({type(cause).__name__})")
+        return Diagnosis("transient", f"the server did not answer ({type(cause).__name__})")

@@ -37,7 +37,7 @@ from prefect_calibration.errors import InputError
 # Each key is an SQLSTATE or its first two characters. The messages of these errors are safe to
 # show, because they quote only names.
 _ERROR_CATEGORIES: dict[str, ErrorCategory] = {
-    **dict.fromkeys(("08", "40"), "passing"),
+    **dict.fromkeys(("08", "40"), "transient"),
     **dict.fromkeys(("28", "42501"), "refused"),
     **dict.fromkeys(("57014", "57KD0", "HYT00"), "timeout"),
     **dict.fromkeys(("42", "25006"), "input"),

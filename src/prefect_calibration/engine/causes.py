@@ -361,10 +361,8 @@ def _segment_tally(
     """
     parts = []
     for series in (each for each in sample.segments if each.column == column):
-        cells, index = (
-            sample.segments[series].without_days(),
-            FIRST_BIN + values.index(series.value),
-        )
+        cells = sample.segments[series].without_days()
+        index = FIRST_BIN + values.index(series.value)
         band = np.searchsorted(bands, cells.prediction)
         parts.append(merge_by_keys(cells, bin=np.full(len(cells), index), band=band))
     return Tally.sum(parts)

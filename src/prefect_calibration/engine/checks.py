@@ -54,10 +54,8 @@ def check_quality(job: Job, span: Window, extent: SourceSummary) -> dict[date, Q
         already based on the same revisions and suite results, so that nothing needs judging.
     """
     with job.reading() as stored:
-        windows, stored_checks = (
-            windows_to_judge(stored, span),
-            stored.verdicts.checks(include_retracted=True),
-        )
+        windows = windows_to_judge(stored, span)
+        stored_checks = stored.verdicts.checks(include_retracted=True)
         row_counts = _counts_without_exclusions(stored, windows)
     suite_by_start = suite_results(job.source, windows, stored_checks)
     shares = estimate_reported_shares(job.monitor, windows, job.source.replay_day)
@@ -109,10 +107,8 @@ def _counts_without_exclusions(
         if (exclusion := exclusion_in(stored, OVERALL, stored_window)) is None:
             row_counts[stored_window.window] = stored_window.row_counts
         elif exclusion.remaining_segments:
-            column, kept_segments = (
-                exclusion.remaining_segments[0].column,
-                {each.segment for each in exclusion.remaining_segments},
-            )
+            column = exclusion.remaining_segments[0].column
+            kept_segments = {each.segment for each in exclusion.remaining_segments}
             window_series = (series_by_name[name] for name in stored_window.row_counts.segments)
             excluded = [
                 each
@@ -197,10 +193,8 @@ def recent_suite_failures(
 
     Only the expectations that test each row separately and need no outcome are run.
     """
-    predictions_source, days_with_rows = (
-        without_outcomes(source),
-        [day.start for day in days if day.predictions],
-    )
+    predictions_source = without_outcomes(source)
+    days_with_rows = [day.start for day in days if day.predictions]
     if not days_with_rows:
         return {}
     columns = prediction_columns(predictions_source)

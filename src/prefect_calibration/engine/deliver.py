@@ -61,10 +61,8 @@ def deliver_alerts(
         has_new_findings = stored.outbox.has_ungrouped_findings()
     assessment = _assessment_for_alert(job, as_of, failure) if has_new_findings else None
     with job.writing() as stored:
-        alert, pending = (
-            stored.outbox.create_alert(assessment),
-            stored.outbox.mark_delivered_alerts_done(),
-        )
+        alert = stored.outbox.create_alert(assessment)
+        pending = stored.outbox.mark_delivered_alerts_done()
     _warn_of_unknown_segments(job)
     if alert and (unmuted := _without_muted_endings(alert)).findings:
         job.host.on_alert(job.monitor, unmuted)

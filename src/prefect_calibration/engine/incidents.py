@@ -245,11 +245,9 @@ def acknowledge_incidents(
         raise InputError(f"--note: {error}.") from None
     job.store.require_a_run()
     with job.writing() as stored:
-        run, verdict_store, current_day = (
-            stored.runs.latest(),
-            stored.verdicts.for_last_run(),
-            today,
-        )
+        run = stored.runs.latest()
+        verdict_store = stored.verdicts.for_last_run()
+        current_day = today
         if run and run.started_at - run.as_of > timedelta(days=1):
             # The last run replayed the past, so `until` is compared with that run's date.
             current_day = run.as_of.date()

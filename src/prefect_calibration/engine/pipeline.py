@@ -419,10 +419,8 @@ def monitor_with_earlier_reference(job: Job, as_of: datetime) -> Monitor | None:
         )
     if earlier_settings is None:
         return None
-    setting, until = (
-        earlier_settings["reference"],
-        min(monitor.reference.start, monitor.until or date.max),
-    )
+    setting = earlier_settings["reference"]
+    until = min(monitor.reference.start, monitor.until or date.max)
     return monitor.model_copy(update={"reference": parse_reference(setting), "until": until})
 
 

@@ -132,10 +132,8 @@ class PurgeCheck:
             return False
         for count_index, get_count in enumerate(_COUNT_GETTERS):
             remaining = reversed(earlier[-_MAX_LOSS_WINDOWS:])
-            latest, older = (
-                _take_enough_windows(remaining, get_count),
-                _take_enough_windows(remaining, get_count),
-            )
+            latest = _take_enough_windows(remaining, get_count)
+            older = _take_enough_windows(remaining, get_count)
             stored_count, lost = self._stored_and_lost(latest, count_index)
             if lost <= max(_NEGLIGIBLE_COUNT, _LOADING_LOSS_SHARE * stored_count):
                 continue
@@ -286,10 +284,8 @@ def _summarise_features(features: FeatureSums | None) -> dict[str, tuple[int, bo
     if features:
         for entry in features["sums"]:
             if entry["level"] != MISSING_LABEL:
-                name, (count, total, squares) = (
-                    entry["feature"],
-                    np.add(entry["top"], entry["rest"]),
-                )
+                name = entry["feature"]
+                (count, total, squares) = np.add(entry["top"], entry["rest"])
                 is_varied = name in summary or count * squares > total * total * (1 + 1e-9)
                 summary[name] = summary.get(name, (0,))[0] + round(count), bool(is_varied)
     return summary

@@ -114,10 +114,8 @@ def _close_unwatched(recent: RecentDays, ledger: Ledger) -> None:
     for incident in ledger.open_incidents():
         if not incident.is_recent:
             continue
-        series, opening_day = (
-            series_by_name.get(incident.segment),
-            Window(incident.opened, incident.opened + DAY),
-        )
+        series = series_by_name.get(incident.segment)
+        opening_day = Window(incident.opened, incident.opened + DAY)
         exclusion = (
             exclusion_effect(monitor.exclude, series, opening_day, all_series) if series else None
         )
@@ -148,11 +146,9 @@ def _build_timelines(
         for day in reference_days
         if window_of(day.day, monitor.window).start not in failed_starts
     ]
-    complete_days, read_days, accepted_days = (
-        recent.complete_days,
-        reader.during(recent.span),
-        reader.during(recent.accepted_shift),
-    )
+    complete_days = recent.complete_days
+    read_days = reader.during(recent.span)
+    accepted_days = reader.during(recent.accepted_shift)
 
     registry = stored.decisions.load_registry()
     live = None if monitor.predictions.version else registry.live_on(recent.today)

@@ -385,10 +385,8 @@ class RecentDays:
                 job.timeline_builder(stored).first_versions if monitor.predictions.version else ()
             )
             self._stored_days = {} if self.has_no_days else stored.days.all()
-            incidents, stored_series = (
-                stored.verdicts.incidents(),
-                stored.windows.series.values(),
-            )
+            incidents = stored.verdicts.incidents()
+            stored_series = stored.windows.series.values()
         # A purge moves the source's first day. The original day is remembered, so that the windows
         # that stand in for a reference do not move.
         began = self.memory.setdefault("began", first_day.isoformat())

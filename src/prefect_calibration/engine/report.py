@@ -256,10 +256,8 @@ def _with_segments(store: Store, contents: ReportData) -> ReportData:
         ]
     if not (contents.current and series):
         return contents
-    span, names = (
-        contents.current.span,
-        sorted((each.name for each in series), key=natural_sort_key),
-    )
+    span = contents.current.span
+    names = sorted((each.name for each in series), key=natural_sort_key)
     segments = dict(zip(names, store.pooled_by_segment(span, names), strict=True))
     lead = contents.lead.series if contents.lead else OVERALL
     panel = replace(contents.current.panel, segments=segments)

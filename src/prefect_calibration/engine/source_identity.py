@@ -194,11 +194,9 @@ def register_source(job: Job, first_day: date | None, since: date | None) -> Non
     if refusal := source_mismatch_message(job, first_day):
         if since is None:
             raise InputError(refusal)
-        day, replaces, reason = (
-            since,
-            True,
-            "A source with different rows replaced the earlier one.",
-        )
+        day = since
+        replaces = True
+        reason = "A source with different rows replaced the earlier one."
     details = {"address": _address_hash(job.source), "history": job.monitor.data_fingerprint}
     with job.writing() as stored:
         if _source_decisions(stored) == decisions:
@@ -237,10 +235,8 @@ def source_mismatch_message(job: Job, first_day: date | None) -> str | None:
         first_day: The day of the source's first prediction.
     """
     with job.reading() as stored:
-        decisions, (from_earlier_source, _) = (
-            _source_decisions(stored),
-            windows_from_earlier_source(stored),
-        )
+        decisions = _source_decisions(stored)
+        (from_earlier_source, _) = windows_from_earlier_source(stored)
         windows = stored.windows.by_start()
     non_empty = [
         item

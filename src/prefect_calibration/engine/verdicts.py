@@ -511,11 +511,13 @@ def _alarm_rule(timelines: TimelineBuilder) -> AlarmRule:
     monitor, segments = timelines.monitor, timelines.segments_of(OVERALL)
     # Without reference windows, a segment shares the budget from its own first window.
     in_reference = {} if timelines.validation_sets else timelines.reference_panels
-    newcomer_dates = [
+    new_segment_days = [
         timelines.first_seen[each] for each in segments if each.name not in in_reference
     ]
     rule = AlarmRule.for_monitor(
-        monitor, segments=1 + len(segments) - len(newcomer_dates), newcomers=newcomer_dates
+        monitor,
+        segments=1 + len(segments) - len(new_segment_days),
+        new_segment_days=new_segment_days,
     )
     class_count = len(monitor.predictions.classes) or 1
     return replace(rule, false_alarms_per_year=rule.false_alarms_per_year / class_count)

@@ -513,10 +513,8 @@ class Family(ABC):
         if len(self.stored_cells) > 1 or not are_grades(risks):
             mean = float(weight @ risks / weight.sum())
             sd = sqrt(weight @ (risks - mean) ** 2 / weight.sum())
-            grids, axes = (
-                self.grids(tally.rows.sum(), mean, sd),
-                self.array_axis_values(risks, tally.outcome),
-            )
+            grids = self.grids(tally.rows.sum(), mean, sd)
+            axes = self.array_axis_values(risks, tally.outcome)
             keys = [
                 np.floor(Grid(grid.centre, grid.scale, cells).position(axis))
                 for grid, axis, cells in zip(grids, axes, self.stored_cells, strict=True)
@@ -591,10 +589,8 @@ class Family(ABC):
         """
         thinned_samples = {}
         for index, (builder, tally) in enumerate(samples):
-            repeat_effect, heavy_row_effect = (
-                repeat_design_effect(tally),
-                satterthwaite_inflation(tally),
-            )
+            repeat_effect = repeat_design_effect(tally)
+            heavy_row_effect = satterthwaite_inflation(tally)
             if repeat_effect > 1 or heavy_row_effect > 1.01:
                 # Of the tables, only that of the grades holds tests.
                 has_grade_tests = builder.has_tables and are_grades(tally.prediction)

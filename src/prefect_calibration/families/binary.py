@@ -188,10 +188,8 @@ class Binary(Family):
         for (builder, _), cells in zip(samples, ordered, strict=True):
             builder.notes += filter(None, [censoring_note(cells)])
         for indices, cells in build_stacks(ordered):
-            builders, logits = (
-                PanelBuilders(samples[index][0] for index in indices),
-                self.linear_predictor(cells),
-            )
+            builders = PanelBuilders(samples[index][0] for index in indices)
+            logits = self.linear_predictor(cells)
             add_clipping_notes(builders, cells, logits)
             add_mean_calibration(builders, cells, logits)
             add_scoring_rules(builders, cells, logits)
@@ -202,10 +200,12 @@ class Binary(Family):
             # These fits build on the intercept-and-slope fit, so they would fail wherever it
             # failed.
             if (is_fitted := line_fit.failure == "").any():
-                fitted_samples, line_fit = (
-                    (builders.where(is_fitted), cells[:, is_fitted], logits[:, is_fitted]),
-                    line_fit.select(is_fitted),
+                fitted_samples = (
+                    builders.where(is_fitted),
+                    cells[:, is_fitted],
+                    logits[:, is_fitted],
                 )
+                line_fit = line_fit.select(is_fitted)
                 add_weak_calibration(*fitted_samples, line_fit)
                 add_calibration_curve(*fitted_samples, line_fit.linear_predictor)
                 add_adjusted_test(*fitted_samples, line_fit.linear_predictor)
@@ -290,10 +290,8 @@ class Binary(Family):
         if not 0 < events < rows:
             return 0.0, 0.0
         order = np.argsort(tally.prediction, kind="stable")
-        risk, cumulative_weight = (
-            tally.prediction[order],
-            np.append(0, np.cumsum(tally.weight[order])),
-        )
+        risk = tally.prediction[order]
+        cumulative_weight = np.append(0, np.cumsum(tally.weight[order]))
         ranks = (
             cumulative_weight[risk.searchsorted(risk, "left")]
             + cumulative_weight[risk.searchsorted(risk, "right")]
@@ -328,10 +326,8 @@ class Binary(Family):
         # With unequal risks, the tails are no heavier than those of a binomial at the mean risk.
         risk = np.clip(expected / rows, 1e-12, 1 - 1e-12)
         is_excess = total > expected
-        count, probability = (
-            np.where(is_excess, total, rows - total),
-            np.where(is_excess, risk, 1 - risk),
-        )
+        count = np.where(is_excess, total, rows - total)
+        probability = np.where(is_excess, risk, 1 - risk)
         tail = betainc(count, rows - count + 1, probability)
         max_z: Floats = -ndtri(tail)
         return max_z

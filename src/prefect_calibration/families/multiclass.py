@@ -160,10 +160,8 @@ class Multiclass(Binary):
             classes.top_class_tally(by_class) if by_class else Tally.of([], [])
             for by_class in tallies_by_class
         ]
-        top_class_panels, results = (
-            _BINARY.panels(top_class_tallies, (), with_tables=needs_tables),
-            [],
-        )
+        top_class_panels = _BINARY.panels(top_class_tallies, (), with_tables=needs_tables)
+        results = []
         for tally, parts, top_class_panel in zip(
             tallies, tallies_by_class, top_class_panels, strict=True
         ):
@@ -282,10 +280,8 @@ class Multiclass(Binary):
         """
         from scipy.optimize import minimize
 
-        cells, class_count = (
-            self.coarsened(tally.without_days()),
-            len(classes.class_names_in(tally)),
-        )
+        cells = self.coarsened(tally.without_days())
+        class_count = len(classes.class_names_in(tally))
         rescaling, total_events = self._rescaling(cells), float(cells.total.sum())
 
         def loss(parameters: Floats) -> float:

@@ -215,10 +215,8 @@ class Regression(Family):
         >>> Regression().default_tolerances(error_sd=1400, prediction_sd=190, size=200)
         {'level': 40.0, 'slope': 0.15, 'shape': 30.0}
         """
-        relative_limits, tenth_of_sd = (
-            super().default_tolerances(error_sd, prediction_sd, size),
-            error_sd / 10,
-        )
+        relative_limits = super().default_tolerances(error_sd, prediction_sd, size)
+        tenth_of_sd = error_sd / 10
         return {
             "level": min(tenth_of_sd, relative_limits["level"] * size),
             "slope": min(tenth_of_sd / prediction_sd, relative_limits["slope"]),

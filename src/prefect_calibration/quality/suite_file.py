@@ -140,10 +140,8 @@ def _allowed_failure_share(failing: Floats, totals: Floats, min_rows: float) -> 
     """
     shares = failing / np.maximum(totals, min_rows or 1)
     overall_share = max(failing.sum(), 1) / max(totals.sum(), 1)
-    share, min_rows = (
-        min(max(overall_share + min(overall_share, 0.1), shares.max()), 1),
-        max(min_rows, 1),
-    )
+    share = min(max(overall_share + min(overall_share, 0.1), shares.max()), 1)
+    min_rows = max(min_rows, 1)
     return float(
         max(share + 4 * sqrt(share * (1 - share) / min_rows) + 2 / min_rows, MIN_FAILURE_SHARE)
     )

@@ -48,10 +48,8 @@ def recent_sections(contents: ReportData) -> list[Section]:
             ]
             for i in incidents
         ]
-        headings, anchors = (
-            ["Kind", "Segment", "Since", "Finding"],
-            [f"recent-{i.id}" for i in incidents],
-        )
+        headings = ["Kind", "Segment", "Since", "Finding"]
+        anchors = [f"recent-{i.id}" for i in incidents]
         blocks.append(Table("Open", headings, rows, is_wide=True, anchors=anchors))
     if recent.expected and recent.expected_from:
         title = f"Expected from {format_day(recent.expected_from)} on, if calibration holds"
@@ -155,7 +153,7 @@ def _draw_volume(groups: Sequence[DayGroup], *, ax: Axes) -> None:
     middles, widths = _set_up_day_axis(ax, groups, "Predictions")
     edges = [middles[0] - widths[0] / 2, *np.add(middles, np.divide(widths, 2))]
     rows, bad = np.array([np.mean([(d.rows, d.bad_rows) for d in g], axis=0) for g in groups]).T
-    ax.stairs(rows - bad, edges, fill=True, color=style.BLUE, alpha=0.75, label="Sound")
+    ax.stairs(rows - bad, edges, fill=True, color=style.BLUE, alpha=0.75, label="Valid")
     if bad.any():
         ax.stairs(rows, edges, baseline=rows - bad, fill=True, color=style.RED, label="Bad")
     style.use_number_ticks(ax.yaxis)

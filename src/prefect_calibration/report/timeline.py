@@ -556,11 +556,9 @@ def _draw_reference(
     if not is_current.any():
         return []
     first_current = int(is_current.argmax())
-    results, baselines, edges = (
-        results[first_current:],
-        baselines[first_current:],
-        edges[first_current:],
-    )
+    results = results[first_current:]
+    baselines = baselines[first_current:]
+    edges = edges[first_current:]
     ax.stairs(baselines, edges, baseline=None, label="Reference", **REFERENCE)
     return _draw_tolerance(ax, results, metric, baselines)
 

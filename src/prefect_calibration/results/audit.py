@@ -204,10 +204,8 @@ def _incident_entry(
 ) -> AuditEntry:
     """Build the audit entry for the opening, closure or withdrawal of an incident."""
     headline = f"{STATUS_LABELS[incident.kind]} in {incident.segment}."
-    event, text = (
-        "opened",
-        f"{headline} {describe_timing(incident, monitor.window)} {incident.summary}",
-    )
+    event = "opened"
+    text = f"{headline} {describe_timing(incident, monitor.window)} {incident.summary}"
     if is_ending:
         event = "withdrawn" if incident.withdrawn else "closed"
         text = f"{headline} {incident.withdrawn or incident.ending}"

@@ -142,10 +142,8 @@ def _judge_fix(
     family, original = rule.family, incident.evidence
     if verdict.status in CALIBRATION_KINDS:
         return False, f"It has an incident of its own. {verdict.reasons[0]}"
-    has_enough_rows, basis = (
-        family.tally_sample_size(rows) >= family.min_sample_size,
-        f"On {rows.rows.sum():,.0f} rows",
-    )
+    has_enough_rows = family.tally_sample_size(rows) >= family.min_sample_size
+    basis = f"On {rows.rows.sum():,.0f} rows"
     if isinstance(original, DiscriminationEvidence):
         if (
             not has_enough_rows
@@ -373,15 +371,15 @@ def _compare_challengers(
     """
     stored = timelines.stored
     challengers = [each for each in stored.monitor.additional_scores if each.is_challenger]
-    checks, results = stored.verdicts.checks() if challengers else {}, {}
+    if not challengers:
+        return {}
+    checks, results = stored.verdicts.checks(), {}
     usable_windows = [
         item
-        for start, item in (
-            stored.windows.by_start(period or ALL_TIME) if challengers else {}
-        ).items()
+        for start, item in stored.windows.by_start(period or ALL_TIME).items()
         if start in checks and ALL not in checks[start].problems
     ]
-    starts = [date.min] if period or not challengers else [date.min, *_version_start_days(stored)]
+    starts = [date.min] if period else [date.min, *_version_start_days(stored)]
     for series in challengers:
         name = str(series.model)
         windows = [item for item in usable_windows if not exclusion_in(stored, series, item)]

@@ -56,10 +56,8 @@ def results_in(
     window_store, verdict_store = stored.windows, stored.verdicts
     verdicts = verdict_store.verdicts(span, segment)
     windows, panels = window_store.by_start(span), window_store.panels(span, segment)
-    references, corrected = (
-        verdict_store.reference_panels(),
-        verdict_store.load_corrected_panels(span),
-    )
+    references = verdict_store.reference_panels()
+    corrected = verdict_store.load_corrected_panels(span)
     registry = stored.decisions.load_registry()
     empty = stored.monitor.family.panel(Tally.of([], []), stored.monitor.thresholds)
     empty = replace(empty, metrics=dict.fromkeys(empty.metrics, Estimate(reason="no rows")))

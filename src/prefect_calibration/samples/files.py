@@ -214,10 +214,8 @@ def read_columns(
         decimal: The decimal mark, `.` or `,`, for a file whose numbers are ambiguous.
         sheet: The sheet to read, for a workbook in which several sheets have the columns.
     """
-    suffix, all_wanted = (
-        path.suffix.lower(),
-        [*wanted, *(("--segment", name) for name in segment_names)],
-    )
+    suffix = path.suffix.lower()
+    all_wanted = [*wanted, *(("--segment", name) for name in segment_names)]
     with _duckdb_session(path) as session:
         if suffix in PARQUET_SUFFIXES:
             return _read_parquet(session, path, all_wanted, len(wanted))

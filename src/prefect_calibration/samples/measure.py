@@ -199,10 +199,8 @@ def measure(
     if not (isinstance(max_bad_rows, Real) and 0 <= max_bad_rows <= 1):
         raise InputError(f"max_bad_rows: {max_bad_rows!r} is not a share. Write 5% as 0.05.")
     options = {"weight": weight, "count": count, "exposure": exposure}
-    sizes, challenger_inputs = (
-        _size_columns(family, y_true, **options),
-        _challenger_columns(challenger),
-    )
+    sizes = _size_columns(family, y_true, **options)
+    challenger_inputs = _challenger_columns(challenger)
     columns, labels = [y_pred], []
     if family.has_classes:
         options |= {"event": event, "follow_up": follow_up, "horizon": horizon}

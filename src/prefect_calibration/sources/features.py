@@ -236,10 +236,8 @@ def _read_feature_sums(
         for start, column_index, value, feature_index, category, *counts in query.fetch_rows(
             connection
         ):
-            group, key = (
-                (start, series_for(column_index, value)),
-                (texts[feature_index], printable_text(category)),
-            )
+            group = (start, series_for(column_index, value))
+            key = (texts[feature_index], printable_text(category))
             for side, count in enumerate(counts):
                 yield group, key, side, None if count is None else [count] * 3
 
@@ -426,10 +424,8 @@ def count_bins(
         {"period": joined.window_index(), **bin_number_columns(joined, bins), **joined.segments()},
         joined.c.state != ROW_STATES.index(PASSED_OVER),
     )
-    per_row, keys = (
-        per_row.unpivot("part", bin=[*per_row.columns("bin_").values()]),
-        ["period", "part", "bin"],
-    )
+    per_row = per_row.unpivot("part", bin=[*per_row.columns("bin_").values()])
+    keys = ["period", "part", "bin"]
     if columns:
         per_row = per_row.unpivot("cut", segment=[*per_row.columns("segment_").values()])
         keys += ["cut", "segment"]
@@ -620,14 +616,10 @@ def tally_bins(
         in `bins`), `bin` and `band`. Days are not told apart, so the `day` of every cell is the
         first day of the selection.
     """
-    rows, series = (
-        with_non_event_labels(connection, rows, selection.windows),
-        next(iter(selection.members)),
-    )
-    joined, members = (
-        JoinedRows(rows, selection.windows),
-        {member.segment for member in selection.members},
-    )
+    rows = with_non_event_labels(connection, rows, selection.windows)
+    series = next(iter(selection.members))
+    joined = JoinedRows(rows, selection.windows)
+    members = {member.segment for member in selection.members}
     keys, conditions = {"band": interval_index(joined.c.prediction, bands)}, [joined.is_usable]
     if column := series.column:
         keys["segment"] = value = joined.text(column)
@@ -644,10 +636,8 @@ def tally_bins(
     per_row = joined.select(
         bin_number_columns(joined, bins) | keys | joined.columns(*GROUPED_COLUMNS), *conditions
     )
-    per_row, centre = (
-        per_row.unpivot("feature", bin=[*per_row.columns("bin_").values()]),
-        bands[len(bands) // 2],
-    )
+    per_row = per_row.unpivot("feature", bin=[*per_row.columns("bin_").values()])
+    centre = bands[len(bands) // 2]
     query = per_row.group(["feature", "bin", *keys], cell_sums(rows, per_row.table, centre))
     cells = query.fetch_arrays(connection, "segment", "version", *text_group_keys(rows))
 

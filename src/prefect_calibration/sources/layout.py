@@ -26,10 +26,14 @@ from prefect_calibration.dialects.standard import (
 )
 from prefect_calibration.errors import InputError, suggest
 from prefect_calibration.sources.files.cells import check_unambiguous_column
-from prefect_calibration.sources.files.tables import Files, check_unambiguous_paths, files_query
+from prefect_calibration.sources.files.tables import (
+    TIME_SETTING_SUFFIXES,
+    Files,
+    check_unambiguous_paths,
+    files_query,
+)
 from prefect_calibration.sources.files.text import PARQUET_SUFFIXES, detect_csv_format
 
-_TIME_SETTING_SUFFIXES = (".time", ".recorded", ".followed_until")
 _CLOSING_SEMICOLON = re.compile(r";(?>[\s;]|--[^\n']*|/\*.*?\*/)*$", re.S)
 _QUOTED_OR_COMMENT = re.compile(r"""(['"`])(?:\\.|(?!\1)[^\\])*\1|--[^\n]*|/\*.*?\*/""", re.S)
 
@@ -101,7 +105,7 @@ class SourceTable:
         ids_are_unique: Whether the ids are believed to be unique, because the table declares a
             unique key or because a scan found no repeats.
         indexed: The first column of each index, or None if the indexes cannot be known.
-        is_looked_at: Whether `ids_are_unique` has been verified, by a scan in this run or by a
+        ids_are_verified: Whether `ids_are_unique` has been verified, by a scan in this run or by a
             guarantee from the database. A declared key alone is not enough, as it may not hold.
         before: A cut-off day, used to simulate a run on a past date. Rows that arrived on or after
             this day are hidden. None hides nothing.
@@ -113,7 +117,7 @@ class SourceTable:
     query: str | None = None
     ids_are_unique: bool = False
     indexed: frozenset[str] | None = None
-    is_looked_at: bool = False
+    ids_are_verified: bool = False
     before: date | None = None
 
     def new_alias(self, names: Sequence[str] = ()) -> sa.FromClause:
@@ -325,14 +329,14 @@ def _describe_table(
                 untyped_table.new_alias([exact_name]).c[exact_name],
                 type_codes[exact_name],
             )
-            if key.endswith(_TIME_SETTING_SUFFIXES) and column_type not in {*TIME_TYPES, "text"}:
+            if key.endswith(TIME_SETTING_SUFFIXES) and column_type not in {*TIME_TYPES, "text"}:
                 raise InputError(
                     f"{key}: {requested!r} holds no dates or timestamps. If it counts seconds or "
                     f"days, convert it in {section}.query."
                 )
             # One column can be both an id and the time, as in a key of patient and day. The type
             # detected for the time then replaces the type detected for the id.
-            if requested not in columns or key.endswith(_TIME_SETTING_SUFFIXES):
+            if requested not in columns or key.endswith(TIME_SETTING_SUFFIXES):
                 columns[requested] = SourceColumn(exact_name, column_type)
         if name is None:
             return SourceTable(columns, query=query)
@@ -353,7 +357,7 @@ def _describe_table(
             name,
             schema,
             ids_are_unique=has_key,
-            is_looked_at=has_key
+            ids_are_verified=has_key
             and has_integer_ids
             and dialect.guarantees_unique_key(connection, id_key),
             indexed=None if keys is None else frozenset(key[0] for key, _ in keys),

@@ -138,7 +138,7 @@ def with_unique_ids_checked(
             not, repeats do not matter, and the predictions table is not scanned.
     """
     predictions, outcomes, queries = layout.predictions, layout.outcomes, {}
-    needs_check = has_one_score_per_id and not predictions.is_looked_at
+    needs_check = has_one_score_per_id and not predictions.ids_are_verified
     if needs_check and (predictions.ids_are_unique or dialect.joins_without_index):
         queries["predictions"] = _repeated_id_query(dialect, predictions, monitor.predictions.id)
     if outcomes and not outcomes.ids_are_unique and dialect.joins_without_index:
@@ -165,7 +165,7 @@ def with_key_checked(
         The layout, with `ids_are_unique` set to False for the predictions table if an id repeats.
     """
     table, names = layout.predictions, monitor.predictions.id
-    if table.is_looked_at or not table.ids_are_unique:
+    if table.ids_are_verified or not table.ids_are_unique:
         return layout
     ids_in_span = scored_ids(monitor, dialect, table, span, table.column_types(names))
     repeats = connection.execute(_repeated_id_query(dialect, table, names, ids_in_span)).all()
@@ -177,7 +177,7 @@ def _mark_checked(table: SourceTable, repeats: Sequence[object]) -> SourceTable:
 
     `repeats` holds the rows that the search returned. If there are none, the ids are unique.
     """
-    return replace(table, ids_are_unique=not repeats, is_looked_at=True)
+    return replace(table, ids_are_unique=not repeats, ids_are_verified=True)
 
 
 def _repeated_id_query(
@@ -623,10 +623,8 @@ class OutcomeJoin:
             columns["outcome"] = values.outcome(self.dialect, self.monitor, value)
             if settings.competing:
                 labels = (values.is_label(self.dialect, value, each) for each in settings.competing)
-                is_competing, ended_at = (
-                    sa.or_(*labels),
-                    self.event_time(table, alias),
-                )
+                is_competing = sa.or_(*labels)
+                ended_at = self.event_time(table, alias)
                 columns["outcome"] = sa.case((is_competing, sa.null()), else_=columns["outcome"])
                 columns["competing_time"] = sa.case(
                     (is_competing, sa.func.coalesce(ended_at, UNKNOWN_TIME))

@@ -265,10 +265,8 @@ class RowQuery:
             ids_in_span = scored_ids(self.monitor, self.dialect, table, span, id_types)
             source = source.join(ids_in_span, all_equal(keys, list(ids_in_span.c)))
             if table.before:
-                clock, edge = (
-                    self.dialect.comparable_time(time),
-                    self.dialect.day_start(table.before, time.column_type),
-                )
+                clock = self.dialect.comparable_time(time)
+                edge = self.dialect.day_start(table.before, time.column_type)
                 conditions.append((clock < edge) | clock.is_(None))
         elif span == UNDATED:
             conditions.append(is_scored_in(self.dialect, time, span))

@@ -102,10 +102,8 @@ class Cohorts(NamedTuple):
             included row of `events`.
         """
         scored, happened, *sums = self.events.T
-        day_index, age = (
-            (scored - self.first_ordinal).astype(int),
-            np.maximum(happened - scored, 0).astype(int),
-        )
+        day_index = (scored - self.first_ordinal).astype(int)
+        age = np.maximum(happened - scored, 0).astype(int)
         is_included = (
             (day_index >= 0)
             & (day_index < len(self.expected))
@@ -331,10 +329,8 @@ class EventCountTest:
 
     def __init__(self, timing: EventTiming, cohorts: Cohorts, before: int) -> None:
         self.timing, self.cohorts, self.before = timing, cohorts, before
-        age_limit, days = (
-            len(timing.by_age),
-            cohorts.first_ordinal + np.arange(len(cohorts.expected)),
-        )
+        age_limit = len(timing.by_age)
+        days = cohorts.first_ordinal + np.arange(len(cohorts.expected))
         self.cells = day_index, _, *sums = cohorts.event_cells(age_limit, before)
         self.observed, self.squared_weights, self.counts = (
             sum_by_index(day_index, column, len(days)) for column in sums
@@ -397,10 +393,8 @@ class EventCountTest:
         # The expected count is as uncertain as a Poisson count of `effective` events, so the test
         # compares two Poisson counts. Recent predictions depend mostly on the first few ages, so
         # `effective` comes mostly from the reference's events at those ages.
-        expected_by_age, by_age = (
-            self._expected_by_day_and_age[start:].sum(0),
-            np.array(timing.by_age),
-        )
+        expected_by_age = self._expected_by_day_and_age[start:].sum(0)
+        by_age = np.array(timing.by_age)
         effective = expected**2 / float((expected_by_age**2 / np.maximum(by_age, 1e-9)).sum())
         share = expected / (expected + effective)
         deviance = xlogy(observed, observed / (observed + effective) / share)
@@ -425,10 +419,8 @@ class EventCountTest:
         timing, expected = self.timing, self.expected[start:]
         (daily, weekly, by_event_week), rho = timing.shocks, timing.shock_autocorrelation
         reference_term = float(expected.sum()) ** 2 / timing.weeks
-        per_prediction_week, per_event_week = (
-            _block_sums(expected, 7),
-            _block_sums(self._expected_by_event_day(start), 7),
-        )
+        per_prediction_week = _block_sums(expected, 7)
+        per_event_week = _block_sums(self._expected_by_event_day(start), 7)
         # A shock may affect one day's predictions, one week's predictions, or the events that
         # happen in one week. The assumption that gives the largest variance is used.
         return max(
@@ -455,10 +447,8 @@ class EventCountTest:
         Only the events of predictions made from day `start` onwards are included. Both `start` and
         the result's indices count days from `cohorts.first_ordinal`.
         """
-        expected, days = (
-            self._expected_by_day_and_age[start:],
-            self.before - self.cohorts.first_ordinal,
-        )
+        expected = self._expected_by_day_and_age[start:]
+        days = self.before - self.cohorts.first_ordinal
         event_days = start + np.arange(len(expected))[:, None] + np.arange(expected.shape[1])
         return sum_by_index(event_days.ravel(), expected.ravel(), days)[:days]
 

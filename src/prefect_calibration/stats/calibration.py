@@ -129,10 +129,8 @@ def fit_intercept_and_slope(cells: Tally, logits: Floats) -> LogisticFit:
     calibration curve would fail too.
     """
     z = standardised(logits, cells.weight)[0]
-    fit, reasons = (
-        fit_weighted_stack([np.ones_like(z), z], cells, logits),
-        missing_class_reason(cells.weight, cells.total),
-    )
+    fit = fit_weighted_stack([np.ones_like(z), z], cells, logits)
+    reasons = missing_class_reason(cells.weight, cells.total)
     fit.failure[logits[-1] - logits[0] < 1e-9] = CONSTANT_PREDICTION
     fit.failure[reasons != ""] = reasons[reasons != ""]
     return fit

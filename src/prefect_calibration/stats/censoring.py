@@ -53,10 +53,8 @@ def with_censoring_weights(cells: Tally, follow_up: Floats, is_censored: Flags) 
     """
     sampling_weight, time_index = cells.weight, np.unique(follow_up, return_inverse=True)[1]
     order = np.argsort(cells.prediction, kind="stable")
-    risks, scaled_weight = (
-        cells.prediction[order],
-        (sampling_weight * cells.rows.sum() / sampling_weight.sum())[order],
-    )
+    risks = cells.prediction[order]
+    scaled_weight = (sampling_weight * cells.rows.sum() / sampling_weight.sum())[order]
     decile = (
         np.searchsorted(risks[decile_starts(risks, scaled_weight)], cells.prediction, "right") - 1
     )
@@ -147,10 +145,8 @@ def _censoring_weights(
         An array of shape (3, cells). Row 0 is the censoring weight, a factor for the cell's
         existing weight. Row 1 is for the numerator of the reduction, and row 2 for its denominator.
     """
-    censored, remaining = (
-        np.bincount(time_index, weight * is_censored),
-        _sum_after(np.bincount(time_index, weight)),
-    )
+    censored = np.bincount(time_index, weight * is_censored)
+    remaining = _sum_after(np.bincount(time_index, weight))
     # At a tied time events come first, so a row with an event is not at risk of censoring then.
     uncensored_probability = remaining / np.maximum(remaining + censored, 1e-300)
     factor = ~is_censored / np.append(1, np.cumprod(uncensored_probability))[time_index]

@@ -77,10 +77,8 @@ def add_threshold_metrics(
     first = _first_flagged_cell(cells, threshold_grid)
     flagged, true_positives = _tail_sums(cells.weight, first), _tail_sums(cells.total, first)
     flagged_population = _tail_sums(cells.population, first)
-    benefit, harm_ratio = (
-        _net_benefit(flagged, true_positives, threshold_grid) / rows,
-        threshold_grid / (1 - threshold_grid),
-    )
+    benefit = _net_benefit(flagged, true_positives, threshold_grid) / rows
+    harm_ratio = threshold_grid / (1 - threshold_grid)
     # The total comes from the same running sum, so that a threshold that flags everyone gives a
     # specificity of exactly 0 even with weights.
     non_events = _tail_sums(cells.weight - cells.total, np.insert(first, 0, 0, axis=0))

@@ -119,11 +119,9 @@ def add_adjusted_test(
     builders.record_fit_failures(fit.failure)
     if not (is_fitted := fit.failure == "").any():
         return
-    builders, cells, risk = (
-        builders.where(is_fitted),
-        cells[:, is_fitted],
-        expit(fit.linear_predictor[:, is_fitted]),
-    )
+    builders = builders.where(is_fitted)
+    cells = cells[:, is_fitted]
+    risk = expit(fit.linear_predictor[:, is_fitted])
     edges = _equal_event_edges(cells)
     is_filled = group_sums(cells.rows, edges) > 0
     builders.add_table("equal_events", is_filled, adjusted=group_sums(cells.weight * risk, edges))
@@ -177,10 +175,8 @@ def _summarise_groups(cells: Tally, edges: Ints) -> Groups:
         )
         groups["effective_rows"] = effective_rows(events / weight, weight, *squared_weights)
         risk = cells.prediction
-        binomial_variance, weighted_variance = (
-            cells.weight * risk * (1 - risk),
-            expected_event_variance(cells, risk),
-        )
+        binomial_variance = cells.weight * risk * (1 - risk)
+        weighted_variance = expected_event_variance(cells, risk)
         ratio = group_sums(weighted_variance, edges) / group_sums(binomial_variance, edges)
         groups["design_effect"] = np.where(ratio > 0, ratio, 1.0)
     return group_ranges(cells.prediction, edges[:-1]) | groups
@@ -201,10 +197,8 @@ def _add_hosmer_lemeshow(
     from scipy.special import chdtrc
 
     rows, expected = groups.get("weight", groups["rows"]), groups["expected"]
-    events, group_count = (
-        groups.get("weighted_events", groups["events"]),
-        sum_cells(groups["rows"] > 0),
-    )
+    events = groups.get("weighted_events", groups["events"])
+    group_count = sum_cells(groups["rows"] > 0)
     terms = (events - expected) ** 2 / (expected * (1 - expected / rows))
     statistic = sum_cells(np.where(events != expected, terms / groups.get("design_effect", 1), 0))
     df, names = group_count - (2 if fitted else 0), [f"{name}_statistic", f"{name}_p"]

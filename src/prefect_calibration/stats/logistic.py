@@ -168,10 +168,8 @@ def fit_stack(
         if (has_failed := np.isnan(result.coefficients[:, 0])).any():
             reasons = missing_class_reason(rows, events)[has_failed]
             is_singular = _inverse(_information(terms[has_failed], rows.T[has_failed], penalty))[1]
-            reasons[reasons == ""], reasons[is_singular & (reasons != NO_ROWS)] = (
-                SEPARATED,
-                TOO_FEW_VALUES,
-            )
+            reasons[reasons == ""] = SEPARATED
+            reasons[is_singular & (reasons != NO_ROWS)] = TOO_FEW_VALUES
             result.failure[has_failed] = reasons
     return result
 
@@ -218,10 +216,8 @@ def _newton_raphson(
         if (has_ended := has_converged | has_failed).any():
             converged = active[has_converged]
             result.coefficients[converged] = coefficients[has_converged]
-            result.covariance[converged], result.linear_predictor.T[converged] = (
-                covariance[has_converged],
-                linear[has_converged],
-            )
+            result.covariance[converged] = covariance[has_converged]
+            result.linear_predictor.T[converged] = linear[has_converged]
             if has_ended.all():
                 return
             active, terms, rows, events, linear, coefficients = (

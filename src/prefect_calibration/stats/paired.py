@@ -202,10 +202,8 @@ def auc_difference(rows: Tally, other_scores: Floats) -> Estimate:
         other_scores, events, non_events
     ) - _row_placements(rows.prediction, events, non_events)
     difference = float(events @ event_term / events.sum())
-    event_term, non_event_term = (
-        (event_term - difference) / events.sum(),
-        (non_event_term - difference) / non_events.sum(),
-    )
+    event_term = (event_term - difference) / events.sum()
+    non_event_term = (non_event_term - difference) / non_events.sum()
     if is_weighted(rows):
         return Estimate.wald(
             difference, sqrt(weighted_sum_variance(rows, event_term, non_event_term))

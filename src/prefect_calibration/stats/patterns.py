@@ -121,10 +121,8 @@ def looks_like_totals(tally: Tally) -> bool:
     cells = tally[(tally.prediction > 0) & (tally.weight > 0)]
     if not (actual := cells.total.sum()) > 0:
         return False
-    as_rates, as_totals = (
-        cells.expected,
-        cells.prediction * cells.sums.get("population", cells.rows),
-    )
+    as_rates = cells.expected
+    as_totals = cells.prediction * cells.sums.get("population", cells.rows)
     error_as_rates, error_as_totals = (abs(log(actual / e.sum())) for e in (as_rates, as_totals))
     log_ratios = np.log(as_totals / as_totals.sum() * as_rates.sum() / as_rates)
     dispersion = cells.column("squared_total").sum() / actual
@@ -180,10 +178,8 @@ def find_treatment_threshold(
     z_scores = -residual_above / np.sqrt(total_info - info_below[cut_indices])
     best = int(z_scores.argmax())
     cut = cut_indices[best]
-    residual_below, drop = (
-        residuals[:cut].sum(),
-        residual_above[best] / (total_info - info_below[cut]),
-    )
+    residual_below = residuals[:cut].sum()
+    drop = residual_above[best] / (total_info - info_below[cut])
     is_calibrated_below = abs(residual_below) < max(
         SIGNIFICANT_Z * np.sqrt(info_below[cut]), abs(drop) / 4 * info_below[cut]
     )

@@ -90,11 +90,9 @@ def _varies(values: Floats, rows: Floats, within_squares: Floats) -> bool:
 
 def _add_error_metrics(builder: PanelBuilder, cells: Tally) -> None:
     """Add the mean score, the mean outcome, the bias, the MAE and the RMSE to the panel."""
-    rows, error, within_squares = (
-        cells.weight,
-        cells.prediction - cells.outcome,
-        _within_cell_squares(cells, 1, -1),
-    )
+    rows = cells.weight
+    error = cells.prediction - cells.outcome
+    within_squares = _within_cell_squares(cells, 1, -1)
     builder.add_metric("mean_prediction", rows @ cells.prediction / rows.sum())
     builder.add_metric("mean_outcome", _mean_estimate(cells.outcome, cells, cells.column("yy")))
     builder.add_metric("bias", _mean_estimate(error, cells, within_squares))

@@ -56,11 +56,9 @@ class StoreTransaction:
         scope = connection, monitor, history_keys(connection, monitor)
         self.windows, self.verdicts = WindowRepository(*scope), VerdictRepository(*scope)
         self.days = DayRepository(*scope)
-        self.decisions, self.outbox, self.runs = (
-            DecisionRepository(*scope),
-            Outbox(*scope),
-            RunRepository(*scope),
-        )
+        self.decisions = DecisionRepository(*scope)
+        self.outbox = Outbox(*scope)
+        self.runs = RunRepository(*scope)
         self.feature_bins = BinRepository(*scope)
         self.validation_sets = ValidationRepository(*scope)
 

@@ -155,10 +155,8 @@ class Outbox(Repository):
         delivery_rows = {row.alert_id: row for row in self.connection.execute(query)}
         latest_findings, pending = self.latest_findings(), []
         for alert in alerts:
-            row, routed_alert = (
-                delivery_rows.get(alert.id),
-                route.filter_alert(alert, latest_findings),
-            )
+            row = delivery_rows.get(alert.id)
+            routed_alert = route.filter_alert(alert, latest_findings)
             if routed_alert and not (row and row.sent_at):
                 progress = (row.attempts, row.last_error) if row else (0, None)
                 pending.append(

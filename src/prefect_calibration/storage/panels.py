@@ -189,10 +189,8 @@ class PanelRepository(Repository):
             flat_values: The column values of all the rows, concatenated row after row.
         """
         placeholder = "?" if self.connection.dialect.paramstyle == "qmark" else "%s"
-        row, batch_size = (
-            ",".join([placeholder] * len(estimates.c)),
-            len(estimates.c) * _ROWS_PER_INSERT,
-        )
+        row = ",".join([placeholder] * len(estimates.c))
+        batch_size = len(estimates.c) * _ROWS_PER_INSERT
         batches = [
             tuple(flat_values[first : first + batch_size])
             for first in range(0, len(flat_values), batch_size)

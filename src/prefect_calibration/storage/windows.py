@@ -167,10 +167,8 @@ class WindowRepository(PanelRepository):
             Series(row.slice, row.slice_column, row.model, row.target, bool(row.is_challenger))
             for row in self.connection.execute(self._select(tables.series))
         )
-        overall_series, columns = (
-            {OVERALL, *self.monitor.additional_scores},
-            {None, *self.monitor.segments},
-        )
+        overall_series = {OVERALL, *self.monitor.additional_scores}
+        columns = {None, *self.monitor.segments}
         has_versions = bool(self.monitor.predictions.version)
         listed = (
             series
@@ -416,10 +414,8 @@ class WindowRepository(PanelRepository):
             recheck_after: Release 0.1.0 of this package rejected any window with a bad row. If such
                 a window ends after this day, the result is false, so that it is checked again.
         """
-        before, after = (
-            comparable_row_counts(stored.profile),
-            comparable_row_counts(self._merge_with_stored(change, stored)["profile"]),
-        )
+        before = comparable_row_counts(stored.profile)
+        after = comparable_row_counts(self._merge_with_stored(change, stored)["profile"])
         # A new read never has the mark `is_voided`, so copy it to the windows that are too old to
         # be checked again.
         if before.is_voided and change.window_data.window.end <= recheck_after:

@@ -94,10 +94,8 @@ class EventProfile:
         scores = scores[np.isin(scores.day, usable_rows.day)]
         if not len(scores) or not usable_rows.total.any():
             return None
-        calibration, first_day = (
-            family.fit_recalibration_steps(usable_rows)[:2][-1],
-            int(scores.day.min()),
-        )
+        calibration = family.fit_recalibration_steps(usable_rows)[:2][-1]
+        first_day = int(scores.day.min())
         corrected = family.recalibrated(scores, calibration)
         columns = EventColumns.of(events)
         unit = float(columns.weight.sum() / (columns.events.sum() or 1)) or 1.0

@@ -412,10 +412,8 @@ class TimelineBuilder:
         if self.registry.records and (versions := self.versions_of(series)):
             parts = [self._served_tallies(version, stored_windows) for version in versions]
             return [Tally.sum(tallies) for tallies in zip(*parts, strict=True)]
-        tallies, activations = (
-            self._tally_cache.get(self.stored, series, stored_windows),
-            self.activations_for(series),
-        )
+        tallies = self._tally_cache.get(self.stored, series, stored_windows)
+        activations = self.activations_for(series)
         for index, stored_window in enumerate(stored_windows):
             if exclusion := exclusion_in(self.stored, series, stored_window):
                 remaining = (
@@ -612,11 +610,9 @@ class TimelineBuilder:
 
         Return None if the version does not yet have enough data.
         """
-        stored_windows, count, reference = (
-            self.windows_in(Window(start, date.max)),
-            _INITIAL_SEARCH_WINDOWS,
-            None,
-        )
+        stored_windows = self.windows_in(Window(start, date.max))
+        count = _INITIAL_SEARCH_WINDOWS
+        reference = None
         # A reference is usually far shorter than the version's history, so load a few windows
         # first, and double their number until they are enough.
         while (

@@ -225,10 +225,8 @@ class CalibrationDetector(Detector[Timeline]):
         spans, position = self._spans_at(now)
         significant = _opening_flags(spans, position, kind)
         if kind == "miscalibrated":
-            waited, beyond_tolerance = (
-                self.state.pop(_WINDOWS_WAITED_KEY, 0),
-                spans.tests.beyond_tolerance[position],
-            )
+            waited = self.state.pop(_WINDOWS_WAITED_KEY, 0)
+            beyond_tolerance = spans.tests.beyond_tolerance[position]
             if not significant.any() and beyond_tolerance.any():
                 self.state[_WINDOWS_WAITED_KEY] = min(
                     waited + 1, TUNING.miscalibration_wait_windows

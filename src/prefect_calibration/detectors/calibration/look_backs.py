@@ -186,10 +186,8 @@ class LookBackTests:
         self._test_miscalibration()
         if reference_fit.is_exactly_perfect:
             # Without a reference period nothing can drift, so any deviation is miscalibration.
-            self.miscalibrated, self.drift = (
-                self.miscalibrated | self.drift,
-                np.zeros_like(self.drift),
-            )
+            self.miscalibrated = self.miscalibrated | self.drift
+            self.drift = np.zeros_like(self.drift)
         if reference_fit.has_selection_bias:
             self.miscalibrated = self.beyond_tolerance = np.zeros_like(self.miscalibrated)
             self.outside_tolerance = self.miscalibrated
@@ -216,12 +214,10 @@ class LookBackTests:
             earlier: For each look-back, the deviation from the reference in the preceding windows,
                 going back as far as the longest look-back does.
         """
-        change, from_perfect, critical, tolerance = (
-            self.change,
-            self.from_perfect,
-            self._critical,
-            self._tolerance,
-        )
+        change = self.change
+        from_perfect = self.from_perfect
+        critical = self._critical
+        tolerance = self._tolerance
         sign, size = np.sign(change.value), np.abs(change.value)
         contrast, contrast_se = _contrast_with_history(change, earlier)
         self.change_z = np.where(self._adds_data, sign * contrast / contrast_se, 0)
@@ -367,10 +363,8 @@ def _overdispersion(reference_fit: ReferenceFit, sums: Floats) -> tuple[Floats, 
         * (prior_weight + chi_square[..., 0])
         / (prior_weight + degrees_of_freedom[..., 0])
     )
-    precautionary_factor, supported_factor = (
-        overdispersion / observed,
-        supported_factor.clip(1, suspected_factor),
-    )
+    precautionary_factor = overdispersion / observed
+    supported_factor = supported_factor.clip(1, suspected_factor)
     precautionary_factor[..., 0] *= supported_factor
     overdispersion[..., 0] *= supported_factor / suspected_factor
     return overdispersion, precautionary_factor
@@ -415,11 +409,9 @@ class EvidenceBuilder:
     """
 
     def __init__(self, reference_fit: ReferenceFit, thresholds: Sequence[float]) -> None:
-        self.reference_fit, self.family, self.thresholds = (
-            reference_fit,
-            reference_fit.curve.family,
-            thresholds,
-        )
+        self.reference_fit = reference_fit
+        self.family = reference_fit.curve.family
+        self.thresholds = thresholds
         self.quantile = stdtrit(reference_fit.shocks.degrees_of_freedom, 0.975).tolist()
         self.tolerance = self.by_indicator(reference_fit.tolerance.tolist())
 
@@ -750,10 +742,8 @@ class WindowSpans:
         measured_from = self.starts[windows[0]]
         if with_reference and length <= MAX_LOOK_BACK:
             measured_from = since
-            tallies, sums = (
-                [self.evidence_builder.reference_tally, *tallies],
-                sums + self._reference_sums,
-            )
+            tallies = [self.evidence_builder.reference_tally, *tallies]
+            sums = sums + self._reference_sums
         approximate = estimate_deviation(self.reference_fit, sums)
         evidence = self.evidence_builder.evidence(
             tallies, since, term, approximate, is_change=is_change

@@ -700,7 +700,7 @@ def _estimate_shocks(days: DailySums, blocks: Ints, dispersion: Floats) -> DaySh
         )
         for term in range(TERMS)
     ]
-    variance, persistence, degrees_of_freedom, suspected_factor = np.array(terms).T
+    variance, inflation, degrees_of_freedom, suspected_factor = np.array(terms).T
     # If a few large residuals dominate the dispersion, it has few degrees of freedom.
     residual_shares = divide_or_zero(
         days.squared_residuals, days.squared_residuals.sum(axis=1, keepdims=True)
@@ -714,7 +714,7 @@ def _estimate_shocks(days: DailySums, blocks: Ints, dispersion: Floats) -> DaySh
     degrees_of_freedom = np.maximum(
         1 / (1 / degrees_of_freedom + 2 * concentration), np.minimum(degrees_of_freedom, 4)
     )
-    return DayShocks(variance, persistence, degrees_of_freedom, float(suspected_factor[0]))
+    return DayShocks(variance, inflation, degrees_of_freedom, float(suspected_factor[0]))
 
 
 def with_shocks_from(fit: ReferenceFit, periods: Sequence[Period]) -> ReferenceFit:
@@ -780,11 +780,9 @@ def _term_shocks(
         blocks: The index of the week, or of the longer window, that contains each day.
     """
     has_data = information > 0
-    residual_sum, information, blocks = (
-        residual_sum[has_data],
-        information[has_data],
-        blocks[has_data],
-    )
+    residual_sum = residual_sum[has_data]
+    information = information[has_data]
+    blocks = blocks[has_data]
     days, total = len(residual_sum), information.sum()
     if days < 2:
         return _TermShocks(0.0, 1.0, TUNING.no_shock_degrees_of_freedom, 1.0)

@@ -154,10 +154,8 @@ class SegmentAttribution:
             reference_fits = self.overall_fits
             if not series.is_overall:
                 reference_fits = ReferenceFits(self._timeline_of(series), self.overall_fits)
-            periods, parts = (
-                [*reference_fits.timeline.reference.periods, *reference_fits.timeline.periods],
-                [],
-            )
+            periods = [*reference_fits.timeline.reference.periods, *reference_fits.timeline.periods]
+            parts = []
             for reference_fit, group in groupby(periods, lambda p: reference_fits.on(p.start)):  # noqa: B023
                 tallies = [p.tally if p.is_usable else p.tally[:0] for p in group]
                 sums = np.zeros((4, 2, len(tallies), TERMS))
@@ -195,10 +193,8 @@ def _outlying_segments(totals: Floats, column: Ints) -> tuple[float, Ints]:
         The absolute z-score of the outlying segments' pooled deviation, and their series indexes.
     """
     column_totals = totals[:, column]
-    (size, se), (rest, rest_se) = (
-        _estimate(column_totals),
-        _estimate(column_totals.sum(axis=1, keepdims=True) - column_totals),
-    )
+    (size, se) = _estimate(column_totals)
+    (rest, rest_se) = _estimate(column_totals.sum(axis=1, keepdims=True) - column_totals)
     contrast = np.sign(size) * (size - rest) / np.hypot(se, rest_se)
     contrast = np.where(np.abs(size) > TUNING.attribution_z * se, contrast, 0)
     index, term = np.unravel_index(contrast.argmax(), contrast.shape)

@@ -43,8 +43,8 @@ _TABLE_FORMATS = {
 }
 """The name of each table format and DuckDB's function for it, by a pattern for its metadata."""
 
-_TIME_SETTINGS = (".time", ".recorded", ".followed_until")
-_TEXT_SETTINGS = ("id", "person", "version", "segments", *_TIME_SETTINGS)
+TIME_SETTING_SUFFIXES = (".time", ".recorded", ".followed_until")
+_TEXT_SETTINGS = ("id", "person", "version", "segments", *TIME_SETTING_SUFFIXES)
 """The suffixes of the settings whose columns are kept as text, and not parsed as numbers."""
 _SCORE_SETTINGS = ("predictions.value", "predictions.challengers")
 _NUMERIC_TYPES = r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL.*"
@@ -350,7 +350,7 @@ class _FileQueryBuilder:
             times = {
                 quote_identifier(name): self._times(cells, quote_identifier(name), key, name)
                 for key, name in wanted
-                if key.endswith(_TIME_SETTINGS) and name.lower() in texts
+                if key.endswith(TIME_SETTING_SUFFIXES) and name.lower() in texts
             }
         rewritten = ", ".join(f"{sql} AS {name}" for name, sql in times.items() if sql != name)
         return f"SELECT * {rewritten and f'REPLACE ({rewritten}) '}FROM {table}"
@@ -419,7 +419,7 @@ class _FileQueryBuilder:
             ):
                 columns[numeric[cell]] = number
         for (key, name), cell in used:
-            if key.endswith(_TIME_SETTINGS):
+            if key.endswith(TIME_SETTING_SUFFIXES):
                 columns[name] = self._times(cells, cell, key, name)
         return columns
 

@@ -283,11 +283,9 @@ def _scan_file(path: FilePath) -> _FileScan:
         while chunk := text.read(MAX_LINE) + text.readline(MAX_LINE):
             quotes_and_newlines = chunk.encode().translate(None, _ALL_BUT_QUOTE_AND_NEWLINE)
             has_open_quotes |= b'"' in quotes_and_newlines.replace(b'""', b"")
-            head, tail, lines = (
-                head or chunk,
-                tail[-MAX_LINE:] + chunk,
-                lines + quotes_and_newlines.count(b"\n"),
-            )
+            head = head or chunk
+            tail = tail[-MAX_LINE:] + chunk
+            lines = lines + quotes_and_newlines.count(b"\n")
     head_and_tail = head.split("\n", HEADER_ROWS + 1), tail[-20_000:].splitlines(keepends=True)
     lines += not tail.endswith("\n")
     return _FileScan(*head_and_tail, lines, has_open_quotes, isinstance(text.newlines, tuple))
@@ -350,14 +348,17 @@ class TextTable:
     Both monitors and the command `measure` read text files through this class.
 
     Args:
-        form: The format that all the files share.
-        ask: A function that runs a query in DuckDB and returns its first row.
+        csv_format: The format that all the files share.
+        fetch_row: A function that runs a query in DuckDB and returns its first row.
     """
 
     def __init__(
-        self, form: CsvFormat, paths: Sequence[FilePath], ask: Callable[[str], Sequence[Any]]
+        self,
+        csv_format: CsvFormat,
+        paths: Sequence[FilePath],
+        fetch_row: Callable[[str], Sequence[Any]],
     ) -> None:
-        self.csv_format, self.paths, self.fetch_row = form, paths, ask
+        self.csv_format, self.paths, self.fetch_row = csv_format, paths, fetch_row
 
     def data_rows(self, *, hive: bool = False, numbered: bool = False) -> str:
         """Return SQL for a table of the data rows, without empty rows and repeated headers."""
@@ -382,23 +383,23 @@ class TextTable:
                 reading the files again. It needs two extra columns: `ordinality` numbers the rows,
                 and `is_misshapen` is true for a row with the wrong number of fields.
         """
-        form = self.csv_format
+        csv_format = self.csv_format
         table = table or (
-            f"(SELECT *, {form.has_wrong_field_count} AS is_misshapen FROM "
+            f"(SELECT *, {csv_format.has_wrong_field_count} AS is_misshapen FROM "
             f"{self.data_rows(numbered=True)})"
         )
         # Counting the values forces DuckDB to decode them here, where an error can be attributed to
         # its file.
-        counts = ", ".join(f"count(c{position})" for position in form.header.positions)
+        counts = ", ".join(f"count(c{position})" for position in csv_format.header.positions)
         first_misshapen, *_ = self.fetch_row(
             f"SELECT min(ordinality) FILTER (is_misshapen), {counts} FROM {table}"
         )
         if first_misshapen:
-            raise form.field_count_error(
+            raise csv_format.field_count_error(
                 self._describe_location(first_misshapen),
-                form.locate_row(self.paths, first_misshapen)[2],
+                csv_format.locate_row(self.paths, first_misshapen)[2],
             )
-        return TextCells(table, self.fetch_row, self._describe_location, form.prefers_point)
+        return TextCells(table, self.fetch_row, self._describe_location, csv_format.prefers_point)
 
     def records_among(self, row_numbers: Collection[int]) -> Iterator[int]:
         """Yield those of `row_numbers` whose rows are real cases, and not notes or blank lines.
