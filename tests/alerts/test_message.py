@@ -115,7 +115,7 @@ def test_a_deployment_is_started_only_for_a_fault_of_the_model(site):
     assert route.filter_alert(alert(finding(kind="miscalibrated")), {}) is not None
 
 
-def test_advice_is_given_once_and_calls_for_no_map_of_one_segment(site):
+def test_advice_is_given_once_and_calls_for_no_recalibration_of_one_segment(site):
     alone = compose(site.monitor, alert(finding(segment="site=east"))).body
     assert "before you recalibrate for everyone" in alone and "recalibrate the model" not in alone
     both = compose(site.monitor, alert(finding(), finding(kind="miscalibrated", segment="a=1")))

@@ -63,7 +63,7 @@ def test_a_failed_destination_is_retried_and_the_other_is_left_alone(any_site, r
     assert any_site.stored("outbox")["done_at"].notna().all()
 
 
-def test_a_passing_fault_is_overcome_within_the_run(site, receiver):
+def test_a_transient_fault_is_overcome_within_the_run(site, receiver):
     site.set(alerts=[{"webhook": receiver.url()}])
     receiver.script["/hook"] = [503, 429, 200]
     queue(site, finding())

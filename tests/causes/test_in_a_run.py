@@ -59,7 +59,7 @@ def alarms(site, segment="all"):
     ]
 
 
-def test_wrong_units_are_named_in_the_alert_and_get_no_map(any_site):
+def test_wrong_units_are_named_in_the_alert_and_get_no_recalibration(any_site):
     site = any_site
     frame = patients("units")
     watch(site, frame).run()
@@ -88,7 +88,7 @@ def test_an_input_that_is_broken_in_every_row_is_named_too(site):
 
 @pytest.mark.long
 @pytest.mark.parametrize("fault", ["default", "newcomers"])
-def test_a_pile_is_a_broken_input_only_if_it_is_one_value(site, fault):
+def test_a_spike_is_a_broken_input_only_if_it_is_one_value(site, fault):
     watch(site, patients(fault, weeks=11)).run()
     cause = alarms(site)[0].details["cause"]
     assert (cause["column"], cause["broken_input"]) == ("lab", fault == "default")
@@ -105,7 +105,7 @@ def test_a_shift_has_its_cause_before_any_outcome_is_mature(site):
 
 
 @pytest.mark.long
-def test_a_change_for_everyone_has_no_cause_and_gets_a_map(site):
+def test_a_change_for_everyone_has_no_cause_and_gets_a_recalibration(site):
     watch(site, patients("level"), segments=["site"]).run()
     details = alarms(site)[0].details
     assert details["cause"] is None
@@ -115,7 +115,7 @@ def test_a_change_for_everyone_has_no_cause_and_gets_a_map(site):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("column", "value"), [("ward", "C"), ("site", "east")])
-def test_a_level_or_a_segment_is_named(site, column, value):
+def test_a_category_or_a_segment_is_named(site, column, value):
     watch(site, patients(column), segments=["site"]).run()
     cause = alarms(site)[0].details["cause"]
     assert (cause["column"], cause["values"], cause["broken_input"]) == (column, value, False)

@@ -168,7 +168,7 @@ def test_the_report_shows_a_proposal_whose_alert_did_not_get_out(drifted, monkey
     assert "An alert could not be delivered" in text
 
 
-def test_serving_from_the_wrong_store_is_not_taken_for_no_map(drifted):
+def test_serving_from_the_wrong_store_is_not_taken_for_no_recalibration(drifted):
     with pytest.raises(InputError, match="never run"):
         drifted.store.active_map()
     drifted.run(as_of=week(5))
@@ -190,7 +190,7 @@ def test_an_approval_reaches_the_verdicts_of_earlier_settings(drifted):
 
 
 @pytest.mark.long
-def test_a_map_that_was_served_before_its_approval_can_still_be_recorded(site):
+def test_a_recalibration_that_was_served_before_its_approval_can_still_be_recorded(site):
     frame = drifting(13)
     load(site, frame)
     site.set(recalibration={"logged": "corrected"})

@@ -18,7 +18,7 @@ def test_all_keeps_half_and_the_segments_share_the_rest(segment, share):
     assert alone > detectable(periods)
 
 
-def test_the_budget_is_halved_while_a_maps_windows_are_the_reference():
+def test_the_budget_is_halved_while_a_recalibrations_windows_are_the_reference():
     periods = simulate([0] * 10, 300)
     bases = [switch(periods[8].window.start, periods[:8])]
     halved = detectable(periods, rule=AlarmRule(false_alarms_per_year=0.025))

@@ -245,7 +245,7 @@ def test_a_segment_with_few_rows_in_a_recalibration_is_still_judged(in_the_map):
 
 
 @pytest.mark.parametrize("level", [-1.05, 1.5])
-def test_a_wrong_level_does_not_hide_a_change_of_slope(level):
+def test_a_wrong_intercept_does_not_hide_a_change_of_slope(level):
     later = [lambda score: 0.72 * (score + 1.8) - 1.8 + level] * 3
     verdicts, incidents = judge(simulate([level] * 10 + later, 30_000))
     assert statuses(verdicts)[1:] == ["miscalibrated", *["drift"] * 3]

@@ -119,7 +119,7 @@ def test_an_early_warning_names_the_only_segment_that_is_off(site):
 
 
 @pytest.mark.slow
-def test_serving_a_live_map_is_neither_a_shift_nor_a_warning(site):
+def test_serving_a_live_recalibration_is_neither_a_shift_nor_a_warning(site):
     frame = patients(26, 700, truth=shift(1.0, 8))
     load(site, frame, recalibration={"logged": "corrected"})
     assert site.run(as_of=day(42)).recalibrations.candidate.state == "ready"

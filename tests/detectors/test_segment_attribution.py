@@ -89,7 +89,7 @@ def beside_everyone(cells):
     ],
     ids=["83 for 20", "later", "right", "two by chance", "too few people to describe"],
 )
-def test_a_grade_with_few_events_is_judged_by_its_stated_risk(cells, kinds):
+def test_a_grade_with_few_events_is_judged_against_perfect_calibration(cells, kinds):
     assert [each.kind for each in beside_everyone(cells)[1]] == kinds
 
 

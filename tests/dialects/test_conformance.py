@@ -184,7 +184,7 @@ def test_a_suite(db):
     assert "on age failed for 50 of 100 rows" in failure
 
 
-def test_an_exported_map(db):
+def test_an_exported_recalibration(db):
     scores = [0, 1, None, 1e-12, 0.1, 0.123456789, 1 - 1e-9, 2]
     frame = CLEAN[: len(scores)].assign(risk=scores)
     alone(db, frame.assign(written=frame.risk.map(str, na_action="ignore")))

@@ -46,7 +46,7 @@ def test_a_broken_version_opens_a_shift_within_three_days(site, fault, with_set)
 
 @pytest.mark.long
 @pytest.mark.parametrize("with_set", [False, True])
-def test_a_sound_version_with_another_spread_opens_nothing(site, with_set):
+def test_a_calibrated_version_with_another_spread_opens_nothing(site, with_set):
     def from_age_alone(frame):
         return expit(-2.08 + 0.038 * (frame.age - 55))
 

@@ -68,7 +68,7 @@ def test_a_failed_read_starts_no_more():
 @pytest.mark.parametrize(
     ("error", "is_retried"), [(TransientError, True), (InputError, False), (KeyError, False)]
 )
-def test_only_a_passing_fault_is_tried_again(error, is_retried, monkeypatch):
+def test_only_a_transient_fault_is_tried_again(error, is_retried, monkeypatch):
     task = as_task(read_windows)
     assert task.retry_condition_fn(None, None, Failed(data=error("No."))) == is_retried
     monkeypatch.setattr("prefect_calibration.engine.job.RETRY_SECONDS", [0, 0])

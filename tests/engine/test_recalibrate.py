@@ -59,7 +59,7 @@ def pooled(site, frame, first):
     [(lower_level, "intercept"), (flatter, "intercept_and_slope"), (u_shape, "cubic")],
     ids=["level", "slope", "shape"],
 )
-def test_drift_is_mended_and_its_incident_closes(site, logged, truth, method):
+def test_drift_is_fixed_and_its_incident_closes(site, logged, truth, method):
     frame = drifting(12, truth, 3000)
     site.set(recalibration={"approval": "auto", "logged": logged})
     if logged == "raw":
@@ -80,7 +80,7 @@ def test_drift_is_mended_and_its_incident_closes(site, logged, truth, method):
 
 @pytest.mark.long
 @pytest.mark.parametrize("logged", ["raw", "corrected"])
-def test_a_second_drift_gets_a_map_that_includes_the_first(site, logged):
+def test_a_second_drift_gets_a_recalibration_that_includes_the_first(site, logged):
     frame = twice()
     site.set(recalibration={"approval": "auto", "logged": logged})
     if logged == "raw":
@@ -127,7 +127,7 @@ def test_a_first_run_tells_of_the_incident_that_is_open_now(site):
     assert site.stored("findings").details[0]["opened"] == str(week(11))
 
 
-def test_raw_scores_are_judged_through_the_map_of_their_day(any_site):
+def test_raw_scores_are_judged_through_the_recalibration_of_their_day(any_site):
     frame = drifting(11)
     load(any_site, frame)
     any_site.set(recalibration=AUTO, outcomes={"delay": "3 days"})
@@ -151,7 +151,7 @@ def test_it_says_what_it_waits_for_and_ready_is_not_ok(site):
     assert site.store.active_map().apply(0.3) == 0.3
 
 
-def test_a_ready_map_is_withdrawn_when_the_drift_passes(site):
+def test_a_ready_recalibration_is_withdrawn_when_the_drift_passes(site):
     load(site, drifting(14, shift(-1.0, 5, 9)))
     site.run(as_of=week(10))
     assert states(site) == ["ready"]
@@ -161,7 +161,7 @@ def test_a_ready_map_is_withdrawn_when_the_drift_passes(site):
 
 
 @pytest.mark.long
-def test_late_outcomes_and_new_settings_leave_a_frozen_map(site):
+def test_late_outcomes_and_new_settings_leave_a_frozen_recalibration(site):
     load(site, drifting(11))
     site.set(recalibration=AUTO)
     before = site.run().recalibrations.records
@@ -198,7 +198,7 @@ def test_bad_windows_stay_out(site):
 
 @pytest.mark.long
 @pytest.mark.parametrize("logged", ["raw", "corrected"])
-def test_a_table_that_belies_logged_gets_no_second_map(site, logged):
+def test_a_table_that_contradicts_logged_gets_no_second_recalibration(site, logged):
     frame = drifting(15)
     load(site, frame)
     site.set(recalibration={"approval": "auto", "logged": logged})
@@ -212,7 +212,7 @@ def test_a_table_that_belies_logged_gets_no_second_map(site, logged):
     assert step in register.note
 
 
-def test_a_run_refuses_settings_that_would_misapply_a_live_map(site):
+def test_a_run_refuses_settings_that_would_misapply_a_live_recalibration(site):
     load(site, drifting(10).assign(newer=0.1))
     site.set(recalibration=AUTO)
     site.run()

@@ -61,7 +61,7 @@ def test_psi_is_stored_and_can_have_a_limit(site):
 
 @pytest.mark.parametrize("is_repaired", [False, True])
 @pytest.mark.slow
-def test_no_map_becomes_ready_for_a_feed_that_has_been_repaired(site, is_repaired):
+def test_no_recalibration_becomes_ready_for_a_feed_that_has_been_repaired(site, is_repaired):
     frame = patients(24)
     broken = between(frame, 0, 35 if is_repaired else 99)
     frame.loc[broken, "risk"] = 1 / (1 + (1 / frame.risk - 1) / 2)

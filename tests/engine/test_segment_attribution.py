@@ -27,7 +27,7 @@ def found(site):
 
 
 @pytest.mark.long
-def test_a_hospital_that_joins_later_is_judged_by_its_stated_risks(site):
+def test_a_hospital_that_joins_later_is_judged_against_perfect_calibration(site):
     frame = stream(10, 900)
     is_new = since(frame, 6) & (frame.id % 8 == 0)
     site.load(redrawn(frame.assign(site=frame.site.mask(is_new, "east")), 1.0 * is_new))
@@ -73,7 +73,7 @@ def test_silence_is_found_without_a_reference(site):
     assert found(site) == [("no_data", "all")]
 
 
-def test_a_constant_score_is_drift_in_ranking_and_gets_no_map(site):
+def test_a_constant_score_is_drift_in_ranking_and_gets_no_recalibration(site):
     frame = stream(14, 1000)
     site.load(frame.assign(risk=frame.risk.mask(since(frame, 6) & ~since(frame, 11), 0.18)))
     status = site.run(as_of=week(11))
@@ -90,7 +90,7 @@ def test_a_constant_score_is_drift_in_ranking_and_gets_no_map(site):
 
 
 @pytest.mark.long
-def test_the_risk_of_the_other_class_is_named_and_gets_no_map(site):
+def test_the_risk_of_the_other_class_is_named_and_gets_no_recalibration(site):
     frame = stream(10, 1000)
     site.load(frame.assign(risk=1 - frame.risk))
     assert "other class, 1 - p" in site.command("validate", "CONFIG").output
@@ -101,7 +101,7 @@ def test_the_risk_of_the_other_class_is_named_and_gets_no_map(site):
     assert not status.recalibrations.records
 
 
-def test_what_looks_like_treatment_gets_a_map_only_by_force(site):
+def test_what_looks_like_treatment_gets_a_recalibration_only_by_force(site):
     frame = stream(10, 3000)
     site.load(redrawn(frame, np.log(0.5) * (since(frame, 5) & (frame.risk >= 0.2))))
     status = site.run()

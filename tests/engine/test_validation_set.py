@@ -34,7 +34,7 @@ def test_wrong_units_are_found_on_the_third_day_while_no_outcome_is_known(any_si
 
 
 @pytest.mark.long
-def test_a_sound_model_opens_nothing_and_its_first_mature_window_is_judged(any_site):
+def test_a_calibrated_model_opens_nothing_and_its_first_mature_window_is_judged(any_site):
     site = any_site
     go_live(site, cases(7000, days=35), validation(), features=["age", "lab"], segments=["site"])
     for number in (1, 3, 10, 21):
@@ -267,7 +267,7 @@ def test_an_extreme_value_of_a_feature_does_not_reach_the_store(site):
 
 
 @pytest.mark.long
-def test_a_miscalibrated_set_is_named_and_is_no_incident_of_a_sound_model(site):
+def test_a_miscalibrated_set_is_named_and_is_no_incident_of_a_calibrated_model(site):
     go_live(site, cases(8000, days=28), validation().assign(died=lambda f: 1 - f.died))
     assert "miscalibrated in its validation set" in site.command("validate", "CONFIG").output
     site.run(as_of=day(28))

@@ -63,7 +63,7 @@ def told(site, subject):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("mends", "is_mended"), [(FAULT, True), (0.0, False)])
-def test_people_hear_once_whether_the_new_version_mended_the_fault(site, mends, is_mended):
+def test_people_hear_once_whether_the_new_version_fixed_the_fault(site, mends, is_mended):
     load(site, retrained(16, "week >= 8", mends=mends))
     for number in (8, 9, 14, 16):
         site.run(as_of=week(number))
@@ -91,7 +91,7 @@ def test_a_roll_out_ends_each_hospitals_incident_in_turn_and_a_rollback_is_judge
 
 
 @pytest.mark.long
-def test_a_map_corrects_its_own_version_alone_and_is_retired_with_it(site, receiver):  # noqa: F811
+def test_a_recalibration_corrects_its_own_version_alone_and_is_retired_with_it(site, receiver):  # noqa: F811
     frame = retrained(17, "week >= 13 and site == 'north' or week >= 15", rows=600)
     frame["model"] = frame["model"].replace("v1", "v'1")
     site.load(frame)
@@ -128,7 +128,7 @@ def test_a_map_corrects_its_own_version_alone_and_is_retired_with_it(site, recei
     assert (retired.state, retired.live[0][1]) == ("retired", week(15))
 
 
-def test_without_versions_a_jump_under_a_live_map_suggests_a_new_model(site):
+def test_without_versions_a_jump_under_a_live_recalibration_suggests_a_new_model(site):
     site.load(retrained(15, "week >= 13", rows=600))
     site.set(recalibration={"approval": "auto", "logged": "raw"}, until=None)
     site.set(outcomes={"delay": "14 days"})

@@ -43,7 +43,7 @@ def run(site, frame, settings):
 
 @pytest.mark.long
 @pytest.mark.parametrize("make", [censored, sampled, counted])
-def test_drift_is_mended_by_a_map_whose_sql_agrees_with_python(site, make, tmp_path):
+def test_drift_is_fixed_by_a_recalibration_whose_sql_agrees_with_python(site, make, tmp_path):
     frame, settings = make(-1.0)
     run(site, frame, settings)
     (incident,) = site.store.incidents()

@@ -54,7 +54,7 @@ def test_a_grid_gives_the_same_as_exact_values(site):
 
 
 @pytest.mark.long
-def test_one_fault_is_one_incident_and_its_map_sums_to_one(any_site):
+def test_one_fault_is_one_incident_and_its_recalibration_sums_to_one(any_site):
     frame = triage(14, shifts=[0, 0, 1.0])
     site = monitored(any_site, frame, recalibration=AUTO)
     assert "For the class" in site.command("run", "CONFIG", "--verbose").stdout
@@ -156,7 +156,7 @@ def test_what_is_not_supported_is_refused_by_name(site, settings, message):
 
 @pytest.mark.long
 @pytest.mark.parametrize("settings", [{}, {"recalibration": AUTO}])
-def test_the_cause_is_looked_for_in_the_guilty_class(site, settings):
+def test_the_cause_is_looked_for_in_the_affected_class(site, settings):
     frame = triage(11, 1500).assign(ward=lambda f: np.where(f.id % 4, "old", "new"))
     frame["died"] = frame.died.where(frame.ward == "old", triage(11, 1500, shifts=[0, 2, 0]).died)
     monitored(site, frame.assign(age=frame.id % 77), features=["ward", "age"], **settings).run()
@@ -176,7 +176,7 @@ def test_a_jump_in_the_scores_of_all_classes_is_one_shift(site):
 
 
 @pytest.mark.long
-def test_serving_a_map_and_logging_its_scores_opens_nothing(site):
+def test_serving_a_recalibration_and_logging_its_scores_opens_nothing(site):
     frame = triage(15, shifts=[0, 0, 1.2])
     monitored(site, frame, until=None, recalibration={"logged": "corrected"}).run(as_of=week(12))
     site.command("recalibration", "approve", "CONFIG", "--from", week(12))

@@ -81,7 +81,7 @@ def test_the_gini_index_has_the_error_that_resampling_shows():
 
 
 @pytest.mark.long
-def test_a_rise_becomes_a_live_map_that_multiplies(any_site):
+def test_a_rise_becomes_a_live_recalibration_that_multiplies(any_site):
     site = monitored(any_site, policies(14, 1500, rise=1.3), recalibration=AUTO, report="r.html")
     assert "A/E" in site.command("run", "CONFIG", "--verbose").stdout
     (incident,) = site.store.incidents()

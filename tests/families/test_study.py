@@ -13,7 +13,7 @@ def test_a_calm_year_seldom_raises_an_alarm(truth):
 @pytest.mark.parametrize(
     "truth", [kinds.Claims("A rise", "gamma", 1.15), kinds.Labels("One class", shift=0.5)]
 )
-def test_a_uniform_change_is_one_incident_about_the_level(truth):
+def test_a_uniform_change_is_one_incident_about_the_intercept(truth):
     for rng in kinds.runs_of(truth.name, 20_000, runs=4, seed=0):
         (incident,) = kinds.incidents(truth.cases(20_000, rng))
         assert (incident.kind, incident.indicator) == ("drift", "level")

@@ -25,7 +25,7 @@ def test_a_back_test_says_why_it_has_no_p_values():
     assert "these rows are weighted" in section.lead
 
 
-def test_a_map_counts_the_events_of_the_sample_and_not_their_weights(site):
+def test_a_recalibration_counts_the_events_of_the_sample_and_not_their_weights(site):
     site.load(stream(12, 600, truth=shift(1.0, 6)).assign(w=1000.0))
     site.set(predictions={"weight": "w"})
     site.run()

@@ -68,7 +68,7 @@ def test_the_line_is_the_logistic_regression():
     "truth",
     [lambda x: -x - 4, lambda x: 0 * x - 1, lambda x: (x + 2) ** 2 - 3, lambda x: np.sin(2 * x)],
 )
-def test_no_map_changes_the_ranking(truth):
+def test_no_recalibration_changes_the_ranking(truth):
     for seed in range(3):
         tally = sample(truth, seed=seed)
         step = choose_update(RISKS, tally).step
@@ -78,7 +78,7 @@ def test_no_map_changes_the_ranking(truth):
 
 
 @pytest.mark.parametrize("scores", [[-2.0], [-3.0, -1.0], [-3.0, -2.0, -1.0], [-40.0, -2.0, 40.0]])
-def test_few_distinct_scores_still_get_a_map(scores):
+def test_few_distinct_scores_still_get_a_recalibration(scores):
     tally = sample(lambda x: x + 1, scores=scores)
     after = RISKS.recalibrated(tally, choose_update(RISKS, tally).step)
     assert after.prediction.mean() == pytest.approx(tally.total.mean(), abs=2e-3)

@@ -68,7 +68,7 @@ def test_approvals_and_rollbacks_keep_their_notes(site):
     assert notes == [None, None, "Minute 12", "Minute 13"]
 
 
-def test_a_passing_drift_ends_with_the_raw_scores(site):
+def test_a_temporary_drift_ends_with_the_raw_scores(site):
     load(site, drifting(16, shift(-1.0, 5, 10), 3000))
     site.set(recalibration=AUTO)
     assert site.run(as_of=week(10)).recalibrations.active

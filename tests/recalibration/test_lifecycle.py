@@ -99,20 +99,20 @@ def test_a_candidate_is_offered_only_if_it_wins_on_later_windows(monitor, later,
     ] * is_offered
 
 
-def test_a_map_that_would_harm_a_segment_is_declined(monitor):
+def test_a_recalibration_that_would_harm_a_segment_is_declined(monitor):
     register = after(monitor, [30] * 4, [200] * 4)
     assert not register.records
     assert "does not affect everyone" in register.note
 
 
-def test_a_map_is_fitted_on_the_windows_since_the_error_changed(monitor):
+def test_a_recalibration_is_fitted_on_the_windows_since_the_error_changed(monitor):
     register = approve(after(monitor, FIT * 2), monitor, 1, committee(4))
     register = after(monitor, FIT * 2 + [50] * 3, register=register)
     assert register[2].fitted_on == Window(week(4), week(6))
     assert register[2].map.apply(0.2) == pytest.approx(0.05, abs=1e-3)
 
 
-def test_a_rollback_withdraws_the_map_that_was_fitted_on_top(monitor):
+def test_a_rollback_withdraws_the_recalibration_that_was_fitted_on_top(monitor):
     register = approve(after(monitor, FIT * 2), monitor, 1, committee(4))
     register = after(monitor, FIT * 2 + [50] * 4, register=register)
     assert register[2].state == "ready"

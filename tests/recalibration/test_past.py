@@ -7,7 +7,7 @@ from prefect_calibration.recalibration.history import open_calibration_incidents
 from tests.site import week
 
 
-def test_a_limit_on_the_ranking_calls_for_no_map():
+def test_a_limit_on_the_ranking_calls_for_no_recalibration():
     metrics = ("auc", "gini", "average_precision", "brier")
     found = [
         Incident("drift", "all", f"limit:{each}", week(1), week(1), [], Evidence())

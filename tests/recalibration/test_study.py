@@ -12,7 +12,7 @@ def outcomes(scenario, rows, runs):
     return [simulate(scenario, rows, random) for _ in range(runs)]
 
 
-def test_a_two_week_blip_promotes_no_map():
+def test_a_two_week_blip_promotes_no_recalibration():
     found = outcomes(PASSING[1], 2000, 15)
     assert all(outcome.incidents for outcome in found)
     assert not any(outcome.worse for outcome in found)
@@ -26,6 +26,6 @@ def test_nor_does_it_with_daily_windows():
 
 @pytest.mark.long
 @pytest.mark.parametrize("scenario", LASTING, ids=lambda scenario: scenario.name)
-def test_lasting_drift_is_mended(scenario):
+def test_lasting_drift_is_fixed(scenario):
     for outcome in outcomes(scenario, 20_000, 2):
         assert outcome.removed > 0.8 * outcome.excess

@@ -50,7 +50,7 @@ class Expected(Weeks):
 
 
 @pytest.mark.parametrize(("then", "is_offered"), [(CARE, False), (SLOPE, True)])
-def test_no_map_is_offered_until_a_step_can_be_told_from_a_slope(site, then, is_offered):
+def test_no_recalibration_is_offered_until_a_step_can_be_told_from_a_slope(site, then, is_offered):
     def after(truths):
         return advance_lifecycle(Registry(), site.monitor, Expected([truths]), date.max)
 

@@ -44,11 +44,11 @@ def worst_gap(count, shift, powers):
 @pytest.mark.parametrize(
     ("shift", "powers"), [(2, [1]), (0, [0.5]), (0, [1.5]), (-1, [0.7]), (0.5, [0.7, 1.2])]
 )
-def test_a_map_of_stored_cells_is_near_that_of_the_rows(count, shift, powers):
+def test_a_recalibration_of_stored_cells_is_near_that_of_the_rows(count, shift, powers):
     assert worst_gap(count, shift, powers) < 0.05
 
 
-def test_a_map_takes_rows_by_place_label_or_column():
+def test_a_recalibration_takes_rows_by_place_label_or_column():
     wanted = pytest.approx(np.array([[0.2, 0.8]]))
     assert MAP.apply([[0.2, 0.8]]) == wanted
     assert MAP.apply({"b": [0.8], "a": [0.2]}) == wanted
@@ -58,7 +58,7 @@ def test_a_map_takes_rows_by_place_label_or_column():
     assert np.isnan(MAP.apply([[0.5, None]])).all()
 
 
-def test_two_maps_make_one():
+def test_two_recalibrations_make_one():
     (step,) = MAP.steps
     assert MAP.then(step).apply([0.3, 0.7]) == pytest.approx(MAP.apply(MAP.apply([0.3, 0.7])))
 
@@ -67,6 +67,6 @@ def test_two_maps_make_one():
     ("given", "message"),
     [([0.5, 0.6], "must sum to 1"), ([0.2, 0.3, 0.5], "a risk of a, b"), ({"a": [1]}, "pa, pb")],
 )
-def test_a_map_refuses_what_is_no_row_of_risks(given, message):
+def test_a_recalibration_refuses_what_is_no_row_of_risks(given, message):
     with pytest.raises(InputError, match=message):
         MAP.apply(given)

@@ -60,7 +60,7 @@ def test_least_slope_is_that_of_the_curve():
         assert step.min_slope == pytest.approx(slopes.min(), abs=5e-3)
 
 
-def test_json_gives_the_same_map_back():
+def test_json_gives_the_same_recalibration_back():
     both = Recalibration((CUBIC, CUBIC), "percent", 3)
     assert Recalibration.from_json(both.to_json()) == both
 

@@ -75,7 +75,7 @@ def test_windows_that_could_not_be_judged_say_why(report):
     assert "750 of 1,500 predictions (50%) have no outcome" in faults.iloc[0, 2]
 
 
-def test_a_live_map_is_named_and_its_evidence_shown(report, eventful_site):
+def test_a_live_recalibration_is_named_and_its_evidence_shown(report, eventful_site):
     assert "Assuming that recalibration 1 is served: " in report.text
     evidence = eventful_site.store.recalibrations()[1].evidence
     shown = report.table("Before and after").set_index("Metric").loc["Calibration-in-the-large"]

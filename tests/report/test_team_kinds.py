@@ -41,7 +41,7 @@ def test_segments_are_compared_in_each_class(site, tmp_path):
 
 
 @pytest.mark.long
-def test_a_monitor_is_owned_only_when_all_its_incidents_are(site, tmp_path):
+def test_a_monitor_is_acknowledged_only_when_all_its_incidents_are(site, tmp_path):
     site.load(stream(7, 1500, truth=shift(-1.2, 4)))
     site.set(segments=["site"])
     files = []

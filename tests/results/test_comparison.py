@@ -17,7 +17,7 @@ def cause_in(site, name):
 
 
 @pytest.mark.long
-def test_a_cause_is_not_measured_through_another_versions_map(site):
+def test_a_cause_is_not_measured_through_another_versions_recalibration(site):
     frame = retrained(15, "week >= 13 and site == 'north'", rows=1200)
     frame["ward"] = np.where(frame["id"] % 3, "A", "B")
     is_wrong = (frame["model"] == "v2") & (frame["ward"] == "B")

@@ -69,7 +69,7 @@ def test_bins_are_deciles_and_shared_levels(db):
     assert bins["blank"].edges == ()
 
 
-def test_a_level_needs_ten_people_and_not_ten_rows(db):
+def test_a_category_needs_ten_people_and_not_ten_rows(db):
     frame = patients().assign(patient=lambda frame: frame.id.where(frame.ward != "icu", 0))
     _, bins = cut(db, frame, predictions={"person": "patient"})
     assert bins["ward"].levels == ("ICU", "it's 50%")

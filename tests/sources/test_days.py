@@ -63,7 +63,7 @@ def test_scores_that_jump_are_a_shift_for_every_kind(site, kind):
     assert (jump.kind, jump.since) == ("shift", day(0))
 
 
-def test_a_new_version_is_held_to_its_stated_risks(site):
+def test_a_new_version_is_judged_against_perfect_calibration(site):
     frame = patients(16, 700)
     is_new = between(frame, 0)
     frame["version"] = is_new.map({False: "v1", True: "v2"})

@@ -172,7 +172,7 @@ A_YEAR = [f"{day:%Y-%m-%d} 23:30" for day in pd.date_range("2023-03-01", "2024-0
     ],
     ids=["new faults", "older rows", "a purge", "a large purge", "half loaded"],
 )
-def test_passing_over_times_that_were_readable_changes_nothing(db, later):
+def test_skipping_times_that_were_readable_changes_nothing(db, later):
     today = date(2024, 3, 2)
     load_times(db, A_YEAR)
     readable = Source(db.monitor).summarise(today).readable

@@ -90,7 +90,7 @@ def test_faults_outside_the_excluded_segment_still_fail_the_window(site, frame):
 
 
 @pytest.mark.long
-def test_a_map_is_fitted_and_tried_without_the_excluded_windows(site):
+def test_a_recalibration_is_fitted_and_tried_without_the_excluded_windows(site):
     frame = stream(22, 1000, truth=shift(-1, 6))
     site.set(exclude=[span(7, 9)])
     maps = []

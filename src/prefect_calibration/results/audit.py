@@ -125,6 +125,7 @@ def _decision_entries(log: Sequence[Decision]) -> Iterator[AuditEntry]:
             if logged.details.get("is_removal"):
                 text = logged.reason
             details |= {"note": logged.note} if logged.note else {}
+            # Stores of formats 0001 and 0002 record a rollback only in the decision's reason.
             event = "rollback" if logged.reason.startswith("Rolled back") else logged.kind
             details["recalibration"] = logged.version
             entry = replace(entry, event="approved" if event == "active" else event, text=text)
