@@ -116,3 +116,34 @@ def test_a_segments_top_tenth_spans_its_spellings(any_site):
             (sums,) = data.features["segments"][f"site={name}"]["sums"]
             assert sums["top"] == pytest.approx([len(top), top.sum(), top @ top])
             assert sums["rest"][0] == len(segment) - len(top)
+
+
+def top_sizes(site, segment):
+    (sums,) = read(site)[0].features["segments"][segment]["sums"]
+    return sums["top"][0], sums["rest"][0]
+
+
+def test_a_segment_within_a_few_cells_of_the_grid_still_has_a_tenth_on_top(site):
+    frame = stream(1, 60_000).assign(age=lambda rows: rows.id % 70)
+    is_narrow = frame.id % 10 == 0
+    frame.loc[is_narrow, "site"] = "narrow"
+    frame.loc[is_narrow, "risk"] = np.linspace(0.050, 0.052, 6000)
+    site.load(frame)
+    site.set(segments=["site"], features=["age"])
+    assert top_sizes(site, "site=narrow") == (600, 5400)
+
+
+def test_a_segment_whose_name_is_not_utf8_has_a_top_tenth(site):
+    frame = stream(1, 1000).assign(age=lambda rows: rows.id % 70, risk=np.linspace(0.1, 0.5, 1000))
+    site.load(frame)
+    site.sql("UPDATE scores SET site = CAST(x'5afc72696368' AS TEXT) WHERE id % 2 = 0")
+    site.set(segments=["site"], features=["age"])
+    assert top_sizes(site, r"site=Z\xfcrich") == (50, 450)
+
+
+def test_a_segments_top_tenth_is_of_table_rows_if_each_has_a_count(site):
+    frame = stream(1, 1000).assign(age=lambda rows: rows.id % 70, risk=np.linspace(0.1, 0.5, 1000))
+    site.load(frame.assign(site="north", cases=np.where(frame.id < 500, 9, 1)))
+    site.settings["predictions"]["count"] = "cases"
+    site.set(segments=["site"], features=["age"])
+    assert top_sizes(site, "site=north") == (100, 900)

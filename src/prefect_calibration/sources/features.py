@@ -91,7 +91,7 @@ BinCounts = dict[Series, dict[str, Floats]]
 
 
 def with_feature_sums(
-    connection: sa.Connection, rows: RowQuery, batch: Sequence[WindowData], cells: Arrays
+    connection: sa.Connection, rows: RowQuery, batch: Sequence[WindowData], cells: Arrays | None
 ) -> list[WindowData]:
     """Return the windows with the count, sum and sum of squares of each feature added.
 
@@ -99,7 +99,8 @@ def with_feature_sums(
     that a report can show how the two differ. The windows in `batch` must be consecutive.
 
     Args:
-        cells: The cells from which the windows' tallies were built.
+        cells: The cells from which the windows' tallies were built, or None if any window's scores
+            were grouped on a grid.
     """
     # Test the tally and not the row count, because the tally is empty if all the usable rows were
     # censored.
@@ -112,7 +113,7 @@ def with_feature_sums(
         lambda: defaultdict(lambda: [[0, 0, 0], [0, 0, 0]])
     )
     too_varied: dict[WindowSeries, list[str]] = defaultdict(list)
-    spellings = [set(cells["segment"][cells["part"] == i]) for i in range(len(monitor.segments))]
+    spellings = [_spellings_for_cutoffs(rows, cells, i) for i in range(len(monitor.segments))]
     for group, key, side, moments in _read_feature_sums(connection, rows, non_empty, spellings):
         if key[0] == group[1].column:
             continue
@@ -147,6 +148,19 @@ def with_feature_sums(
         return feature_sums
 
     return [replace(window_data, features=sums_of_window(window_data)) for window_data in batch]
+
+
+def _spellings_for_cutoffs(rows: RowQuery, cells: Arrays | None, column: int) -> Spellings | None:
+    """Return a segment column's values, or None if its tallies cannot give exact cutoffs.
+
+    Comparing each score with a cutoff is much faster than ranking the rows in SQL. It needs tallies
+    that have every distinct score and count table rows, and values that can be written as literals.
+    """
+    if cells is None or rows.monitor.predictions.count:
+        return None
+    values = set(cells["segment"][cells["part"] == column])
+    # Bytes that are not valid text are fetched as escapes, which would match no row.
+    return None if any("\\x" in (value or "") for value in values) else values
 
 
 def _drop_small_groups(sums: Mapping[WindowSeries, SumsByFeature]) -> None:
@@ -185,7 +199,7 @@ def _read_feature_sums(
     connection: sa.Connection,
     rows: RowQuery,
     batch: Sequence[WindowData],
-    spellings: Sequence[Spellings],
+    spellings: Sequence[Spellings | None],
 ) -> Iterator[tuple[WindowSeries, tuple[str, str | None], int, Sequence[Any] | None]]:
     """Yield the sums of each feature, for the highest-scoring tenth of the rows and for the rest.
 
@@ -245,7 +259,7 @@ def _read_feature_sums(
 def _select_feature_rows(
     rows: RowQuery,
     batch: Sequence[WindowData],
-    spellings: Sequence[Spellings],
+    spellings: Sequence[Spellings | None],
     features: Sequence[str],
 ) -> Aggregate:
     """Select each usable row's window, segments and features, and mark the highest scores.
@@ -276,12 +290,27 @@ def _select_feature_rows(
     for name, values_seen, segment in zip(
         rows.monitor.segments, spellings, usable.columns("segment_").values(), strict=True
     ):
+        if values_seen is None:
+            flags.append(_flag_by_rank(usable.c.prediction, [usable.c.start, segment]))
+            continue
         cutoffs = {
             value: _top_decile_cutoffs(batch, rows.names.of(name, value)) for value in values_seen
         }
-        flags.append(_top_decile_flag(usable, segment, cutoffs))
+        flags.append(_flag_by_cutoff(usable, segment, cutoffs))
     carried = usable.columns("start", "segment_", "feature_")
     return usable.select(carried | numbered_columns("rest", [*flags, usable.c.of_all_rows]))
+
+
+def _flag_by_rank(prediction: Expression, group: Sequence[Expression]) -> Expression:
+    """Return SQL that is 0 for the top tenth of a group's rows, and 1 for its other rows.
+
+    `group` holds the columns that define the groups. The result is NULL if the row's group has
+    fewer than `MIN_SEGMENT_ROWS` rows.
+    """
+    # Use a rank, because Redshift has no running count that treats tied rows alike.
+    rank = sa.func.rank().over(partition_by=group, order_by=prediction.desc())
+    size = _count().over(partition_by=group)
+    return sa.case((size >= MIN_SEGMENT_ROWS, sa.case(((rank - 1) * 10 < size, 0), else_=1)))
 
 
 def _top_decile_cutoffs(batch: Sequence[WindowData], series: Series) -> dict[int, float]:
@@ -297,7 +326,7 @@ def _top_decile_cutoffs(batch: Sequence[WindowData], series: Series) -> dict[int
     }
 
 
-def _top_decile_flag(
+def _flag_by_cutoff(
     usable: Aggregate, segment: Expression, cutoffs: Mapping[str | None, Mapping[int, float]]
 ) -> Expression:
     """Return SQL that is 0 if a row's score reaches its cutoff, 1 if not, and NULL without one.
