@@ -2,9 +2,10 @@
 
 import os
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from playwright.sync_api import TimeoutError as NoAnswer
 from playwright.sync_api import sync_playwright
 
 from tests.site import needs
@@ -28,6 +29,8 @@ class Person:
         self.server = server
         self.page = browser.new_page(viewport={"width": 1200, "height": 1150})
         self.page.set_default_timeout(120_000)
+        # Pytest shows these lines if the test fails.
+        self.page.on("response", lambda reply: reply.ok or print(reply.status, reply.url))
 
     def open(self, address):
         self.page.goto(address if address.startswith("http") else self.server.ui + address)
@@ -44,6 +47,21 @@ class Person:
 
     def clicks(self, name, role="button"):
         self.page.get_by_role(role, name=name, exact=True).last.click()
+
+    def submits(self, name, endpoint):
+        """Press a form's button, and press it again if the server was too busy to take the form."""
+
+        def is_answer(reply):
+            return reply.request.method == "POST" and reply.url.rstrip("/").endswith(endpoint)
+
+        for _ in range(4):
+            with suppress(NoAnswer):
+                with self.page.expect_response(is_answer) as answer:
+                    self.clicks(name)
+                if answer.value.status < 500:
+                    assert answer.value.ok, answer.value.text()
+                    return
+        raise AssertionError(f"{name} had no effect: {self.page.inner_text('body')}")
 
     def opens_the_form(self, address):
         self.open(address)

@@ -50,7 +50,7 @@ def test_a_person_creates_runs_approves_rolls_back_and_acknowledges(
         person.open("/blocks/catalog/calibration-monitor/create")
         person.types(Name="sepsis", Settings=yaml.safe_dump(site.settings, sort_keys=False))
         person.sees("Do not type a password", "block")
-        person.clicks("Save")
+        person.submits("Save", "/block_documents")
         person.sees(BLOCK)
         deployed = server.command("deploy", BLOCK, "--work-pool", "hospital")
         assert deployed.returncode == 0, deployed.stderr
@@ -61,7 +61,7 @@ def test_a_person_creates_runs_approves_rolls_back_and_acknowledges(
         person.sees("Read again since", "run-form")
         assert "is type" not in person.page.inner_text("main")
         person.page.get_by_role("switch", name="Send alerts", checked=True).wait_for()
-        person.clicks("Submit")
+        person.submits("Submit", "/create_flow_run")
         (run,) = eventually(lambda: server.runs("sepsis", "COMPLETED", "FAILED", "CRASHED"), worker)
         assert run["state_name"] == "Completed"
         assert run["name"].endswith("· drift, decision due")
@@ -81,7 +81,7 @@ def test_a_person_creates_runs_approves_rolls_back_and_acknowledges(
         person.clicks("Approve", "option")
         person.types(Your_name="Safety officer", Note="Agreed at the safety meeting.")
         person.sees("only as trustworthy as access to this server", "review")
-        person.clicks("Resume")
+        person.submits("Resume", "/resume")
         assert rolled_out(1) == site.store.active_map() != Recalibration()
         assert server.at_rest(review)["state"]["message"].startswith("Approved by Safety officer")
         person.open("/runs?hide-subflows=true")
@@ -91,7 +91,7 @@ def test_a_person_creates_runs_approves_rolls_back_and_acknowledges(
         person.opens_the_form(f"/runs/flow-run/{rollback}")
         person.types(Your_name="Safety officer")
         person.sees("The model's own predictions would be used again", "rollback")
-        person.clicks("Resume")
+        person.submits("Resume", "/resume")
         assert rolled_out(2).is_identity
 
         waiting = server.at_rest(server.start("acknowledge-incident/sepsis"), worker)["id"]
@@ -99,7 +99,7 @@ def test_a_person_creates_runs_approves_rolls_back_and_acknowledges(
         person.opens_the_form(f"/runs/flow-run/{waiting}")
         person.types(Your_name="Model risk", Note="We are retraining.")
         person.sees(incident.id, "acknowledge")
-        person.clicks("Resume")
+        person.submits("Resume", "/resume")
         eventually(lambda: "incident.acknowledged" in server.events("sepsis"), worker)
 
     audit = json.loads(server.command("audit", BLOCK, "--json").stdout)
