@@ -1,6 +1,6 @@
 """The study of the alarm rule: false alarms and delays, as Markdown tables.
 
-python -m benchmarks.alarms [PART...] [--runs 500] [--drift-runs 200] [--seed 2041]
+python -m benchmarks.alarms [PART...] [--runs 500] [--drift-runs 200] [--seed 2093]
 """
 
 import argparse
@@ -270,7 +270,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=500, help="for each drift-free cell")
     parser.add_argument("--drift-runs", type=int, default=200, help="for each cell with drift")
-    parser.add_argument("--seed", type=int, default=2041)
+    parser.add_argument("--seed", type=int, default=2093)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default all")
     options = parser.parse_args()
     for part in options.parts or PARTS:

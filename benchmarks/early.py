@@ -1,6 +1,6 @@
 """The study of `early` and `shift`: false incidents and delays, as Markdown tables.
 
-python -m benchmarks.early [false] [validation] [delays] [--runs 100] [--seed 2044]
+python -m benchmarks.early [false] [validation] [delays] [--runs 100] [--seed 2093]
 
 Days are simulated as sums, and put before the product's rules on every day of a year.
 """
@@ -253,7 +253,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["false", "validation", "delays"])
     parser.add_argument("--runs", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=2044)
+    parser.add_argument("--seed", type=int, default=2093)
     options = parser.parse_args()
     parts = {"false": false_incidents, "validation": false_shifts_from_validation, "delays": delays}
     for part in options.parts:

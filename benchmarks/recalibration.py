@@ -1,6 +1,6 @@
 """The study of recalibration: how much of the loss it removes, and how often it does harm.
 
-python -m benchmarks.recalibration [--streams 60] [--seed 2061]
+python -m benchmarks.recalibration [--streams 60] [--seed 2093]
 
 It drives the product's own alarm rule and life cycle, with `approval: auto` and `logged: raw`, on
 streams whose truth is known. Losses are expected values, so they carry no sampling noise.
@@ -232,7 +232,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=60, help="for each scenario and size")
     parser.add_argument("--rows", type=int, nargs="+", default=[200, 2000])
     parser.add_argument("--only", default="", help="a part of the names of the scenarios to run")
-    parser.add_argument("--seed", type=int, default=2061)
+    parser.add_argument("--seed", type=int, default=2093)
     options = parser.parse_args()
     print(
         "| Truth | Rows a week | Excess loss removed | Streams with a recalibration | Weeks to the "

@@ -1,6 +1,6 @@
 """The study of recalibration for rates and classes, on simulated rows.
 
-python -m benchmarks.recalibration_kinds [--streams 20] [--seed 2061]
+python -m benchmarks.recalibration_kinds [--streams 20] [--seed 2093]
 
 It measures what `benchmarks.recalibration` does, through `backtest` with `approval: auto`.
 """
@@ -64,7 +64,7 @@ def simulate(kind: str, shift: float, rows: int, rng: np.random.Generator) -> Ou
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=2061)
+    parser.add_argument("--seed", type=int, default=2093)
     options = parser.parse_args()
     rng = np.random.default_rng(options.seed)
     for kind in ("rate", "multiclass"):
