@@ -70,7 +70,7 @@ _SAFE_MESSAGE_PREFIXES = (
 _CALLBACK_FAILED = ("interrupted", "user-defined function raised exception")
 
 
-def _json(number: Expression) -> Expression:
+def _json_number(number: Expression) -> Expression:
     """Return SQL that writes a number as JSON with all its digits, and NULL as NaN."""
     whole = sa.cast(number, sa.Integer)
     return sa.case(
@@ -81,7 +81,7 @@ def _json(number: Expression) -> Expression:
 
 
 def _parse_json(numbers: str | None) -> NDArray[np.float64]:
-    """Parse the values of `_json`, joined by commas. `numbers` is None if there were no rows."""
+    """Parse the values of `_json_number`, joined by commas. None stands for no rows."""
     return np.array(from_json(f"[{numbers or ''}]".replace("Inf", "Infinity")), dtype=float)
 
 
@@ -169,7 +169,9 @@ class SQLite(Dialect):
         # So each column is fetched as one piece of text.
         columns = query.cte().c
         lists = (
-            sa.func.group_concat(_hex_literal(each) if each.name in text_names else _json(each))
+            sa.func.group_concat(
+                _hex_literal(each) if each.name in text_names else _json_number(each)
+            )
             for each in columns
         )
         encoding = connection.exec_driver_sql("PRAGMA encoding").scalar_one()

@@ -84,7 +84,7 @@ def plan_reads(job: Job, as_of: datetime, since: date | None) -> ReadPlan:
         stored_by_start, verdict_store = stored.windows.by_start(), stored.verdicts
         checks, pinned = verdict_store.checks(include_retracted=True), verdict_store.reference()
         latest = verdict_store.latest_start()
-        (from_earlier_source, replaced_from) = windows_from_earlier_source(stored)
+        from_earlier_source, replaced_from = windows_from_earlier_source(stored)
     replaced_from = min(replaced_from, since or date.max)
     if monitor.reference:
         start: date | None = monitor.reference.start

@@ -285,7 +285,7 @@ def _summarise_features(features: FeatureSums | None) -> dict[str, tuple[int, bo
         for entry in features["sums"]:
             if entry["level"] != MISSING_LABEL:
                 name = entry["feature"]
-                (count, total, squares) = np.add(entry["top"], entry["rest"])
+                count, total, squares = np.add(entry["top"], entry["rest"])
                 is_varied = name in summary or count * squares > total * total * (1 + 1e-9)
                 summary[name] = summary.get(name, (0,))[0] + round(count), bool(is_varied)
     return summary

@@ -236,7 +236,7 @@ def source_mismatch_message(job: Job, first_day: date | None) -> str | None:
     """
     with job.reading() as stored:
         decisions = _source_decisions(stored)
-        (from_earlier_source, _) = windows_from_earlier_source(stored)
+        from_earlier_source, _ = windows_from_earlier_source(stored)
         windows = stored.windows.by_start()
     non_empty = [
         item

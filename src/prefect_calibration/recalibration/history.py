@@ -263,8 +263,8 @@ def latest_sufficient_windows(
     """
     windows, count, days = list(samples), 0.0, 0
     for taken, window in enumerate(reversed(windows), 1):
-        count = count + family.tally_sample_size(samples[window])
-        days = days + (window.end - window.start).days
+        count += family.tally_sample_size(samples[window])
+        days += (window.end - window.start).days
         if SampleSize(count, taken, days).reaches(needed):
             newest = {window: samples[window] for window in windows[-taken:]}
             if SampleSize.of(family, newest).reaches(needed):

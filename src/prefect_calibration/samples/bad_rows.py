@@ -91,7 +91,7 @@ class BadRows:
 
     def _describe_state(self, reason: str) -> str:
         """Return a message that says how many rows are bad for a reason, and where the first is."""
-        (column, problem) = self._column_and_problem(reason)
+        column, problem = self._column_and_problem(reason)
         indices = np.flatnonzero(self.rows.state == ROW_STATES.index(reason))
         location = (
             f"in row {indices[0] + 1:,}"

@@ -27,7 +27,7 @@ from prefect_calibration.sources.survey import WindowSize
 
 
 class DayRead(NamedTuple):
-    """Holds the predictions of one day, and the series whose names that data mentions."""
+    """Holds the predictions of one day, and the series that occur in that day's rows."""
 
     data: DayData
     series: list[Series]

@@ -226,8 +226,8 @@ def choose_reference(rule: AlarmRule, periods: Sequence[Period]) -> Window | Non
     # Counting needs only each window's totals, so it stays cheap over many windows.
     rows, events, repeats = 0.0, 0.0, np.zeros(REPEAT_SUM_COUNT)
     for window_count, period in enumerate(usable, 1):
-        rows = rows + period.tally.rows.sum()
-        events = events + rule.family.events(period.tally).sum()
+        rows += period.tally.rows.sum()
+        events += rule.family.events(period.tally).sum()
         repeats += repeat_sums(period.tally)
         # Divide by the design effect: an event that is counted in twelve windows is one event.
         effective_count = rule.family.limiting_count(rows, events)[0] / design_effect_from_sums(

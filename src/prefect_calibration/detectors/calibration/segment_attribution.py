@@ -193,8 +193,8 @@ def _outlying_segments(totals: Floats, column: Ints) -> tuple[float, Ints]:
         The absolute z-score of the outlying segments' pooled deviation, and their series indexes.
     """
     column_totals = totals[:, column]
-    (size, se) = _estimate(column_totals)
-    (rest, rest_se) = _estimate(column_totals.sum(axis=1, keepdims=True) - column_totals)
+    size, se = _estimate(column_totals)
+    rest, rest_se = _estimate(column_totals.sum(axis=1, keepdims=True) - column_totals)
     contrast = np.sign(size) * (size - rest) / np.hypot(se, rest_se)
     contrast = np.where(np.abs(size) > TUNING.attribution_z * se, contrast, 0)
     index, term = np.unravel_index(contrast.argmax(), contrast.shape)

@@ -285,7 +285,7 @@ def _scan_file(path: FilePath) -> _FileScan:
             has_open_quotes |= b'"' in quotes_and_newlines.replace(b'""', b"")
             head = head or chunk
             tail = tail[-MAX_LINE:] + chunk
-            lines = lines + quotes_and_newlines.count(b"\n")
+            lines += quotes_and_newlines.count(b"\n")
     head_and_tail = head.split("\n", HEADER_ROWS + 1), tail[-20_000:].splitlines(keepends=True)
     lines += not tail.endswith("\n")
     return _FileScan(*head_and_tail, lines, has_open_quotes, isinstance(text.newlines, tuple))
