@@ -1,6 +1,7 @@
 """A user's site in miniature: tables, a monitor on them, and runs of the engine."""
 
 import os
+import zlib
 from datetime import date, timedelta
 
 import numpy as np
@@ -12,6 +13,7 @@ import yaml
 from prefect_calibration import Monitor, Store
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.pipeline import run_monitor
+from prefect_calibration.storage.tables import metadata
 
 START = date(2024, 1, 1)
 REFERENCE_WEEKS = 4
@@ -159,3 +161,10 @@ class Site:
         """A table of the store, without its prefix."""
         with self.store.database.connector.engine.connect() as connection:
             return pd.read_sql_table(f"calibration_{table}", connection)
+
+    def stored_text(self):
+        """Everything in the store's tables, decompressed, as one text."""
+        with self.store.database.connector.connect() as connection:
+            rows = [row for t in metadata.sorted_tables for row in connection.execute(t.select())]
+        values = (value for row in rows for value in row)
+        return " ".join(str(zlib.decompress(v) if isinstance(v, bytes) else v) for v in values)

@@ -1,4 +1,4 @@
-"""From a broken feed in the source to the cause in the incident, the alert and the register."""
+"""From a broken feed in the source to the cause in the incident, the alert and the registry."""
 
 import numpy as np
 import pandas as pd
@@ -74,9 +74,9 @@ def test_wrong_units_are_named_in_the_alert_and_get_no_recalibration(any_site):
     with site.store.database.reading(site.monitor) as stored:
         told = [each.details for each in stored.outbox.latest_findings().values()]
     assert cause in [each["details"].get("cause") for each in told if "details" in each]
-    register = site.store.recalibrations()
-    assert not register.records
-    assert "broken input" in register.note
+    registry = site.store.recalibrations()
+    assert not registry.records
+    assert "broken input" in registry.note
 
 
 def test_an_input_that_is_broken_in_every_row_is_named_too(site):

@@ -17,7 +17,7 @@ from prefect_calibration.core.window_data import (
 )
 from prefect_calibration.families import FAMILIES
 
-QUESTION = SearchSettings(FAMILIES["binary"], is_change=True, tolerance=0.2)
+SETTINGS = SearchSettings(FAMILIES["binary"], is_change=True, tolerance=0.2)
 BINS = Bins((0, 1, 2, 3, 4))
 EVEN = [0, 0, 0, 2000, 2000, 2000, 2000]
 
@@ -29,8 +29,8 @@ def cells(rows, rates, risk=0.2):
     return merge_by_keys(tally, bin=at, band=0 * at)
 
 
-def suspect_of(now, reference, bins=BINS):
-    return find_cause(QUESTION, [BinnedColumn("x", bins, now, reference)])
+def cause_in(now, reference, bins=BINS):
+    return find_cause(SETTINGS, [BinnedColumn("x", bins, now, reference)])
 
 
 @pytest.mark.long
@@ -44,15 +44,15 @@ def test_a_few_runs_of_the_study(scenario):
 
 def test_rows_that_were_always_off_are_a_cause_only_once_there_are_more_of_them():
     rates = np.array([0.2] * 6 + [0.4])
-    assert suspect_of(cells(EVEN, 1.25 * rates), cells(EVEN, rates)) is None
-    more = suspect_of(cells([*EVEN[:-1], 9000], rates), cells([*EVEN[:-1], 500], rates))
+    assert cause_in(cells(EVEN, 1.25 * rates), cells(EVEN, rates)) is None
+    more = cause_in(cells([*EVEN[:-1], 9000], rates), cells([*EVEN[:-1], 500], rates))
     assert more.bin_indexes == [FIRST_BIN + 3]
 
 
 def test_a_column_that_leaves_its_range_without_moving_the_scores_is_not_blamed():
     reference, rows = cells(EVEN, [0.2] * 7), [0, 0, 8000, 0, 0, 0, 0]
-    assert suspect_of(cells(rows, [0.3] * 7), reference) is None
-    assert suspect_of(cells(rows, [0.2] * 7, risk=0.4), reference).bin_indexes == [ABOVE_BIN]
+    assert cause_in(cells(rows, [0.3] * 7), reference) is None
+    assert cause_in(cells(rows, [0.2] * 7, risk=0.4), reference).bin_indexes == [ABOVE_BIN]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -63,9 +63,9 @@ def test_no_figure_rests_on_fewer_than_ten_people_or_leaves_them_over(seed):
     rows[BELOW_BIN] *= BELOW_BIN in bins.display_order
     rates = np.full(len(bins), 0.2)
     rows[[FIRST_BIN, -1]], rates[-1] = 900, 0.6
-    cause = suspect_of(cells(rows, rates), cells([500] * len(bins), [0.2] * len(bins)), bins)
-    groups = _merge_small_bins(QUESTION.family, cause.column, cause.bin_indexes)
-    shown = [each for each in cause_of(QUESTION, cause).to_dict()["bins"] if each["now"]]
+    cause = cause_in(cells(rows, rates), cells([500] * len(bins), [0.2] * len(bins)), bins)
+    groups = _merge_small_bins(SETTINGS.family, cause.column, cause.bin_indexes)
+    shown = [each for each in cause_of(SETTINGS, cause).to_dict()["bins"] if each["now"]]
     events = [(rows * rates).round()[group].sum() for group in groups if rows[group].any()]
     assert len(shown) == len(events)
     assert min(events) >= 10

@@ -75,12 +75,12 @@ def amounts(rng, rows, truth):
     return prediction, (1 + truth) * prediction * rng.gamma(4, 1 / 4, rows)
 
 
-def judge(periods, reference=8, *, rule=RULE, segment="all", metrics=None, bases=()):
+def judge(periods, reference=8, *, rule=RULE, segment="all", metrics=None, switches=()):
     """The verdicts after the reference, and the incidents."""
     series = OVERALL if segment == "all" else Series.of(*segment.split("="))
     first = Reference(periods[:reference], metrics=metrics or {})
     return judge_timeline(
-        Timeline(rule, series, first, periods[reference:], in_force(first, bases))
+        Timeline(rule, series, first, periods[reference:], in_force(first, switches))
     )
 
 
@@ -91,7 +91,7 @@ def judge_all(timeline):
 
 
 def in_force(first, switches):
-    """A map that is withdrawn brings the first reference back."""
+    """A recalibration that is withdrawn brings the first reference back."""
     return [
         replace(first, start=day, periods=own, kind="map", set_by="map_live")
         if own
@@ -101,7 +101,7 @@ def in_force(first, switches):
 
 
 def switch(day, periods):
-    """A map that went live with these windows as its own or, with none, was withdrawn."""
+    """A recalibration that went live with these windows or, with none, was withdrawn."""
     return day, periods
 
 

@@ -20,9 +20,9 @@ def test_all_keeps_half_and_the_segments_share_the_rest(segment, share):
 
 def test_the_budget_is_halved_while_a_recalibrations_windows_are_the_reference():
     periods = simulate([0] * 10, 300)
-    bases = [switch(periods[8].window.start, periods[:8])]
+    switches = [switch(periods[8].window.start, periods[:8])]
     halved = detectable(periods, rule=AlarmRule(false_alarms_per_year=0.025))
-    assert detectable(periods, bases=bases) == pytest.approx(halved)
+    assert detectable(periods, switches=switches) == pytest.approx(halved)
 
 
 def test_fewer_checks_a_year_may_each_spend_more():

@@ -214,8 +214,8 @@ def test_a_recalibration_closes_the_incident_and_its_withdrawal_brings_it_back()
     raw, mapped = simulate([0] * 8 + [-0.8] * 14), simulate([0] * 22, seed=1)
     periods = raw[:13] + mapped[13:19] + raw[19:]
     live, withdrawn = periods[13].window.start, periods[19].window.start
-    bases = [switch(live, mapped[8:13]), switch(withdrawn, ())]
-    verdicts, (first, second) = judge(periods, bases=bases)
+    switches = [switch(live, mapped[8:13]), switch(withdrawn, ())]
+    verdicts, (first, second) = judge(periods, switches=switches)
     assert statuses(verdicts) == ["drift"] * 5 + ["ok"] * 6 + ["drift"] * 3
     assert (first.closed, second.opened, second.since) == (live, withdrawn, withdrawn)
     assert "A recalibration went live on 1 April 2024" in first.ending
@@ -225,19 +225,19 @@ def test_a_recalibration_closes_the_incident_and_its_withdrawal_brings_it_back()
 def test_a_recalibration_keeps_its_own_error():
     periods = simulate([0] * 30, 1000)
     reach = [
-        judge(periods, bases=[switch(periods[16].window.start, periods[first:16])])[0][-1]
+        judge(periods, switches=[switch(periods[16].window.start, periods[first:16])])[0][-1]
         .details["detectable"]["level"]
         for first in (8, 14)
     ]  # fmt: skip
     assert reach[0] < reach[1]
 
 
-@pytest.mark.parametrize("in_the_map", [-1, None])
-def test_a_segment_with_few_rows_in_a_recalibration_is_still_judged(in_the_map):
-    periods = simulate([0] * 8 + [-1] * 4 + [in_the_map] * 2 + [0] * 6 + [-1] * 4, 500)
+@pytest.mark.parametrize("in_the_fit", [-1, None])
+def test_a_segment_with_few_rows_in_a_recalibration_is_still_judged(in_the_fit):
+    periods = simulate([0] * 8 + [-1] * 4 + [in_the_fit] * 2 + [0] * 6 + [-1] * 4, 500)
     live = periods[14].window.start
-    bases = [switch(live, periods[12:14])]
-    verdicts, (first, second) = judge(periods, segment="site=A", bases=bases)
+    switches = [switch(live, periods[12:14])]
+    verdicts, (first, second) = judge(periods, segment="site=A", switches=switches)
     assert {*statuses(verdicts[6:12])} == {"inconclusive", "ok"}
     assert (first.closed, second.since, second.closed) == (live, periods[20].window.start, None)
     assert verdicts[6].details["against"] == second.details["against"] == "perfect"

@@ -39,11 +39,11 @@ def eventful(seed):
         for period in periods
     ]
     days = sorted(rng.choice(range(20, 110), rng.integers(3), replace=False))
-    bases = [
+    switches = [
         switch(periods[day].window.start, () if number else periods[day - 8 : day])
         for number, day in enumerate(days)
     ]
-    return AlarmRule(kind, cadence, limits={"slope": Limit(max_drop=0.15)}), periods, bases
+    return AlarmRule(kind, cadence, limits={"slope": Limit(max_drop=0.15)}), periods, switches
 
 
 def through_json(verdict):
@@ -54,9 +54,9 @@ def through_json(verdict):
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(8))
 def test_resuming_equals_a_replay(seed):
-    rule, periods, bases = eventful(seed)
+    rule, periods, switches = eventful(seed)
     reference, later = Reference(periods[:REFERENCE], metrics=METRICS), periods[REFERENCE:]
-    whole, incidents = judge(periods, rule=rule, metrics=METRICS, bases=bases)
+    whole, incidents = judge(periods, rule=rule, metrics=METRICS, switches=switches)
     assert {"drift", "bad_data"} <= {verdict.status for verdict in whole}
 
     rng = np.random.default_rng(seed)
@@ -64,7 +64,7 @@ def test_resuming_equals_a_replay(seed):
     seen = {(incident.topic, incident.opened): incident for incident in found}
     while (done := len(verdicts)) < len(later):
         part = later[max(done - MAX_LOOK_BACK, 0) : done + rng.choice([1, 1, 2, 9])]
-        known = [each for each in in_force(reference, bases) if each.start <= part[-1].start]
+        known = [each for each in in_force(reference, switches) if each.start <= part[-1].start]
         timeline = Timeline(rule, OVERALL, reference, part, known)
         more, found = judge_timeline(timeline, through_json(verdicts[-1]))
         verdicts += more
@@ -85,10 +85,10 @@ def test_resuming_equals_a_replay(seed):
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(4))
 def test_the_size_of_a_batch_does_not_matter(seed, monkeypatch):
-    rule, periods, bases = eventful(seed)
-    whole = judge(periods, rule=rule, bases=bases)
+    rule, periods, switches = eventful(seed)
+    whole = judge(periods, rule=rule, switches=switches)
     monkeypatch.setattr("prefect_calibration.detectors.calibration.detector.BATCH_WINDOWS", 7)
-    assert judge(periods, rule=rule, bases=bases) == whole
+    assert judge(periods, rule=rule, switches=switches) == whole
 
 
 def test_the_order_of_cells_does_not_matter():

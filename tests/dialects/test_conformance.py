@@ -102,8 +102,8 @@ def test_times_and_zones(db, engine, holds):
         db.write("scores", pd.concat([frame.assign(at=written), frame[: len(bad)].assign(at=bad)]))
     db.set(timezone=zone, predictions={"id": None}, outcomes={"table": None})
     assert_holds(read(db, **SPRING), frame)
-    extent = Source(db.monitor).summarise()
-    assert (extent.first_day, extent.undated.count) == (date(2024, 3, 4), 6 * (holds == "text"))
+    summary = Source(db.monitor).summarise()
+    assert (summary.first_day, summary.undated.count) == (date(2024, 3, 4), 6 * (holds == "text"))
 
 
 def test_joins_with_labels_and_repeated_outcomes(db, engine):
@@ -158,12 +158,15 @@ def test_segments_and_features(db):
 @pytest.mark.parametrize("kind", ["binary", "regression"])
 def test_grids(db, monkeypatch, kind):
     monkeypatch.setattr(survey, "EXACT_LIMIT", 1000)
-    frame = stream(1, 4000)
+    frame = stream(1, 4000).assign(age=lambda rows: rows.id % 70)
     if kind == "regression":
         frame["died"] = frame.risk + np.random.default_rng(0).normal(0, 0.1, 4000).round(3)
-    alone(db, frame)
-    db.set(kind=kind)
-    tally = read(db)[0].tallies[OVERALL]
+    alone(db, frame.assign(site=frame.site.mask(frame.id % 3 == 0, frame.site.str.upper())))
+    db.set(kind=kind, segments=["site"], features=["age"])
+    window = read(db)[0]
+    tally, north = window.tallies[OVERALL], frame[frame.site == "north"]
+    top = north.nlargest(-(-len(north) // 10), "risk", keep="all")
+    assert window.features["segments"]["site=north"]["sums"][0]["top"][1] == top.age.sum()
     assert len(tally) < len(frame.drop_duplicates(["risk", "died"]))
     found, exact = db.monitor.family.panel(tally, ()), measure(frame.died, frame.risk, kind=kind)
     for name in ("slope", "mean_outcome", "auc" if kind == "binary" else "rmse"):

@@ -40,5 +40,5 @@ def expected(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_it_finds_what_sqlite_finds(db, engine, expected, case):
     if engine == "sqlite":
-        pytest.skip("it is the yardstick")
+        pytest.skip("the others are compared with it")
     assert_alike(found_by(db, case), expected(case))

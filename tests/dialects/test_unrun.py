@@ -129,11 +129,11 @@ class Relay(Source):
         return None
 
     def everything(self):
-        extent = self.summarise()
+        summary = self.summarise()
         batches = self.batches(list(windows_between(START, week(2), "week")))
         readings = [reading for batch in batches for reading in self.read(batch)]
         rows = [(day, round(risk, 9), outcome) for day, risk, outcome in cells(readings)]
-        return extent, rows, [(each.row_counts, each.features) for each in readings]
+        return summary, rows, [(each.row_counts, each.features) for each in readings]
 
 
 def depth_of_case(node):

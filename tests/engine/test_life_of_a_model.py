@@ -8,6 +8,7 @@ import pytest
 from scipy.special import expit, logit
 
 from prefect_calibration.core.serialization import to_plain
+from tests.dialects.cases import assert_alike
 from tests.site import START, history, stream, week
 
 
@@ -42,33 +43,17 @@ def without_its_finding(incident):
 
 
 def record(site):
-    maps = [each.to_dict() for each in site.store.recalibrations().records]
-    for each in maps:
+    recalibrations = [each.to_dict() for each in site.store.recalibrations().records]
+    for each in recalibrations:
         each["approved_at"] = None
         each["changes"] = [{**change, "recorded_at": None} for change in each["changes"]]
     return {
         "history": history(site.config),
         # A shift is found only in the recent days, which a backfill does not replay.
         "incidents": [without_its_finding(x) for x in site.store.incidents() if x.kind != "shift"],
-        "maps": maps,
+        "recalibrations": recalibrations,
         "compare": json.loads(site.command("compare", "CONFIG", "--json").stdout),
     }
-
-
-def assert_alike(one, other, path="record"):
-    """A database adds in another order when it reads other windows together."""
-    if isinstance(one, dict):
-        assert one.keys() == other.keys(), path
-        for key in one:
-            assert_alike(one[key], other[key], f"{path}.{key}")
-    elif isinstance(one, list):
-        assert len(one) == len(other), path
-        for place, (own, twin) in enumerate(zip(one, other, strict=True)):
-            assert_alike(own, twin, f"{path}[{place}]")
-    else:
-        assert one == (pytest.approx(other, rel=1e-6, abs=1e-9) if type(one) is float else other), (
-            path
-        )
 
 
 @pytest.mark.long

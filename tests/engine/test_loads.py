@@ -5,7 +5,7 @@ import pytest
 
 from prefect_calibration.errors import CalibrationError
 from tests.engine.steps import told
-from tests.engine.test_stale import on
+from tests.engine.test_time_limits import on
 from tests.site import stream, week
 
 FRAME = stream(8, 1000)

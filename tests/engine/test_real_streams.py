@@ -1,4 +1,4 @@
-"""Real streams through a whole run, whose gate must also cope with their seasons and gaps."""
+"""Real streams through a whole run, whose quality checks must cope with seasons and gaps."""
 
 from datetime import date
 

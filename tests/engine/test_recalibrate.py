@@ -1,4 +1,4 @@
-"""The loop from an incident to a live map, through the monitoring flow."""
+"""The loop from an incident to a live recalibration, through the monitoring flow."""
 
 from datetime import timedelta
 
@@ -28,7 +28,7 @@ def states(site):
 
 
 def as_served(site, frame):
-    """The frame with each score through the map that was live on its day."""
+    """The frame with each score through the recalibration that was live on its day."""
     served = frame.copy()
     for day, version, _ in site.store.recalibrations().activations:
         later = frame["at"] >= pd.Timestamp(day)
@@ -182,9 +182,9 @@ def test_drift_in_one_segment_is_declined(site, north, reason):
     )
     load(site, frame)
     site.set(segments=["site"], recalibration=AUTO)
-    register = site.run().recalibrations
-    assert not register.records
-    assert reason in register.note
+    registry = site.run().recalibrations
+    assert not registry.records
+    assert reason in registry.note
 
 
 def test_bad_windows_stay_out(site):
@@ -205,11 +205,11 @@ def test_a_table_that_contradicts_logged_gets_no_second_recalibration(site, logg
     site.run(as_of=week(9))
     if logged == "raw":
         load(site, as_served(site, frame))
-    register = site.run().recalibrations
+    registry = site.run().recalibrations
     assert states(site) == ["active"]
-    assert f"recalibration.logged is {logged}, but" in register.note
+    assert f"recalibration.logged is {logged}, but" in registry.note
     (step,) = site.store.status().assessment.advice
-    assert step in register.note
+    assert step in registry.note
 
 
 def test_a_run_refuses_settings_that_would_misapply_a_live_recalibration(site):

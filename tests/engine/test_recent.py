@@ -66,9 +66,9 @@ def test_no_recalibration_becomes_ready_for_a_feed_that_has_been_repaired(site, 
     broken = between(frame, 0, 35 if is_repaired else 99)
     frame.loc[broken, "risk"] = 1 / (1 + (1 / frame.risk - 1) / 2)
     load(site, frame, drift={"early": False})
-    register = site.run(as_of=day(61)).recalibrations
-    assert bool(register.candidate) != is_repaired
-    assert ("newest scores no longer look like" in (register.note or "")) == is_repaired
+    registry = site.run(as_of=day(61)).recalibrations
+    assert bool(registry.candidate) != is_repaired
+    assert ("newest scores no longer look like" in (registry.note or "")) == is_repaired
 
 
 @pytest.mark.slow

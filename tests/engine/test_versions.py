@@ -12,13 +12,13 @@ from tests.site import shift, stream, week
 FAULT = 1.0
 
 
-def retrained(weeks, arrives, *, rows=400, mends=FAULT, drifts=5, seed=0):
+def retrained(weeks, arrives, *, rows=400, correction=FAULT, drifts=5, seed=0):
     """Outcomes become likelier in the week `drifts`. v2 scores the rows where `arrives` holds."""
     frame = stream(weeks, rows, truth=shift(FAULT, drifts), seed=seed)
     frame["week"] = np.repeat(np.arange(weeks), rows)
     is_new = frame.eval(arrives)
     frame["model"] = np.where(is_new, "v2", "v1")
-    frame["risk"] = expit(logit(frame["risk"]) + mends * is_new).round(5)
+    frame["risk"] = expit(logit(frame["risk"]) + correction * is_new).round(5)
     return frame
 
 
@@ -48,7 +48,7 @@ def test_a_new_version_ends_the_incident_and_is_judged_on_its_own_rows(any_site)
 
 
 def test_a_version_that_is_wrong_from_its_start_keeps_one_incident(site):
-    load(site, retrained(22, "week >= 10", mends=0))
+    load(site, retrained(22, "week >= 10", correction=0))
     (incident,) = site.run().open_incidents
     assert (incident.kind, incident.segment) == ("miscalibrated", "v2 / all")
     assert incident.opened <= week(11)
@@ -62,9 +62,9 @@ def told(site, subject):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("mends", "is_mended"), [(FAULT, True), (0.0, False)])
-def test_people_hear_once_whether_the_new_version_fixed_the_fault(site, mends, is_mended):
-    load(site, retrained(16, "week >= 8", mends=mends))
+@pytest.mark.parametrize(("correction", "is_mended"), [(FAULT, True), (0.0, False)])
+def test_people_hear_once_whether_the_new_version_fixed_the_fault(site, correction, is_mended):
+    load(site, retrained(16, "week >= 8", correction=correction))
     for number in (8, 9, 14, 16):
         site.run(as_of=week(number))
 
@@ -97,7 +97,7 @@ def test_a_recalibration_corrects_its_own_version_alone_and_is_retired_with_it(s
     site.load(frame)
     site.set(recalibration={"approval": "auto", "logged": "raw"})
     site.run(as_of=week(13))
-    # The column is named only now, when the map is already live.
+    # The column is named only now, when the recalibration is already live.
     site.set(predictions={"version": "model"})
     with pytest.raises(InputError, match="Run the monitor first"):
         site.store.active_map(version="v2")

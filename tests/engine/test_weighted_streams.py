@@ -1,4 +1,4 @@
-"""Censored, weighted and counted streams, from drift to a live map and a report."""
+"""Censored, weighted and counted streams, from drift to a live recalibration and a report."""
 
 import numpy as np
 import pandas as pd

@@ -94,7 +94,7 @@ def test_overconfidence_gets_a_power_and_the_report_shows_it(site):
     assert (last.verdict.status, last.verdict.evidence.indicator) == ("watch", "ranking")
     assert "The share of high" in (site.folder / "r.html").read_text()
     for words in ("status",), ("history", "--csv"), ("recalibration", "list"), ("validate",):
-        assert site.command(*words, "CONFIG").exit_code in (0, 1)
+        assert site.command(*words, "CONFIG").exit_code == 0
 
 
 @pytest.mark.long

@@ -35,7 +35,7 @@ def results(site, receiver):
     return {
         "history": [result.to_dict() for result in store.history()],
         "incidents": [replace(incident, found_at=None, id="") for incident in store.incidents()],
-        "maps": [(v.number, v.state, v.method) for v in store.recalibrations().records],
+        "recalibrations": [(v.number, v.state, v.method) for v in store.recalibrations().records],
         "findings": list(zip(findings.topic, findings.event, strict=True)),
         "metrics": len(site.stored("metrics")),
     }

@@ -23,7 +23,7 @@ def acknowledge(site, incident, *more):
     assert done.exit_code == 0, done.output
 
 
-def gate(site, number):
+def exit_code(site, number):
     return site.command("run", "CONFIG", "--fail-on-drift", "--as-of", week(number)).exit_code
 
 
@@ -34,18 +34,18 @@ def owners_in_view(site):
 
 
 @pytest.mark.long
-def test_it_stays_open_and_no_longer_fails_the_gate(site):
+def test_it_stays_open_and_no_longer_fails_the_run(site):
     incident = opened(site)
-    assert gate(site, 9) == 3
+    assert exit_code(site, 9) == 3
     acknowledge(site, incident)
-    assert gate(site, 14) == 0
+    assert exit_code(site, 14) == 0
     (listed,) = json.loads(site.command("incidents", "CONFIG", "--json").output)
     assert (listed["id"], listed["closed"]) == (incident.id, None)
     assert (listed["acknowledged"]["by"], listed["acknowledged"]["note"]) == ("Ada", NOTE)
     assert NOTE in site.command("status", "CONFIG").output
     assert told(site) == [("drift all", "opened")]
     site.set(drift={"tolerance": {"citl": 0.21}})
-    assert gate(site, 14) == 0
+    assert exit_code(site, 14) == 0
 
 
 @pytest.mark.long
@@ -55,8 +55,8 @@ def test_it_is_raised_once_when_its_day_has_passed(any_site):
     assert owners_in_view(site) == [None]
     acknowledge(site, incident, "--until", week(9))
     acknowledge(site, incident, "--until", week(10))
-    assert (gate(site, 10), owners_in_view(site)) == (0, ["Ada"])
-    assert (gate(site, 11), gate(site, 12), owners_in_view(site)) == (3, 3, [None])
+    assert (exit_code(site, 10), owners_in_view(site)) == (0, ["Ada"])
+    assert (exit_code(site, 11), exit_code(site, 12), owners_in_view(site)) == (3, 3, [None])
     assert told(site) == [("drift all", "opened")] * 2
     assert "only until 11 Mar 2024" in site.store.decisions()[-1].reason
 
@@ -69,12 +69,12 @@ def test_it_is_raised_when_it_clearly_worsens(site, weeks):
 
     incident = opened(site, truth)
     acknowledge(site, incident)
-    assert [gate(site, number) for number in weeks] == [3 * (number > 11) for number in weeks]
+    assert [exit_code(site, number) for number in weeks] == [3 * (number > 11) for number in weeks]
     (raised,) = (each for each in site.store.decisions() if each.kind == "raised")
     assert "the error in the intercept" in raised.reason
     assert "in the week of 18 March 2024" in raised.reason
     acknowledge(site, incident)
-    assert gate(site, 14) == 0
+    assert exit_code(site, 14) == 0
 
 
 @pytest.mark.long
@@ -85,7 +85,7 @@ def test_a_crossed_limit_can_worsen_too(site):
     lenient = dict.fromkeys(("citl", "slope", "shape"), 9)
     incident = opened(site, truth, drift={"limits": {"auc": {"min": 0.95}}, "tolerance": lenient})
     acknowledge(site, incident)
-    assert gate(site, 11) == 0
+    assert exit_code(site, 11) == 0
     site.run()
     (raised,) = (each for each in site.store.decisions() if each.kind == "raised")
     assert (raised.incident, "auc was 0.7" in raised.reason) == (incident.id, True)
@@ -115,7 +115,7 @@ def test_a_fault_in_one_of_several_classes_can_worsen(site):
     frame = mild.where(mild["at"] < str(week(10)), severe)
     monitored(site, frame, recalibration={"propose": "manual"})
     acknowledge(site, site.run(as_of=week(9)).open_incidents[0])
-    assert (gate(site, 10), gate(site, 12)) == (0, 3)
+    assert (exit_code(site, 10), exit_code(site, 12)) == (0, 3)
     assert "for the class" in site.store.decisions()[-1].reason
 
 

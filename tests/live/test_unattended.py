@@ -10,11 +10,13 @@ from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
+from playwright.sync_api import expect
 
 from prefect_calibration import Store
 from tests.conftest import new_database
+from tests.live.browser import chromium
 from tests.live.server import COMMAND, PREFECT, background, eventually, finished
-from tests.site import Site, needs, shift, stream
+from tests.site import Site, shift, stream
 
 pytestmark = pytest.mark.slow
 
@@ -265,9 +267,6 @@ def test_the_example_automations_report_a_silent_monitor(prefect_server, site, r
 
 
 def test_the_artifact_reads_well_in_a_browser(prefect_server, drifting):
-    from playwright.sync_api import expect, sync_playwright
-
-    needs(shutil.which("chromium"), "no chromium on PATH")
     frame = stream(8, 1000, truth=shift(-1.2, 6))
     drifting.load(
         frame.replace({"site": {"south": "<b>*south*</b> | [a](b)", "north": "<65 & O'Neil >8"}})
@@ -276,9 +275,7 @@ def test_the_artifact_reads_well_in_a_browser(prefect_server, drifting):
     assert prefect_server.command("run", drifting.config).returncode == 0
     (run,) = prefect_server.runs("Shown in ICU", "COMPLETED")
     (artifact,) = prefect_server.post("artifacts/filter", flow_runs={"id": {"any_": [run["id"]]}})
-    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+    with chromium() as browser:
         for prefix in ("", "/v2"):
             page = browser.new_page(viewport={"width": 1300, "height": 1700})
             page.set_default_timeout(120_000)

@@ -1,4 +1,4 @@
-"""Each of the gate's checks, on the counts that the database makes."""
+"""Each quality check, on the counts that the database makes."""
 
 from datetime import timedelta
 
@@ -12,11 +12,11 @@ from tests.site import START, stream, week
 SOUND = RowCounts(usable=1000)
 
 
-def problems(site, profiles):
+def problems(site, row_counts):
     """Reasons by the window's number and by segment."""
     monitor = site.monitor
     windows = list(windows_between(START, week(100), monitor.window))
-    found = find_problems(monitor, dict(zip(windows, profiles, strict=False)))
+    found = find_problems(monitor, dict(zip(windows, row_counts, strict=False)))
     return {i: found[window.start] for i, window in enumerate(windows) if window.start in found}
 
 
@@ -44,12 +44,12 @@ def test_no_windows_and_empty_ones_pass(site):
 
 
 def test_the_share_of_missing_outcomes(site):
-    profiles = [RowCounts(usable=100 - n, no_outcome=n) for n in (10, 11, 29)]
-    found = problems(site, profiles)
+    row_counts = [RowCounts(usable=100 - n, no_outcome=n) for n in (10, 11, 29)]
+    found = problems(site, row_counts)
     assert list(found) == [1, 2]
     assert "11 of 100 predictions (11%) have no outcome" in found[1]["all"][0]
     site.set(quality={"max_missing_outcomes": "29%"})
-    assert problems(site, profiles) == {}
+    assert problems(site, row_counts) == {}
 
 
 def test_a_segment_without_outcomes_fails_alone(site):
@@ -106,5 +106,5 @@ def test_a_reference_week_without_labels_is_left_out(site):
 
 @pytest.mark.parametrize(("rows", "most"), [(1, 0), (5, 2), (12, 4), (65, 10), (200, 20)])
 def test_a_small_window_may_lack_outcomes_by_chance(site, rows, most):
-    profiles = [RowCounts(usable=rows - n, no_outcome=n) for n in (most, most + 1)]
-    assert list(problems(site, profiles)) == [1]
+    row_counts = [RowCounts(usable=rows - n, no_outcome=n) for n in (most, most + 1)]
+    assert list(problems(site, row_counts)) == [1]

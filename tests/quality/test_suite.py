@@ -170,7 +170,7 @@ def test_only_new_changed_and_failing_windows_are_run_again(site):
     site.sql("UPDATE results SET died = 1 - died WHERE id = 1000")
     assert run() == [3, 4, 5, 6]
     assert site.statuses()[4:] == ["inconclusive", "inconclusive", "ok"]
-    with patch.dict("sys.modules", {"prefect_calibration.quality.checks": None}):
+    with patch.dict("sys.modules", {"prefect_calibration.quality.suite": None}):
         assert run() == []
 
     # The purged weeks would fail the edited suite, and take the reference with them.

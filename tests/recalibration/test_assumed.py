@@ -51,8 +51,7 @@ def test_the_alert_asks_for_deployment_and_every_output_states_the_assumption(si
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("logged", ["corrected"])
-def test_nothing_is_assumed_if_the_source_holds_the_served_scores(site, logged):
-    alert = approved(site, logged)
+def test_nothing_is_assumed_if_the_source_holds_the_served_scores(site):
+    alert = approved(site, "corrected")
     assert "assum" not in alert["text"].lower()
     assert site.store.status().assessment.assumed_recalibration is None

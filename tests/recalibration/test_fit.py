@@ -103,7 +103,7 @@ def test_regression_gets_nothing_a_shift_or_the_least_squares_line():
     assert choose_update(AMOUNTS, amounts(lambda x: -x)[2]).step.slope == MIN_SLOPE
 
 
-def doubt(shifts, rows, seed=0):
+def objection(shifts, rows, seed=0):
     segments = {
         Series.of("site", str(n)): sample(lambda x, shift=shift: x + shift, size, 100 * seed + n)
         for n, (shift, size) in enumerate(zip(shifts, rows, strict=True))
@@ -113,13 +113,13 @@ def doubt(shifts, rows, seed=0):
 
 
 def test_drift_in_one_large_segment_does_not_move_many_small_ones():
-    assert "outside site=0 (50% of the rows)" in doubt([-1.2] + [0] * 30, [3000] + [100] * 30)
+    assert "outside site=0 (50% of the rows)" in objection([-1.2] + [0] * 30, [3000] + [100] * 30)
 
 
-def test_shared_drift_is_not_doubted():
-    assert not any(doubt([-0.5] * 5, [600] * 5, seed) for seed in range(30))
-    assert not doubt([-1, -0.8], [50_000, 50_000])
+def test_shared_drift_meets_no_objection():
+    assert not any(objection([-0.5] * 5, [600] * 5, seed) for seed in range(30))
+    assert not objection([-1, -0.8], [50_000, 50_000])
 
 
 def test_a_tiny_segment_does_not_hold_everyone_back():
-    assert not doubt([-1, 0], [30_000, 1000])
+    assert not objection([-1, 0], [30_000, 1000])

@@ -1,7 +1,8 @@
 """The life cycle's decisions, on exact counts.
 
-Each week 1,000 people get a risk of 20%. A map to 10% breaks even at 145 events a week, and in one
-week one standard error of its gain is about 9.5 events. That of the opposite change is 12.6.
+Each week 1,000 people get a risk of 20%. A recalibration to 10% breaks even at 145 events a week,
+and in one week one standard error of its gain is about 9.5 events. That of the opposite change is
+12.6.
 """
 
 from datetime import date
@@ -62,8 +63,8 @@ def monitor(site):
     return site.monitor
 
 
-def after(monitor, *wards, register=None, request=None):
-    return advance_lifecycle(register or Registry(), monitor, Weeks(wards), date.max, request)
+def after(monitor, *wards, registry=None, request=None):
+    return advance_lifecycle(registry or Registry(), monitor, Weeks(wards), date.max, request)
 
 
 def committee(number):
@@ -86,7 +87,7 @@ def committee(number):
 )
 def test_later_windows_decide_on_a_requested_candidate(monitor, later, state):
     requested = after(monitor, FIT, request=ProposalRequest())
-    assert after(monitor, FIT + later, register=requested)[1].state == state
+    assert after(monitor, FIT + later, registry=requested)[1].state == state
 
 
 @pytest.mark.parametrize(
@@ -100,29 +101,29 @@ def test_a_candidate_is_offered_only_if_it_wins_on_later_windows(monitor, later,
 
 
 def test_a_recalibration_that_would_harm_a_segment_is_declined(monitor):
-    register = after(monitor, [30] * 4, [200] * 4)
-    assert not register.records
-    assert "does not affect everyone" in register.note
+    registry = after(monitor, [30] * 4, [200] * 4)
+    assert not registry.records
+    assert "does not affect everyone" in registry.note
 
 
 def test_a_recalibration_is_fitted_on_the_windows_since_the_error_changed(monitor):
-    register = approve(after(monitor, FIT * 2), monitor, 1, committee(4))
-    register = after(monitor, FIT * 2 + [50] * 3, register=register)
-    assert register[2].fitted_on == Window(week(4), week(6))
-    assert register[2].map.apply(0.2) == pytest.approx(0.05, abs=1e-3)
+    registry = approve(after(monitor, FIT * 2), monitor, 1, committee(4))
+    registry = after(monitor, FIT * 2 + [50] * 3, registry=registry)
+    assert registry[2].fitted_on == Window(week(4), week(6))
+    assert registry[2].map.apply(0.2) == pytest.approx(0.05, abs=1e-3)
 
 
 def test_a_rollback_withdraws_the_recalibration_that_was_fitted_on_top(monitor):
-    register = approve(after(monitor, FIT * 2), monitor, 1, committee(4))
-    register = after(monitor, FIT * 2 + [50] * 4, register=register)
-    assert register[2].state == "ready"
-    register = roll_back(register, monitor, committee(8))
-    assert [version.state for version in register.records] == ["retired", "rejected"]
+    registry = approve(after(monitor, FIT * 2), monitor, 1, committee(4))
+    registry = after(monitor, FIT * 2 + [50] * 4, registry=registry)
+    assert registry[2].state == "ready"
+    registry = roll_back(registry, monitor, committee(8))
+    assert [version.state for version in registry.records] == ["retired", "rejected"]
 
 
 def test_deciding_changes_nothing_that_it_is_given(monitor):
     empty = Registry()
-    ready = after(monitor, FIT * 2, register=empty)
+    ready = after(monitor, FIT * 2, registry=empty)
     live = approve(ready, monitor, 1, committee(4))
     assert (empty, ready[1].state) == (Registry(), "ready")
     assert [decision.kind for decision in live.decisions] == ["shadow", "ready", "active"]

@@ -55,7 +55,7 @@ def test_no_recalibration_is_offered_until_a_step_can_be_told_from_a_slope(site,
         return advance_lifecycle(Registry(), site.monitor, Expected([truths]), date.max)
 
     either = [0.6 * CARE + 0.4 * SLOPE] * 6
-    register = after(either)
-    assert not register.records
-    assert "cannot be ruled out yet" in register.note
+    registry = after(either)
+    assert not registry.records
+    assert "cannot be ruled out yet" in registry.note
     assert bool(after(either + [then] * 6).records) == is_offered

@@ -53,7 +53,7 @@ def report_of(site):
 
 
 def eventful(site):
-    """Week 4 is empty, drift begins in week 5, a map goes live, and week 12 lacks outcomes."""
+    """Week 4 is empty, drift begins in week 5 and is corrected, and week 12 lacks outcomes."""
     data = stream(14, 1500, truth=shift(-0.8, 5), seed=3)
     random = np.random.default_rng(0)
     data["site"] = random.choice(NAMES, len(data))

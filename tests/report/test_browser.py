@@ -7,7 +7,6 @@ from tests.site import run
 
 pytestmark = pytest.mark.slow
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-component-update", "--disable-sync"]
 CUT_OFF = """() => [...document.querySelectorAll('svg text')].filter(text => {
     const [inner, outer] = [text, text.ownerSVGElement].map(each => each.getBoundingClientRect());
     return inner.left < outer.left - 1 || inner.right > outer.right + 1

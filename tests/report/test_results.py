@@ -92,7 +92,7 @@ def test_an_empty_store_answers_everything(site):
     assert store.pooled(Window(week(0), week(1))).rows == 0
 
 
-def test_pooling_and_standings_agree_with_the_rows_after_a_correction(any_site):
+def test_pooling_and_statuses_agree_with_the_rows_after_a_correction(any_site):
     data = stream(5, 300)
     any_site.load(data[:-5])
     any_site.set(segments=["site"])
@@ -102,8 +102,8 @@ def test_pooling_and_standings_agree_with_the_rows_after_a_correction(any_site):
     store = any_site.store
     assert {
         (segment, each.window, each.status, each.rows)
-        for segment, standings in store.status_history().items()
-        for each in standings
+        for segment, statuses in store.status_history().items()
+        for each in statuses
     } == {(r.segment, r.verdict.window, r.verdict.status, r.panel.rows) for r in store.history()}
     pooled, exact = (
         store.pooled(Window(week(3), week(5))),

@@ -1,18 +1,17 @@
 """A site in Chromium, from its files and from a web server."""
 
-import shutil
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 from urllib.parse import urldefrag
 
 import pytest
-from playwright.sync_api import sync_playwright
 
+from tests.live.browser import chromium
 from tests.report.fleet import fleet
-from tests.report.test_browser import CUT_OFF, QUIET
+from tests.report.test_browser import CUT_OFF
 from tests.report.test_team import command
-from tests.site import needs, week
+from tests.site import week
 
 pytestmark = pytest.mark.slow
 
@@ -35,9 +34,7 @@ def sites(tmp_path_factory, eventful_site):
 
 @pytest.mark.parametrize(("name", "pages"), [("now", 11), ("review", 4)])
 def test_every_link_leads_somewhere_and_nothing_else_is_asked_for(sites, name, pages):
-    needs(shutil.which("chromium"), "chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+    with chromium() as browser:
         page = browser.new_page(offline=name == "now")
         complaints, requests = [], set()
         for event in ("console", "pageerror", "dialog", "requestfailed"):

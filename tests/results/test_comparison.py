@@ -1,4 +1,4 @@
-"""What is said of one version rests on no other version's map or reference."""
+"""What is said of one version rests on no other version's recalibration or reference."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Whether a new version has mended a fault that no calibration verdict speaks of."""
+"""Whether a new version has fixed a fault that no calibration verdict speaks of."""
 
 import numpy as np
 import pytest

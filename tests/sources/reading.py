@@ -75,9 +75,9 @@ def assert_holds(readings, frame, segment="all"):
 
 
 def reasons(site, **options):
-    """What the gate has against the windows, as one text."""
-    profiles = {reading.window: reading.row_counts for reading in read(site, **options)}
-    found = find_problems(site.monitor, profiles).values()
+    """The problems that the quality checks find in the windows, as one text."""
+    row_counts = {reading.window: reading.row_counts for reading in read(site, **options)}
+    found = find_problems(site.monitor, row_counts).values()
     return " ".join(reason for window in found for each in window.values() for reason in each)
 
 

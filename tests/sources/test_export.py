@@ -11,7 +11,7 @@ from prefect_calibration.sources.source import Source
 from prefect_calibration.stats.logistic import RecalibrationStep
 
 CUBIC = RecalibrationStep(-0.2, 0.9, 0.11, -0.003, -1.9, 1.2)
-MAPS = [
+STEPS = [
     (RecalibrationStep(-1 / 3),),
     (RecalibrationStep(0.4, 0.05),),
     (RecalibrationStep(1e-7, 40.0),),
@@ -64,7 +64,7 @@ def in_database(site, expression):
 def test_sql_python_and_json_agree_on_every_scale(any_site):
     for scale, scores in SCORES.items():
         table = source(any_site, scores, sa.Double, scale)
-        for steps in MAPS[:3] if scale == "amount" else MAPS:
+        for steps in STEPS[:3] if scale == "amount" else STEPS:
             python = Recalibration(steps, scale, 1)
             expected = python.apply(scores)
             assert np.isnan(expected).sum() == 1

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from prefect_calibration.core.windows import Window
+from prefect_calibration.sources import survey
 from prefect_calibration.stats.features import top_decile_contrasts
 from tests.site import stream, week
 from tests.sources.reading import read
@@ -104,10 +105,12 @@ def test_no_sum_gives_away_one_persons_value(site, case):
     assert bool(counts[0]) == (case == "one row by subtraction")
 
 
-def test_a_segments_top_tenth_spans_its_spellings(any_site):
+@pytest.mark.parametrize("exact_limit", [survey.EXACT_LIMIT, 100], ids=["exact", "on a grid"])
+def test_a_segments_top_tenth_spans_its_spellings(any_site, monkeypatch, exact_limit):
+    monkeypatch.setattr(survey, "EXACT_LIMIT", exact_limit)
     frame = stream(2, 900).assign(age=lambda rows: rows.id % 70 + rows.risk)
     spelt = frame.site.mask(frame.id % 3 == 0, frame.site.str.upper()).mask(frame.id % 5 == 0)
-    any_site.load(frame.assign(site=spelt))
+    any_site.load(frame.assign(site=spelt.mask(frame.id % 10 == 0, "")))
     any_site.set(segments=["site"], features=["age"])
     for number, data in enumerate(read(any_site)):
         rows = frame[number * 900 :][:900]

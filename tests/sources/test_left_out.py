@@ -1,7 +1,6 @@
 """Rows that are left out, keys that are wrong, and text that must stay in the source."""
 
 import os
-import zlib
 from datetime import date, timedelta
 
 import numpy as np
@@ -11,17 +10,10 @@ import sqlalchemy as sa
 
 from prefect_calibration.errors import InputError
 from prefect_calibration.sources import layout
-from prefect_calibration.storage.tables import metadata
 from tests.site import shift, stream, week
 from tests.sources.reading import assert_holds, read, reasons
 
 CLEAN = stream(2, 100)
-
-
-def everything_stored(site):
-    with site.store.database.connector.connect() as connection:
-        rows = [row for t in metadata.sorted_tables for row in connection.execute(t.select())]
-    return " ".join(str(zlib.decompress(v) if isinstance(v, bytes) else v) for r in rows for v in r)
 
 
 def test_a_few_bad_rows_hide_no_drift(db):
@@ -207,7 +199,7 @@ def test_no_rare_text_leaves_the_source(db, caplog):
     assert db.statuses()[4:] == ["inconclusive", "bad_data", "bad_data"]
     assert [result.panel.bad_rows for result in db.store.history("all")[4:]] == [1, 31, 31]
     assert not any(word in " ".join(shown).lower() for word in ("secret", "lonely"))
-    assert "secret" not in everything_stored(db).lower()
+    assert "secret" not in db.stored_text().lower()
     assert "site=lonely" in db.command("history", "CONFIG", "--json").output
 
 

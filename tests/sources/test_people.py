@@ -10,17 +10,10 @@ import statsmodels.api as sm
 from benchmarks.coverage import ward
 from prefect_calibration import backtest
 from prefect_calibration.core.series import OVERALL
-from prefect_calibration.core.windows import windows_between
-from prefect_calibration.sources.source import Source
 from prefect_calibration.stats.logistic import logit
 from prefect_calibration.stats.sampling import RepeatEffects
-from tests.site import START, stream, week
-
-
-def read(site, first, before):
-    source = Source(site.monitor)
-    batches = source.batches(list(windows_between(first, before, site.monitor.window)))
-    return [reading for batch in batches for reading in source.read(batch)]
+from tests.site import stream, week
+from tests.sources.reading import read
 
 
 def one_table(site, frame, **predictions):
@@ -33,7 +26,7 @@ def test_errors_are_those_of_a_cluster_robust_fit(any_site, whose):
     frame = ward(1, 600, np.random.default_rng(0))
     frame = frame[frame["at"] < str(week(1))]
     one_table(any_site, frame, **whose)
-    (reading,) = read(any_site, START, week(1))
+    (reading,) = read(any_site, 1)
     metrics = any_site.monitor.family.panel(reading.tallies[OVERALL], ()).metrics
     x, by_patient = logit(frame.risk.to_numpy()), {"groups": frame.patient}
     for name, design, offset in (("citl", x * 0 + 1, x), ("slope", sm.add_constant(x), None)):
@@ -48,8 +41,8 @@ def test_monthly_scores_of_a_yearly_risk_count_each_event_twelve_times(any_site)
     frame = pd.DataFrame([(n, at, 0.1, 0) for n in range(20) for at in months])
     one_table(any_site, frame.set_axis(["account", "at", "risk", "died"], axis=1), person="account")
     any_site.set(window="month", reference=None, outcomes={"delay": "12 months"})
-    first, *_, last = read(any_site, date(2023, 1, 1), date(2023, 5, 1))
-    (alone,) = read(any_site, date(2023, 4, 1), date(2023, 5, 1))
+    first, *_, last = read(any_site, start=date(2023, 1, 1), before=date(2023, 5, 1))
+    (alone,) = read(any_site, start=date(2023, 4, 1), before=date(2023, 5, 1))
     assert RepeatEffects.of(first.tallies[OVERALL]) == RepeatEffects()
     for reading in (last, alone):
         found = RepeatEffects.of(reading.tallies[OVERALL])
@@ -59,7 +52,7 @@ def test_monthly_scores_of_a_yearly_risk_count_each_event_twelve_times(any_site)
 def test_a_persons_passed_over_scores_are_no_repeats(any_site):
     frame = ward(1, 50, np.random.default_rng(0))
     one_table(any_site, frame, id="patient", repeats="first", person="patient")
-    assert RepeatEffects.of(read(any_site, START, week(1))[0].tallies[OVERALL]) == RepeatEffects()
+    assert RepeatEffects.of(read(any_site, 1)[0].tallies[OVERALL]) == RepeatEffects()
 
 
 @pytest.mark.long
@@ -88,7 +81,7 @@ def test_the_treated_are_counted_however_they_are_marked(any_site, yes, no):
     is_treated = frame.risk > 0.3
     any_site.load(frame.assign(care=[yes if each else no for each in is_treated]))
     any_site.set(predictions={"treated": "care"})
-    (reading,) = read(any_site, START, week(1))
+    (reading,) = read(any_site, 1)
     assert (reading.row_counts.treated, reading.row_counts.predictions) == (is_treated.sum(), 100)
     assert reading.tallies[OVERALL].total.sum() == frame.died[~is_treated].sum()
 

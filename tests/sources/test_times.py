@@ -118,9 +118,9 @@ def test_unreadable_times_are_counted(db):
     bad = [None, "", "soon", "03/05/2024", "2024-02-30", "2024-03-05 25:00", "0000-00-00"]
     bad += ["1970-01-01 00:00:00", "9999-12-31", "2024-03-05 10:00 CET", "20240305"]
     load_times(db, ["2024-02-29 10:00", *bad])
-    extent = Source(db.monitor).summarise()
-    assert (extent.first_day, extent.undated.count) == (date(2024, 2, 29), len(bad))
-    assert f"{len(bad) - 2} times are missing or unreadable" in next(extent.notes())
+    summary = Source(db.monitor).summarise()
+    assert (summary.first_day, summary.undated.count) == (date(2024, 2, 29), len(bad))
+    assert f"{len(bad) - 2} times are missing or unreadable" in next(summary.notes())
     assert cells(read(db, weeks=12)) == [(date(2024, 2, 29), 0.5, 1)]
 
 
@@ -219,8 +219,8 @@ def test_placeholders_in_a_timestamp_column(db):
     special = {"postgresql": "infinity", "mariadb": "0000-00-00", "sqlite": "9999-12-31"}
     is_last = "at BETWEEN '1999-01-01' AND '2001-01-01'"
     db.sql(f"UPDATE scores SET at = '{special[db.engine.name]}' WHERE {is_last}")
-    extent = Source(db.monitor).summarise()
-    assert (extent.first_day, extent.undated.count) == (date(2024, 1, 2), 3)
+    summary = Source(db.monitor).summarise()
+    assert (summary.first_day, summary.undated.count) == (date(2024, 1, 2), 3)
     assert len(cells(read(db))) == 1
 
 

@@ -182,13 +182,13 @@ def test_a_change_of_sampling_is_no_drift_and_a_shift_is():
 
 
 def test_a_source_is_recognised_whatever_its_weights_unit():
-    rng, profile = np.random.default_rng(7), RowCounts(usable=2000)
+    rng, counts = np.random.default_rng(7), RowCounts(usable=2000)
     ours, theirs = (
         replace(SCENARIOS["Lognormal weights, sigma 1"](rng, 0, 0), day=np.arange(2000) % 28)
         for _ in range(2)
     )
     corrected = replace(ours, total=np.append(ours.total[:-10], np.zeros(10)))
     for scaled in (lambda tally: tally, with_normalised_weights):
-        stored = profile, scaled(ours)
-        assert are_same_rows([(stored, (profile, scaled(corrected)))])
-        assert not are_same_rows([(stored, (profile, scaled(theirs)))])
+        stored = counts, scaled(ours)
+        assert are_same_rows([(stored, (counts, scaled(corrected)))])
+        assert not are_same_rows([(stored, (counts, scaled(theirs)))])

@@ -85,8 +85,8 @@ SERIES = [OVERALL, *(Series(name, "site") for name in SEGMENTS[1:])]
 
 def reading(events):
     tally = Tally.of([1 / 3, 0.7], [events, 3e9], rows=[9, 4e9], day=START.toordinal())
-    profile = RowCounts(usable=4 * 10**9 + 9, segments={name: [9, 0] for name in SEGMENTS[1:]})
-    return WindowData(Window(START, week(1)), profile, dict.fromkeys(SERIES, tally))
+    counts = RowCounts(usable=4 * 10**9 + 9, segments={name: [9, 0] for name in SEGMENTS[1:]})
+    return WindowData(Window(START, week(1)), counts, dict.fromkeys(SERIES, tally))
 
 
 def change(readings, item):

@@ -93,6 +93,7 @@ def test_a_driver_or_option_that_cannot_be_used_is_named(url, message):
         pass
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["mariadb", "mariadb+pymysql", "mysql"])
 def test_the_server_and_not_the_url_says_whether_it_is_mariadb(name, tmp_path):
     with new_database("mariadb", tmp_path) as url:

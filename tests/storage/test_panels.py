@@ -55,7 +55,7 @@ def test_a_reference_that_is_measured_again_leaves_no_estimates_behind(site):
     site.load(stream(6))
     site.run()
     with site.store.database.writing(site.monitor) as stored:
-        judgements = stored.verdicts
-        judgements.save_reference(judgements.reference(), judgements.reference_panels())
+        verdicts = stored.verdicts
+        verdicts.save_reference(verdicts.reference(), verdicts.reference_panels())
     named = len(site.stored("metrics")) + len(site.stored("reference_metrics"))
     assert len(site.stored("estimates")) == named > 0

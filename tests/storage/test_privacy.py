@@ -1,15 +1,6 @@
 """The store holds no identifier and no credential."""
 
-import zlib
-
-from prefect_calibration.storage.tables import metadata
 from tests.site import stream, week
-
-
-def everything(site):
-    with site.store.database.connector.connect() as connection:
-        rows = [row for t in metadata.sorted_tables for row in connection.execute(t.select())]
-    return " ".join(str(zlib.decompress(v) if isinstance(v, bytes) else v) for r in rows for v in r)
 
 
 def test_no_identifier_or_password_is_stored(site):
@@ -23,7 +14,7 @@ def test_no_identifier_or_password_is_stored(site):
     site.set(segments=["site"], features=["name", "site"])
     site.run()
     assert site.statuses()[-1] == "bad_data"
-    text = everything(site)
+    text = site.stored_text()
     assert "site=north" in text
     for secret in ("mrn0", "s3cret", "://"):
         assert secret not in text.lower()
@@ -39,7 +30,7 @@ def test_a_version_is_named_only_once_ten_rows_share_it(any_site):
     site.set(predictions={"version": "model"}, segments=["site"], features=["site"], until=None)
     site.set(outcomes={"delay": "7 days"})
     site.run(as_of=week(7))
-    assert "mrn0" not in everything(site).lower()
+    assert "mrn0" not in site.stored_text().lower()
     rows = (
         site.stored("tallies").query("segment.str.endswith('/ all')").groupby("segment").row_count
     )

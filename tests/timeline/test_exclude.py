@@ -93,12 +93,12 @@ def test_faults_outside_the_excluded_segment_still_fail_the_window(site, frame):
 def test_a_recalibration_is_fitted_and_tried_without_the_excluded_windows(site):
     frame = stream(22, 1000, truth=shift(-1, 6))
     site.set(exclude=[span(7, 9)])
-    maps = []
+    recalibrations = []
     for name, died in (("as it was", frame.died), ("spoilt", frame.died | during(frame, 7, 9))):
         site.load(frame.assign(died=died.astype(int)))
         site.set(name=name)
-        maps.append(site.run().recalibrations.candidate.map.steps)
-    assert maps[0] == maps[1]
+        recalibrations.append(site.run().recalibrations.candidate.map.steps)
+    assert recalibrations[0] == recalibrations[1]
 
 
 def test_an_open_incident_waits_through_an_excluded_span(site):

@@ -27,7 +27,6 @@ from prefect_calibration.storage.database import StoreTransaction
 from prefect_calibration.text.advice import (
     ADVICE,
     HEADLINES,
-    LOGGING_MISMATCH,
     RECALIBRATE,
     WAIT_FOR_RECOVERY,
     advice_for,
@@ -581,9 +580,8 @@ class _Assessor:
         elif RECALIBRATE in assessment.advice and not steps:
             steps += self._why_no_candidate(assessment.since)
         assessment = _replace_recalibration_advice(replace(assessment, reasons=reasons), steps)
-        _, is_mismatch, rest = (self.registry.note or "").partition(LOGGING_MISMATCH)
-        if is_mismatch and assessment.state in CALIBRATION_KINDS:
-            return replace(assessment, advice=[LOGGING_MISMATCH + rest])
+        if self.registry.advice and assessment.state in CALIBRATION_KINDS:
+            return replace(assessment, advice=[self.registry.advice])
         if candidate and candidate.is_removal:
             return assessment
         if assumed and not (assessment.window and activations[-1].day > assessment.window.start):

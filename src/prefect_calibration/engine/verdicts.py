@@ -261,7 +261,7 @@ def remove_immature_verdicts(job: Job) -> None:
         verdict_store.retract_verdicts_from(cutoff)
         registry = stored.decisions.load_registry()
         if (registry.last_examined or date.min) >= cutoff:
-            rewound = replace(registry, last_examined=verdict_store.latest_start(), note=None)
+            rewound = replace(registry.with_note(None), last_examined=verdict_store.latest_start())
             stored.decisions.save_registry(registry, rewound)
         findings = incident_findings(
             verdict_store.incidents(), stored.outbox.latest_findings(), date.max

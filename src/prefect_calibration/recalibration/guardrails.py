@@ -37,7 +37,6 @@ from prefect_calibration.stats.stability import (
     score_histogram,
 )
 from prefect_calibration.stats.stack import quantiles
-from prefect_calibration.text.advice import LOGGING_MISMATCH
 from prefect_calibration.text.calibration import (
     EXPOSURE_NOTE,
     HINDSIGHT_NOTE,
@@ -257,11 +256,11 @@ def describe_logging_mismatch(
         return None
     if logged == "raw":
         return (
-            f"{LOGGING_MISMATCH} raw, but the table's scores look as if recalibration "
+            "recalibration.logged is raw, but the table's scores look as if recalibration "
             f"{live.number} had already been applied. Log the model's own scores."
         )
     return (
-        f"{LOGGING_MISMATCH} corrected, but the table's scores look as they did before "
+        "recalibration.logged is corrected, but the table's scores look as they did before "
         f"recalibration {live.number}, so a new one would correct them twice. Serve that "
         "recalibration, or roll it back."
     )

@@ -81,7 +81,7 @@ def advance_lifecycle(
     for window in _windows_to_examine(registry, history):
         if endings := retire_for_replaced_versions(registry, monitor, history, window):
             registry = replace(
-                registry.with_decisions(*endings), last_examined=window.start, note=None
+                registry.with_decisions(*endings).with_note(None), last_examined=window.start
             )
             if endings[-1].kind == "retired":
                 return registry
@@ -155,7 +155,7 @@ def _examine_window(
     if confined_to and not (offer.fit.map.offsets or is_following):
         return registry.with_note(confined_note)
     if objection := find_objection(review, offer.fit.map, span_of(offer.fitted_on)):
-        return registry if candidate else registry.with_note(objection.note)
+        return registry if candidate else registry.with_note(objection.note, objection.advice)
     return with_offer(review, offer)
 
 

@@ -24,10 +24,12 @@ class Objection(NamedTuple):
 
     Attributes:
         is_temporary: Whether more data could remove the objection.
+        advice: What the user must do instead of following the usual advice, if anything.
     """
 
     text: str
     is_temporary: bool = False
+    advice: str | None = None
 
     @property
     def note(self) -> str:
@@ -45,21 +47,21 @@ def explanation_other_than_model(review: WindowReview, since: date) -> Objection
 
 def lasting_objection(review: WindowReview, new: Recalibration, span: Window) -> Objection | None:
     """Return why `new` would do harm or only hide a fault, if the rows of `span` show that."""
-    family, raw, text = review.monitor.family, review.pooled(span), None
+    family, raw = review.monitor.family, review.pooled(span)
     if live := review.registry.active:
         approval = live.decisions[-1]
         since_live = review.pooled(Window(max(span.start, approval.day), span.end))
         original = review.pooled(live.own_span)
         text = describe_logging_mismatch(family, live, approval.logged, original, since_live, new)
+        if text:
+            return Objection(text, advice=text)
     # The raw scores are the model as it was built, so returning to them needs no other check.
-    if not new.is_identity:
-        text = (
-            text
-            or describe_wrong_direction(
-                review.monitor, raw, review.live, new, review.tolerance(raw)
-            )
-            or describe_harmed_group(family, review.history.segment_tallies(span), review.live, new)
-        )
+    if new.is_identity:
+        return None
+    text = describe_wrong_direction(review.monitor, raw, review.live, new, review.tolerance(raw))
+    text = text or describe_harmed_group(
+        family, review.history.segment_tallies(span), review.live, new
+    )
     return Objection(text) if text else None
 
 

@@ -51,7 +51,7 @@ def propose(review: WindowReview, since: date, *, force: bool) -> Registry:
     samples = review.latest_ample_windows(since)
     start, raw = min(samples).start if samples else since, Tally.sum(samples.values())
     if not force and (objection := explanation_other_than_model(review, since)):
-        return review.registry.with_note(objection.note)
+        return review.registry.with_note(objection.note, objection.advice)
     if shortfall := SampleSize.of(family, samples).describe_shortfall(MIN_FIT_SIZE, family):
         return review.registry.with_note(
             f"Waiting for enough data to fit a recalibration: there are {shortfall} since {start}."
@@ -62,7 +62,7 @@ def propose(review: WindowReview, since: date, *, force: bool) -> Registry:
             f"{start}."
         )
     if not force and (objection := lasting_objection(review, fit.map, span_of(samples))):
-        return review.registry.with_note(objection.note)
+        return review.registry.with_note(objection.note, objection.advice)
     return retest_candidate(review.with_record(fit, samples, {}, is_forced=force))
 
 
@@ -128,7 +128,7 @@ def _continue_trial(review: WindowReview, candidate: RecalibrationRecord) -> Reg
         if objection is None:
             return review.conclude_trial("ready", "It did better on later data.", trial)
         if objection.is_temporary:
-            return review.registry.with_note(objection.text)
+            return review.registry.with_note(objection.text, objection.advice)
         return review.conclude_trial("rejected", objection.text, trial)
     if size.reaches(MAX_TRIAL_SIZE):
         return review.conclude_trial(

@@ -218,6 +218,8 @@ class Registry:
         note: A message for users that says why no candidate was proposed, or what the next fit or
             trial is waiting for.
         classes: The (label, column) pair of each class of a multiclass model.
+        advice: What the user must do instead of following the usual advice, if `note` reports a
+            fault in how the scores are served or logged.
     """
 
     scale: str = "probability"
@@ -226,6 +228,7 @@ class Registry:
     last_examined: date | None = None
     note: str | None = None
     classes: tuple[tuple[str, str], ...] = ()
+    advice: str | None = None
 
     def __repr__(self) -> str:
         active, candidate = self.active, self.candidate
@@ -262,9 +265,9 @@ class Registry:
         records = [replace(item, decisions=()) for item in self.records[:count]]
         return type(self)(self.scale, records, classes=self.classes).with_decisions(*decisions)
 
-    def with_note(self, note: str | None) -> Self:
-        """Return a copy of the registry with its `note` replaced."""
-        return replace(self, note=note)
+    def with_note(self, note: str | None, advice: str | None = None) -> Self:
+        """Return a copy of the registry with its `note` and `advice` replaced."""
+        return replace(self, note=note, advice=advice)
 
     @property
     def active(self) -> RecalibrationRecord | None:

@@ -253,17 +253,17 @@ def _duckdb_session(path: Path) -> Iterator[Session]:
 
 def _load_text(session: Session, path: Path, wanted: RequestedColumns) -> _LoadedTable:
     """Load the wanted columns of a delimited text file into the DuckDB view `cases`."""
-    form = detect_csv_format(path, wanted)
-    table = TextTable(form, [path], partial(_fetch_row, session))
-    rows = form.rows([path])
+    csv_format = detect_csv_format(path, wanted)
+    table = TextTable(csv_format, [path], partial(_fetch_row, session))
+    rows = csv_format.rows([path])
     # A limit makes DuckDB use only one thread, so it is set only if the file could exceed it.
-    if form.lines > MAX_ROWS:
+    if csv_format.lines > MAX_ROWS:
         rows = f"(FROM {rows} LIMIT {MAX_ROWS + 1})"
-    empty = _parse_rows(session, rows, form.header, form.has_wrong_field_count)
+    empty = _parse_rows(session, rows, csv_format.header, csv_format.has_wrong_field_count)
     if _fetch_row(session, "SELECT count(*) FROM parsed")[0] > MAX_ROWS:
         raise InputError(f"has over {MAX_ROWS:,} rows. Save it as Parquet.")
     _keep_rows(session, table.records_among(empty))
-    return _LoadedTable(form.header, table.check_rows("cases"), table.line_number)
+    return _LoadedTable(csv_format.header, table.check_rows("cases"), table.line_number)
 
 
 def _load_workbook(

@@ -8,11 +8,12 @@ The queries do three jobs:
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from math import isclose
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +61,12 @@ from prefect_calibration.sources.groups import (
 )
 from prefect_calibration.sources.outcomes import follow_up_of_cells, rounded_follow_up
 from prefect_calibration.sources.rows import RowQuery
-from prefect_calibration.sources.tallies import GROUPED_COLUMNS, cell_sums, tally_from_cells
+from prefect_calibration.sources.tallies import (
+    GROUPED_COLUMNS,
+    are_exact,
+    cell_sums,
+    tally_from_cells,
+)
 from prefect_calibration.sources.values import safe_to_square
 from prefect_calibration.stats.censoring import is_horizon_unreached, with_censoring_weights
 from prefect_calibration.stats.features import MAX_CATEGORIES, top_decile_cut
@@ -78,8 +84,12 @@ category is None for a numeric feature.
 """
 WindowSeries = tuple[int, Series]
 """Identifies one series in one window, as (ordinal of the window's first day, series)."""
-Spellings = Collection[str | None]
-"""The distinct values of one segment column, exactly as the source has them."""
+Marker = Callable[[Aggregate, Expression], Expression]
+"""Builds the SQL that marks each segment's top tenth of rows, given the rows and a segment column.
+
+The SQL is 0 for a row in the highest-scoring tenth of its segment in its window, and otherwise 1.
+It is NULL if the segment has fewer than `MIN_SEGMENT_ROWS` rows in that window.
+"""
 _count, _sum = sa.func.count, sa.func.sum
 
 QUANTILES = 10
@@ -91,7 +101,7 @@ BinCounts = dict[Series, dict[str, Floats]]
 
 
 def with_feature_sums(
-    connection: sa.Connection, rows: RowQuery, batch: Sequence[WindowData], cells: Arrays | None
+    connection: sa.Connection, rows: RowQuery, batch: Sequence[WindowData], cells: Arrays
 ) -> list[WindowData]:
     """Return the windows with the count, sum and sum of squares of each feature added.
 
@@ -99,8 +109,7 @@ def with_feature_sums(
     that a report can show how the two differ. The windows in `batch` must be consecutive.
 
     Args:
-        cells: The cells from which the windows' tallies were built, or None if any window's scores
-            were grouped on a grid.
+        cells: The cells from which the windows' tallies were built.
     """
     # Test the tally and not the row count, because the tally is empty if all the usable rows were
     # censored.
@@ -113,8 +122,8 @@ def with_feature_sums(
         lambda: defaultdict(lambda: [[0, 0, 0], [0, 0, 0]])
     )
     too_varied: dict[WindowSeries, list[str]] = defaultdict(list)
-    spellings = [_spellings_for_cutoffs(rows, cells, i) for i in range(len(monitor.segments))]
-    for group, key, side, moments in _read_feature_sums(connection, rows, non_empty, spellings):
+    markers = [_choose_marker(rows, non_empty, cells, i) for i in range(len(monitor.segments))]
+    for group, key, side, moments in _read_feature_sums(connection, rows, non_empty, markers):
         if key[0] == group[1].column:
             continue
         if moments is None:
@@ -148,19 +157,6 @@ def with_feature_sums(
         return feature_sums
 
     return [replace(window_data, features=sums_of_window(window_data)) for window_data in batch]
-
-
-def _spellings_for_cutoffs(rows: RowQuery, cells: Arrays | None, column: int) -> Spellings | None:
-    """Return a segment column's values, or None if its tallies cannot give exact cutoffs.
-
-    Comparing each score with a cutoff is much faster than ranking the rows in SQL. It needs tallies
-    that have every distinct score and count table rows, and values that can be written as literals.
-    """
-    if cells is None or rows.monitor.predictions.count:
-        return None
-    values = set(cells["segment"][cells["part"] == column])
-    # Bytes that are not valid text are fetched as escapes, which would match no row.
-    return None if any("\\x" in (value or "") for value in values) else values
 
 
 def _drop_small_groups(sums: Mapping[WindowSeries, SumsByFeature]) -> None:
@@ -199,7 +195,7 @@ def _read_feature_sums(
     connection: sa.Connection,
     rows: RowQuery,
     batch: Sequence[WindowData],
-    spellings: Sequence[Spellings | None],
+    markers: Sequence[Marker],
 ) -> Iterator[tuple[WindowSeries, tuple[str, str | None], int, Sequence[Any] | None]]:
     """Yield the sums of each feature, for the highest-scoring tenth of the rows and for the rest.
 
@@ -226,7 +222,7 @@ def _read_feature_sums(
         )
 
     if numbers:
-        per_row = _select_feature_rows(rows, batch, spellings, numbers)
+        per_row = _select_feature_rows(rows, batch, markers, numbers)
         moments = [
             f
             for c in per_row.columns("feature_").values()
@@ -244,7 +240,7 @@ def _read_feature_sums(
                     sums[3 * i : 3 * i + 3],
                 )
     if texts := [name for name in names if name not in numbers]:
-        per_row = _select_feature_rows(rows, batch, spellings, texts)
+        per_row = _select_feature_rows(rows, batch, markers, texts)
         per_row = per_row.unpivot("part", level_name=[*per_row.columns("feature_").values()])
         query = _count_categories(_group_by_series(per_row, ["part", "level_name"], [_count()]))
         for start, column_index, value, feature_index, category, *counts in query.fetch_rows(
@@ -259,16 +255,13 @@ def _read_feature_sums(
 def _select_feature_rows(
     rows: RowQuery,
     batch: Sequence[WindowData],
-    spellings: Sequence[Spellings | None],
+    markers: Sequence[Marker],
     features: Sequence[str],
 ) -> Aggregate:
     """Select each usable row's window, segments and features, and mark the highest scores.
 
-    A marker is 0 if the row is in the highest-scoring tenth of a segment in its window, and
-    otherwise 1. A row belongs to several segments, so it gets several markers: `rest_0`, `rest_1`
-    and so on. There is one for each segment column, and a last one for the segment `all`.
-
-    The marker for a segment column is NULL if the row's segment has under `MIN_SEGMENT_ROWS` rows.
+    A row belongs to several segments, so it gets several marks: `rest_0`, `rest_1` and so on. There
+    is one for each segment column, and a last one for the segment `all`. See `Marker`.
     """
     dialect, joined = rows.dialect, JoinedRows(rows, [data.window for data in batch])
     cutoff = joined.by_window(sa.literal(top_decile_cut(each.tallies[OVERALL])) for each in batch)
@@ -286,29 +279,52 @@ def _select_feature_rows(
     usable = joined.select(
         columns | joined.segments() | numbered_columns("feature", values), joined.is_usable
     )
-    flags = []
-    for name, values_seen, segment in zip(
-        rows.monitor.segments, spellings, usable.columns("segment_").values(), strict=True
-    ):
-        if values_seen is None:
-            flags.append(_flag_by_rank(usable.c.prediction, [usable.c.start, segment]))
-            continue
-        cutoffs = {
-            value: _top_decile_cutoffs(batch, rows.names.of(name, value)) for value in values_seen
-        }
-        flags.append(_flag_by_cutoff(usable, segment, cutoffs))
+    segments = usable.columns("segment_").values()
+    marks = [mark(usable, segment) for mark, segment in zip(markers, segments, strict=True)]
     carried = usable.columns("start", "segment_", "feature_")
-    return usable.select(carried | numbered_columns("rest", [*flags, usable.c.of_all_rows]))
+    return usable.select(carried | numbered_columns("rest", [*marks, usable.c.of_all_rows]))
 
 
-def _flag_by_rank(prediction: Expression, group: Sequence[Expression]) -> Expression:
-    """Return SQL that is 0 for the top tenth of a group's rows, and 1 for its other rows.
+def _choose_marker(
+    rows: RowQuery, batch: Sequence[WindowData], cells: Arrays, column: int
+) -> Marker:
+    """Return the fastest way to mark the top tenth of each segment of one segment column.
 
-    `group` holds the columns that define the groups. The result is NULL if the row's group has
-    fewer than `MIN_SEGMENT_ROWS` rows.
+    Comparing each score with a cutoff is much faster than ranking the rows in SQL. It needs tallies
+    that have every distinct score and count table rows, and values that can be written as literals.
     """
+    spellings: dict[Series, list[str | None]] = defaultdict(list)
+    for value in sorted(set(cells["segment"][cells["part"] == column]), key=str):
+        spellings[rows.names.of(rows.monitor.segments[column], value)].append(value)
+    # Bytes that are not valid text are fetched as escapes, which would match no row.
+    has_escapes = any("\\x" in (value or "") for values in spellings.values() for value in values)
+    if has_escapes or not are_exact(cells) or rows.monitor.predictions.count:
+        return partial(_mark_by_rank, [values for values in spellings.values() if len(values) > 1])
+    cutoffs = [(values, _top_decile_cutoffs(batch, series)) for series, values in spellings.items()]
+    return partial(_mark_by_cutoff, cutoffs)
+
+
+def _is_spelt(segment: Expression, spellings: Sequence[str | None]) -> Expression:
+    """Return SQL that is true if a segment column has one of these values. None matches NULL."""
+    return sa.or_(*(segment == value for value in spellings))
+
+
+def _mark_by_rank(
+    synonyms: Sequence[Sequence[str | None]], usable: Aggregate, segment: Expression
+) -> Expression:
+    """Mark each segment's top tenth by ranking its rows. See `Marker`.
+
+    Args:
+        synonyms: The spellings of each segment that the source writes in several ways.
+    """
+    if synonyms:
+        merged = (
+            (_is_spelt(segment, each), next(v for v in each if v is not None)) for each in synonyms
+        )
+        segment = sa.case(*merged, else_=segment)
+    group = [usable.c.start, segment]
     # Use a rank, because Redshift has no running count that treats tied rows alike.
-    rank = sa.func.rank().over(partition_by=group, order_by=prediction.desc())
+    rank = sa.func.rank().over(partition_by=group, order_by=usable.c.prediction.desc())
     size = _count().over(partition_by=group)
     return sa.case((size >= MIN_SEGMENT_ROWS, sa.case(((rank - 1) * 10 < size, 0), else_=1)))
 
@@ -326,22 +342,24 @@ def _top_decile_cutoffs(batch: Sequence[WindowData], series: Series) -> dict[int
     }
 
 
-def _flag_by_cutoff(
-    usable: Aggregate, segment: Expression, cutoffs: Mapping[str | None, Mapping[int, float]]
+def _mark_by_cutoff(
+    cutoffs: Sequence[tuple[Sequence[str | None], Mapping[int, float]]],
+    usable: Aggregate,
+    segment: Expression,
 ) -> Expression:
-    """Return SQL that is 0 if a row's score reaches its cutoff, 1 if not, and NULL without one.
+    """Mark each segment's top tenth by comparing each score with a cutoff. See `Marker`.
 
     Args:
-        cutoffs: The cutoff for each value of the column `segment`, by the window's first day.
+        cutoffs: The spellings of each segment, and its cutoffs by the window's first day.
     """
     cases = []
-    for value in sorted(filter(cutoffs.get, cutoffs), key=str):
+    for spellings, own in filter(itemgetter(1), cutoffs):
         # A database may parse a literal with an error in its last digit.
         by_start = (
             (integer_literal(start), double_literal(cutoff - abs(cutoff) * 1e-14))
-            for start, cutoff in cutoffs[value].items()
+            for start, cutoff in own.items()
         )
-        cases.append((segment == value, sa.case(*by_start, value=usable.c.start)))
+        cases.append((_is_spelt(segment, spellings), sa.case(*by_start, value=usable.c.start)))
     if not cases:
         return sa.cast(sa.null(), sa.Integer)
     cutoff = sa.case(*cases)

@@ -469,9 +469,8 @@ class Source:
                 if counts_match or attempt == attempt.without_keys():
                     break
             require_unambiguous_outcomes(connection, rows, results)
-            exact_cells = None if any(size.grids for size in batch) else cells
             main_results = results = with_feature_sums(
-                connection, rows, with_repeat_effects(connection, rows, results), exact_cells
+                connection, rows, with_repeat_effects(connection, rows, results), cells
             )
             results = with_challenger_sums(connection, rows, results)
             results = with_report_ages(connection, rows, results)

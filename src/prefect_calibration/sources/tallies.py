@@ -461,6 +461,11 @@ def read_cells(connection: sa.Connection, rows: RowQuery, batch: Sequence[Window
     return pool_rare_versions(connection, rows, cells)
 
 
+def are_exact(cells: Arrays) -> bool:
+    """Return whether each fetched cell holds one score, and not a range of scores on a grid."""
+    return "highest" not in cells
+
+
 def split_into_windows(
     rows: RowQuery, batch: Sequence[WindowSize], columns: Arrays
 ) -> tuple[list[WindowData], bool]:

@@ -68,11 +68,10 @@ class DecisionRepository(Repository):
             scale, records, classes=self.monitor.predictions.classes
         ).with_decisions(*self._recalibration_decisions())
         progress = self.connection.execute(self._select(recalibration_progress)).first()
-        return (
-            replace(registry, last_examined=progress.examined, note=progress.note)
-            if progress
-            else registry
-        )
+        if progress is None:
+            return registry
+        registry = registry.with_note(progress.note, progress.advice)
+        return replace(registry, last_examined=progress.examined)
 
     def log(self) -> list[Decision]:
         """Return every decision, including those about recalibrations, in the order recorded."""
@@ -165,9 +164,8 @@ class DecisionRepository(Repository):
             self.add(decision)
         if (before.last_examined, before.note) != (after.last_examined, after.note):
             self._delete(recalibration_progress)
-            self._insert(
-                recalibration_progress, [{"examined": after.last_examined, "note": after.note}]
-            )
+            progress = {"examined": after.last_examined, "note": after.note, "advice": after.advice}
+            self._insert(recalibration_progress, [progress])
 
     def _model_version_of(self, recalibration_row: Any) -> str | None:
         """Return the model version to which a stored recalibration belongs, or None if unknown.

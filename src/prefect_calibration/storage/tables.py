@@ -347,7 +347,10 @@ recalibration_changes = _table(
 """Logs each change in the state of a recalibration, such as its approval."""
 
 recalibration_progress = _table(
-    "recalibration_progress", sa.Column("examined", sa.Date), sa.Column("note", _LONG_TEXT)
+    "recalibration_progress",
+    sa.Column("examined", sa.Date),
+    sa.Column("note", _LONG_TEXT),
+    sa.Column("advice", sa.Text),
 )
 """Holds the last window examined for recalibration, and a note on why nothing was proposed."""
 

@@ -46,8 +46,6 @@ RETRAIN = (
 INVESTIGATE_SEGMENT = (
     "Look for the cause in the affected segments, before you recalibrate for everyone."
 )
-LOGGING_MISMATCH = "recalibration.logged is"
-"""The words that begin a note which says that the table holds the other kind of scores."""
 OPEN_FORM = "To open the form, choose Resume in the ⋮ menu at the top right of the run's page."
 _SUFFICIENT_GAIN = 0.9
 _CHECK_SCORING = "Check that the scores are the model's own, and not a default or a fallback."

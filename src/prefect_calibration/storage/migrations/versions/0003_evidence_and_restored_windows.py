@@ -2,8 +2,8 @@
 
 Format 0003 stores each incident's reasons as a list of sentences, and an assessment with each
 alert. With each window's quality checks, it stores how many of the window's events may be missing.
-It also adds a table for the sums of validation sets, and counts the decisions that have been
-emitted as Prefect events.
+It also adds a table for the sums of validation sets, counts the decisions that have been emitted as
+Prefect events, and keeps any advice that goes with a note on recalibration.
 
 Some users erase values from the source's old rows, to meet a data retention policy. Release 0.2.0
 read those rows again, and replaced each window's good revision with one that lacked the values.
@@ -32,6 +32,7 @@ NEW_COLUMNS = (
     ("checks", "undated", sa.JSON),
     ("recalibration_changes", "details", sa.JSON),
     ("monitors", "announced", sa.JSON),
+    ("recalibration_progress", "advice", sa.Text),
 )
 """The table, name and type of each column that this migration adds."""
 COLUMN_TYPES: dict[str, Any] = {

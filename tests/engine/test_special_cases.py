@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from prefect_calibration.text.advice import advice_for
+from tests.engine.go_live import found
 from tests.report.pages import report_of
 from tests.site import START, history, stream, week
 
@@ -20,10 +21,6 @@ def redrawn(frame, shift, seed=1):
 
 def since(frame, number):
     return frame["at"] >= pd.Timestamp(week(number))
-
-
-def found(site):
-    return [(each.kind, each.segment) for each in site.store.incidents()]
 
 
 @pytest.mark.long

@@ -90,7 +90,7 @@ def test_a_real_fall_in_events_is_drift(site):
     assert site.statuses()[6:] == ["drift"] * 3
 
 
-def profiles(events, expected):
+def counts_by_window(events, expected):
     days = [(START.toordinal() + i, count, expected) for i, count in enumerate(events)]
     windows = windows_between(START, START + timedelta(days=len(days)), "week")
     return {w: RowCounts(usable=100, days=days[7 * i : 7 * i + 7]) for i, w in enumerate(windows)}
@@ -101,18 +101,18 @@ def test_chance_seldom_looks_like_a_stall(site, per_day):
     random, monitor = np.random.default_rng(0), site.monitor
     alarms = 0
     for _ in range(100):
-        year = profiles(random.poisson(per_day, 364), per_day)
+        year = counts_by_window(random.poisson(per_day, 364), per_day)
         alarms += bool([*stalled_windows(monitor, year, None), *unmatched_windows(year)])
     assert alarms <= 2
 
 
 @pytest.mark.parametrize(("since", "stalled"), [([], [week(10)]), ([2] * 7, [])])
 def test_a_silence_that_goes_on_needs_fewer_due_events_than_one_that_ended(site, since, stalled):
-    found = stalled_windows(site.monitor, profiles([2] * 70 + [0] * 7 + since, 2), None)
+    found = stalled_windows(site.monitor, counts_by_window([2] * 70 + [0] * 7 + since, 2), None)
     assert [window.start for window, _ in found] == stalled
 
 
 def test_a_gap_that_was_never_filled_stays_bad(site):
     events = [10] * 38 + [0] * 14 + [10] * 25
-    found = stalled_windows(site.monitor, profiles(events, 10), None)
+    found = stalled_windows(site.monitor, counts_by_window(events, 10), None)
     assert [window.start for window, _ in found] == [week(5), week(6), week(7)]

@@ -11,7 +11,7 @@ from prefect_calibration.stats import classes
 from prefect_calibration.stats.logistic import RecalibrationStep
 
 FAMILY = FAMILIES["multiclass"]
-MAP = Recalibration(
+RECALIBRATION = Recalibration(
     (RecalibrationStep(slope=0.5, shifts=(0.0, np.log(2))),),
     "class_probability",
     1,
@@ -50,17 +50,19 @@ def test_a_recalibration_of_stored_cells_is_near_that_of_the_rows(count, shift, 
 
 def test_a_recalibration_takes_rows_by_place_label_or_column():
     wanted = pytest.approx(np.array([[0.2, 0.8]]))
-    assert MAP.apply([[0.2, 0.8]]) == wanted
-    assert MAP.apply({"b": [0.8], "a": [0.2]}) == wanted
-    again = Recalibration.from_json(MAP.to_json())
+    assert RECALIBRATION.apply([[0.2, 0.8]]) == wanted
+    assert RECALIBRATION.apply({"b": [0.8], "a": [0.2]}) == wanted
+    again = Recalibration.from_json(RECALIBRATION.to_json())
     assert again.apply(pd.DataFrame({"id": [7], "pb": [0.8], "pa": [0.2]})) == wanted
-    assert MAP.apply([0.5, 0.5]) == pytest.approx([1 / 3, 2 / 3])
-    assert np.isnan(MAP.apply([[0.5, None]])).all()
+    assert RECALIBRATION.apply([0.5, 0.5]) == pytest.approx([1 / 3, 2 / 3])
+    assert np.isnan(RECALIBRATION.apply([[0.5, None]])).all()
 
 
 def test_two_recalibrations_make_one():
-    (step,) = MAP.steps
-    assert MAP.then(step).apply([0.3, 0.7]) == pytest.approx(MAP.apply(MAP.apply([0.3, 0.7])))
+    (step,) = RECALIBRATION.steps
+    assert RECALIBRATION.then(step).apply([0.3, 0.7]) == pytest.approx(
+        RECALIBRATION.apply(RECALIBRATION.apply([0.3, 0.7]))
+    )
 
 
 @pytest.mark.parametrize(
@@ -69,4 +71,4 @@ def test_two_recalibrations_make_one():
 )
 def test_a_recalibration_refuses_what_is_no_row_of_risks(given, message):
     with pytest.raises(InputError, match=message):
-        MAP.apply(given)
+        RECALIBRATION.apply(given)

@@ -1,4 +1,4 @@
-"""What is news, given what people were told."""
+"""Which findings are due, given what people were last told."""
 
 from datetime import date, timedelta
 
