@@ -167,7 +167,7 @@ def test_grids(db, monkeypatch, kind):
     tally, north = window.tallies[OVERALL], frame[frame.site == "north"]
     top = north.nlargest(-(-len(north) // 10), "risk", keep="all")
     assert window.features["segments"]["site=north"]["sums"][0]["top"][1] == top.age.sum()
-    assert len(tally) < len(frame.drop_duplicates(["risk", "died"]))
+    assert len(tally) < frame.groupby([frame["at"].dt.date, "risk", "died"]).ngroups
     found, exact = db.monitor.family.panel(tally, ()), measure(frame.died, frame.risk, kind=kind)
     for name in ("slope", "mean_outcome", "auc" if kind == "binary" else "rmse"):
         assert found.metrics[name].value == pytest.approx(exact.metrics[name].value, abs=1e-3)

@@ -8,7 +8,9 @@ from click.testing import CliRunner
 
 from prefect_calibration import measure
 from prefect_calibration.cli import main
+from prefect_calibration.core.tally import Tally
 from prefect_calibration.errors import InputError
+from prefect_calibration.stats.regression import fit_poisson
 from tests.real_data import real_data
 from tests.site import START, stream, week
 from tests.sources.reading import reasons
@@ -174,6 +176,14 @@ def test_degenerate_samples_give_reasons(outcomes, predictions):
     assert panel.metrics["slope"].reason
     json.dumps(panel.to_dict(), allow_nan=False)
     assert "Actual / expected" in panel._repr_html_()
+
+
+@pytest.mark.parametrize("members", [[0, 1, 1], [1, 1, 0]])
+def test_a_groups_offset_is_fitted_without_an_intercept_in_any_order_of_cells(members):
+    members, expected = np.array(members, float), np.array([1.0, 2.0, 3.0])
+    cells = Tally.of(expected, expected * (1 + members / 2))
+    (offset,) = fit_poisson(members[:, None], cells, np.log(expected))
+    assert offset == pytest.approx(np.log(1.5))
 
 
 def test_exposure_is_refused_for_other_kinds(site):

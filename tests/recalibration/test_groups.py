@@ -152,7 +152,8 @@ def test_amounts_get_offsets_on_their_own_scale(site, kind):
     load(site, frame.assign(risk=risk, died=random.poisson(mean)))
     site.set(kind=kind, segments=["site"], recalibration={**AUTO, "by": ["site"]})
     corrected = site.run().recalibrations.active.map.apply([2, 2], {"site": ["O'west", "east"]})
-    assert corrected == pytest.approx([3, 2], abs=0.12)
+    assert corrected[0] == pytest.approx(3, abs=0.12)
+    assert corrected[1] == pytest.approx(2, abs=1e-12)
 
 
 @pytest.mark.long

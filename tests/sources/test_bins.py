@@ -14,7 +14,7 @@ from prefect_calibration.core.window_data import (
     OTHER_BIN,
 )
 from prefect_calibration.core.windows import Window
-from prefect_calibration.sources.features import choose_bins, count_bins
+from prefect_calibration.sources.bins import choose_bins, count_bins
 from prefect_calibration.sources.source import Source
 from tests.site import START, stream, week
 

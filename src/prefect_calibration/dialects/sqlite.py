@@ -214,6 +214,11 @@ class SQLite(Dialect):
             value = sa.case((whole == value, whole), else_=value)
         return sa.cast(value, sa.Text).collate("BINARY")
 
+    def with_plain_spaces(self, text: Expression) -> Expression:
+        # Each replacement copies the text, which takes far longer than checking for the need.
+        is_unusual = text.bool_op("GLOB")("*[^ -~]*")
+        return sa.case((is_unusual, super().with_plain_spaces(text)), else_=text)
+
     def as_number(self, column: TypedColumn) -> Expression:
         # The comparison turns well-formed text into a number, and leaves other text unequal.
         is_number = sa.cast(column.sql, sa.REAL) == column.sql

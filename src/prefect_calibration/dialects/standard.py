@@ -330,6 +330,12 @@ class Dialect:
         """Return SQL that converts a column to text."""
         return sa.cast(column.sql, sa.String(400))
 
+    def with_plain_spaces(self, text: Expression) -> Expression:
+        """Return SQL that replaces each tab, line break and no-break space with a space."""
+        for blank in "\t\r\n\N{NO-BREAK SPACE}":
+            text = sa.func.replace(text, blank, " ")
+        return text
+
     def as_number(self, column: TypedColumn) -> Expression:
         """Return SQL that converts a column to a double."""
         return sa.cast(column.sql, sa.Double)

@@ -31,8 +31,7 @@ from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.read import feature_bins
 from prefect_calibration.errors import CalibrationError
 from prefect_calibration.registry.records import Activation, to_served_scores
-from prefect_calibration.sources.classes import label_class_tally
-from prefect_calibration.sources.features import WindowRange, tally_bins
+from prefect_calibration.sources.bins import WindowRange, tally_bins
 from prefect_calibration.stats.sampling import repeat_design_effect
 from prefect_calibration.text.calibration import cause_text, no_cause_text
 from prefect_calibration.timeline.periods import usable_tally
@@ -425,22 +424,19 @@ def _feature_tally(
     revisions = short_hash((sample.revision_hash, bands))
     with job.reading() as stored:
         cached_revisions, tally = stored.feature_bins.tally(*key) or (None, _EMPTY_TALLY)
-    monitor = job.monitor.additional_scores.get(sample.series.overall, job.monitor)
     if cached_revisions != revisions:
         if not sample.series.is_overall:
             if len(job.scanned_segments | {sample.series}) > MAX_SCANNED_SEGMENTS:
                 raise _PostponedError
             job.scanned_segments.add(sample.series)
-        monitor = monitor.model_copy(update={"features": job.monitor.features})
-        rows = replace(job.source.row_query, monitor=monitor)
-        with job.source.connect() as connection:
-            source_tally = Tally.sum(
-                tally_bins(connection, rows, piece, bins, bands) for piece in sample.query_ranges
-            )
+        source_tally = Tally.sum(
+            tally_bins(job.source, piece, bins, bands) for piece in sample.query_ranges
+        )
         if source_tally.rows.sum() >= 0.9 * len(bins) * sample.tally.rows.sum():
-            tally = label_class_tally(monitor, source_tally)
+            tally = source_tally
         with job.writing() as stored:
             stored.feature_bins.save_tally(*key, revisions, tally)
+    monitor = job.monitor.additional_scores.get(sample.series.overall, job.monitor)
     served = to_served_scores(monitor.family, sample.activations, tally)
     if not served.groups:
         return served

@@ -21,7 +21,7 @@ from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.recent_reads import provisional_reference
 from prefect_calibration.errors import InputError
 from prefect_calibration.quality.suite_file import Expectation, SuiteFile, draft_expectations
-from prefect_calibration.sources.features import choose_bins, count_bins
+from prefect_calibration.sources.bins import choose_bins, count_bins
 from prefect_calibration.sources.guess import Guess, TableGuess, guess_tables, shared_features
 from prefect_calibration.sources.guess_values import ValueGuess
 from prefect_calibration.sources.layout import FileConnector, open_source

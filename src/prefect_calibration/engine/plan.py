@@ -16,7 +16,7 @@ from prefect_calibration.engine.recent_reads import first_daily_spans
 from prefect_calibration.engine.source_identity import register_source, windows_from_earlier_source
 from prefect_calibration.engine.verdicts import remove_immature_verdicts
 from prefect_calibration.errors import InputError
-from prefect_calibration.sources.features import choose_bins
+from prefect_calibration.sources.bins import choose_bins
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.survey import SourceSummary, WindowSize
 

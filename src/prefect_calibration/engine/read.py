@@ -26,7 +26,7 @@ from prefect_calibration.core.windows import Window
 from prefect_calibration.engine.job import Job
 from prefect_calibration.engine.source_identity import require_own_source, was_loaded_twice
 from prefect_calibration.errors import CalibrationError
-from prefect_calibration.sources.features import choose_bins
+from prefect_calibration.sources.bins import choose_bins
 from prefect_calibration.sources.layout import Layout
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.survey import WindowSize

@@ -11,16 +11,14 @@ from prefect_calibration.config.alarm_rule import AlarmRule
 from prefect_calibration.config.sections import ValidationSet
 from prefect_calibration.core.decisions import Decision
 from prefect_calibration.core.serialization import short_hash
-from prefect_calibration.core.series import ALL, OVERALL, Series
-from prefect_calibration.core.tally import Tally
+from prefect_calibration.core.series import ALL, OVERALL
 from prefect_calibration.core.validation_sums import ValidationSums
-from prefect_calibration.core.window_data import Bins, score_cells, score_tally
-from prefect_calibration.core.windows import Window, window_of
+from prefect_calibration.core.window_data import score_cells, score_tally
+from prefect_calibration.core.windows import window_of
 from prefect_calibration.engine.job import Job
 from prefect_calibration.errors import InputError
 from prefect_calibration.quality.checks import find_problems
-from prefect_calibration.sources.classes import label_class_tally
-from prefect_calibration.sources.features import WindowRange, choose_bins, count_bins, tally_bins
+from prefect_calibration.sources.bins import WindowRange, choose_bins, count_bins, tally_bins
 from prefect_calibration.sources.source import Source
 from prefect_calibration.sources.validation_set import open_validation_set
 from prefect_calibration.storage.database import StoreTransaction
@@ -206,20 +204,8 @@ def _read(monitor_source: Source, settings: ValidationSet) -> ValidationSums:
             for series, by_feature in counts.items()
         },
         binned_tallies={
-            series: _binned_tally(source, span, series, bins, tally)
+            series: tally_bins(source, WindowRange([span], [series]), bins, band_edges(tally))
             for series, tally in tallies.items()
             if series.is_overall and bool(series.target) == monitor.family.has_classes
         },
     )
-
-
-def _binned_tally(
-    source: Source, span: Window, series: Series, bins: dict[str, Bins], tally: Tally
-) -> Tally:
-    """Return a series' rows by feature bin, with which the search for a cause will compare."""
-    monitor = source.monitor.additional_scores.get(series, source.monitor)
-    monitor = monitor.model_copy(update={"features": source.monitor.features})
-    rows, selection = replace(source.row_query, monitor=monitor), WindowRange([span], [series])
-    with source.connect() as connection:
-        binned = tally_bins(connection, rows, selection, bins, band_edges(tally))
-    return label_class_tally(monitor, binned)

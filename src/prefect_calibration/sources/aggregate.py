@@ -18,6 +18,7 @@ from prefect_calibration.core.serialization import short_hash
 from prefect_calibration.core.series import MIN_GROUP_SIZE, OVERALL, Series, printable_text
 from prefect_calibration.core.windows import Window, each_day
 from prefect_calibration.dialects.standard import Arrays, Dialect, Expression, Query, TypedColumn
+from prefect_calibration.sources import values
 from prefect_calibration.sources.rows import NonEvent, RowQuery
 
 Columns = Mapping[str, Expression]
@@ -175,9 +176,9 @@ class JoinedRows(Aggregate):
         """Return SQL for the day of the prediction, numbered as by `date.toordinal()`."""
         return self.dialect.day_ordinal(self.time, each_day(self.span))
 
-    def by_window(self, values: Iterable[Expression]) -> Expression:
+    def by_window(self, per_window: Iterable[Expression]) -> Expression:
         """Return SQL that picks the value for each row's window, given one value per window."""
-        choices = list(zip((window.start for window in self.windows), values, strict=True))
+        choices = list(zip((window.start for window in self.windows), per_window, strict=True))
         value: Expression = self.dialect.choose_by_day(self.time, choices)
         return value
 
@@ -228,31 +229,34 @@ def with_non_event_labels(
     """
     if rows.monitor.outcomes.event is None or not rows.monitor.outcomes.value:
         return rows
-    joined = JoinedRows(rows, windows)
-    raw_label = joined.c.label
-    normalised = sa.case(
-        (raw_label.in_(NON_EVENT_STRINGS), "no"),
-        (raw_label.in_(EVENT_STRINGS), "yes"),
-        else_=raw_label,
-    )
+    joined = JoinedRows(replace(rows, has_labels=True), windows)
     per_row = joined.select(
-        {"window_number": joined.window_index(), "label": normalised},
+        {"window_number": joined.window_index(), "label": joined.c.label},
         joined.is_usable,
         joined.c.label.is_not(None),
     )
-    count, window, label = sa.func.count(), per_row.c.window_number, per_row.c.label
+    # Normalising a label is slow, so it is done once for each spelling and not for each row.
+    per_spelling = per_row.group(["window_number", "label"], {"size": sa.func.count()})
+    text = values.label(rows.dialect, TypedColumn(per_spelling.c.label, "text"))
+    normalised = sa.case(
+        (text.in_(NON_EVENT_STRINGS), "no"), (text.in_(EVENT_STRINGS), "yes"), else_=text
+    )
+    counted = per_spelling.select(per_spelling.columns() | {"label": normalised})
+    count, window, label = sa.func.sum(counted.c.size), counted.c.window_number, counted.c.label
     sums = {
         "shared": sa.case((count >= MIN_GROUP_SIZE, label)),
-        "labels": count.over(partition_by=window),
+        "labels": sa.func.count().over(partition_by=window),
         "place": sa.func.row_number().over(partition_by=window, order_by=[count.desc(), label]),
     }
-    ranked = per_row.group(["window_number"], sums, by=["label"])
+    ranked = counted.group(["window_number"], sums, by=["label"])
     most_common = ranked.select(ranked.columns(), ranked.c.place == 1).fetch_rows(connection)
     non_events = {
         i: NonEvent(label, has_other_labels=labels > 1) for i, label, labels, _ in most_common
     }
     return replace(
-        rows, non_events={w.start: non_events.get(i, NonEvent()) for i, w in enumerate(windows)}
+        rows,
+        non_events={w.start: non_events.get(i, NonEvent()) for i, w in enumerate(windows)},
+        has_labels=any(each.has_other_labels for each in non_events.values()),
     )
 
 

@@ -18,7 +18,7 @@ from prefect_calibration.core.window_data import Bins, DayData, RowCounts, Windo
 from prefect_calibration.core.windows import DAY, Window, each_day
 from prefect_calibration.dialects.standard import Expression, double_literal
 from prefect_calibration.sources.aggregate import JoinedRows
-from prefect_calibration.sources.features import BinCounts, count_bins
+from prefect_calibration.sources.bins import BinCounts, count_bins
 from prefect_calibration.sources.layout import Layout, SourceTable, outcome_ids
 from prefect_calibration.sources.outcomes import EPOCH_ORDINAL, all_equal, join_keys, label_keys
 from prefect_calibration.sources.rows import RowQuery
@@ -40,7 +40,11 @@ def without_outcomes(source: Source) -> Source:
     settings `features`, `predictions.challengers` and `predictions.person`.
     """
     monitor = source.monitor
-    predictions = monitor.predictions.model_copy(update={"challengers": (), "person": ()})
+    # If every score is used, the ids only say which scores belong to one person.
+    ids = monitor.predictions.id if source.row_query.has_one_score_per_id else ()
+    predictions = monitor.predictions.model_copy(
+        update={"challengers": (), "person": (), "id": ids}
+    )
     changes = {
         "window": "day",
         "predictions": predictions,

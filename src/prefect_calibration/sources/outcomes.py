@@ -326,7 +326,7 @@ class OutcomeJoin:
       `values.INVALID_OUTCOME` if it cannot be read.
     - `other_outcome` reveals conflicts. It equals `outcome` unless the id has several outcome rows
       that disagree.
-    - `label` is the outcome's text, such as "survived", if the outcome is not an event.
+    - `label` is the outcome's text as stored, such as "survived", if the outcome is not an event.
     - `event_time` is the recorded time of the event.
     - `event_end` is the latest time at which the event can have happened. It is the end of the day
       if only a date was recorded, and otherwise equals `event_time`.
@@ -338,12 +338,14 @@ class OutcomeJoin:
 
     Attributes:
         has_event_days: Whether to attach `event_day` and `seen_day`.
+        has_labels: Whether to attach `label`.
     """
 
     monitor: Monitor
     dialect: Dialect
     layout: Layout
     has_event_days: bool = False
+    has_labels: bool = False
 
     @property
     def extra_group_columns(self) -> tuple[str, ...]:
@@ -492,29 +494,22 @@ class OutcomeJoin:
     def _score_times(self, table: SourceTable, span: Window) -> sa.Subquery:
         """Return a subquery of the distinct times at which each id of `span` was scored.
 
-        Its columns are the keys that join to `table`, then the time `scored_at`, and then the id's
-        `previous_at` and `next_at` times, which are NULL if there is no such score.
+        Its columns are the keys that join to `table`, and then the time `scored_at`. A claim's term
+        depends on the id's other scores, so a rate model also gets the scores from outside `span`,
+        and the id's `previous_at` and `next_at` times, which are NULL if there is no such score.
         """
         monitor, dialect, predictions = self.monitor, self.dialect, self.layout.predictions
         alias, types = predictions.new_alias(), table.column_types(outcome_ids(monitor))
         ids = [predictions.column(alias, name) for name in monitor.predictions.id]
         keys = join_keys(dialect, ids, types)
-        ids_in_span = scored_ids(monitor, dialect, predictions, span, types)
         scored = predictions.column(alias, monitor.predictions.time)
         scored_at = self.milliseconds(scored)
-        # Only a claim's term depends on the id's other scores.
-        is_needed = (
-            sa.true()
-            if monitor.sums_outcomes
-            else dialect.roughly_during(scored, span.start, span.end)
-        )
-        times = (
-            sa.select(*label_keys(keys), scored_at.label("scored_at"))
-            .select_from(alias.join(ids_in_span, all_equal(keys, list(ids_in_span.c))))
-            .where(scored_at >= EARLIEST_VALID_MILLISECOND, is_needed)
-            .distinct()
-            .subquery()
-        )
+        query = sa.select(*label_keys(keys), scored_at.label("scored_at")).distinct()
+        query = query.where(scored_at >= EARLIEST_VALID_MILLISECOND)
+        if not monitor.sums_outcomes:
+            return query.where(dialect.roughly_during(scored, span.start, span.end)).subquery()
+        ids_in_span = scored_ids(monitor, dialect, predictions, span, types)
+        times = query.join_from(alias, ids_in_span, all_equal(keys, list(ids_in_span.c))).subquery()
         *time_keys, time = times.c
         neighbours = {"previous_at": sa.func.lag(time), "next_at": sa.func.lead(time)}
         return sa.select(
@@ -629,9 +624,8 @@ class OutcomeJoin:
                 columns["competing_time"] = sa.case(
                     (is_competing, sa.func.coalesce(ended_at, UNKNOWN_TIME))
                 )
-            if settings.event is not None:
-                label = values.label(self.dialect, value)
-                columns["label"] = sa.case((columns["outcome"] == 0.0, label))
+            if self.has_labels:
+                columns["label"] = sa.case((columns["outcome"] == 0.0, self.dialect.as_text(value)))
         if (is_hidden := self._is_hidden(table, alias)) is not None:
             columns = {k: sa.case((is_hidden, None), else_=v) for k, v in columns.items()}
         if self.has_event_days:

@@ -63,6 +63,8 @@ class RowQuery:
             window's first day. `with_non_event_labels` fills in this mapping.
         has_event_days: Whether to add the columns `event_day` and `seen_day`, which say when each
             event happened and when it first appeared in the source.
+        has_labels: Whether to add the column `label`, which tells a third outcome label from the
+            one that means "no event".
         names: The lookup from a segment column's values to their series.
         group_bins: The bins of each feature in `recalibration.by`.
     """
@@ -72,6 +74,7 @@ class RowQuery:
     layout: Layout
     non_events: Mapping[date, NonEvent] = field(default_factory=dict)
     has_event_days: bool = False
+    has_labels: bool = False
     names: SegmentNames = field(default_factory=SegmentNames)
     group_bins: Mapping[str, Bins] = field(default_factory=dict)
 
@@ -272,7 +275,9 @@ class RowQuery:
             conditions.append(is_scored_in(self.dialect, time, span))
         else:
             conditions.append(self.dialect.roughly_during(time, span.start, span.end))
-        outcomes = OutcomeJoin(self.monitor, self.dialect, self.layout, self.has_event_days)
+        outcomes = OutcomeJoin(
+            self.monitor, self.dialect, self.layout, self.has_event_days, self.has_labels
+        )
         source, outcome_columns = outcomes.join_to(source, alias, span)
         columns = {
             "time": self.dialect.parse_time(time).sql,

@@ -1,7 +1,5 @@
 """Builds the SQL that converts scores and outcomes to numbers, however a table stores them."""
 
-from contextlib import suppress
-
 import sqlalchemy as sa
 
 from prefect_calibration.config import Monitor
@@ -27,6 +25,8 @@ SMALLEST_MAGNITUDE = 1e-100
 """The smallest magnitude that is safe to square in SQL. Smaller values are treated as 0."""
 INVALID_OUTCOME = 1e101
 """The placeholder for an outcome that is present but cannot be read."""
+# Oracle treats empty text as NULL, which would make every NOT IN comparison unknown.
+_MISSING_LABELS = sorted(MISSING_STRINGS - {""})
 
 
 def safe_to_square(number: Expression) -> Expression:
@@ -72,9 +72,9 @@ def score(dialect: Dialect, monitor: Monitor, column: TypedColumn) -> Expression
 
 def label(dialect: Dialect, column: TypedColumn) -> Expression:
     """Return SQL for a value as trimmed lower-case text, or NULL if that text is empty."""
-    text: Expression = dialect.as_text(column)
-    for blank in "\t\r\n\N{NO-BREAK SPACE}" if column.column_type == "text" else "":
-        text = sa.func.replace(text, blank, " ")
+    text = dialect.as_text(column)
+    if column.column_type == "text":
+        text = dialect.with_plain_spaces(text)
     return sa.func.nullif(sa.func.lower(sa.func.trim(text)), "", type_=sa.String)
 
 
@@ -94,9 +94,12 @@ def outcome(dialect: Dialect, monitor: Monitor, column: TypedColumn) -> Expressi
         ]
         cases += _finite_cases(number)
     elif classes := monitor.predictions.classes:
-        cases = [
-            (is_label(dialect, column, label), sa.literal(FIRST_CLASS_CODE + index))
-            for index, (label, _) in enumerate(classes)
+        codes = {name: FIRST_CLASS_CODE + index for index, (name, _) in enumerate(classes)}
+        # Normalising a label is slow, so labels that need none of it are recognised first.
+        text = dialect.as_text(column)
+        cases = [(text == name, sa.literal(code)) for name, code in codes.items()]
+        cases += [
+            (is_label(dialect, column, name), sa.literal(code)) for name, code in codes.items()
         ]
     elif monitor.predictions.count:
         cases = [(_whole_or_invalid(dialect, _size_in_range(number)) >= 0, number)]
@@ -106,8 +109,13 @@ def outcome(dialect: Dialect, monitor: Monitor, column: TypedColumn) -> Expressi
             for value, condition in _yes_no_conditions(dialect, column)
         ]
     else:
-        is_event = is_label(dialect, column, monitor.outcomes.event)
-        cases = [(is_event, sa.literal(1.0)), (_is_present(dialect, column), sa.literal(0.0))]
+        # Most rows are non-events, and this order normalises their label only once.
+        text, spellings = label(dialect, column), _spellings(monitor.outcomes.event)
+        cases = [
+            (_is_same_number(number, monitor.outcomes.event), sa.literal(1.0)),
+            (text.not_in([*spellings, *_MISSING_LABELS]), sa.literal(0.0)),
+            (text.in_(spellings), sa.literal(1.0)),
+        ]
     return as_double(sa.case(*cases, (_is_present(dialect, column), INVALID_OUTCOME)))
 
 
@@ -144,9 +152,7 @@ def is_flag_set(dialect: Dialect, column: TypedColumn) -> Expression:
 
 def _is_present(dialect: Dialect, column: TypedColumn) -> Expression:
     """Return SQL that is true unless a value is NULL, blank, or a missing marker such as NA."""
-    # Data frames write a missing number as NaN, and tables loaded from R's files have NA.
-    # Oracle treats empty text as NULL, which would make every NOT IN comparison unknown.
-    return label(dialect, column).not_in(sorted(MISSING_STRINGS - {""}))
+    return label(dialect, column).not_in(_MISSING_LABELS)
 
 
 def _yes_no_conditions(dialect: Dialect, column: TypedColumn) -> list[tuple[float, Expression]]:
@@ -172,10 +178,21 @@ def is_label(dialect: Dialect, column: TypedColumn, expected: str) -> Expression
     Letter case and surrounding spaces are ignored. Equivalent spellings also match, such as 2 and
     2.0, or "yes" and "true".
     """
+    is_same_text = label(dialect, column).in_(_spellings(expected))
+    return is_same_text | _is_same_number(dialect.as_number(column), expected)
+
+
+def _spellings(expected: str) -> list[Expression | str]:
+    """Return the values of `label` that stand for the label `expected`."""
     normalised = normalise_label(expected.strip().lower())
-    spellings = {"1": EVENT_STRINGS, "0": NON_EVENT_STRINGS}.get(normalised, ())
+    equivalents = {"1": EVENT_STRINGS, "0": NON_EVENT_STRINGS}.get(normalised, ())
     # The database lower-cases both sides, because SQLite changes the case of ASCII letters only.
-    matches: Expression = label(dialect, column).in_([sa.func.lower(expected.strip()), *spellings])
-    with suppress(ValueError):
-        matches |= dialect.as_number(column) == float(normalised)
-    return matches
+    return [sa.func.lower(expected.strip()), *equivalents]
+
+
+def _is_same_number(number: Expression, expected: str) -> Expression:
+    """Return SQL that is true if the label `expected` stands for a number, and equals `number`."""
+    try:
+        return number == float(normalise_label(expected.strip().lower()))
+    except ValueError:
+        return sa.false()

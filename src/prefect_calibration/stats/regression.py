@@ -255,7 +255,7 @@ def fit_poisson(design: Floats, cells: Tally, offset: Floats, ridge: Floats | fl
     """Fit the Poisson regression log rate = offset + design @ coefficients by Newton-Raphson.
 
     Args:
-        design: The design matrix, with axes (cell, term). Its first column must be constant.
+        design: The design matrix, with axes (cell, term).
         cells: The tally, whose weights are the exposures.
         ridge: The strength of the ridge penalty, as one number or one per term.
 
@@ -268,7 +268,9 @@ def fit_poisson(design: Floats, cells: Tally, offset: Floats, ridge: Floats | fl
     if not cells.total.any():
         raise FitError(ALL_ZERO)
     coefficients, penalty = np.zeros(design.shape[1]), np.zeros(design.shape[1]) + ridge
-    coefficients[0] = np.log(cells.total.sum() / (cells.weight @ np.exp(offset))) / design[0, 0]
+    # The first term is usually the intercept, so it starts as near to the overall error as it can.
+    log_ratio, first = np.log(cells.total.sum() / (cells.weight @ np.exp(offset))), design[:, 0]
+    coefficients[0] = log_ratio * first.sum() / (first @ first)
     for _ in range(MAX_STEPS):
         mean = cells.weight * np.exp(offset + design @ coefficients)
         information = design.T * mean @ design + np.diag(penalty)
