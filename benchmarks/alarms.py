@@ -224,9 +224,11 @@ def named_segments(rows: int, runs: int, seed: int, *, second: bool) -> Floats:
     return np.mean(shares, axis=0)
 
 
-def doubted_maps(scenario: Scenario, rows: int, runs: int, seed: int) -> list[float]:
-    """The shares of runs in which so many rows, after the change, get their map declined, and
-    keep it on trial."""
+def doubted_candidates(scenario: Scenario, rows: int, runs: int, seed: int) -> list[float]:
+    """Return the shares of runs whose candidate is declined, and is kept on trial.
+
+    Each candidate is judged on `rows` rows from after the change.
+    """
     found = []
     for stream in streams(replace(scenario, reference=0, quiet=0), rows // 52, runs, seed):
         periods = as_periods(replace(scenario, reference=0, quiet=0), stream[ALL])
@@ -248,7 +250,7 @@ def study_causes(runs: int, seed: int) -> None:
 def study_treatment(runs: int, seed: int) -> None:
     _table("Maps, in percent, on 3,000 / 6,000 / 30,000 rows", "Truth", "Declined", "Kept on trial")
     for scenario in scenarios.CAUSES:
-        shares = [doubted_maps(scenario, rows, runs, seed) for rows in (3000, 6000, 30_000)]
+        shares = [doubted_candidates(scenario, rows, runs, seed) for rows in (3000, 6000, 30_000)]
         _row(scenario.name, *(_percent(each, 0) for each in zip(*shares, strict=True)))
 
 

@@ -5,8 +5,8 @@
 The source is SQLite unless a server is named, on which it makes and drops databases of its own.
 The usual size is 2,000 rows a week for 52 weeks at 3 sites, with 5 features where there are any.
 Unless a line says otherwise, it is the rows that grow. Where the windows do, each has 500 rows.
-Each figure is of one run of one process, start-up included. Only the case `flow` has a Prefect
-server, which it starts on loopback.
+Each figure is of one run of one process, start-up included. With `--flow`, each first run is a
+flow that is called from Python, on a Prefect server that this script starts on loopback.
 """
 
 import argparse
@@ -42,6 +42,33 @@ MONITORS = {
     "multiclass": {"kind": "multiclass", "outcomes": {"value": "acuity"}},
     "weights": {"predictions": {"weight": "weight"}},
     "censoring": {"outcomes": {**HORIZON, "followed_until": "left_at", "delay": "30 days"}},
+    "labels": {"outcomes": {"value": "status", "event": "died"}},
+    "competing": {
+        "outcomes": {
+            **{**HORIZON, "time": "left_at", "followed_until": "left_at", "delay": "30 days"},
+            **{"value": "ending", "event": "died", "competing": "moved"},
+        },
+    },
+    "text": {"predictions": {"time": "stamp", "value": "written"}, "timezone": "Europe/Berlin"},
+    "query": {"predictions": {"table": None, "query": "SELECT * FROM predictions"}},
+    "treated": {"predictions": {"treated": "care"}},
+    "repeats": {
+        "predictions": {"id": "visit", "repeats": "first"},
+        "outcomes": {"id": "visit", "time": "left_at"},
+    },
+    "recurrent": {
+        "predictions": {"id": "person", "repeats": "all"},
+        "outcomes": {
+            **{"table": "events", "missing": "no_event", "recurrent": True, "value": None},
+            **{**HORIZON, "delay": "30 days"},
+        },
+    },
+    "segments": {"segments": ["site", "x4", "care"]},
+    "validation": {"reference": {"file": "validation.parquet", "from": None, "before": None}},
+    "offsets": {
+        "outcomes": {"value": "drifted"},
+        "recalibration": {"by": ["x0"], "approval": "auto", "logged": "raw"},
+    },
     "people": {"predictions": {"person": "person"}},
     "daily": {"window": "day"},
     "versions": {"predictions": {"version": "version", "challengers": ["challenger"]}},
@@ -76,6 +103,8 @@ def simulate(rows, weeks, sites, features, classes):
         **{"person": random.integers(size // 20, size=size)},
         **{"version": np.where(ids < size / 2, "v1", "v2")},
         **dict(zip(names.values(), risks.T.round(5), strict=True)),
+        **{"visit": ids // 2, "care": np.where(ids % 20, "No", "Yes")},
+        **{"stamp": np.char.add(at.astype(str), "Z"), "written": risk.round(6).astype(str)},
     }
 
     def later(days):
@@ -88,8 +117,11 @@ def simulate(rows, weeks, sites, features, classes):
         **{"drifted": outcome | (is_hit & (random.random(size) < 2 * risk))},
         **{"claims": random.poisson(risk * exposure), "amount": random.normal(risk, 0.1)},
         **{"died_at": died, "left_at": np.where(outcome, died, left)},
+        **{"visit": ids // 2, "status": np.where(outcome, "Died", "Alive")},
+        **{"ending": np.select([outcome == 1, ids % 30 == 0], ["Died", "Moved"], "Alive")},
     }
-    events = pd.DataFrame({"id": ids, "outcome": 1, "died_at": later(270)})[outcome == 1]
+    events = {"id": ids, "person": predictions["person"], "outcome": 1, "died_at": later(270)}
+    events = pd.DataFrame(events)[outcome == 1]
     frames = pd.DataFrame(predictions), pd.DataFrame(outcomes), events
     return dict(zip(("predictions", "outcomes", "events"), frames, strict=True))
 
@@ -146,29 +178,40 @@ class Site:
         return url
 
     @cached_property
-    def file(self):
+    def rows(self):
         rows = self.tables["predictions"].merge(self.tables["outcomes"])
-        rows["days"] = (rows.left_at - rows.scored_at).dt.days + 1
-        rows.to_parquet(self.folder / "rows.parquet")
+        return rows.assign(days=(rows.left_at - rows.scored_at).dt.days + 1)
+
+    @cached_property
+    def file(self):
+        self.rows.to_parquet(self.folder / "rows.parquet")
         return self.folder / "rows.parquet"
 
     def monitor(self, name, like=None, **more):
         path = write_monitor(self.folder / f"{name}.yml", self.url)
         settings = yaml.safe_load(path.read_text())
-        if name in ("drift", "early-features"):
+        if name in ("drift", "early-features", "offsets", "validation"):
             more["features"] = [f"x{i}" for i in range(self.size.features)]
+        if name == "validation":
+            self.rows[:20_000].to_parquet(self.folder / "validation.parquet")
         if name == "multiclass":
             more["predictions"] = {"value": class_columns(self.size.classes)}
         for key, value in (MONITORS[like or name.removesuffix("-features")] | more).items():
-            settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
+            if isinstance(value, dict):
+                value = {k: v for k, v in (settings.get(key, {}) | value).items() if v is not None}
+            settings[key] = value
         path.write_text(yaml.safe_dump(settings))
         return path
 
     def first_run(self, name):
         """Its figures. It stops a day short, so that there is a next day to run."""
         if name not in self.first_runs:
-            words = "run", self.monitor(name), "--as-of", self.end - timedelta(days=1)
-            self.first_runs[name] = self.command(*words)
+            config, day = self.monitor(name), self.end - timedelta(days=1)
+            self.first_runs[name] = (
+                self.python("flows; flows.monitor_calibration(*sys.argv[1:])", config, day)
+                if self.bench.options.flow
+                else self.command("run", config, "--as-of", day)
+            )
         return self.first_runs[name]
 
     def stored(self, name):
@@ -186,6 +229,25 @@ class Site:
 def case_kinds(site):
     for name in ("binary", "rate", "regression", "multiclass", "weights", "censoring", "people"):
         yield f"First run: {name}", site.first_run(name)
+
+
+def case_layouts(site):
+    for name in (
+        "labels",
+        "text",
+        "query",
+        "treated",
+        "repeats",
+        "recurrent",
+        "competing",
+        "segments",
+    ):
+        yield f"First run: {name}", site.first_run(name)
+
+
+def case_references(site):
+    yield "First run: a validation set, with features", site.first_run("validation")
+    yield "First run: features, a drift and live offsets", site.first_run("offsets")
 
 
 def case_classes(site):
@@ -226,15 +288,6 @@ def case_commands(site):
         yield f"`{name}`", site.command(name, config)
     yield "`recalibration propose`", site.command("recalibration", "propose", config, "--force")
     yield "`Store.to_frame()`", site.python("Store; Store(sys.argv[1]).to_frame()", config)
-
-
-def case_flow(site):
-    code = "flows; flows.monitor_calibration(*sys.argv[1:])"
-    site.bench.server()
-    yield (
-        "First run: a flow, on a server",
-        site.python(code, site.monitor("flow", "binary"), site.end),
-    )
 
 
 def case_backtest(site):
@@ -302,7 +355,6 @@ class Bench(ExitStack):
         self.folder = Path(options.keep or self.enter_context(TemporaryDirectory())).absolute()
         self.site = cache(lambda size: Site(self, size))
         self.figures = cache(lambda case, size: list(case(self.site(size))))
-        self.server = cache(lambda: self.enter_context(prefect_server()))
 
     def database(self, folder):
         if not (server := self.options.postgres):
@@ -325,11 +377,11 @@ class Bench(ExitStack):
 
 
 def main():
-    # The flow comes last, as every command after it would use its server.
-    cases = sorted([*CASES, *GROWTHS], key=lambda name: name == "flow")
+    cases = [*CASES, *GROWTHS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of: {', '.join(cases)}")
     parser.add_argument("--postgres", metavar="URL")
+    parser.add_argument("--flow", action="store_true", help="make each first run as a flow")
     parser.add_argument("--cpu", action="store_true", help="CPU time, without any server's")
     parser.add_argument("--old", metavar="DIR", help="a checkout of 0.1.0, to write the old store")
     parser.add_argument("--keep", metavar="DIR", help="an empty folder in which to leave the files")
@@ -338,8 +390,10 @@ def main():
         os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false")
         os.environ["PREFECT_HOME"] = str(bench.folder / "prefect")
         os.environ.pop("PREFECT_API_URL", None)
+        if options.flow:
+            bench.enter_context(prefect_server())
         print("| Work | Usual size | Ten times |\n|---|---|---|")
-        for name in sorted(options.cases, key=cases.index) or cases:
+        for name in options.cases or cases:
             bench.run(name)
 
 
