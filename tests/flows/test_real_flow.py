@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+import weakref
 from importlib.metadata import entry_points
 
 import httpx
 import pytest
 
+from prefect_calibration.engine import pipeline
 from prefect_calibration.flows import monitor_calibration
 from prefect_calibration.server import temporary
 from prefect_calibration.server.client import api_client, prefect_home
+from prefect_calibration.sources import survey
 from tests.detectors.recent_days import between, day, kinds, load, patients, told
 from tests.site import history, shift, stream
 
@@ -28,6 +31,23 @@ def test_the_flow_gives_what_a_plain_run_gives_and_leaves_its_tasks(site):
         names = [run.name for run in client.read_flow_runs()]
         assert client.read_flow_run(status.last_run.run_id).state.is_completed()
     assert sum(name.startswith("flow as of") for name in names) == 2
+
+
+@pytest.mark.slow
+def test_the_flow_does_not_keep_batches_that_it_has_stored(site, monkeypatch):
+    windows, held, real = [], [], pipeline.store_windows
+
+    def store_windows(job, batch, policy):
+        held.append(sum(window() is not None for window in windows))
+        windows.extend(map(weakref.ref, batch))
+        return real(job, batch, policy)
+
+    monkeypatch.setattr(pipeline, "store_windows", store_windows)
+    monkeypatch.setattr(survey, "BATCH_CELLS", 1)
+    site.load(stream(12))
+    monitor_calibration(site.config)
+    assert len(held) == 12
+    assert max(held) <= 1
 
 
 @pytest.mark.slow

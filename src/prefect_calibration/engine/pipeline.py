@@ -198,6 +198,9 @@ def read_planned(job: Job, plan: ReadPlan) -> ReadResult:
                 for data in batch:
                     if any(data.window.end - DAY in span for span in plan.daily_spans):
                         job.days_read |= days_of_window(job.monitor, data)
+                # A finished Prefect task holds its result in a reference cycle, so many batches
+                # would stay in memory until Python's next full garbage collection.
+                batch.clear()
     return result
 
 
