@@ -1,0 +1,20 @@
+features:
+- site
+kind: rate
+name: rate
+outcomes:
+  delay: 0 days
+  table: results
+  value: died
+predictions:
+  exposure: size
+  id: id
+  table: scores
+  time: at
+  value: risk
+reference:
+  before: 2024-01-29
+  from: 2024-01-01
+source: sqlite:///source.db
+store: sqlite:///store.db
+until: 2024-04-29
