@@ -64,6 +64,17 @@ def test_repeated_ids_and_thin_days_are_bad_data(site):
 
 
 @pytest.mark.long
+def test_missing_ids_are_bad_data_although_ids_may_repeat(site):
+    frame = patients(16, 700)
+    frame["id"] = frame.id.mask(between(frame, 0) & (frame.id % 2 == 0) & (frame.died == 0))
+    load(site, frame, predictions={"repeats": "all"})
+    assert replay(site, -1) == []
+    (incident,) = replay(site, 3)
+    assert (incident.kind, incident.since) == ("bad_data", day(0))
+    assert "have no id" in incident.summary
+
+
+@pytest.mark.long
 def test_weekends_and_a_holiday_are_no_stop(site):
     frame = patients(16, 350)
     load(site, frame[(frame["at"].dt.day_of_week < 5) & ~between(frame, 4, 8)])

@@ -44,6 +44,15 @@ def compared(site, *words):
     return json.loads(site.command("compare", "CONFIG", "--json", *words).stdout)["challengers"]
 
 
+def test_an_exclusion_is_named_if_it_leaves_nothing_to_compare(site):
+    site.load(rivals())
+    exclusion = {"from": week(5), "before": week(8), "segment": "site=north", "why": "A fault"}
+    site.set(predictions={"challengers": ["other"]}, segments=["site"], exclude=[exclusion])
+    site.run()
+    said = site.command("compare", "CONFIG", "--from", week(5)).stdout
+    assert "outside the windows that have an exclusion" in " ".join(said.split())
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["binary", "regression", "rate"])
 def test_the_database_finds_the_differences_that_measure_finds(any_site, kind):

@@ -66,6 +66,23 @@ def test_a_third_label_and_a_misspelt_event_are_bad_data(db):
     assert "not 'dead' or the one other label. Check the spelling" in reasons(db, weeks=1)
 
 
+def test_accented_capitals_do_not_make_another_label(db):
+    load(db, died=labelled(["guéri", "GUÉRI\t"], ["décédé", "DÉCÉDÉ"]))
+    db.set(outcomes={"event": "Décédé"})
+    assert_reads_as(db, CLEAN)
+
+
+@pytest.mark.parametrize("stray", ["unknown", "Unknown", " unknown"])
+def test_a_third_label_in_an_ids_second_row_is_found_however_it_is_written(db, stray):
+    load(db)
+    results = CLEAN[["id"]].assign(died=labelled(["alive"], ["died"]))
+    db.write(
+        "results", pd.concat([results, results[results.died == "alive"][:3].assign(died=stray)])
+    )
+    db.set(outcomes={"event": "died"})
+    assert read(db)[0].row_counts.bad_outcome == 3
+
+
 @pytest.mark.parametrize("gap", [None, "", " ", "NaN", "NA", "#N/A", "\\N"])
 def test_missing_outcomes_are_counted_and_left_out(db, gap):
     is_known = CLEAN.index % 10 > 0

@@ -85,6 +85,7 @@ def test_it_runs_on(released, receiver, monkeypatch):  # noqa: F811
         after = Store(config).history("all")
         assert (after[:FROZEN_AT], len(after)) == (before, FROZEN_AT + 2)
         assert status.waiting == []
+        assert not [each for each in Store(config).audit() if "privacy" in each.text]
     frozen = json.loads((released / "contents.json").read_text())
     (unsent,) = frozen["regression.yml"]["status"]["waiting_alerts"]
     assert receiver.got()[0]["id"] == unsent["alert_id"]

@@ -21,6 +21,7 @@ from sqlalchemy import exc
 
 from prefect_calibration.dialects import standard
 from prefect_calibration.dialects.standard import (
+    BLANKS,
     TIME_ZONE_MARGIN,
     Arrays,
     ColumnType,
@@ -158,6 +159,8 @@ class SQLite(Dialect):
         encoding = connection.exec_driver_sql("PRAGMA encoding").scalar_one()
         wall_clock = partial(self._parse_local_time, encoding)
         database.create_function("wall_clock", 1, wall_clock, deterministic=True)
+        normalise_text = partial(_normalise_text, encoding)
+        database.create_function("normalise_text", 1, normalise_text, deterministic=True)
         if not connection.scalar(sa.func.sqlite_compileoption_used("ENABLE_MATH_FUNCTIONS")):
             database.create_function("ln", 1, lambda x: x if x is None else math.log(x))
             database.create_function("exp", 1, lambda x: x if x is None else math.exp(x))
@@ -214,10 +217,11 @@ class SQLite(Dialect):
             value = sa.case((whole == value, whole), else_=value)
         return sa.cast(value, sa.Text).collate("BINARY")
 
-    def with_plain_spaces(self, text: Expression) -> Expression:
-        # Each replacement copies the text, which takes far longer than checking for the need.
+    def normalise_text(self, text: Expression) -> Expression:
+        # SQLite changes the case of ASCII letters only, so Python handles any other text.
         is_unusual = text.bool_op("GLOB")("*[^ -~]*")
-        return sa.case((is_unusual, super().with_plain_spaces(text)), else_=text)
+        in_python = sa.func.normalise_text(sa.cast(text, sa.LargeBinary))
+        return sa.case((is_unusual, in_python), else_=sa.func.lower(sa.func.trim(text)))
 
     def as_number(self, column: TypedColumn) -> Expression:
         # The comparison turns well-formed text into a number, and leaves other text unequal.
@@ -317,3 +321,11 @@ class SQLite(Dialect):
         # Other ISO formats, such as 20200504, would sort outside the text bounds of their window.
         sorts_by_date = text[4:8:3] == "--"
         return moment.isoformat(timespec="milliseconds") if sorts_by_date else None
+
+
+def _normalise_text(encoding: str, stored: bytes) -> str:
+    """Return stored text as `Dialect.normalise_text` describes. SQLite calls this function."""
+    text = stored.decode(encoding, "backslashreplace")
+    for blank in BLANKS:
+        text = text.replace(blank, " ")
+    return text.strip(" ").lower()

@@ -33,6 +33,8 @@ ColumnType = Literal[NumericType, "boolean", "text", "mixed", "date", "naive", "
 SQLite id column that contains both numbers and text.
 """
 
+BLANKS = "\t\r\n\N{NO-BREAK SPACE}"
+"""The characters that count as a space in a label."""
 EARLIEST_VALID_DAY = date(1970, 1, 3)
 """The earliest valid day. Earlier times are taken to be placeholders, such as Unix time 0."""
 EARLIEST_VALID_MILLISECOND = 2 * 86_400_000
@@ -330,11 +332,11 @@ class Dialect:
         """Return SQL that converts a column to text."""
         return sa.cast(column.sql, sa.String(400))
 
-    def with_plain_spaces(self, text: Expression) -> Expression:
-        """Return SQL that replaces each tab, line break and no-break space with a space."""
-        for blank in "\t\r\n\N{NO-BREAK SPACE}":
+    def normalise_text(self, text: Expression) -> Expression:
+        """Return SQL for text in lower case and trimmed, with a space for each of `BLANKS`."""
+        for blank in BLANKS:
             text = sa.func.replace(text, blank, " ")
-        return text
+        return sa.func.lower(sa.func.trim(text))
 
     def as_number(self, column: TypedColumn) -> Expression:
         """Return SQL that converts a column to a double."""

@@ -382,6 +382,7 @@ def _compare_challengers(
     starts = [date.min] if period else [date.min, *_version_start_days(stored)]
     for series in challengers:
         name = str(series.model)
+        # The paired sums are not kept by segment, so an excluded segment cannot be subtracted.
         windows = [item for item in usable_windows if not exclusion_in(stored, series, item)]
         scored_starts = [
             i.window.start for i in windows if i.row_counts.pairs.get(name, {}).get("day")
@@ -424,6 +425,8 @@ def _compare_challenger(
         invalid_note = f"{invalid_scores:,} of its scores are not {monitor.scale.requirement}"
     if span is None or rows < MIN_GROUP_SIZE or not _is_large_enough(family, tally):
         too_few = "it has scored too few of the rows whose outcomes are known"
+        if monitor.exclude:
+            too_few += ", outside the windows that have an exclusion"
         undefined = Estimate(reason=invalid_note or too_few)
         sentence = challenger_conclusion(name, family, undefined, "unknown")
         return ChallengerResult(

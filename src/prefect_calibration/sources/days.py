@@ -39,12 +39,14 @@ def without_outcomes(source: Source) -> Source:
     The view joins no outcomes, so no row is left out for a missing outcome. It also ignores the
     settings `features`, `predictions.challengers` and `predictions.person`.
     """
-    monitor = source.monitor
-    # If every score is used, the ids only say which scores belong to one person.
-    ids = monitor.predictions.id if source.row_query.has_one_score_per_id else ()
-    predictions = monitor.predictions.model_copy(
-        update={"challengers": (), "person": (), "id": ids}
-    )
+    monitor, table = source.monitor, (source.checked_layout or source.layout).predictions
+    predictions = monitor.predictions.model_copy(update={"challengers": (), "person": ()})
+    if predictions.repeats == "all":
+        # Every score is used, so the ids need not be compared with each other. They are read only
+        # to find the rows that lack the id by which their outcome would be joined.
+        ids = predictions.id if source.row_query.needs_ids else ()
+        predictions = predictions.model_copy(update={"repeats": None, "id": ids})
+        table = replace(table, ids_are_unique=True, ids_are_verified=True)
     changes = {
         "window": "day",
         "predictions": predictions,
@@ -53,7 +55,7 @@ def without_outcomes(source: Source) -> Source:
     }
     predictions_only = Source(monitor.model_copy(update=changes))
     predictions_only.connector, predictions_only.names = source.connector, source.names
-    predictions_only.layout = Layout((source.checked_layout or source.layout).predictions, None)
+    predictions_only.layout = Layout(table, None)
     return predictions_only
 
 

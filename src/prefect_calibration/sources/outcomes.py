@@ -326,7 +326,7 @@ class OutcomeJoin:
       `values.INVALID_OUTCOME` if it cannot be read.
     - `other_outcome` reveals conflicts. It equals `outcome` unless the id has several outcome rows
       that disagree.
-    - `label` is the outcome's text as stored, such as "survived", if the outcome is not an event.
+    - `label` is the outcome's text, such as "survived", if the outcome is not an event.
     - `event_time` is the recorded time of the event.
     - `event_end` is the latest time at which the event can have happened. It is the end of the day
       if only a date was recorded, and otherwise equals `event_time`.
@@ -561,7 +561,7 @@ class OutcomeJoin:
         Returns:
             The FROM clause, its join keys, and its outcome columns by name.
         """
-        merged, key_columns = _merge_outcome_rows(rows), list(rows.c)[:key_count]
+        merged, key_columns = _merge_outcome_rows(self.dialect, rows), list(rows.c)[:key_count]
         if self.monitor.sums_outcomes:
             merged["outcome"] = merged["other_outcome"] = sa.func.sum(rows.c.outcome)
         labelled = (column.label(name) for name, column in merged.items())
@@ -668,7 +668,7 @@ class OutcomeJoin:
         return sa.case((milliseconds >= EARLIEST_VALID_MILLISECOND, milliseconds))
 
 
-def _merge_outcome_rows(rows: sa.Subquery) -> Expressions:
+def _merge_outcome_rows(dialect: Dialect, rows: sa.Subquery) -> Expressions:
     """Return the SQL aggregates that merge the outcome rows of one id into a single row.
 
     The merged row has the most recent outcome, the earliest event time, and the latest time until
@@ -687,5 +687,7 @@ def _merge_outcome_rows(rows: sa.Subquery) -> Expressions:
         name: sa.func.max(rows.c[name]) for name in ("followed", "is_untimed") if name in rows.c
     }
     if "label" in rows.c:
-        merged["label"] = sa.func.max(newest(rows.c.label))
+        # Case and padding must not decide which of an id's labels is kept.
+        label = values.label(dialect, TypedColumn(rows.c.label, "text"))
+        merged["label"] = sa.func.max(newest(label))
     return merged

@@ -73,9 +73,9 @@ def score(dialect: Dialect, monitor: Monitor, column: TypedColumn) -> Expression
 def label(dialect: Dialect, column: TypedColumn) -> Expression:
     """Return SQL for a value as trimmed lower-case text, or NULL if that text is empty."""
     text = dialect.as_text(column)
-    if column.column_type == "text":
-        text = dialect.with_plain_spaces(text)
-    return sa.func.nullif(sa.func.lower(sa.func.trim(text)), "", type_=sa.String)
+    is_text = column.column_type == "text"
+    text = dialect.normalise_text(text) if is_text else sa.func.lower(sa.func.trim(text))
+    return sa.func.nullif(text, "", type_=sa.String)
 
 
 def outcome(dialect: Dialect, monitor: Monitor, column: TypedColumn) -> Expression:
@@ -186,8 +186,8 @@ def _spellings(expected: str) -> list[Expression | str]:
     """Return the values of `label` that stand for the label `expected`."""
     normalised = normalise_label(expected.strip().lower())
     equivalents = {"1": EVENT_STRINGS, "0": NON_EVENT_STRINGS}.get(normalised, ())
-    # The database lower-cases both sides, because SQLite changes the case of ASCII letters only.
-    return [sa.func.lower(expected.strip()), *equivalents]
+    # A database's lower case can differ from Python's, as under PostgreSQL's C locale.
+    return [sa.func.lower(expected.strip()), expected.strip().lower(), *equivalents]
 
 
 def _is_same_number(number: Expression, expected: str) -> Expression:

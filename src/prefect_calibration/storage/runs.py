@@ -64,21 +64,29 @@ def storable_settings(monitor: Monitor) -> dict[str, Any]:
     return monitor.model_dump(mode="json", by_alias=True, exclude=_UNSTORED_SETTINGS)
 
 
-def changed_settings(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, list[Any]]:
+def changed_settings(
+    before: Mapping[str, Any], after: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> dict[str, list[Any]]:
     """Return each setting that differs, as a mapping from its dotted key to [old, new] values.
 
-    A key that is absent from `before` and empty in `after` is ignored. It is probably a setting
-    that a newer release of this package added, and not a change by the user.
+    A key that is absent from `before` is a setting that a newer release of this package added. It
+    is ignored if `after` leaves it empty or at its default, as the user has then changed nothing.
+
+    Args:
+        defaults: The default values of these keys. They are a whole monitor's unless given.
 
     >>> changed_settings({"a": {"b": 1, "c": 2}}, {"a": {"b": 3, "c": 2}, "notes": {}})
     {'a.b': [1, 3]}
     """
+    if defaults is None:
+        defaults = storable_settings(Monitor.model_construct())  # type: ignore[call-arg]
     changed: dict[str, list[Any]] = {}
     for key in {**after, **before}:
         old, new = before.get(key), after.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
-            changed |= {f"{key}.{k}": pair for k, pair in changed_settings(old, new).items()}
-        elif old != new and (key in before or new):
+            inner = changed_settings(old, new, defaults.get(key) or {})
+            changed |= {f"{key}.{name}": pair for name, pair in inner.items()}
+        elif old != new and (key in before or (new and new != defaults.get(key))):
             changed[key] = [old, new]
     return changed
 
