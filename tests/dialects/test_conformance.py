@@ -162,15 +162,17 @@ def test_grids(db, monkeypatch, kind):
     if kind == "regression":
         frame["died"] = frame.risk + np.random.default_rng(0).normal(0, 0.1, 4000).round(3)
     alone(db, frame.assign(site=frame.site.mask(frame.id % 3 == 0, frame.site.str.upper())))
-    db.set(kind=kind, segments=["site"], features=["age"])
-    window = read(db)[0]
-    tally, north = window.tallies[OVERALL], frame[frame.site == "north"]
-    top = north.nlargest(-(-len(north) // 10), "risk", keep="all")
-    assert window.features["segments"]["site=north"]["sums"][0]["top"][1] == top.age.sum()
-    assert len(tally) < frame.groupby([frame["at"].dt.date, "risk", "died"]).ngroups
+    db.set(kind=kind)
+    tally = read(db)[0].tallies[OVERALL]
+    assert len(tally) < len(frame.drop_duplicates(["risk", "died"]))
     found, exact = db.monitor.family.panel(tally, ()), measure(frame.died, frame.risk, kind=kind)
     for name in ("slope", "mean_outcome", "auc" if kind == "binary" else "rmse"):
         assert found.metrics[name].value == pytest.approx(exact.metrics[name].value, abs=1e-3)
+
+    db.set(segments=["site"], features=["age"])
+    north = frame[frame.site == "north"]
+    top = north.nlargest(-(-len(north) // 10), "risk", keep="all")
+    assert read(db)[0].features["segments"]["site=north"]["sums"][0]["top"][1] == top.age.sum()
 
 
 def test_a_suite(db):

@@ -38,11 +38,7 @@ from prefect_calibration.sources.groups import (
 from prefect_calibration.sources.outcomes import follow_up_of_cells, rounded_follow_up
 from prefect_calibration.sources.rows import RowQuery
 from prefect_calibration.sources.source import Source
-from prefect_calibration.sources.tallies import (
-    GROUPED_COLUMNS,
-    cell_sums,
-    tally_from_cells,
-)
+from prefect_calibration.sources.tallies import GROUPED_COLUMNS, cell_sums, tally_from_cells
 from prefect_calibration.stats.censoring import is_horizon_unreached, with_censoring_weights
 
 QUANTILES = 10

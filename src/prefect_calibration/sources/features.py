@@ -21,16 +21,8 @@ from prefect_calibration.core.series import (
     Series,
     printable_text,
 )
-from prefect_calibration.core.window_data import (
-    FeatureSums,
-    WindowData,
-)
-from prefect_calibration.dialects.standard import (
-    NUMERIC_TYPES,
-    Arrays,
-    Expression,
-    double_literal,
-)
+from prefect_calibration.core.window_data import FeatureSums, WindowData
+from prefect_calibration.dialects.standard import NUMERIC_TYPES, Arrays, Expression, double_literal
 from prefect_calibration.sources.aggregate import (
     Aggregate,
     JoinedRows,
@@ -38,9 +30,7 @@ from prefect_calibration.sources.aggregate import (
     numbered_columns,
 )
 from prefect_calibration.sources.rows import RowQuery
-from prefect_calibration.sources.tallies import (
-    are_exact,
-)
+from prefect_calibration.sources.tallies import are_exact
 from prefect_calibration.sources.values import safe_to_square
 from prefect_calibration.stats.features import MAX_CATEGORIES, top_decile_cut
 
